@@ -1,0 +1,1 @@
+//! The framework behind tender run and tender submit.

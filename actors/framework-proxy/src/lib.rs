@@ -1,0 +1,1 @@
+//! The actors that keep each framework's session, demand and tasks.

@@ -1,0 +1,1 @@
+//! What every Tender actor needs: the bus, mailbox pumps, the store, leases and trace context.

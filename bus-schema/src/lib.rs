@@ -1,0 +1,1 @@
+//! Tender's names, quantities, subjects, messages and codecs.

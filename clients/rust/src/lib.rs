@@ -1,0 +1,1 @@
+//! Submit jobs to a Tender cluster, follow them, and write frameworks.

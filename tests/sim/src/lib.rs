@@ -1,0 +1,1 @@
+//! Runs Tender's real cores on a simulated clock and network.
