@@ -1,1 +1,12 @@
 //! What a Tender agent does to a machine: cgroups, device rules, NVML and the launcher.
+//!
+//! Every call here blocks, and NVML calls can hang, so keep them off an actor's thread.
+
+pub mod cgroup;
+pub mod doctor;
+mod error;
+pub mod gpu;
+pub mod launcher;
+pub mod machine;
+
+pub use error::StepError;

@@ -1,0 +1,79 @@
+//! Reads and writes of cgroup files and folders, with errors that name the step.
+
+use std::fmt::Display;
+use std::fs::{self, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::StepError;
+use crate::error::{During, if_present};
+
+pub(super) fn read(step: &str, path: &Path) -> Result<String, StepError> {
+    Ok(fs::read_to_string(path).during_at(step, path)?.trim_end().to_owned())
+}
+
+pub(super) fn write(step: &str, path: &Path, value: impl Display) -> Result<(), StepError> {
+    let value = value.to_string();
+    let file = OpenOptions::new().write(true).open(path);
+    file.and_then(|mut file| file.write_all(value.as_bytes()))
+        .map_err(|error| StepError::os(step, error).at(path).with_value(value))
+}
+
+pub(super) fn parse(step: &str, path: &Path, text: &str) -> Result<u64, StepError> {
+    text.parse().map_err(|error| StepError::new(step, error).at(path).with_value(text))
+}
+
+/// The number in a file, unless this kernel has no such file.
+pub(super) fn number(step: &str, path: &Path) -> Result<Option<u64>, StepError> {
+    if_present(read(step, path))?.map(|text| parse(step, path, &text)).transpose()
+}
+
+/// The number after `key` in a file of "key value" lines, unless this kernel has no such line.
+pub(super) fn keyed(step: &str, path: &Path, key: &str) -> Result<Option<u64>, StepError> {
+    let text = if_present(read(step, path))?.unwrap_or_default();
+    let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '));
+    value.map(|value| parse(step, path, value)).transpose()
+}
+
+pub(super) fn ensure_dir(step: &str, dir: &Path) -> Result<(), StepError> {
+    match fs::create_dir(dir).during_at(step, dir) {
+        Err(error) if error.is(libc::EEXIST) => Ok(()),
+        other => other,
+    }
+}
+
+pub(super) fn children(dir: &Path) -> Result<Vec<PathBuf>, StepError> {
+    let step = "list a cgroup";
+    let mut children = Vec::new();
+    // A folder with two links has no subfolders, which saves listing dozens of control files.
+    if if_present(fs::metadata(dir).during_at(step, dir))?.is_none_or(|dir| dir.nlink() == 2) {
+        return Ok(children);
+    }
+    for entry in if_present(fs::read_dir(dir).during_at(step, dir))?.into_iter().flatten() {
+        let entry = entry.during_at(step, dir)?;
+        if entry.file_type().during_at(step, dir)?.is_dir() {
+            children.push(entry.path());
+        }
+    }
+    Ok(children)
+}
+
+/// `dir` and every cgroup beneath it, parents first.
+pub(super) fn subtree(dir: &Path) -> Result<Vec<PathBuf>, StepError> {
+    let (mut found, mut unvisited) = (Vec::new(), vec![dir.to_owned()]);
+    while let Some(dir) = unvisited.pop() {
+        unvisited.extend(children(&dir)?);
+        found.push(dir);
+    }
+    Ok(found)
+}
+
+/// Removes one cgroup. `false` means that it still holds a process or a cgroup.
+pub(super) fn remove_dir(dir: &Path) -> Result<bool, StepError> {
+    match if_present(fs::remove_dir(dir).during_at("remove the cgroup", dir)) {
+        Ok(_) => Ok(true),
+        Err(error) if error.is(libc::EBUSY) => Ok(false),
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,69 @@
+//! The device nodes and numbers of the NVIDIA driver.
+
+use std::fs;
+use std::path::PathBuf;
+
+use crate::StepError;
+use crate::error::During;
+
+pub(crate) const NVIDIA_MAJOR: u32 = 195;
+const CONTROL_MINOR: u32 = 255;
+/// The two minors above this are `nvidia-modeset` and `nvidiactl`.
+pub(crate) const LAST_GPU_MINOR: u32 = 253;
+
+/// Every `/dev/nvidia<N>`.
+pub(crate) fn present() -> Result<Vec<PathBuf>, StepError> {
+    let step = "list the GPU device nodes";
+    let mut nodes = Vec::new();
+    for entry in fs::read_dir("/dev").during_at(step, "/dev")? {
+        let entry = entry.during_at(step, "/dev")?;
+        let name = entry.file_name();
+        let minor = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
+        if minor.is_some_and(|minor| minor.parse::<u8>().is_ok()) {
+            nodes.push(entry.path());
+        }
+    }
+    nodes.sort();
+    Ok(nodes)
+}
+
+/// The (major, minor) of each character device that a task with these GPUs opens.
+pub(crate) fn needed_for(gpu_minors: &[u32]) -> Result<Vec<(u32, u32)>, StepError> {
+    if gpu_minors.is_empty() {
+        return Ok(Vec::new());
+    }
+    if let Some(minor) = gpu_minors.iter().find(|&&minor| minor > LAST_GPU_MINOR) {
+        return Err(StepError::new("allow the task's GPUs", "no GPU has this minor").with_value(minor));
+    }
+    let mut numbers: Vec<_> =
+        gpu_minors.iter().chain(&[CONTROL_MINOR]).map(|&minor| (NVIDIA_MAJOR, minor)).collect();
+    // nvidia-uvm and nvidia-uvm-tools.
+    numbers.extend(uvm_major()?.into_iter().flat_map(|major| [(major, 0), (major, 1)]));
+    Ok(numbers)
+}
+
+/// Read afresh each time, since the module may load after we start.
+pub(crate) fn uvm_major() -> Result<Option<u32>, StepError> {
+    let path = "/proc/devices";
+    let devices = fs::read_to_string(path).during_at("look up the nvidia-uvm device", path)?;
+    Ok(character_major(&devices, "nvidia-uvm"))
+}
+
+fn character_major(devices: &str, driver: &str) -> Option<u32> {
+    devices.lines().take_while(|line| !line.starts_with("Block")).find_map(|line| {
+        let (major, name) = line.trim().split_once(' ')?;
+        major.parse().into_iter().find(|_| name == driver)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_uvm_major_comes_from_the_character_devices() {
+        let loaded = "Character devices:\n  1 mem\n195 nvidia\n508 nvidia-uvm\n\nBlock devices:\n";
+        assert_eq!(character_major(loaded, "nvidia-uvm"), Some(508));
+        assert_eq!(character_major("Block devices:\n  8 nvidia-uvm\n", "nvidia-uvm"), None);
+    }
+}

@@ -1,0 +1,88 @@
+//! What the launcher tells the agent.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::LaunchId;
+use crate::StepError;
+use crate::cgroup::Isolation;
+
+/// The launcher's state when a client connected. Events continue from exactly here.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    pub launcher_pid: u32,
+    pub isolation: Isolation,
+    /// Every launch that has not been released.
+    pub launches: Vec<(LaunchId, LaunchState)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LaunchState {
+    /// The process exists, but has not reached exec.
+    Starting,
+    /// `pid` is 0 for an adopted task whose first process is not known.
+    Running {
+        pid: u32,
+    },
+    Stuck {
+        pids: Vec<u32>,
+    },
+    Ended(Ending),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// Exec succeeded. A launch that fails or is killed before then goes straight to `Ended`.
+    Started { id: LaunchId, pid: u32 },
+    /// Nothing of the task is left, so its resources are free. Kept until it is released.
+    Ended { id: LaunchId, ending: Ending },
+    /// SIGKILL has not emptied the cgroup in time. `Ended` follows if it ever does.
+    Stuck { id: LaunchId, pids: Vec<u32> },
+    /// A kill named a launch that this launcher does not know.
+    NotFound { id: LaunchId },
+    /// Something for the operator's log, which changes no launch's state.
+    Warning { message: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ending {
+    pub outcome: Outcome,
+    pub usage: Usage,
+    pub stdout_bytes: u64,
+    pub stderr_bytes: u64,
+    /// The last 2 KiB of stderr, with invalid UTF-8 replaced.
+    pub stderr_tail: String,
+}
+
+/// What became of the task's first process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Exited {
+        code: i32,
+    },
+    Signaled {
+        signal: i32,
+    },
+    /// The command never ran. `path` is the program as it was given, or the file that was refused.
+    ExecFailed {
+        errno: i32,
+        path: PathBuf,
+    },
+    /// The command never ran.
+    SetupFailed(StepError),
+    /// The launcher that started the task died, and the exit status with it.
+    ExitUnknown,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Processes killed for memory. It can be above zero even when the task exits 0.
+    pub oom_kills: u64,
+    pub peak_memory_bytes: Option<u64>,
+    pub cpu_time: Option<Duration>,
+}

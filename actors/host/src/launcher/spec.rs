@@ -1,0 +1,70 @@
+//! What the agent asks the launcher to run.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::StepError;
+use crate::cgroup::Limits;
+use crate::machine::Account;
+
+/// Names one launch for ever. It is part of a folder's and a cgroup's name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct LaunchId(String);
+
+impl LaunchId {
+    /// Accepts 1 to 200 letters, digits, `-`, `_` and `.`, not starting with a dot.
+    pub fn new(id: impl Into<String>) -> Result<Self, StepError> {
+        let id = id.into();
+        let plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        if plain && (1..=200).contains(&id.len()) && !id.starts_with('.') {
+            return Ok(Self(id));
+        }
+        let rule = "use 1 to 200 letters, digits, '-', '_' and '.', with no leading dot";
+        Err(StepError::new("accept the launch id", rule).with_value(format!("{id:.200?}")))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for LaunchId {
+    type Error = StepError;
+
+    fn try_from(id: String) -> Result<Self, StepError> {
+        Self::new(id)
+    }
+}
+
+impl From<LaunchId> for String {
+    fn from(id: LaunchId) -> Self {
+        id.0
+    }
+}
+
+impl fmt::Display for LaunchId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// One task to start. Its sandbox and output are at [`Config::files`](super::Config::files).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LaunchSpec {
+    pub id: LaunchId,
+    /// A program without a `/` is looked up on the `PATH` in `env`.
+    pub argv: Vec<String>,
+    /// The whole environment: the launcher adds nothing.
+    pub env: BTreeMap<String, String>,
+    /// Entered as the task's user. `None` means the sandbox, where a relative path also starts.
+    pub workdir: Option<PathBuf>,
+    /// `None` means the launcher's own account.
+    pub user: Option<Account>,
+    pub limits: Limits,
+    /// The GPUs that the task may open, by [`Gpu::minor`](crate::gpu::Gpu::minor).
+    pub gpu_minors: Vec<u32>,
+}

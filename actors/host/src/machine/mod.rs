@@ -1,0 +1,74 @@
+//! What this machine has, as far as this process may use it.
+
+mod account;
+
+use std::fs;
+use std::path::Path;
+
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+
+pub use account::Account;
+
+use crate::StepError;
+use crate::cgroup::Layout;
+use crate::error::During;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Machine {
+    pub hostname: String,
+    /// Changes at every boot, after which recorded pids and cgroups mean nothing.
+    pub boot_id: String,
+    /// Thousandths of a CPU, within our affinity and our cgroup's quota.
+    pub cpu_millis: u64,
+    /// Within our cgroup's limit.
+    pub mem_mib: u64,
+}
+
+impl Machine {
+    pub fn detect() -> Result<Self, StepError> {
+        let layout = Layout::detect()?;
+        let hostname = nix::unistd::gethostname().during("read the hostname")?;
+        let cpu_ceiling = layout.cpu_ceiling_millis()?.unwrap_or(u64::MAX);
+        let memory_ceiling = layout.memory_ceiling_bytes()?.unwrap_or(u64::MAX);
+        Ok(Self {
+            hostname: hostname.to_string_lossy().into_owned(),
+            boot_id: boot_id()?,
+            cpu_millis: (usable_cpus()? * 1000).min(cpu_ceiling),
+            mem_mib: meminfo_bytes("MemTotal")?.min(memory_ceiling) >> 20,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DiskSpace {
+    pub total_mib: u64,
+    /// What an ordinary user could still write.
+    pub available_mib: u64,
+}
+
+/// The space on the filesystem that holds `folder`, which must exist.
+pub fn disk_space(folder: &Path) -> Result<DiskSpace, StepError> {
+    let stats = nix::sys::statvfs::statvfs(folder).during_at("measure disk space", folder)?;
+    let mib = |blocks: u64| blocks.saturating_mul(stats.fragment_size()) >> 20;
+    Ok(DiskSpace { total_mib: mib(stats.blocks()), available_mib: mib(stats.blocks_available()) })
+}
+
+pub fn boot_id() -> Result<String, StepError> {
+    let path = "/proc/sys/kernel/random/boot_id";
+    Ok(fs::read_to_string(path).during_at("read the boot id", path)?.trim().to_owned())
+}
+
+fn usable_cpus() -> Result<u64, StepError> {
+    let allowed = sched_getaffinity(Pid::from_raw(0)).during("read our CPU affinity")?;
+    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).count() as u64)
+}
+
+pub(crate) fn meminfo_bytes(key: &str) -> Result<u64, StepError> {
+    let (step, path) = ("read the size of memory", "/proc/meminfo");
+    let text = fs::read_to_string(path).during_at(step, path)?;
+    let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+    let kib = value.unwrap_or_default().trim_end_matches("kB").trim().parse::<u64>();
+    kib.map(|kib| kib.saturating_mul(1024))
+        .map_err(|error| StepError::new(step, error).at(path).with_value(key))
+}
