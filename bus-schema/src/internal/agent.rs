@@ -1,0 +1,194 @@
+//! What agents say and are told.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Epoch, LaunchId, ShardRun, Time};
+use crate::v1::{Reason, TaskState};
+use crate::{
+    AgentName, FrameworkId, Milli, PortSet, Resources, RoleName, Seconds, TaskId, UserName, WantId,
+};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub uuid: String,
+    pub minor: u32,
+    pub model: String,
+    pub mem_mib: Option<u64>,
+    /// How well it is connected to each of the agent's GPUs, in their order. Higher is better.
+    pub closeness: Vec<u8>,
+    /// Why it is out of service.
+    pub fault: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Machine {
+    pub hostname: String,
+    pub address: String,
+    /// Its GPUs and ports are the counts of the lists below.
+    pub total: Resources,
+    pub gpus: Vec<Gpu>,
+    pub ports: PortSet,
+    pub attributes: BTreeMap<String, String>,
+    pub reserved_for: Option<RoleName>,
+    pub notices: Vec<String>,
+}
+
+/// What one launch holds and for whom: enough for a new allocator or proxy to rebuild its counts.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    pub launch: LaunchId,
+    pub framework: FrameworkId,
+    pub task: TaskId,
+    /// The framework's user, or the one that batch launched it for.
+    pub owner: UserName,
+    pub role: RoleName,
+    pub want: Option<WantId>,
+    pub resources: Resources,
+    /// By UUID. The launch holds [`Holding::share_of_each_gpu`] of each.
+    pub gpus: Vec<String>,
+    pub ports: Vec<u16>,
+    pub preemptible: bool,
+    pub time_limit: Option<Seconds>,
+    /// Between SIGTERM and SIGKILL, unless a kill says otherwise.
+    pub grace: Seconds,
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Holding {
+    pub fn share_of_each_gpu(&self) -> Milli {
+        self.resources.gpus.min(Milli::ONE)
+    }
+}
+
+/// Which life of an agent may start a launch, and until when by that agent's clock. It is fixed when
+/// the offer is made, so no delay on the way can lengthen it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Permit {
+    pub incarnation: Time,
+    pub until: Time,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub holding: Holding,
+    pub permit: Permit,
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub workdir: Option<String>,
+    pub traceparent: Option<String>,
+}
+
+/// A launch that a proxy has accepted, and that its agent may not have heard of yet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LaunchRef {
+    pub launch: LaunchId,
+    /// The end of its permit. An agent that does not know the launch answers [`super::ToProxy::NeverStarted`],
+    /// and refuses it until then.
+    pub until: Time,
+}
+
+/// Why a task is ended. The first cause to reach the agent is the one reported.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct KillOrder {
+    /// `Reclaimed` ends as `preempted`, `TimeLimit` and `GangFailed` as `failed`, the others as `killed`.
+    pub reason: Reason,
+    pub message: String,
+    pub grace: Option<Seconds>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToAgent {
+    /// Asks the agents of this shard to register. It is broadcast when an allocator starts, and sent
+    /// to an agent that is unknown, is out of step, or wrote to the wrong shard: whichever shard it
+    /// comes from, `shards` tells the agent where it belongs.
+    RollCall { from: ShardRun, shards: u16 },
+    /// Answers each registration and heartbeat. Until the first, an agent takes no launch and says
+    /// nothing to proxies, since it may be a second agent of its name. After several heartbeats with
+    /// no welcome it registers with the first shard.
+    Welcome { from: ShardRun, incarnation: Time },
+    /// Another live agent has this name.
+    Refused { identity: u64, message: String },
+    /// A launch that is known is ignored. One with a lower epoch than the agent has seen from that
+    /// shard, or a permit that does not hold, is dropped. One that does not fit ends as `lost`,
+    /// `never_started`. Dropped or ended, the allocator is told that it was released.
+    Launch { from: ShardRun, launches: Vec<Launch> },
+    /// From a proxy or an allocator, repeated until the launch has ended.
+    Kill { framework: FrameworkId, launches: Vec<LaunchRef>, order: KillOrder },
+    /// Asks for the status of these launches.
+    Query { framework: FrameworkId, launches: Vec<LaunchRef> },
+    /// These final statuses need not be kept any longer.
+    Ack { launches: Vec<LaunchId> },
+    /// Broadcast by a proxy that has lost its task table: send the status of all its launches.
+    Recount { framework: FrameworkId },
+}
+
+/// From an agent to its allocator.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AgentReport {
+    pub agent: AgentName,
+    /// Random, and kept in the agent's folder: it tells a restarted agent from a second one of its name.
+    pub identity: u64,
+    /// When this process started; higher in each life.
+    pub incarnation: Time,
+    /// Rises with each report of an incarnation.
+    pub seq: u64,
+    pub clock: Time,
+    pub news: AgentNews,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum AgentNews {
+    /// Sent at the start, on a roll call and when the machine changes. Once that is welcomed, the
+    /// agent also sends every status that it keeps to the proxies.
+    Register {
+        machine: Box<Machine>,
+        /// The launches that hold resources, each with how long it has run. Labels are left out, and
+        /// only the first [`REGISTERED_AT_ONCE`] go here; the rest follow at once in `MoreLaunches`.
+        launches: Vec<(Holding, Seconds)>,
+        /// How many launches hold resources in all.
+        count: u32,
+        /// The highest that the agent has seen from this shard.
+        highest_epoch: Epoch,
+    },
+    MoreLaunches(Vec<(Holding, Seconds)>),
+    /// Every launch that holds resources.
+    Heartbeat(Vec<LaunchId>),
+    /// Their cgroups are empty, or they never started. Sent before their final statuses.
+    Released(Vec<LaunchId>),
+}
+
+/// Keeps a registration within one message.
+pub const REGISTERED_AT_ONCE: usize = 400;
+
+/// From an agent to a proxy: on `running`, on the end, and when asked. The state is `staging`,
+/// `running` or a final one.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub holding: Holding,
+    pub state: TaskState,
+    pub reason: Option<Reason>,
+    pub message: String,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    pub stderr_tail: String,
+    pub stdout_bytes: u64,
+    pub stderr_bytes: u64,
+}
+
+impl Status {
+    pub fn new(holding: Holding, state: TaskState) -> Self {
+        Self {
+            holding,
+            state,
+            reason: None,
+            message: String::new(),
+            exit_code: None,
+            signal: None,
+            stderr_tail: String::new(),
+            stdout_bytes: 0,
+            stderr_bytes: 0,
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! What actors say to each other, on the subjects under `tender.internal`. This is no public API.
+//!
+//! Any of these messages may be lost, doubled or late. So state is sent whole and again, commands
+//! are idempotent and expire, and a sender that was replaced is told apart by its epoch or term.
+
+mod agent;
+mod ids;
+mod offers;
+mod query;
+mod route;
+mod shard;
+pub mod timing;
+
+pub use agent::*;
+pub use ids::*;
+pub use offers::*;
+pub use query::*;
+pub use route::*;
+pub use shard::*;

@@ -1,0 +1,151 @@
+//! What proxies and allocators say to each other.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Launch, LaunchId, OfferId, Permit, ShardId, ShardRun, Status, Time};
+use crate::v1::{Offer, RescindReason};
+use crate::{AgentName, Constraint, FrameworkId, Resources, RoleName, Seconds, WantId};
+
+/// One task of a want, with the defaults filled in.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub role: RoleName,
+    pub resources: Resources,
+    pub constraints: Vec<Constraint>,
+    pub preemptible: bool,
+    pub time_limit: Option<Seconds>,
+    /// How many members its gang has.
+    pub gang: Option<u32>,
+}
+
+/// What a proxy asks of one shard for one want.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Ask {
+    pub want: WantId,
+    pub shape: Shape,
+    /// When it began to wait. The older of two requests with equal shares is first, on every shard.
+    pub since: Time,
+    /// Its tasks and offered slots, cluster-wide.
+    pub running: u32,
+    /// Outlooks repeat this, so that a late one is not taken for an answer.
+    pub round: u64,
+    pub orders: Orders,
+}
+
+/// The part of an [`Ask`] that differs between shards.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Orders {
+    /// Slots to offer now. A gang's are offered all together or not at all.
+    pub take: u32,
+    /// Slots for which freed resources may be held.
+    pub hold: u32,
+    /// Slots for which lent resources may be taken back.
+    pub reclaim: u32,
+    /// No shard had room on the agents that suit it best, so work without GPUs may go to GPU machines.
+    pub spilled: bool,
+    /// Headroom would keep it out of even an empty cluster.
+    pub needs_headroom: bool,
+}
+
+/// A shard's answer to an [`Ask`] that it cannot meet now, or that only asks how a gang would fare.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outlook {
+    pub round: u64,
+    /// Slots that are free for it, or can be taken back for it.
+    pub soon: u32,
+    /// Slots that it would have on empty agents.
+    pub ever: u32,
+    /// The same, if it could take headroom.
+    pub ever_with_headroom: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct DemandUpdate {
+    /// The roles in which it takes classic offers.
+    pub classic: Vec<RoleName>,
+    pub preemptible: bool,
+    pub asks: Vec<Ask>,
+    pub withdrawn: Vec<WantId>,
+    /// If set, `asks` is complete and these are all of this shard's offers that the proxy holds.
+    pub whole: Option<Vec<OfferId>>,
+    /// The last offer from this shard that `asks` takes account of.
+    pub seen: Option<OfferId>,
+    /// Counters rather than commands, so that a lost message loses nothing. A rise in the first clears
+    /// filters, in the second also reopens the window, and in the third says that it launched somewhere.
+    pub changes: u64,
+    pub revivals: u64,
+    pub launches: u64,
+}
+
+/// What became of an offer.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Outcome {
+    /// A launch for whole GPUs names none, and the allocator picks the best-connected of the offer's.
+    Launched {
+        launches: Vec<Launch>,
+        hit_headroom: bool,
+    },
+    Declined {
+        refuse: Seconds,
+        hit_headroom: bool,
+    },
+    /// It expired or was recalled while the framework sat on it.
+    Lapsed,
+    /// It is returned through no fault of the framework.
+    Surplus,
+}
+
+/// From a proxy to an allocator.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct FrameworkNote {
+    pub framework: FrameworkId,
+    /// Rises with each session and each life of the proxy, and voids what an earlier term asked or held.
+    pub term: u64,
+    /// Rises with each note of a term.
+    pub seq: u64,
+    pub outcomes: Vec<(OfferId, Outcome)>,
+    pub demand: Option<DemandUpdate>,
+}
+
+/// An offer on its way to a proxy.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    pub id: OfferId,
+    pub permit: Permit,
+    /// Of the ask that it answers.
+    pub round: u64,
+    pub offer: Offer,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ShardNews {
+    pub grants: Vec<Grant>,
+    /// The proxy gives these back unless they are already accepted.
+    pub recalls: Vec<(OfferId, RescindReason)>,
+    pub outlooks: Vec<(WantId, Outlook)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToProxy {
+    Shard {
+        from: ShardRun,
+        term: u64,
+        news: ShardNews,
+    },
+    /// The shard has missed some of this framework's demand, and needs it whole.
+    Resync(ShardId),
+    Statuses {
+        agent: AgentName,
+        statuses: Vec<Status>,
+    },
+    /// These launches have not started and never will.
+    NeverStarted {
+        launches: Vec<LaunchId>,
+        message: String,
+    },
+    /// From an allocator, repeated while the agent is silent.
+    AgentSilent {
+        agent: AgentName,
+        silence: Seconds,
+    },
+}

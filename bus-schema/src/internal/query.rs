@@ -1,0 +1,68 @@
+//! Questions that a shard answers by request and reply.
+
+use serde::{Deserialize, Serialize};
+
+use super::{RoleTable, Shape};
+use crate::v1::{AgentRow, Cause, Finding};
+use crate::{AgentName, FrameworkId, Resources, RoleName, WantId};
+
+/// A request whose prospects are asked about. It need not be waiting.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Inquiry {
+    Want { id: WantId, shape: Shape },
+    Classic { role: RoleName, preemptible: bool },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ShardQuery {
+    /// The first agents by name after this one.
+    Agents {
+        after: Option<AgentName>,
+        limit: u32,
+    },
+    RoleUsage,
+    Survey {
+        framework: Option<FrameworkId>,
+        inquiries: Vec<Inquiry>,
+    },
+    /// As [`super::ToShard::Roles`], for a sender that waits until they are in force.
+    AdoptRoles(RoleTable),
+}
+
+/// Agents that one cause rules out.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AgentGroup {
+    pub cause: Cause,
+    /// What follows "1 agent" and "2 agents": "has no GPUs", "have no GPUs".
+    pub predicate: (String, String),
+    pub agents: u32,
+    /// For those that come closest: how close, higher being closer, and the particulars.
+    pub examples: Vec<(u64, String)>,
+}
+
+/// One shard's view of an [`Inquiry`].
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Survey {
+    pub groups: Vec<AgentGroup>,
+    /// Causes that are not about particular agents.
+    pub findings: Vec<Finding>,
+    /// Slots that it could have now, and on empty agents.
+    pub slots_now: u64,
+    pub slots_ever: u64,
+}
+
+/// What the tasks and the open offers directly in one role hold on one shard.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RoleUse {
+    pub role: RoleName,
+    pub used: Resources,
+    pub offered: Resources,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ShardAnswer {
+    Agents(Vec<AgentRow>),
+    RoleUsage { total: Resources, roles: Vec<RoleUse> },
+    Surveys(Vec<Survey>),
+    Adopted,
+}

@@ -1,0 +1,74 @@
+//! What allocators say to each other, and the role settings that they all follow.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{AgentReport, FrameworkNote, ShardRun};
+use crate::v1::RoleSettings;
+use crate::{FrameworkId, Resources, RoleName};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct RoleTable {
+    pub revision: u64,
+    pub roles: BTreeMap<RoleName, RoleSettings>,
+}
+
+/// Tasks and open offers.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub all: Resources,
+    /// The part that cannot be preempted.
+    pub firm: Resources,
+}
+
+/// A shard's capacity, as far as the others need to know it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Capacity {
+    pub total: Resources,
+    /// The GPUs' pro-rata parts of their agents: of all GPUs, and of those that are idle.
+    pub beside_gpus: Resources,
+    pub beside_idle_gpus: Resources,
+    pub agents_without_gpus: u32,
+}
+
+/// Broadcast by each shard, so that shares and headroom are cluster-wide.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Digest {
+    pub from: ShardRun,
+    pub seq: u64,
+    pub capacity: Capacity,
+    pub usage: Vec<(RoleName, FrameworkId, Usage)>,
+    pub gpu_work_waits: bool,
+    pub launching: bool,
+}
+
+/// Asks the ledger whether offers may go out. A shard heeds only the answer to its latest request.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct BudgetRequest {
+    pub from: ShardRun,
+    pub seq: u64,
+    pub total: Resources,
+    /// All that the shard uses, less `offers`. It replaces what the ledger had, which is how unused
+    /// budget comes back.
+    pub usage: Vec<(RoleName, Usage)>,
+    pub offers: Vec<(u64, RoleName, Usage)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct BudgetVerdict {
+    pub to: ShardRun,
+    pub seq: u64,
+    /// The other offers of the request are denied.
+    pub granted: Vec<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToShard {
+    Agent(AgentReport),
+    Framework(FrameworkNote),
+    Digest(Digest),
+    BudgetRequest(BudgetRequest),
+    BudgetVerdict(BudgetVerdict),
+    Roles(RoleTable),
+}

@@ -1,0 +1,26 @@
+//! Bounds on what callers may send.
+
+pub const MAX_NAME_BYTES: usize = 64;
+pub const MAX_ROLE_DEPTH: usize = 8;
+/// Of a task id or a want id.
+pub const MAX_ID_BYTES: usize = 256;
+pub const MAX_CONSTRAINT_BYTES: usize = 4096;
+/// In a want.
+pub const MAX_CONSTRAINTS: usize = 32;
+/// In units, MiB or seconds; small enough for JSON to hold every thousandth exactly.
+pub const MAX_QUANTITY: u64 = 1_000_000_000_000;
+/// NATS' default payload limit.
+pub const MAX_MESSAGE_BYTES: usize = 1024 * 1024;
+/// Half a message, which leaves room for what Tender adds when it passes a call on.
+pub const MAX_CALL_BYTES: usize = MAX_MESSAGE_BYTES / 2;
+pub const MAX_TASKS_PER_ACCEPT: usize = 1000;
+pub const MAX_WANTS: usize = 1000;
+/// A gang is accepted in one call.
+pub const MAX_GANG: u32 = MAX_TASKS_PER_ACCEPT as u32;
+pub const MAX_ROLES_PER_FRAMEWORK: usize = 256;
+/// Live tasks, and those whose final update is not yet acknowledged.
+pub const MAX_TASKS_PER_FRAMEWORK: usize = 1_000_000;
+pub const MAX_FRAMEWORKS_PER_USER: usize = 2000;
+/// Roles that have a weight, a guarantee or a limit.
+pub const MAX_ROLE_SETTINGS: usize = 4000;
+pub const MAX_GPUS_PER_AGENT: usize = 64;

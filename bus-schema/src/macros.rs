@@ -1,0 +1,95 @@
+/// Serde for a type that travels as its `Display` text and comes back through `FromStr`.
+macro_rules! serde_as_text {
+    ($name:ty) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+
+/// A set of stable words that later releases may add to; a word from one of those is kept as it came.
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$variant_doc])* $variant,)*
+            /// A word that this release does not know.
+            Other(String),
+        }
+
+        impl $name {
+            /// Every word of this release.
+            pub const KNOWN: &[&str] = &[$($word),*];
+
+            pub fn as_str(&self) -> &str {
+                match self {
+                    $(Self::$variant => $word,)*
+                    Self::Other(word) => word,
+                }
+            }
+        }
+
+        impl From<&str> for $name {
+            fn from(word: &str) -> Self {
+                match word {
+                    $($word => Self::$variant,)*
+                    other => Self::Other(other.to_owned()),
+                }
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = std::convert::Infallible;
+
+            fn from_str(word: &str) -> Result<Self, Self::Err> {
+                Ok(word.into())
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        serde_as_text!($name);
+    };
+}
+
+/// A public message: `#[non_exhaustive]`, with a `new` that takes the required fields, which come
+/// before the `;`. The others may be left out of JSON and start at their defaults.
+macro_rules! message {
+    (
+        $(#[$doc:meta])*
+        pub struct $name:ident {
+            $($(#[$required_meta:meta])* $required:ident: $required_type:ty,)*
+            ;
+            $($(#[$optional_meta:meta])* $optional:ident: $optional_type:ty,)*
+        }
+    ) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[$required_meta])* pub $required: $required_type,)*
+            $($(#[$optional_meta])* #[serde(default)] pub $optional: $optional_type,)*
+        }
+
+        impl $name {
+            #[allow(clippy::new_without_default, reason = "those with no required field derive it")]
+            pub fn new($($required: $required_type),*) -> Self {
+                Self { $($required,)* $($optional: Default::default(),)* }
+            }
+        }
+    };
+}

@@ -1,0 +1,74 @@
+//! The public subjects and headers. Every subject is built and taken apart here.
+
+use crate::v1::{Operation, Verb};
+use crate::{AgentName, FrameworkId, ParseError, UserName, quote};
+
+/// On a call: the session that the caller believes is current.
+pub const SESSION_HEADER: &str = "Tender-Session";
+/// On a refusal: its message, on one line.
+pub const ERROR_HEADER: &str = "Nats-Service-Error";
+/// On a refusal: [`crate::v1::Code::status`].
+pub const ERROR_CODE_HEADER: &str = "Nats-Service-Error-Code";
+
+/// Every framework's calls.
+pub const CALLS: &str = "tender.v1.call.>";
+/// Every user's requests about the cluster.
+pub const CLUSTER_REQUESTS: &str = "tender.v1.api.*.*";
+/// Every user's requests about jobs.
+pub const JOB_REQUESTS: &str = "tender.v1.api.*.job.*";
+
+pub fn call(framework: &FrameworkId, verb: &Verb) -> String {
+    format!("tender.v1.call.{framework}.{verb}")
+}
+
+pub fn events(framework: &FrameworkId) -> String {
+    format!("tender.v1.event.{framework}")
+}
+
+pub fn cluster_request(user: &UserName, operation: &Operation) -> String {
+    format!("tender.v1.api.{user}.{operation}")
+}
+
+pub fn job_request(user: &UserName, operation: &str) -> String {
+    format!("tender.v1.api.{user}.job.{operation}")
+}
+
+/// Logs stay on the agent that ran the task, so that agent answers for them.
+pub fn logs_request(user: &UserName, agent: &AgentName) -> String {
+    format!("tender.v1.api.{user}.logs.{agent}")
+}
+
+/// Every user's requests for the logs on one agent.
+pub fn logs_requests(agent: &AgentName) -> String {
+    format!("tender.v1.api.*.logs.{agent}")
+}
+
+pub fn inbox_prefix(user: &UserName) -> String {
+    format!("_INBOX_{user}")
+}
+
+/// Whether an answer to `user` may go to `reply`. The caller picks that subject, so without this
+/// check it could have a server publish anywhere.
+pub fn is_inbox_of(reply: &str, user: &UserName) -> bool {
+    let Some((prefix, _)) = reply.split_once('.') else { return false };
+    prefix == "_INBOX" || prefix.strip_prefix("_INBOX_") == Some(user.as_str())
+}
+
+/// The user that a call or request speaks for, and the rest of its subject.
+pub fn parse_caller(subject: &str) -> Result<(UserName, &str), ParseError> {
+    let rest =
+        subject.strip_prefix("tender.v1.call.").or_else(|| subject.strip_prefix("tender.v1.api."));
+    let rest =
+        rest.ok_or_else(|| ParseError(format!("{} is not a call or a request", quote(subject))))?;
+    let (user, rest) = rest.split_once('.').unwrap_or((rest, ""));
+    Ok((user.parse()?, rest))
+}
+
+pub fn parse_call(subject: &str) -> Result<(FrameworkId, Verb), ParseError> {
+    let (user, rest) = parse_caller(subject)?;
+    let form = "send calls to tender.v1.call.<user>.<framework>.<verb>";
+    let (name, verb) = rest
+        .split_once('.')
+        .ok_or_else(|| ParseError(format!("{} has no verb: {form}", quote(subject))))?;
+    Ok((FrameworkId::new(user, name.parse()?), verb.into()))
+}

@@ -1,0 +1,191 @@
+//! Listings, role settings and questions about the cluster.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Reason, TaskState};
+use crate::{
+    AgentName, FrameworkName, Milli, ResourceSpec, Resources, RoleName, TaskId, UserName, WantId,
+};
+
+words! {
+    /// The last token of a request about the cluster.
+    Operation {
+        /// [`List`], answered by a [`Page`] of [`AgentRow`].
+        Agents = "agents",
+        /// [`List`], answered by a [`Page`] of [`TaskRow`].
+        Tasks = "tasks",
+        /// [`List`], answered by a [`Page`] of [`FrameworkRow`].
+        Frameworks = "frameworks",
+        /// [`List`], answered by a [`Page`] of [`RoleRow`].
+        Roles = "roles",
+        /// [`SetRole`], answered by the role's [`RoleSettings`].
+        SetRole = "set_role",
+        /// A [`super::Want`], answered by the [`super::Standing`] that it would have. Nothing is offered.
+        Fit = "fit",
+        /// [`WhyFramework`], answered by a [`super::Explanation`].
+        Why = "why",
+    }
+}
+
+message! {
+    #[derive(Default)]
+    pub struct List {
+        ;
+        /// The `next` of the page before.
+        after: Option<String>,
+        /// For tasks: also those that ended lately.
+        all: bool,
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// Set while there may be more.
+    pub next: Option<String>,
+}
+
+impl<T> Page<T> {
+    pub fn new(items: Vec<T>, next: Option<String>) -> Self {
+        Self { items, next }
+    }
+}
+
+words! {
+    AgentState {
+        Active = "active",
+        Unreachable = "unreachable",
+    }
+}
+
+message! {
+    pub struct AgentRow {
+        name: AgentName,
+        state: AgentState,
+        shard: u16,
+        total: Resources,
+        /// By tasks; open offers are left out.
+        used: Resources,
+        ;
+        offered: Resources,
+        gpus: Vec<GpuRow>,
+        hostname: String,
+        address: String,
+        attributes: BTreeMap<String, String>,
+        reserved_for: Option<RoleName>,
+        /// What its operator should know, such as GPUs that NVML cannot reach.
+        notices: Vec<String>,
+    }
+}
+
+message! {
+    pub struct GpuRow {
+        uuid: String,
+        minor: u32,
+        model: String,
+        healthy: bool,
+        ;
+        mem_mib: Option<u64>,
+        /// By tasks, up to 1.
+        used: Milli,
+        /// Why it is out of service.
+        fault: Option<String>,
+    }
+}
+
+message! {
+    pub struct TaskRow {
+        user: UserName,
+        framework: FrameworkName,
+        task: TaskId,
+        role: RoleName,
+        agent: AgentName,
+        state: TaskState,
+        ;
+        reason: Option<Reason>,
+        launch: String,
+        resources: Resources,
+        gpus: Vec<String>,
+        ports: Vec<u16>,
+        labels: BTreeMap<String, String>,
+    }
+}
+
+words! {
+    FrameworkState {
+        Active = "active",
+        Suppressed = "suppressed",
+        /// It has made no call for too long, and gets no offers.
+        Silent = "silent",
+        /// It was torn down, and some of its tasks have not ended yet.
+        Removing = "removing",
+    }
+}
+
+message! {
+    pub struct FrameworkRow {
+        user: UserName,
+        framework: FrameworkName,
+        state: FrameworkState,
+        ;
+        roles: Vec<RoleName>,
+        /// It has declared its demand, and gets no classic offers.
+        declared: bool,
+        tasks: u64,
+        /// Tasks that its wants still lack.
+        waiting: u64,
+        open_offers: u64,
+        used: Resources,
+    }
+}
+
+message! {
+    #[derive(Default)]
+    pub struct RoleSettings {
+        ;
+        /// 1 if left out.
+        weight: Option<Milli>,
+        guarantee: ResourceSpec,
+        limit: ResourceSpec,
+    }
+}
+
+message! {
+    /// What is left out is kept. An empty spec clears, and any other replaces the old one whole.
+    pub struct SetRole {
+        name: RoleName,
+        ;
+        weight: Option<Milli>,
+        guarantee: Option<ResourceSpec>,
+        limit: Option<ResourceSpec>,
+    }
+}
+
+message! {
+    /// Amounts include the roles beneath.
+    pub struct RoleRow {
+        name: RoleName,
+        weight: Milli,
+        ;
+        guarantee: ResourceSpec,
+        limit: ResourceSpec,
+        used: Resources,
+        offered: Resources,
+        /// The largest part of any one resource of the cluster that its tasks use, up to 1.
+        share: Milli,
+    }
+}
+
+message! {
+    pub struct WhyFramework {
+        framework: FrameworkName,
+        ;
+        /// The caller if left out.
+        user: Option<UserName>,
+        /// Empty means all.
+        wants: Vec<WantId>,
+    }
+}

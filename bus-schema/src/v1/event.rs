@@ -1,0 +1,180 @@
+//! What Tender tells a framework.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::Empty;
+use crate::{AgentName, Milli, PortSet, Resources, RoleName, TaskId, WantId};
+
+message! {
+    /// One message on a framework's event subject. A gap in `seq` means: reconcile.
+    pub struct Envelope {
+        session: u64,
+        seq: u64,
+        #[serde(deserialize_with = "known_or_not")]
+        event: Event,
+        ;
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Event {
+    Offers(Vec<Offer>),
+    Rescind(Rescind),
+    Updates(Vec<Update>),
+    Heartbeat(Empty),
+    /// A kind from a later release. Ignore it, but count its `seq`.
+    Unknown(Empty),
+}
+
+fn known_or_not<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Event, D::Error> {
+    #[derive(Deserialize)]
+    struct Kinds {
+        offers: Option<Vec<Offer>>,
+        rescind: Option<Rescind>,
+        updates: Option<Vec<Update>>,
+        heartbeat: Option<Empty>,
+    }
+    if !deserializer.is_human_readable() {
+        return Event::deserialize(deserializer);
+    }
+    let kinds = Kinds::deserialize(deserializer)?;
+    Ok((kinds.offers.map(Event::Offers))
+        .or(kinds.rescind.map(Event::Rescind))
+        .or(kinds.updates.map(Event::Updates))
+        .or(kinds.heartbeat.map(Event::Heartbeat))
+        .unwrap_or(Event::Unknown(Empty::new())))
+}
+
+message! {
+    /// Resources on one agent, kept for one framework until it answers or the offer expires.
+    pub struct Offer {
+        id: String,
+        agent: AgentName,
+        role: RoleName,
+        resources: Resources,
+        ;
+        hostname: String,
+        address: String,
+        attributes: BTreeMap<String, String>,
+        gpu_devices: Vec<OfferedGpu>,
+        port_ranges: PortSet,
+        /// The want that this was cut for; none in a classic offer.
+        want: Option<WantId>,
+        /// How many tasks of the want's shape it holds.
+        slots: Option<u32>,
+        /// Only preemptible tasks may use it.
+        preemptible: bool,
+        /// If set, the most that tasks without GPUs may use: the rest is kept for GPU tasks.
+        without_gpus: Option<Resources>,
+        expires_in_ms: u64,
+    }
+}
+
+message! {
+    pub struct OfferedGpu {
+        uuid: String,
+        model: String,
+        /// How much of this GPU the offer holds, up to 1.
+        free: Milli,
+        ;
+    }
+}
+
+message! {
+    /// These offers can no longer be accepted.
+    pub struct Rescind { offers: Vec<String>, reason: RescindReason, ; }
+}
+
+words! {
+    RescindReason {
+        Expired = "expired",
+        /// It went unanswered while another framework waited for it.
+        WantedElsewhere = "wanted_elsewhere",
+        /// Its want was lowered, changed or withdrawn.
+        DemandChanged = "demand_changed",
+        AgentUnavailable = "agent_unavailable",
+        /// The server that made it was replaced.
+        Failover = "failover",
+    }
+}
+
+words! {
+    TaskState {
+        Staging = "staging",
+        Running = "running",
+        Unreachable = "unreachable",
+        Finished = "finished",
+        Failed = "failed",
+        Killed = "killed",
+        Preempted = "preempted",
+        Lost = "lost",
+    }
+}
+
+impl TaskState {
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Finished | Self::Failed | Self::Killed | Self::Preempted | Self::Lost)
+    }
+}
+
+words! {
+    /// Why a task is in its state.
+    Reason {
+        ExitCode = "exit_code",
+        /// A signal that Tender did not send ended it.
+        Signal = "signal",
+        OutOfMemory = "out_of_memory",
+        ExecFailed = "exec_failed",
+        /// A cgroup step failed, so the command never ran.
+        IsolationFailed = "isolation_failed",
+        /// The user has no usable Unix account on the agent.
+        AccountUnusable = "account_unusable",
+        WorkdirUnusable = "workdir_unusable",
+        /// The agent could not prepare the launch: its journal, the sandbox or the launcher failed.
+        AgentError = "agent_error",
+        KillRequested = "kill_requested",
+        TimeLimit = "time_limit",
+        /// What it had borrowed was taken back.
+        Reclaimed = "reclaimed",
+        GangFailed = "gang_failed",
+        /// Its framework was torn down, or was silent for longer than `failover_secs`.
+        FrameworkRemoved = "framework_removed",
+        /// The launch did not reach its agent or no longer fitted there. Nothing ran.
+        NeverStarted = "never_started",
+        /// It ended while no launcher was its parent.
+        ExitUnknown = "exit_unknown",
+        AgentSilent = "agent_silent",
+        AgentLost = "agent_lost",
+        UnknownTask = "unknown_task",
+    }
+}
+
+message! {
+    /// A task's state. A final update is sent again until it is acknowledged.
+    pub struct Update {
+        task: TaskId,
+        /// Rises with each change, also when the task's id is used again.
+        version: u64,
+        state: TaskState,
+        #[serde(rename = "final")]
+        is_final: bool,
+        ;
+        reason: Option<Reason>,
+        message: String,
+        agent: Option<AgentName>,
+        /// Names this run of the task when asking its agent for logs.
+        launch: Option<String>,
+        gpus: Vec<String>,
+        ports: Vec<u16>,
+        exit_code: Option<i32>,
+        signal: Option<i32>,
+        stderr_tail: String,
+        /// How much it wrote; known in a final update.
+        stdout_bytes: u64,
+        stderr_bytes: u64,
+    }
+}

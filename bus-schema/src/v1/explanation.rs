@@ -1,0 +1,87 @@
+//! Why work waits.
+
+use crate::{Resources, WantId};
+
+words! {
+    /// What stands between a want and an offer.
+    Cause {
+        NoAgents = "no_agents",
+        /// These agents are too small, or lack a kind of resource.
+        NeverFits = "never_fits",
+        /// These agents have too little free.
+        Busy = "busy",
+        Constraint = "constraint",
+        /// These agents are reserved for another role.
+        Reservation = "reservation",
+        Unreachable = "unreachable",
+        /// What is free there is kept for GPU tasks.
+        Headroom = "headroom",
+        /// What is free there is held for a request that is ahead.
+        Hold = "hold",
+        /// What would fit is in offers that are not yet answered.
+        OpenOffer = "open_offer",
+        /// The framework declined these agents.
+        Filtered = "filtered",
+        Limit = "limit",
+        /// What is free is another role's unused guarantee.
+        Guarantee = "guarantee",
+        /// Others are ahead of it.
+        FairShare = "fair_share",
+        /// Nobody is ahead of it.
+        NextInLine = "next_in_line",
+        /// Preemptible tasks are being ended for it.
+        Reclaiming = "reclaiming",
+        /// Some members of the gang fit, but not all.
+        Gang = "gang",
+        Suppressed = "suppressed",
+        /// The framework has made no call for too long.
+        Silent = "silent",
+        /// The framework declines or ignores its offers, so it gets them slowly.
+        OfferWindow = "offer_window",
+        /// Its tasks and open offers already make up its count.
+        Satisfied = "satisfied",
+        /// It fits on these agents now.
+        Fits = "fits",
+        /// A shard did not answer, so its agents are left out.
+        ShardSilent = "shard_silent",
+    }
+}
+
+message! {
+    pub struct Finding { code: Cause, message: String, ; }
+}
+
+message! {
+    /// How one want, or the classic offers of one role, stand.
+    pub struct Standing {
+        /// What is asked for, in one line.
+        summary: String,
+        ;
+        want: Option<WantId>,
+        resources: Option<Resources>,
+        /// There are agents, and they could not run it even if they were empty.
+        never_fits: bool,
+        causes: Vec<Finding>,
+    }
+}
+
+message! {
+    /// The body of `explain`.
+    #[derive(Default)]
+    pub struct Explain {
+        ;
+        /// Empty means all.
+        wants: Vec<WantId>,
+    }
+}
+
+message! {
+    /// The reply to `explain`.
+    #[derive(Default)]
+    pub struct Explanation {
+        ;
+        /// What holds up the framework as a whole.
+        causes: Vec<Finding>,
+        wants: Vec<Standing>,
+    }
+}

@@ -1,0 +1,15 @@
+//! The public protocol, on the subjects under `tender.v1`.
+
+mod call;
+mod cluster;
+mod event;
+mod explanation;
+mod logs;
+mod reply;
+
+pub use call::*;
+pub use cluster::*;
+pub use event::*;
+pub use explanation::*;
+pub use logs::*;
+pub use reply::*;
