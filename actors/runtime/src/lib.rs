@@ -1,1 +1,43 @@
 //! What every Tender actor needs: the bus, mailbox pumps, the store, leases and trace context.
+//!
+//! A server-side actor crate has an async `start` that takes a [`ServerContext`] and its lease's epoch,
+//! starts its actor, feeds it through a [`Service`] and returns that once it is subscribed.
+
+mod bus;
+mod clock;
+mod error;
+mod inbound;
+mod lease;
+mod outbox;
+mod peers;
+mod service;
+mod store;
+pub mod trace;
+
+pub use bus::Bus;
+pub use clock::Clock;
+pub use error::RuntimeError;
+pub use inbound::{Inbound, Query, QueryReply, ReplyTo, Request, Tick};
+pub use lease::{Lease, LeaseState};
+pub use peers::Internal;
+pub use service::{Service, StepDown};
+pub use store::Store;
+
+/// What a server gives to each of its actors.
+#[derive(Clone)]
+pub struct ServerContext {
+    pub bus: Bus,
+    pub store: Store,
+    pub clock: Clock,
+    pub shards: u16,
+    pub jetstream: async_nats::jetstream::Context,
+}
+
+impl ServerContext {
+    /// Opens the cluster's store, making it if the cluster is new.
+    pub async fn open(bus: Bus, shards: u16) -> Result<Self, RuntimeError> {
+        let jetstream = async_nats::jetstream::new(bus.client().clone());
+        let store = Store::open(&jetstream).await?;
+        Ok(Self { bus, store, clock: Clock::start(), shards, jetstream })
+    }
+}

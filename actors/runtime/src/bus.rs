@@ -1,0 +1,181 @@
+//! The connection to NATS, as actors use it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::connection::State;
+use async_nats::{Client, ConnectOptions, Event, HeaderMap, Subscriber, ToServerAddrs};
+use bus_schema::codec::{CodecError, Encoding};
+use bus_schema::internal::{Post, ShardAnswer, ShardId, ShardQuery, shard_query_subject};
+use bus_schema::limits::MAX_MESSAGE_BYTES;
+use bus_schema::subject::{ERROR_CODE_HEADER, ERROR_HEADER};
+use bus_schema::v1::{Code, Problem, Refusal};
+use bytes::Bytes;
+use serde::Serialize;
+use tracing::{debug, error, warn};
+
+use crate::outbox::Outbox;
+use crate::peers::{Peer, Peers, Stamp};
+use crate::{QueryReply, ReplyTo, RuntimeError};
+
+/// The client gives up on a link after three pings with no answer.
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(1);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_ERROR_HEADER_CHARS: usize = 500;
+
+/// Everything that is sent through one bus and its clones leaves in the order of the calls, and arrives
+/// at most once. No sending method waits or fails; what cannot be sent is logged.
+#[derive(Clone)]
+pub struct Bus {
+    client: Client,
+    outbox: Arc<Outbox>,
+    pub(crate) peers: Arc<Peers>,
+}
+
+impl Bus {
+    /// `options` brings the credentials. Once connected, the bus reconnects for ever.
+    pub async fn connect(
+        options: ConnectOptions,
+        servers: impl ToServerAddrs,
+    ) -> Result<Self, RuntimeError> {
+        let client = options
+            // Actors speak for several users, and this inbox may be answered for any.
+            .custom_inbox_prefix("_INBOX")
+            .ping_interval(PING_INTERVAL)
+            .max_reconnects(None)
+            .reconnect_delay_callback(|attempts| {
+                let failures = attempts.saturating_sub(1) as u64;
+                Duration::from_millis(failures.saturating_mul(100)).min(MAX_RECONNECT_DELAY)
+            })
+            .event_callback(|event| async move { log_event(&event) })
+            .connect(servers)
+            .await
+            .map_err(|cause| RuntimeError::failed("connect to NATS", cause))?;
+        let outbox = Arc::new(Outbox::start(client.clone()));
+        Ok(Self { client, outbox, peers: Arc::default() })
+    }
+
+    /// For requests. What is sent through it may overtake what the bus still has queued.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.client.connection_state() == State::Connected
+    }
+
+    /// Sends a message to another actor.
+    pub fn post(&self, post: Post) {
+        let subject = post.subject();
+        let to = |peer: Peer| self.peers.encoding_for(&peer);
+        match post {
+            Post::Shard(shard, message) => self.stamped(subject, to(Peer::Shard(shard)), &message),
+            Post::Agent(agent, message) => self.stamped(subject, to(Peer::Agent(agent)), &message),
+            Post::Proxy(_, message) => self.stamped(subject, to(Peer::Proxies), &message),
+            Post::AllShards(message) => self.stamped(subject, Encoding::Json, &message),
+            Post::AllAgents(message) => self.stamped(subject, Encoding::Json, &message),
+        }
+    }
+
+    /// Publishes JSON.
+    pub fn publish(&self, subject: String, body: &impl Serialize) {
+        self.send(subject, HeaderMap::new(), Encoding::Json.encode(body));
+    }
+
+    /// Answers a public request with JSON.
+    pub fn reply(&self, to: &ReplyTo, body: &impl Serialize) {
+        let Some(subject) = &to.0 else { return };
+        match Encoding::Json.encode(body) {
+            Ok(payload) if payload.len() > MAX_MESSAGE_BYTES => {
+                let message = format!(
+                    "the answer has {} bytes, and a message holds {MAX_MESSAGE_BYTES}: ask for less",
+                    payload.len()
+                );
+                self.refuse(to, Problem::new(Code::TooLarge, message));
+            }
+            encoded => self.send(subject.to_string(), HeaderMap::new(), encoded),
+        }
+    }
+
+    /// Answers a public request with a refusal, in its body and in the headers that NATS tools read.
+    pub fn refuse(&self, to: &ReplyTo, problem: Problem) {
+        let Some(subject) = &to.0 else { return };
+        let printable = |c: char| if c.is_control() { ' ' } else { c };
+        let line: String =
+            problem.message.chars().take(MAX_ERROR_HEADER_CHARS).map(printable).collect();
+        let mut headers = HeaderMap::new();
+        headers.insert(ERROR_HEADER, line);
+        headers.insert(ERROR_CODE_HEADER, problem.code.status().to_string());
+        self.send(subject.to_string(), headers, Encoding::Json.encode(&Refusal::new(problem)));
+    }
+
+    /// [`Bus::reply`] or [`Bus::refuse`].
+    pub fn respond(&self, to: &ReplyTo, outcome: Result<impl Serialize, Problem>) {
+        match outcome {
+            Ok(body) => self.reply(to, &body),
+            Err(problem) => self.refuse(to, problem),
+        }
+    }
+
+    /// Asks a shard and waits a few seconds for its answer.
+    pub async fn query(
+        &self,
+        shard: ShardId,
+        query: &ShardQuery,
+    ) -> Result<ShardAnswer, RuntimeError> {
+        let failed = |cause: String| RuntimeError::failed(format!("ask shard {shard}"), cause);
+        let encoding = self.peers.encoding_for(&Peer::Shard(shard));
+        let payload = encoding.encode(query).map_err(|cause| failed(cause.to_string()))?;
+        let request = async_nats::Request::new()
+            .headers(Stamp::headers(encoding))
+            .payload(payload.into())
+            .timeout(Some(QUERY_TIMEOUT));
+        let answer = self.client.send_request(shard_query_subject(shard), request).await;
+        let answer = answer.map_err(|cause| failed(cause.to_string()))?;
+        let stamp = Stamp::of(&answer);
+        self.peers.heard(Peer::Shard(shard), stamp);
+        stamp.decode(&answer.payload).map_err(failed)
+    }
+
+    pub fn answer(&self, to: QueryReply, answer: &ShardAnswer) {
+        self.stamped(to.subject.to_string(), to.encoding, answer);
+    }
+
+    /// Waits until everything sent so far has been written to the server.
+    pub async fn flush(&self) -> Result<(), RuntimeError> {
+        match tokio::time::timeout(FLUSH_TIMEOUT, self.outbox.flush()).await {
+            Ok(true) => Ok(()),
+            _ => Err(RuntimeError::failed("send the last messages", "NATS is not taking them")),
+        }
+    }
+
+    pub(crate) async fn subscribe(&self, subject: String) -> Result<Subscriber, RuntimeError> {
+        let action = format!("subscribe to {subject}");
+        self.client.subscribe(subject).await.map_err(|cause| RuntimeError::failed(action, cause))
+    }
+
+    fn stamped(&self, subject: String, encoding: Encoding, message: &impl Serialize) {
+        self.send(subject, Stamp::headers(encoding), encoding.encode(message));
+    }
+
+    fn send(&self, subject: String, headers: HeaderMap, encoded: Result<Vec<u8>, CodecError>) {
+        match encoded {
+            Ok(payload) => self.outbox.push(subject, headers, Bytes::from(payload)),
+            Err(error) => error!(subject, %error, "cannot encode a message"),
+        }
+    }
+}
+
+/// A denied publish or subscription, and a dropped message, show up here and nowhere else.
+fn log_event(event: &Event) {
+    match event {
+        Event::ServerError(error) => error!(%error, "NATS refused something"),
+        Event::SlowConsumer(subscription) => {
+            warn!(subscription, "messages arrive faster than they are handled, so some were lost");
+        }
+        Event::Disconnected => warn!("lost the connection to NATS, and will keep trying"),
+        other => debug!(event = %other, "NATS connection"),
+    }
+}

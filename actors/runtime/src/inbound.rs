@@ -1,0 +1,93 @@
+//! What pumps and tickers put into mailboxes.
+
+use async_nats::{HeaderMap, Subject};
+use bus_schema::codec::Encoding;
+use bus_schema::internal::ShardQuery;
+use bus_schema::subject;
+use bytes::Bytes;
+use tracing::warn;
+
+use crate::trace::TRACEPARENT_HEADER;
+
+/// A message from another actor.
+#[derive(Debug)]
+pub struct Inbound<T> {
+    pub subject: Subject,
+    pub message: T,
+}
+
+impl<T> actix::Message for Inbound<T> {
+    type Result = ();
+}
+
+/// A question to a shard. Answer it with [`crate::Bus::answer`].
+#[derive(Debug)]
+pub struct Query {
+    pub query: ShardQuery,
+    pub reply: QueryReply,
+}
+
+impl actix::Message for Query {
+    type Result = ();
+}
+
+#[derive(Debug)]
+pub struct QueryReply {
+    pub(crate) subject: Subject,
+    pub(crate) encoding: Encoding,
+}
+
+/// A message on a public subject, as it came.
+#[derive(Debug)]
+pub struct Request {
+    pub subject: Subject,
+    pub payload: Bytes,
+    pub reply: ReplyTo,
+    headers: Option<HeaderMap>,
+}
+
+impl actix::Message for Request {
+    type Result = ();
+}
+
+impl Request {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.as_ref()?.get(name).map(|value| value.as_str())
+    }
+
+    pub fn traceparent(&self) -> Option<&str> {
+        // Some clients put header names into HTTP's canonical case.
+        self.header(TRACEPARENT_HEADER).or_else(|| self.header("Traceparent"))
+    }
+}
+
+impl From<async_nats::Message> for Request {
+    fn from(message: async_nats::Message) -> Self {
+        let reply = ReplyTo(message.reply.filter(|reply| may_answer(&message.subject, reply)));
+        Self { subject: message.subject, payload: message.payload, reply, headers: message.headers }
+    }
+}
+
+/// Where a request's answer goes: the caller's inbox, or nowhere if it named none or any other subject.
+#[derive(Debug, Clone, Default)]
+pub struct ReplyTo(pub(crate) Option<Subject>);
+
+fn may_answer(request: &str, reply: &str) -> bool {
+    let allowed = match subject::parse_caller(request) {
+        Ok((user, _)) => subject::is_inbox_of(reply, &user),
+        // A caller whose name is not valid can still be told so, in the default inbox.
+        Err(_) => reply.starts_with("_INBOX."),
+    };
+    if !allowed {
+        warn!(request, reply, "not answering: the reply subject is not in the caller's inbox");
+    }
+    allowed
+}
+
+/// Time has passed.
+#[derive(Debug, Clone, Copy)]
+pub struct Tick;
+
+impl actix::Message for Tick {
+    type Result = ();
+}

@@ -1,0 +1,75 @@
+//! The queue between actors, which cannot wait, and the NATS client, which may have to.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use async_nats::{Client, HeaderMap};
+use bytes::Bytes;
+use tokio::sync::{mpsc, oneshot};
+use tracing::{debug, error, warn};
+
+const MAX_QUEUED_MESSAGES: usize = 128 * 1024;
+const MAX_QUEUED_BYTES: usize = 256 * 1024 * 1024;
+
+enum Item {
+    Message { subject: String, headers: HeaderMap, payload: Bytes },
+    Flush(oneshot::Sender<()>),
+}
+
+/// Delivers in order and at most once: what does not fit the queue is dropped, as NATS itself would.
+pub(crate) struct Outbox {
+    queue: mpsc::Sender<Item>,
+    queued_bytes: Arc<AtomicUsize>,
+    dropped: AtomicU64,
+}
+
+impl Outbox {
+    pub(crate) fn start(client: Client) -> Self {
+        let (queue, items) = mpsc::channel(MAX_QUEUED_MESSAGES);
+        let queued_bytes = Arc::new(AtomicUsize::new(0));
+        tokio::spawn(drain(client, items, queued_bytes.clone()));
+        Self { queue, queued_bytes, dropped: AtomicU64::new(0) }
+    }
+
+    pub(crate) fn push(&self, subject: String, headers: HeaderMap, payload: Bytes) {
+        let size = payload.len();
+        let fits = self.queued_bytes.fetch_add(size, Ordering::Relaxed) + size <= MAX_QUEUED_BYTES;
+        if fits && self.queue.try_send(Item::Message { subject, headers, payload }).is_ok() {
+            return;
+        }
+        self.queued_bytes.fetch_sub(size, Ordering::Relaxed);
+        let dropped = self.dropped.fetch_add(1, Ordering::Relaxed) + 1;
+        if dropped.is_power_of_two() {
+            warn!(dropped, "NATS is not taking messages, so some are being dropped");
+        }
+    }
+
+    pub(crate) async fn flush(&self) -> bool {
+        let (done, flushed) = oneshot::channel();
+        self.queue.send(Item::Flush(done)).await.is_ok() && flushed.await.is_ok()
+    }
+}
+
+async fn drain(client: Client, mut items: mpsc::Receiver<Item>, queued_bytes: Arc<AtomicUsize>) {
+    while let Some(item) = items.recv().await {
+        match item {
+            Item::Message { subject, headers, payload } => {
+                let subject = async_nats::Subject::from(subject);
+                let bytes = payload.len();
+                let sent = if headers.is_empty() {
+                    client.publish(subject.clone(), payload).await
+                } else {
+                    client.publish_with_headers(subject.clone(), headers, payload).await
+                };
+                queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
+                if let Err(error) = sent {
+                    error!(%subject, bytes, %error, "cannot publish a message");
+                }
+            }
+            Item::Flush(done) => match client.flush().await {
+                Ok(()) => done.send(()).unwrap_or_else(|()| debug!("nobody waits for the flush")),
+                Err(error) => warn!(%error, "cannot flush the connection to NATS"),
+            },
+        }
+    }
+}

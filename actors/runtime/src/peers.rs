@@ -1,0 +1,127 @@
+//! Which encoding each peer can read.
+//!
+//! Every internal message names its encoding and its sender's schema in one header. A peer gets bincode
+//! while its last message was recent and had our schema, and JSON otherwise.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use async_nats::HeaderMap;
+use bus_schema::AgentName;
+use bus_schema::codec::{Encoding, FINGERPRINT};
+use bus_schema::internal::{ShardId, ToAgent, ToProxy, ToShard};
+use serde::de::DeserializeOwned;
+
+const SCHEMA_HEADER: &str = "Tender-Schema";
+/// A peer that was silent for longer may have been replaced by another release.
+const TRUSTED_FOR: Duration = Duration::from_secs(10);
+const MAX_PEERS: usize = 256 * 1024;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Peer {
+    Shard(ShardId),
+    Agent(AgentName),
+    /// All proxies run under one lease, and so in one process.
+    Proxies,
+}
+
+/// A message between actors.
+pub trait Internal: DeserializeOwned + Send + 'static {
+    /// Who sent it, if it says.
+    fn sender(&self) -> Option<Peer>;
+}
+
+impl Internal for ToShard {
+    fn sender(&self) -> Option<Peer> {
+        match self {
+            Self::Agent(report) => Some(Peer::Agent(report.agent.clone())),
+            Self::Framework(_) => Some(Peer::Proxies),
+            Self::Digest(digest) => Some(Peer::Shard(digest.from.shard)),
+            _ => None,
+        }
+    }
+}
+
+impl Internal for ToAgent {
+    fn sender(&self) -> Option<Peer> {
+        match self {
+            Self::RollCall { from, .. }
+            | Self::Welcome { from, .. }
+            | Self::Launch { from, .. } => Some(Peer::Shard(from.shard)),
+            Self::Query { .. } | Self::Recount { .. } | Self::Ack { .. } => Some(Peer::Proxies),
+            _ => None,
+        }
+    }
+}
+
+impl Internal for ToProxy {
+    fn sender(&self) -> Option<Peer> {
+        match self {
+            Self::Shard { from, .. } => Some(Peer::Shard(from.shard)),
+            Self::Resync(shard) => Some(Peer::Shard(*shard)),
+            Self::Statuses { agent, .. } => Some(Peer::Agent(agent.clone())),
+            _ => None,
+        }
+    }
+}
+
+/// What the header of an internal message says.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Stamp {
+    encoding: Encoding,
+    pub(crate) same_schema: bool,
+}
+
+impl Stamp {
+    pub(crate) fn headers(encoding: Encoding) -> HeaderMap {
+        let name = if encoding == Encoding::Bincode { "bincode" } else { "json" };
+        let mut headers = HeaderMap::new();
+        headers.insert(SCHEMA_HEADER, format!("{name}/{FINGERPRINT}"));
+        headers
+    }
+
+    pub(crate) fn of(message: &async_nats::Message) -> Self {
+        let header = message.headers.as_ref().and_then(|headers| headers.get(SCHEMA_HEADER));
+        let (name, schema) = header.and_then(|text| text.as_str().split_once('/')).unzip();
+        let encoding = if name == Some("bincode") { Encoding::Bincode } else { Encoding::Json };
+        Self { encoding, same_schema: schema == Some(FINGERPRINT) }
+    }
+
+    pub(crate) fn decode<T: DeserializeOwned>(self, payload: &[u8]) -> Result<T, String> {
+        if self.encoding == Encoding::Bincode && !self.same_schema {
+            return Err("it is bincode of another release".into());
+        }
+        self.encoding.decode(payload).map_err(|error| error.to_string())
+    }
+}
+
+/// When each peer was last heard with our schema.
+#[derive(Default)]
+pub(crate) struct Peers(Mutex<HashMap<Peer, Instant>>);
+
+impl Peers {
+    fn lock(&self) -> MutexGuard<'_, HashMap<Peer, Instant>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn heard(&self, peer: Peer, stamp: Stamp) {
+        let mut peers = self.lock();
+        if !stamp.same_schema {
+            peers.remove(&peer);
+            return;
+        }
+        if peers.len() >= MAX_PEERS {
+            // Forgetting costs each peer a few messages in JSON, and no more.
+            peers.clear();
+        }
+        peers.insert(peer, Instant::now());
+    }
+
+    pub(crate) fn encoding_for(&self, peer: &Peer) -> Encoding {
+        match self.lock().get(peer) {
+            Some(heard) if heard.elapsed() < TRUSTED_FOR => Encoding::Bincode,
+            _ => Encoding::Json,
+        }
+    }
+}
