@@ -33,6 +33,14 @@ impl StepError {
         Self { value: Some(value.to_string()), ..self }
     }
 
+    /// Keeps this error, and mentions it if the clean-up after it failed as well.
+    pub(crate) fn then(self, clean_up: Result<(), Self>) -> Self {
+        match clean_up {
+            Ok(()) => self,
+            Err(later) => Self { cause: format!("{}; then {later}", self.cause), ..self },
+        }
+    }
+
     pub(crate) fn is(&self, errno: i32) -> bool {
         self.errno == Some(errno)
     }

@@ -8,5 +8,6 @@ mod error;
 pub mod gpu;
 pub mod launcher;
 pub mod machine;
+mod process;
 
 pub use error::StepError;

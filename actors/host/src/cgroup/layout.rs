@@ -46,7 +46,8 @@ impl Layout {
             let (Some(controllers), Some(path)) = (fields.next(), fields.next()) else { continue };
             for controller in controllers.split(',') {
                 // A later mount hides an earlier one at the same place.
-                let place = mountinfo.lines().rev().find_map(|mount| locate(mount, controller, path));
+                let place =
+                    mountinfo.lines().rev().find_map(|mount| locate(mount, controller, path));
                 match place {
                     Some(place) if controller.is_empty() => layout.unified = Some(place),
                     Some(place) => drop(layout.v1.insert(controller.into(), place)),

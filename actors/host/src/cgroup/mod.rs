@@ -1,11 +1,20 @@
 //! Confinement by cgroups, on v2, v1 and hybrid hosts. Every step fails closed.
 
+mod bpf;
+mod devices;
+mod dirs;
 mod file;
 mod isolation;
 mod layout;
+mod limits;
+mod root;
 mod scope;
+mod task;
 
 pub(crate) use isolation::remedy;
 pub use isolation::{DeviceControl, Isolation, Limits};
 pub(crate) use layout::Layout;
+pub(crate) use root::Root;
 pub use scope::Scope;
+pub(crate) use task::TaskCgroup;
+pub use task::Usage;

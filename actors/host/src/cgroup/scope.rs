@@ -43,18 +43,14 @@ impl Scope {
         file::ensure_dir(step, &leaf)?;
         let entered = file::write(step, &leaf.join("cgroup.procs"), 0)
             .and_then(|()| hand_down_controllers(own));
-        if let Err(mut error) = entered {
-            if let Err(undoing) = return_to(own) {
-                error.cause = format!("{}; then {undoing}", error.cause);
-            }
-            return Err(error);
-        }
+        entered.map_err(|error| error.then(return_to(own)))?;
         Ok(Self { vacated: Some(own.clone()) })
     }
 
     /// Undoes [`enter`](Self::enter). Call it once every child and launcher has been stopped.
     pub fn leave(self) -> Result<(), StepError> {
-        self.vacated.map_or(Ok(()), |base| take_back_controllers(&base).and_then(|()| return_to(&base)))
+        self.vacated
+            .map_or(Ok(()), |base| take_back_controllers(&base).and_then(|()| return_to(&base)))
     }
 
     /// Leaves on behalf of a parent that was killed. Of several launchers, the last one does it.
@@ -76,7 +72,8 @@ fn refuse_strangers(own: &Path) -> Result<(), StepError> {
     match members.lines().filter(|pid| *pid != us).count() {
         0 => Ok(()),
         count => {
-            let cause = format!("it also holds {count} other process(es), which Tender will not move");
+            let cause =
+                format!("it also holds {count} other process(es), which Tender will not move");
             Err(StepError::new(step, cause).at(own))
         }
     }

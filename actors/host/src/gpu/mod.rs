@@ -18,7 +18,10 @@ pub enum Discovery {
     /// A CPU machine, which needs no comment.
     NoGpus,
     /// There are signs of GPUs, but they cannot be used. Say so loudly.
-    Unusable { cause: String, remedy: String },
+    Unusable {
+        cause: String,
+        remedy: String,
+    },
     Found(Inventory),
 }
 
@@ -125,7 +128,8 @@ fn describe<'nvml>(
     Ok((Gpu { uuid, index, minor, model, mem_mib }, device))
 }
 
-const CHECK_THE_DRIVER: &str = "check that `nvidia-smi` lists the GPUs, and look for NVRM in `dmesg`";
+pub(crate) const CHECK_THE_DRIVER: &str =
+    "check that `nvidia-smi` lists the GPUs, and look for NVRM in `dmesg`";
 
 fn unusable(cause: String) -> Discovery {
     Discovery::Unusable { cause, remedy: CHECK_THE_DRIVER.into() }

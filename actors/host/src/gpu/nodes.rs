@@ -7,7 +7,7 @@ use crate::StepError;
 use crate::error::During;
 
 pub(crate) const NVIDIA_MAJOR: u32 = 195;
-const CONTROL_MINOR: u32 = 255;
+pub(crate) const CONTROL_MINOR: u32 = 255;
 /// The two minors above this are `nvidia-modeset` and `nvidiactl`.
 pub(crate) const LAST_GPU_MINOR: u32 = 253;
 
@@ -33,7 +33,9 @@ pub(crate) fn needed_for(gpu_minors: &[u32]) -> Result<Vec<(u32, u32)>, StepErro
         return Ok(Vec::new());
     }
     if let Some(minor) = gpu_minors.iter().find(|&&minor| minor > LAST_GPU_MINOR) {
-        return Err(StepError::new("allow the task's GPUs", "no GPU has this minor").with_value(minor));
+        return Err(
+            StepError::new("allow the task's GPUs", "no GPU has this minor").with_value(minor)
+        );
     }
     let mut numbers: Vec<_> =
         gpu_minors.iter().chain(&[CONTROL_MINOR]).map(|&minor| (NVIDIA_MAJOR, minor)).collect();

@@ -21,7 +21,7 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 pub enum ConnectError {
     /// Only when [`Config::allow_unisolated`] is off.
     #[error("tasks cannot be isolated here: {cause}; {remedy}")]
-    CannotIsolate { cause: StepError, remedy: String },
+    CannotIsolate { cause: Box<StepError>, remedy: String },
     #[error(transparent)]
     Failed(#[from] StepError),
 }

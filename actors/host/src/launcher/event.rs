@@ -1,13 +1,12 @@
 //! What the launcher tells the agent.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::LaunchId;
 use crate::StepError;
-use crate::cgroup::Isolation;
+use crate::cgroup::{Isolation, Usage};
 
 /// The launcher's state when a client connected. Events continue from exactly here.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -77,12 +76,4 @@ pub enum Outcome {
     SetupFailed(StepError),
     /// The launcher that started the task died, and the exit status with it.
     ExitUnknown,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Usage {
-    /// Processes killed for memory. It can be above zero even when the task exits 0.
-    pub oom_kills: u64,
-    pub peak_memory_bytes: Option<u64>,
-    pub cpu_time: Option<Duration>,
 }

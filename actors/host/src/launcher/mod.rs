@@ -5,6 +5,7 @@
 
 mod client;
 mod config;
+mod daemon;
 mod event;
 mod files;
 mod spawn;
@@ -13,11 +14,9 @@ mod wire;
 
 pub use client::{ConnectError, Connection, Receiver, Sender, connect, connect_or_spawn};
 pub use config::{Config, LauncherCommand};
-pub use event::{Ending, Event, LaunchState, Outcome, Snapshot, Usage};
+pub use daemon::main;
+pub use event::{Ending, Event, LaunchState, Outcome, Snapshot};
 pub use files::TaskFiles;
 pub use spec::{LaunchId, LaunchSpec};
 
-/// The whole launcher process. Call it before any thread exists; it takes its settings from stdin.
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
-}
+pub use crate::cgroup::Usage;

@@ -13,7 +13,7 @@ use super::client::PATIENCE;
 use super::wire::{self, Startup};
 use super::{Config, LauncherCommand, files};
 use crate::StepError;
-use crate::cgroup::{self, Scope};
+use crate::cgroup::Scope;
 use crate::error::During;
 
 pub(super) fn launcher(config: &Config, command: &LauncherCommand) -> Result<Startup, StepError> {
@@ -27,7 +27,7 @@ pub(super) fn launcher(config: &Config, command: &LauncherCommand) -> Result<Sta
     if let Err(cause) = Scope::enter()
         && !config.allow_unisolated
     {
-        return Ok(Startup::CannotIsolate { remedy: cgroup::remedy(), cause });
+        return Ok(Startup::cannot_isolate(cause));
     }
 
     files::ensure_searchable(&config.dir)?;

@@ -9,9 +9,9 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Event, LaunchId, LaunchSpec, LaunchState};
+use super::{LaunchId, LaunchSpec, LaunchState};
 use crate::StepError;
-use crate::cgroup::Isolation;
+use crate::cgroup::{self, Isolation};
 use crate::error::During;
 
 /// Changes only when an optional field cannot express the change.
@@ -29,7 +29,7 @@ pub(super) enum Request {
     Shutdown,
 }
 
-/// Opens a connection. `launches` frames of [`Known`] follow, and then [`Event`]s.
+/// Opens a connection. `launches` frames of [`Known`] follow, and then events.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Greeting {
     pub launcher_pid: u32,
@@ -45,8 +45,20 @@ pub(super) type Known = (LaunchId, LaunchState);
 pub(super) enum Startup {
     Listening,
     AlreadyRunning,
-    CannotIsolate { cause: StepError, remedy: String },
+    CannotIsolate { cause: Box<StepError>, remedy: String },
     Failed(StepError),
+}
+
+impl Startup {
+    pub fn cannot_isolate(cause: StepError) -> Self {
+        Self::CannotIsolate { cause: Box::new(cause), remedy: cgroup::remedy() }
+    }
+}
+
+impl From<StepError> for Startup {
+    fn from(error: StepError) -> Self {
+        Self::Failed(error)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -92,7 +104,8 @@ pub(super) fn is_hangup(error: &io::Error) -> bool {
 
 fn decode<T: DeserializeOwned>(json: &[u8]) -> io::Result<T> {
     // The version comes first, so that a newer body is not reported as a damaged one.
-    let Frame { version, body } = serde_json::from_slice::<Frame<&serde_json::value::RawValue>>(json)?;
+    let Frame { version, body } =
+        serde_json::from_slice::<Frame<&serde_json::value::RawValue>>(json)?;
     if version != VERSION {
         return Err(io::Error::other(format!(
             "the other side speaks launcher protocol {version} and this one {VERSION}; \
@@ -119,10 +132,6 @@ pub(super) fn with_socket_path<T>(
     let handle = File::open(dir).during_at(step, dir)?;
     let alias = format!("/proc/self/fd/{}/{SOCKET_NAME}", handle.as_raw_fd());
     open(alias.into()).during_at(step, dir.join(SOCKET_NAME))
-}
-
-pub(super) fn warning(message: impl ToString) -> Event {
-    Event::Warning { message: message.to_string() }
 }
 
 #[cfg(test)]

@@ -46,8 +46,9 @@ impl Account {
 
     fn with_groups(user: User) -> Result<Self, StepError> {
         let name = CString::new(user.name.as_str()).during(STEP)?;
-        let groups = unistd::getgrouplist(&name, user.gid)
-            .map_err(|error| StepError::os("list the account's groups", error).with_value(&user.name))?;
+        let groups = unistd::getgrouplist(&name, user.gid).map_err(|error| {
+            StepError::os("list the account's groups", error).with_value(&user.name)
+        })?;
         Ok(Self {
             name: user.name,
             uid: user.uid.as_raw(),

@@ -1,0 +1,86 @@
+//! One logical cgroup is a folder in each hierarchy that we use.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Layout, file};
+use crate::StepError;
+
+/// On v2, and wherever v1 controllers share a mount, several of these are the same folder.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Dirs {
+    pub v2: bool,
+    /// Created first and removed last, so it is there whenever any of the others is.
+    pub pids: PathBuf,
+    pub memory: PathBuf,
+    pub cpu: PathBuf,
+    pub cpuacct: Option<PathBuf>,
+    pub devices: Option<PathBuf>,
+    pub unified: Option<PathBuf>,
+}
+
+impl Dirs {
+    /// The cgroups that we were started in.
+    pub fn ours(layout: &Layout) -> Result<Self, StepError> {
+        let unified = layout.unified_base().map(Path::to_owned);
+        let v1 = |controller: &str| layout.v1.get(controller).map(|place| place.dir.clone());
+        let required = |controller| {
+            let dir = if layout.is_v2() { unified.clone() } else { v1(controller) };
+            let missing = || StepError::new("find a cgroup controller", "it is not mounted");
+            dir.ok_or_else(|| missing().with_value(controller))
+        };
+        Ok(Self {
+            v2: layout.is_v2(),
+            pids: required("pids")?,
+            memory: required("memory")?,
+            cpu: required("cpu")?,
+            cpuacct: v1("cpuacct").filter(|_| !layout.is_v2()),
+            devices: v1("devices"),
+            unified,
+        })
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        let optional = |dir: &Option<PathBuf>| dir.as_ref().map(|dir| dir.join(name));
+        Self {
+            v2: self.v2,
+            pids: self.pids.join(name),
+            memory: self.memory.join(name),
+            cpu: self.cpu.join(name),
+            cpuacct: optional(&self.cpuacct),
+            devices: optional(&self.devices),
+            unified: optional(&self.unified),
+        }
+    }
+
+    /// Drops the optional hierarchies in which this cgroup was never created.
+    pub fn existing(self) -> Self {
+        Self {
+            devices: self.devices.filter(|dir| dir.exists()),
+            unified: self.unified.filter(|dir| dir.exists()),
+            ..self
+        }
+    }
+
+    pub fn distinct(&self) -> Vec<&Path> {
+        let optional = [&self.cpuacct, &self.devices, &self.unified].into_iter().flatten();
+        let mut distinct = Vec::new();
+        for dir in [&self.pids, &self.memory, &self.cpu].into_iter().chain(optional) {
+            if !distinct.contains(&dir.as_path()) {
+                distinct.push(dir.as_path());
+            }
+        }
+        distinct
+    }
+
+    /// Removes the cgroup if it has no children. `false` means that something is still inside.
+    pub fn remove(&self) -> Result<bool, StepError> {
+        for dir in self.distinct().into_iter().rev() {
+            if dir.exists() && !file::remove_dir(dir)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,107 @@
+//! CPU, memory and process limits.
+//!
+//! Only cgroups-rs's direct setters are used: its builder hides the kernel's refusals, and its
+//! getters turn a failed read into a default.
+
+use std::error::Error as _;
+use std::fmt::Display;
+use std::io;
+use std::path::Path;
+
+use cgroups_rs::fs::MaxValue;
+use cgroups_rs::fs::cpu::CpuController;
+use cgroups_rs::fs::error::Error as SetterError;
+use cgroups_rs::fs::memory::MemController;
+use cgroups_rs::fs::pid::PidController;
+
+use super::dirs::Dirs;
+use super::{Limits, file};
+use crate::StepError;
+
+const CPU_PERIOD_MICROS: u64 = 100_000;
+/// The kernel takes no quota under a millisecond in each period.
+const MIN_CPU_MILLIS: u64 = 10;
+/// These two are beyond any machine, and within what the kernel stores exactly.
+const MAX_CPU_MILLIS: u64 = 1 << 30;
+const MAX_MEM_MIB: u64 = 1 << 40;
+
+pub(super) fn apply(
+    dirs: &Dirs,
+    limits: Limits,
+    cpu_ceiling: Option<u64>,
+) -> Result<(), StepError> {
+    // An operator may overstate an agent's CPUs, and v1 refuses a quota above the parent's.
+    let cpu_millis = limits.cpu_millis.min(cpu_ceiling.unwrap_or(u64::MAX));
+    limit_cpu(dirs, cpu_millis.clamp(MIN_CPU_MILLIS, MAX_CPU_MILLIS))?;
+    limit_memory(dirs, (limits.mem_mib.min(MAX_MEM_MIB) << 20) as i64)?;
+    limit_pids(dirs, i64::try_from(limits.max_pids).unwrap_or(i64::MAX))
+}
+
+pub(super) fn swap_file(dirs: &Dirs) -> &'static str {
+    if dirs.v2 { "memory.swap.max" } else { "memory.memsw.limit_in_bytes" }
+}
+
+fn limit_cpu(dirs: &Dirs, millis: u64) -> Result<(), StepError> {
+    let (dir, quota) = (&dirs.cpu, millis * CPU_PERIOD_MICROS / 1000);
+    let cpu = CpuController::new(dir.clone(), dir.clone(), dirs.v2);
+    // One CPU gets the kernel's default weight.
+    let (weight_file, weight, quota_file, quota_text) = if dirs.v2 {
+        let quota = format!("{quota} {CPU_PERIOD_MICROS}");
+        ("cpu.weight", (millis / 10).clamp(1, 10_000), "cpu.max", quota)
+    } else {
+        let shares = (millis * 1024 / 1000).clamp(2, 262_144);
+        ("cpu.shares", shares, "cpu.cfs_quota_us", quota.to_string())
+    };
+    confirm("set the cgroup's CPU weight", &dir.join(weight_file), weight, cpu.set_shares(weight))?;
+    let written = cpu.set_cfs_quota_and_period(Some(quota as i64), Some(CPU_PERIOD_MICROS));
+    confirm("set the cgroup's CPU quota", &dir.join(quota_file), quota_text, written)
+}
+
+fn limit_memory(dirs: &Dirs, bytes: i64) -> Result<(), StepError> {
+    let dir = &dirs.memory;
+    let memory = MemController::new(dir.clone(), dir.clone(), dirs.v2);
+    let limit = dir.join(if dirs.v2 { "memory.max" } else { "memory.limit_in_bytes" });
+    confirm("set the cgroup's memory limit", &limit, bytes, memory.set_limit(bytes))?;
+
+    let (step, swap) = ("set the cgroup's swap limit", dir.join(swap_file(dirs)));
+    if swap.exists() {
+        // v2 limits swap alone; v1 limits the sum, and only once memory is limited.
+        let bytes = if dirs.v2 { 0 } else { bytes };
+        confirm(step, &swap, bytes, memory.set_memswap_limit(bytes))
+    } else if dirs.v2 {
+        // The root reports this as a caveat if the machine has swap.
+        Ok(())
+    } else {
+        confirm(step, &dir.join("memory.swappiness"), 0, memory.set_swappiness(0))
+    }
+}
+
+fn limit_pids(dirs: &Dirs, max: i64) -> Result<(), StepError> {
+    let pids = PidController::new(dirs.pids.clone(), dirs.pids.clone(), dirs.v2);
+    let written = pids.set_pid_max(MaxValue::Value(max));
+    confirm("set the cgroup's process limit", &dirs.pids.join("pids.max"), max, written)
+}
+
+/// Checks both that the write succeeded and that the kernel now shows the value.
+fn confirm(
+    step: &str,
+    path: &Path,
+    value: impl Display,
+    written: Result<(), SetterError>,
+) -> Result<(), StepError> {
+    let error = match written {
+        Ok(()) => match file::read(step, path)? {
+            shown if shown == value.to_string() => return Ok(()),
+            shown => StepError::new(step, format!("the kernel shows {shown} instead")),
+        },
+        Err(error) => match errno_of(&error) {
+            Some(errno) => StepError::os(step, io::Error::from_raw_os_error(errno)),
+            None => StepError::new(step, error),
+        },
+    };
+    Err(error.at(path).with_value(value))
+}
+
+fn errno_of(error: &SetterError) -> Option<i32> {
+    error.source()?.downcast_ref::<io::Error>()?.raw_os_error()
+}

@@ -1,0 +1,116 @@
+//! Turns a launch request into exactly what the new process will do, refusing bad input first.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::path::PathBuf;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::{self, Gid};
+
+use crate::StepError;
+use crate::error::During;
+use crate::launcher::{LaunchSpec, TaskFiles};
+use crate::machine::Account;
+
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+pub(super) const OOM_SCORE: &str = "/proc/self/oom_score_adj";
+
+/// What tasks get in place of the launcher's own settings.
+pub(super) struct Inheritance {
+    pub null: File,
+    /// The soft and hard limits from before the launcher raised its own.
+    pub open_files: (u64, u64),
+    /// An operator shielded Tender from the OOM killer, which would void tasks' memory limits.
+    pub oom_shielded: bool,
+}
+
+impl Inheritance {
+    pub fn capture() -> Result<Self, StepError> {
+        let step = "raise the launcher's limit on open files";
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).during(step)?;
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard).during(step)?;
+        let score = fs::read_to_string(OOM_SCORE).during_at("read our OOM score", OOM_SCORE)?;
+        Ok(Self {
+            null: File::open("/dev/null").during_at("open tasks' stdin", "/dev/null")?,
+            open_files: (soft, hard),
+            oom_shielded: score.starts_with('-'),
+        })
+    }
+}
+
+pub(super) struct Plan {
+    pub program: PathBuf,
+    /// Where to look for the program, in order.
+    pub candidates: Vec<CString>,
+    pub argv: Vec<CString>,
+    pub env: Vec<CString>,
+    pub sandbox: PathBuf,
+    pub workdir: PathBuf,
+    /// `None` when there is nothing to change.
+    pub user: Option<Account>,
+}
+
+impl Plan {
+    pub fn new(spec: &LaunchSpec, files: &TaskFiles) -> Result<Self, StepError> {
+        let Some(program) = spec.argv.first().filter(|program| !program.is_empty()) else {
+            return Err(StepError::new("accept the command", "it is empty"));
+        };
+        if let Some(name) = spec.env.keys().find(|name| name.is_empty() || name.contains('=')) {
+            let cause = "a variable's name must not be empty or hold '='";
+            return Err(
+                StepError::new("accept the environment", cause).with_value(format!("{name:.80}"))
+            );
+        }
+        let search = spec.env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
+        let candidates = match program.contains('/') {
+            true => vec![program.clone()],
+            // An empty entry means the working folder.
+            false => search
+                .split(':')
+                .take(1024)
+                .map(|dir| format!("{}/{program:.4096}", if dir.is_empty() { "." } else { dir }))
+                .collect(),
+        };
+        let env = spec.env.iter().map(|(name, value)| format!("{name}={value}"));
+        let workdir = spec.workdir.as_ref().map(|dir| files.sandbox.join(dir));
+        let workdir = workdir.unwrap_or_else(|| files.sandbox.clone());
+        if workdir.as_os_str().len() >= libc::PATH_MAX as usize {
+            return Err(StepError::os("enter the working folder", nix::errno::Errno::ENAMETOOLONG));
+        }
+        Ok(Self {
+            program: format!("{program:.4096}").into(),
+            argv: c_strings("accept the command", spec.argv.iter().cloned())?,
+            env: c_strings("accept the environment", env)?,
+            candidates: c_strings("accept the command", candidates)?,
+            sandbox: files.sandbox.clone(),
+            workdir,
+            user: match &spec.user {
+                Some(user) if !already_are(user)? => Some(user.clone()),
+                _ => None,
+            },
+        })
+    }
+}
+
+fn c_strings(
+    step: &str,
+    texts: impl IntoIterator<Item = String>,
+) -> Result<Vec<CString>, StepError> {
+    let convert =
+        |text| CString::new(text).map_err(|_| StepError::new(step, "it holds a NUL byte"));
+    texts.into_iter().map(convert).collect()
+}
+
+/// Only root can change its groups, and in a user namespace not even root may be able to.
+fn already_are(user: &Account) -> Result<bool, StepError> {
+    let uid = unistd::geteuid();
+    if user.uid != uid.as_raw() || !uid.is_root() {
+        return Ok(user.uid == uid.as_raw());
+    }
+    let mut groups = unistd::getgroups().during("list the launcher's groups")?;
+    groups.push(unistd::getegid());
+    let groups: Vec<_> = groups.into_iter().map(Gid::as_raw).collect();
+    Ok(groups.last() == Some(&user.gid)
+        && groups.iter().all(|gid| user.groups.contains(gid))
+        && user.groups.iter().all(|gid| groups.contains(gid)))
+}

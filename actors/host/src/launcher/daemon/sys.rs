@@ -1,0 +1,126 @@
+//! The system calls that nix lacks, or wraps too narrowly.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+use std::{fs, io, mem, ptr};
+
+use nix::errno::Errno;
+
+use crate::launcher::{Outcome, Usage};
+
+pub(super) enum Fork {
+    Parent { child: u32 },
+    Child { in_cgroup: bool },
+}
+
+/// Forks, straight into a v2 cgroup where the kernel and any seccomp filter allow it.
+///
+/// The launcher checks at start-up that it has one thread, so the child may run ordinary code.
+pub(super) fn fork_into(cgroup: Option<BorrowedFd>) -> Result<Fork, Errno> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let side = |pid, in_cgroup| match pid {
+        0 => Fork::Child { in_cgroup },
+        child => Fork::Parent { child },
+    };
+    if let Some(cgroup) = cgroup {
+        // `struct clone_args`, of which we need the flags, the exit signal and the cgroup.
+        let (signal, cgroup) = (libc::SIGCHLD as u64, cgroup.as_raw_fd() as u64);
+        let args = [CLONE_INTO_CGROUP, 0, 0, 0, signal, 0, 0, 0, 0, 0, cgroup];
+        // SAFETY: the arguments hold no pointer, and without CLONE_VM this is a plain fork.
+        let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of_val(&args)) };
+        match Errno::result(pid) {
+            Ok(pid) => return Ok(side(pid as u32, true)),
+            // A kernel before 5.7, or a container's seccomp filter.
+            Err(Errno::ENOSYS | Errno::E2BIG | Errno::EINVAL | Errno::EPERM) => {}
+            Err(errno) => return Err(errno),
+        }
+    }
+    // SAFETY: there is no other thread whose locks the child could inherit.
+    Errno::result(unsafe { libc::fork() }).map(|pid| side(pid as u32, false))
+}
+
+/// Closes every descriptor from `first` up. Whatever owned them must never be used or dropped.
+pub(super) fn close_from(first: RawFd) -> io::Result<()> {
+    // SAFETY: this touches no memory, and both callers abandon the descriptors' owners.
+    if unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) } == 0 {
+        return Ok(());
+    }
+    // A kernel before 5.9, or a seccomp filter.
+    let names = fs::read_dir("/proc/self/fd")?.map(|entry| Ok(entry?.file_name()));
+    for name in names.collect::<io::Result<Vec<_>>>()? {
+        let fd: RawFd = name.to_string_lossy().parse().map_err(io::Error::other)?;
+        // SAFETY: as above. The listing's own descriptor is closed already, which gives EBADF.
+        if fd >= first && unsafe { libc::close(fd) } != 0 && Errno::last() != Errno::EBADF {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(())
+}
+
+/// Copies `fd` to `target`, replacing whatever was there, to be closed by exec.
+pub(super) fn duplicate_to(fd: BorrowedFd, target: RawFd) -> Result<OwnedFd, Errno> {
+    // SAFETY: only a new child calls this, and it never uses or drops the old owner of `target`.
+    unsafe {
+        Errno::result(libc::dup2(fd.as_raw_fd(), target))?;
+        Errno::result(libc::fcntl(target, libc::F_SETFD, libc::FD_CLOEXEC))?;
+        Ok(OwnedFd::from_raw_fd(target))
+    }
+}
+
+/// Goes around libc, which will not touch the two signals that `posix_spawn` leaves ignored.
+pub(super) fn default_signal_actions() -> Result<(), Errno> {
+    let default_action = [0_u64; 4];
+    for signal in (1..=64).filter(|&signal| signal != libc::SIGKILL && signal != libc::SIGSTOP) {
+        let (new, old, mask_bytes) = (default_action.as_ptr(), ptr::null_mut::<u64>(), 8_usize);
+        // SAFETY: all zeroes is SIG_DFL with no flags, and is as large as the kernel's struct.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_rt_sigaction, signal, new, old, mask_bytes)
+        })?;
+    }
+    Ok(())
+}
+
+pub(super) fn clear_ambient_capabilities() -> Result<(), Errno> {
+    let clear = libc::PR_CAP_AMBIENT_CLEAR_ALL as libc::c_ulong;
+    // SAFETY: this prctl takes only numbers.
+    Errno::result(unsafe { libc::prctl(libc::PR_CAP_AMBIENT, clear, 0_u64, 0_u64, 0_u64) })
+        .map(drop)
+}
+
+/// Ends a child without running the launcher's destructors or exit handlers.
+pub(super) fn exit_now(code: i32) -> ! {
+    // SAFETY: `_exit` has no precondition.
+    unsafe { libc::_exit(code) }
+}
+
+pub(super) struct Reaped {
+    pub pid: u32,
+    pub outcome: Outcome,
+    /// Covers only the process and the children that it waited for.
+    pub usage: Usage,
+}
+
+/// Reaps one child, if any has ended. nix would lose the status of a real-time signal.
+pub(super) fn reap() -> Result<Option<Reaped>, Errno> {
+    let mut status = 0;
+    // SAFETY: all zeroes is a valid `rusage`.
+    let mut used: libc::rusage = unsafe { mem::zeroed() };
+    // SAFETY: both pointers are to live values of the right types.
+    let pid = match Errno::result(unsafe { libc::wait4(-1, &mut status, libc::WNOHANG, &mut used) })
+    {
+        Ok(0) | Err(Errno::ECHILD) => return Ok(None),
+        other => other? as u32,
+    };
+    let outcome = match libc::WIFEXITED(status) {
+        true => Outcome::Exited { code: libc::WEXITSTATUS(status) },
+        false => Outcome::Signaled { signal: libc::WTERMSIG(status) },
+    };
+    let time = |t: libc::timeval| Duration::new(t.tv_sec as u64, t.tv_usec as u32 * 1000);
+    let usage = Usage {
+        oom_kills: 0,
+        peak_memory_bytes: Some(used.ru_maxrss as u64 * 1024),
+        cpu_time: Some(time(used.ru_utime) + time(used.ru_stime)),
+    };
+    Ok(Some(Reaped { pid, outcome, usage }))
+}

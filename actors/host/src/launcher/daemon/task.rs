@@ -1,0 +1,246 @@
+//! One live launch, from its fork until nothing of it is left.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use super::handshake::Report;
+use super::sys::Reaped;
+use crate::cgroup::TaskCgroup;
+use crate::launcher::{LaunchId, LaunchState, Outcome, Usage};
+use crate::{StepError, process};
+
+const FASTEST_CHECK: Duration = Duration::from_millis(1);
+const SLOWEST_CHECK: Duration = Duration::from_millis(250);
+const LONGEST_GRACE: Duration = Duration::from_secs(7 * 24 * 3600);
+const MAX_STUCK_PIDS: usize = 32;
+
+/// Live launches by the pid of their first process, which is also their session.
+pub(super) type Leaders = BTreeMap<u32, LaunchId>;
+
+enum Stop {
+    NotAsked,
+    Grace { until: Instant },
+    Killing { since: Instant },
+    Stuck { pids: Vec<u32> },
+}
+
+pub(super) struct Task {
+    /// `None` when running unisolated.
+    cgroup: Option<TaskCgroup>,
+    pub pid: Option<u32>,
+    /// Another launcher forked it, so its end brings no SIGCHLD and its pid proves nothing.
+    adopted: bool,
+    started: bool,
+    /// Why the command never ran, which says more than the wait status that follows.
+    failure: Option<Outcome>,
+    /// Set once the first process is gone.
+    outcome: Option<Outcome>,
+    usage: Usage,
+    measured: bool,
+    stop: Stop,
+    pub check_at: Option<Instant>,
+    pub warned: bool,
+}
+
+impl Task {
+    pub fn new(cgroup: Option<TaskCgroup>, pid: Option<u32>) -> Self {
+        Self {
+            cgroup,
+            pid,
+            adopted: false,
+            started: false,
+            failure: None,
+            outcome: None,
+            usage: Usage::default(),
+            measured: false,
+            stop: Stop::NotAsked,
+            check_at: None,
+            warned: false,
+        }
+    }
+
+    /// It has no process, but may have part of a cgroup to remove.
+    pub fn unborn(cgroup: Option<TaskCgroup>, outcome: Outcome) -> Self {
+        Self { outcome: Some(outcome), ..Self::new(cgroup, None) }
+    }
+
+    pub fn adopted(cgroup: TaskCgroup, pid: Option<u32>) -> Self {
+        Self { adopted: true, started: true, ..Self::new(Some(cgroup), pid) }
+    }
+
+    pub fn state(&self) -> LaunchState {
+        match &self.stop {
+            Stop::Stuck { pids } => LaunchState::Stuck { pids: pids.clone() },
+            _ if self.started => LaunchState::Running { pid: self.pid.unwrap_or(0) },
+            _ => LaunchState::Starting,
+        }
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        matches!(self.stop, Stop::Stuck { .. })
+    }
+
+    pub fn on_report(&mut self, report: Report) {
+        match report {
+            // A process that we kill in the middle of exec closes the pipe just as success does.
+            Report::Executed => self.started = matches!(self.stop, Stop::NotAsked),
+            Report::Failed(failure) => self.failure = Some(failure),
+            Report::DiedEarly => {}
+        }
+    }
+
+    pub fn on_reaped(&mut self, reaped: Reaped) {
+        if self.outcome.is_none() {
+            self.outcome = Some(self.failure.take().unwrap_or(reaped.outcome));
+            self.usage = reaped.usage;
+        }
+    }
+
+    pub fn on_kill(&mut self, now: Instant, grace: Duration) -> Result<(), StepError> {
+        let until = now + grace.min(LONGEST_GRACE);
+        match self.stop {
+            // Before exec there is nothing that could use the grace.
+            Stop::NotAsked if grace.is_zero() || !self.started => {
+                self.stop = Stop::Killing { since: now };
+            }
+            Stop::NotAsked => {
+                self.stop = Stop::Grace { until };
+                return self.terminate();
+            }
+            Stop::Grace { until: earlier } => self.stop = Stop::Grace { until: until.min(earlier) },
+            Stop::Killing { .. } | Stop::Stuck { .. } => {}
+        }
+        Ok(())
+    }
+
+    /// Takes the next step towards the end. Returns the result once nothing of the task is left.
+    pub fn advance(
+        &mut self,
+        now: Instant,
+        leaders: &Leaders,
+        problems: &mut Vec<StepError>,
+    ) -> Option<(Outcome, Usage)> {
+        let mut note = |result: Result<(), StepError>| problems.extend(result.err());
+        if self.adopted && self.outcome.is_none() {
+            note(self.look_for_adopted_leader());
+        }
+        match self.stop {
+            Stop::NotAsked if self.outcome.is_some() => self.stop = Stop::Killing { since: now },
+            Stop::Grace { until } if now >= until => self.stop = Stop::Killing { since: now },
+            _ => {}
+        }
+        if self.outcome.is_some() {
+            match self.clear_away(leaders, &mut note) {
+                Ok(true) => return self.outcome.take().map(|outcome| (outcome, self.usage)),
+                other => note(other.map(drop)),
+            }
+        }
+        if matches!(self.stop, Stop::Killing { .. } | Stop::Stuck { .. }) {
+            note(self.kill(leaders));
+        }
+        None
+    }
+
+    /// Gives up waiting, though not trying, once SIGKILL has had `patience` to work.
+    pub fn check_stuck(
+        &mut self,
+        now: Instant,
+        patience: Duration,
+        leaders: &Leaders,
+    ) -> Result<(), StepError> {
+        if matches!(self.stop, Stop::Killing { since } if now - since >= patience) {
+            self.stop = Stop::Stuck { pids: Vec::new() };
+            let mut pids = self.members(leaders)?;
+            pids.truncate(MAX_STUCK_PIDS);
+            self.stop = Stop::Stuck { pids };
+        }
+        Ok(())
+    }
+
+    /// `None` while only a signal or a request can change anything.
+    pub fn next_check(&self, now: Instant) -> Option<Instant> {
+        let must_poll = self.adopted || self.outcome.is_some();
+        match self.stop {
+            Stop::NotAsked => must_poll.then(|| now + SLOWEST_CHECK),
+            Stop::Grace { until } if must_poll => Some(until.min(now + SLOWEST_CHECK / 5)),
+            Stop::Grace { until } => Some(until),
+            Stop::Killing { since } => {
+                Some(now + (now - since).clamp(FASTEST_CHECK, SLOWEST_CHECK))
+            }
+            Stop::Stuck { .. } => Some(now + SLOWEST_CHECK),
+        }
+    }
+
+    fn look_for_adopted_leader(&mut self) -> Result<(), StepError> {
+        let members = self.members(&Leaders::new())?;
+        if self.pid.map_or(members.is_empty(), |pid| !members.contains(&pid)) {
+            self.outcome = Some(Outcome::ExitUnknown);
+        }
+        Ok(())
+    }
+
+    fn clear_away(
+        &mut self,
+        leaders: &Leaders,
+        note: &mut impl FnMut(Result<(), StepError>),
+    ) -> Result<bool, StepError> {
+        if !self.members(leaders)?.is_empty() {
+            return Ok(false);
+        }
+        let Some(cgroup) = &self.cgroup else { return Ok(true) };
+        // Only once, because a removal that stops half way takes some of the counters with it.
+        if !std::mem::replace(&mut self.measured, true) {
+            note(cgroup.usage().map(|usage| {
+                self.usage = Usage {
+                    oom_kills: usage.oom_kills,
+                    peak_memory_bytes: usage.peak_memory_bytes.or(self.usage.peak_memory_bytes),
+                    cpu_time: usage.cpu_time.or(self.usage.cpu_time),
+                };
+            }));
+        }
+        cgroup.remove()
+    }
+
+    /// Our own child that we have not reaped, so its pid cannot have been reused.
+    fn live_leader(&self) -> Option<u32> {
+        self.pid.filter(|_| !self.adopted && self.outcome.is_none())
+    }
+
+    fn terminate(&self) -> Result<(), StepError> {
+        match (&self.cgroup, self.live_leader()) {
+            (Some(cgroup), _) => cgroup.signal(Signal::SIGTERM),
+            (None, Some(leader)) => process::signal_group(leader, Signal::SIGTERM),
+            (None, None) => Ok(()),
+        }
+    }
+
+    fn kill(&self, leaders: &Leaders) -> Result<(), StepError> {
+        let kill = |pid| process::signal(pid, Signal::SIGKILL);
+        match &self.cgroup {
+            // On v1 a very young leader has not joined its cgroups yet.
+            Some(cgroup) => self.live_leader().map_or(Ok(()), kill).and(cgroup.kill()),
+            None => self.members(leaders)?.into_iter().try_for_each(kill),
+        }
+    }
+
+    /// Without a cgroup this is the top of what is left: each generation that is killed hands the
+    /// next to the launcher. An orphan in no live task's session counts for every ended task.
+    fn members(&self, leaders: &Leaders) -> Result<Vec<u32>, StepError> {
+        let pid = match (&self.cgroup, self.pid) {
+            (Some(cgroup), _) => return cgroup.members(),
+            (None, None) => return Ok(Vec::new()),
+            (None, Some(pid)) if self.outcome.is_none() => return Ok(vec![pid]),
+            (None, Some(pid)) => pid,
+        };
+        let mut orphans = Vec::new();
+        for child in process::children()?.into_iter().filter(|child| !leaders.contains_key(child)) {
+            let session = process::session_of(child)?;
+            if session == pid || !leaders.contains_key(&session) {
+                orphans.push(child);
+            }
+        }
+        Ok(orphans)
+    }
+}

@@ -1,0 +1,72 @@
+//! Signals to, and facts about, other processes.
+
+use std::fs;
+
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::{Pid, getsid};
+
+use crate::StepError;
+use crate::error::{During, if_present};
+
+/// A process that has already gone is not an error.
+pub(crate) fn signal(pid: u32, signal: Signal) -> Result<(), StepError> {
+    deliver(pid, |pid| kill(pid, signal))
+}
+
+pub(crate) fn signal_group(leader: u32, signal: Signal) -> Result<(), StepError> {
+    deliver(leader, |leader| killpg(leader, signal))
+}
+
+fn deliver(pid: u32, send: impl FnOnce(Pid) -> Result<(), Errno>) -> Result<(), StepError> {
+    // A cgroup lists a process of another pid namespace as 0, which `kill` would take to mean us.
+    let Ok(target @ 1..) = i32::try_from(pid) else { return Ok(()) };
+    match send(Pid::from_raw(target)) {
+        Ok(()) | Err(Errno::ESRCH) => Ok(()),
+        Err(errno) => Err(StepError::os("signal a process", errno).with_value(pid)),
+    }
+}
+
+pub(crate) fn session_of(pid: u32) -> Result<u32, StepError> {
+    let session = getsid(Some(Pid::from_raw(pid as i32))).during("find a process's session")?;
+    Ok(session.as_raw() as u32)
+}
+
+/// When a process began, which tells it from a later one with its pid. `None` once it has ended.
+pub(crate) fn start_time(pid: u32) -> Result<Option<String>, StepError> {
+    let fields = stat_fields(pid)?;
+    let ended = fields.first().is_none_or(|state| state == "Z" || state == "X");
+    Ok(fields.into_iter().nth(19).filter(|_| !ended))
+}
+
+/// The children of this single-threaded process, unreaped ones included.
+pub(crate) fn children() -> Result<Vec<u32>, StepError> {
+    let (step, path) = ("list the launcher's children", "/proc/thread-self/children");
+    if let Some(list) = if_present(fs::read_to_string(path).during_at(step, path))? {
+        let parse = |pid: &str| pid.parse().map_err(|error| StepError::new(step, error).at(path));
+        return list.split_whitespace().map(parse).collect();
+    }
+    // That file is a kernel option.
+    let (us, mut children) = (std::process::id().to_string(), Vec::new());
+    for entry in fs::read_dir("/proc").during_at(step, "/proc")? {
+        if let Ok(pid) = entry.during_at(step, "/proc")?.file_name().to_string_lossy().parse()
+            && stat_fields(pid)?.get(1) == Some(&us)
+        {
+            children.push(pid);
+        }
+    }
+    Ok(children)
+}
+
+/// The fields of `/proc/<pid>/stat` from the state onwards, or none if there is no such process.
+fn stat_fields(pid: u32) -> Result<Vec<String>, StepError> {
+    let path = format!("/proc/{pid}/stat");
+    let stat = match fs::read(&path).during_at("read a process's state", &path) {
+        Err(error) if error.is(libc::ENOENT) || error.is(libc::ESRCH) => Vec::new(),
+        other => other?,
+    };
+    let stat = String::from_utf8_lossy(&stat);
+    // The command's name comes before, and may itself hold spaces and brackets.
+    let fields = stat.rsplit_once(") ").map_or("", |(_, fields)| fields);
+    Ok(fields.split_whitespace().map(String::from).collect())
+}
