@@ -8,6 +8,7 @@ mod macros;
 
 pub mod codec;
 mod constraint;
+mod indexes;
 #[doc(hidden)]
 pub mod internal;
 pub mod limits;
@@ -20,6 +21,7 @@ pub mod subject;
 pub mod v1;
 
 pub use constraint::Constraint;
+pub use indexes::{Array, Indexes};
 pub use names::{AgentName, FrameworkId, FrameworkName, RoleName, TaskId, UserName, WantId};
 pub use ports::PortSet;
 pub use quantity::{Milli, Seconds, format_mib, parse_mib};

@@ -24,3 +24,9 @@ pub const MAX_FRAMEWORKS_PER_USER: usize = 2000;
 /// Roles that have a weight, a guarantee or a limit.
 pub const MAX_ROLE_SETTINGS: usize = 4000;
 pub const MAX_GPUS_PER_AGENT: usize = 64;
+/// Of a job as JSON, with its command and environment.
+pub const MAX_JOB_BYTES: usize = MAX_CALL_BYTES / 2;
+pub const MAX_ARRAY_TASKS: u64 = 1_000_000;
+/// Parts between commas in a list of indexes.
+pub const MAX_ARRAY_RANGES: usize = 10_000;
+pub const MAX_RETRIES: u32 = 1000;

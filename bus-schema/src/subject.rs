@@ -1,6 +1,6 @@
 //! The public subjects and headers. Every subject is built and taken apart here.
 
-use crate::v1::{Operation, Verb};
+use crate::v1::{JobOperation, Operation, Verb};
 use crate::{AgentName, FrameworkId, ParseError, UserName, quote};
 
 /// On a call: the session that the caller believes is current.
@@ -29,7 +29,7 @@ pub fn cluster_request(user: &UserName, operation: &Operation) -> String {
     format!("tender.v1.api.{user}.{operation}")
 }
 
-pub fn job_request(user: &UserName, operation: &str) -> String {
+pub fn job_request(user: &UserName, operation: &JobOperation) -> String {
     format!("tender.v1.api.{user}.job.{operation}")
 }
 

@@ -42,6 +42,10 @@ words! {
         Satisfied = "satisfied",
         /// It fits on these agents now.
         Fits = "fits",
+        /// The user's earlier jobs go first.
+        EarlierJobs = "earlier_jobs",
+        /// As many of the array's tasks run as its `%N` allows.
+        ArrayLimit = "array_limit",
         /// A shard did not answer, so its agents are left out.
         ShardSilent = "shard_silent",
     }

@@ -4,6 +4,7 @@ mod call;
 mod cluster;
 mod event;
 mod explanation;
+mod job;
 mod logs;
 mod reply;
 
@@ -11,5 +12,6 @@ pub use call::*;
 pub use cluster::*;
 pub use event::*;
 pub use explanation::*;
+pub use job::*;
 pub use logs::*;
 pub use reply::*;

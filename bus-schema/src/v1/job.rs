@@ -1,0 +1,269 @@
+//! Submitting jobs and following them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use super::{Finding, Reason, Standing, TaskState};
+use crate::{
+    AgentName, Array, Constraint, Indexes, ParseError, Resources, RoleName, Seconds, UserName,
+    quote,
+};
+
+words! {
+    /// The last token of a request about jobs. Each may be repeated safely, a submit if it has a token.
+    JobOperation {
+        /// [`Submit`], answered by [`Submitted`].
+        Submit = "submit",
+        /// [`super::List`], answered by a [`super::Page`] of [`JobRow`].
+        List = "list",
+        /// [`GetJob`], answered by [`JobStatus`].
+        Status = "status",
+        /// [`Follow`], answered by [`Progress`].
+        Follow = "follow",
+        /// [`JobRef`], answered by the job's [`JobRow`].
+        Cancel = "cancel",
+        /// [`JobRef`], answered by a [`JobExplanation`].
+        Why = "why",
+    }
+}
+
+/// The longest that `status` and `follow` wait for news before they answer.
+pub const MAX_JOB_WAIT_MS: u64 = 5000;
+
+/// Jobs are numbered from 1. In JSON the number is a string.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobId(pub u64);
+
+impl FromStr for JobId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let invalid = |_| ParseError(format!("{} is not a job id such as 42", quote(text)));
+        text.parse().map(Self).map_err(invalid)
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+serde_as_text!(JobId);
+
+message! {
+    /// What to run. A field that the server does not know refuses the job.
+    pub struct JobSpec {
+        /// The program and its arguments. No shell reads them.
+        command: Vec<String>,
+        /// For each task.
+        resources: Resources,
+        ;
+        /// Every user can see it. The program's file name if left out.
+        name: Option<String>,
+        /// The role that bears the user's name if left out.
+        role: Option<RoleName>,
+        constraints: Vec<Constraint>,
+        /// A task for each index. With neither this nor `gang`, there is one task, of index 0.
+        array: Option<Array>,
+        /// So many tasks, indexed from 0, that start together and fail together.
+        gang: Option<u32>,
+        preemptible: bool,
+        /// For each attempt of each task.
+        time_limit_secs: Option<Seconds>,
+        /// Between SIGTERM and SIGKILL; [`super::DEFAULT_GRACE`] if left out.
+        grace_secs: Option<Seconds>,
+        /// More tries for each index that fails, or for the gang as a whole.
+        retries: u32,
+        env: BTreeMap<String, String>,
+        /// An absolute path. Each task's sandbox if left out.
+        workdir: Option<String>,
+    }
+}
+
+message! {
+    pub struct Submit {
+        job: JobSpec,
+        ;
+        /// Any short text. A user's submits with the same token make one job.
+        token: Option<String>,
+    }
+}
+
+message! {
+    /// The job is stored.
+    pub struct Submitted { id: JobId, ; }
+}
+
+message! {
+    pub struct JobRef { id: JobId, ; }
+}
+
+words! {
+    JobState {
+        /// None of its tasks is on an agent.
+        Queued = "queued",
+        Running = "running",
+        Finished = "finished",
+        Failed = "failed",
+        Cancelled = "cancelled",
+    }
+}
+
+impl JobState {
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Finished | Self::Failed | Self::Cancelled)
+    }
+}
+
+message! {
+    /// How many of a job's indexes are in each state.
+    #[derive(Default)]
+    pub struct TaskCounts {
+        ;
+        total: u64,
+        queued: u64,
+        running: u64,
+        finished: u64,
+        failed: u64,
+        cancelled: u64,
+    }
+}
+
+message! {
+    /// What every user may know of a job. Times are milliseconds since 1970.
+    pub struct JobRow {
+        id: JobId,
+        state: JobState,
+        user: UserName,
+        role: RoleName,
+        ;
+        name: String,
+        /// For each task.
+        resources: Resources,
+        gang: bool,
+        tasks: TaskCounts,
+        submitted_at_ms: u64,
+        started_at_ms: Option<u64>,
+        ended_at_ms: Option<u64>,
+        /// What `tender wait` exits with, once the job has ended.
+        exit_code: Option<u8>,
+    }
+}
+
+words! {
+    /// What the end of an attempt means for its index.
+    Verdict {
+        Finished = "finished",
+        Failed = "failed",
+        /// It failed, and uses one of its retries.
+        Retry = "retry",
+        /// It was interrupted or never began, and is queued again at no cost.
+        Requeue = "requeue",
+        Cancelled = "cancelled",
+        /// It ended because another member did, whose verdict holds for the gang.
+        WithGang = "with_gang",
+    }
+}
+
+message! {
+    /// One try at one index, as it was when it started or when it ended.
+    pub struct Attempt {
+        index: u32,
+        /// From 1, as in `TENDER_ATTEMPT`.
+        number: u32,
+        state: TaskState,
+        ;
+        /// Set once it has ended.
+        verdict: Option<Verdict>,
+        reason: Option<Reason>,
+        message: String,
+        /// With `launch`, where its logs are.
+        agent: Option<AgentName>,
+        launch: Option<String>,
+        gpus: Vec<String>,
+        ports: Vec<u16>,
+        exit_code: Option<i32>,
+        signal: Option<i32>,
+        /// Kept unless it finished.
+        stderr_tail: String,
+        stdout_bytes: u64,
+        stderr_bytes: u64,
+    }
+}
+
+message! {
+    /// The indexes that failed in one way.
+    pub struct Failure {
+        /// The lowest of them.
+        example: Attempt,
+        count: u64,
+        /// Fewer than `count` once the job has failed at [`crate::limits::MAX_ARRAY_RANGES`] indexes.
+        indexes: Indexes,
+        ;
+    }
+}
+
+message! {
+    pub struct GetJob {
+        id: JobId,
+        ;
+        /// If the job has not ended, wait so long for its end.
+        wait_ms: u64,
+        /// Also send what was submitted.
+        with_spec: bool,
+    }
+}
+
+message! {
+    /// Only the job's owner gets more than `job`.
+    pub struct JobStatus {
+        job: JobRow,
+        ;
+        /// Its `env` is empty once the job has ended.
+        spec: Option<JobSpec>,
+        /// By lowest index. Of a gang, the one that brought down the others.
+        failures: Vec<Failure>,
+    }
+}
+
+message! {
+    /// Asks for the starts and ends of a job's attempts. The reader keeps the cursor, so a slow one
+    /// misses nothing. Only the job's owner may ask.
+    pub struct Follow {
+        id: JobId,
+        ;
+        /// From the last [`Progress`]; the beginning if left out.
+        cursor: Option<String>,
+        /// If there is nothing past the cursor and the job lives, wait so long for more.
+        wait_ms: u64,
+    }
+}
+
+message! {
+    pub struct Progress {
+        job: JobRow,
+        cursor: String,
+        ;
+        /// In the order of events. A short attempt may appear only at its end.
+        attempts: Vec<Attempt>,
+        /// There is more past `cursor` already. Without it, a job in a final state is fully told.
+        more: bool,
+    }
+}
+
+message! {
+    pub struct JobExplanation {
+        job: JobRow,
+        ;
+        /// How long it has had work queued and none running.
+        waited_secs: Option<Seconds>,
+        /// How its request stands in the cluster, while it has work queued.
+        standing: Option<Standing>,
+        /// What else holds it up.
+        causes: Vec<Finding>,
+        /// As in [`JobStatus`].
+        failures: Vec<Failure>,
+    }
+}
