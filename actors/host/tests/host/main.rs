@@ -1,0 +1,14 @@
+//! The host crate against real cgroups and real processes. Most of this needs root.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod devices;
+mod discovery;
+mod doctor;
+mod endings;
+mod environment;
+mod limits;
+mod pure_v2;
+mod recovery;
+mod roles;
+mod support;
+mod unisolated;
