@@ -33,11 +33,13 @@ impl StepError {
         Self { value: Some(value.to_string()), ..self }
     }
 
-    /// Keeps this error, and mentions it if the clean-up after it failed as well.
-    pub(crate) fn then(self, clean_up: Result<(), Self>) -> Self {
-        match clean_up {
-            Ok(()) => self,
-            Err(later) => Self { cause: format!("{}; then {later}", self.cause), ..self },
+    /// Keeps this error, and mentions it if what was tried after it failed differently.
+    pub(crate) fn then(self, next: Result<(), Self>) -> Self {
+        match next {
+            Err(later) if later != self => {
+                Self { cause: format!("{}; then {later}", self.cause), ..self }
+            }
+            _ => self,
         }
     }
 

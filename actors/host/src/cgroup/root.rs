@@ -55,9 +55,9 @@ impl Root {
         let unified = all.unified.clone().filter(|_| all.v2);
         let rules = all.devices.is_some().then(|| Dirs { unified, ..all.clone() });
         match (wanted, filter, rules) {
-            (DeviceControl::Auto, Some(filter), Some(rules)) => {
-                self.activate(filter).or_else(|_no_filter| self.activate(rules))
-            }
+            (DeviceControl::Auto, Some(filter), Some(rules)) => self
+                .activate(filter)
+                .or_else(|first| self.activate(rules).map_err(|second| first.then(Err(second)))),
             (DeviceControl::Auto | DeviceControl::V2Filter, Some(dirs), _)
             | (DeviceControl::Auto | DeviceControl::V1Rules, _, Some(dirs)) => self.activate(dirs),
             _ => {

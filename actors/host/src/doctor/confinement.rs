@@ -1,6 +1,9 @@
 //! Whether a launcher can confine tasks here, found out by starting one.
 
-use std::path::Path;
+use std::env::temp_dir;
+use std::path::{Path, PathBuf};
+
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::Check;
 use super::probes::Prober;
@@ -41,7 +44,13 @@ fn in_temporary_folder(
     checks: &mut Vec<Check>,
 ) -> Result<(), StepError> {
     let step = "use a temporary folder";
-    let folder = tempfile::Builder::new().prefix("tender-doctor-").tempdir().during(step)?;
+    // The device probe needs working device nodes, and /tmp is often mounted nodev.
+    let has_devices =
+        |dir: &PathBuf| statvfs(dir).is_ok_and(|fs| !fs.flags().contains(FsFlags::ST_NODEV));
+    let parent =
+        [temp_dir(), "/var/tmp".into()].into_iter().find(has_devices).unwrap_or_else(temp_dir);
+    let folder = tempfile::Builder::new().prefix("tender-doctor-").tempdir_in(&parent);
+    let folder = folder.during_at(step, &parent)?;
     with_launcher(folder.path(), command, device_control, checks)?;
     folder.close().during(step)
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use tender_host::cgroup::DeviceControl;
-use tender_host::launcher::{Event, LaunchSpec, LauncherCommand, Outcome};
+use tender_host::launcher::{Event, LaunchSpec, Outcome};
 
 use crate::roles;
 use crate::support::{KILLED, Rig, SUCCESS, shell, skip};
@@ -81,10 +81,7 @@ fn a_thousand_concurrent_tasks_open_only_their_gpus_with_the_v2_filter() {
 
 /// Fewer than there are tasks, as a hard limit.
 fn with_few_descriptors(control: DeviceControl) -> Option<Rig> {
-    let launcher = roles::command("launcher");
-    let mut args = vec!["-c".into(), r#"ulimit -n 900 && exec "$0" "$@""#.into()];
-    args.extend([launcher.program.into()].into_iter().chain(launcher.args));
-    let command = LauncherCommand { program: "/bin/sh".into(), args };
+    let command = roles::after("ulimit -n 900", "launcher");
     Rig::with(command, |config| config.device_control = control)
 }
 

@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
-use tender_host::launcher::{LaunchSpec, LauncherCommand, Outcome};
+use tender_host::launcher::{LaunchSpec, Outcome};
 use tender_host::machine::{self, Account};
 
 use crate::roles;
@@ -16,18 +16,12 @@ fn as_nobody(spec: LaunchSpec) -> LaunchSpec {
     LaunchSpec { user: Some(user), ..spec }
 }
 
-fn untidy_launcher(role: &str) -> LauncherCommand {
-    let launcher = roles::command(role);
-    let script = r#"trap '' INT USR1; ulimit -Sn 300; SECRET=x exec "$0" "$@" 7</etc/passwd"#;
-    let mut args = vec!["-c".into(), script.into(), launcher.program.into()];
-    args.extend(launcher.args);
-    LauncherCommand { program: "/bin/sh".into(), args }
-}
+const UNTIDY: &str = "trap '' INT USR1; ulimit -Sn 300; export SECRET=x; exec 7</etc/passwd";
 
 #[test]
 fn a_task_inherits_nothing_from_the_launcher() {
     for role in ["launcher", "launcher-on-old-kernel"] {
-        let Some(mut rig) = Rig::with(untidy_launcher(role), |_| {}) else { return };
+        let Some(mut rig) = Rig::with(roles::after(UNTIDY, role), |_| {}) else { return };
         // `cat` then waits, so that it can be looked at from outside.
         let fifo = rig.folder.path().join("fifo");
         nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();

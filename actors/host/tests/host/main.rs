@@ -10,5 +10,6 @@ mod limits;
 mod pure_v2;
 mod recovery;
 mod roles;
+mod speed;
 mod support;
 mod unisolated;

@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use tender_host::cgroup::{DeviceControl, Limits};
-use tender_host::launcher::{self, Event, LaunchSpec, LaunchState, LauncherCommand, Outcome};
+use tender_host::launcher::{self, Event, LaunchSpec, LaunchState, Outcome};
 
 use crate::endings::DAEMONIZE;
 use crate::roles;
@@ -162,11 +162,7 @@ fn a_task_that_cannot_be_killed_is_stuck_until_it_dies() {
 fn on_v1_cpus_are_clamped_to_the_parent_and_daemons_are_killed() {
     let Some(parent) = V1Cgroup::new("cpu") else { return };
     fs::write(parent.0.join("cpu.cfs_quota_us"), "50000").unwrap();
-    let launcher = roles::command("launcher");
-    let script = format!(r#"echo 0 > {}/tasks && exec "$0" "$@""#, parent.0.display());
-    let mut args = vec!["-c".into(), script.into(), launcher.program.into()];
-    args.extend(launcher.args);
-    let command = LauncherCommand { program: "/bin/sh".into(), args };
+    let command = roles::after(&format!("echo 0 > {}/tasks", parent.0.display()), "launcher");
     let rules = |config: &mut launcher::Config| config.device_control = DeviceControl::V1Rules;
     let Some(mut rig) = Rig::with(command, rules) else { return };
 

@@ -20,6 +20,14 @@ pub fn command(role: &str) -> LauncherCommand {
     LauncherCommand { program, args: vec!["--role".into(), role.into()] }
 }
 
+/// The role, started by a shell once that has run `setup`.
+pub fn after(setup: &str, role: &str) -> LauncherCommand {
+    let LauncherCommand { program, args } = command(role);
+    let script = format!(r#"{setup} && exec "$0" "$@""#);
+    let args = ["-c".into(), script.into(), program.into()].into_iter().chain(args).collect();
+    LauncherCommand { program: "/bin/sh".into(), args }
+}
+
 pub fn process(role: &str) -> process::Command {
     let LauncherCommand { program, args } = command(role);
     let mut process = process::Command::new(program);
@@ -91,6 +99,7 @@ fn block_system_calls([first, second]: [libc::c_long; 2]) {
         op(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32),
     ];
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    nix::sys::prctl::set_no_new_privs().unwrap();
     let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
     // SAFETY: the program and its instructions outlive the call, which copies them.
     assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) }, 0);
