@@ -1,1 +1,22 @@
-fn main() {}
+//! The `tender` command.
+
+mod cluster;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// A GPU-aware cluster resource manager.
+#[derive(Parser)]
+#[command(name = "tender", version)]
+enum Command {
+    #[command(flatten)]
+    Cluster(cluster::Command),
+}
+
+// No thread may exist before a command starts its own, because the launcher forks.
+fn main() -> ExitCode {
+    match Command::parse() {
+        Command::Cluster(command) => cluster::run(command),
+    }
+}

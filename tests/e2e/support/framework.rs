@@ -1,0 +1,145 @@
+//! A framework that uses nothing but NATS and JSON.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use async_nats::{Client, HeaderMap, Message, Request, Subscriber};
+use futures_util::StreamExt;
+use serde_json::{Value, json};
+use tender_client::Connection;
+use tokio::runtime::Runtime;
+
+use super::PATIENCE;
+
+pub struct Framework {
+    /// `<user>.<framework>`.
+    id: String,
+    client: Client,
+    events: Option<Subscriber>,
+    /// What has arrived and not been asked for yet: the kind of event, and one of its items.
+    unread: VecDeque<(String, Value)>,
+    runtime: Runtime,
+}
+
+impl Framework {
+    pub fn connect(connection: &Connection, name: &str) -> Self {
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let runtime = runtime.worker_threads(1).enable_all().build().unwrap();
+        let user = connection.user().unwrap();
+        let id = format!("{user}.{name}");
+        let (client, events) = runtime.block_on(async {
+            let options = connection.options().unwrap().request_timeout(Some(PATIENCE));
+            let options = options.custom_inbox_prefix(format!("_INBOX_{user}"));
+            let client = options.connect(&connection.url).await.unwrap();
+            let events = client.subscribe(format!("tender.v1.event.{id}")).await.unwrap();
+            (client, events)
+        });
+        Self { id, client, events: Some(events), unread: VecDeque::new(), runtime }
+    }
+
+    /// Any request, and its whole reply.
+    #[track_caller]
+    pub fn request(&self, subject: &str, headers: &[(&str, &str)], body: &[u8]) -> Message {
+        let mut map = HeaderMap::new();
+        headers.iter().for_each(|&(name, value)| map.insert(name, value));
+        let request = Request::new().headers(map).payload(body.to_vec().into());
+        let reply = self.runtime.block_on(self.client.send_request(subject.to_owned(), request));
+        reply.unwrap_or_else(|error| panic!("{subject}: {error}"))
+    }
+
+    #[track_caller]
+    pub fn call_raw(&self, verb: &str, headers: &[(&str, &str)], body: &[u8]) -> Message {
+        self.request(&format!("tender.v1.call.{}.{verb}", self.id), headers, body)
+    }
+
+    /// The reply, which may be a refusal.
+    #[track_caller]
+    pub fn try_call(&self, verb: &str, body: Value) -> Value {
+        let reply = self.call_raw(verb, &[], body.to_string().as_bytes());
+        serde_json::from_slice(&reply.payload).unwrap()
+    }
+
+    /// The reply to a call that must not be refused.
+    #[track_caller]
+    pub fn call(&self, verb: &str, body: Value) -> Value {
+        let reply = self.try_call(verb, body);
+        assert!(reply.get("error").is_none(), "{verb} was refused: {reply}");
+        reply
+    }
+
+    /// The oldest offer, update or rescind that is `wanted` and was not returned before. Others stay
+    /// for later. `wanted` is given the kind of event and one of its items.
+    #[track_caller]
+    pub fn next(&mut self, wanted: impl Fn(&str, &Value) -> bool) -> (String, Value) {
+        let (deadline, mut looked) = (Instant::now() + PATIENCE, 0);
+        loop {
+            let found = self.unread.iter().skip(looked).position(|(kind, it)| wanted(kind, it));
+            if let Some(at) = found {
+                return self.unread.remove(looked + at).unwrap();
+            }
+            looked = self.unread.len();
+            assert!(Instant::now() < deadline, "gave up waiting; unread: {:?}", self.unread);
+            self.receive();
+        }
+    }
+
+    #[track_caller]
+    pub fn offer(&mut self) -> Value {
+        self.next(|kind, _| kind == "offers").1
+    }
+
+    /// The task's first unread update in this state.
+    #[track_caller]
+    pub fn update(&mut self, task: &str, state: &str) -> Value {
+        let wanted =
+            |it: &Value| it["task"] == task && (it["state"] == state || it["final"] == true);
+        let (_, update) = self.next(|kind, it| kind == "updates" && wanted(it));
+        assert_eq!(update["state"], state, "{update}");
+        update
+    }
+
+    /// The task's final update, which this acknowledges.
+    #[track_caller]
+    pub fn final_update(&mut self, task: &str) -> Value {
+        let wanted = |it: &Value| it["task"] == task && it["final"] == true;
+        let (_, update) = self.next(|kind, it| kind == "updates" && wanted(it));
+        self.ack(&update);
+        update
+    }
+
+    #[track_caller]
+    pub fn ack(&self, update: &Value) {
+        self.call(
+            "ack",
+            json!({"updates": [{"task": update["task"], "version": update["version"]}]}),
+        );
+    }
+
+    fn receive(&mut self) {
+        let events = self.events.as_mut().unwrap();
+        let next = async { tokio::time::timeout(Duration::from_secs(5), events.next()).await };
+        let envelope = match self.runtime.block_on(next) {
+            Ok(message) => serde_json::from_slice(&message.unwrap().payload).unwrap(),
+            Err(_) => json!({"event": {"heartbeat": {}}}),
+        };
+        let Value::Object(event) = &envelope["event"] else { panic!("no event in {envelope}") };
+        for (kind, body) in event {
+            if kind == "heartbeat" {
+                // A framework that only listens is soon taken for dead.
+                let subject = format!("tender.v1.call.{}.heartbeat", self.id);
+                self.runtime.block_on(self.client.publish(subject, "".into())).unwrap();
+                continue;
+            }
+            let items = body.as_array().cloned().unwrap_or_else(|| vec![body.clone()]);
+            self.unread.extend(items.into_iter().map(|item| (kind.clone(), item)));
+        }
+    }
+}
+
+impl Drop for Framework {
+    fn drop(&mut self) {
+        // A subscription spawns a task as it goes.
+        let _runtime = self.runtime.enter();
+        self.events.take();
+    }
+}
