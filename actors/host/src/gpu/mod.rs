@@ -10,6 +10,8 @@ use nvml_wrapper::{Device, Nvml};
 
 pub use topology::Closeness;
 
+use crate::StepError;
+
 /// More than a machine can have: device minors end at 255.
 const MAX_GPUS: u32 = 254;
 
@@ -31,7 +33,7 @@ pub struct Inventory {
     pub gpus: Vec<Gpu>,
     /// `closeness[a][b]`, by position in `gpus`. It is symmetric, with `NvLink` on its diagonal.
     pub closeness: Vec<Vec<Closeness>>,
-    /// Queries that failed, as sentences for the operator. Each says whether its GPU is left out.
+    /// Sentences for the operator, such as which GPU is left out because a query failed.
     pub problems: Vec<String>,
 }
 
@@ -53,9 +55,9 @@ pub struct Gpu {
 pub struct NvmlHandle(Box<Nvml>);
 
 impl NvmlHandle {
-    pub fn driver_version(&self) -> Result<String, crate::StepError> {
+    pub fn driver_version(&self) -> Result<String, StepError> {
         let version = self.0.sys_driver_version();
-        version.map_err(|error| crate::StepError::new("read the NVIDIA driver's version", error))
+        version.map_err(|error| StepError::new("read the NVIDIA driver's version", error))
     }
 }
 
@@ -98,7 +100,16 @@ fn survey(nvml: Nvml) -> Discovery {
         return unusable(problems.join("; "));
     }
     let closeness = topology::matrix(&devices, &mut problems);
+    problems.extend(missing_uvm().unwrap_or_else(|error| Some(error.to_string())));
     Discovery::Found(Inventory { handle: NvmlHandle(Box::new(nvml)), gpus, closeness, problems })
+}
+
+/// CUDA loads this module on first use through a setuid helper, which a confined task cannot run.
+fn missing_uvm() -> Result<Option<String>, StepError> {
+    let missing = !nodes::present()?.is_empty() && nodes::uvm_major()?.is_none();
+    let problem = "CUDA will fail in tasks until the nvidia-uvm module is loaded: \
+                   run `nvidia-modprobe -u -c 0` as root";
+    Ok(missing.then(|| problem.into()))
 }
 
 fn describe<'nvml>(
