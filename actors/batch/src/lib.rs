@@ -1,1 +1,11 @@
-//! The framework behind tender run and tender submit.
+//! The framework behind `tender run` and `tender submit`.
+//!
+//! It uses the public protocol like any other framework, and is trusted to launch tasks for other users.
+
+mod actor;
+pub mod core;
+mod courier;
+mod log;
+mod wire;
+
+pub use actor::start;

@@ -1,0 +1,122 @@
+//! The mailbox round the core.
+
+use std::time::Duration;
+
+use actix::{Actor, Context, Handler};
+use bus_schema::codec::Encoding;
+use bus_schema::internal::Epoch;
+use bus_schema::v1::{Code, Problem};
+use bus_schema::{FrameworkId, subject};
+use tender_runtime::{
+    Bus, Clock, ReplyTo, Request, RuntimeError, ServerContext, Service, StepDown, Tick,
+};
+use tokio::sync::mpsc;
+use tracing::warn;
+
+use crate::core::{Core, Effect, Input};
+use crate::courier::Courier;
+use crate::log::JobLog;
+use crate::wire;
+
+const TICK_PERIOD: Duration = Duration::from_millis(100);
+const MAX_QUEUED_EFFECTS: usize = 256 * 1024;
+/// Beyond this, requests are turned away so that the rest of the queue is left for tasks' results.
+const BUSY_EFFECTS: usize = 16 * 1024;
+
+/// Takes over the job log, replays it, and serves jobs for as long as the service lives.
+pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeError> {
+    let mut core = Core::default();
+    let log = JobLog::open(&ctx.jetstream, epoch, |job, entry| core.replay(job, entry)).await?;
+    let mut service = Service::new();
+    let (effects, queued) = mpsc::channel(MAX_QUEUED_EFFECTS);
+    let (bus, inbox) = (ctx.bus, ctx.jetstream.client().new_inbox());
+    let events = subject::events(&FrameworkId::batch());
+    let batch = Batch {
+        core,
+        effects,
+        bus: bus.clone(),
+        clock: ctx.clock,
+        step_down: service.step_down(),
+        events: events.clone(),
+        inbox: inbox.clone(),
+    }
+    .start();
+    for subject in [format!("{inbox}.>"), events, subject::JOB_REQUESTS.to_owned()] {
+        service.pump_requests(&bus, subject, batch.clone().recipient()).await?;
+    }
+    let step_down = service.step_down();
+    service.spawn(async move {
+        if let Err(error) = (Courier { bus, log, inbox }).run(queued).await {
+            step_down.because(error);
+        }
+    });
+    service.tick(TICK_PERIOD, batch.recipient());
+    Ok(service)
+}
+
+struct Batch {
+    core: Core<ReplyTo>,
+    effects: mpsc::Sender<Effect<ReplyTo>>,
+    bus: Bus,
+    clock: Clock,
+    step_down: StepDown,
+    events: String,
+    inbox: String,
+}
+
+impl Batch {
+    fn feed(&mut self, input: Input<ReplyTo>) {
+        let effects = self.core.handle(self.clock.now(), input);
+        if effects
+            .into_iter()
+            .try_for_each(|effect| self.effects.try_send(effect).map_err(drop))
+            .is_err()
+        {
+            // Nothing that follows a lost effect may take place, so the queue is cut off for good.
+            self.effects = mpsc::channel(1).0;
+            self.step_down.because("the job log has fallen too far behind");
+        }
+    }
+
+    fn admit(&self, request: &Request) -> Result<Input<ReplyTo>, Problem> {
+        if self.effects.max_capacity() - self.effects.capacity() > BUSY_EFFECTS {
+            return Err(Problem::new(Code::Unavailable, "the job log is behind: try again"));
+        }
+        wire::read_request(request)
+    }
+}
+
+impl Actor for Batch {
+    type Context = Context<Self>;
+}
+
+impl Handler<Request> for Batch {
+    type Result = ();
+
+    fn handle(&mut self, message: Request, _: &mut Context<Self>) {
+        if message.subject.as_str() == self.events {
+            match Encoding::Json.decode(&message.payload) {
+                Ok(envelope) => self.feed(Input::Event(envelope)),
+                Err(error) => warn!(%error, "ignored an event that cannot be read"),
+            }
+        } else if message.subject.starts_with(&self.inbox) {
+            match wire::read_answer(&message) {
+                Some(answer) => self.feed(answer),
+                None => warn!(subject = %message.subject, "ignored an answer to no call"),
+            }
+        } else {
+            match self.admit(&message) {
+                Ok(request) => self.feed(request),
+                Err(problem) => self.bus.refuse(&message.reply, problem),
+            }
+        }
+    }
+}
+
+impl Handler<Tick> for Batch {
+    type Result = ();
+
+    fn handle(&mut self, _: Tick, _: &mut Context<Self>) {
+        self.feed(Input::Tick);
+    }
+}

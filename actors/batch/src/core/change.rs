@@ -1,0 +1,36 @@
+//! What can happen to a job. These types are stored, so they may only grow by optional fields.
+
+use bus_schema::internal::Time;
+use bus_schema::v1::{Attempt, JobSpec};
+use bus_schema::{Indexes, UserName, WantId};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub at_ms: Time,
+    pub change: Change,
+}
+
+/// Decisions are stored rather than their inputs, so a release with other rules replays them alike.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Submitted(Box<Submission>),
+    /// Stored before the accept is sent: from here on these may be running.
+    Launched {
+        indexes: Indexes,
+    },
+    /// It started, or if it has a verdict, ended.
+    Attempt(Box<Attempt>),
+    Cancelled {},
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Submission {
+    pub user: UserName,
+    pub token: Option<String>,
+    /// Running tasks are counted against this id, so it has to outlive a restart.
+    pub want: WantId,
+    /// With its name and role filled in.
+    pub spec: JobSpec,
+}

@@ -1,0 +1,129 @@
+//! What goes into the core and what comes out. `C` stands for a caller who awaits an answer.
+
+use std::fmt;
+use std::str::FromStr;
+
+use bus_schema::UserName;
+use bus_schema::v1::{
+    Accept, Accepted, Ack, Code, Decline, Demand, Demanded, Envelope, Explain, Explanation, Follow,
+    GetJob, JobExplanation, JobId, JobRef, JobRow, JobStatus, Kill, List, Page, Problem, Reconcile,
+    Reply, Roles, Standing, Submit, Submitted, Subscribe, Subscribed, Want,
+};
+use serde::Serialize;
+
+use super::change::Entry;
+
+#[derive(Debug)]
+pub enum Input<C> {
+    Request { from: Caller<C>, request: JobRequest },
+    Event(Envelope),
+    Answered { call: CallId, outcome: Result<CallReply, Problem> },
+    Tick,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Caller<C> {
+    pub user: UserName,
+    pub reply: C,
+    /// These go out with the answer.
+    pub warnings: Vec<Problem>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum JobRequest {
+    Submit(Box<Submit>),
+    List(List),
+    Status(GetJob),
+    Follow(Follow),
+    Cancel(JobRef),
+    Why(JobRef),
+}
+
+/// Effects take place in order, and none before every earlier [`Effect::Store`] is durable. That one
+/// rule is what stores a job before its id is told, a launch before its accept and a result before
+/// its ack.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Effect<C> {
+    Store(JobId, Entry),
+    /// Removes a job's records.
+    Forget(JobId),
+    Call {
+        id: CallId,
+        session: Option<u64>,
+        call: Call,
+    },
+    Answer(C, Result<Reply<Answer>, Problem>),
+    /// Answers `follow` from the log, which holds `logged` attempts of the job.
+    AnswerFromLog {
+        to: Caller<C>,
+        job: Box<JobRow>,
+        cursor: Cursor,
+        logged: u64,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Answer {
+    Submitted(Submitted),
+    Jobs(Page<JobRow>),
+    Job(Box<JobRow>),
+    Status(Box<JobStatus>),
+    Why(Box<JobExplanation>),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Call {
+    Subscribe(Subscribe),
+    Revive(Roles),
+    Demand(Demand),
+    Accept(Accept),
+    Decline(Decline),
+    Kill(Kill),
+    Ack(Ack),
+    Reconcile(Reconcile),
+    Explain(Explain),
+    Heartbeat,
+    /// Asked as the user, so that it also checks their right to the role.
+    Fit(UserName, Box<Want>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CallId(pub u64);
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum CallReply {
+    Subscribed(Subscribed),
+    Demanded(Demanded),
+    Accepted(Accepted),
+    Explained(Explanation),
+    Fits(Standing),
+    Done,
+}
+
+/// How far a follower has read.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Cursor {
+    pub attempts: u64,
+    /// Of the last record read.
+    pub sequence: u64,
+}
+
+impl FromStr for Cursor {
+    type Err = Problem;
+
+    fn from_str(text: &str) -> Result<Self, Problem> {
+        let read = || {
+            let (attempts, sequence) = text.split_once('-')?;
+            Some(Self { attempts: attempts.parse().ok()?, sequence: sequence.parse().ok()? })
+        };
+        let message = "the cursor is not one that `follow` gave: leave it out to start again";
+        read().ok_or_else(|| Problem::new(Code::BadRequest, message))
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.attempts, self.sequence)
+    }
+}

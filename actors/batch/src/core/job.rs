@@ -1,0 +1,271 @@
+//! One job, as the sum of its changes.
+
+use std::collections::BTreeMap;
+
+use bus_schema::internal::Time;
+use bus_schema::v1::{Attempt, JobId, JobRow, JobState, Reason, TaskCounts, TaskState, Verdict};
+use bus_schema::{Indexes, RoleName};
+
+use super::change::{Change, Entry, Submission};
+use super::failures::Failures;
+use super::spec::json_bytes;
+use super::task::{TaskKey, Tries, never_began};
+
+/// How often one index is queued again through no fault of its own before it fails.
+pub const MAX_REQUEUES: u32 = 100;
+const CANCELLED_EXIT_CODE: u8 = 130;
+/// About what an attempt takes in the log, besides its message and stderr.
+const ATTEMPT_BYTES: usize = 300;
+
+/// A launch that has not ended, as far as is known.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Live {
+    pub tries: Tries,
+    pub started: bool,
+    /// What was last said of its silent agent. It is not stored.
+    pub unreachable: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Job {
+    pub id: JobId,
+    pub submission: Submission,
+    pub spec_bytes: usize,
+    pub log_bytes: usize,
+    /// How many starts and ends its log holds.
+    pub attempts_logged: u64,
+    pub live: BTreeMap<u32, Live>,
+    pub failures: Failures,
+    pub waiting_since: Time,
+    pub ended_at: Option<Time>,
+    submitted_at: Time,
+    started_at: Option<Time>,
+    indexes: Indexes,
+    total: u64,
+    /// The lowest so many indexes have been launched at least once.
+    taken: u64,
+    again: BTreeMap<u32, Tries>,
+    finished: u64,
+    failed: u64,
+    cancelled: bool,
+    /// The member whose end best explains why the gang is ending.
+    culprit: Option<Attempt>,
+}
+
+impl Job {
+    pub fn new(id: JobId, at: Time, submission: Submission) -> Self {
+        let spec = &submission.spec;
+        let indexes = match &spec.array {
+            Some(array) => array.indexes().clone(),
+            None => Indexes::range(0, spec.gang.unwrap_or(1).saturating_sub(1)),
+        };
+        let spec_bytes = json_bytes(spec);
+        Self {
+            id,
+            submission,
+            spec_bytes,
+            log_bytes: spec_bytes,
+            attempts_logged: 0,
+            live: BTreeMap::new(),
+            failures: Failures::default(),
+            waiting_since: at,
+            ended_at: None,
+            submitted_at: at,
+            started_at: None,
+            total: indexes.len(),
+            indexes,
+            taken: 0,
+            again: BTreeMap::new(),
+            finished: 0,
+            failed: 0,
+            cancelled: false,
+            culprit: None,
+        }
+    }
+
+    pub fn is_gang(&self) -> bool {
+        self.submission.spec.gang.is_some()
+    }
+
+    pub fn role(&self) -> RoleName {
+        self.submission.spec.role.clone().unwrap_or_else(|| (&self.submission.user).into())
+    }
+
+    pub fn queued(&self) -> u64 {
+        if self.cancelled { 0 } else { self.total - self.taken + self.again.len() as u64 }
+    }
+
+    /// How many tasks may be launched now.
+    pub fn launchable(&self) -> u64 {
+        let at_once = self.submission.spec.array.as_ref().and_then(|array| array.at_once());
+        let room = at_once.map_or(u64::MAX, u64::from).saturating_sub(self.live.len() as u64);
+        self.queued().min(room)
+    }
+
+    /// Its part of its want's `count`. A gang's count is its size, however many members are left.
+    pub fn wanted(&self) -> u64 {
+        match self.ended_at {
+            Some(_) => 0,
+            None if self.is_gang() => self.total,
+            None => self.live.len() as u64 + self.launchable(),
+        }
+    }
+
+    /// The indexes to launch, those that have been tried first.
+    pub fn next_indexes(&self) -> impl Iterator<Item = (u32, Tries)> + '_ {
+        let fresh = self.indexes.skipping(self.taken).map(|index| (index, Tries::default()));
+        let again = self.again.iter().map(|(&index, &tries)| (index, tries));
+        again.chain(fresh).take(self.launchable() as usize)
+    }
+
+    pub fn live_tasks(&self) -> impl Iterator<Item = (TaskKey, &Live)> {
+        let key = |index, live: &Live| TaskKey { job: self.id, index, launch: live.tries.launch() };
+        self.live.iter().map(move |(&index, live)| (key(index, live), live))
+    }
+
+    /// Whether its live tasks ought to be ended.
+    pub fn is_stopping(&self) -> bool {
+        self.cancelled || self.culprit.is_some()
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled
+    }
+
+    /// What the end of a live task means.
+    pub fn judge(&self, ended: &Attempt, tries: Tries) -> Verdict {
+        let with_gang = ended.reason == Some(Reason::GangFailed)
+            || (self.culprit.is_some() && ended.state == TaskState::Killed);
+        let has_other_cause = self.live.len() > 1
+            || self.culprit.as_ref().is_some_and(|it| it.verdict != Some(Verdict::WithGang));
+        let interrupted =
+            with_gang || matches!(ended.state, TaskState::Lost | TaskState::Preempted);
+        match ended.state {
+            TaskState::Finished => Verdict::Finished,
+            _ if self.cancelled => Verdict::Cancelled,
+            _ if with_gang && has_other_cause => Verdict::WithGang,
+            _ if interrupted && tries.interrupted + tries.never_began < MAX_REQUEUES => {
+                Verdict::Requeue
+            }
+            _ if tries.retries < self.submission.spec.retries => Verdict::Retry,
+            _ => Verdict::Failed,
+        }
+    }
+
+    pub fn apply(&mut self, entry: &Entry) {
+        match &entry.change {
+            Change::Submitted(_) => {}
+            Change::Launched { indexes } => indexes.iter().for_each(|index| self.launch(index)),
+            Change::Attempt(attempt) => self.note(entry.at_ms, attempt),
+            Change::Cancelled {} => self.cancelled = true,
+        }
+        if self.ended_at.is_none() && self.live.is_empty() && self.queued() == 0 {
+            self.ended_at = Some(entry.at_ms);
+            self.submission.spec.env.clear();
+            self.again.clear();
+        }
+    }
+
+    fn launch(&mut self, index: u32) {
+        let tries = self.again.remove(&index).unwrap_or_else(|| {
+            self.taken = self.total.min(self.taken + 1);
+            Tries::default()
+        });
+        self.live.insert(index, Live { tries, ..Live::default() });
+    }
+
+    fn note(&mut self, at: Time, attempt: &Attempt) {
+        self.attempts_logged += 1;
+        self.log_bytes += ATTEMPT_BYTES + attempt.message.len() + attempt.stderr_tail.len();
+        let Some(live) = self.live.get_mut(&attempt.index) else { return };
+        live.started = true;
+        let tries = live.tries;
+        if !never_began(attempt) {
+            self.started_at.get_or_insert(at);
+            self.waiting_since = at;
+        }
+        let Some(verdict) = &attempt.verdict else { return };
+        self.live.remove(&attempt.index);
+        match verdict {
+            Verdict::Finished => self.finished += 1,
+            Verdict::Cancelled => {}
+            _ if self.is_gang() => {
+                self.failed += 1;
+                if self.culprit.as_ref().is_none_or(|known| blame(attempt) > blame(known)) {
+                    self.culprit = Some(attempt.clone());
+                }
+            }
+            Verdict::Retry | Verdict::Requeue => {
+                self.again.insert(attempt.index, tries.after(attempt));
+            }
+            _ => {
+                self.failed += 1;
+                self.failures.record(attempt);
+            }
+        }
+        if self.live.is_empty() {
+            self.settle_gang(tries);
+        }
+    }
+
+    fn settle_gang(&mut self, tries: Tries) {
+        let Some(culprit) = self.culprit.take() else { return };
+        if culprit.verdict == Some(Verdict::Failed) {
+            return self.failures.record(&culprit);
+        }
+        // Other members may have begun, so the next round is a new attempt whatever ended this one.
+        let tries = match culprit.verdict {
+            Some(Verdict::Retry) => Tries { retries: tries.retries + 1, ..tries },
+            _ if self.started_at.is_none() => tries.after(&culprit),
+            _ => Tries { interrupted: tries.interrupted + 1, ..tries },
+        };
+        self.again = self.indexes.iter().map(|index| (index, tries)).collect();
+        (self.finished, self.failed) = (0, 0);
+    }
+
+    pub fn row(&self) -> JobRow {
+        let (state, exit_code) = match (self.ended_at, self.failures.exit_code()) {
+            (None, _) if self.live.is_empty() || self.started_at.is_none() => {
+                (JobState::Queued, None)
+            }
+            (None, _) => (JobState::Running, None),
+            _ if self.cancelled => (JobState::Cancelled, Some(CANCELLED_EXIT_CODE)),
+            (_, Some(code)) => (JobState::Failed, Some(code)),
+            (_, None) => (JobState::Finished, Some(0)),
+        };
+        let spec = &self.submission.spec;
+        let mut row = JobRow::new(self.id, state, self.submission.user.clone(), self.role());
+        row.name = spec.name.clone().unwrap_or_default();
+        row.resources = spec.resources.clone();
+        row.gang = self.is_gang();
+        row.tasks = self.counts();
+        row.submitted_at_ms = self.submitted_at.0;
+        row.started_at_ms = self.started_at.map(|at| at.0);
+        row.ended_at_ms = self.ended_at.map(|at| at.0);
+        row.exit_code = exit_code;
+        row
+    }
+
+    fn counts(&self) -> TaskCounts {
+        let mut counts = TaskCounts::new();
+        counts.total = self.total;
+        counts.queued = self.queued();
+        counts.running = self.live.len() as u64;
+        counts.finished = self.finished;
+        counts.failed = self.failed;
+        counts.cancelled =
+            self.total.saturating_sub(counts.queued + counts.running + self.finished + self.failed);
+        counts
+    }
+}
+
+/// Members crash when a peer is preempted, and never start when a peer has crashed. Among equals the
+/// first to end is blamed.
+fn blame(ended: &Attempt) -> u8 {
+    match ended.verdict {
+        Some(Verdict::WithGang) => 0,
+        _ if never_began(ended) || ended.reason == Some(Reason::GangFailed) => 1,
+        Some(Verdict::Requeue) => 3,
+        _ => 2,
+    }
+}

@@ -1,0 +1,100 @@
+//! The job queue and its side of the framework protocol, with no clock and no I/O.
+
+mod change;
+mod failures;
+mod io;
+mod job;
+mod offers;
+mod queue;
+mod requests;
+mod session;
+mod spec;
+mod submit;
+mod task;
+#[cfg(test)]
+mod tests;
+mod updates;
+mod wants;
+mod why;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bus_schema::internal::Time;
+use bus_schema::v1::JobId;
+
+pub use change::{Change, Entry, Submission};
+pub use io::{Answer, Call, CallId, CallReply, Caller, Cursor, Effect, Input, JobRequest};
+use queue::Queue;
+use requests::Waiter;
+use session::Session;
+
+/// So that forgetting a backlog never holds up other work.
+const FORGOTTEN_PER_TICK: usize = 100;
+
+pub struct Core<C> {
+    now: Time,
+    queue: Queue,
+    session: Session<C>,
+    waiters: BTreeMap<JobId, Vec<Waiter<C>>>,
+    waiter_count: usize,
+    /// Jobs that the current input has changed.
+    touched: BTreeSet<JobId>,
+    /// Jobs that were forgotten, and whose records were only partly removed.
+    leftovers: BTreeSet<JobId>,
+    effects: Vec<Effect<C>>,
+}
+
+impl<C> Default for Core<C> {
+    fn default() -> Self {
+        Self {
+            now: Time::default(),
+            queue: Queue::default(),
+            session: Session::default(),
+            waiters: BTreeMap::new(),
+            waiter_count: 0,
+            touched: BTreeSet::new(),
+            leftovers: BTreeSet::new(),
+            effects: Vec::new(),
+        }
+    }
+}
+
+impl<C> Core<C> {
+    /// Takes the log's entries in order, before any input.
+    pub fn replay(&mut self, job: JobId, entry: &Entry) {
+        if !self.queue.apply(job, entry) {
+            self.leftovers.insert(job);
+        }
+    }
+
+    pub fn handle(&mut self, now: Time, input: Input<C>) -> Vec<Effect<C>> {
+        self.now = now;
+        match input {
+            Input::Request { from, request } => self.on_request(from, request),
+            Input::Event(envelope) => self.on_event(envelope),
+            Input::Answered { call, outcome } => self.on_answer(call, outcome),
+            Input::Tick => {
+                self.keep_session();
+                self.wake_overdue_waiters();
+                self.forget_old_jobs();
+            }
+        }
+        self.declare_demand_then_ack();
+        for job in std::mem::take(&mut self.touched) {
+            self.wake_waiters(job);
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    fn record(&mut self, job: JobId, change: Change) {
+        let entry = Entry { at_ms: self.now, change };
+        self.queue.apply(job, &entry);
+        self.touched.insert(job);
+        self.effects.push(Effect::Store(job, entry));
+    }
+
+    fn forget_old_jobs(&mut self) {
+        let next = || self.leftovers.pop_first().or_else(|| self.queue.drop_oldest(self.now));
+        self.effects.extend(std::iter::from_fn(next).take(FORGOTTEN_PER_TICK).map(Effect::Forget));
+    }
+}

@@ -1,0 +1,139 @@
+//! Every job that is kept, and the indexes over them. Replay and live work change it alike.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bus_schema::internal::Time;
+use bus_schema::v1::{Code, JobId, Problem};
+use bus_schema::{Seconds, UserName};
+
+use super::change::{Change, Entry};
+use super::job::Job;
+use super::task::TaskKey;
+use super::wants::Wants;
+
+const MAX_UNFINISHED_JOBS_PER_USER: usize = 50_000;
+const MAX_UNFINISHED_MIB_PER_USER: usize = 512;
+pub const ENDED_JOBS_KEPT: usize = 10_000;
+const ENDED_BYTES_KEPT: usize = 256 << 20;
+/// Whoever follows a job has so long to see how it ended, whatever else ends meanwhile.
+pub const KEPT_AT_LEAST: Seconds = Seconds::new(600);
+
+#[derive(Debug, Default)]
+struct Unfinished {
+    jobs: usize,
+    bytes: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct Queue {
+    pub jobs: BTreeMap<JobId, Job>,
+    pub wants: Wants,
+    /// The jobs that have live tasks.
+    active: BTreeSet<JobId>,
+    highest_id: u64,
+    tokens: BTreeMap<(UserName, String), JobId>,
+    unfinished: BTreeMap<UserName, Unfinished>,
+    ended: BTreeSet<(Time, JobId)>,
+    ended_bytes: usize,
+}
+
+impl Queue {
+    pub fn next_id(&self) -> JobId {
+        JobId(self.highest_id.saturating_add(1))
+    }
+
+    /// Keeps an id that is in use from being given to a new job.
+    pub fn reserve(&mut self, id: JobId) {
+        self.highest_id = self.highest_id.max(id.0);
+    }
+
+    pub fn with_token(&self, user: &UserName, token: Option<&String>) -> Option<JobId> {
+        self.tokens.get(&(user.clone(), token?.clone())).copied()
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = &Job> {
+        self.active.iter().filter_map(|id| self.jobs.get(id))
+    }
+
+    pub fn live_tasks(&self) -> impl Iterator<Item = TaskKey> {
+        self.active().flat_map(Job::live_tasks).map(|(key, _)| key)
+    }
+
+    pub fn check_room_for(&self, user: &UserName) -> Result<(), Problem> {
+        match self.unfinished.get(user) {
+            Some(&Unfinished { jobs, bytes })
+                if jobs >= MAX_UNFINISHED_JOBS_PER_USER
+                    || bytes >= MAX_UNFINISHED_MIB_PER_USER << 20 =>
+            {
+                let message = format!(
+                    "{user} has {jobs} unfinished jobs of {} MiB, and the most is \
+                     {MAX_UNFINISHED_JOBS_PER_USER} jobs or {MAX_UNFINISHED_MIB_PER_USER} MiB: \
+                     wait for some to end, or submit an array",
+                    bytes >> 20
+                );
+                Err(Problem::new(Code::TooLarge, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Tells whether the entry was for a job that is known.
+    pub fn apply(&mut self, id: JobId, entry: &Entry) -> bool {
+        self.reserve(id);
+        if let Change::Submitted(submission) = &entry.change {
+            self.insert(Job::new(id, entry.at_ms, (**submission).clone()));
+        }
+        let Some(job) = self.jobs.get_mut(&id) else { return false };
+        if job.ended_at.is_some() {
+            return true;
+        }
+        job.apply(entry);
+        self.wants.track(job);
+        if job.live.is_empty() {
+            self.active.remove(&id);
+        } else {
+            self.active.insert(id);
+        }
+        if let Some(at) = job.ended_at {
+            self.ended.insert((at, id));
+            self.ended_bytes += job.log_bytes;
+            let own = self.unfinished.entry(job.submission.user.clone()).or_default();
+            (own.jobs, own.bytes) = (own.jobs - 1, own.bytes - job.spec_bytes);
+            if own.jobs == 0 {
+                self.unfinished.remove(&job.submission.user);
+            }
+        }
+        true
+    }
+
+    fn insert(&mut self, job: Job) {
+        let user = &job.submission.user;
+        if let Some(token) = &job.submission.token {
+            self.tokens.insert((user.clone(), token.clone()), job.id);
+        }
+        let own = self.unfinished.entry(user.clone()).or_default();
+        (own.jobs, own.bytes) = (own.jobs + 1, own.bytes + job.spec_bytes);
+        self.jobs.insert(job.id, job);
+    }
+
+    /// Forgets the job that ended first, if too many are kept. The newest job stays, since the next id
+    /// follows from it, and so does the last to end, which may hold the log's last record.
+    pub fn drop_oldest(&mut self, now: Time) -> Option<JobId> {
+        if self.ended.len() <= ENDED_JOBS_KEPT && self.ended_bytes <= ENDED_BYTES_KEPT {
+            return None;
+        }
+        let newest = self.jobs.keys().next_back();
+        let mut candidates = self.ended.iter().take(self.ended.len() - 1);
+        let &(at, id) = candidates.find(|(_, id)| Some(id) != newest)?;
+        if now.since(at) < KEPT_AT_LEAST {
+            return None;
+        }
+        self.ended.remove(&(at, id));
+        let job = self.jobs.remove(&id)?;
+        self.ended_bytes -= job.log_bytes;
+        if let Some(token) = job.submission.token {
+            self.tokens.remove(&(job.submission.user, token));
+        }
+        Some(id)
+    }
+}

@@ -1,0 +1,165 @@
+//! Listing, watching and cancelling jobs.
+
+use std::ops::Bound;
+
+use bus_schema::internal::Time;
+use bus_schema::v1::{Code, JobId, JobStatus, List, MAX_JOB_WAIT_MS, Page, Problem, Reply};
+use bus_schema::{Seconds, UserName};
+
+use super::job::Job;
+use super::queue::ENDED_JOBS_KEPT;
+use super::spec::{CALL_BUDGET, json_bytes};
+use super::{Answer, Caller, Change, Core, Cursor, Effect, JobRequest};
+
+const MAX_WAITERS: usize = 20_000;
+const JOBS_PER_PAGE: usize = 500;
+
+/// A caller who is answered when there is news, or at the deadline.
+pub struct Waiter<C> {
+    from: Caller<C>,
+    watch: Watch,
+    deadline: Time,
+}
+
+#[derive(Clone, Copy)]
+enum Watch {
+    End { with_spec: bool },
+    Attempts(Cursor),
+}
+
+impl<C> Waiter<C> {
+    fn is_due(&self, job: &Job, now: Time) -> bool {
+        let has_news =
+            matches!(self.watch, Watch::Attempts(at) if at.attempts < job.attempts_logged);
+        has_news || job.ended_at.is_some() || self.deadline <= now
+    }
+}
+
+impl<C> Core<C> {
+    pub(super) fn on_request(&mut self, from: Caller<C>, request: JobRequest) {
+        match request {
+            JobRequest::Submit(submit) => self.on_submit(from, submit),
+            JobRequest::Why(job) => self.on_why(from, job.id),
+            JobRequest::List(list) => self.answer(from, self.list(&list)),
+            JobRequest::Cancel(job) => {
+                let outcome = self.cancel(&from.user, job.id);
+                self.answer(from, outcome);
+            }
+            JobRequest::Status(get) => {
+                self.watch(from, get.id, Watch::End { with_spec: get.with_spec }, get.wait_ms);
+            }
+            JobRequest::Follow(follow) => {
+                let cursor = follow.cursor.map_or(Ok(Cursor::default()), |text| text.parse());
+                match self.own_job(&from.user, follow.id, "follow").and(cursor) {
+                    Ok(at) => self.watch(from, follow.id, Watch::Attempts(at), follow.wait_ms),
+                    Err(problem) => self.answer(from, Err(problem)),
+                }
+            }
+        }
+    }
+
+    pub(super) fn answer(&mut self, to: Caller<C>, outcome: Result<Answer, Problem>) {
+        let reply = outcome.map(|answer| Reply::new(answer, to.warnings));
+        self.effects.push(Effect::Answer(to.reply, reply));
+    }
+
+    pub(super) fn job(&self, id: JobId) -> Result<&Job, Problem> {
+        self.queue.jobs.get(&id).ok_or_else(|| {
+            let message = if (JobId(1)..self.queue.next_id()).contains(&id) {
+                format!("job {id} is no longer kept: at most the last {ENDED_JOBS_KEPT} to end are")
+            } else {
+                format!("there is no job {id}: `tender jobs` lists them")
+            };
+            Problem::new(Code::NotFound, message)
+        })
+    }
+
+    fn own_job(&self, user: &UserName, id: JobId, verb: &str) -> Result<&Job, Problem> {
+        let job = self.job(id)?;
+        let owner = &job.submission.user;
+        if owner == user {
+            return Ok(job);
+        }
+        let message =
+            format!("{user} is not permitted to {verb} job {id}, which belongs to {owner}");
+        Err(Problem::new(Code::NotPermitted, message))
+    }
+
+    fn list(&self, list: &List) -> Result<Answer, Problem> {
+        let after = list.after.as_deref().map(str::parse::<JobId>).transpose();
+        let after =
+            after.map_err(|cause| Problem::new(Code::BadRequest, format!("after: {cause}")))?;
+        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
+        let mut rest = self.queue.jobs.range((start, Bound::Unbounded)).map(|(_, job)| job.row());
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        while rows.len() < JOBS_PER_PAGE
+            && bytes < CALL_BUDGET
+            && let Some(row) = rest.next()
+        {
+            bytes += json_bytes(&row);
+            rows.push(row);
+        }
+        let next = rest.next().and(rows.last()).map(|last| last.id.to_string());
+        Ok(Answer::Jobs(Page::new(rows, next)))
+    }
+
+    fn cancel(&mut self, user: &UserName, id: JobId) -> Result<Answer, Problem> {
+        let job = self.own_job(user, id, "cancel")?;
+        if job.ended_at.is_none() && !job.is_cancelled() {
+            let tasks: Vec<_> = job.live_tasks().map(|(key, _)| key).collect();
+            self.record(id, Change::Cancelled {});
+            self.kill(&tasks);
+        }
+        Ok(Answer::Job(Box::new(self.job(id)?.row())))
+    }
+
+    fn watch(&mut self, from: Caller<C>, id: JobId, watch: Watch, wait_ms: u64) {
+        let deadline = self.now + Seconds::from_millis(wait_ms.min(MAX_JOB_WAIT_MS));
+        let waiter = Waiter { from, watch, deadline };
+        if self.queue.jobs.get(&id).is_none_or(|job| waiter.is_due(job, self.now)) {
+            return self.tell(id, waiter);
+        }
+        if self.waiter_count >= MAX_WAITERS {
+            let message = format!("{MAX_WAITERS} requests already wait for jobs: try again");
+            return self.answer(waiter.from, Err(Problem::new(Code::TooFast, message)));
+        }
+        self.waiter_count += 1;
+        self.waiters.entry(id).or_default().push(waiter);
+    }
+
+    pub(super) fn wake_overdue_waiters(&mut self) {
+        let overdue = |waiters: &[Waiter<C>]| waiters.iter().any(|it| it.deadline <= self.now);
+        let jobs = self.waiters.iter().filter(|(_, waiters)| overdue(waiters));
+        self.touched.extend(jobs.map(|(&job, _)| job));
+    }
+
+    pub(super) fn wake_waiters(&mut self, id: JobId) {
+        let Some(waiters) = self.waiters.remove(&id) else { return };
+        let job = self.queue.jobs.get(&id);
+        let is_due = |waiter: &Waiter<C>| job.is_none_or(|job| waiter.is_due(job, self.now));
+        let (due, waiting): (Vec<_>, Vec<_>) = waiters.into_iter().partition(is_due);
+        if !waiting.is_empty() {
+            self.waiters.insert(id, waiting);
+        }
+        self.waiter_count -= due.len();
+        due.into_iter().for_each(|waiter| self.tell(id, waiter));
+    }
+
+    fn tell(&mut self, id: JobId, Waiter { from, watch, .. }: Waiter<C>) {
+        match (self.job(id), watch) {
+            (Err(problem), _) => self.answer(from, Err(problem)),
+            (Ok(job), Watch::Attempts(cursor)) => {
+                let (logged, job) = (job.attempts_logged, Box::new(job.row()));
+                self.effects.push(Effect::AnswerFromLog { to: from, job, cursor, logged });
+            }
+            (Ok(job), Watch::End { with_spec }) => {
+                let mut status = JobStatus::new(job.row());
+                if job.submission.user == from.user {
+                    status.spec = with_spec.then(|| job.submission.spec.clone());
+                    status.failures = job.failures.list();
+                }
+                self.answer(from, Ok(Answer::Status(Box::new(status))));
+            }
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! Staying subscribed, declaring demand, and mending whatever was lost on the way.
+
+use std::collections::BTreeMap;
+
+use bus_schema::internal::Time;
+use bus_schema::v1::{
+    Ack, Code, Demand, Envelope, Event, JobId, Kill, Problem, Reconcile, RejectedWant, Roles,
+    Submit, Subscribe, UpdateRef, Want,
+};
+use bus_schema::{Seconds, TaskId};
+use tracing::{debug, info, warn};
+
+use super::task::TaskKey;
+use super::{Call, CallId, CallReply, Caller, Core, Effect};
+
+const CALL_PATIENCE: Seconds = Seconds::new(4);
+/// How often to show a sign of life, and to repeat kills and questions that are still open.
+const SWEEP_PERIOD: Seconds = Seconds::new(2);
+const IDS_PER_CALL: usize = 5000;
+const MAX_CALLS_FOR_CALLERS: usize = 4096;
+
+/// What to do with the answer to a call.
+pub enum Pending<C> {
+    Subscribe,
+    Revive,
+    Demand,
+    Accept(Vec<TaskKey>),
+    Reconcile,
+    Fit(Caller<C>, Box<Submit>),
+    Why(Caller<C>, JobId),
+    /// The next sweep makes up for its loss.
+    Nothing,
+}
+
+#[derive(Debug, Default, PartialEq)]
+enum Link {
+    #[default]
+    Down,
+    Subscribing,
+    Up {
+        session: u64,
+        last_seq: Option<u64>,
+    },
+}
+
+pub struct Session<C> {
+    link: Link,
+    calls: BTreeMap<CallId, (Time, Pending<C>)>,
+    calls_made: u64,
+    /// The last demand that was sent, unless it may not have arrived.
+    pub declared: Option<Vec<Want>>,
+    pub rejected: Vec<RejectedWant>,
+    /// One demand is under way at a time, so changes gather while it travels.
+    demand_in_flight: bool,
+    /// A failed demand is repeated on a tick, not at once.
+    demand_failed: bool,
+    /// Results that are stored, and wait for the demand that no longer counts them.
+    pub acks: BTreeMap<TaskId, u64>,
+    missed_updates: bool,
+    next_sweep: Time,
+}
+
+impl<C> Default for Session<C> {
+    fn default() -> Self {
+        Self {
+            link: Link::Down,
+            calls: BTreeMap::new(),
+            calls_made: 0,
+            declared: None,
+            rejected: Vec::new(),
+            demand_in_flight: false,
+            demand_failed: false,
+            acks: BTreeMap::new(),
+            missed_updates: false,
+            next_sweep: Time::default(),
+        }
+    }
+}
+
+impl<C> Session<C> {
+    pub fn id(&self) -> Option<u64> {
+        match self.link {
+            Link::Up { session, .. } => Some(session),
+            _ => None,
+        }
+    }
+
+    pub fn check_room_for_call(&self) -> Result<(), Problem> {
+        if self.calls.len() < MAX_CALLS_FOR_CALLERS {
+            return Ok(());
+        }
+        Err(Problem::new(Code::TooFast, "the job queue is busy with other requests: try again"))
+    }
+}
+
+impl<C> Core<C> {
+    pub(super) fn call(&mut self, call: Call, pending: Pending<C>) {
+        self.session.calls_made += 1;
+        let id = CallId(self.session.calls_made);
+        self.session.calls.insert(id, (self.now + CALL_PATIENCE, pending));
+        self.effects.push(Effect::Call { id, session: self.session.id(), call });
+    }
+
+    pub(super) fn keep_session(&mut self) {
+        self.session.demand_failed = false;
+        while let Some((&id, &(deadline, _))) = self.session.calls.first_key_value()
+            && deadline <= self.now
+        {
+            let message = format!("the framework proxy did not answer within {CALL_PATIENCE}");
+            self.on_answer(id, Err(Problem::new(Code::Unavailable, message)));
+        }
+        match self.session.link {
+            Link::Down => {
+                self.session.link = Link::Subscribing;
+                // Until its first demand a framework would get classic offers.
+                let mut subscribe = Subscribe::new();
+                subscribe.suppressed = true;
+                self.call(Call::Subscribe(subscribe), Pending::Subscribe);
+            }
+            Link::Up { .. } if self.session.next_sweep <= self.now => self.sweep(),
+            _ => {}
+        }
+    }
+
+    fn sweep(&mut self) {
+        self.session.next_sweep = self.now + SWEEP_PERIOD;
+        let all = std::mem::take(&mut self.session.missed_updates);
+        let (mut doubtful, mut doomed) = (Vec::new(), Vec::new());
+        for job in self.queue.active() {
+            for (key, live) in job.live_tasks() {
+                if all || !live.started || live.unreachable.is_some() {
+                    doubtful.push(key);
+                }
+                if job.is_stopping() {
+                    doomed.push(key);
+                }
+            }
+        }
+        self.reconcile(&doubtful);
+        self.kill(&doomed);
+        self.call(Call::Heartbeat, Pending::Nothing);
+    }
+
+    pub(super) fn reconcile(&mut self, tasks: &[TaskKey]) {
+        for some in tasks.chunks(IDS_PER_CALL) {
+            let mut reconcile = Reconcile::new();
+            reconcile.tasks = some.iter().map(|key| key.id()).collect();
+            self.call(Call::Reconcile(reconcile), Pending::Reconcile);
+        }
+    }
+
+    pub(super) fn kill(&mut self, tasks: &[TaskKey]) {
+        for some in tasks.chunks(IDS_PER_CALL) {
+            let mut kill = Kill::new();
+            kill.tasks = some.iter().map(|key| key.id()).collect();
+            self.call(Call::Kill(kill), Pending::Nothing);
+        }
+    }
+
+    pub(super) fn on_event(&mut self, envelope: Envelope) {
+        let Link::Up { session, last_seq } = &mut self.session.link else { return };
+        if envelope.session != *session {
+            return;
+        }
+        let follows = |last: u64| last.checked_add(1) == Some(envelope.seq);
+        if !last_seq.replace(envelope.seq).is_none_or(follows) {
+            self.reconcile(&self.queue.live_tasks().collect::<Vec<_>>());
+            // A proxy that has failed over may have an older demand than the last one sent.
+            self.session.declared = None;
+        }
+        match envelope.event {
+            Event::Offers(offers) => self.on_offers(offers),
+            Event::Updates(updates) => self.on_updates(updates),
+            // Offers are answered as they come, so there are none to rescind.
+            _ => {}
+        }
+    }
+
+    pub(super) fn on_answer(&mut self, call: CallId, outcome: Result<CallReply, Problem>) {
+        let Some((_, pending)) = self.session.calls.remove(&call) else { return };
+        if let Err(Problem { code, message, .. }) = &outcome {
+            let ends_session = matches!(code, Code::NotSubscribed | Code::StaleSession);
+            if ends_session && self.session.id().is_some() {
+                self.session.link = Link::Down;
+            }
+            match pending {
+                Pending::Fit(..) => {}
+                _ if ends_session || *code == Code::Unavailable => debug!(%code, message),
+                _ => warn!(%code, "a call of the batch framework was refused: {message}"),
+            }
+        }
+        match (pending, outcome) {
+            (Pending::Subscribe, Ok(CallReply::Subscribed(reply))) => self.begin(reply.session),
+            (Pending::Subscribe, _) => self.session.link = Link::Down,
+            (Pending::Revive, Err(_)) if self.session.id().is_some() => {
+                self.session.link = Link::Down
+            }
+            (Pending::Demand, outcome) => self.on_demanded(outcome),
+            (Pending::Accept(tasks), outcome) => self.on_accepted(&tasks, outcome),
+            (Pending::Reconcile, Err(_)) => self.session.missed_updates = true,
+            (Pending::Fit(from, submit), outcome) => self.on_fit(from, *submit, outcome),
+            (Pending::Why(from, job), outcome) => self.on_explained(from, job, outcome),
+            (Pending::Revive | Pending::Reconcile | Pending::Nothing, _) => {}
+        }
+    }
+
+    fn begin(&mut self, session: u64) {
+        info!(session, jobs = self.queue.jobs.len(), "the job queue is subscribed");
+        self.session.link = Link::Up { session, last_seq: None };
+        self.session.missed_updates = true;
+        (self.session.declared, self.session.demand_failed) = (None, false);
+        self.declare_demand();
+        self.call(Call::Revive(Roles::new()), Pending::Revive);
+        // Results that were stored and never acknowledged still count against their wants.
+        self.call(Call::Reconcile(Reconcile::new()), Pending::Nothing);
+        self.sweep();
+    }
+
+    fn on_demanded(&mut self, outcome: Result<CallReply, Problem>) {
+        self.session.demand_in_flight = false;
+        match outcome {
+            Ok(CallReply::Demanded(reply)) => self.session.rejected = reply.rejected,
+            _ => (self.session.declared, self.session.demand_failed) = (None, true),
+        }
+    }
+
+    fn demand_is_stale(&self) -> bool {
+        self.queue.wants.changed || self.session.declared.is_none()
+    }
+
+    fn declare_demand(&mut self) {
+        self.queue.wants.changed = false;
+        let mut demand = Demand::new();
+        demand.wants = self.queue.wants.demand();
+        if self.session.declared.as_ref() != Some(&demand.wants) {
+            self.session.declared = Some(demand.wants.clone());
+            self.session.demand_in_flight = true;
+            self.call(Call::Demand(demand), Pending::Demand);
+        }
+    }
+
+    /// An ack frees a place in its want, which would be filled again unless the count fell first.
+    pub(super) fn declare_demand_then_ack(&mut self) {
+        if self.session.id().is_none() {
+            return;
+        }
+        if self.demand_is_stale() {
+            if self.session.demand_in_flight || self.session.demand_failed {
+                return;
+            }
+            self.declare_demand();
+        }
+        let acks = std::mem::take(&mut self.session.acks).into_iter();
+        let acks: Vec<_> = acks.map(|(task, version)| UpdateRef::new(task, version)).collect();
+        for some in acks.chunks(IDS_PER_CALL) {
+            let mut ack = Ack::new();
+            ack.updates = some.to_vec();
+            self.call(Call::Ack(ack), Pending::Nothing);
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Checking what was submitted, and turning it into wants and tasks.
+
+use std::path::Path;
+
+use bus_schema::limits::{
+    MAX_CALL_BYTES, MAX_CONSTRAINTS, MAX_GANG, MAX_ID_BYTES, MAX_JOB_BYTES, MAX_RETRIES,
+};
+use bus_schema::v1::{Code, JobSpec, Problem, Submit, Task, Want};
+use bus_schema::{Constraint, Resources, RoleName, Seconds, UserName, WantId, quote};
+use serde::Serialize;
+
+use super::job::Job;
+use super::task::{TaskKey, Tries};
+
+const MAX_NAME_CHARS: usize = 128;
+/// Of all of a job's constraints, so that a few jobs cannot fill the demand.
+const MAX_CONSTRAINTS_BYTES: usize = 8 * 1024;
+/// What a task has that its job does not: ids, labels and Tender's variables.
+const TASK_EXTRA_BYTES: usize = 1024;
+/// A call less the fields around its list.
+pub const CALL_BUDGET: usize = MAX_CALL_BYTES - 1024;
+
+/// What cannot be encoded fits nowhere.
+pub fn json_bytes(value: &impl Serialize) -> usize {
+    serde_json::to_vec(value).map_or(MAX_CALL_BYTES, |json| json.len())
+}
+
+/// The most that one task of a job adds to an accept.
+pub fn task_bytes(spec_bytes: usize) -> usize {
+    spec_bytes + TASK_EXTRA_BYTES
+}
+
+/// Fills in the defaults, or says what is wrong.
+pub fn admit(user: &UserName, submit: &mut Submit) -> Result<(), Problem> {
+    if submit.token.as_ref().is_some_and(|token| !(1..=MAX_ID_BYTES).contains(&token.len())) {
+        return Err(Problem::new(
+            Code::BadRequest,
+            format!("a token has 1 to {MAX_ID_BYTES} bytes"),
+        ));
+    }
+    let spec = &mut submit.job;
+    if let Some(mistake) = mistake_in(spec) {
+        return Err(Problem::new(Code::BadRequest, mistake));
+    }
+    spec.role.get_or_insert_with(|| user.into());
+    spec.name.get_or_insert_with(|| {
+        let program = spec.command.first().and_then(|program| program.rsplit('/').next());
+        program.unwrap_or_default().chars().take(MAX_NAME_CHARS).collect()
+    });
+    excess_in(spec).map_or(Ok(()), |excess| Err(Problem::new(Code::TooLarge, excess)))
+}
+
+fn mistake_in(spec: &JobSpec) -> Option<String> {
+    let bad_variable = |(name, value): &(&String, &String)| {
+        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+    };
+    let bad_folder = |path: &&String| !Path::new(path).is_absolute() || path.contains('\0');
+    Some(if spec.command.first().is_none_or(String::is_empty) {
+        "the command is empty: name a program to run".into()
+    } else if spec.command.iter().any(|word| word.contains('\0')) {
+        "the command holds a NUL, which no program can be given".into()
+    } else if let Some((name, _)) = spec.env.iter().find(bad_variable) {
+        format!(
+            "the variable {} cannot be set: it needs a name with no `=`, and no NUL",
+            quote(name)
+        )
+    } else if let Some(path) = spec.workdir.as_ref().filter(bad_folder) {
+        format!("the working folder {} is not an absolute path", quote(path))
+    } else if spec.name.as_ref().is_some_and(|name| name.chars().count() > MAX_NAME_CHARS) {
+        format!("a job's name has at most {MAX_NAME_CHARS} characters")
+    } else if spec.gang.is_some() && spec.array.is_some() {
+        "a job is an array or a gang, not both: submit a job for each gang".into()
+    } else if spec.gang.is_some_and(|members| !(1..=MAX_GANG).contains(&members)) {
+        format!("a gang has 1 to {MAX_GANG} members")
+    } else if spec.retries > MAX_RETRIES {
+        format!("a job has at most {MAX_RETRIES} retries")
+    } else if spec.time_limit_secs == Some(Seconds::new(0)) {
+        "a time limit of 0 would end each task as it starts: leave it out to have none".into()
+    } else {
+        return spec.resources.task_shape_problem();
+    })
+}
+
+fn excess_in(spec: &JobSpec) -> Option<String> {
+    let bytes = json_bytes(spec);
+    let gang_bytes = task_bytes(bytes).saturating_mul(spec.gang.unwrap_or(1) as usize);
+    let remedy = "shorten its command or its environment";
+    Some(if bytes > MAX_JOB_BYTES {
+        format!("the job has {bytes} bytes, and the most is {MAX_JOB_BYTES}: {remedy}")
+    } else if gang_bytes > CALL_BUDGET {
+        format!(
+            "the gang's tasks have {gang_bytes} bytes in all, and the most is {CALL_BUDGET}: {remedy}"
+        )
+    } else if spec.constraints.len() > MAX_CONSTRAINTS
+        || json_bytes(&(&spec.constraints, &spec.resources)) > MAX_CONSTRAINTS_BYTES
+    {
+        format!(
+            "a job has at most {MAX_CONSTRAINTS} constraints, which with its resources take at most \
+             {MAX_CONSTRAINTS_BYTES} bytes"
+        )
+    } else {
+        return None;
+    })
+}
+
+/// Jobs of one shape share a want, unless they are gangs.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shape {
+    pub user: UserName,
+    pub gang: Option<u32>,
+    role: Option<RoleName>,
+    resources: Resources,
+    constraints: Vec<Constraint>,
+    preemptible: bool,
+    time_limit: Option<Seconds>,
+}
+
+impl Shape {
+    pub fn of(user: &UserName, spec: &JobSpec) -> Self {
+        Self {
+            user: user.clone(),
+            gang: spec.gang,
+            role: spec.role.clone(),
+            resources: task_resources(spec),
+            constraints: spec.constraints.clone(),
+            preemptible: spec.preemptible,
+            time_limit: spec.time_limit_secs,
+        }
+    }
+
+    pub fn want(&self, id: WantId, count: u32) -> Want {
+        let mut want = Want::new(id, self.resources.clone());
+        want.count = Some(count);
+        want.role = self.role.clone();
+        want.constraints = self.constraints.clone();
+        want.gang = self.gang.is_some();
+        want.preemptible = Some(self.preemptible);
+        want.time_limit_secs = self.time_limit;
+        want
+    }
+}
+
+/// The first member of a gang needs a port for `MASTER_PORT`, and all members have one shape.
+fn task_resources(spec: &JobSpec) -> Resources {
+    let mut resources = spec.resources.clone();
+    resources.ports += u64::from(spec.gang.is_some());
+    resources
+}
+
+pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
+    let spec = &job.submission.spec;
+    let id = TaskKey { job: job.id, index, launch: tries.launch() }.id();
+    let mut task = Task::new(id, spec.command.clone(), task_resources(spec));
+    task.offer = Some(offer.to_owned());
+    task.user = Some(job.submission.user.clone());
+    task.workdir = spec.workdir.clone();
+    task.preemptible = Some(spec.preemptible);
+    task.time_limit_secs = spec.time_limit_secs;
+    task.grace_secs = spec.grace_secs;
+    task.labels.insert("job".into(), job.id.to_string());
+    task.env = spec.env.clone();
+    task.env.extend([
+        ("TENDER_JOB_ID".into(), job.id.to_string()),
+        ("TENDER_TASK_INDEX".into(), index.to_string()),
+        ("TENDER_ATTEMPT".into(), tries.attempt().to_string()),
+    ]);
+    task
+}

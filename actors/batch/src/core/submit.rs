@@ -1,0 +1,63 @@
+//! Taking in a job.
+
+use bus_schema::v1::{Code, Problem, Standing, Submit, Submitted};
+
+use super::session::Pending;
+use super::spec::{Shape, admit};
+use super::{Answer, Call, CallReply, Caller, Change, Core, Submission};
+
+impl<C> Core<C> {
+    pub(super) fn on_submit(&mut self, from: Caller<C>, mut submit: Box<Submit>) {
+        if let Some(outcome) = self.settled(&from, &submit) {
+            return self.answer(from, outcome);
+        }
+        let admitted = admit(&from.user, &mut submit).and(self.session.check_room_for_call());
+        if let Err(problem) = admitted {
+            return self.answer(from, Err(problem));
+        }
+        let shape = Shape::of(&from.user, &submit.job);
+        let id = self.queue.wants.id_for(self.queue.next_id(), &shape);
+        let want = shape.want(id, shape.gang.unwrap_or(1));
+        self.call(Call::Fit(from.user.clone(), Box::new(want)), Pending::Fit(from, submit));
+    }
+
+    /// The answer to a submit that is a repeat, or for which there is no room.
+    fn settled(&self, from: &Caller<C>, submit: &Submit) -> Option<Result<Answer, Problem>> {
+        match self.queue.with_token(&from.user, submit.token.as_ref()) {
+            Some(id) => Some(Ok(Answer::Submitted(Submitted::new(id)))),
+            None => self.queue.check_room_for(&from.user).err().map(Err),
+        }
+    }
+
+    pub(super) fn on_fit(
+        &mut self,
+        from: Caller<C>,
+        submit: Submit,
+        fit: Result<CallReply, Problem>,
+    ) {
+        // A repeat may have overtaken it.
+        let outcome = self.settled(&from, &submit).unwrap_or_else(|| match fit? {
+            CallReply::Fits(standing) if standing.never_fits => Err(never_fits(&standing)),
+            _ => Ok(self.enqueue(&from, submit)),
+        });
+        self.answer(from, outcome);
+    }
+
+    fn enqueue(&mut self, from: &Caller<C>, submit: Submit) -> Answer {
+        let id = self.queue.next_id();
+        let submission = Submission {
+            want: self.queue.wants.id_for(id, &Shape::of(&from.user, &submit.job)),
+            user: from.user.clone(),
+            token: submit.token,
+            spec: submit.job,
+        };
+        self.record(id, Change::Submitted(Box::new(submission)));
+        Answer::Submitted(Submitted::new(id))
+    }
+}
+
+fn never_fits(standing: &Standing) -> Problem {
+    let mut message = format!("this cluster can never fit {}", standing.summary);
+    message.extend(standing.causes.iter().map(|cause| format!("\n  {}", cause.message)));
+    Problem::new(Code::NeverFits, message)
+}

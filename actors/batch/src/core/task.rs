@@ -1,0 +1,63 @@
+//! How a job's launches are named and counted.
+
+use bus_schema::TaskId;
+use bus_schema::v1::{Attempt, JobId, Reason, Verdict};
+
+/// What has become of the earlier launches of one index.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Tries {
+    pub retries: u32,
+    pub interrupted: u32,
+    pub never_began: u32,
+}
+
+impl Tries {
+    /// `TENDER_ATTEMPT`. A launch in which nothing ran does not count.
+    pub fn attempt(self) -> u32 {
+        1 + self.retries + self.interrupted
+    }
+
+    pub fn launch(self) -> u32 {
+        self.attempt() + self.never_began
+    }
+
+    #[must_use]
+    pub fn after(mut self, ended: &Attempt) -> Self {
+        match ended.verdict {
+            Some(Verdict::Retry) => self.retries += 1,
+            _ if never_began(ended) => self.never_began += 1,
+            _ => self.interrupted += 1,
+        }
+        self
+    }
+}
+
+pub fn never_began(attempt: &Attempt) -> bool {
+    matches!(attempt.reason, Some(Reason::NeverStarted | Reason::UnknownTask))
+}
+
+/// One launch, whose task id is `<job>.<index>.<launch>`. No id is used twice, so a late update cannot
+/// be taken for news of a later launch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TaskKey {
+    pub job: JobId,
+    pub index: u32,
+    pub launch: u32,
+}
+
+impl TaskKey {
+    pub fn read(id: &str) -> Option<Self> {
+        let (job, rest) = id.split_once('.')?;
+        let (index, launch) = rest.split_once('.')?;
+        Some(Self {
+            job: job.parse().ok()?,
+            index: index.parse().ok()?,
+            launch: launch.parse().ok()?,
+        })
+    }
+
+    pub fn id(self) -> TaskId {
+        let id = format!("{}.{}.{}", self.job, self.index, self.launch).parse();
+        id.unwrap_or_else(|_| unreachable!("three numbers are a valid id"))
+    }
+}

@@ -1,0 +1,62 @@
+//! What a task's updates mean for its job.
+
+use bus_schema::v1::{Attempt, TaskState, Update};
+
+use super::task::TaskKey;
+use super::{Change, Core};
+
+/// These keep a job's failures within one message, however JSON escapes them.
+const MAX_MESSAGE_BYTES: usize = 2048;
+const MAX_TAIL_BYTES: usize = 4096;
+
+impl<C> Core<C> {
+    pub(super) fn on_updates(&mut self, updates: Vec<Update>) {
+        let mut strays = Vec::new();
+        for update in updates {
+            if update.is_final {
+                self.session.acks.insert(update.task.clone(), update.version);
+            }
+            let Some(key) = TaskKey::read(update.task.as_str()) else { continue };
+            let runs = update.state == TaskState::Running;
+            if !self.queue.jobs.contains_key(&key.job) {
+                // The log may have been lost, and a missing record kills nothing.
+                self.queue.reserve(key.job);
+            } else if !self.note_update(key, update) && runs {
+                // It was given up for lost, and its index has moved on.
+                strays.push(key);
+            }
+        }
+        self.kill(&strays);
+    }
+
+    /// Tells whether the task was live.
+    pub(super) fn note_update(&mut self, key: TaskKey, update: Update) -> bool {
+        let Some(job) = self.queue.jobs.get_mut(&key.job) else { return false };
+        let live = job.live.get_mut(&key.index).filter(|live| live.tries.launch() == key.launch);
+        let Some(live) = live else { return false };
+        live.unreachable = (update.state == TaskState::Unreachable).then(|| update.message.clone());
+        let (tries, is_final) = (live.tries, update.is_final);
+        if is_final || (update.state == TaskState::Running && !live.started) {
+            let mut attempt = attempt(key.index, tries.attempt(), update);
+            attempt.verdict = is_final.then(|| job.judge(&attempt, tries));
+            self.record(key.job, Change::Attempt(Box::new(attempt)));
+        }
+        true
+    }
+}
+
+fn attempt(index: u32, number: u32, update: Update) -> Attempt {
+    let Update { mut message, stderr_tail: tail, .. } = update;
+    let mut attempt = Attempt::new(index, number, update.state);
+    message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+    attempt.message = message;
+    if attempt.state != TaskState::Finished {
+        let start = tail.ceil_char_boundary(tail.len().saturating_sub(MAX_TAIL_BYTES));
+        attempt.stderr_tail = tail[start..].to_owned();
+    }
+    (attempt.reason, attempt.exit_code) = (update.reason, update.exit_code);
+    (attempt.agent, attempt.launch, attempt.signal) = (update.agent, update.launch, update.signal);
+    (attempt.gpus, attempt.ports) = (update.gpus, update.ports);
+    (attempt.stdout_bytes, attempt.stderr_bytes) = (update.stdout_bytes, update.stderr_bytes);
+    attempt
+}

@@ -1,0 +1,118 @@
+//! Carries out the core's effects, each only after the changes before it are stored.
+
+use std::collections::BTreeMap;
+
+use async_nats::HeaderMap;
+use bus_schema::subject::SESSION_HEADER;
+use bus_schema::v1::{Code, JobId, Problem, Reply};
+use futures_util::{StreamExt, stream};
+use tender_runtime::{Bus, ReplyTo, RuntimeError};
+use tokio::sync::mpsc;
+use tracing::warn;
+
+use crate::core::{Call, CallId, Effect, Entry};
+use crate::log::{History, JobLog};
+use crate::wire::write_call;
+
+const EFFECTS_PER_BATCH: usize = 2048;
+const MAX_QUEUED_ERRANDS: usize = 32 * 1024;
+const ERRANDS_AT_ONCE: usize = 32;
+
+type Effects = mpsc::Receiver<Effect<ReplyTo>>;
+
+pub struct Courier {
+    pub bus: Bus,
+    pub log: JobLog,
+    /// Where answers to calls go.
+    pub inbox: String,
+}
+
+impl Courier {
+    /// After an error the core is ahead of the log, and has to be rebuilt from it.
+    pub async fn run(self, effects: Effects) -> Result<(), RuntimeError> {
+        let (errands, queued) = mpsc::channel(MAX_QUEUED_ERRANDS);
+        let (bus, history) = (self.bus.clone(), self.log.history());
+        tokio::select! {
+            outcome = self.deliver(effects, errands) => outcome,
+            () = run_errands(&bus, &history, queued) => Ok(()),
+        }
+    }
+
+    async fn deliver(
+        mut self,
+        mut effects: Effects,
+        errands: mpsc::Sender<Effect<ReplyTo>>,
+    ) -> Result<(), RuntimeError> {
+        let mut batch = Vec::new();
+        while effects.recv_many(&mut batch, EFFECTS_PER_BATCH).await > 0 {
+            let (mut changes, mut others) = (BTreeMap::<JobId, Vec<Entry>>::new(), Vec::new());
+            for effect in batch.drain(..) {
+                match effect {
+                    Effect::Store(job, entry) => changes.entry(job).or_default().push(entry),
+                    other => others.push(other),
+                }
+            }
+            for (job, entries) in changes {
+                self.log.append(job, &entries).await?;
+            }
+            for effect in others {
+                match effect {
+                    Effect::Call { id, session, call } => self.call(id, session, &call).await?,
+                    Effect::Answer(to, outcome) => self.bus.respond(&to, outcome),
+                    errand => {
+                        if let Err(refused) = errands.try_send(errand) {
+                            self.put_off(refused.into_inner());
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn call(
+        &self,
+        id: CallId,
+        session: Option<u64>,
+        call: &Call,
+    ) -> Result<(), RuntimeError> {
+        const ACTION: &str = "call the framework proxy";
+        let out =
+            write_call(&self.inbox, id, call).map_err(|it| RuntimeError::failed(ACTION, it))?;
+        let mut headers = HeaderMap::new();
+        if let Some(session) = session {
+            headers.insert(SESSION_HEADER, session.to_string());
+        }
+        let (client, payload) = (self.bus.client(), out.payload.into());
+        let sent = client.publish_with_reply_and_headers(out.subject, out.reply, headers, payload);
+        sent.await.map_err(|cause| RuntimeError::failed(ACTION, cause))
+    }
+
+    fn put_off(&self, errand: Effect<ReplyTo>) {
+        if let Effect::AnswerFromLog { to, .. } = errand {
+            let message = "the job log is busy with other readers: try again";
+            self.bus.refuse(&to.reply, Problem::new(Code::TooFast, message));
+        } else {
+            warn!("the job log is busy, so an old job stays in it until the next start");
+        }
+    }
+}
+
+/// Reads and removals, which must not hold up launches.
+async fn run_errands(bus: &Bus, history: &History, mut errands: Effects) {
+    let run = async |errand| match errand {
+        Effect::<ReplyTo>::AnswerFromLog { to, job, cursor, logged } => {
+            let progress = history.read(*job, cursor, logged).await;
+            bus.respond(&to.reply, progress.map(|progress| Reply::new(progress, to.warnings)));
+        }
+        Effect::Forget(job) => {
+            if let Err(error) = history.forget(job).await {
+                warn!(%job, %error, "an old job stays in the log until the next start");
+            }
+        }
+        Effect::Store(..) | Effect::Call { .. } | Effect::Answer(..) => {}
+    };
+    stream::poll_fn(|context| errands.poll_recv(context))
+        .for_each_concurrent(ERRANDS_AT_ONCE, run)
+        .await;
+}

@@ -1,0 +1,59 @@
+//! Reading and removing what the log holds of one job. Attempts that have ended live only there.
+
+use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
+use bus_schema::v1::{Code, JobId, JobRow, Problem, Progress};
+use tender_runtime::RuntimeError;
+
+use super::{failed, record, subject_of};
+use crate::core::{Change, Cursor};
+
+/// With the record that crosses it, this stays within one message.
+const PAGE_BYTES: usize = 256 * 1024;
+const RECORDS_PER_PAGE: usize = 256;
+
+pub struct History(pub(super) Stream);
+
+impl History {
+    /// The next page of a job of which `logged` attempts are stored.
+    pub async fn read(
+        &self,
+        job: JobRow,
+        mut at: Cursor,
+        logged: u64,
+    ) -> Result<Progress, Problem> {
+        let (mut attempts, mut bytes) = (Vec::new(), 0);
+        for _ in 0..RECORDS_PER_PAGE {
+            if at.attempts >= logged || bytes >= PAGE_BYTES {
+                break;
+            }
+            let next = self.0.raw_message_builder().sequence(at.sequence.saturating_add(1));
+            let message = match next.next_by_subject(subject_of(job.id)).send().await {
+                Ok(message) => message,
+                Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => {
+                    let message = format!("the log of job {} has nothing past that cursor", job.id);
+                    return Err(Problem::new(Code::NotFound, message));
+                }
+                Err(error) => return Err(unavailable(failed("read")(error))),
+            };
+            bytes += message.payload.len();
+            at.sequence = message.sequence;
+            for entry in record::decode(at.sequence, &message.payload).map_err(unavailable)? {
+                if let Change::Attempt(attempt) = entry.change {
+                    at.attempts += 1;
+                    attempts.push(*attempt);
+                }
+            }
+        }
+        let mut progress = Progress::new(job, at.to_string());
+        (progress.attempts, progress.more) = (attempts, at.attempts < logged);
+        Ok(progress)
+    }
+
+    pub async fn forget(&self, job: JobId) -> Result<(), RuntimeError> {
+        self.0.purge().filter(subject_of(job)).await.map(drop).map_err(failed("remove a job from"))
+    }
+}
+
+fn unavailable(error: RuntimeError) -> Problem {
+    Problem::new(Code::Unavailable, error.to_string())
+}

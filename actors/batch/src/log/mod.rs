@@ -1,0 +1,148 @@
+//! The job log: a JetStream stream with a subject for each job.
+
+mod history;
+mod record;
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use async_nats::jetstream::consumer::push::OrderedConfig;
+use async_nats::jetstream::context::PublishErrorKind;
+use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::{Context, stream};
+use bus_schema::internal::Epoch;
+use bus_schema::v1::JobId;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use tender_runtime::RuntimeError;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{debug, warn};
+
+use crate::core::Entry;
+pub use history::History;
+
+const STREAM: &str = "tender_jobs";
+const SUBJECTS: &str = "tender.internal.jobs.*";
+/// Each new writer begins with an empty record here, which fences off the one before.
+const OPENED: &str = "tender.internal.jobs.opened";
+/// Long enough for JetStream to elect a leader or to restart.
+const APPEND_PATIENCE: Duration = Duration::from_secs(30);
+const APPEND_RETRY_DELAY: Duration = Duration::from_millis(250);
+const REPLAY_PATIENCE: Duration = Duration::from_secs(10);
+
+fn subject_of(job: JobId) -> String {
+    format!("tender.internal.jobs.{job}")
+}
+
+fn failed<E: Display>(action: &str) -> impl Fn(E) -> RuntimeError {
+    move |cause| RuntimeError::failed(format!("{action} the job log"), cause)
+}
+
+/// The log's one writer. Each append names the sequence before it, so none succeeds after a rival's.
+/// One is under way at a time: of two in a pipeline, the second could follow a rival's record.
+pub struct JobLog {
+    jetstream: Context,
+    stream: stream::Stream,
+    epoch: Epoch,
+    last_sequence: u64,
+}
+
+impl JobLog {
+    /// Takes over the log, and gives all that it holds to `replay`.
+    pub async fn open(
+        jetstream: &Context,
+        epoch: Epoch,
+        replay: impl FnMut(JobId, &Entry),
+    ) -> Result<Self, RuntimeError> {
+        let config = stream::Config {
+            name: STREAM.into(),
+            subjects: vec![SUBJECTS.into()],
+            // Direct reads may come from a replica that is behind.
+            allow_direct: false,
+            ..stream::Config::default()
+        };
+        let stream = jetstream.get_or_create_stream(config).await.map_err(failed("open"))?;
+        let last_sequence = stream.cached_info().state.last_sequence;
+        let mut log = Self { jetstream: jetstream.clone(), stream, epoch, last_sequence };
+        log.append_to(OPENED, &[]).await?;
+        if last_sequence > 0 {
+            log.replay(replay).await?;
+            let earlier_openings = log.stream.purge().filter(OPENED).sequence(log.last_sequence);
+            earlier_openings.await.map_err(failed("tidy"))?;
+        }
+        Ok(log)
+    }
+
+    pub fn history(&self) -> History {
+        History(self.stream.clone())
+    }
+
+    async fn replay(&self, mut replay: impl FnMut(JobId, &Entry)) -> Result<(), RuntimeError> {
+        let deliver_subject = self.jetstream.client().new_inbox();
+        let config = OrderedConfig { deliver_subject, ..OrderedConfig::default() };
+        let consumer = self.stream.create_consumer(config).await.map_err(failed("replay"))?;
+        let name = consumer.cached_info().name.clone();
+        let mut messages = consumer.messages().await.map_err(failed("replay"))?;
+        let mut sequence = 0;
+        while sequence < self.last_sequence {
+            let next = timeout(REPLAY_PATIENCE, messages.next()).await.map_err(failed("replay"))?;
+            let next = next.ok_or("it ended early").map_err(failed("replay"))?;
+            let message = next.map_err(failed("replay"))?;
+            sequence = message.info().map_err(failed("replay"))?.stream_sequence;
+            let entries = record::decode(sequence, &message.payload)?;
+            if let Some(job) = message.subject.rsplit('.').next().and_then(|id| id.parse().ok()) {
+                entries.iter().for_each(|entry| replay(job, entry));
+            }
+        }
+        if let Err(error) = self.stream.delete_consumer(&name).await {
+            debug!(%error, "the replay's consumer is left to expire");
+        }
+        Ok(())
+    }
+
+    /// After an error the log may or may not hold the entries, and must be opened again.
+    pub async fn append(&mut self, job: JobId, entries: &[Entry]) -> Result<(), RuntimeError> {
+        self.append_to(&subject_of(job), entries).await
+    }
+
+    async fn append_to(&mut self, subject: &str, entries: &[Entry]) -> Result<(), RuntimeError> {
+        for payload in record::encode(self.epoch, entries)? {
+            self.write(subject, payload).await?;
+            self.last_sequence += 1;
+        }
+        Ok(())
+    }
+
+    async fn write(&self, subject: &str, payload: Bytes) -> Result<(), RuntimeError> {
+        let deadline = Instant::now() + APPEND_PATIENCE;
+        loop {
+            let message = PublishMessage::build()
+                .payload(payload.clone())
+                .expected_last_sequence(self.last_sequence);
+            let sent = self.jetstream.send_publish(subject.to_owned(), message);
+            let error = match async { sent.await?.await }.await {
+                Ok(ack) if ack.sequence == self.last_sequence + 1 => return Ok(()),
+                Ok(_) => return Err(failed("append to")("another server has written to it")),
+                Err(error) => error,
+            };
+            if error.kind() == PublishErrorKind::WrongLastSequence {
+                return self.check_written(subject, &payload).await;
+            }
+            if Instant::now() >= deadline {
+                return Err(failed("append to")(error));
+            }
+            warn!(%error, "cannot append to the job log yet");
+            sleep(APPEND_RETRY_DELAY).await;
+        }
+    }
+
+    /// What stands in the way may be an earlier try whose acknowledgement was lost.
+    async fn check_written(&self, subject: &str, payload: &Bytes) -> Result<(), RuntimeError> {
+        let found = self.stream.get_raw_message(self.last_sequence + 1).await;
+        let found = found.map_err(failed("find our place in"))?;
+        if found.subject.as_str() == subject && found.payload == payload {
+            return Ok(());
+        }
+        Err(failed("append to")("another server has written to it"))
+    }
+}
