@@ -1,0 +1,64 @@
+//! Cuts lists into parts that each fit a message, in either encoding.
+
+use bus_schema::Seconds;
+use bus_schema::internal::{Holding, LaunchId, REGISTERED_AT_ONCE, Status};
+use bus_schema::limits::MAX_MESSAGE_BYTES;
+
+/// Leaves room for what a message holds beside the list, such as the description of the machine.
+const BATCH_BYTES: usize = MAX_MESSAGE_BYTES * 3 / 4;
+/// Field names, numbers and validated names.
+const FIXED_BYTES: usize = 1024;
+const IDS_AT_ONCE: usize = 4096;
+
+pub(super) fn of_ids(ids: Vec<LaunchId>) -> Vec<Vec<LaunchId>> {
+    cut(ids, IDS_AT_ONCE, |_| 0)
+}
+
+pub(super) fn of_holdings(holdings: Vec<(Holding, Seconds)>) -> Vec<Vec<(Holding, Seconds)>> {
+    cut(holdings, REGISTERED_AT_ONCE, |(holding, _)| holding_bytes(holding))
+}
+
+pub(super) fn of_statuses(statuses: Vec<Status>) -> Vec<Vec<Status>> {
+    cut(statuses, usize::MAX, |status| {
+        holding_bytes(&status.holding)
+            + text_bytes(&status.message)
+            + text_bytes(&status.stderr_tail)
+    })
+}
+
+fn holding_bytes(holding: &Holding) -> usize {
+    let labels = holding.labels.iter().flat_map(|(key, value)| [key.as_str(), value]);
+    let texts = [holding.task.as_str(), holding.role.as_str()]
+        .into_iter()
+        .chain(holding.want.iter().map(|want| want.as_str()))
+        .chain(holding.gpus.iter().map(String::as_str))
+        .chain(labels);
+    FIXED_BYTES
+        + texts.map(text_bytes).sum::<usize>()
+        + holding.ports.len() * "65535,".len()
+        + holding.resources.custom.len() * 96
+}
+
+/// At least its length as a JSON string, with the punctuation around it.
+fn text_bytes(text: &str) -> usize {
+    let escaped = text.bytes().filter(|&byte| byte < b' ' || byte == b'"' || byte == b'\\').count();
+    text.len() + escaped * "u0000".len() + 4
+}
+
+fn cut<T>(items: Vec<T>, max_items: usize, bytes_of: impl Fn(&T) -> usize) -> Vec<Vec<T>> {
+    let (mut batches, mut bytes) = (Vec::<Vec<T>>::new(), 0);
+    for item in items {
+        let size = bytes_of(&item);
+        match batches.last_mut() {
+            Some(batch) if batch.len() < max_items && bytes + size <= BATCH_BYTES => {
+                batch.push(item);
+                bytes += size;
+            }
+            _ => {
+                batches.push(vec![item]);
+                bytes = size;
+            }
+        }
+    }
+    batches
+}

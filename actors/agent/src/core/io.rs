@@ -1,0 +1,82 @@
+//! What the core is told, and what it asks for.
+
+use bus_schema::Seconds;
+use bus_schema::internal::{KillOrder, Launch, LaunchId, Post, ToAgent};
+use bus_schema::v1::Reason;
+
+use super::Record;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Input {
+    Message(ToAgent),
+    /// News of launches. It may repeat.
+    Launcher(Vec<(LaunchId, Progress)>),
+    Tick,
+    /// The agent is about to stop for good: it kills every task, takes no more, and tells its
+    /// allocator nothing further, so that nothing is offered again.
+    Close(KillOrder),
+}
+
+/// Carry these out in order, except that a post need not wait for the others.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Effect {
+    Post(Post),
+    /// Write this to the journal.
+    Record(Record),
+    /// Start the task once the records before this are on disk. [`Progress`] must follow.
+    Start(Box<Launch>),
+    /// Find out what became of a launch of an earlier life. [`Progress`] must follow.
+    Inquire(LaunchId),
+    /// SIGTERM, and SIGKILL after `grace`.
+    Kill {
+        launch: LaunchId,
+        grace: Seconds,
+    },
+    /// The launcher may forget how this launch ended, once the records before this are written.
+    Forget(LaunchId),
+    /// Delete its sandbox and output.
+    Collect(LaunchId),
+    /// The agent must stop, for this reason.
+    Exit(String),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Progress {
+    /// Exec has succeeded.
+    Started,
+    /// SIGKILL has not emptied its cgroup.
+    Stuck,
+    /// Nothing of it is left.
+    Ended(Ending),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Ending {
+    pub outcome: Outcome,
+    /// Of its processes, how many were killed for memory.
+    pub oom_kills: u64,
+    pub stderr_tail: String,
+    pub stdout_bytes: u64,
+    pub stderr_bytes: u64,
+}
+
+impl From<Outcome> for Ending {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, oom_kills: 0, stderr_tail: String::new(), stdout_bytes: 0, stderr_bytes: 0 }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Outcome {
+    Exited(i32),
+    Signaled(i32),
+    /// A step before the command failed, so it never ran.
+    NotRun {
+        reason: Reason,
+        message: String,
+    },
+    /// The launcher never heard of it.
+    NeverStarted,
+    /// It is gone, and how it ended is not known, for this cause.
+    Unknown(String),
+}

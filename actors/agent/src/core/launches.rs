@@ -1,0 +1,250 @@
+//! A launch's life: its admission, its kill, its end, and the statuses that tell of them.
+
+use bus_schema::internal::timing::STATUS_RESEND;
+use bus_schema::internal::{
+    Holding, KillOrder, Launch, LaunchId, LaunchRef, ShardRun, Status, ToProxy,
+};
+use bus_schema::v1::{Reason, TaskState};
+use bus_schema::{FrameworkId, Seconds};
+
+use super::{Agent, Effect, Live, Progress, Record, Saved, Stage, batches, ending};
+
+/// A heartbeat lists them all in one message.
+const MAX_LIVE: usize = 8192;
+const MAX_UNACKNOWLEDGED: usize = 200_000;
+/// Spreads a large backlog over several ticks.
+const RESENDS_PER_TICK: usize = 4096;
+
+impl Agent {
+    pub(super) fn recover(&mut self, saved: Saved) {
+        for record in saved.records().cloned() {
+            match record {
+                Record::Intent { holding, at } => {
+                    self.emit(Effect::Inquire(holding.launch));
+                    self.ledger.take(&holding);
+                    let live =
+                        Live { holding: *holding, since: at, stage: Stage::Recovering, kill: None };
+                    self.live.insert(live.holding.launch, live);
+                }
+                Record::Kill { launch, order } => {
+                    self.live.entry(launch).and_modify(|live| live.kill = Some(order));
+                }
+                Record::Ended { status } => self.keep_final(*status),
+                Record::Acknowledged { launch, owner, at } => self.sandboxes.add(launch, owner, at),
+                Record::Collected { .. } => {}
+            }
+        }
+    }
+
+    pub(super) fn on_launches(&mut self, from: ShardRun, launches: Vec<Launch>) {
+        let may_start = self.registration.is_current(from) && self.is_welcome() && !self.closing;
+        for launch in launches {
+            let (id, permit) = (launch.holding.launch, launch.permit);
+            let for_us = permit.incarnation == self.incarnation;
+            // Before the welcome, another incarnation may be a live agent of our name.
+            if self.holding(id).is_some() || !(for_us || self.is_welcome()) {
+                continue;
+            }
+            let holds = for_us && self.now <= permit.until;
+            let fresh = holds && !self.tombstones.forbids(id, permit.until);
+            if holds {
+                self.tombstones.add(id, permit.until);
+            }
+            if may_start && fresh && self.finals.len() < MAX_UNACKNOWLEDGED {
+                self.admit(launch);
+            } else {
+                self.pending.released.push(id);
+            }
+        }
+    }
+
+    fn admit(&mut self, launch: Launch) {
+        let holding = launch.holding.clone();
+        if let Some(obstacle) = self.obstacle(&holding) {
+            let status = ending::refused(holding, &self.settings.name, &obstacle);
+            return self.conclude(status);
+        }
+        self.ledger.take(&holding);
+        let intent = Record::Intent { holding: Box::new(holding.clone()), at: self.now };
+        self.emit(Effect::Record(intent));
+        self.emit(Effect::Start(Box::new(launch)));
+        let live = Live { holding, since: self.now, stage: Stage::Staging, kill: None };
+        self.live.insert(live.holding.launch, live);
+    }
+
+    fn obstacle(&self, holding: &Holding) -> Option<String> {
+        if self.live.len() >= MAX_LIVE {
+            return Some(format!("an agent runs at most {MAX_LIVE} tasks at once"));
+        }
+        self.ledger.obstacle(&self.settings.machine, holding, |gpu| self.fault_of(gpu))
+    }
+
+    pub(super) fn on_progress(&mut self, launch: LaunchId, progress: Progress) {
+        let Some(live) = self.live.get_mut(&launch) else { return };
+        let was = live.stage;
+        match progress {
+            Progress::Started => {
+                live.stage = Stage::Running;
+                // A launcher that has just been replaced knows nothing of earlier kills.
+                if let Some(grace) = live.grace_of_kill() {
+                    self.emit(Effect::Kill { launch, grace });
+                }
+            }
+            Progress::Stuck => live.stage = Stage::Stuck,
+            Progress::Ended(ending) => {
+                let Some(Live { holding, kill, .. }) = self.live.remove(&launch) else { return };
+                self.ledger.give_back(&holding);
+                self.conclude(ending::status(holding, kill, ending, &self.settings.name));
+                self.emit(Effect::Forget(launch));
+            }
+        }
+        let stage = self.live.get(&launch).map(|live| live.stage);
+        if stage.is_some() && matches!(was, Stage::Recovering | Stage::Staging) {
+            self.report(launch);
+        }
+        if (was == Stage::Stuck) != (stage == Some(Stage::Stuck)) {
+            self.register();
+        }
+    }
+
+    fn conclude(&mut self, status: Status) {
+        let launch = status.holding.launch;
+        self.emit(Effect::Record(Record::Ended { status: Box::new(status.clone()) }));
+        self.keep_final(status);
+        self.pending.released.push(launch);
+        self.report(launch);
+    }
+
+    fn keep_final(&mut self, status: Status) {
+        self.resends.push_back((self.now + STATUS_RESEND, status.holding.launch));
+        self.finals.insert(status.holding.launch, status);
+    }
+
+    pub(super) fn on_kill(
+        &mut self,
+        framework: &FrameworkId,
+        launches: &[LaunchRef],
+        order: &KillOrder,
+    ) {
+        for launch in self.sift(framework, launches) {
+            if self.is_live(launch) {
+                self.kill(launch, order);
+            } else {
+                self.report(launch);
+            }
+        }
+    }
+
+    /// The first order gives the reason. A later one can only shorten the grace.
+    fn kill(&mut self, launch: LaunchId, order: &KillOrder) {
+        let Some(live) = self.live.get_mut(&launch) else { return };
+        let grace = order.grace.unwrap_or(live.holding.grace);
+        if live.grace_of_kill().is_some_and(|earlier| earlier <= grace) {
+            return;
+        }
+        let kept = live.kill.get_or_insert_with(|| order.clone());
+        kept.grace = Some(grace);
+        let order = kept.clone();
+        self.emit(Effect::Record(Record::Kill { launch, order }));
+        self.emit(Effect::Kill { launch, grace });
+    }
+
+    pub(super) fn enforce_time_limits(&mut self) {
+        let overdue = self.live.iter().filter(|(_, live)| live.kill.is_none());
+        let overdue = overdue.filter_map(|(&launch, live)| {
+            let limit = live.holding.time_limit?;
+            (self.now.since(live.since) >= limit).then_some((launch, limit))
+        });
+        for (launch, limit) in overdue.collect::<Vec<_>>() {
+            let message = format!("it reached its time limit of {limit}; ask for more time");
+            self.kill(launch, &KillOrder { reason: Reason::TimeLimit, message, grace: None });
+        }
+    }
+
+    pub(super) fn on_close(&mut self, order: &KillOrder) {
+        self.closing = true;
+        for launch in self.live.keys().copied().collect::<Vec<_>>() {
+            self.kill(launch, order);
+        }
+    }
+
+    pub(super) fn on_query(&mut self, framework: &FrameworkId, launches: &[LaunchRef]) {
+        self.sift(framework, launches).into_iter().for_each(|launch| self.report(launch));
+    }
+
+    /// Returns those of these launches that we have and are the framework's, and disowns the unknown.
+    fn sift(&mut self, framework: &FrameworkId, launches: &[LaunchRef]) -> Vec<LaunchId> {
+        let (mut known, mut unknown) = (Vec::new(), Vec::new());
+        for &LaunchRef { launch, until } in launches {
+            match self.holding(launch) {
+                Some(holding) if holding.framework == *framework => known.push(launch),
+                Some(_) => {}
+                None if self.is_welcome() => {
+                    self.tombstones.add(launch, until);
+                    unknown.push(launch);
+                }
+                None => {}
+            }
+        }
+        for launches in batches::of_ids(unknown) {
+            let message = format!(
+                "the launch did not reach agent {} in time, so nothing ran; launch it again",
+                self.settings.name
+            );
+            self.tell_proxy(framework, ToProxy::NeverStarted { launches, message });
+        }
+        known
+    }
+
+    pub(super) fn on_ack(&mut self, launch: LaunchId) {
+        if let Some(status) = self.finals.remove(&launch) {
+            let (owner, at) = (status.holding.owner, self.now);
+            self.sandboxes.add(launch, owner.clone(), at);
+            self.emit(Effect::Record(Record::Acknowledged { launch, owner, at }));
+        }
+    }
+
+    pub(super) fn resend_finals(&mut self) {
+        let mut sent = 0;
+        while sent < RESENDS_PER_TICK
+            && let Some((_, launch)) = self.resends.pop_front_if(|(due, _)| *due <= self.now)
+        {
+            if self.finals.contains_key(&launch) {
+                self.resends.push_back((self.now + STATUS_RESEND, launch));
+                self.report(launch);
+                sent += 1;
+            }
+        }
+    }
+
+    /// Sends the status of every launch, or of one framework's.
+    pub(super) fn report_all(&mut self, framework: Option<&FrameworkId>) {
+        let holdings = self.holdings().chain(self.finals.values().map(|status| &status.holding));
+        let wanted = holdings.filter(|it| framework.is_none_or(|wanted| *wanted == it.framework));
+        for launch in wanted.map(|holding| holding.launch).collect::<Vec<_>>() {
+            self.report(launch);
+        }
+    }
+
+    fn report(&mut self, launch: LaunchId) {
+        let live = self.live.get(&launch).and_then(Live::status);
+        if let Some(status) = live.or_else(|| self.finals.get(&launch).cloned()) {
+            self.pending.statuses.entry(status.holding.framework.clone()).or_default().push(status);
+        }
+    }
+}
+
+impl Live {
+    fn status(&self) -> Option<Status> {
+        let state = match self.stage {
+            Stage::Recovering => return None,
+            Stage::Staging => TaskState::Staging,
+            Stage::Running | Stage::Stuck => TaskState::Running,
+        };
+        Some(Status::new(self.holding.clone(), state))
+    }
+
+    fn grace_of_kill(&self) -> Option<Seconds> {
+        self.kill.as_ref().map(|order| order.grace.unwrap_or(self.holding.grace))
+    }
+}

@@ -1,0 +1,199 @@
+//! The agent's decisions: `handle(now, input) -> effects`, with no clock, I/O or randomness.
+
+mod batches;
+mod ending;
+mod io;
+mod launches;
+mod ledger;
+mod registration;
+mod retention;
+mod saved;
+mod tombstones;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bus_schema::internal::{
+    AgentNews, Holding, KillOrder, LaunchId, Machine, Post, Status, Time, ToAgent, ToProxy,
+};
+use bus_schema::{AgentName, FrameworkId, Seconds, UserName};
+
+pub use io::{Effect, Ending, Input, Outcome, Progress};
+pub use retention::{MAX_SANDBOXES, SANDBOX_LIFETIME};
+pub use saved::{Record, Saved};
+
+use self::ledger::Ledger;
+use self::registration::Registration;
+use self::retention::Sandboxes;
+use self::tombstones::Tombstones;
+
+/// How often the core needs an [`Input::Tick`].
+pub const TICK: Seconds = Seconds::from_millis(250);
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Settings {
+    pub name: AgentName,
+    /// Random, and the same in every life of this agent.
+    pub identity: u64,
+    pub machine: Machine,
+}
+
+/// A launch that holds resources.
+#[derive(Debug)]
+struct Live {
+    holding: Holding,
+    since: Time,
+    stage: Stage,
+    kill: Option<KillOrder>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// From an earlier life. It has no status until the launcher has said what became of it.
+    Recovering,
+    Staging,
+    Running,
+    /// SIGKILL has not ended it.
+    Stuck,
+}
+
+/// What one input has led to so far. News is gathered so that it leaves in few messages.
+#[derive(Debug, Default)]
+struct Pending {
+    effects: Vec<Effect>,
+    released: Vec<LaunchId>,
+    statuses: BTreeMap<FrameworkId, Vec<Status>>,
+}
+
+#[derive(Debug)]
+pub struct Agent {
+    settings: Settings,
+    incarnation: Time,
+    now: Time,
+    registration: Registration,
+    ledger: Ledger,
+    live: BTreeMap<LaunchId, Live>,
+    /// Final statuses that are not acknowledged, and when each is next sent.
+    finals: BTreeMap<LaunchId, Status>,
+    resends: VecDeque<(Time, LaunchId)>,
+    tombstones: Tombstones,
+    sandboxes: Sandboxes,
+    closing: bool,
+    pending: Pending,
+}
+
+impl Agent {
+    /// Begins a life. `saved` holds every [`Effect::Record`] of the earlier ones, and `now` is later
+    /// than any time in them.
+    pub fn start(now: Time, settings: Settings, saved: Saved) -> (Self, Vec<Effect>) {
+        let mut agent = Self {
+            settings,
+            incarnation: now,
+            now,
+            registration: Registration::default(),
+            ledger: Ledger::default(),
+            live: BTreeMap::new(),
+            finals: BTreeMap::new(),
+            resends: VecDeque::new(),
+            tombstones: Tombstones::default(),
+            sandboxes: Sandboxes::default(),
+            closing: false,
+            pending: Pending::default(),
+        };
+        agent.recover(saved);
+        agent.register();
+        let effects = agent.flush();
+        (agent, effects)
+    }
+
+    #[must_use]
+    pub fn handle(&mut self, now: Time, input: Input) -> Vec<Effect> {
+        self.now = now;
+        match input {
+            Input::Message(message) => self.on_message(message),
+            Input::Launcher(news) => {
+                news.into_iter().for_each(|(launch, progress)| self.on_progress(launch, progress));
+            }
+            Input::Tick => {
+                self.beat();
+                self.enforce_time_limits();
+                self.resend_finals();
+                self.tombstones.expire(now);
+                self.collect_sandboxes();
+            }
+            Input::Close(order) => self.on_close(&order),
+        }
+        self.flush()
+    }
+
+    /// Whether an allocator has accepted this agent under its name.
+    pub fn is_welcome(&self) -> bool {
+        self.registration.welcomed
+    }
+
+    /// The launches that hold resources.
+    pub fn holdings(&self) -> impl ExactSizeIterator<Item = &Holding> {
+        self.live.values().map(|live| &live.holding)
+    }
+
+    pub fn is_live(&self, launch: LaunchId) -> bool {
+        self.live.contains_key(&launch)
+    }
+
+    /// How many final statuses wait for their acknowledgement.
+    pub fn unacknowledged(&self) -> usize {
+        self.finals.len()
+    }
+
+    /// Whose launch this is, for as long as its output is kept.
+    pub fn owner_of(&self, launch: LaunchId) -> Option<&UserName> {
+        self.holding(launch).map(|holding| &holding.owner).or_else(|| self.sandboxes.owner(launch))
+    }
+
+    fn holding(&self, launch: LaunchId) -> Option<&Holding> {
+        let ended = || self.finals.get(&launch).map(|status| &status.holding);
+        self.live.get(&launch).map(|live| &live.holding).or_else(ended)
+    }
+
+    fn on_message(&mut self, message: ToAgent) {
+        match message {
+            ToAgent::RollCall { from, shards } => self.on_roll_call(from, shards),
+            ToAgent::Welcome { from, incarnation } => self.on_welcome(from, incarnation),
+            ToAgent::Refused { identity, message } => {
+                if identity == self.settings.identity {
+                    self.emit(Effect::Exit(message));
+                }
+            }
+            ToAgent::Launch { from, launches } => self.on_launches(from, launches),
+            ToAgent::Kill { framework, launches, order } => {
+                self.on_kill(&framework, &launches, &order);
+            }
+            ToAgent::Query { framework, launches } => self.on_query(&framework, &launches),
+            ToAgent::Ack { launches } => launches.into_iter().for_each(|it| self.on_ack(it)),
+            ToAgent::Recount { framework } => self.report_all(Some(&framework)),
+        }
+    }
+
+    fn emit(&mut self, effect: Effect) {
+        self.pending.effects.push(effect);
+    }
+
+    fn flush(&mut self) -> Vec<Effect> {
+        // Releases go first, so that a framework which hears of an end finds the resources free.
+        for launches in batches::of_ids(std::mem::take(&mut self.pending.released)) {
+            self.tell_allocator(AgentNews::Released(launches));
+        }
+        for (framework, statuses) in std::mem::take(&mut self.pending.statuses) {
+            for statuses in batches::of_statuses(statuses) {
+                let agent = self.settings.name.clone();
+                self.tell_proxy(&framework, ToProxy::Statuses { agent, statuses });
+            }
+        }
+        std::mem::take(&mut self.pending.effects)
+    }
+
+    fn tell_proxy(&mut self, framework: &FrameworkId, message: ToProxy) {
+        if self.is_welcome() {
+            self.emit(Effect::Post(Post::Proxy(framework.clone(), message)));
+        }
+    }
+}

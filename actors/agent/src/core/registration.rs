@@ -1,0 +1,138 @@
+//! Finding the agent's shard, and keeping its allocator informed.
+
+use std::collections::BTreeMap;
+
+use bus_schema::internal::timing::AGENT_HEARTBEAT;
+use bus_schema::internal::{
+    AgentNews, AgentReport, Epoch, Gpu, Holding, Machine, Post, ShardId, ShardRun, Time, ToShard,
+};
+
+use super::{Agent, Effect, Stage, batches};
+
+/// After so many unanswered reports our shard may be gone, and the first one knows where we belong.
+const UNANSWERED_BEFORE_ASKING_FIRST: u32 = 3;
+
+#[derive(Debug, Default)]
+pub(super) struct Registration {
+    pub(super) welcomed: bool,
+    home: ShardId,
+    /// The last registration has had no welcome yet.
+    open: bool,
+    unanswered: u32,
+    next_beat: Time,
+    seq: u64,
+    epochs: BTreeMap<ShardId, Epoch>,
+}
+
+impl Registration {
+    /// Notes the sender's epoch, and tells whether it is the highest of its shard.
+    pub(super) fn is_current(&mut self, from: ShardRun) -> bool {
+        let highest = self.epochs.entry(from.shard).or_default();
+        *highest = from.epoch.max(*highest);
+        from.epoch == *highest
+    }
+}
+
+impl Agent {
+    pub(super) fn on_roll_call(&mut self, from: ShardRun, shards: u16) {
+        // One with a low epoch is answered too: that is how it learns of the higher.
+        self.registration.is_current(from);
+        let home = ShardId::of(&self.settings.name, shards);
+        if home != self.registration.home || home == from.shard {
+            self.registration.home = home;
+            self.register();
+        }
+    }
+
+    pub(super) fn on_welcome(&mut self, from: ShardRun, incarnation: Time) {
+        if incarnation != self.incarnation || !self.registration.is_current(from) {
+            return;
+        }
+        let registration = &mut self.registration;
+        (registration.welcomed, registration.home, registration.unanswered) = (true, from.shard, 0);
+        if std::mem::take(&mut registration.open) {
+            self.report_all(None);
+        }
+    }
+
+    pub(super) fn beat(&mut self) {
+        if self.now < self.registration.next_beat {
+            return;
+        }
+        self.registration.unanswered = self.registration.unanswered.saturating_add(1);
+        if self.registration.unanswered > UNANSWERED_BEFORE_ASKING_FIRST {
+            self.registration.open = true;
+            if self.registration.home != ShardId::FIRST {
+                self.register_with(ShardId::FIRST);
+            }
+        }
+        if self.registration.open {
+            return self.register();
+        }
+        self.registration.next_beat = self.now + AGENT_HEARTBEAT;
+        self.tell_allocator(AgentNews::Heartbeat(self.live.keys().copied().collect()));
+    }
+
+    pub(super) fn register(&mut self) {
+        self.registration.open = true;
+        self.registration.next_beat = self.now + AGENT_HEARTBEAT;
+        self.register_with(self.registration.home);
+    }
+
+    fn register_with(&mut self, shard: ShardId) {
+        let holdings = self.live.values().map(|live| {
+            let holding = Holding { labels: BTreeMap::new(), ..live.holding.clone() };
+            (holding, self.now.since(live.since))
+        });
+        let mut parts = batches::of_holdings(holdings.collect()).into_iter();
+        let register = AgentNews::Register {
+            machine: Box::new(self.machine()),
+            launches: parts.next().unwrap_or_default(),
+            count: self.live.len() as u32,
+            highest_epoch: self.registration.epochs.get(&shard).copied().unwrap_or_default(),
+        };
+        self.report_to(shard, register);
+        parts.for_each(|part| self.report_to(shard, AgentNews::MoreLaunches(part)));
+    }
+
+    /// The machine as it is now.
+    fn machine(&self) -> Machine {
+        let mut machine = self.settings.machine.clone();
+        machine.gpus.iter_mut().for_each(|gpu| gpu.fault = self.fault_of(gpu));
+        let stuck = self.live.values().filter(|live| live.stage == Stage::Stuck).count();
+        if stuck > 0 {
+            machine.notices.push(format!(
+                "{stuck} task(s) cannot be killed and keep their resources: look for a hung \
+                 device or filesystem, or restart the machine"
+            ));
+        }
+        machine
+    }
+
+    pub(super) fn fault_of(&self, gpu: &Gpu) -> Option<String> {
+        let mut stuck = self.live.values().filter(|live| live.stage == Stage::Stuck);
+        let holder = stuck.find(|live| live.holding.gpus.contains(&gpu.uuid));
+        let fault = holder.map(|live| format!("launch {} cannot be killed", live.holding.launch));
+        gpu.fault.clone().or(fault)
+    }
+
+    pub(super) fn tell_allocator(&mut self, news: AgentNews) {
+        self.report_to(self.registration.home, news);
+    }
+
+    fn report_to(&mut self, shard: ShardId, news: AgentNews) {
+        if self.closing {
+            return;
+        }
+        self.registration.seq += 1;
+        let report = AgentReport {
+            agent: self.settings.name.clone(),
+            identity: self.settings.identity,
+            incarnation: self.incarnation,
+            seq: self.registration.seq,
+            clock: self.now,
+            news,
+        };
+        self.emit(Effect::Post(Post::Shard(shard, ToShard::Agent(report))));
+    }
+}

@@ -1,0 +1,82 @@
+//! What an agent keeps from one life to the next.
+
+use std::collections::BTreeMap;
+
+use bus_schema::UserName;
+use bus_schema::internal::{Holding, KillOrder, LaunchId, Status, Time};
+use serde::{Deserialize, Serialize};
+
+/// One line of the journal. Later releases must go on reading these.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    /// The task may exist from here on.
+    Intent {
+        holding: Box<Holding>,
+        at: Time,
+    },
+    Kill {
+        launch: LaunchId,
+        order: KillOrder,
+    },
+    Ended {
+        status: Box<Status>,
+    },
+    /// Only its sandbox and output are left.
+    Acknowledged {
+        launch: LaunchId,
+        owner: UserName,
+        at: Time,
+    },
+    Collected {
+        launch: LaunchId,
+    },
+}
+
+/// The records that still matter.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Saved {
+    latest: BTreeMap<LaunchId, Record>,
+    kills: BTreeMap<LaunchId, Record>,
+}
+
+impl Saved {
+    pub fn apply(&mut self, record: Record) {
+        let launch = match &record {
+            Record::Intent { holding, .. } => holding.launch,
+            Record::Ended { status } => status.holding.launch,
+            Record::Acknowledged { launch, .. } => *launch,
+            Record::Kill { launch, .. } => {
+                if self.is_live(*launch) {
+                    self.kills.insert(*launch, record);
+                }
+                return;
+            }
+            Record::Collected { launch } => {
+                self.latest.remove(launch);
+                self.kills.remove(launch);
+                return;
+            }
+        };
+        self.kills.remove(&launch);
+        self.latest.insert(launch, record);
+    }
+
+    /// The fewest records that, applied in this order, give the same again.
+    pub fn records(&self) -> impl Iterator<Item = &Record> {
+        self.latest.values().chain(self.kills.values())
+    }
+
+    pub fn record_count(&self) -> usize {
+        self.latest.len() + self.kills.len()
+    }
+
+    pub fn knows(&self, launch: LaunchId) -> bool {
+        self.latest.contains_key(&launch)
+    }
+
+    /// Whether it has an intent and no end.
+    pub fn is_live(&self, launch: LaunchId) -> bool {
+        matches!(self.latest.get(&launch), Some(Record::Intent { .. }))
+    }
+}
