@@ -45,6 +45,8 @@ pub struct Orders {
     pub spilled: bool,
     /// Headroom would keep it out of even an empty cluster.
     pub needs_headroom: bool,
+    /// The cluster could run it if it were empty, so it is worth making others wait for it.
+    pub feasible: bool,
 }
 
 /// A shard's answer to an [`Ask`] that it cannot meet now, or that only asks how a gang would fare.
