@@ -1,5 +1,30 @@
 //! Submit jobs to a Tender cluster, follow them, and write frameworks.
+//!
+//! ```no_run
+//! use tender_client::schema::v1::JobSpec;
+//! use tender_client::schema::{Milli, Resources};
+//! use tender_client::{Client, Connection};
+//!
+//! # async fn example() -> Result<(), tender_client::Error> {
+//! let client = Client::connect(&Connection::from_env()?).await?;
+//! let job = JobSpec::new(vec!["hostname".into()], Resources::new(Milli::ONE, 512));
+//! let id = client.submit(job).await?;
+//! println!("job {id} {}", client.wait(id).await?.job.state);
+//! # Ok(())
+//! # }
+//! ```
 
+mod client;
+mod cluster;
 mod connection;
+mod error;
+mod framework;
+mod jobs;
+mod output;
 
+pub use bus_schema as schema;
+pub use client::Client;
 pub use connection::{Connection, SettingsError, default_dev_dir};
+pub use error::Error;
+pub use framework::{Events, Framework};
+pub use output::{JobOutput, Output};

@@ -1,0 +1,181 @@
+//! One user's connection, and how a request is made on it.
+
+use std::time::Duration;
+
+use async_nats::{ConnectErrorKind, Event, HeaderMap, RequestErrorKind, ServerError};
+use bus_schema::codec::Encoding;
+use bus_schema::v1::{Code, List, Page, Problem, Reply};
+use bus_schema::{UserName, subject};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::broadcast::{self, error::RecvError};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{Connection, Error};
+
+/// Longer than a failover takes.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(10);
+/// For one try, beyond any wait that it asks for.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const DENIALS_KEPT: usize = 64;
+pub(crate) const SERVER: &str = "the Tender server";
+
+/// Clones share the connection, which is made again for as long as one of them lives.
+#[derive(Debug, Clone)]
+pub struct Client {
+    pub(crate) nats: async_nats::Client,
+    user: UserName,
+    /// NATS answers a denied request with silence, and tells why only out of band.
+    denials: broadcast::Sender<String>,
+    patience: Duration,
+}
+
+/// One request, which can be sent more than once.
+pub(crate) struct Ask {
+    pub subject: String,
+    pub payload: Vec<u8>,
+    pub headers: HeaderMap,
+    pub who: String,
+    /// How long the other side is asked to wait before it answers.
+    pub wait: Duration,
+}
+
+impl Ask {
+    pub fn new(subject: String, body: &impl Serialize) -> Result<Self, Error> {
+        let (payload, headers) = (Encoding::Json.encode(body)?, HeaderMap::new());
+        Ok(Self { subject, payload, headers, who: SERVER.into(), wait: Duration::ZERO })
+    }
+
+    pub fn waiting(self, wait_ms: u64) -> Self {
+        Self { wait: Duration::from_millis(wait_ms), ..self }
+    }
+}
+
+impl Client {
+    pub async fn connect(connection: &Connection) -> Result<Self, Error> {
+        let (options, servers) = (connection.options()?, connection.servers()?);
+        let user = connection.user()?;
+        let denials = broadcast::Sender::new(DENIALS_KEPT);
+        let report = denials.clone();
+        let options = options
+            .custom_inbox_prefix(subject::inbox_prefix(&user))
+            .ping_interval(PING_INTERVAL)
+            .max_reconnects(None)
+            .reconnect_delay_callback(|attempts| {
+                let failures = attempts.saturating_sub(1).min(100) as u32;
+                (FIRST_RETRY_DELAY * 5 * failures).min(MAX_RETRY_DELAY)
+            })
+            .event_callback(move |event| {
+                if let Event::ServerError(ServerError::Other(text)) = event
+                    && text.to_ascii_lowercase().contains("permissions violation")
+                {
+                    // It fails only when no request is under way, and then there is nobody to tell.
+                    drop(report.send(text));
+                }
+                std::future::ready(())
+            });
+        let nats = options.connect(servers).await.map_err(|cause| {
+            let remedy = match cause.kind() {
+                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                    "check NATS_USER and NATS_PASSWORD, or your other credentials"
+                }
+                ConnectErrorKind::Tls => "check NATS_CA, NATS_CERT and NATS_KEY",
+                _ => "check NATS_URL, or start a cluster with `tender dev`",
+            };
+            Error::Connect { address: connection.address(), cause: cause.to_string(), remedy }
+        })?;
+        Ok(Self { nats, user, denials, patience: DEFAULT_PATIENCE })
+    }
+
+    pub fn user(&self) -> &UserName {
+        &self.user
+    }
+
+    /// How long a request is repeated while the cluster cannot answer it; 10 s unless changed.
+    #[must_use]
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// Completes when NATS denies one of these subjects, or our inbox.
+    pub(crate) fn denial_of(&self, subjects: Vec<String>) -> impl Future<Output = Error> + use<> {
+        let (mut denials, user) = (self.denials.subscribe(), self.user.clone());
+        let mut marks: Vec<_> = subjects.iter().map(|subject| format!("\"{subject}\"")).collect();
+        marks.push(format!("\"{}.", subject::inbox_prefix(&user)));
+        async move {
+            loop {
+                match denials.recv().await {
+                    Ok(cause) if marks.iter().any(|mark| cause.contains(mark)) => {
+                        return Error::NotPermitted { user, cause };
+                    }
+                    Ok(_) | Err(RecvError::Lagged(_)) => {}
+                    Err(RecvError::Closed) => std::future::pending().await,
+                }
+            }
+        }
+    }
+
+    pub(crate) async fn ask_once<T: DeserializeOwned>(&self, ask: &Ask) -> Result<Reply<T>, Error> {
+        let no_answer = |cause: String| Error::NoAnswer { who: ask.who.clone(), cause };
+        let denial = self.denial_of(vec![ask.subject.clone()]);
+        let request = async_nats::Request::new()
+            .headers(ask.headers.clone())
+            .payload(ask.payload.clone().into())
+            .timeout(None);
+        // This timeout, unlike the library's, also covers waiting for room to send.
+        let limit = ANSWER_TIMEOUT.saturating_add(ask.wait);
+        let answer = timeout(limit, self.nats.send_request(ask.subject.clone(), request));
+        let answer = tokio::select! {
+            biased;
+            answer = answer => answer.map_err(|_| no_answer("the request timed out".into()))?,
+            denial = denial => return Err(denial),
+        };
+        let message = answer.map_err(|cause| match cause.kind() {
+            RequestErrorKind::MaxPayloadExceeded => {
+                let message =
+                    format!("a request of {} bytes is too large for NATS", ask.payload.len());
+                Problem::new(Code::TooLarge, message).into()
+            }
+            RequestErrorKind::NoResponders => no_answer("it is not connected to NATS".into()),
+            _ => no_answer(cause.to_string()),
+        })?;
+        Ok(Reply::read(&message.payload)??)
+    }
+
+    /// Only for requests that are safe to repeat.
+    pub(crate) async fn ask<T: DeserializeOwned>(&self, ask: &Ask) -> Result<Reply<T>, Error> {
+        let (started, mut delay) = (Instant::now(), FIRST_RETRY_DELAY);
+        loop {
+            match self.ask_once(ask).await {
+                Err(error) if error.is_transient() && started.elapsed() < self.patience => {
+                    sleep(delay).await;
+                    delay = (delay * 2).min(MAX_RETRY_DELAY);
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub(crate) async fn all_pages<T: DeserializeOwned>(
+        &self,
+        subject: String,
+        mut list: List,
+    ) -> Result<Vec<T>, Error> {
+        let mut items = Vec::new();
+        loop {
+            let page: Page<T> = self.ask(&Ask::new(subject.clone(), &list)?).await?.body;
+            items.extend(page.items);
+            match page.next {
+                None => return Ok(items),
+                next if next == list.after => {
+                    let cause = "the server gave the same page twice".into();
+                    return Err(Error::Nats { action: format!("list {subject}"), cause });
+                }
+                next => list.after = next,
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Listings, role settings, questions about the cluster, and logs.
+
+use bus_schema::v1::{
+    AgentRow, Explanation, FrameworkRow, List, LogChunk, MAX_LOG_WAIT_MS, Operation, ReadLog,
+    Reply, RoleRow, RoleSettings, SetRole, Standing, TaskRow, Want, WhyFramework,
+};
+use bus_schema::{AgentName, subject};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::client::Ask;
+use crate::{Client, Error};
+
+impl Client {
+    pub async fn agents(&self) -> Result<Vec<AgentRow>, Error> {
+        self.listing(Operation::Agents, List::new()).await
+    }
+
+    /// The live tasks, and with `all` also those that ended lately.
+    pub async fn tasks(&self, all: bool) -> Result<Vec<TaskRow>, Error> {
+        let mut list = List::new();
+        list.all = all;
+        self.listing(Operation::Tasks, list).await
+    }
+
+    pub async fn frameworks(&self) -> Result<Vec<FrameworkRow>, Error> {
+        self.listing(Operation::Frameworks, List::new()).await
+    }
+
+    pub async fn roles(&self) -> Result<Vec<RoleRow>, Error> {
+        self.listing(Operation::Roles, List::new()).await
+    }
+
+    /// Returns the role's settings as they now are, with any warnings about them.
+    pub async fn set_role(&self, change: &SetRole) -> Result<Reply<RoleSettings>, Error> {
+        self.about_cluster(Operation::SetRole, change).await
+    }
+
+    /// How a want would stand. Nothing is offered.
+    pub async fn fit(&self, want: &Want) -> Result<Standing, Error> {
+        Ok(self.about_cluster(Operation::Fit, want).await?.body)
+    }
+
+    pub async fn why_framework(&self, question: &WhyFramework) -> Result<Explanation, Error> {
+        Ok(self.about_cluster(Operation::Why, question).await?.body)
+    }
+
+    /// One chunk of a task's output. It is tried once, since the caller knows best how long the agent
+    /// is worth waiting for.
+    pub async fn read_log(&self, agent: &AgentName, read: &ReadLog) -> Result<LogChunk, Error> {
+        let mut ask = Ask::new(subject::logs_request(self.user(), agent), read)?;
+        ask.who = format!("agent {agent}");
+        Ok(self.ask_once(&ask.waiting(read.wait_ms.min(MAX_LOG_WAIT_MS))).await?.body)
+    }
+
+    async fn listing<T: DeserializeOwned>(
+        &self,
+        of: Operation,
+        list: List,
+    ) -> Result<Vec<T>, Error> {
+        self.all_pages(subject::cluster_request(self.user(), &of), list).await
+    }
+
+    async fn about_cluster<T: DeserializeOwned>(
+        &self,
+        operation: Operation,
+        body: &impl Serialize,
+    ) -> Result<Reply<T>, Error> {
+        self.ask(&Ask::new(subject::cluster_request(self.user(), &operation), body)?).await
+    }
+}

@@ -1,0 +1,83 @@
+//! Submitting jobs and asking after them.
+
+use std::time::Duration;
+
+use bus_schema::subject;
+use bus_schema::v1::{
+    Follow, GetJob, JobExplanation, JobId, JobOperation, JobRef, JobRow, JobSpec, JobStatus, List,
+    MAX_JOB_WAIT_MS, Progress, Submit, Submitted,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::client::Ask;
+use crate::{Client, Error};
+
+/// How long an outage may last before we stop waiting for a job, which goes on regardless.
+pub(crate) const OUTAGE_PATIENCE: Duration = Duration::from_secs(600);
+/// Short, since a request that a dying server took with it is repeated only after this.
+pub(crate) const POLL_MS: u64 = 2000;
+
+impl Client {
+    /// Returns once the job is stored. However often the request has to be repeated, it makes one job.
+    pub async fn submit(&self, job: JobSpec) -> Result<JobId, Error> {
+        let mut submit = Submit::new(job);
+        submit.token = Some(nuid::next().to_string());
+        self.submit_with_token(&submit).await
+    }
+
+    /// For a caller that keeps its own tokens, and so can repeat a submit after its own restart.
+    pub async fn submit_with_token(&self, submit: &Submit) -> Result<JobId, Error> {
+        let ask = Ask::new(subject::job_request(self.user(), &JobOperation::Submit), submit)?;
+        let reply = match submit.token {
+            Some(_) => self.ask::<Submitted>(&ask).await?,
+            None => self.ask_once(&ask).await?,
+        };
+        Ok(reply.body.id)
+    }
+
+    /// Every user's jobs, oldest first.
+    pub async fn jobs(&self) -> Result<Vec<JobRow>, Error> {
+        self.all_pages(subject::job_request(self.user(), &JobOperation::List), List::new()).await
+    }
+
+    pub async fn status(&self, get: &GetJob) -> Result<JobStatus, Error> {
+        self.about_job(JobOperation::Status, get, get.wait_ms).await
+    }
+
+    /// Returns when the job has ended. Once it has found the job, it outlasts an outage of ten minutes.
+    pub async fn wait(&self, job: JobId) -> Result<JobStatus, Error> {
+        let mut get = GetJob::new(job);
+        let mut status = self.status(&get).await?;
+        get.wait_ms = POLL_MS;
+        let patient = self.clone().with_patience(OUTAGE_PATIENCE);
+        while !status.job.state.is_final() {
+            status = patient.status(&get).await?;
+        }
+        Ok(status)
+    }
+
+    /// One page of the job's attempts. [`Client::output`] reads them all, with their logs.
+    pub async fn follow(&self, follow: &Follow) -> Result<Progress, Error> {
+        self.about_job(JobOperation::Follow, follow, follow.wait_ms).await
+    }
+
+    /// Returns once that is stored. The job ends when its tasks have.
+    pub async fn cancel(&self, job: JobId) -> Result<JobRow, Error> {
+        self.about_job(JobOperation::Cancel, &JobRef::new(job), 0).await
+    }
+
+    pub async fn why(&self, job: JobId) -> Result<JobExplanation, Error> {
+        self.about_job(JobOperation::Why, &JobRef::new(job), 0).await
+    }
+
+    async fn about_job<T: DeserializeOwned>(
+        &self,
+        operation: JobOperation,
+        body: &impl Serialize,
+        wait_ms: u64,
+    ) -> Result<T, Error> {
+        let ask = Ask::new(subject::job_request(self.user(), &operation), body)?;
+        Ok(self.ask(&ask.waiting(wait_ms.min(MAX_JOB_WAIT_MS))).await?.body)
+    }
+}

@@ -1,0 +1,139 @@
+//! A job's output, gathered from the agents of all its attempts.
+
+mod lines;
+mod tails;
+
+use std::collections::VecDeque;
+
+use bus_schema::v1::{Attempt, Follow, JobId, JobRow, LogChunk, Progress, Stream};
+use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::time::{Instant, sleep_until};
+
+use crate::jobs::{OUTAGE_PATIENCE, POLL_MS};
+use crate::{Client, Error};
+use tails::{AT_ONCE, TailId, Tails};
+
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Output {
+    Started(Attempt),
+    /// Byte for byte if the job has one task, and in whole lines if it has several.
+    Data {
+        index: u32,
+        stream: Stream,
+        bytes: Vec<u8>,
+    },
+    /// It comes after all of that attempt's output.
+    Ended(Attempt),
+    /// The rest of this log cannot be read.
+    Missing {
+        index: u32,
+        stream: Stream,
+        error: Error,
+    },
+    /// The cluster has stopped answering. It is asked again for ten minutes.
+    Outage(Error),
+}
+
+/// It reads only as fast as [`JobOutput::next`] is called, and a slow reader loses nothing.
+pub struct JobOutput {
+    client: Client,
+    follow: Follow,
+    job: Option<JobRow>,
+    /// No more attempts will be asked for.
+    is_told: bool,
+    outage_since: Option<Instant>,
+    progress: Option<BoxFuture<'static, Result<Progress, Error>>>,
+    attempts: VecDeque<Attempt>,
+    tails: Tails,
+    reads: FuturesUnordered<BoxFuture<'static, (TailId, Result<LogChunk, Error>)>>,
+}
+
+impl Client {
+    /// The job's output from its beginning: with `follow` until the job ends, and otherwise up to now.
+    pub fn output(&self, job: JobId, follow: bool) -> JobOutput {
+        let mut request = Follow::new(job);
+        request.wait_ms = if follow { POLL_MS } else { 0 };
+        JobOutput {
+            client: self.clone(),
+            follow: request,
+            job: None,
+            is_told: false,
+            outage_since: None,
+            progress: None,
+            attempts: VecDeque::new(),
+            tails: Tails::new(follow),
+            reads: FuturesUnordered::new(),
+        }
+    }
+}
+
+impl JobOutput {
+    /// The job as it was last seen.
+    pub fn job(&self) -> Option<&JobRow> {
+        self.job.as_ref()
+    }
+
+    /// `None` at the end. Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Result<Option<Output>, Error> {
+        loop {
+            if let Some(output) = self.tails.ready.pop_front() {
+                return Ok(Some(output));
+            }
+            self.start_requests();
+            if !self.tails.ready.is_empty() {
+                continue;
+            }
+            let due = self.tails.next_due().filter(|_| self.reads.len() < AT_ONCE);
+            tokio::select! {
+                Some((id, outcome)) = self.reads.next() => self.tails.on_read(Instant::now(), id, outcome),
+                Some(outcome) = OptionFuture::from(self.progress.as_mut()) => self.on_progress(outcome)?,
+                Some(()) = OptionFuture::from(due.map(sleep_until)) => {}
+                else => return Ok(None),
+            }
+        }
+    }
+
+    fn start_requests(&mut self) {
+        let now = Instant::now();
+        while self.tails.has_room()
+            && let Some(attempt) = self.attempts.pop_front()
+        {
+            self.tails.on_attempt(now, attempt);
+        }
+        if self.attempts.is_empty() && self.progress.is_none() && !self.is_told {
+            let (client, follow) = (self.client.clone(), self.follow.clone());
+            self.progress = Some(async move { client.follow(&follow).await }.boxed());
+        }
+        while self.reads.len() < AT_ONCE
+            && let Some((id, agent, read)) = self.tails.next_read(now)
+        {
+            let client = self.client.clone();
+            self.reads.push(async move { (id, client.read_log(&agent, &read).await) }.boxed());
+        }
+    }
+
+    fn on_progress(&mut self, outcome: Result<Progress, Error>) -> Result<(), Error> {
+        self.progress = None;
+        let progress = match (outcome, self.outage_since) {
+            (Ok(progress), _) => progress,
+            (Err(error), _) if !error.is_transient() || !self.tails.follow => return Err(error),
+            (Err(error), Some(since)) if since.elapsed() > OUTAGE_PATIENCE => return Err(error),
+            (Err(_), Some(_)) => return Ok(()),
+            (Err(error), None) => {
+                self.outage_since = Some(Instant::now());
+                self.tails.ready.push_back(Output::Outage(error));
+                return Ok(());
+            }
+        };
+        self.outage_since = None;
+        self.is_told = !progress.more && (progress.job.state.is_final() || !self.tails.follow);
+        self.tails.mixed = progress.job.tasks.total > 1;
+        self.follow.cursor = Some(progress.cursor);
+        self.attempts.extend(progress.attempts);
+        self.job = Some(progress.job);
+        Ok(())
+    }
+}
