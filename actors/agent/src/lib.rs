@@ -1,5 +1,19 @@
 //! The actor that owns one machine and has the last word on every launch.
 //!
-//! [`core`] decides, and the rest carries out what it decided.
+//! [`core`] decides. The actor feeds it and posts its messages, and a worker thread does whatever can
+//! block: the journal, account look-ups and the launcher.
 
+mod actor;
+mod collector;
+mod config;
 pub mod core;
+mod error;
+mod journal;
+mod logs;
+pub mod machine;
+mod running;
+mod worker;
+
+pub use config::{Config, RunAs};
+pub use error::AgentError;
+pub use running::{Departure, PreparedAgent, RunningAgent};

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::connection::State;
-use async_nats::{Client, ConnectOptions, Event, HeaderMap, Subscriber, ToServerAddrs};
+use async_nats::{
+    Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, Subscriber, ToServerAddrs,
+};
 use bus_schema::codec::{CodecError, Encoding};
 use bus_schema::internal::{Post, ShardAnswer, ShardId, ShardQuery, shard_query_subject};
 use bus_schema::limits::MAX_MESSAGE_BYTES;
@@ -52,7 +54,12 @@ impl Bus {
             .event_callback(|event| async move { log_event(&event) })
             .connect(servers)
             .await
-            .map_err(|cause| RuntimeError::failed("connect to NATS", cause))?;
+            .map_err(|cause| match cause.kind() {
+                ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut => {
+                    RuntimeError::Unreachable(cause.to_string())
+                }
+                _ => RuntimeError::failed("connect to NATS", cause),
+            })?;
         let outbox = Arc::new(Outbox::start(client.clone()));
         Ok(Self { client, outbox, peers: Arc::default() })
     }

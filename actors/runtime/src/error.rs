@@ -7,6 +7,9 @@ use std::fmt::Display;
 pub enum RuntimeError {
     #[error("cannot {action}: {cause}")]
     Failed { action: String, cause: String },
+    /// Nothing answered, so waiting may help.
+    #[error("cannot reach NATS: {0}")]
+    Unreachable(String),
     #[error(
         "the stored record {key} has format {found}, and this release reads formats up to {known}: \
          run the newer release of Tender that wrote it"

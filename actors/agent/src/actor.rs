@@ -1,0 +1,177 @@
+//! The actor around the core.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
+
+use actix::{Actor, Context, Handler, Message};
+use bus_schema::AgentName;
+use bus_schema::internal::{LaunchId, ToAgent};
+use bus_schema::v1::{Code, Problem, Reply};
+use tender_host::launcher;
+use tender_runtime::{Bus, Clock, Inbound, Request, Tick};
+use tokio::sync::{Semaphore, watch};
+
+use crate::core::{Agent, Effect, Input, Progress};
+use crate::logs::LogRequest;
+use crate::worker::Work;
+
+const MAX_LOG_READERS: usize = 4096;
+
+/// What the rest of the process can see of an agent.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Condition {
+    pub(crate) welcome: bool,
+    pub(crate) running: usize,
+    pub(crate) unacknowledged: usize,
+    pub(crate) failure: Option<String>,
+}
+
+pub(crate) struct AgentActor {
+    name: AgentName,
+    core: Agent,
+    bus: Bus,
+    clock: Clock,
+    worker: SyncSender<Work>,
+    condition: watch::Sender<Condition>,
+    launcher: launcher::Config,
+    /// Dropped when the launch ends, which wakes those who wait for its output.
+    followed: BTreeMap<LaunchId, watch::Sender<()>>,
+    log_readers: Arc<Semaphore>,
+}
+
+impl AgentActor {
+    pub(crate) fn new(
+        config: &crate::Config,
+        core: Agent,
+        bus: Bus,
+        clock: Clock,
+        worker: SyncSender<Work>,
+    ) -> Self {
+        Self {
+            name: config.name.clone(),
+            core,
+            bus,
+            clock,
+            worker,
+            condition: watch::Sender::default(),
+            launcher: config.launcher.clone(),
+            followed: BTreeMap::new(),
+            log_readers: Arc::new(Semaphore::new(MAX_LOG_READERS)),
+        }
+    }
+
+    pub(crate) fn condition(&self) -> watch::Receiver<Condition> {
+        self.condition.subscribe()
+    }
+
+    fn feed(&mut self, input: Input) {
+        if self.condition.borrow().failure.is_some() {
+            return;
+        }
+        let (mut work, mut failure) = (Vec::new(), None);
+        for effect in self.core.handle(self.clock.now(), input) {
+            match effect {
+                Effect::Post(post) if self.bus.is_connected() => self.bus.post(post),
+                // All of it is repeated, and queued it would arrive stale and in a flood.
+                Effect::Post(_) => {}
+                Effect::Exit(message) => failure = Some(message),
+                other => work.push(other),
+            }
+        }
+        if !work.is_empty() && self.worker.try_send(Work::Effects(work)).is_err() {
+            // Going on would leave the journal behind what we tell others.
+            failure = Some("the agent's disk or its launcher has stopped responding".into());
+        }
+        let condition = Condition {
+            welcome: self.core.is_welcome(),
+            running: self.core.holdings().len(),
+            unacknowledged: self.core.unacknowledged(),
+            failure,
+        };
+        self.condition
+            .send_if_modified(|old| std::mem::replace(old, condition.clone()) != condition);
+    }
+
+    fn serve_log(&mut self, request: &Request) -> Result<(), Problem> {
+        let log = LogRequest::parse(request)?;
+        let (agent, launch) = (&self.name, log.launch);
+        match self.core.owner_of(launch) {
+            Some(owner) if *owner == log.caller => {}
+            Some(_) => {
+                let message = format!("launch {launch} is another user's, and so are its logs");
+                return Err(Problem::new(Code::NotPermitted, message));
+            }
+            // The agent that rightly has our name will answer.
+            None if !self.core.is_welcome() => return Ok(()),
+            None => {
+                let message = format!(
+                    "{agent} has no logs of launch {launch}: it has not arrived there, or is so old \
+                     that they were removed"
+                );
+                return Err(Problem::new(Code::NotFound, message));
+            }
+        }
+        let turn = self.log_readers.clone().try_acquire_owned().map_err(|_| {
+            let message = format!("{agent} is serving {MAX_LOG_READERS} log readers: try again");
+            Problem::new(Code::TooFast, message)
+        })?;
+        let path = log.path(&self.launcher)?;
+        let life = self.core.is_live(launch);
+        let life = life.then(|| self.followed.entry(launch).or_default().subscribe());
+        let (bus, reply) = (self.bus.clone(), request.reply.clone());
+        actix::spawn(async move {
+            let chunk = log.read(path, life).await;
+            bus.respond(&reply, chunk.map(|chunk| Reply::new(chunk, log.warnings)));
+            drop(turn);
+        });
+        Ok(())
+    }
+}
+
+impl Actor for AgentActor {
+    type Context = Context<Self>;
+}
+
+impl Message for Input {
+    type Result = ();
+}
+
+impl Handler<Input> for AgentActor {
+    type Result = ();
+
+    fn handle(&mut self, input: Input, _: &mut Context<Self>) {
+        if let Input::Launcher(news) = &input {
+            for (launch, _) in news.iter().filter(|(_, it)| matches!(it, Progress::Ended(_))) {
+                self.followed.remove(launch);
+            }
+        }
+        self.feed(input);
+    }
+}
+
+impl Handler<Inbound<ToAgent>> for AgentActor {
+    type Result = ();
+
+    fn handle(&mut self, inbound: Inbound<ToAgent>, _: &mut Context<Self>) {
+        self.feed(Input::Message(inbound.message));
+    }
+}
+
+impl Handler<Tick> for AgentActor {
+    type Result = ();
+
+    fn handle(&mut self, _: Tick, _: &mut Context<Self>) {
+        self.feed(Input::Tick);
+    }
+}
+
+impl Handler<Request> for AgentActor {
+    type Result = ();
+
+    fn handle(&mut self, request: Request, _: &mut Context<Self>) {
+        if let Err(problem) = self.serve_log(&request) {
+            self.bus.refuse(&request.reply, problem);
+        }
+    }
+}

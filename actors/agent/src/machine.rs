@@ -1,0 +1,163 @@
+//! What an agent offers: what it finds, overridden by what its operator says.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, ToSocketAddrs};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use bus_schema::internal::{Gpu, Machine};
+use bus_schema::limits::MAX_GPUS_PER_AGENT;
+use bus_schema::{Milli, PortSet, ResourceSpec, Resources, RoleName};
+use tender_host::gpu::{self, Discovery, Inventory};
+use tracing::{debug, error, warn};
+
+use crate::AgentError;
+
+const NVML_PATIENCE: Duration = Duration::from_secs(60);
+
+/// What was found on this machine. Keep it for as long as its GPUs are used: it holds the NVML handle.
+pub struct Hardware {
+    pub hostname: String,
+    /// CPUs, memory and disk.
+    pub resources: Resources,
+    inventory: Option<Inventory>,
+    notices: Vec<String>,
+}
+
+/// What the operator says of one agent.
+#[derive(Debug, Clone, Default)]
+pub struct Offering {
+    pub resources: ResourceSpec,
+    /// Its GPUs begin at this one, in NVML's order.
+    pub first_gpu: usize,
+    pub ports: PortSet,
+    pub address: Option<String>,
+    pub attributes: BTreeMap<String, String>,
+    pub reserved_for: Option<RoleName>,
+}
+
+impl Hardware {
+    /// Blocks. Disk is measured where `dir` is or will be.
+    pub fn detect(dir: &Path) -> Result<Self, AgentError> {
+        let host = tender_host::machine::Machine::detect()?;
+        let mut resources = Resources::new(Milli(host.cpu_millis), host.mem_mib);
+        let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
+        resources.disk_mib = tender_host::machine::disk_space(existing)?.available_mib;
+        let (inventory, notices) = match discover_gpus() {
+            Discovery::NoGpus => (None, Vec::new()),
+            Discovery::Unusable { cause, remedy } => {
+                let notice = format!("this machine's GPUs cannot be used: {cause}; {remedy}");
+                error!("{notice}");
+                (None, vec![notice])
+            }
+            Discovery::Found(inventory) => {
+                let problems = inventory.problems.clone();
+                problems.iter().for_each(|problem| warn!("{problem}"));
+                (Some(inventory), problems)
+            }
+        };
+        Ok(Self { hostname: host.hostname, resources, inventory, notices })
+    }
+
+    pub fn gpu_count(&self) -> usize {
+        self.inventory.as_ref().map_or(0, |inventory| inventory.gpus.len())
+    }
+
+    /// Anything may be overstated except GPUs and ports, which are particular things.
+    pub fn describe(&self, offering: Offering) -> Result<Machine, AgentError> {
+        let Offering { resources: spec, first_gpu, mut ports, address, attributes, reserved_for } =
+            offering;
+        let gpus = self.gpus(first_gpu..first_gpu + self.gpus_to_offer(spec.gpus, first_gpu)?);
+        if let Some(count) = spec.ports {
+            if count > ports.len() {
+                return Err(AgentError::Settings(format!(
+                    "ports={count} was asked for, but the agent's range has {}: widen --port-range",
+                    ports.len()
+                )));
+            }
+            ports = ports.take(count);
+        }
+        let mut total =
+            spec.over(self.resources.clone()).with_gpus(Milli::whole(gpus.len() as u64));
+        total.ports = ports.len();
+        Ok(Machine {
+            hostname: self.hostname.clone(),
+            address: address.unwrap_or_else(|| address_of(&self.hostname)),
+            total,
+            gpus,
+            ports,
+            attributes,
+            reserved_for,
+            notices: self.notices.clone(),
+        })
+    }
+
+    fn gpus_to_offer(&self, asked: Option<Milli>, first: usize) -> Result<usize, AgentError> {
+        let left = self.gpu_count().saturating_sub(first);
+        let asked = asked.unwrap_or(Milli::whole(left as u64));
+        let count = usize::try_from(asked.0 / Milli::ONE.0).unwrap_or(usize::MAX);
+        let problem = if !asked.is_whole() {
+            "an agent has whole GPUs".to_owned()
+        } else if count > left {
+            let taken =
+                if first > 0 { format!(", {first} of them for other agents") } else { "".into() };
+            format!(
+                "{} GPU(s) were found{taken}; `tender doctor` shows each step",
+                self.gpu_count()
+            )
+        } else if count > MAX_GPUS_PER_AGENT {
+            format!(
+                "an agent has at most {MAX_GPUS_PER_AGENT}; select some with --resources gpus=N"
+            )
+        } else {
+            return Ok(count);
+        };
+        Err(AgentError::Settings(format!("cannot offer gpus={asked}: {problem}")))
+    }
+
+    fn gpus(&self, chosen: Range<usize>) -> Vec<Gpu> {
+        let Some(inventory) = &self.inventory else { return Vec::new() };
+        let all = inventory.gpus.iter().zip(&inventory.closeness);
+        let describe = |(gpu, closeness): (&gpu::Gpu, &Vec<gpu::Closeness>)| Gpu {
+            uuid: gpu.uuid.clone(),
+            minor: gpu.minor,
+            model: gpu.model.clone(),
+            mem_mib: gpu.mem_mib,
+            closeness: closeness[chosen.clone()].iter().map(|&level| level as u8).collect(),
+            fault: None,
+        };
+        all.skip(chosen.start).take(chosen.len()).map(describe).collect()
+    }
+}
+
+/// A hung driver must not keep the machine's CPUs out of the cluster.
+fn discover_gpus() -> Discovery {
+    let (found, discovery) = mpsc::sync_channel(1);
+    let discover = move || {
+        if found.send(gpu::discover()).is_err() {
+            warn!("NVML has answered at last: restart the agent to use its GPUs");
+        }
+    };
+    let cause = match std::thread::Builder::new().name("nvml".into()).spawn(discover) {
+        Ok(_) => match discovery.recv_timeout(NVML_PATIENCE) {
+            Ok(discovery) => return discovery,
+            Err(_) => format!("NVML did not answer within {NVML_PATIENCE:?}"),
+        },
+        Err(error) => format!("no thread could be started for NVML: {error}"),
+    };
+    Discovery::Unusable {
+        cause,
+        remedy: "see if `nvidia-smi` works, then restart the agent".into(),
+    }
+}
+
+/// The hostname's own address if it has a real one, and else the hostname, for others to look up.
+fn address_of(hostname: &str) -> String {
+    let addresses = (hostname, 0).to_socket_addrs();
+    let addresses = addresses.inspect_err(|error| debug!(%error, "the hostname has no address"));
+    let mut ips = addresses.into_iter().flatten().map(|address| address.ip());
+    let real = ips.find(|ip| matches!(ip, IpAddr::V4(ip) if !ip.is_loopback()));
+    real.map_or_else(|| hostname.to_owned(), |ip| ip.to_string())
+}

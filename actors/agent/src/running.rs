@@ -1,0 +1,185 @@
+//! Starting and stopping an agent.
+
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use actix::{Actor, Addr};
+use bus_schema::internal::{ALL_AGENTS, KillOrder, ToAgent, agent_subject};
+use bus_schema::v1::Reason;
+use bus_schema::{Seconds, subject};
+use tender_host::cgroup::Isolation;
+use tender_host::launcher::{self, Connection, LaunchState};
+use tender_runtime::{Bus, Service};
+use tokio::sync::watch;
+use tracing::{debug, warn};
+
+use crate::actor::{AgentActor, Condition};
+use crate::core::{Agent, Effect, Input, Settings, TICK};
+use crate::journal::{Journal, Opened};
+use crate::worker::{News, Work, Worker};
+use crate::{AgentError, Config};
+
+const MAX_QUEUED_WORK: usize = 64 * 1024;
+const MAX_QUEUED_NEWS: usize = 1024;
+const CLOSING_GRACE: Seconds = Seconds::new(2);
+const CLOSING_PATIENCE: Duration = Duration::from_secs(5);
+/// Time for frameworks to hear how their tasks ended. The journal keeps what they do not.
+const ACK_PATIENCE: Duration = Duration::from_millis(300);
+
+/// What becomes of the tasks when an agent stops.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Departure {
+    /// They run on for its next life. If there are none, the launcher stops too.
+    LeaveTasks,
+    EndTasks,
+}
+
+/// An agent that has its folder and its launcher, and has not spoken to the cluster yet.
+pub struct PreparedAgent {
+    config: Config,
+    opened: Opened,
+    connection: Connection,
+}
+
+impl PreparedAgent {
+    /// Blocks. Follow it with [`start`](Self::start), since a launcher may be running from here on.
+    pub fn open(mut config: Config) -> Result<Self, AgentError> {
+        let opened = Journal::open(&config.launcher.dir, &tender_host::machine::boot_id()?)?;
+        let connection = launcher::connect_or_spawn(&config.launcher, &config.launcher_command)?;
+        let snapshot = &connection.snapshot;
+        let is_listed = |id: &str| id.parse().is_ok_and(|it| opened.journal.saved().is_live(it));
+        let live = snapshot.launches.iter().filter(|(_, it)| !matches!(it, LaunchState::Ended(_)));
+        let count = live.filter(|(id, _)| !is_listed(id.as_str())).count();
+        if count > 0 {
+            return Err(AgentError::UnlistedTasks { count, launcher_pid: snapshot.launcher_pid });
+        }
+        // A launcher from an earlier life has the settings of that life.
+        if let Isolation::Unisolated { cause, remedy, .. } = snapshot.isolation.clone()
+            && !config.launcher.allow_unisolated
+        {
+            return Err(
+                launcher::ConnectError::CannotIsolate { cause: cause.into(), remedy }.into()
+            );
+        }
+        config.machine.notices.extend(snapshot.isolation.warning());
+        Ok(Self { config, opened, connection })
+    }
+
+    pub fn isolation(&self) -> &Isolation {
+        &self.connection.snapshot.isolation
+    }
+
+    /// Runs the agent on this thread's arbiter.
+    pub async fn start(self, bus: &Bus) -> Result<RunningAgent, AgentError> {
+        let Self { config, opened: Opened { journal, clock, rebooted }, connection } = self;
+        let (name, header) = (config.name.clone(), journal.header().clone());
+        let settings = Settings {
+            name: name.clone(),
+            identity: header.identity,
+            machine: config.machine.clone(),
+        };
+        let (core, effects) = Agent::start(header.incarnation, settings, journal.saved().clone());
+        let (posts, first_work): (Vec<_>, _) =
+            effects.into_iter().partition(|effect| matches!(effect, Effect::Post(_)));
+
+        let (work, queue) = mpsc::sync_channel(MAX_QUEUED_WORK);
+        let (news, mut arrivals) = tokio::sync::mpsc::channel(MAX_QUEUED_NEWS);
+        let actor = AgentActor::new(&config, core, bus.clone(), clock, work.clone());
+        let (condition, actor) = (actor.condition(), actor.start());
+        let dir = config.launcher.dir.clone();
+        let worker = Worker::new(config, journal, News(news))?;
+        let worker = thread::Builder::new()
+            .name("agent-worker".into())
+            .spawn(move || worker.run(connection, rebooted, first_work, &queue))
+            .map_err(AgentError::file("start a thread for", &dir))?;
+
+        let mut service = Service::new();
+        for subject in [agent_subject(&name), ALL_AGENTS.to_owned()] {
+            service.pump::<ToAgent>(bus, subject, actor.clone().recipient()).await?;
+        }
+        for effect in posts {
+            if let Effect::Post(post) = effect {
+                bus.post(post);
+            }
+        }
+        service
+            .pump_requests(bus, subject::logs_requests(&name), actor.clone().recipient())
+            .await?;
+        service.tick(TICK.into(), actor.clone().recipient());
+        let mailbox = actor.clone();
+        service.spawn(async move {
+            let mut batch = Vec::new();
+            while arrivals.recv_many(&mut batch, MAX_QUEUED_NEWS).await > 0
+                && mailbox.send(Input::Launcher(std::mem::take(&mut batch))).await.is_ok()
+            {
+            }
+        });
+        Ok(RunningAgent { actor, condition, service, work, worker })
+    }
+}
+
+pub struct RunningAgent {
+    actor: Addr<AgentActor>,
+    condition: watch::Receiver<Condition>,
+    service: Service,
+    work: SyncSender<Work>,
+    worker: JoinHandle<bool>,
+}
+
+impl RunningAgent {
+    /// Waits until an allocator has accepted the agent.
+    pub async fn registered(&self) -> Result<(), AgentError> {
+        self.wait_until(|condition| condition.welcome).await
+    }
+
+    /// Waits until the agent cannot go on, and tells why.
+    pub async fn failure(&self) -> AgentError {
+        loop {
+            if let Err(error) = self.wait_until(|_| false).await {
+                return error;
+            }
+        }
+    }
+
+    /// Returns whether its launcher has stopped too, leaving no process or cgroup.
+    pub async fn stop(self, departure: Departure) -> Result<bool, AgentError> {
+        if departure == Departure::EndTasks {
+            self.end_tasks().await;
+        }
+        let Self { service, work, worker, .. } = self;
+        drop(service);
+        let join =
+            move || work.send(Work::Depart(departure)).ok().and_then(|()| worker.join().ok());
+        let joined = tokio::task::spawn_blocking(join).await;
+        joined.ok().flatten().ok_or_else(|| AgentError::Stopped("the agent's worker failed".into()))
+    }
+
+    async fn end_tasks(&self) {
+        let order = KillOrder {
+            reason: Reason::KillRequested,
+            message: "its agent was shut down, and ended its tasks; launch it again".into(),
+            grace: Some(CLOSING_GRACE),
+        };
+        let had_tasks = self.condition.borrow().running > 0;
+        if let Err(error) = self.actor.send(Input::Close(order)).await {
+            return warn!(%error, "the agent has stopped, so its tasks get no grace");
+        }
+        let ended = self.wait_until(|condition| condition.running == 0);
+        if !matches!(tokio::time::timeout(CLOSING_PATIENCE, ended).await, Ok(Ok(()))) {
+            debug!("the launcher will end the tasks that are left");
+        }
+        let heard = self.wait_until(|condition| !had_tasks || condition.unacknowledged == 0);
+        if !matches!(tokio::time::timeout(ACK_PATIENCE, heard).await, Ok(Ok(()))) {
+            debug!("the agent's next life will tell how its tasks ended");
+        }
+    }
+
+    async fn wait_until(&self, holds: impl Fn(&Condition) -> bool) -> Result<(), AgentError> {
+        let mut condition = self.condition.clone();
+        let reached = condition.wait_for(|it| it.failure.is_some() || holds(it)).await;
+        let failure =
+            reached.map_or(Some("the agent's actor failed".into()), |it| it.failure.clone());
+        failure.map_or(Ok(()), |failure| Err(AgentError::Stopped(failure)))
+    }
+}

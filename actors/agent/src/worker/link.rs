@@ -1,0 +1,78 @@
+//! One connection to the launcher, and the thread that listens to it.
+
+use std::thread::{self, JoinHandle};
+
+use bus_schema::AgentName;
+use bus_schema::internal::LaunchId;
+use tender_host::StepError;
+use tender_host::launcher::{self, Event, Receiver, Sender};
+use tracing::{debug, error, warn};
+
+use super::{News, news};
+use crate::core::Progress;
+
+pub(crate) fn host_id(launch: LaunchId) -> Result<launcher::LaunchId, StepError> {
+    launcher::LaunchId::new(launch.to_string())
+}
+
+pub(super) struct Link {
+    pub(super) sender: Sender,
+    listener: JoinHandle<()>,
+}
+
+impl Link {
+    pub(super) fn new(
+        sender: Sender,
+        receiver: Receiver,
+        agent: AgentName,
+        news: News,
+    ) -> std::io::Result<Self> {
+        let thread = thread::Builder::new().name("launcher-events".into());
+        Ok(Self { sender, listener: thread.spawn(move || listen(receiver, &agent, &news))? })
+    }
+
+    pub(super) fn is_broken(&self) -> bool {
+        self.listener.is_finished()
+    }
+
+    /// Hangs up. Everything that the launcher had said has been passed on when this returns.
+    pub(super) fn close(self) {
+        if let Err(error) = self.sender.disconnect() {
+            debug!(%error, "the launcher had hung up already");
+        }
+        self.wait_for_end();
+    }
+
+    pub(super) fn wait_for_end(self) {
+        if self.listener.join().is_err() {
+            error!("the thread that listened to the launcher has panicked");
+        }
+    }
+}
+
+fn listen(mut receiver: Receiver, agent: &AgentName, news: &News) {
+    loop {
+        let (id, progress) = match receiver.recv() {
+            Ok(Some(Event::Started { id, .. })) => (id, Progress::Started),
+            Ok(Some(Event::Ended { id, ending })) => (id, news::ended(ending, agent)),
+            Ok(Some(Event::Stuck { id, pids })) => {
+                error!(%agent, launch = %id, ?pids, "SIGKILL has not ended a task");
+                (id, Progress::Stuck)
+            }
+            Ok(Some(Event::NotFound { id })) => {
+                debug!(%agent, launch = %id, "a kill named a launch that never reached the launcher");
+                continue;
+            }
+            Ok(Some(Event::Warning { message })) => {
+                warn!(%agent, "the launcher says: {message}");
+                continue;
+            }
+            Ok(None) => return,
+            Err(error) => return warn!(%agent, "{error}"),
+        };
+        match id.as_str().parse() {
+            Ok(launch) => news.tell(launch, progress),
+            Err(error) => warn!(%agent, %error, "the launcher has a task that is not ours"),
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! The thread that carries out the core's effects on the machine, in their order.
+
+mod link;
+mod news;
+mod spec;
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use bus_schema::AgentName;
+use bus_schema::internal::{Launch, LaunchId};
+use bus_schema::v1::Reason;
+use tender_host::StepError;
+use tender_host::launcher::{self, Connection, LaunchState, Sender};
+use tokio::sync::mpsc;
+use tracing::{debug, error, warn};
+
+pub(crate) use link::host_id;
+
+use self::link::Link;
+use self::spec::Accounts;
+use crate::collector::Collector;
+use crate::core::{Effect, Outcome, Progress};
+use crate::journal::Journal;
+use crate::{AgentError, Config, Departure};
+
+/// How soon an idle worker notices that its launcher has gone, or tries a failed journal again.
+const IDLE_CHECK: Duration = Duration::from_millis(250);
+const RECONNECT_DELAY: Duration = Duration::from_secs(1);
+/// So many batches of effects share one sync of the journal.
+const BATCHES_PER_COMMIT: usize = 256;
+
+pub(crate) enum Work {
+    Effects(Vec<Effect>),
+    Depart(Departure),
+}
+
+/// The way back to the actor.
+#[derive(Clone)]
+pub(crate) struct News(pub(crate) mpsc::Sender<(LaunchId, Progress)>);
+
+impl News {
+    fn tell(&self, launch: LaunchId, progress: Progress) {
+        if self.0.blocking_send((launch, progress)).is_err() {
+            debug!(%launch, "the agent is stopping, and its next life will hear of this");
+        }
+    }
+
+    fn end(&self, launch: LaunchId, outcome: Outcome) {
+        self.tell(launch, Progress::Ended(outcome.into()));
+    }
+}
+
+fn agent_error(agent: &AgentName, cause: impl Display) -> Outcome {
+    let message = format!("the command never ran: on {agent}, {cause}; tell its operator");
+    Outcome::NotRun { reason: Reason::AgentError, message }
+}
+
+pub(crate) struct Worker {
+    config: Config,
+    journal: Journal,
+    collector: Collector,
+    accounts: Accounts,
+    news: News,
+    link: Option<Link>,
+    reconnect_at: Instant,
+    /// Launches that the launcher may have, and whose end is not in the journal yet.
+    outstanding: BTreeSet<LaunchId>,
+    /// Ends that the launcher keeps for us until the journal has them.
+    to_forget: Vec<LaunchId>,
+    journal_is_failing: bool,
+}
+
+impl Worker {
+    pub(crate) fn new(config: Config, journal: Journal, news: News) -> Result<Self, AgentError> {
+        Ok(Self {
+            collector: Collector::start(&config.launcher.tasks_dir, journal.saved())?,
+            config,
+            journal,
+            accounts: Accounts::default(),
+            news,
+            link: None,
+            reconnect_at: Instant::now(),
+            outstanding: BTreeSet::new(),
+            to_forget: Vec::new(),
+            journal_is_failing: false,
+        })
+    }
+
+    /// Works until told to depart. Returns whether the launcher was stopped.
+    pub(crate) fn run(
+        mut self,
+        connection: Connection,
+        rebooted: bool,
+        first: Vec<Effect>,
+        queue: &Receiver<Work>,
+    ) -> bool {
+        self.carry_out(first);
+        self.adopt(connection, rebooted);
+        loop {
+            let first = match queue.recv_timeout(IDLE_CHECK) {
+                Ok(work) => Some(work),
+                Err(RecvTimeoutError::Timeout) => None,
+                Err(RecvTimeoutError::Disconnected) => Some(Work::Depart(Departure::LeaveTasks)),
+            };
+            let (mut effects, mut departure) = (Vec::new(), None);
+            for work in first.into_iter().chain(queue.try_iter().take(BATCHES_PER_COMMIT)) {
+                match work {
+                    Work::Effects(more) => effects.extend(more),
+                    Work::Depart(how) => departure = Some(how),
+                }
+            }
+            if departure.is_none() {
+                self.mend_link();
+            }
+            self.carry_out(effects);
+            if let Some(departure) = departure {
+                return self.depart(departure);
+            }
+        }
+    }
+
+    fn carry_out(&mut self, effects: Vec<Effect>) {
+        let mut rest = Vec::new();
+        for effect in effects {
+            match effect {
+                Effect::Record(record) => self.journal.add(record),
+                other => rest.push(other),
+            }
+        }
+        let committed = self.journal.commit();
+        if let (Err(error), false) = (&committed, self.journal_is_failing) {
+            error!(agent = %self.config.name, "{error}; no task can start until it can");
+        }
+        self.journal_is_failing = committed.is_err();
+        for effect in rest {
+            match (effect, &committed) {
+                (Effect::Start(launch), Ok(())) => self.start(*launch),
+                (Effect::Start(launch), Err(error)) => {
+                    self.news.end(launch.holding.launch, agent_error(&self.config.name, error));
+                }
+                // The answer comes with the launcher's snapshot.
+                (Effect::Inquire(launch), _) => drop(self.outstanding.insert(launch)),
+                (Effect::Kill { launch, grace }, _) => {
+                    self.ask(|launcher| launcher.kill(host_id(launch)?, grace.into()));
+                }
+                (Effect::Forget(launch), _) => {
+                    self.to_forget.extend(self.outstanding.contains(&launch).then_some(launch));
+                }
+                (Effect::Collect(launch), _) => self.collector.collect(launch),
+                (Effect::Record(_) | Effect::Post(_) | Effect::Exit(_), _) => {}
+            }
+        }
+        if committed.is_ok() {
+            for launch in std::mem::take(&mut self.to_forget) {
+                self.outstanding.remove(&launch);
+                self.ask(|launcher| launcher.release(host_id(launch)?));
+            }
+        }
+    }
+
+    fn start(&mut self, launch: Launch) {
+        let id = launch.holding.launch;
+        if self.link.is_none() {
+            return self
+                .news
+                .end(id, agent_error(&self.config.name, "the launcher is not running"));
+        }
+        match spec::build(launch, &self.config, &mut self.accounts) {
+            Ok(spec) => {
+                self.outstanding.insert(id);
+                self.ask(|launcher| launcher.launch(spec));
+            }
+            Err(outcome) => self.news.end(id, outcome),
+        }
+    }
+
+    /// What a failed request leaves open, the next connection's snapshot settles.
+    fn ask(&mut self, request: impl FnOnce(&mut Sender) -> Result<(), StepError>) {
+        if let Some(Err(error)) = self.link.as_mut().map(|link| request(&mut link.sender)) {
+            warn!(agent = %self.config.name, "{error}");
+            self.link.take().into_iter().for_each(Link::close);
+        }
+    }
+
+    fn mend_link(&mut self) {
+        if let Some(link) = self.link.take_if(|link| link.is_broken()) {
+            warn!(agent = %self.config.name, "lost the launcher, and will reach or start one");
+            link.close();
+        }
+        if self.link.is_some() || Instant::now() < self.reconnect_at {
+            return;
+        }
+        match launcher::connect_or_spawn(&self.config.launcher, &self.config.launcher_command) {
+            Ok(connection) => self.adopt(connection, false),
+            Err(error) => error!(agent = %self.config.name, "{error}"),
+        }
+        self.reconnect_at = Instant::now() + RECONNECT_DELAY;
+    }
+
+    /// Reports on every outstanding launch from a new connection's snapshot, then listens for more.
+    fn adopt(&mut self, Connection { snapshot, sender, receiver }: Connection, rebooted: bool) {
+        let mut missing = self.outstanding.clone();
+        let mut settled = Vec::new();
+        for (id, state) in snapshot.launches {
+            match id.as_str().parse().ok().filter(|launch| missing.remove(launch)) {
+                Some(launch) => {
+                    let progress = news::progress(state, &self.config.name);
+                    progress.into_iter().for_each(|progress| self.news.tell(launch, progress));
+                }
+                None if matches!(state, LaunchState::Ended(_)) => settled.push(id),
+                None => warn!(launch = %id, "the launcher has a task that the journal lacks"),
+            }
+        }
+        for launch in missing {
+            self.news.end(launch, self.fate_of_missing(launch, rebooted));
+        }
+        match Link::new(sender, receiver, self.config.name.clone(), self.news.clone()) {
+            Ok(link) => self.link = Some(link),
+            Err(error) => error!(%error, "cannot start a thread to listen to the launcher"),
+        }
+        settled.into_iter().for_each(|id| self.ask(|launcher| launcher.release(id)));
+    }
+
+    /// Making its folder is the launcher's first act for a launch, but a power cut can undo that.
+    fn fate_of_missing(&self, launch: LaunchId, rebooted: bool) -> Outcome {
+        if rebooted {
+            return Outcome::Unknown(format!("{} was restarted under it", self.config.name));
+        }
+        let folder = host_id(launch).map(|id| self.config.launcher.files(&id).folder.try_exists());
+        match folder {
+            Ok(Ok(false)) => Outcome::NeverStarted,
+            _ => Outcome::Unknown(news::LAUNCHER_DIED.into()),
+        }
+    }
+
+    fn depart(mut self, departure: Departure) -> bool {
+        let stop_launcher = departure == Departure::EndTasks || self.outstanding.is_empty();
+        if stop_launcher {
+            self.ask(Sender::shutdown);
+        }
+        match self.link.take() {
+            Some(link) if stop_launcher => link.wait_for_end(),
+            Some(link) => link.close(),
+            None => {}
+        }
+        stop_launcher
+    }
+}

@@ -1,0 +1,75 @@
+//! Turns what the launcher says into what the core is told.
+
+use std::path::Path;
+
+use bus_schema::v1::Reason;
+use bus_schema::{AgentName, quote};
+use nix::errno::Errno;
+use tender_host::StepError;
+use tender_host::launcher::{self, LaunchState};
+
+use super::agent_error;
+use crate::core::{Ending, Outcome, Progress};
+
+pub(super) const LAUNCHER_DIED: &str = "the launcher that started it died";
+
+pub(super) fn progress(state: LaunchState, agent: &AgentName) -> Option<Progress> {
+    match state {
+        LaunchState::Starting => None,
+        LaunchState::Running { .. } => Some(Progress::Started),
+        LaunchState::Stuck { .. } => Some(Progress::Stuck),
+        LaunchState::Ended(ending) => Some(ended(ending, agent)),
+    }
+}
+
+pub(super) fn ended(ending: launcher::Ending, agent: &AgentName) -> Progress {
+    let outcome = match ending.outcome {
+        launcher::Outcome::Exited { code } => Outcome::Exited(code),
+        launcher::Outcome::Signaled { signal } => Outcome::Signaled(signal),
+        launcher::Outcome::ExecFailed { errno, path } => exec_failed(errno, &path, agent),
+        launcher::Outcome::SetupFailed(error) => setup_failed(&error, agent),
+        launcher::Outcome::ExitUnknown => Outcome::Unknown(LAUNCHER_DIED.into()),
+    };
+    Progress::Ended(Ending {
+        outcome,
+        oom_kills: ending.usage.oom_kills,
+        stderr_tail: ending.stderr_tail,
+        stdout_bytes: ending.stdout_bytes,
+        stderr_bytes: ending.stderr_bytes,
+    })
+}
+
+fn exec_failed(errno: i32, program: &Path, agent: &AgentName) -> Outcome {
+    let (errno, program) = (Errno::from_raw(errno), program.to_string_lossy());
+    let remedy = match errno {
+        Errno::ENOENT if program.contains('/') => "check that it and its interpreter exist there",
+        Errno::ENOENT if program.contains(' ') => {
+            "no shell reads the command, so give each argument apart, or use `sh -c`"
+        }
+        Errno::ENOENT => "it is not on the task's PATH: install it there, or give its whole path",
+        Errno::EACCES => "check that it is a file that the task's user may execute (`chmod +x`)",
+        Errno::ENOEXEC => "a script needs a first line such as `#!/bin/sh`",
+        Errno::E2BIG => "shorten its arguments or its environment",
+        _ => "check that it can be run there",
+    };
+    let message =
+        format!("cannot execute {} on {agent}: {}; {remedy}", quote(&program), errno.desc());
+    Outcome::NotRun { reason: Reason::ExecFailed, message }
+}
+
+fn setup_failed(error: &StepError, agent: &AgentName) -> Outcome {
+    let concerns = |words: &[&str]| words.iter().any(|word| error.step.contains(word));
+    let (reason, remedy) = if concerns(&["working folder"]) {
+        (Reason::WorkdirUnusable, "name a folder that the task's user can enter there")
+    } else if concerns(&["switch to the task's user"]) {
+        (Reason::AccountUnusable, "run the agent as root, or with --run-as its own user")
+    } else if concerns(&["the command", "the environment"]) {
+        (Reason::ExecFailed, "correct the command or its environment")
+    } else if concerns(&["sandbox", "folder", "output", "another launch", "stdin"]) {
+        return agent_error(agent, error);
+    } else {
+        (Reason::IsolationFailed, "run `tender doctor` there")
+    };
+    let message = format!("the command never ran: {agent} {error}; {remedy}");
+    Outcome::NotRun { reason, message }
+}

@@ -1,0 +1,123 @@
+//! Turns a launch into what the launcher runs: its account, environment, limits and devices.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use bus_schema::internal::Launch;
+use bus_schema::v1::Reason;
+use bus_schema::{AgentName, UserName};
+use tender_host::cgroup::Limits;
+use tender_host::launcher::LaunchSpec;
+use tender_host::machine::Account;
+use tender_runtime::trace;
+use tracing::info_span;
+
+use super::{agent_error, host_id};
+use crate::core::Outcome;
+use crate::{Config, RunAs};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Enough for any real program, and few enough that a fork bomb leaves the machine usable.
+const PIDS_PER_CPU: u64 = 1024;
+const LEAST_PIDS: u64 = 4096;
+/// A look-up may ask a directory server, so a burst of launches shares one.
+const ACCOUNT_KEPT_FOR: Duration = Duration::from_secs(5);
+const MAX_ACCOUNTS_KEPT: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Accounts(BTreeMap<String, (Instant, Account)>);
+
+impl Accounts {
+    /// The empty name is the agent's own account.
+    fn named(&mut self, name: &str) -> Result<Account, String> {
+        if let Some((at, account)) = self.0.get(name)
+            && at.elapsed() < ACCOUNT_KEPT_FOR
+        {
+            return Ok(account.clone());
+        }
+        let found =
+            if name.is_empty() { Account::current().map(Some) } else { Account::by_name(name) };
+        let account = found.map_err(|error| error.to_string())?.ok_or_else(|| {
+            format!("there is no Unix account {name}; create it, or start the agent with --run-as")
+        })?;
+        if self.0.len() >= MAX_ACCOUNTS_KEPT {
+            self.0.clear();
+        }
+        self.0.insert(name.to_owned(), (Instant::now(), account.clone()));
+        Ok(account)
+    }
+
+    fn for_task(&mut self, run_as: &RunAs, owner: &UserName) -> Result<Account, String> {
+        match run_as {
+            RunAs::Agent => self.named(""),
+            RunAs::Account(name) => self.named(name),
+            RunAs::Owner { allow_root } => match self.named(owner.as_str())? {
+                account if account.uid == 0 && !allow_root => Err(format!(
+                    "tasks of {owner} would run as root; use another user, or start the agent with \
+                     --run-as or --allow-root"
+                )),
+                account => Ok(account),
+            },
+        }
+    }
+}
+
+pub(super) fn build(
+    launch: Launch,
+    config: &Config,
+    accounts: &mut Accounts,
+) -> Result<LaunchSpec, Outcome> {
+    let (holding, agent) = (&launch.holding, &config.name);
+    let id = host_id(holding.launch).map_err(|error| agent_error(agent, error))?;
+    let account = accounts.for_task(&config.run_as, &holding.owner).map_err(|problem| {
+        let message = format!("the command never ran: on {agent}, {problem}");
+        Outcome::NotRun { reason: Reason::AccountUnusable, message }
+    })?;
+    let given = config.machine.gpus.iter().filter(|gpu| holding.gpus.contains(&gpu.uuid));
+    let cpu_millis = holding.resources.cpus.0;
+    Ok(LaunchSpec {
+        env: environment(&launch, agent, &account, &config.launcher.files(&id).sandbox),
+        id,
+        user: (config.run_as != RunAs::Agent).then_some(account),
+        limits: Limits {
+            cpu_millis,
+            mem_mib: holding.resources.mem_mib,
+            max_pids: (cpu_millis / 1000).saturating_mul(PIDS_PER_CPU).clamp(LEAST_PIDS, 1 << 20),
+        },
+        gpu_minors: given.map(|gpu| gpu.minor).collect(),
+        workdir: launch.workdir.map(Into::into),
+        argv: launch.command,
+    })
+}
+
+/// A small base, then the task's own variables, then Tender's, each overriding those before.
+fn environment(
+    launch: &Launch,
+    agent: &AgentName,
+    account: &Account,
+    sandbox: &Path,
+) -> BTreeMap<String, String> {
+    let holding = &launch.holding;
+    let base = [
+        ("PATH", DEFAULT_PATH.to_owned()),
+        ("HOME", account.home.display().to_string()),
+        ("USER", account.name.clone()),
+        ("LOGNAME", account.name.clone()),
+    ];
+    let ports: Vec<String> = holding.ports.iter().map(u16::to_string).collect();
+    let ours = [
+        ("TENDER_TASK_ID", holding.task.to_string()),
+        ("TENDER_AGENT", agent.to_string()),
+        ("TENDER_PORTS", ports.join(",")),
+        ("TENDER_SANDBOX", sandbox.display().to_string()),
+        ("CUDA_VISIBLE_DEVICES", holding.gpus.join(",")),
+    ];
+    let trace = launch.traceparent.as_deref().and_then(|parent| {
+        let span = info_span!("launch", %agent, launch = %holding.launch);
+        Some(("TRACEPARENT", trace::continue_in(&span, parent)?))
+    });
+    let owned = |(name, value): (&str, String)| (name.to_owned(), value);
+    let own = launch.env.clone();
+    base.into_iter().map(owned).chain(own).chain(ours.into_iter().chain(trace).map(owned)).collect()
+}
