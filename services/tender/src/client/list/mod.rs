@@ -1,0 +1,156 @@
+//! `tender jobs`, `tasks`, `agents`, `gpus`, `frameworks` and `roles`.
+
+mod table;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use bus_schema::v1::{AgentRow, FrameworkRow, GpuRow, JobRow, RoleRow, TaskRow};
+use bus_schema::{AgentName, Kind, Milli, Seconds, format_mib};
+use serde::Serialize;
+
+use super::connect;
+use super::terminal::say;
+use table::Column;
+pub use table::Format;
+
+fn optional(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+fn joined<T: ToString>(values: impl IntoIterator<Item = T>) -> String {
+    values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>().join(",")
+}
+
+pub async fn jobs(format: Format) -> Result<()> {
+    let now = Seconds::from(SystemTime::now().duration_since(UNIX_EPOCH)?).as_millis();
+    let span = |from: u64, to: u64| Seconds::new(to.saturating_sub(from) / 1000);
+    let ran = |job: &JobRow| Some(span(job.started_at_ms?, job.ended_at_ms.unwrap_or(now)));
+    let rows = connect().await?.jobs().await?;
+    let columns: &[Column<JobRow>] = &[
+        ("ID", &|job| job.id.to_string()),
+        ("NAME", &|job| job.name.clone()),
+        ("USER", &|job| job.user.to_string()),
+        ("ROLE", &|job| job.role.to_string()),
+        ("STATE", &|job| job.state.to_string()),
+        ("FINISHED", &|job| format!("{}/{}", job.tasks.finished, job.tasks.total)),
+        ("RUNNING", &|job| job.tasks.running.to_string()),
+        ("FAILED", &|job| job.tasks.failed.to_string()),
+        ("EXIT", &|job| optional(job.exit_code)),
+        ("CPUS", &|job| job.resources.cpus.to_string()),
+        ("GPUS", &|job| job.resources.gpus.to_string()),
+        ("MEMORY", &|job| format_mib(job.resources.mem_mib)),
+        ("AGE", &|job| span(job.submitted_at_ms, now).to_string()),
+        ("RAN", &|job| optional(ran(job))),
+    ];
+    format.show(&rows, columns).await
+}
+
+pub async fn tasks(all: bool, format: Format) -> Result<()> {
+    let rows = connect().await?.tasks(all).await?;
+    let columns: &[Column<TaskRow>] = &[
+        ("TASK", &|task| task.task.to_string()),
+        ("USER", &|task| task.user.to_string()),
+        ("FRAMEWORK", &|task| task.framework.to_string()),
+        ("ROLE", &|task| task.role.to_string()),
+        ("AGENT", &|task| task.agent.to_string()),
+        ("STATE", &|task| task.state.to_string()),
+        ("REASON", &|task| optional(task.reason.as_ref())),
+        ("PORTS", &|task| joined(&task.ports)),
+        ("CPUS", &|task| task.resources.cpus.to_string()),
+        ("GPUS", &|task| task.resources.gpus.to_string()),
+        ("MEMORY", &|task| format_mib(task.resources.mem_mib)),
+    ];
+    format.show(&rows, columns).await
+}
+
+pub async fn agents(format: Format) -> Result<()> {
+    let usage = |agent: &AgentRow, kind: Kind| {
+        format!("{}/{}", kind.number(agent.used.get(kind)), kind.number(agent.total.get(kind)))
+    };
+    let rows = connect().await?.agents().await?;
+    let columns: &[Column<AgentRow>] = &[
+        ("NAME", &|agent| agent.name.to_string()),
+        ("STATE", &|agent| agent.state.to_string()),
+        ("SHARD", &|agent| agent.shard.to_string()),
+        ("ADDRESS", &|agent| agent.address.clone()),
+        ("CPUS", &|agent| usage(agent, Kind::Cpus)),
+        ("GPUS", &|agent| usage(agent, Kind::Gpus)),
+        ("MEMORY", &|agent| usage(agent, Kind::Mem)),
+        ("RESERVED FOR", &|agent| optional(agent.reserved_for.as_ref())),
+        ("ATTRIBUTES", &|agent| joined(agent.attributes.iter().map(|(k, v)| format!("{k}={v}")))),
+    ];
+    format.show(&rows, columns).await?;
+    tell_notices(&rows, format).await;
+    Ok(())
+}
+
+async fn tell_notices(agents: &[AgentRow], format: Format) {
+    for agent in agents.iter().filter(|_| format.is_table()) {
+        for notice in &agent.notices {
+            say(format!("agent {}: {notice}", agent.name)).await;
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Gpu<'a> {
+    agent: &'a AgentName,
+    #[serde(flatten)]
+    gpu: &'a GpuRow,
+}
+
+pub async fn gpus(format: Format) -> Result<()> {
+    let agents = connect().await?.agents().await?;
+    let rows: Vec<Gpu> = (agents.iter())
+        .flat_map(|agent| agent.gpus.iter().map(|gpu| Gpu { agent: &agent.name, gpu }))
+        .collect();
+    let health = |gpu: &GpuRow| match &gpu.fault {
+        Some(fault) => format!("out of service: {fault}"),
+        None => if gpu.healthy { "healthy" } else { "out of service" }.to_owned(),
+    };
+    let columns: &[Column<Gpu>] = &[
+        ("AGENT", &|row| row.agent.to_string()),
+        ("MINOR", &|row| row.gpu.minor.to_string()),
+        ("UUID", &|row| row.gpu.uuid.clone()),
+        ("USED", &|row| row.gpu.used.to_string()),
+        ("MODEL", &|row| row.gpu.model.clone()),
+        ("MEMORY", &|row| optional(row.gpu.mem_mib.map(format_mib))),
+        ("HEALTH", &|row| health(row.gpu)),
+    ];
+    format.show(&rows, columns).await?;
+    tell_notices(&agents, format).await;
+    Ok(())
+}
+
+pub async fn frameworks(format: Format) -> Result<()> {
+    let rows = connect().await?.frameworks().await?;
+    let columns: &[Column<FrameworkRow>] = &[
+        ("FRAMEWORK", &|it| it.framework.to_string()),
+        ("USER", &|it| it.user.to_string()),
+        ("STATE", &|it| it.state.to_string()),
+        ("ROLES", &|it| joined(&it.roles)),
+        ("TASKS", &|it| it.tasks.to_string()),
+        ("WAITING", &|it| optional(it.declared.then_some(it.waiting))),
+        ("OFFERS", &|it| it.open_offers.to_string()),
+        ("CPUS", &|it| it.used.cpus.to_string()),
+        ("GPUS", &|it| it.used.gpus.to_string()),
+        ("MEMORY", &|it| format_mib(it.used.mem_mib)),
+    ];
+    format.show(&rows, columns).await
+}
+
+pub async fn roles(format: Format) -> Result<()> {
+    let rows = connect().await?.roles().await?;
+    let columns: &[Column<RoleRow>] = &[
+        ("ROLE", &|role| role.name.to_string()),
+        ("WEIGHT", &|role| role.weight.to_string()),
+        ("GUARANTEE", &|role| role.guarantee.to_string()),
+        ("LIMIT", &|role| role.limit.to_string()),
+        ("SHARE", &|role| format!("{}%", Milli(role.share.0.saturating_mul(100)))),
+        ("CPUS", &|role| role.used.cpus.to_string()),
+        ("GPUS", &|role| role.used.gpus.to_string()),
+        ("MEMORY", &|role| format_mib(role.used.mem_mib)),
+    ];
+    format.show(&rows, columns).await
+}

@@ -1,0 +1,120 @@
+//! The commands that use a cluster, through its public API alone.
+
+mod cancel;
+mod describe;
+mod job_options;
+mod list;
+mod logs;
+mod role;
+mod run;
+mod submit;
+mod terminal;
+mod wait;
+mod why;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use bus_schema::v1::{JobId, JobRow};
+use tender_client::{Client, Connection};
+
+use job_options::JobOptions;
+use list::Format;
+use terminal::{PipeClosed, say};
+
+/// From `run` and `wait`, whose other codes are the job's.
+const TENDER_FAILED: u8 = 125;
+const FAILED: u8 = 1;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Run a job and stream its output; Ctrl-C cancels it
+    Run(run::Args),
+    /// Queue a job and print its id
+    Submit(JobOptions),
+    /// Wait for a job to end, and exit as it did
+    Wait { job: JobId },
+    /// Print a job's output
+    Logs(logs::Args),
+    /// End jobs
+    Cancel {
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<JobId>,
+    },
+    /// Say why a job or a framework waits, or why a job failed
+    Why(why::Args),
+    /// List jobs
+    Jobs(Format),
+    /// List the live tasks of all frameworks
+    Tasks {
+        /// Also list those that ended lately
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List agents
+    Agents(Format),
+    /// List GPUs
+    Gpus(Format),
+    /// List frameworks
+    Frameworks(Format),
+    /// List roles, with their settings and their use
+    Roles(Format),
+    /// Change a role's settings
+    #[command(subcommand)]
+    Role(role::Command),
+}
+
+pub fn run(command: Command) -> ExitCode {
+    let exits_as_job = matches!(command, Command::Run(_) | Command::Wait { .. });
+    let failed = if exits_as_job { TENDER_FAILED } else { FAILED };
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(error) => {
+            eprintln!("tender: cannot start: {error}");
+            return failed.into();
+        }
+    };
+    let code = runtime.block_on(async {
+        match carry_out(command).await {
+            Ok(code) => code,
+            // The reader has all that it wanted.
+            Err(error) if error.is::<PipeClosed>() => 0,
+            Err(error) => {
+                say(format!("{error:#}")).await;
+                failed
+            }
+        }
+    });
+    // A write to a pipe that nobody reads would hold up an orderly shutdown for ever.
+    runtime.shutdown_background();
+    code.into()
+}
+
+async fn carry_out(command: Command) -> Result<u8> {
+    match command {
+        Command::Run(args) => return run::run(args).await,
+        Command::Wait { job } => return wait::run(job).await,
+        Command::Logs(args) => return logs::run(args).await,
+        Command::Cancel { jobs } => return cancel::run(jobs).await,
+        Command::Submit(options) => submit::run(options).await,
+        Command::Why(args) => why::run(args).await,
+        Command::Jobs(format) => list::jobs(format).await,
+        Command::Tasks { all, format } => list::tasks(all, format).await,
+        Command::Agents(format) => list::agents(format).await,
+        Command::Gpus(format) => list::gpus(format).await,
+        Command::Frameworks(format) => list::frameworks(format).await,
+        Command::Roles(format) => list::roles(format).await,
+        Command::Role(command) => role::run(command).await,
+    }
+    .map(|()| 0)
+}
+
+async fn connect() -> Result<Client> {
+    Ok(Client::connect(&Connection::from_env()?).await?)
+}
+
+fn exit_code(job: &JobRow) -> Result<u8> {
+    job.exit_code.with_context(|| format!("job {} is {}, with no exit code", job.id, job.state))
+}

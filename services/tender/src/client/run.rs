@@ -1,0 +1,138 @@
+//! `tender run`.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bus_schema::v1::{Cause, GetJob, JobExplanation, JobId, JobSpec, JobState};
+use tender_client::{Client, Error};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::sleep;
+
+use super::describe::{self, Stderr};
+use super::logs::stream;
+use super::terminal::{PipeClosed, say};
+use super::{JobOptions, TENDER_FAILED, connect, exit_code};
+use crate::cluster::LocalCluster;
+
+const CANCELLED: u8 = 130;
+/// As if SIGPIPE had ended the job's own process.
+const PIPE_CLOSED: u8 = 128 + 13;
+/// A shorter wait needs no explaining.
+const NOTICEABLE_WAIT: Duration = Duration::from_secs(1);
+const WHY_PERIOD: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Bring up a private cluster on this machine, for this job alone
+    #[arg(long)]
+    local: bool,
+    #[command(flatten)]
+    job: JobOptions,
+}
+
+/// SIGINT and SIGTERM. One that comes while nobody listens is kept.
+struct Interrupts([Signal; 2]);
+
+impl Interrupts {
+    fn catch() -> Result<Self> {
+        let catch = |kind| signal(kind).context("cannot listen for signals");
+        Ok(Self([catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?]))
+    }
+
+    async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+    }
+}
+
+pub async fn run(args: Args) -> Result<u8> {
+    let spec = args.job.into_spec().await?;
+    if !args.local {
+        return run_on(connect().await?, spec, Interrupts::catch()?).await;
+    }
+    let mut interrupts = Interrupts::catch()?;
+    let cluster = tokio::select! {
+        cluster = LocalCluster::start() => cluster?,
+        () = interrupts.next() => return Ok(CANCELLED),
+    };
+    let code = run_on(Client::connect(cluster.connection()).await?, spec, interrupts).await?;
+    cluster.stop()?;
+    Ok(code)
+}
+
+async fn run_on(client: Client, spec: JobSpec, mut interrupts: Interrupts) -> Result<u8> {
+    // An interrupt waits for the id, since the job may already be stored and has to be cancelled.
+    let job = client.submit(spec).await?;
+    let outcome = tokio::select! {
+        outcome = watch(&client, job) => outcome,
+        outcome = cancel_on_interrupt(&client, job, &mut interrupts) => return outcome,
+        never = explain_waits(&client, job) => match never {},
+    };
+    match outcome {
+        Err(error) if error.is::<PipeClosed>() => cancel(&client, job).await.map(|()| PIPE_CLOSED),
+        outcome => outcome.with_context(|| format!("lost sight of job {job}, which may still run")),
+    }
+}
+
+async fn watch(client: &Client, job: JobId) -> Result<u8> {
+    let streamed = stream(client.output(job, true)).await?;
+    if streamed.job.state != JobState::Finished {
+        let status = client.wait(job).await?;
+        say(describe::ending(&status.job, &status.failures, Stderr::Omit)).await;
+    }
+    let code = exit_code(&streamed.job)?;
+    Ok(if code == 0 && !streamed.is_whole { TENDER_FAILED } else { code })
+}
+
+async fn cancel(client: &Client, job: JobId) -> Result<()> {
+    let cancelled = client.cancel(job).await.map(drop);
+    cancelled.with_context(|| format!("job {job} may still run; end it with `tender cancel {job}`"))
+}
+
+/// After the first interrupt the job's last words are still shown. It returns on the second.
+async fn cancel_on_interrupt(
+    client: &Client,
+    job: JobId,
+    interrupts: &mut Interrupts,
+) -> Result<u8> {
+    interrupts.next().await;
+    cancel(client, job).await?;
+    let hint = async {
+        sleep(NOTICEABLE_WAIT).await;
+        say(format!("job {job} is ending; press Ctrl-C again to stop waiting for it")).await;
+        std::future::pending::<Infallible>().await
+    };
+    tokio::select! { () = interrupts.next() => Ok(CANCELLED), never = hint => match never {} }
+}
+
+/// Says why the job waits, and again whenever the causes change.
+async fn explain_waits(client: &Client, job: JobId) -> Infallible {
+    let mut told: Option<Vec<Cause>> = None;
+    sleep(NOTICEABLE_WAIT).await;
+    loop {
+        match why_waiting(client, job).await {
+            Ok(Some(why)) => {
+                let findings = why.standing.iter().flat_map(|it| &it.causes).chain(&why.causes);
+                let causes = Some(findings.map(|finding| finding.code.clone()).collect());
+                if causes != told {
+                    say(describe::explanation(&why)).await;
+                    told = causes;
+                }
+            }
+            // The stream of output reports an outage.
+            Err(error) if !error.is_transient() => say(format!("cannot ask why: {error}")).await,
+            Ok(None) | Err(_) => {}
+        }
+        sleep(WHY_PERIOD).await;
+    }
+}
+
+async fn why_waiting(client: &Client, job: JobId) -> Result<Option<JobExplanation>, Error> {
+    if client.status(&GetJob::new(job)).await?.job.state != JobState::Queued {
+        return Ok(None);
+    }
+    let why = client.why(job).await?;
+    let is_long = why.waited_secs.is_some_and(|waited| Duration::from(waited) >= NOTICEABLE_WAIT);
+    Ok(is_long.then_some(why))
+}
