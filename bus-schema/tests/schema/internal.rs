@@ -1,0 +1,144 @@
+//! Internal messages travel as bincode, which several serde attributes break without a word.
+
+use bus_schema::internal::*;
+use bus_schema::v1::{Cause, Offer, Reason, RescindReason, RoleSettings, TaskState};
+use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, Seconds};
+
+use crate::damage::survives_damage;
+use crate::{Message, assert_round_trips};
+
+const RUN: ShardRun = ShardRun { shard: ShardId(1), epoch: Epoch(2), started: Time(1 << 40) };
+const OFFER: OfferId = OfferId { shard: RUN.shard, started: RUN.started, seq: 300 };
+const LAUNCH: LaunchId = LaunchId { offer: OFFER, index: 4 };
+const PERMIT: Permit = Permit { incarnation: Time(5), until: Time(6) };
+
+#[track_caller]
+fn check<T: Message>(messages: impl IntoIterator<Item = T>) {
+    for message in messages {
+        assert_round_trips(&message);
+        survives_damage(&message);
+    }
+}
+
+fn name<T: std::str::FromStr<Err: std::fmt::Debug>>(text: &str) -> T {
+    text.parse().unwrap()
+}
+
+fn resources() -> Resources {
+    Resources::new(Milli(1500), 1024).with_gpus(Milli(500))
+}
+
+fn holding() -> Holding {
+    Holding {
+        launch: LAUNCH,
+        framework: FrameworkId::batch(),
+        task: name("t"),
+        owner: name("ann"),
+        role: name("a/b"),
+        want: Some(name("w")),
+        resources: resources(),
+        gpus: vec!["GPU-1".into()],
+        ports: vec![31000],
+        preemptible: true,
+        time_limit: Some(Seconds::new(60)),
+        grace: Seconds::from_millis(500),
+        labels: [("k".into(), "v".into())].into(),
+    }
+}
+
+fn launch() -> Launch {
+    Launch {
+        holding: holding(),
+        permit: PERMIT,
+        command: vec!["true".into()],
+        env: [("A".into(), "b".into())].into(),
+        workdir: None,
+        traceparent: None,
+    }
+}
+
+fn shape() -> Shape {
+    Shape {
+        role: name("a"),
+        resources: resources(),
+        constraints: vec![name("rack!=a|b")],
+        preemptible: false,
+        time_limit: None,
+        gang: Some(2),
+    }
+}
+
+#[test]
+fn messages_to_agents() {
+    let launches = vec![LaunchRef { launch: LAUNCH, until: Time(9) }];
+    let order = KillOrder { reason: Reason::Reclaimed, message: "m".into(), grace: None };
+    check([
+        ToAgent::RollCall { from: RUN, shards: 2 },
+        ToAgent::Launch { from: RUN, launches: vec![launch()] },
+        ToAgent::Kill { framework: FrameworkId::batch(), launches, order },
+        ToAgent::Ack { launches: vec![LAUNCH] },
+    ]);
+}
+
+#[test]
+fn messages_to_shards() {
+    let machine = Machine { total: resources(), ports: PortSet::range(1, 9), ..Machine::default() };
+    let news = AgentNews::Register {
+        machine: Box::new(machine),
+        launches: vec![(holding(), Seconds::new(3))],
+        count: 1,
+        highest_epoch: RUN.epoch,
+    };
+    let (incarnation, clock) = (Time(1), Time(2));
+    let report =
+        AgentReport { agent: name("a"), identity: u64::MAX, incarnation, seq: 1, clock, news };
+    let launched = Outcome::Launched { launches: vec![launch()], hit_headroom: false };
+    let note = FrameworkNote {
+        framework: FrameworkId::batch(),
+        term: 1,
+        seq: 2,
+        outcomes: vec![(OFFER, launched), (OFFER, Outcome::Lapsed)],
+        demand: None,
+    };
+    let mut settings = RoleSettings::new();
+    settings.limit = name("gpus=0,mem=1G,custom.x=0.5");
+    let roles = RoleTable { revision: 1, roles: [(name("a/b"), settings)].into() };
+    check([ToShard::Agent(report), ToShard::Framework(note), ToShard::Roles(roles)]);
+}
+
+#[test]
+fn messages_to_proxies() {
+    let offer = Offer::new(OFFER.to_string(), name("a"), name("r"), resources());
+    let news = ShardNews {
+        grants: vec![Grant { id: OFFER, permit: PERMIT, round: 1, offer }],
+        recalls: vec![(OFFER, RescindReason::Expired)],
+        outlooks: vec![(name("w"), Outlook::default())],
+    };
+    let statuses = vec![Status::new(holding(), TaskState::Running)];
+    check([
+        ToProxy::Shard { from: RUN, term: 1, news },
+        ToProxy::Statuses { agent: name("a"), statuses },
+    ]);
+}
+
+#[test]
+fn questions_to_shards_and_their_answers() {
+    let inquiries = vec![Inquiry::Want { id: name("w"), shape: shape() }];
+    check([ShardQuery::RoleUsage, ShardQuery::Survey { framework: None, inquiries }]);
+    let predicate = ("is busy".into(), "are busy".into());
+    let group =
+        AgentGroup { cause: Cause::Busy, predicate, agents: 2, examples: vec![(1, "a".into())] };
+    check([ShardAnswer::Surveys(vec![Survey { groups: vec![group], ..Survey::default() }])]);
+}
+
+#[test]
+fn ids_come_back_from_their_text() {
+    assert_eq!((name(&OFFER.to_string()), name(&LAUNCH.to_string())), (OFFER, LAUNCH));
+}
+
+#[test]
+fn another_shard_takes_agents_only_for_itself() {
+    for agent in (0..500).map(|number| name::<AgentName>(&format!("node-{number}"))) {
+        assert!([ShardId::of(&agent, 4), ShardId(4)].contains(&ShardId::of(&agent, 5)));
+    }
+}
