@@ -1,0 +1,202 @@
+//! The core on a bench: the test plays the proxy and the log.
+
+mod faults;
+mod gangs;
+mod jobs;
+
+use bus_schema::v1::{
+    Accepted, Code, Demanded, Envelope, Event, GetJob, JobId, JobSpec, JobStatus, Offer, Problem,
+    Reason, Standing, Submit, Subscribed, Task, TaskState, Update, Want,
+};
+use bus_schema::{Milli, PortSet, Resources, Seconds};
+
+use super::*;
+
+fn spec() -> JobSpec {
+    JobSpec::new(vec!["/bin/work".into()], Resources::new(Milli::ONE, 64))
+}
+
+fn spec_with(change: impl FnOnce(&mut JobSpec)) -> JobSpec {
+    let mut spec = spec();
+    change(&mut spec);
+    spec
+}
+
+fn array(text: &str) -> JobSpec {
+    spec_with(|spec| spec.array = Some(text.parse().unwrap()))
+}
+
+fn caller(user: &str) -> Caller<()> {
+    Caller { user: user.parse().unwrap(), reply: (), warnings: Vec::new() }
+}
+
+fn offer(want: &Want, id: &str, slots: u32) -> Offer {
+    let (agent, role) = ("agent".parse().unwrap(), want.role.clone().unwrap());
+    let mut offer = Offer::new(id.into(), agent, role, want.resources.times(slots.into()));
+    (offer.want, offer.slots) = (Some(want.id.clone()), Some(slots));
+    (offer.address, offer.port_ranges) = (format!("host-{id}"), PortSet::range(31000, 31009));
+    offer
+}
+
+fn update(task: &str, state: TaskState, reason: Option<Reason>) -> Update {
+    let mut update = Update::new(task.parse().unwrap(), 1, state.clone(), state.is_final());
+    update.reason = reason;
+    update
+}
+
+fn exited(task: &str, code: i32) -> Update {
+    let state = if code == 0 { TaskState::Finished } else { TaskState::Failed };
+    let mut update = update(task, state, (code != 0).then_some(Reason::ExitCode));
+    update.exit_code = Some(code);
+    update
+}
+
+fn ids(tasks: &[Task]) -> Vec<&str> {
+    tasks.iter().map(|task| task.id.as_str()).collect()
+}
+
+/// What a proxy that agrees to everything answers.
+fn consent(call: &Call) -> CallReply {
+    match call {
+        Call::Subscribe(_) => CallReply::Subscribed(Subscribed::new(1)),
+        Call::Demand(_) => CallReply::Demanded(Demanded::new()),
+        Call::Accept(_) => CallReply::Accepted(Accepted::new()),
+        Call::Fit(..) => CallReply::Fits(Standing::new("1 CPU".into())),
+        _ => CallReply::Done,
+    }
+}
+
+type Script = Box<dyn Fn(&Call) -> Option<Result<CallReply, Problem>>>;
+
+struct Bench {
+    core: Core<()>,
+    now: Time,
+    seq: u64,
+    log: Vec<(JobId, Entry)>,
+    wants: Vec<Want>,
+    /// Answers the calls that the proxy does not simply agree to.
+    script: Script,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let (core, script) = (Core::default(), Box::new(|_: &Call| None));
+        let mut bench = Self { core, now: Time(1), seq: 0, log: vec![], wants: vec![], script };
+        bench.feed(Input::Tick);
+        bench
+    }
+
+    /// Returns every effect, also of the answers to its calls.
+    fn feed(&mut self, input: Input<()>) -> Vec<Effect<()>> {
+        let (mut effects, mut next) = (self.core.handle(self.now, input), 0);
+        while let Some(effect) = effects.get(next).cloned() {
+            next += 1;
+            match effect {
+                Effect::Store(job, entry) => self.log.push((job, entry)),
+                Effect::Forget(job) => self.log.retain(|(id, _)| *id != job),
+                Effect::Call { id, call, .. } => {
+                    if let Call::Demand(demand) = &call {
+                        self.wants = demand.wants.clone();
+                    }
+                    let outcome = (self.script)(&call).unwrap_or_else(|| Ok(consent(&call)));
+                    effects
+                        .extend(self.core.handle(self.now, Input::Answered { call: id, outcome }));
+                }
+                _ => {}
+            }
+        }
+        effects
+    }
+
+    fn pass(&mut self, time: Seconds) -> Vec<Effect<()>> {
+        self.now = self.now + time;
+        self.feed(Input::Tick)
+    }
+
+    fn restart(&mut self) -> Vec<Effect<()>> {
+        self.core = Core::default();
+        self.log.iter().for_each(|(job, entry)| self.core.replay(*job, entry));
+        self.feed(Input::Tick)
+    }
+
+    fn refuse(&mut self, code: Code, which: fn(&Call) -> bool) {
+        self.script =
+            Box::new(move |call| which(call).then(|| Err(Problem::new(code.clone(), "no"))));
+    }
+
+    fn ask(&mut self, user: &str, request: JobRequest) -> Result<Answer, Problem> {
+        answer_in(self.feed(Input::Request { from: caller(user), request })).expect("an answer")
+    }
+
+    fn try_submit(&mut self, user: &str, submit: Submit) -> Result<JobId, Problem> {
+        match self.ask(user, JobRequest::Submit(Box::new(submit)))? {
+            Answer::Submitted(submitted) => Ok(submitted.id),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn submit(&mut self, spec: JobSpec) -> JobId {
+        self.try_submit("ann", Submit::new(spec)).unwrap()
+    }
+
+    fn status_for(&mut self, user: &str, job: JobId) -> Result<JobStatus, Problem> {
+        let mut get = GetJob::new(job);
+        get.with_spec = true;
+        match self.ask(user, JobRequest::Status(get))? {
+            Answer::Status(status) => Ok(*status),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn status(&mut self, job: JobId) -> JobStatus {
+        self.status_for("ann", job).unwrap()
+    }
+
+    fn event(&mut self, event: Event) -> Vec<Effect<()>> {
+        self.seq += 1;
+        self.feed(Input::Event(Envelope::new(1, self.seq, event)))
+    }
+
+    fn update(&mut self, update: Update) -> Vec<Effect<()>> {
+        self.event(Event::Updates(vec![update]))
+    }
+
+    /// Offers so many slots on each of some agents to the first want, and returns what was launched.
+    fn offer(&mut self, slots: &[u32]) -> Vec<Task> {
+        let offers =
+            slots.iter().zip(0..).map(|(&n, id)| offer(&self.wants[0], &format!("o{id}"), n));
+        let effects = self.event(Event::Offers(offers.collect()));
+        let tasks =
+            |call: &Call| if let Call::Accept(it) = call { it.tasks.clone() } else { vec![] };
+        calls(&effects).flat_map(tasks).collect()
+    }
+
+    fn counts(&self) -> Vec<u32> {
+        self.wants.iter().map(|want| want.count.unwrap()).collect()
+    }
+}
+
+fn calls(effects: &[Effect<()>]) -> impl Iterator<Item = &Call> {
+    effects
+        .iter()
+        .filter_map(|it| if let Effect::Call { call, .. } = it { Some(call) } else { None })
+}
+
+fn answer_in(effects: Vec<Effect<()>>) -> Option<Result<Answer, Problem>> {
+    effects.into_iter().find_map(|effect| match effect {
+        Effect::Answer((), outcome) => Some(outcome.map(|reply| reply.body)),
+        _ => None,
+    })
+}
+
+/// The kinds of the effects, with the tasks that kills and reconciles name.
+fn outline(effects: &[Effect<()>]) -> Vec<String> {
+    let name = |debug: String| debug.split(|it: char| !it.is_alphabetic()).next().unwrap().into();
+    let describe = |effect: &Effect<()>| match effect {
+        Effect::Call { call: Call::Kill(kill), .. } => format!("Kill {:?}", kill.tasks),
+        Effect::Call { call: Call::Reconcile(it), .. } => format!("Reconcile {:?}", it.tasks),
+        Effect::Call { call, .. } => name(format!("{call:?}")),
+        other => name(format!("{other:?}")),
+    };
+    effects.iter().map(describe).collect()
+}
