@@ -1,1 +1,7 @@
 //! The actor that owns a shard of agents and makes offers on them.
+
+mod actor;
+mod core;
+
+pub use actor::start;
+pub use core::{Allocator, Input, TICK};

@@ -53,7 +53,9 @@ pub struct Orders {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outlook {
     pub round: u64,
-    /// Slots that are free for it, or can be taken back for it.
+    /// Slots that are free for it.
+    pub free: u32,
+    /// The same, with those that can be taken back for it.
     pub soon: u32,
     /// Slots that it would have on empty agents.
     pub ever: u32,
@@ -107,6 +109,8 @@ pub struct FrameworkNote {
     pub seq: u64,
     pub outcomes: Vec<(OfferId, Outcome)>,
     pub demand: Option<DemandUpdate>,
+    /// Asks for a [`ToProxy::Census`].
+    pub census: bool,
 }
 
 /// An offer on its way to a proxy.
@@ -136,6 +140,11 @@ pub enum ToProxy {
     },
     /// The shard has missed some of this framework's demand, and needs it whole.
     Resync(ShardId),
+    /// Whether every agent of the shard is being heard, so that no task can be running unseen.
+    Census {
+        shard: ShardId,
+        all_heard: bool,
+    },
     Statuses {
         agent: AgentName,
         statuses: Vec<Status>,

@@ -14,6 +14,11 @@ pub struct RoleTable {
     pub roles: BTreeMap<RoleName, RoleSettings>,
 }
 
+impl RoleTable {
+    /// Where the store keeps it.
+    pub const KEY: &str = "roles";
+}
+
 /// Tasks and open offers.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {

@@ -1,0 +1,221 @@
+//! The allocator's picture of one agent.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bus_schema::internal::timing::LAUNCH_WINDOW;
+use bus_schema::internal::{LaunchId, Machine, Permit, Time};
+use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, RoleName};
+
+use super::framework::FrameworkKey;
+use super::gpus::WHOLE;
+use super::holds::Hold;
+use super::offers::OfferKey;
+
+/// Resources of one agent, down to the particular GPUs and ports.
+#[derive(Debug, Clone, Default)]
+pub struct Lot {
+    pub resources: Resources,
+    /// Thousandths, by the GPU's place in the agent's list.
+    pub gpus: BTreeMap<usize, u64>,
+    pub ports: PortSet,
+}
+
+impl Lot {
+    pub fn add(&mut self, other: &Lot) {
+        self.resources += &other.resources;
+        other.gpus.iter().for_each(|(&gpu, share)| *self.gpus.entry(gpu).or_default() += share);
+        self.ports.add(&other.ports);
+    }
+}
+
+/// A launch that holds resources.
+#[derive(Debug)]
+pub struct Placed {
+    pub framework: FrameworkId,
+    pub role: RoleName,
+    pub lot: Lot,
+    pub preemptible: bool,
+    /// It was let into resources that were held for another.
+    pub backfilled: bool,
+    pub started: Time,
+    pub ends_by: Option<Time>,
+    /// Until the agent has reported it: when its permit ends, by the agent's clock.
+    pub unconfirmed_until: Option<Time>,
+    /// Set once it has been told to make way: what it was told.
+    pub evicted: Option<String>,
+}
+
+/// Who has had this agent's free resources since they last went round.
+#[derive(Debug, Default)]
+pub struct Turns {
+    pub declined_by: BTreeSet<FrameworkKey>,
+    /// The idle frameworks have one turn between them, or enough of them could pass it on for ever.
+    pub idle: bool,
+}
+
+#[derive(Debug)]
+pub struct Agent {
+    pub name: AgentName,
+    pub identity: u64,
+    pub incarnation: Time,
+    pub seq: u64,
+    /// Its clock in its last report, and ours then.
+    pub clock: Time,
+    pub heard: Time,
+    pub reachable: bool,
+    /// Launches that its registration announced and that have not come yet.
+    pub unreported: u32,
+
+    pub machine: Machine,
+    /// Each GPU's place in the fleet's list of models.
+    pub models: Vec<usize>,
+    pub used: Resources,
+    pub offered: Resources,
+    pub free: Resources,
+    pub gpu_used: Vec<u64>,
+    gpu_offered: Vec<u64>,
+    /// The part of `gpu_offered` in classic offers. Those may well go to tasks without GPUs, so the
+    /// GPUs in them still count as idle.
+    gpu_in_classic: Vec<u64>,
+    pub gpu_free: Vec<u64>,
+    pub free_ports: PortSet,
+
+    pub launches: BTreeMap<LaunchId, Placed>,
+    pub offers: BTreeSet<OfferKey>,
+    pub hold: Option<Hold>,
+    pub turns: Turns,
+}
+
+impl Agent {
+    pub fn new(name: AgentName, machine: Machine, models: Vec<usize>) -> Self {
+        let none = vec![0; machine.gpus.len()];
+        let mut agent = Self {
+            name,
+            identity: 0,
+            incarnation: Time(0),
+            seq: 0,
+            clock: Time(0),
+            heard: Time(0),
+            reachable: true,
+            unreported: 0,
+            models,
+            used: Resources::default(),
+            offered: Resources::default(),
+            free: Resources::default(),
+            gpu_used: none.clone(),
+            gpu_offered: none.clone(),
+            gpu_in_classic: none.clone(),
+            gpu_free: none,
+            free_ports: machine.ports.clone(),
+            machine,
+            launches: BTreeMap::new(),
+            offers: BTreeSet::new(),
+            hold: None,
+            turns: Turns::default(),
+        };
+        agent.recount_free();
+        agent
+    }
+
+    pub fn is_available(&self) -> bool {
+        self.reachable && self.unreported == 0
+    }
+
+    pub fn has_gpus(&self) -> bool {
+        !self.machine.gpus.is_empty()
+    }
+
+    pub fn permit(&self, now: Time) -> Permit {
+        Permit {
+            incarnation: self.incarnation,
+            until: self.clock + now.since(self.heard) + LAUNCH_WINDOW,
+        }
+    }
+
+    fn healthy_gpus(&self) -> impl Iterator<Item = usize> {
+        self.machine
+            .gpus
+            .iter()
+            .enumerate()
+            .filter(|(_, gpu)| gpu.fault.is_none())
+            .map(|(at, _)| at)
+    }
+
+    pub fn healthy_gpu_count(&self) -> u64 {
+        self.healthy_gpus().count() as u64
+    }
+
+    pub fn idle_gpu_count(&self) -> u64 {
+        let idle =
+            |&at: &usize| self.gpu_used[at] == 0 && self.gpu_offered[at] == self.gpu_in_classic[at];
+        self.healthy_gpus().filter(idle).count() as u64
+    }
+
+    /// The pro-rata part of its CPUs, memory and disk that goes with so many GPUs.
+    pub fn beside_gpus(&self, gpus: u64) -> Resources {
+        let total = &self.machine.total;
+        let part = |amount: u64| {
+            amount.saturating_mul(gpus).checked_div(self.models.len() as u64).unwrap_or(0)
+        };
+        let mut beside = Resources::new(Milli(part(total.cpus.0)), part(total.mem_mib));
+        beside.disk_mib = part(total.disk_mib);
+        beside
+    }
+
+    pub fn add_launch(&mut self, id: LaunchId, placed: Placed) {
+        self.used += &placed.lot.resources;
+        placed.lot.gpus.iter().for_each(|(&gpu, share)| self.gpu_used[gpu] += share);
+        self.take_ports(&placed.lot.ports);
+        self.launches.insert(id, placed);
+        self.recount_free();
+    }
+
+    pub fn remove_launch(&mut self, id: LaunchId) -> Option<Placed> {
+        let placed = self.launches.remove(&id)?;
+        self.used -= &placed.lot.resources;
+        placed.lot.gpus.iter().for_each(|(&gpu, share)| self.gpu_used[gpu] -= share);
+        // An agent can come back with another port range while its tasks keep their old ports.
+        let own: PortSet =
+            placed.lot.ports.iter().filter(|&port| self.machine.ports.contains(port)).collect();
+        self.free_ports.add(&own);
+        self.recount_free();
+        Some(placed)
+    }
+
+    fn take_ports(&mut self, ports: &PortSet) {
+        for port in ports.iter() {
+            self.free_ports.remove(port);
+        }
+    }
+
+    /// Moves free resources into an offer. The ports are picked here.
+    pub fn add_offered(&mut self, lot: &mut Lot, classic: bool) {
+        lot.ports = self.free_ports.take(lot.resources.ports);
+        self.offered += &lot.resources;
+        for (&gpu, &share) in &lot.gpus {
+            self.gpu_offered[gpu] += share;
+            self.gpu_in_classic[gpu] += if classic { share } else { 0 };
+        }
+        self.recount_free();
+    }
+
+    pub fn remove_offered(&mut self, lot: &Lot, classic: bool) {
+        self.free_ports.add(&lot.ports);
+        self.offered -= &lot.resources;
+        for (&gpu, &share) in &lot.gpus {
+            self.gpu_offered[gpu] -= share;
+            self.gpu_in_classic[gpu] -= if classic { share } else { 0 };
+        }
+        self.recount_free();
+    }
+
+    fn recount_free(&mut self) {
+        for (at, gpu) in self.machine.gpus.iter().enumerate() {
+            let capacity = if gpu.fault.is_none() { WHOLE } else { 0 };
+            self.gpu_free[at] = capacity.saturating_sub(self.gpu_used[at] + self.gpu_offered[at]);
+        }
+        self.free = self.machine.total.minus(&self.used).minus(&self.offered);
+        self.free.gpus = Milli(self.gpu_free.iter().sum());
+        self.free.ports = self.free_ports.len();
+    }
+}

@@ -1,0 +1,268 @@
+//! The life of an offer: drafted slot by slot, cleared with the ledger if need be, sent, and closed.
+
+use std::collections::BTreeMap;
+use std::ops::Index;
+
+use bus_schema::internal::timing::{OFFER_BACKSTOP, OFFER_LIFETIME};
+use bus_schema::internal::{Grant, OfferId, Time};
+use bus_schema::v1::{self, OfferedGpu, RescindReason};
+use bus_schema::{Milli, Resources, RoleName};
+
+use super::Allocator;
+use super::agent::Lot;
+use super::fleet::AgentKey;
+use super::framework::{FrameworkKey, RequestKey, Topic};
+use super::window::PROMPT;
+
+/// Rises with age, and is never used twice.
+pub type OfferKey = u64;
+
+pub struct Offer {
+    pub framework: FrameworkKey,
+    pub topic: Topic,
+    pub round: u64,
+    pub agent: AgentKey,
+    pub role: RoleName,
+    pub lot: Lot,
+    pub slots: u32,
+    /// The part that tasks without GPUs may use.
+    plain: Resources,
+    pub preemptible: bool,
+    pub backfills: bool,
+    pub gang: bool,
+    pub to_idle: bool,
+    pub made: Time,
+    /// Offers are numbered as they are sent, so that "all up to this one" means something to a proxy.
+    pub number: Option<u64>,
+    recalled: Option<Time>,
+}
+
+#[derive(Default)]
+pub struct Offers {
+    open: BTreeMap<OfferKey, Offer>,
+    /// Offers that this run of the scheduler may still add to.
+    pub drafts: BTreeMap<(RequestKey, AgentKey), OfferKey>,
+    pub held_by_idle: Resources,
+    made: u64,
+    sent: u64,
+}
+
+impl Index<OfferKey> for Offers {
+    type Output = Offer;
+
+    fn index(&self, key: OfferKey) -> &Offer {
+        &self.open[&key]
+    }
+}
+
+impl Offers {
+    pub fn oldest_first(&self) -> impl Iterator<Item = (OfferKey, &Offer)> {
+        self.open.iter().map(|(&key, offer)| (key, offer))
+    }
+
+    /// Those that their frameworks have had long enough to answer.
+    pub fn unanswered(&self, now: Time) -> impl Iterator<Item = (OfferKey, &Offer)> {
+        let old = self.oldest_first().take_while(move |(_, offer)| now >= offer.made + PROMPT);
+        old.filter(|(_, offer)| offer.number.is_some())
+    }
+}
+
+impl Allocator {
+    /// Adds a lot to the offer that a request is getting on an agent.
+    pub(super) fn draft(
+        &mut self,
+        key: RequestKey,
+        agent: AgentKey,
+        mut lot: Lot,
+        backfills: bool,
+        plain: Option<Resources>,
+    ) {
+        let request = &self.requests[key];
+        let to_idle = self.is_idle(request);
+        let offer_key = *self.offers.drafts.entry((key, agent)).or_insert_with(|| {
+            self.offers.made += 1;
+            self.offers.made
+        });
+        self.fleet.occupy(agent, |agent| {
+            agent.offers.insert(offer_key);
+            agent.add_offered(&mut lot, request.is_classic());
+        });
+        let (framework, shape) = (&mut self.frameworks[request.framework], &request.shape);
+        framework.unsent.insert(offer_key);
+        self.accounts.charge(&shape.role, &framework.id, &lot.resources, shape.preemptible);
+        let offer = self.offers.open.entry(offer_key).or_insert_with(|| Offer {
+            framework: request.framework,
+            topic: request.topic.clone(),
+            round: request.round,
+            agent,
+            role: shape.role.clone(),
+            lot: Lot::default(),
+            slots: 0,
+            plain: Resources::default(),
+            preemptible: shape.preemptible,
+            backfills: false,
+            gang: shape.gang.is_some(),
+            to_idle,
+            made: self.now,
+            number: None,
+            recalled: None,
+        });
+        offer.lot.add(&lot);
+        offer.slots += 1;
+        offer.plain += plain.as_ref().unwrap_or(&lot.resources);
+        offer.backfills |= backfills;
+        if offer.to_idle {
+            self.offers.held_by_idle += &lot.resources;
+        }
+        self.refresh_capacity(false);
+    }
+
+    pub(super) fn finish_drafts(&mut self) {
+        let mut drafts: Vec<OfferKey> =
+            std::mem::take(&mut self.offers.drafts).into_values().collect();
+        drafts.sort_unstable();
+        for key in drafts {
+            if self.accounts.quotas.governs(&self.offers[key].role, self.offers[key].preemptible) {
+                self.budget.pending.insert(key);
+            } else {
+                self.send_offer(key);
+            }
+        }
+    }
+
+    fn offer_id(&self, number: u64) -> OfferId {
+        OfferId { shard: self.run.shard, started: self.run.started, seq: number }
+    }
+
+    /// The number of an offer, if this allocator made it.
+    pub(super) fn own_number(&self, id: OfferId) -> Option<u64> {
+        (id == self.offer_id(id.seq)).then_some(id.seq)
+    }
+
+    pub(super) fn send_offer(&mut self, key: OfferKey) {
+        self.offers.sent += 1;
+        let id = self.offer_id(self.offers.sent);
+        let Some(offer) = self.offers.open.get_mut(&key) else { return };
+        offer.number = Some(id.seq);
+        let framework = &mut self.frameworks[offer.framework];
+        framework.unsent.remove(&key);
+        framework.sent.insert(id.seq, key);
+
+        let agent = &self.fleet[offer.agent];
+        let (machine, lot) = (&agent.machine, &offer.lot);
+        let mut public = v1::Offer::new(
+            id.to_string(),
+            agent.name.clone(),
+            offer.role.clone(),
+            lot.resources.clone(),
+        );
+        public.hostname = machine.hostname.clone();
+        public.address = machine.address.clone();
+        public.attributes = machine.attributes.clone();
+        let device = |(&gpu, &share): (&usize, &u64)| {
+            OfferedGpu::new(
+                machine.gpus[gpu].uuid.clone(),
+                machine.gpus[gpu].model.clone(),
+                Milli(share),
+            )
+        };
+        public.gpu_devices = lot.gpus.iter().map(device).collect();
+        public.port_ranges = lot.ports.clone();
+        if let Topic::Want(want) = &offer.topic {
+            (public.want, public.slots) = (Some(want.clone()), Some(offer.slots));
+        }
+        public.preemptible = offer.preemptible;
+        public.without_gpus =
+            (offer.plain != lot.resources).then(|| offer.plain.clone().with_gpus(Milli::ZERO));
+        public.expires_in_ms = OFFER_LIFETIME.as_millis();
+        let grant = Grant { id, permit: agent.permit(self.now), round: offer.round, offer: public };
+        self.news.entry(offer.framework).or_default().grants.push(grant);
+    }
+
+    /// Frees what an offer held.
+    pub(super) fn close_offer(&mut self, key: OfferKey) -> Option<Offer> {
+        let offer = self.offers.open.remove(&key)?;
+        self.budget.pending.remove(&key);
+        self.vacate(offer.agent, |agent| {
+            agent.offers.remove(&key);
+            agent.remove_offered(&offer.lot, matches!(offer.topic, Topic::Classic(_)));
+        });
+        let framework = &mut self.frameworks[offer.framework];
+        framework.unsent.remove(&key);
+        offer.number.map(|number| framework.sent.remove(&number));
+        self.accounts.refund(&offer.role, &framework.id, &offer.lot.resources, offer.preemptible);
+        if offer.to_idle {
+            self.offers.held_by_idle -= &offer.lot.resources;
+            self.stirred = true;
+        }
+        Some(offer)
+    }
+
+    /// Closes an offer that its proxy never got, and returns the request that now lacks those slots again.
+    pub(super) fn withdraw_offer(&mut self, key: OfferKey) -> Option<RequestKey> {
+        let offer = self.close_offer(key)?;
+        self.requeue_framework(offer.framework, self.frameworks[offer.framework].window);
+        let key = *self.frameworks[offer.framework].requests.get(&offer.topic)?;
+        let request = &mut self.requests[key];
+        if !request.is_classic() {
+            request.left = request.left.saturating_add(offer.slots).min(request.orders.take);
+            request.running = request.running.saturating_sub(offer.slots);
+        }
+        self.requeue(key);
+        self.wake(key);
+        Some(key)
+    }
+
+    /// Asks the proxy for an offer back. It stays open until then, so that no accept is overtaken.
+    pub(super) fn recall(&mut self, key: OfferKey, reason: RescindReason) {
+        let Some(offer) = self.offers.open.get_mut(&key) else { return };
+        let Some(number) =
+            offer.number.filter(|_| offer.recalled.is_none_or(|at| self.now >= at + PROMPT))
+        else {
+            return;
+        };
+        offer.recalled = Some(self.now);
+        let (framework, id) = (offer.framework, self.offer_id(number));
+        self.news.entry(framework).or_default().recalls.push((id, reason));
+    }
+
+    /// Ends an offer without waiting for its proxy, which asks again for what it still lacks.
+    pub(super) fn revoke(&mut self, key: OfferKey, reason: RescindReason) {
+        let Offer { framework, number, .. } = self.offers[key];
+        let Some(number) = number else {
+            self.withdraw_offer(key);
+            return;
+        };
+        let id = self.offer_id(number);
+        self.news.entry(framework).or_default().recalls.push((id, reason));
+        self.close_offer(key);
+        self.requeue_framework(framework, self.frameworks[framework].window);
+    }
+
+    pub(super) fn time_out_offers(&mut self) {
+        let overdue = self
+            .offers
+            .oldest_first()
+            .take_while(|(_, offer)| self.now >= offer.made + OFFER_BACKSTOP);
+        for key in overdue.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.revoke(key, RescindReason::Expired);
+        }
+        // Idle frameworks may have taken more than their allowance before anyone was launching.
+        let Some(allowance) = self.idle_allowance().filter(|_| self.busy_classic_requests > 0)
+        else {
+            return;
+        };
+        let mut held = self.offers.held_by_idle.clone();
+        let excess =
+            self.offers.unanswered(self.now).filter(|(_, offer)| offer.to_idle).take_while(
+                |(_, offer)| {
+                    let over = !held.fits_in(&allowance) && held != offer.lot.resources;
+                    held -= &offer.lot.resources;
+                    over
+                },
+            );
+        for key in excess.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.recall(key, RescindReason::WantedElsewhere);
+        }
+    }
+}

@@ -1,0 +1,286 @@
+//! What agents report, and what their silence means.
+
+use std::collections::BTreeSet;
+
+use bus_schema::internal::timing::{
+    AGENT_HEARTBEAT, AGENT_LOST_AFTER, AGENT_UNREACHABLE_AFTER, RECOVERY,
+};
+use bus_schema::internal::{
+    AgentNews, AgentReport, Epoch, Holding, LaunchId, Machine, Post, ShardId, Time, ToAgent,
+    ToProxy,
+};
+use bus_schema::limits::MAX_GPUS_PER_AGENT;
+use bus_schema::v1::RescindReason;
+use bus_schema::{AgentName, Milli, Seconds};
+
+use super::Allocator;
+use super::agent::{Agent, Lot, Placed};
+use super::fleet::AgentKey;
+
+/// An agent that has missed this many heartbeats no longer defends its name.
+const NAME_KEPT_FOR: Seconds = Seconds::from_millis(3 * AGENT_HEARTBEAT.as_millis());
+
+impl Allocator {
+    pub(super) fn on_agent_report(&mut self, report: AgentReport) {
+        let AgentReport { agent: name, identity, incarnation, seq, clock, news } = report;
+        let roll_call =
+            Post::Agent(name.clone(), ToAgent::RollCall { from: self.run, shards: self.shards });
+        let welcome = Post::Agent(name.clone(), ToAgent::Welcome { from: self.run, incarnation });
+        let known = self.fleet.key(&name).map(|key| (key, &self.fleet[key]));
+        if let Some((_, rival)) = known.filter(|(_, agent)| {
+            agent.identity != identity && self.now < agent.heard + NAME_KEPT_FOR
+        }) {
+            let message = format!(
+                "a live agent named {name} already runs on {}: stop that one, or choose another --name",
+                rival.machine.hostname
+            );
+            return self.posts.push(Post::Agent(name, ToAgent::Refused { identity, message }));
+        }
+        let own = known.filter(|(_, agent)| agent.identity == identity);
+        let stale =
+            own.is_some_and(|(_, agent)| (incarnation, seq) <= (agent.incarnation, agent.seq));
+        let current = own
+            .filter(|(_, agent)| agent.incarnation == incarnation && agent.reachable)
+            .map(|(key, _)| key);
+
+        let key = match (news, current) {
+            // However late it comes, a release is still true.
+            (AgentNews::Released(launches), Some(key)) => {
+                launches.into_iter().for_each(|launch| self.release(key, launch));
+                key
+            }
+            _ if stale => return,
+            (AgentNews::Register { highest_epoch, .. }, _)
+                if highest_epoch > self.run.epoch && self.owns(&name) =>
+            {
+                self.epoch_to_pass = self.epoch_to_pass.max(Some(highest_epoch));
+                return;
+            }
+            (AgentNews::Register { machine, launches, count, .. }, _) if self.owns(&name) => {
+                let key = self.register(name, *machine, (identity, incarnation), count);
+                self.adopt_launches(key, launches);
+                self.posts.push(welcome);
+                key
+            }
+            (AgentNews::MoreLaunches(launches), Some(key)) => {
+                self.adopt_launches(key, launches);
+                key
+            }
+            (AgentNews::Heartbeat(launches), Some(key)) => {
+                let in_step = self.compare_launches(key, launches.into_iter().collect(), clock);
+                self.posts.push(if in_step { welcome } else { roll_call });
+                key
+            }
+            _ => return self.posts.push(roll_call),
+        };
+        if !stale {
+            let agent = self.fleet.notes(key);
+            (agent.seq, agent.clock, agent.heard) = (seq, clock, self.now);
+        }
+    }
+
+    /// Whether it took over so lately that some of its agents may not have reported yet.
+    pub(super) fn is_recovering(&self) -> bool {
+        self.run.epoch > Epoch(1) && self.now < self.run.started + RECOVERY
+    }
+
+    pub(super) fn hears_every_agent(&self) -> bool {
+        !self.is_recovering() && self.fleet.iter().all(|(_, agent)| agent.is_available())
+    }
+
+    fn owns(&self, name: &AgentName) -> bool {
+        ShardId::of(name, self.shards) == self.run.shard
+    }
+
+    fn register(
+        &mut self,
+        name: AgentName,
+        mut machine: Machine,
+        life: (u64, Time),
+        launches: u32,
+    ) -> AgentKey {
+        machine.gpus.truncate(MAX_GPUS_PER_AGENT);
+        machine.total.gpus = Milli::whole(machine.gpus.len() as u64);
+        machine.total.ports = machine.ports.len();
+        let same =
+            |agent: &Agent| (agent.identity, agent.incarnation) == life && agent.machine == machine;
+        let key = match self.fleet.key(&name) {
+            Some(key) if same(&self.fleet[key]) => {
+                // Launches still on their way are kept, and the others are about to be listed again.
+                let confirmed = self.fleet[key]
+                    .launches
+                    .iter()
+                    .filter(|(_, placed)| placed.unconfirmed_until.is_none());
+                for launch in confirmed.map(|(&launch, _)| launch).collect::<Vec<_>>() {
+                    self.release(key, launch);
+                }
+                key
+            }
+            known => {
+                known.into_iter().for_each(|key| self.remove_agent(key));
+                let models =
+                    machine.gpus.iter().map(|gpu| self.fleet.model_id(&gpu.model)).collect();
+                self.fleet.insert(Agent::new(name, machine, models))
+            }
+        };
+        self.vacate(key, |agent| {
+            (agent.identity, agent.incarnation) = life;
+            (agent.reachable, agent.unreported) = (true, launches);
+        });
+        self.fleet.edition += 1;
+        key
+    }
+
+    fn adopt_launches(&mut self, key: AgentKey, launches: Vec<(Holding, Seconds)>) {
+        let count = launches.len() as u32;
+        for (holding, ran) in launches {
+            self.place(
+                key,
+                &holding,
+                Time(self.now.0.saturating_sub(ran.as_millis())),
+                None,
+                false,
+            );
+        }
+        self.vacate(key, |agent| agent.unreported = agent.unreported.saturating_sub(count));
+    }
+
+    pub(super) fn place(
+        &mut self,
+        key: AgentKey,
+        holding: &Holding,
+        started: Time,
+        until: Option<Time>,
+        backfilled: bool,
+    ) {
+        self.release(key, holding.launch);
+        let devices = &self.fleet[key].machine.gpus;
+        let places =
+            holding.gpus.iter().filter_map(|uuid| devices.iter().position(|gpu| gpu.uuid == *uuid));
+        let lot = Lot {
+            resources: holding.resources.clone(),
+            gpus: places.map(|gpu| (gpu, holding.share_of_each_gpu().0)).collect(),
+            ports: holding.ports.iter().copied().collect(),
+        };
+        let placed = Placed {
+            framework: holding.framework.clone(),
+            role: holding.role.clone(),
+            lot,
+            preemptible: holding.preemptible,
+            backfilled,
+            started,
+            ends_by: holding.time_limit.map(|limit| started + limit),
+            unconfirmed_until: until,
+            evicted: None,
+        };
+        self.accounts.charge(
+            &holding.role,
+            &holding.framework,
+            &holding.resources,
+            holding.preemptible,
+        );
+        self.fleet.occupy(key, |agent| agent.add_launch(holding.launch, placed));
+        if holding.preemptible {
+            self.fleet.lenders.insert(key);
+        }
+    }
+
+    fn release(&mut self, key: AgentKey, launch: LaunchId) {
+        if self.fleet[key].launches.contains_key(&launch)
+            && let Some(placed) = self.vacate(key, |agent| agent.remove_launch(launch))
+        {
+            self.accounts.refund(
+                &placed.role,
+                &placed.framework,
+                &placed.lot.resources,
+                placed.preemptible,
+            );
+        }
+    }
+
+    /// Changes an agent so that something there may now be offered.
+    pub(super) fn vacate<T>(&mut self, key: AgentKey, change: impl FnOnce(&mut Agent) -> T) -> T {
+        let result = self.fleet.vacate(key, change);
+        if !self.fleet[key].turns.declined_by.is_empty() {
+            self.passed_on.insert(key);
+        }
+        // Room under a quota can be used on any agent.
+        self.stirred |= !self.accounts.quotas.is_empty();
+        result
+    }
+
+    /// Releases what the agent no longer runs, and tells whether it runs nothing that is unknown here.
+    fn compare_launches(&mut self, key: AgentKey, live: BTreeSet<LaunchId>, clock: Time) -> bool {
+        let mut gone = Vec::new();
+        for (launch, placed) in &mut self.fleet.notes(key).launches {
+            if live.contains(launch) {
+                placed.unconfirmed_until = None;
+            } else if placed.unconfirmed_until.is_none_or(|until| clock > until) {
+                gone.push(*launch);
+            }
+        }
+        gone.into_iter().for_each(|launch| self.release(key, launch));
+        let agent = &self.fleet[key];
+        agent.unreported == 0 && live.iter().all(|launch| agent.launches.contains_key(launch))
+    }
+
+    fn stop_offering(&mut self, key: AgentKey) {
+        for offer in self.fleet[key].offers.clone() {
+            self.revoke(offer, RescindReason::AgentUnavailable);
+        }
+        self.clear_hold(key);
+        self.fleet.occupy(key, |agent| agent.reachable = false);
+        self.fleet.edition += 1;
+    }
+
+    fn remove_agent(&mut self, key: AgentKey) {
+        self.stop_offering(key);
+        for launch in self.fleet[key].launches.keys().copied().collect::<Vec<_>>() {
+            self.release(key, launch);
+        }
+        // Its key will be used again.
+        self.filter_ends.retain(|&(_, _, agent)| agent != key);
+        self.frameworks.iter_mut().for_each(|(_, framework)| drop(framework.filters.remove(&key)));
+        self.passed_on.remove(&key);
+        self.fleet.remove(key);
+    }
+
+    pub(super) fn excuse_silence(&mut self, span: Seconds) {
+        for key in self.fleet.iter().map(|(key, _)| key).collect::<Vec<_>>() {
+            let agent = self.fleet.notes(key);
+            (agent.heard, agent.clock) = (agent.heard + span, agent.clock + span);
+        }
+        self.frameworks
+            .iter_mut()
+            .for_each(|(_, framework)| framework.heard = framework.heard + span);
+    }
+
+    pub(super) fn time_out_agents(&mut self) {
+        let silences = self.fleet.iter().map(|(key, agent)| (key, self.now.since(agent.heard)));
+        let silent: Vec<_> =
+            silences.filter(|&(_, silence)| silence >= AGENT_UNREACHABLE_AFTER).collect();
+        // When most are silent, the fault is likelier ours or the network's than theirs.
+        let may_give_up = silent.len() * 2 <= self.fleet.len();
+        for (key, silence) in silent {
+            if self.fleet[key].reachable {
+                self.stop_offering(key);
+            }
+            let agent = &self.fleet[key];
+            let silence = if may_give_up { silence } else { AGENT_UNREACHABLE_AFTER };
+            let frameworks: BTreeSet<_> =
+                agent.launches.values().map(|placed| &placed.framework).collect();
+            for framework in frameworks {
+                self.posts.push(Post::Proxy(
+                    framework.clone(),
+                    ToProxy::AgentSilent { agent: agent.name.clone(), silence },
+                ));
+            }
+            // The margin lets the news above be repeated, in case some of it is lost.
+            if silence.as_millis()
+                >= AGENT_LOST_AFTER.as_millis() + AGENT_UNREACHABLE_AFTER.as_millis()
+            {
+                self.remove_agent(key);
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Answers for listings and explanations.
+
+use std::collections::BTreeMap;
+
+use bus_schema::internal::{RoleUse, ShardAnswer, ShardQuery};
+use bus_schema::v1::{AgentRow, AgentState, GpuRow};
+use bus_schema::{Milli, Resources, RoleName};
+
+use super::Allocator;
+use super::agent::Agent;
+
+impl Allocator {
+    /// Whatever adopting roles makes possible goes out with the next [`Self::handle`].
+    pub fn answer(&mut self, query: ShardQuery) -> ShardAnswer {
+        match query {
+            ShardQuery::Agents { after, limit } => {
+                let agents = self.fleet.named_after(after.as_ref()).take(limit as usize);
+                ShardAnswer::Agents(agents.map(|agent| self.agent_row(agent)).collect())
+            }
+            ShardQuery::RoleUsage => ShardAnswer::RoleUsage {
+                total: self.fleet.capacity.total.clone(),
+                roles: self.role_usage(),
+            },
+            ShardQuery::Survey { framework, inquiries } => {
+                let framework = framework.and_then(|id| self.framework_keys.get(&id).copied());
+                ShardAnswer::Surveys(
+                    inquiries.into_iter().map(|inquiry| self.survey(framework, inquiry)).collect(),
+                )
+            }
+            ShardQuery::AdoptRoles(table) => {
+                self.adopt_roles(table);
+                ShardAnswer::Adopted
+            }
+        }
+    }
+
+    fn agent_row(&self, agent: &Agent) -> AgentRow {
+        let machine = &agent.machine;
+        let state = if agent.reachable { AgentState::Active } else { AgentState::Unreachable };
+        let mut row = AgentRow::new(
+            agent.name.clone(),
+            state,
+            self.run.shard.0,
+            machine.total.clone(),
+            agent.used.clone(),
+        );
+        row.offered = agent.offered.clone();
+        for (gpu, &used) in machine.gpus.iter().zip(&agent.gpu_used) {
+            let mut gpu_row =
+                GpuRow::new(gpu.uuid.clone(), gpu.minor, gpu.model.clone(), gpu.fault.is_none());
+            (gpu_row.mem_mib, gpu_row.used, gpu_row.fault) =
+                (gpu.mem_mib, Milli(used), gpu.fault.clone());
+            row.gpus.push(gpu_row);
+        }
+        row.hostname = machine.hostname.clone();
+        row.address = machine.address.clone();
+        row.attributes = machine.attributes.clone();
+        row.reserved_for = machine.reserved_for.clone();
+        row.notices = machine.notices.clone();
+        row
+    }
+
+    fn role_usage(&self) -> Vec<RoleUse> {
+        let mut roles: BTreeMap<&RoleName, (Resources, Resources)> = BTreeMap::new();
+        for (_, request) in &self.requests {
+            roles.entry(&request.shape.role).or_default();
+        }
+        for ((role, _), usage) in &self.accounts.own {
+            roles.entry(role).or_default().0 += &usage.all;
+        }
+        for (_, offer) in self.offers.oldest_first() {
+            roles.entry(&offer.role).or_default().1 += &offer.lot.resources;
+        }
+        let row = |(role, (all, offered)): (&RoleName, (Resources, Resources))| RoleUse {
+            role: role.clone(),
+            used: all.minus(&offered),
+            offered,
+        };
+        roles.into_iter().map(row).collect()
+    }
+}

@@ -1,0 +1,187 @@
+//! Takes back what was lent to preemptible tasks: headroom, unused guarantees and held resources.
+//! Nothing else is ever preempted.
+
+use std::cmp::Reverse;
+
+use bus_schema::internal::{KillOrder, LaunchId, LaunchRef, Post, Time, ToAgent};
+use bus_schema::v1::Reason;
+use bus_schema::{Milli, RoleName};
+
+use super::access::{Seeker, Space};
+use super::agent::{Agent, Placed};
+use super::fleet::AgentKey;
+use super::framework::RequestKey;
+use super::{Allocator, clamp, headroom};
+
+#[derive(Clone, Copy)]
+enum Loan<'a> {
+    Headroom,
+    Guarantee(&'a RoleName),
+    Hold,
+    /// It is ending already.
+    Returning,
+}
+
+/// The tasks on one agent that must end for a request to have `slots` there.
+pub struct Eviction {
+    agent: AgentKey,
+    pub slots: u64,
+    victims: Vec<(LaunchId, String)>,
+}
+
+impl Allocator {
+    /// What this task has borrowed that the request may ask back.
+    fn loan(&self, seeker: &Seeker<'_>, agent: &Agent, placed: &Placed) -> Option<Loan<'_>> {
+        let (shape, quotas, task) = (seeker.shape, &self.accounts.quotas, &placed.lot.resources);
+        if !placed.preemptible {
+            return None;
+        }
+        if placed.evicted.is_some() {
+            return Some(Loan::Returning);
+        }
+        if placed.backfilled
+            && agent.hold.as_ref().is_some_and(|hold| Some(hold.request) == seeker.request)
+        {
+            return Some(Loan::Hold);
+        }
+        if shape.resources.gpus > Milli::ZERO && task.gpus == Milli::ZERO {
+            let kept = headroom::now(agent, agent.idle_gpu_count(), &self.accounts.cluster);
+            if !kept.fits_in(&agent.machine.total.minus(&agent.used)) {
+                return Some(Loan::Headroom);
+            }
+        }
+        let (owner, _) = quotas.guaranteed_slots(&shape.role, &shape.resources)?;
+        let borrowed =
+            !placed.role.is_within(owner) && !quotas.is_covered(&placed.role, task, &shape.role);
+        borrowed.then_some(Loan::Guarantee(owner))
+    }
+
+    /// The fewest and youngest tasks whose end gives the request up to `most` slots on this agent.
+    fn eviction(&self, seeker: &Seeker<'_>, key: AgentKey, most: u64) -> Option<Eviction> {
+        let (agent, shape) = (&self.fleet[key], seeker.shape);
+        if self.admits(seeker, key).is_err()
+            || agent.hold.as_ref().is_some_and(|hold| self.hold_binds(hold, seeker))
+        {
+            return None;
+        }
+        let lent = agent
+            .launches
+            .iter()
+            .filter_map(|(&id, placed)| Some((id, placed, self.loan(seeker, agent, placed)?)));
+        let mut victims: Vec<_> = lent.collect();
+        let slots_without = |victims: &mut dyn Iterator<Item = &Placed>| {
+            let mut space = Space::free(agent, shape);
+            victims.for_each(|placed| space.add(agent, shape, &placed.lot));
+            self.narrow(seeker, agent, space).map_or(0, |space| space.slots(&shape.resources))
+        };
+        let slots = slots_without(&mut victims.iter().map(|&(_, placed, _)| placed)).min(most);
+        if slots == 0 {
+            return None;
+        }
+        victims.sort_by_key(|&(id, placed, _)| {
+            (placed.evicted.is_none(), Reverse((placed.started, id)))
+        });
+        let prefixes: Vec<usize> = (0..victims.len()).collect();
+        let first = |count: usize| {
+            slots_without(&mut victims[..count].iter().map(|&(_, placed, _)| placed))
+        };
+        victims.truncate(prefixes.partition_point(|&count| first(count) < slots));
+        for spared in (0..victims.len()).rev() {
+            let others = victims.iter().enumerate().filter(|&(at, _)| at != spared);
+            if slots_without(&mut others.map(|(_, &(_, placed, _))| placed)) >= slots {
+                victims.remove(spared);
+            }
+        }
+        let told = |(id, _, loan): (LaunchId, _, Loan<'_>)| {
+            let lent = match loan {
+                Loan::Headroom => "resources that are kept for GPU tasks".to_owned(),
+                Loan::Guarantee(role) => format!("part of the guarantee of role {role}"),
+                Loan::Hold => "resources that were held for a bigger request".to_owned(),
+                Loan::Returning => return None,
+            };
+            Some((
+                id,
+                format!(
+                    "preempted: it had borrowed {lent}, and the owner now needs {}; run it again",
+                    shape.resources
+                ),
+            ))
+        };
+        Some(Eviction {
+            agent: key,
+            slots,
+            victims: victims.into_iter().filter_map(told).collect(),
+        })
+    }
+
+    /// How the request could have up to `wanted` slots, by what is free and what can be taken back,
+    /// with the least harm first.
+    pub(super) fn plan_evictions(&self, key: RequestKey, wanted: u64) -> Vec<Eviction> {
+        let (seeker, request) = (self.seeker(key), &self.requests[key]);
+        let quotas = &self.accounts.quotas;
+        let guaranteed = quotas
+            .guaranteed_slots(&request.shape.role, &request.shape.resources)
+            .map(|(_, slots)| slots);
+        let lenders = self.fleet.lenders.iter().copied();
+        // Room that is free counts for a gang, which cannot take it until there is enough.
+        let open = request.shape.gang.map(|_| self.places(&seeker, 0, 0)).into_iter().flatten();
+        let agents = lenders.chain(open.filter(|agent| !self.fleet.lenders.contains(agent)));
+        let harm = |agent: AgentKey| {
+            let harm = self.eviction(&seeker, agent, 1)?.victims.len();
+            Some((!request.held.contains(&agent), harm, agent))
+        };
+        let mut ranked: Vec<_> = agents.filter_map(harm).collect();
+        ranked.sort_unstable_by_key(|&(unheld, harm, agent)| (harm, unheld, agent));
+
+        // A guarantee is no ground for taking back more than is left of it.
+        let mut left = match guaranteed {
+            Some(slots) if request.shape.gang.is_none() => wanted.min(slots),
+            _ => wanted,
+        };
+        let mut plan = Vec::new();
+        for (_, _, agent) in ranked {
+            let Some(eviction) = self.eviction(&seeker, agent, left) else { continue };
+            left -= eviction.slots;
+            plan.push(eviction);
+        }
+        plan
+    }
+
+    pub(super) fn reclaim(&mut self, key: RequestKey, plan: Vec<Eviction>) {
+        if plan.iter().all(|eviction| eviction.victims.is_empty()) {
+            return;
+        }
+        self.release_holds(key);
+        for Eviction { agent, slots, victims } in plan {
+            self.set_hold(key, agent, clamp(slots), true);
+            for (launch, message) in victims {
+                if let Some(placed) = self.fleet.notes(agent).launches.get_mut(&launch) {
+                    placed.evicted = Some(message);
+                }
+            }
+            self.send_evictions(agent);
+        }
+    }
+
+    fn send_evictions(&mut self, key: AgentKey) {
+        let agent = &self.fleet[key];
+        for (&launch, placed) in &agent.launches {
+            let Some(message) = placed.evicted.clone() else { continue };
+            let launches =
+                vec![LaunchRef { launch, until: placed.unconfirmed_until.unwrap_or(Time(0)) }];
+            let order = KillOrder { reason: Reason::Reclaimed, message, grace: None };
+            let kill = ToAgent::Kill { framework: placed.framework.clone(), launches, order };
+            self.posts.push(Post::Agent(agent.name.clone(), kill));
+        }
+    }
+
+    pub(super) fn repeat_evictions(&mut self) {
+        for key in self.fleet.lenders.clone() {
+            if self.fleet[key].launches.values().any(|placed| placed.preemptible) {
+                self.send_evictions(key);
+            } else {
+                self.fleet.lenders.remove(&key);
+            }
+        }
+    }
+}

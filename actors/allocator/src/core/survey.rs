@@ -1,0 +1,389 @@
+//! Says, in quantities, what stands between a request and this shard's agents.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use bus_schema::internal::{AgentGroup, Inquiry, Orders, Shape, Survey};
+use bus_schema::v1::{Cause, Finding};
+use bus_schema::{Kind, Resources, WantId};
+
+use super::Allocator;
+use super::access::{Barrier, Seeker, Space, suits};
+use super::agent::Agent;
+use super::fleet::AgentKey;
+use super::framework::{FrameworkKey, RequestKey, Topic};
+use super::shares::{FULL_SHARE, Holder, Rank};
+
+const EXAMPLES: usize = 3;
+
+/// What one agent adds to a survey.
+struct Verdict {
+    cause: Cause,
+    predicate: (String, String),
+    example: Option<(u64, String)>,
+}
+
+impl Verdict {
+    fn new(cause: Cause, (one, many): (&str, &str), rest: impl std::fmt::Display) -> Self {
+        Self {
+            cause,
+            predicate: (format!("{one} {rest}"), format!("{many} {rest}")),
+            example: None,
+        }
+    }
+
+    fn such_as(self, closeness: u64, example: String) -> Self {
+        Self { example: Some((closeness, example)), ..self }
+    }
+}
+
+const HAS: (&str, &str) = ("has", "have");
+const IS: (&str, &str) = ("is", "are");
+
+fn too_little(kind: Kind<'_>) -> String {
+    format!("too {} {kind}", if matches!(kind, Kind::Mem | Kind::Disk) { "little" } else { "few" })
+}
+
+impl Allocator {
+    pub(super) fn survey(&self, framework: Option<FrameworkKey>, inquiry: Inquiry) -> Survey {
+        let (topic, shape) = match inquiry {
+            Inquiry::Want { id, shape } => (Topic::Want(id), shape),
+            Inquiry::Classic { role, preemptible } => {
+                let (resources, constraints) = (Resources::default(), Vec::new());
+                (
+                    Topic::Classic(role.clone()),
+                    Shape {
+                        role,
+                        resources,
+                        constraints,
+                        preemptible,
+                        time_limit: None,
+                        gang: None,
+                    },
+                )
+            }
+        };
+        let request = framework.and_then(|key| self.frameworks[key].requests.get(&topic).copied());
+        let unasked = Seeker {
+            request: None,
+            framework,
+            shape: &shape,
+            orders: Orders::default(),
+            idle: false,
+        };
+        let seeker = request.map_or(unasked, |key| self.seeker(key));
+
+        let mut survey = Survey::default();
+        let mut groups: BTreeMap<(Cause, (String, String)), AgentGroup> = BTreeMap::new();
+        for (key, agent) in self.fleet.iter() {
+            survey.slots_ever =
+                survey.slots_ever.saturating_add(self.slots_ever(seeker.shape, agent).1);
+            let slots =
+                self.access(&seeker, key).map_or(0, |space| space.slots(&seeker.shape.resources));
+            survey.slots_now = survey.slots_now.saturating_add(slots);
+            let Verdict { cause, predicate, example } = self.judge(&seeker, key);
+            let blank = || AgentGroup {
+                cause: cause.clone(),
+                predicate: predicate.clone(),
+                agents: 0,
+                examples: Vec::new(),
+            };
+            let group = groups.entry((cause.clone(), predicate.clone())).or_insert_with(blank);
+            group.agents += 1;
+            group.examples.extend(example);
+            group.examples.sort_by(|a, b| (Reverse(a.0), &a.1).cmp(&(Reverse(b.0), &b.1)));
+            group.examples.truncate(EXAMPLES);
+        }
+        survey.groups = groups.into_values().collect();
+        survey.findings.extend(self.quota_finding(&seeker));
+        if let Some(key) = request.filter(|&key| self.requests[key].is_waiting()) {
+            survey.findings.extend(self.window_finding(key));
+            if survey.slots_ever > 0 && survey.findings.is_empty() {
+                survey.findings.push(self.place_in_line(key));
+            }
+        }
+        survey
+    }
+
+    fn judge(&self, seeker: &Seeker<'_>, key: AgentKey) -> Verdict {
+        let (agent, shape) = (&self.fleet[key], &seeker.shape.resources);
+        let (name, whole) = (&agent.name, Space::whole(agent, seeker.shape));
+        if suits(agent, seeker.shape).is_ok() && whole.slots(shape) == 0 {
+            return match whole.shortage(shape) {
+                (kind, 0) => Verdict::new(Cause::NeverFits, HAS, format!("no {kind}")),
+                (kind, has) => {
+                    Verdict::new(Cause::NeverFits, HAS, format!("{} in all", too_little(kind)))
+                        .such_as(has, format!("{name} has {}", kind.number(has)))
+                }
+            };
+        }
+        match self.access(seeker, key) {
+            Ok(space) => Verdict::new(Cause::Fits, HAS, "room for it now")
+                .such_as(space.slots(shape), format!("{name} has {} for it", space.resources)),
+            Err(Barrier::Reserved) => {
+                let role = agent.machine.reserved_for.as_ref().map_or("", |role| role.as_str());
+                Verdict::new(Cause::Reservation, IS, format!("reserved for role {role}"))
+                    .such_as(0, name.to_string())
+            }
+            Err(Barrier::Constraint(rule)) => Verdict::new(
+                Cause::Constraint,
+                ("does", "do"),
+                format!("not meet the constraint {rule}"),
+            ),
+            Err(Barrier::Unavailable) => Verdict::new(Cause::Unreachable, IS, "unreachable")
+                .such_as(0, format!("{name} has been silent for {}", self.now.since(agent.heard))),
+            Err(Barrier::Filtered) => {
+                let filter = seeker
+                    .framework
+                    .and_then(|framework| self.frameworks[framework].filters.get(&key));
+                let left = filter.map(|filter| filter.until.since(self.now)).unwrap_or_default();
+                Verdict::new(
+                    Cause::Filtered,
+                    IS,
+                    "filtered by the framework's own declines, until it revives",
+                )
+                .such_as(0, format!("{name} for {left} more"))
+            }
+            Err(Barrier::Headroom(kept)) => Verdict::new(
+                Cause::Headroom,
+                HAS,
+                "room only in the headroom kept for GPU tasks, which preemptible work may borrow",
+            )
+            .such_as(
+                0,
+                format!(
+                    "{name} keeps {kept} for {}",
+                    Kind::Gpus.describe(agent.idle_gpu_count() * 1000)
+                ),
+            ),
+            Err(Barrier::Held) => Verdict::new(Cause::Hold, IS, "held for a request that is ahead")
+                .such_as(0, self.describe_hold(agent)),
+            Err(Barrier::Busy) => self.judge_busy(seeker, agent),
+        }
+    }
+
+    fn judge_busy(&self, seeker: &Seeker<'_>, agent: &Agent) -> Verdict {
+        let (name, shape) = (&agent.name, &seeker.shape.resources);
+        let mut space = Space::free(agent, seeker.shape);
+        agent
+            .offers
+            .iter()
+            .for_each(|&offer| space.add(agent, seeker.shape, &self.offers[offer].lot));
+        if let Some(&oldest) = agent.offers.first().filter(|_| space.slots(shape) > 0) {
+            let offer = &self.offers[oldest];
+            let (framework, age) =
+                (&self.frameworks[offer.framework].id, self.now.since(offer.made));
+            return Verdict::new(
+                Cause::OpenOffer,
+                HAS,
+                "room only in offers that are not yet answered",
+            )
+            .such_as(
+                0,
+                format!("{framework} has had {} on {name} for {age}", offer.lot.resources),
+            );
+        }
+        let (kind, free) = space.shortage(shape);
+        Verdict::new(Cause::Busy, HAS, format!("{} free", too_little(kind))).such_as(
+            free,
+            format!(
+                "{name} has {} of {}",
+                kind.number(free),
+                kind.number(agent.machine.total.get(kind))
+            ),
+        )
+    }
+
+    fn describe_request(&self, key: RequestKey) -> String {
+        let request = &self.requests[key];
+        let (framework, role) = (&self.frameworks[request.framework].id, &request.shape.role);
+        let want = |want: &WantId| bus_schema::quote(want.as_str());
+        match &request.topic {
+            _ if framework.is_batch() => format!("a job in role {role}"),
+            Topic::Want(id) => format!("want {} of {framework}", want(id)),
+            Topic::Classic(_) => format!("{framework} in role {role}"),
+        }
+    }
+
+    fn describe_hold(&self, agent: &Agent) -> String {
+        let Some(hold) = &agent.hold else { return agent.name.to_string() };
+        let held = self.requests[hold.request].shape.resources.times(hold.slots.into());
+        let backfill = match hold.ready_by {
+            _ if hold.reclaiming => String::new(),
+            Some(ready) => format!(
+                " (work that is preemptible or ends within {} may go first)",
+                ready.since(self.now)
+            ),
+            None => " (preemptible work may go first)".to_owned(),
+        };
+        format!("{} keeps {held} for {}{backfill}", agent.name, self.describe_request(hold.request))
+    }
+
+    fn quota_finding(&self, seeker: &Seeker<'_>) -> Option<Finding> {
+        let (shape, quotas) = (seeker.shape, &self.accounts.quotas);
+        let least = Resources::new(bus_schema::Milli(1), 1);
+        let wanted = if shape.resources.is_empty() {
+            least
+        } else {
+            shape.resources.times(shape.gang.unwrap_or(1).into())
+        };
+        let Some(obstacle) = quotas.obstacle(&shape.role, shape.preemptible, &wanted) else {
+            let allowed = self.within_quota(seeker, &wanted);
+            let kind = wanted.shortage_in(&allowed)?;
+            let waiting = |scope| Some((scope, self.quota_waiter_ahead(seeker, scope, kind)?));
+            let (scope, (waiter, needed)) = quotas.scopes(&shape.role).find_map(waiting)?;
+            let room = scope.map_or("beside other roles' guarantees".to_owned(), |role| {
+                format!("under the limit of role {role}")
+            });
+            let (waiter, needed) = (self.describe_request(waiter), kind.describe(needed));
+            return Some(Finding::new(
+                Cause::Hold,
+                format!("the room {room} is held for {waiter}, which is ahead and needs {needed}"),
+            ));
+        };
+        let (kind, asked) = (obstacle.kind, wanted.get(obstacle.kind));
+        let more = if shape.resources.is_empty() {
+            String::new()
+        } else {
+            format!(", and it needs {}", kind.number(asked))
+        };
+        if let Some(role) = obstacle.scope {
+            let (limit, used) =
+                (kind.describe(quotas.limit(&role, kind)?), kind.number(quotas.used(&role, kind)));
+            return Some(Finding::new(
+                Cause::Limit,
+                format!("role {role} has a limit of {limit} and holds {used}{more}"),
+            ));
+        }
+        let owed = quotas.unused_by_others(&shape.role, kind);
+        let describe = |(role, unused, promised): &(_, u64, u64)| {
+            format!(
+                "role {role} has {} of its guaranteed {} unused",
+                kind.number(*unused),
+                kind.describe(*promised)
+            )
+        };
+        let named: Vec<String> = owed.iter().take(EXAMPLES).map(describe).collect();
+        let (named, room) = (named.join(", "), kind.describe(obstacle.room));
+        let message = format!("{named}; that leaves {room} for work that is not preemptible{more}");
+        (!owed.is_empty()).then(|| Finding::new(Cause::Guarantee, message))
+    }
+
+    fn window_finding(&self, key: RequestKey) -> Option<Finding> {
+        let request = &self.requests[key];
+        let framework = &self.frameworks[request.framework];
+        let (window, open) = (framework.window, framework.open_offers());
+        let message = if let Some(until) = window.paused_until {
+            format!(
+                "it has declined or ignored its offers, so the next is {} away; `revive` ends the wait",
+                until.since(self.now)
+            )
+        } else if (request.is_classic() || window.is_shrunken()) && open >= window.most_open() {
+            format!(
+                "its offer window is full, with {open} open: accept or decline them to get more"
+            )
+        } else if self.is_idle(request) && !self.idle_may_have_offer() {
+            let (held, others) = (&self.offers.held_by_idle, self.rotation.len());
+            format!(
+                "it has not launched lately, so it takes turns with {others} like it at 0.5% of the cluster; they hold {held}"
+            )
+        } else {
+            return None;
+        };
+        Some(Finding::new(Cause::OfferWindow, message))
+    }
+
+    fn place_in_line(&self, key: RequestKey) -> Finding {
+        let request = &self.requests[key];
+        let holds = || {
+            request
+                .held
+                .iter()
+                .filter_map(|&agent| Some((&self.fleet[agent], self.fleet[agent].hold.as_ref()?)))
+        };
+        let names: Vec<&str> =
+            holds().take(EXAMPLES).map(|(agent, _)| agent.name.as_str()).collect();
+        if holds().any(|(_, hold)| hold.reclaiming) {
+            let ending = holds()
+                .flat_map(|(agent, _)| agent.launches.values())
+                .filter(|placed| placed.evicted.is_some())
+                .count();
+            return Finding::new(
+                Cause::Reclaiming,
+                format!(
+                    "preemptible tasks on {} are making way for it: {ending} still to end",
+                    names.join(", ")
+                ),
+            );
+        }
+        let ready = holds()
+            .map(|(_, hold)| hold.ready_by)
+            .collect::<Option<Vec<_>>>()
+            .and_then(|times| times.into_iter().max());
+        let ending = ready.map_or(String::new(), |ready| {
+            format!(", and time limits make room within {}", ready.since(self.now))
+        });
+        let held = match names.len() {
+            0 => String::new(),
+            count => format!(
+                "; {} {} being held for it{ending}",
+                names.join(", "),
+                if count == 1 { "is" } else { "are" }
+            ),
+        };
+
+        let contends = |other: RequestKey| {
+            let rival = &self.requests[other];
+            rival.is_waiting()
+                && !self.is_idle(rival)
+                && (rival.is_classic() || rival.orders.feasible)
+        };
+        let ahead = self
+            .requests
+            .iter()
+            .map(|(other, _)| other)
+            .filter(|&other| contends(other) && self.order(other, key).is_lt());
+        let Some(first) = ahead.clone().min_by(|&a, &b| self.order(a, b)) else {
+            return Finding::new(Cause::NextInLine, format!("it is next in line{held}"));
+        };
+        let rival = &self.requests[first];
+        let percent = |rank: Rank| format!("{:.1}%", rank.share as f64 * 100.0 / FULL_SHARE as f64);
+        let name = |holder: &Holder, request: RequestKey| match holder {
+            Holder::Role(role) | Holder::Members(role) => format!("role {role}"),
+            Holder::Framework(_, framework) => framework.to_string(),
+            Holder::Root | Holder::Request(_) if request == key => "this one".to_owned(),
+            Holder::Root | Holder::Request(_) => self.describe_request(request),
+        };
+        let grounds = match self
+            .accounts
+            .shares
+            .rivals((rival.node, rival.lane), (request.node, request.lane))
+        {
+            Some([(theirs, their), (mine, my)]) if their.share < my.share => {
+                format!(
+                    "{} has a weighted share of {} and {} has {}",
+                    name(theirs, first),
+                    percent(their),
+                    name(mine, key),
+                    percent(my)
+                )
+            }
+            Some([(theirs, their), (_, my)]) if their < my => {
+                format!("{} is below its guarantee", name(theirs, first))
+            }
+            _ => format!(
+                "{} has an equal share and has waited {}",
+                self.describe_request(first),
+                self.now.since(rival.since)
+            ),
+        };
+        let count = match ahead.count() {
+            1 => "1 request is".to_owned(),
+            count => format!("{count} requests are"),
+        };
+        Finding::new(
+            Cause::FairShare,
+            format!("{count} ahead of it by fair share: {grounds}{held}"),
+        )
+    }
+}
