@@ -137,6 +137,15 @@ impl FrameworkId {
     }
 }
 
+impl FromStr for FrameworkId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let (user, name) = text.split_once('.').unwrap_or((text, ""));
+        Ok(Self::new(user.parse()?, name.parse()?))
+    }
+}
+
 impl fmt::Display for FrameworkId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.user, self.name)

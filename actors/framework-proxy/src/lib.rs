@@ -1,1 +1,13 @@
-//! The actors that keep each framework's session, demand and tasks.
+//! The actors that keep each framework's session, demand and tasks, and answer questions about the cluster.
+
+mod actor;
+mod core;
+mod desk;
+mod explain;
+mod hub;
+mod roles;
+
+pub use core::{Answer, Call, Effect, Input, Proxy, Record};
+pub use explain::Inquest;
+pub use hub::start;
+pub use roles::set_role;

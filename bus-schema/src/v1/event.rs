@@ -97,6 +97,8 @@ words! {
         /// Its want was lowered, changed or withdrawn.
         DemandChanged = "demand_changed",
         AgentUnavailable = "agent_unavailable",
+        /// Another offer of its gang was declined, or was accepted without it.
+        GangBroken = "gang_broken",
         /// The server that made it was replaced.
         Failover = "failover",
     }

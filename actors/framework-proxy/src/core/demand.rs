@@ -1,0 +1,147 @@
+//! The `demand` call.
+
+use std::collections::BTreeSet;
+
+use bus_schema::internal::Shape;
+use bus_schema::limits::{MAX_CONSTRAINTS, MAX_GANG, MAX_WANTS};
+use bus_schema::v1::{Code, Demanded, Problem, RejectedWant, RescindReason, Want};
+use bus_schema::{RoleName, Seconds, WantId};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::pursuit::Pursuit;
+use super::{Proxy, read_item};
+
+/// As [`bus_schema::v1::Demand`], with each want left unread so that a bad one refuses only itself.
+#[derive(Deserialize)]
+pub struct RawDemand {
+    #[serde(default)]
+    wants: Vec<Box<RawValue>>,
+}
+
+pub fn shape_of(want: &Want, default_role: &RoleName, preemptible: bool) -> Shape {
+    let mut resources = want.resources.clone();
+    resources.custom.retain(|_, amount| amount.0 > 0);
+    Shape {
+        role: want.role.clone().unwrap_or_else(|| default_role.clone()),
+        resources,
+        constraints: want.constraints.clone(),
+        preemptible: want.preemptible.unwrap_or(preemptible),
+        time_limit: want.time_limit_secs,
+        gang: want.gang.then(|| want.count.unwrap_or(1)),
+    }
+}
+
+pub fn check_want(want: &Want) -> Result<(), Problem> {
+    let too_large = |message| Err(Problem::new(Code::TooLarge, message));
+    if let Some(problem) = want.resources.task_shape_problem() {
+        return Err(Problem::new(Code::BadRequest, problem));
+    }
+    if want.constraints.len() > MAX_CONSTRAINTS {
+        return too_large(format!(
+            "it has {} constraints and may have {MAX_CONSTRAINTS}",
+            want.constraints.len()
+        ));
+    }
+    if let Some(count) = want.count.filter(|&count| want.gang && count > MAX_GANG) {
+        return too_large(format!("the gang has {count} members and may have {MAX_GANG}"));
+    }
+    check_time_limit(want.time_limit_secs)
+}
+
+pub fn check_time_limit(limit: Option<Seconds>) -> Result<(), Problem> {
+    if limit == Some(Seconds::new(0)) {
+        return Err(Problem::new(
+            Code::BadRequest,
+            "`time_limit_secs` is 0: leave it out for no limit",
+        ));
+    }
+    Ok(())
+}
+
+impl Proxy {
+    pub(super) fn demand(&mut self, request: RawDemand) -> Result<Demanded, Problem> {
+        if request.wants.len() > MAX_WANTS {
+            let message = format!(
+                "it has {} wants and may have {MAX_WANTS}: merge those of one shape",
+                request.wants.len()
+            );
+            return Err(Problem::new(Code::TooLarge, message));
+        }
+        let (mut reply, mut wants, mut ids) = (Demanded::new(), Vec::new(), BTreeSet::new());
+        for item in &request.wants {
+            let checked = read_item::<Want>(item).and_then(|want| {
+                check_want(&want).map_err(|problem| (want.id.to_string(), problem))?;
+                if !ids.insert(want.id.clone()) {
+                    return Err((
+                        want.id.to_string(),
+                        Problem::new(
+                            Code::BadRequest,
+                            "an earlier want in this call has the same id",
+                        ),
+                    ));
+                }
+                Ok(want)
+            });
+            match checked {
+                Ok(want) => wants.push(want),
+                Err((id, Problem { code, message, .. })) => {
+                    reply.rejected.push(RejectedWant::new(id, code, message))
+                }
+            }
+        }
+        // With nothing left to put in force, the call fails as a whole and the last demand stands.
+        if let Some(first) = reply.rejected.first().filter(|_| wants.is_empty()) {
+            return Err(Problem::new(
+                first.code.clone(),
+                format!("want {}: {}", bus_schema::quote(&first.want), first.message),
+            ));
+        }
+        if self.record.as_ref().is_some_and(|record| record.wants.as_ref() != Some(&wants)) {
+            self.replace_wants(&wants);
+            self.record
+                .iter_mut()
+                .for_each(|record| record.wants = Some(std::mem::take(&mut wants)));
+            self.record_changed = true;
+            self.changes += 1;
+        }
+        Ok(reply)
+    }
+
+    pub(super) fn replace_wants(&mut self, wants: &[Want]) {
+        let Some(record) = &self.record else { return };
+        let default_role =
+            record.roles.first().cloned().unwrap_or_else(|| RoleName::from(&self.id.user));
+        let mut old = std::mem::take(&mut self.wants);
+        for want in wants.iter().filter(|want| want.count != Some(0)) {
+            let shape = shape_of(want, &default_role, record.preemptible);
+            let kept = old.remove(&want.id).filter(|pursuit| pursuit.shape == shape);
+            let mut pursuit = kept.unwrap_or_else(|| {
+                self.rounds += 1;
+                Pursuit::new(shape, self.rounds, self.links.len())
+            });
+            let count = want.count.unwrap_or(1);
+            if std::mem::replace(&mut pursuit.count, count) != count {
+                self.stale_wants.insert(want.id.clone());
+            }
+            self.wants.insert(want.id.clone(), pursuit);
+        }
+        self.stale_wants.extend(old.into_keys());
+        let unwanted =
+            self.offers.iter().filter(|(_, held)| self.pursuit_of(&held.grant).is_none());
+        self.give_back(unwanted.map(|(&id, _)| id).collect(), RescindReason::DemandChanged, false);
+    }
+
+    pub(super) fn reconsider_all_wants(&mut self) {
+        self.stale_wants.extend(self.wants.keys().cloned());
+    }
+
+    /// How many more slots a want should be offered now.
+    pub(super) fn unmet(&self, id: &WantId, pursuit: &Pursuit) -> u32 {
+        let taken = self.tasks.count_for(id).saturating_add(pursuit.offered);
+        match pursuit.shape.gang {
+            Some(_) if taken > 0 => 0,
+            _ => pursuit.count.saturating_sub(taken),
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Keeps each shard's picture of this framework up to date: changes at once, and everything now and then.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bus_schema::internal::timing::DEMAND_REFRESH;
+use bus_schema::internal::{
+    Ask, DemandUpdate, FrameworkNote, OfferId, Outcome, Post, ShardId, ShardRun, Time, ToShard,
+};
+use bus_schema::{RoleName, Seconds, WantId};
+
+use super::{Effect, Proxy};
+
+/// Shards that had no part in a launch hear of it at most this often.
+const ANNOUNCE_LAUNCHES_EVERY: Seconds = Seconds::new(1);
+/// With nothing to ask or hold, it says so this many times and then lets the shard forget it.
+const FAREWELLS: u32 = 2;
+
+#[derive(Default)]
+pub struct Link {
+    pub run: Option<ShardRun>,
+    /// The latest offer from that run.
+    pub seen: Option<OfferId>,
+    pub outcomes: Vec<(OfferId, Outcome)>,
+    pub census: bool,
+    /// Wants to send again even if their asks are the same, since the shard has acted on them.
+    pub changed: BTreeSet<WantId>,
+    seq: u64,
+    asks: BTreeMap<WantId, Ask>,
+    told: (Vec<RoleName>, [u64; 3]),
+    refreshed: Option<Time>,
+    quiet_refreshes: u32,
+}
+
+impl Link {
+    pub fn refresh_now(&mut self) {
+        (self.refreshed, self.quiet_refreshes) = (None, 0);
+    }
+}
+
+impl Proxy {
+    pub(super) fn resync(&mut self, shard: ShardId) {
+        self.links.get_mut(usize::from(shard.0)).into_iter().for_each(Link::refresh_now);
+    }
+
+    pub(super) fn announce_launch(&mut self) {
+        if self.launch_announced.is_none_or(|at| self.now >= at + ANNOUNCE_LAUNCHES_EVERY) {
+            (self.launch_announced, self.launches) = (Some(self.now), self.launches + 1);
+        }
+    }
+
+    fn plan_want(&mut self, id: WantId) {
+        if let Some(pursuit) = self.wants.get(&id)
+            && (pursuit.should_give_up_parts(self.now) || !self.seeks_offers(&pursuit.shape.role))
+        {
+            self.give_up_parts(&id);
+        }
+        let seeking = self.wants.get(&id).filter(|pursuit| self.seeks_offers(&pursuit.shape.role));
+        let unmet = seeking.map_or(0, |pursuit| self.unmet(&id, pursuit));
+        let mut asks = vec![None; self.links.len()];
+        if let Some(pursuit) = self.wants.get_mut(&id) {
+            // Rounds rise in steps that may share a factor with the number of shards, so they are mixed.
+            let seed = (self.rounds ^ self.term).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 33;
+            let plan = pursuit.plan(self.now, unmet, &mut self.rounds, seed as usize);
+            self.want_alarms.extend(plan.alarm.map(|alarm| (alarm, id.clone())));
+            let running = self.tasks.count_for(&id).saturating_add(pursuit.offered);
+            let (since, round) = (pursuit.since.unwrap_or(self.now), pursuit.round);
+            let ask = |orders| Ask {
+                want: id.clone(),
+                shape: pursuit.shape.clone(),
+                since,
+                running,
+                round,
+                orders,
+            };
+            asks = plan.orders.into_iter().map(|orders| orders.map(ask)).collect();
+        }
+        for (link, ask) in self.links.iter_mut().zip(asks) {
+            if link.asks.get(&id) != ask.as_ref() {
+                link.changed.insert(id.clone());
+                match ask {
+                    Some(ask) => link.asks.insert(id.clone(), ask),
+                    None => link.asks.remove(&id),
+                };
+            }
+        }
+    }
+
+    pub(super) fn send_notes(&mut self) {
+        while let Some(want) = self.stale_wants.pop_first() {
+            self.plan_want(want);
+        }
+        let Some(record) = &self.record else { return };
+        let classic =
+            record.roles.iter().filter(|role| record.wants.is_none() && self.seeks_offers(role));
+        let told =
+            (classic.cloned().collect::<Vec<_>>(), [self.changes, self.revivals, self.launches]);
+
+        for (shard, link) in ShardId::all(u16::MAX).zip(&mut self.links) {
+            let from_shard = |offer: &OfferId| offer.shard == shard;
+            let first = OfferId { shard, started: Time(0), seq: 0 };
+            let held =
+                || self.offers.range(first..).map(|(&offer, _)| offer).take_while(from_shard);
+            let asking = !link.asks.is_empty() || !told.0.is_empty();
+            let due = link.refreshed.is_none_or(|at| self.now >= at + DEMAND_REFRESH);
+            if asking || held().next().is_some() || !link.outcomes.is_empty() {
+                link.quiet_refreshes = 0;
+            }
+            let whole = due && link.quiet_refreshes < FAREWELLS;
+            // Counters mean nothing to a shard that is asked for nothing, so they wait until it is.
+            let news = !link.changed.is_empty()
+                || link.told.0 != told.0
+                || (asking && link.told.1 != told.1);
+            if !whole && !news && link.outcomes.is_empty() && !link.census {
+                continue;
+            }
+            let changed = std::mem::take(&mut link.changed);
+            let demand = (whole || news).then(|| DemandUpdate {
+                classic: told.0.clone(),
+                preemptible: record.preemptible,
+                asks: if whole {
+                    link.asks.values().cloned().collect()
+                } else {
+                    changed.iter().filter_map(|want| link.asks.get(want).cloned()).collect()
+                },
+                withdrawn: changed
+                    .iter()
+                    .filter(|want| !link.asks.contains_key(want))
+                    .cloned()
+                    .collect(),
+                whole: whole.then(|| held().collect()),
+                seen: link.seen,
+                changes: self.changes,
+                revivals: self.revivals,
+                launches: self.launches,
+            });
+            if demand.is_some() {
+                link.told = told.clone();
+            }
+            if whole {
+                (link.refreshed, link.quiet_refreshes) = (Some(self.now), link.quiet_refreshes + 1);
+            }
+            link.seq += 1;
+            let (outcomes, census) =
+                (std::mem::take(&mut link.outcomes), std::mem::take(&mut link.census));
+            let note = FrameworkNote {
+                framework: self.id.clone(),
+                term: self.term,
+                seq: link.seq,
+                outcomes,
+                demand,
+                census,
+            };
+            self.effects.push(Effect::Post(Post::Shard(shard, ToShard::Framework(note))));
+        }
+    }
+}

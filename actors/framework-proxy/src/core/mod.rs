@@ -1,0 +1,347 @@
+//! One framework's proxy: `handle(now, input) -> effects`, with no clock or I/O.
+
+mod accept;
+mod carve;
+mod demand;
+mod links;
+mod offers;
+mod pursuit;
+mod reconcile;
+mod report;
+mod session;
+mod spent;
+mod tasks;
+mod updates;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bus_schema::codec::read_body;
+use bus_schema::internal::{OfferId, Post, Time, ToProxy};
+use bus_schema::limits::MAX_CALL_BYTES;
+use bus_schema::v1::{
+    Accepted, Code, Demanded, Empty, Envelope, Event, Explain, Problem, Reply, Subscribed, Update,
+    Verb,
+};
+use bus_schema::{FrameworkId, Seconds, WantId, quote};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use self::links::Link;
+use self::offers::Held;
+use self::pursuit::Pursuit;
+use self::reconcile::Doubts;
+pub use self::session::Record;
+use self::spent::Spent;
+use self::tasks::Tasks;
+use crate::Inquest;
+
+const HOUSEKEEPING: Seconds = Seconds::from_millis(500);
+
+/// A framework's call, as it came.
+#[derive(Debug)]
+pub struct Call<'a> {
+    pub verb: Verb,
+    pub body: &'a [u8],
+    pub session: Option<&'a str>,
+    pub traceparent: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(untagged)]
+pub enum Answer {
+    Done(Empty),
+    Subscribed(Subscribed),
+    Demanded(Demanded),
+    Accepted(Accepted),
+    /// The shards must be asked before the caller can be answered.
+    #[serde(skip)]
+    Inquire(Inquest),
+}
+
+#[derive(Debug)]
+pub enum Input {
+    Message(ToProxy),
+    /// Due at [`Proxy::next_tick`].
+    Tick {
+        /// Whether it can hear the bus.
+        connected: bool,
+    },
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    Post(Post),
+    Event(Envelope),
+    /// What a successor starts from; `None` once the framework is forgotten.
+    Store(Option<Record>),
+}
+
+pub struct Proxy {
+    id: FrameworkId,
+    now: Time,
+    /// `None` before its first `subscribe` and after it is forgotten.
+    record: Option<Record>,
+    record_changed: bool,
+    term: u64,
+    event_seq: u64,
+    last_call: Time,
+    last_event: Time,
+    /// Offers have stopped because of its silence.
+    silent: bool,
+    /// Until then agents may still be reporting its tasks, so its wants cannot be counted.
+    recovering_until: Option<Time>,
+
+    wants: BTreeMap<WantId, Pursuit>,
+    /// Wants whose asks may be out of date, and those that wait for a shard until some time.
+    stale_wants: BTreeSet<WantId>,
+    want_alarms: BTreeSet<(Time, WantId)>,
+    rounds: u64,
+    changes: u64,
+    revivals: u64,
+    launches: u64,
+    launch_announced: Option<Time>,
+    links: Vec<Link>,
+
+    offers: BTreeMap<OfferId, Held>,
+    expiries: BTreeSet<(Time, OfferId)>,
+    spent: Spent,
+    tasks: Tasks,
+    doubts: Doubts,
+    versions: u64,
+
+    next_housekeeping: Time,
+    updates: Vec<Update>,
+    warnings: Vec<Problem>,
+    effects: Vec<Effect>,
+}
+
+impl Proxy {
+    pub fn new(id: FrameworkId, shards: u16, now: Time) -> Self {
+        Self {
+            id,
+            now,
+            record: None,
+            record_changed: false,
+            term: 0,
+            event_seq: 0,
+            last_call: now,
+            last_event: now,
+            silent: false,
+            recovering_until: None,
+            wants: BTreeMap::new(),
+            stale_wants: BTreeSet::new(),
+            want_alarms: BTreeSet::new(),
+            rounds: 0,
+            changes: 0,
+            revivals: 0,
+            launches: 0,
+            launch_announced: None,
+            links: (0..shards.max(1)).map(|_| Link::default()).collect(),
+            offers: BTreeMap::new(),
+            expiries: BTreeSet::new(),
+            spent: Spent::default(),
+            tasks: Tasks::default(),
+            doubts: Doubts::default(),
+            versions: 0,
+            next_housekeeping: now,
+            updates: Vec::new(),
+            warnings: Vec::new(),
+            effects: Vec::new(),
+        }
+    }
+
+    /// It has no framework, and can be dropped.
+    pub fn is_vacant(&self) -> bool {
+        self.record.is_none()
+    }
+
+    pub fn next_tick(&self) -> Time {
+        let alarms =
+            [self.expiries.first().map(|&(at, _)| at), self.want_alarms.first().map(|&(at, _)| at)];
+        alarms.into_iter().flatten().fold(self.next_housekeeping, Time::min)
+    }
+
+    pub fn call(
+        &mut self,
+        now: Time,
+        call: Call<'_>,
+    ) -> (Result<Reply<Answer>, Problem>, Vec<Effect>) {
+        self.advance(now, true);
+        let answer = self.dispatch(call);
+        let warnings = std::mem::take(&mut self.warnings);
+        (answer.map(|answer| Reply::new(answer, warnings)), self.flush())
+    }
+
+    pub fn handle(&mut self, now: Time, input: Input) -> Vec<Effect> {
+        self.advance(now, !matches!(input, Input::Tick { connected: false }));
+        match input {
+            Input::Tick { .. } => self.on_tick(),
+            Input::Message(_) if self.is_vacant() => {}
+            Input::Message(ToProxy::Shard { from, term, news }) => {
+                self.on_shard_news(from, term, news)
+            }
+            Input::Message(ToProxy::Resync(shard)) => self.resync(shard),
+            Input::Message(ToProxy::Census { shard, all_heard }) => {
+                self.on_census(shard, all_heard)
+            }
+            Input::Message(ToProxy::Statuses { agent, statuses }) => {
+                statuses.into_iter().for_each(|status| self.on_status(&agent, status));
+            }
+            Input::Message(ToProxy::NeverStarted { launches, message }) => {
+                launches.into_iter().for_each(|launch| self.on_never_started(launch, &message));
+            }
+            Input::Message(ToProxy::AgentSilent { agent, silence }) => {
+                self.on_agent_silent(&agent, silence)
+            }
+        }
+        self.flush()
+    }
+
+    /// Time in which the proxy was paused or cut off counts against nobody.
+    fn advance(&mut self, now: Time, connected: bool) {
+        let elapsed = now.since(self.now);
+        self.now = self.now.max(now);
+        if !connected || elapsed.as_millis() > 4 * HOUSEKEEPING.as_millis() {
+            self.last_call = self.last_call + elapsed;
+            self.tasks.excused_until = self.now;
+        }
+    }
+
+    fn on_tick(&mut self) {
+        self.expire_offers();
+        while self.want_alarms.first().is_some_and(|&(at, _)| at <= self.now) {
+            self.stale_wants.extend(self.want_alarms.pop_first().map(|(_, want)| want));
+        }
+        if self.now >= self.next_housekeeping {
+            self.next_housekeeping = self.now + HOUSEKEEPING;
+            self.keep_session();
+            self.chase_tasks();
+            self.resolve_doubts();
+        }
+    }
+
+    /// The refusal of a call that is wrong whatever the framework's state.
+    pub fn screen(verb: &Verb, body: &[u8]) -> Result<(), Problem> {
+        if let Verb::Other(word) = verb {
+            let message =
+                format!("{} is not a verb: use one of {}", quote(word), Verb::KNOWN.join(", "));
+            return Err(Problem::new(Code::UnknownVerb, message));
+        }
+        if body.len() > MAX_CALL_BYTES {
+            let message = format!(
+                "the call has {} bytes and may have {MAX_CALL_BYTES}: split it",
+                body.len()
+            );
+            return Err(Problem::new(Code::TooLarge, message));
+        }
+        Ok(())
+    }
+
+    pub fn not_subscribed(id: &FrameworkId) -> Problem {
+        Problem::new(
+            Code::NotSubscribed,
+            format!("framework {id} is not subscribed: call `subscribe` first"),
+        )
+    }
+
+    fn dispatch(&mut self, call: Call<'_>) -> Result<Answer, Problem> {
+        let Call { verb, body, session, traceparent } = call;
+        Self::screen(&verb, body)?;
+        if verb == Verb::Subscribe {
+            let request = self.read(body)?;
+            return self.subscribe(request).map(Answer::Subscribed);
+        }
+        self.check_session(session)?;
+        match verb {
+            Verb::Demand => {
+                return self
+                    .read(body)
+                    .and_then(|request| self.demand(request))
+                    .map(Answer::Demanded);
+            }
+            Verb::Accept => {
+                return self
+                    .read(body)
+                    .and_then(|request| self.accept(request, traceparent))
+                    .map(Answer::Accepted);
+            }
+            Verb::Explain => {
+                return self
+                    .read(body)
+                    .map(|request: Explain| Answer::Inquire(self.inquest(&request.wants)));
+            }
+            Verb::Decline => self.read(body).map(|request| self.decline(request)),
+            Verb::Suppress => self.read(body).map(|request| self.suppress(request)),
+            Verb::Revive => self.read(body).map(|request| self.revive(request)),
+            Verb::Kill => self.read(body).map(|request| self.kill(request)),
+            Verb::Ack => self.read(body).map(|request| self.ack(request)),
+            Verb::Reconcile => self.read(body).and_then(|request| self.reconcile(request)),
+            Verb::Teardown => {
+                self.read(body).map(|_: Empty| self.remove("its framework was torn down"))
+            }
+            _ => self.read(body).map(|_: Empty| ()),
+        }?;
+        Ok(Answer::Done(Empty::new()))
+    }
+
+    fn read<T: DeserializeOwned>(&mut self, body: &[u8]) -> Result<T, Problem> {
+        let body = read_body(body)?;
+        self.warnings.extend(body.unknown_fields.iter().map(|path| Problem::ignored_field(path)));
+        Ok(body.value)
+    }
+
+    /// A reply must fit one message however many items the call got wrong.
+    fn warn(&mut self, code: Code, message: String) {
+        const MAX_WARNINGS: usize = 32;
+        if self.warnings.len() < MAX_WARNINGS {
+            self.warnings.push(Problem::new(code, message));
+        }
+    }
+
+    fn emit(&mut self, event: Event) {
+        let Some(record) = &self.record else { return };
+        self.event_seq += 1;
+        self.last_event = self.now;
+        self.effects.push(Effect::Event(Envelope::new(record.session, self.event_seq, event)));
+    }
+
+    fn flush(&mut self) -> Vec<Effect> {
+        self.send_notes();
+        self.send_commands();
+        self.send_updates();
+        if std::mem::take(&mut self.record_changed) {
+            self.effects.push(Effect::Store(self.record.clone()));
+        }
+        std::mem::take(&mut self.effects)
+    }
+}
+
+/// Reads one task or want. An unknown field refuses it: `{"gpu": 1}` must not launch without one.
+fn read_item<T: DeserializeOwned>(
+    item: &serde_json::value::RawValue,
+) -> Result<T, (String, Problem)> {
+    #[derive(serde::Deserialize)]
+    struct Named {
+        id: String,
+    }
+    let problem = match read_body::<T>(item.get().as_bytes()) {
+        Ok(body) => match body.unknown_fields.first() {
+            None => return Ok(body.value),
+            Some(path) => {
+                let hint = if path.starts_with("resources.") {
+                    ": resources are cpus, mem_mib, gpus, disk_mib, ports and custom"
+                } else {
+                    ""
+                };
+                Problem::new(
+                    Code::UnknownField,
+                    format!("the field {} is unknown{hint}", quote(path)),
+                )
+            }
+        },
+        Err(error) => Problem::new(Code::BadRequest, error.to_string()),
+    };
+    let id =
+        serde_json::from_str(item.get()).map(|named: Named| named.id.chars().take(256).collect());
+    Err((id.unwrap_or_default(), problem))
+}

@@ -1,0 +1,250 @@
+//! Spreads one want over the shards.
+//!
+//! A want goes to one shard, and to the next when that has no room, so that an idle cluster makes no
+//! surplus offers. Once all have said no, they all keep it, and some may hold or reclaim for it. A
+//! gang asks every shard how it would fare, and takes its parts only when together they suffice.
+
+use bus_schema::Seconds;
+use bus_schema::internal::timing::OFFER_LIFETIME;
+use bus_schema::internal::{OfferId, Orders, Outlook, Shape, Time};
+
+/// How long a shard's answer is waited for.
+const PATIENCE: Seconds = Seconds::from_millis(250);
+
+#[derive(Debug, Clone, Copy, Default)]
+struct ShardView {
+    outlook: Option<Outlook>,
+    /// Of a gang: the members that this shard is to hold for or provide, and those that it has.
+    planned: u32,
+    provided: u32,
+}
+
+#[derive(Debug)]
+pub struct Pursuit {
+    pub shape: Shape,
+    pub count: u32,
+    /// Slots in offers that the framework holds.
+    pub offered: u32,
+    /// Offers for a gang that is not yet complete.
+    pub parts: Vec<OfferId>,
+    /// Offers of an earlier round were cut for another shape.
+    pub first_round: u64,
+    pub round: u64,
+    /// `None` while it lacks nothing.
+    pub since: Option<Time>,
+    /// When the shards, or the last of them, were asked what they have yet to answer.
+    asked_at: Time,
+    first_shard: usize,
+    shards_asked: usize,
+    spilled: bool,
+    taking: bool,
+    shards: Vec<ShardView>,
+}
+
+/// Each shard's orders, and when to plan again if no answer comes.
+pub struct Plan {
+    pub orders: Vec<Option<Orders>>,
+    pub alarm: Option<Time>,
+}
+
+impl Pursuit {
+    pub fn new(shape: Shape, round: u64, shards: usize) -> Self {
+        Self {
+            shape,
+            count: 0,
+            offered: 0,
+            parts: Vec::new(),
+            first_round: round,
+            round,
+            since: None,
+            asked_at: Time(0),
+            first_shard: 0,
+            shards_asked: 0,
+            spilled: false,
+            taking: false,
+            shards: vec![ShardView::default(); shards],
+        }
+    }
+
+    pub fn on_outlook(&mut self, shard: usize, outlook: Outlook) {
+        if outlook.round == self.round {
+            self.shards[shard].outlook = Some(outlook);
+        }
+    }
+
+    pub fn on_offer(&mut self, shard: usize, slots: u32) {
+        let view = &mut self.shards[shard];
+        view.provided += if self.taking { slots } else { 0 };
+        view.outlook
+            .iter_mut()
+            .for_each(|outlook| outlook.soon = outlook.soon.saturating_sub(slots));
+    }
+
+    /// Whether an offer of this round is a part that the gang still lacks.
+    pub fn needs_part(&self, shard: usize, round: u64, slots: u32) -> bool {
+        let view = self.shards[shard];
+        self.taking && round == self.round && view.provided + slots <= view.planned
+    }
+
+    pub fn has_every_part(&self) -> bool {
+        self.taking && self.shards.iter().all(|view| view.provided == view.planned)
+    }
+
+    /// Whether the parts gathered so far should be given back, since the rest is not coming.
+    pub fn should_give_up_parts(&self, now: Time) -> bool {
+        let falls_short = |shard: usize| {
+            let view = self.shards[shard];
+            self.answer(shard).is_some_and(|outlook| outlook.soon < view.planned - view.provided)
+        };
+        self.taking
+            && (now >= self.asked_at + OFFER_LIFETIME || (0..self.shards.len()).any(falls_short))
+    }
+
+    /// Goes back to asking how it would fare. It keeps its age and its holds.
+    pub fn stop_taking(&mut self, now: Time, rounds: &mut u64) {
+        self.taking = false;
+        self.shards.iter_mut().for_each(|view| view.provided = 0);
+        self.next_round(now, rounds);
+    }
+
+    fn next_round(&mut self, now: Time, rounds: &mut u64) {
+        *rounds += 1;
+        (self.round, self.asked_at) = (*rounds, now);
+    }
+
+    fn answer(&self, shard: usize) -> Option<Outlook> {
+        self.shards[shard].outlook.filter(|outlook| outlook.round == self.round)
+    }
+
+    fn in_order(&self) -> impl Iterator<Item = usize> + use<> {
+        let (first, shards) = (self.first_shard, self.shards.len());
+        (0..shards).map(move |step| (first + step) % shards)
+    }
+
+    fn all_answered(&self, now: Time) -> bool {
+        now >= self.asked_at + PATIENCE
+            || (0..self.shards.len()).all(|shard| self.answer(shard).is_some())
+    }
+
+    /// Raises each shard's part towards `most` of it, until the parts add up to `total`.
+    fn fill(&self, parts: &mut [u32], total: u32, most: impl Fn(usize) -> u32) -> bool {
+        let mut left = total.saturating_sub(parts.iter().sum());
+        for shard in self.in_order() {
+            let more = most(shard).saturating_sub(parts[shard]).min(left);
+            parts[shard] += more;
+            left -= more;
+        }
+        left == 0
+    }
+
+    /// The orders that are the same for every shard.
+    fn common_orders(&self) -> Orders {
+        let outlooks = || self.shards.iter().filter_map(|view| view.outlook);
+        let needed = u64::from(self.shape.gang.unwrap_or(1));
+        let feasible =
+            outlooks().map(|outlook| u64::from(outlook.ever_with_headroom)).sum::<u64>() >= needed;
+        let kept_out = outlooks().count() == self.shards.len()
+            && outlooks().map(|outlook| u64::from(outlook.ever)).sum::<u64>() < needed;
+        Orders {
+            spilled: self.spilled,
+            feasible,
+            needs_headroom: feasible && kept_out,
+            ..Orders::default()
+        }
+    }
+
+    fn ever(&self, shard: usize, orders: Orders) -> u32 {
+        let outlook = self.shards[shard].outlook.unwrap_or_default();
+        if orders.needs_headroom { outlook.ever_with_headroom } else { outlook.ever }
+    }
+
+    pub fn plan(&mut self, now: Time, unmet: u32, rounds: &mut u64, shard_seed: usize) -> Plan {
+        if unmet == 0 {
+            (self.since, self.spilled, self.taking) = (None, false, false);
+            self.shards.fill(ShardView::default());
+            return Plan { orders: vec![None; self.shards.len()], alarm: None };
+        }
+        if self.since.is_none() {
+            self.next_round(now, rounds);
+            (self.since, self.first_shard, self.shards_asked) =
+                (Some(now), shard_seed % self.shards.len(), 1);
+        }
+        let orders = if self.shape.gang.is_some() {
+            self.plan_gang(now, unmet, rounds)
+        } else {
+            self.plan_tasks(now, unmet, rounds)
+        };
+        let alarm =
+            if self.taking { self.asked_at + OFFER_LIFETIME } else { self.asked_at + PATIENCE };
+        Plan { orders, alarm: Some(alarm).filter(|&alarm| alarm > now) }
+    }
+
+    fn plan_tasks(&mut self, now: Time, unmet: u32, rounds: &mut u64) -> Vec<Option<Orders>> {
+        let shards = self.shards.len();
+        let newest = (self.first_shard + self.shards_asked - 1) % shards;
+        if !self.spilled && (self.answer(newest).is_some() || now >= self.asked_at + PATIENCE) {
+            if self.shards_asked < shards {
+                (self.shards_asked, self.asked_at) = (self.shards_asked + 1, now);
+            } else {
+                self.spilled = true;
+                self.next_round(now, rounds);
+            }
+        }
+        let common = Orders { take: unmet, ..self.common_orders() };
+        let (mut hold, mut reclaim) = (vec![0; shards], vec![0; shards]);
+        if self.spilled {
+            self.fill(&mut hold, unmet, |shard| self.ever(shard, common).min(1));
+        }
+        if self.spilled && self.all_answered(now) {
+            self.fill(&mut reclaim, unmet, |shard| {
+                self.answer(shard).map_or(0, |outlook| outlook.soon)
+            });
+        }
+        let mut orders = vec![None; shards];
+        for shard in self.in_order().take(self.shards_asked) {
+            orders[shard] = Some(Orders { hold: hold[shard], reclaim: reclaim[shard], ..common });
+        }
+        orders
+    }
+
+    fn plan_gang(&mut self, now: Time, size: u32, rounds: &mut u64) -> Vec<Option<Orders>> {
+        if !self.taking {
+            self.weigh_outlooks(now, size, rounds);
+        }
+        let common = self.common_orders();
+        let orders = |view: &ShardView| match view.planned - view.provided {
+            0 if self.taking => None,
+            lacking if self.taking => {
+                Some(Orders { take: lacking, hold: lacking, reclaim: lacking, ..common })
+            }
+            planned => Some(Orders { hold: planned, ..common }),
+        };
+        self.shards.iter().map(orders).collect()
+    }
+
+    fn weigh_outlooks(&mut self, now: Time, size: u32, rounds: &mut u64) {
+        let answer = |shard: usize| self.answer(shard).unwrap_or_default();
+        let mut parts = vec![0; self.shards.len()];
+        let settled = self.all_answered(now);
+        let fits = self.fill(&mut parts, size, |shard| answer(shard).free)
+            || (settled && self.spilled && self.fill(&mut parts, size, |shard| answer(shard).soon));
+        let common = self.common_orders();
+        let ever =
+            |shard: usize| if self.answer(shard).is_some() { self.ever(shard, common) } else { 0 };
+        let holds_suffice = self.shards.iter().map(|view| view.planned).sum::<u32>() == size
+            && self.shards.iter().enumerate().all(|(shard, view)| view.planned <= ever(shard));
+        if fits {
+            self.taking = true;
+            self.next_round(now, rounds);
+        } else if settled && !self.spilled {
+            self.spilled = true;
+            return self.next_round(now, rounds);
+        } else if !settled || holds_suffice {
+            // Holds stay where they are, or what they have gathered would be lost.
+            return;
+        } else if !self.fill(&mut parts, size, ever) {
+            parts.fill(0);
+        }
+        self.shards.iter_mut().zip(parts).for_each(|(view, part)| view.planned = part);
+    }
+}

@@ -1,0 +1,229 @@
+//! A framework's session: subscribing, suppression, silence and removal.
+
+use std::collections::BTreeSet;
+
+use bus_schema::internal::timing::RECOVERY;
+use bus_schema::internal::{KillOrder, Post, Time, ToAgent};
+use bus_schema::limits::{MAX_ROLE_SETTINGS, MAX_ROLES_PER_FRAMEWORK};
+use bus_schema::v1::{
+    Code, DEFAULT_FAILOVER, Empty, Event, Problem, Reason, Roles, Subscribe, Subscribed, Want,
+};
+use bus_schema::{FrameworkId, RoleName, Seconds, quote};
+use serde::{Deserialize, Serialize};
+
+use super::links::Link;
+use super::{Effect, Proxy};
+
+pub const SILENT_AFTER: Seconds = Seconds::new(30);
+const HEARTBEAT_EVERY: Seconds = Seconds::new(5);
+
+/// What is stored of a framework. Its tasks are not: agents keep those.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub(super) session: u64,
+    pub(super) roles: Vec<RoleName>,
+    pub(super) preemptible: bool,
+    pub(super) failover_secs: Seconds,
+    /// Whether roles are suppressed, except for those in `exceptions`.
+    suppressed: bool,
+    exceptions: BTreeSet<RoleName>,
+    /// `None` until it declares its demand.
+    pub(super) wants: Option<Vec<Want>>,
+    /// Why it is being removed, while some of its tasks have yet to end.
+    pub(super) removal: Option<String>,
+}
+
+impl Record {
+    pub(super) fn suppresses(&self, role: &RoleName) -> bool {
+        self.suppressed != self.exceptions.contains(role)
+    }
+}
+
+impl Proxy {
+    /// Takes over from a proxy that is gone.
+    pub fn restore(id: FrameworkId, shards: u16, now: Time, record: Record) -> Self {
+        let mut proxy = Self::new(id.clone(), shards, now);
+        // Far above anything that the last proxy can have counted to, and still exact in JSON. The gap
+        // in `seq` tells the framework to reconcile.
+        (proxy.event_seq, proxy.versions) = (now.0 * 1000, now.0 * 1000);
+        proxy.term = now.0;
+        proxy.recovering_until = Some(now + RECOVERY);
+        proxy.spent.has_gaps = true;
+        let wants = record.wants.clone().unwrap_or_default();
+        proxy.record = Some(record);
+        proxy.replace_wants(&wants);
+        proxy.effects.push(Effect::Post(Post::AllAgents(ToAgent::Recount { framework: id })));
+        proxy.emit(Event::Heartbeat(Empty::new()));
+        proxy
+    }
+
+    pub(super) fn subscribe(&mut self, request: Subscribe) -> Result<Subscribed, Problem> {
+        if request.roles.len() > MAX_ROLES_PER_FRAMEWORK {
+            let message = format!(
+                "it names {} roles and may name {MAX_ROLES_PER_FRAMEWORK}",
+                request.roles.len()
+            );
+            return Err(Problem::new(Code::TooLarge, message));
+        }
+        let mut seen = BTreeSet::new();
+        let mut roles: Vec<RoleName> =
+            request.roles.into_iter().filter(|role| seen.insert(role.clone())).collect();
+        if roles.is_empty() {
+            roles.push(RoleName::from(&self.id.user));
+        }
+        self.drop_demand_and_offers();
+        let session = self.record.as_ref().map_or(0, |record| record.session) + 1;
+        self.record = Some(Record {
+            session,
+            roles,
+            preemptible: request.preemptible,
+            failover_secs: request.failover_secs.unwrap_or(DEFAULT_FAILOVER),
+            suppressed: request.suppressed,
+            exceptions: BTreeSet::new(),
+            wants: None,
+            removal: None,
+        });
+        (self.record_changed, self.event_seq, self.last_call, self.silent) =
+            (true, 0, self.now, false);
+        self.repeat_final_updates();
+        Ok(Subscribed::new(session))
+    }
+
+    /// A new term makes the shards drop this framework's offers, demand and filters.
+    fn drop_demand_and_offers(&mut self) {
+        for id in std::mem::take(&mut self.offers).into_keys() {
+            self.spent.note(id, "was made to an earlier session");
+        }
+        self.expiries.clear();
+        self.wants.clear();
+        self.want_alarms.clear();
+        self.term = self.now.0.max(self.term + 1);
+        (self.changes, self.revivals, self.launches) = (0, 0, 0);
+        self.links.fill_with(Link::default);
+    }
+
+    /// Lets a call through as a sign of life, if it comes from the current session.
+    pub(super) fn check_session(&mut self, claimed: Option<&str>) -> Result<(), Problem> {
+        let record = self.record.as_ref().filter(|record| record.removal.is_none());
+        let session = record.ok_or_else(|| Self::not_subscribed(&self.id))?.session;
+        match claimed.map(|text| (text, text.trim().parse::<u64>())) {
+            Some((text, Err(_))) => {
+                return Err(Problem::new(
+                    Code::BadRequest,
+                    format!("the Tender-Session header {} is not a number", quote(text)),
+                ));
+            }
+            Some((_, Ok(claimed))) if claimed != session => {
+                let message = format!(
+                    "session {claimed} is over and {session} has the name now: stop, or subscribe to take it back"
+                );
+                return Err(Problem::new(Code::StaleSession, message));
+            }
+            _ => {}
+        }
+        self.last_call = self.now;
+        if std::mem::take(&mut self.silent) {
+            self.revivals += 1;
+            self.reconsider_all_wants();
+        }
+        Ok(())
+    }
+
+    pub(super) fn suppress(&mut self, request: Roles) {
+        self.set_suppressed(request.roles, true);
+    }
+
+    pub(super) fn revive(&mut self, request: Roles) {
+        self.revivals += 1;
+        self.set_suppressed(request.roles, false);
+    }
+
+    fn set_suppressed(&mut self, roles: Vec<RoleName>, suppressed: bool) {
+        let Some(record) = &mut self.record else { return };
+        let before = (record.suppressed, record.exceptions.clone());
+        if roles.is_empty() {
+            (record.suppressed, record.exceptions) = (suppressed, BTreeSet::new());
+        }
+        let mut ignored = 0;
+        for role in roles {
+            if suppressed == record.suppressed {
+                record.exceptions.remove(&role);
+            } else if record.exceptions.len() < MAX_ROLE_SETTINGS {
+                record.exceptions.insert(role);
+            } else {
+                ignored += 1;
+            }
+        }
+        self.record_changed |= (before.0, &before.1) != (record.suppressed, &record.exceptions);
+        if ignored > 0 {
+            self.warn(
+                Code::TooLarge,
+                format!(
+                    "{ignored} roles were ignored: at most {MAX_ROLE_SETTINGS} can be set apart"
+                ),
+            );
+        }
+        self.reconsider_all_wants();
+    }
+
+    /// Whether offers in this role are to be sought now.
+    pub(super) fn seeks_offers(&self, role: &RoleName) -> bool {
+        let willing = self
+            .record
+            .as_ref()
+            .is_some_and(|record| record.removal.is_none() && !record.suppresses(role));
+        willing && !self.silent && self.recovering_until.is_none()
+    }
+
+    pub(super) fn is_being_removed(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.removal.is_some())
+    }
+
+    pub(super) fn remove(&mut self, cause: &str) {
+        let Some(record) = &mut self.record else { return };
+        (record.removal, record.wants) = (Some(cause.to_owned()), None);
+        self.record_changed = true;
+        self.drop_demand_and_offers();
+        self.tasks.ids().into_iter().for_each(|task| self.end_if_removed(&task));
+        self.forget_if_removed();
+    }
+
+    pub(super) fn removal_order(&self) -> Option<KillOrder> {
+        let cause = self.record.as_ref()?.removal.as_ref()?;
+        Some(KillOrder {
+            reason: Reason::FrameworkRemoved,
+            message: format!("killed because {cause}"),
+            grace: None,
+        })
+    }
+
+    fn forget_if_removed(&mut self) {
+        if self.is_being_removed() && self.tasks.is_empty() && self.recovering_until.is_none() {
+            self.send_notes();
+            (self.record, self.record_changed) = (None, true);
+        }
+    }
+
+    pub(super) fn keep_session(&mut self) {
+        if self.recovering_until.take_if(|until| self.now >= *until).is_some() {
+            self.reconsider_all_wants();
+        }
+        self.forget_if_removed();
+        let Some(record) = self.record.as_ref().filter(|record| record.removal.is_none()) else {
+            return;
+        };
+        let (silence, failover) = (self.now.since(self.last_call), record.failover_secs);
+        if silence > failover.max(Seconds::new(1)) && !self.id.is_batch() {
+            return self.remove(&format!(
+                "its framework was silent for longer than its failover_secs, {failover}"
+            ));
+        }
+        if silence >= SILENT_AFTER && !self.silent {
+            self.silent = true;
+            self.reconsider_all_wants();
+        }
+        if self.now >= self.last_event + HEARTBEAT_EVERY {
+            self.emit(Event::Heartbeat(Empty::new()));
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! The table of a framework's tasks, from their accept until their final update is acknowledged.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use bus_schema::internal::{KillOrder, LaunchId, LaunchRef, OfferId, ShardId, Status, Time};
+use bus_schema::v1::{TaskRow, Update};
+use bus_schema::{AgentName, TaskId, WantId};
+
+/// Acknowledged tasks that `tender tasks --all` still lists.
+const HISTORY: usize = 1000;
+const REMEMBERED_RUNS: usize = 1024;
+const REMEMBERED_ADOPTIONS: usize = 100_000;
+
+pub struct Entry {
+    pub agent: AgentName,
+    pub status: Status,
+    pub version: u64,
+    pub permit_ends: Time,
+    pub accepted: Time,
+    pub in_gang: bool,
+    pub has_run: bool,
+    pub kill: Option<KillOrder>,
+    /// When its agent was first asked something that it has not answered.
+    pub unanswered_since: Option<Time>,
+    /// When an allocator last said that it is timing its agent's silence.
+    pub silence_timed: Option<Time>,
+    pub repeats: u32,
+    due: Time,
+}
+
+impl Entry {
+    pub fn new(
+        agent: AgentName,
+        status: Status,
+        permit_ends: Time,
+        now: Time,
+        in_gang: bool,
+    ) -> Self {
+        Self {
+            agent,
+            status,
+            version: 0,
+            permit_ends,
+            accepted: now,
+            in_gang,
+            has_run: false,
+            kill: None,
+            unanswered_since: None,
+            silence_timed: None,
+            repeats: 0,
+            due: now,
+        }
+    }
+
+    pub fn is_final(&self) -> bool {
+        self.status.state.is_final()
+    }
+
+    pub fn reference(&self) -> LaunchRef {
+        LaunchRef { launch: self.status.holding.launch, until: self.permit_ends }
+    }
+
+    pub fn update(&self) -> Update {
+        let (status, holding) = (&self.status, &self.status.holding);
+        let mut update =
+            Update::new(holding.task.clone(), self.version, status.state.clone(), self.is_final());
+        (update.reason, update.message) = (status.reason.clone(), status.message.clone());
+        (update.agent, update.launch) =
+            (Some(self.agent.clone()), Some(holding.launch.to_string()));
+        (update.gpus, update.ports) = (holding.gpus.clone(), holding.ports.clone());
+        (update.exit_code, update.signal) = (status.exit_code, status.signal);
+        update.stderr_tail = status.stderr_tail.clone();
+        (update.stdout_bytes, update.stderr_bytes) = (status.stdout_bytes, status.stderr_bytes);
+        update
+    }
+
+    pub fn row(&self) -> TaskRow {
+        let (status, holding) = (&self.status, self.status.holding.clone());
+        let mut row = TaskRow::new(
+            holding.owner,
+            holding.framework.name,
+            holding.task,
+            holding.role,
+            self.agent.clone(),
+            status.state.clone(),
+        );
+        (row.reason, row.launch) = (status.reason.clone(), holding.launch.to_string());
+        (row.resources, row.gpus, row.ports, row.labels) =
+            (holding.resources, holding.gpus, holding.ports, holding.labels);
+        row
+    }
+}
+
+#[derive(Default)]
+pub struct Tasks {
+    entries: BTreeMap<TaskId, Entry>,
+    by_launch: BTreeMap<LaunchId, TaskId>,
+    by_want: BTreeMap<WantId, BTreeSet<TaskId>>,
+    by_agent: BTreeMap<AgentName, BTreeSet<TaskId>>,
+    by_due: BTreeSet<(Time, TaskId)>,
+    /// By launch, oldest first.
+    pub history: VecDeque<(LaunchId, TaskRow)>,
+    /// The first offer that this proxy had from each allocator. Launches from that one on are its own,
+    /// so one that is not in the table is over and done with.
+    first_offers: BTreeMap<(Time, ShardId), u64>,
+    /// The same for launches of an earlier proxy, which have to be remembered one by one.
+    closed_adoptions: BTreeSet<LaunchId>,
+    /// The proxy could not hear until then, so no agent's silence counts from earlier.
+    pub excused_until: Time,
+
+    /// What to tell each agent with the next flush.
+    pub kills: Vec<(AgentName, KillOrder, LaunchRef)>,
+    pub queries: BTreeMap<AgentName, Vec<LaunchRef>>,
+    pub acks: BTreeMap<AgentName, Vec<LaunchId>>,
+}
+
+fn unindex<K: Ord>(index: &mut BTreeMap<K, BTreeSet<TaskId>>, key: &K, task: &TaskId) {
+    if index.get_mut(key).is_some_and(|tasks| tasks.remove(task) && tasks.is_empty()) {
+        index.remove(key);
+    }
+}
+
+impl Tasks {
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn get(&self, task: &TaskId) -> Option<&Entry> {
+        self.entries.get(task)
+    }
+
+    pub fn get_mut(&mut self, task: &TaskId) -> Option<&mut Entry> {
+        self.entries.get_mut(task)
+    }
+
+    pub fn ids(&self) -> Vec<TaskId> {
+        self.entries.keys().cloned().collect()
+    }
+
+    pub fn launched_after(&self, launch: Option<LaunchId>) -> impl Iterator<Item = &Entry> {
+        use std::ops::Bound::{Excluded, Unbounded};
+        self.by_launch
+            .range((launch.map_or(Unbounded, Excluded), Unbounded))
+            .filter_map(|(_, task)| self.entries.get(task))
+    }
+
+    pub fn of_launch(&self, launch: LaunchId) -> Option<TaskId> {
+        self.by_launch.get(&launch).cloned()
+    }
+
+    pub fn of_want(&self, want: &WantId) -> Vec<TaskId> {
+        self.by_want.get(want).into_iter().flatten().cloned().collect()
+    }
+
+    pub fn count_for(&self, want: &WantId) -> u32 {
+        self.by_want.get(want).map_or(0, |tasks| tasks.len() as u32)
+    }
+
+    pub fn on_agent(&self, agent: &AgentName) -> Vec<TaskId> {
+        self.by_agent.get(agent).into_iter().flatten().cloned().collect()
+    }
+
+    pub fn insert(&mut self, entry: Entry) {
+        let (holding, task) = (&entry.status.holding, entry.status.holding.task.clone());
+        self.by_launch.insert(holding.launch, task.clone());
+        self.by_agent.entry(entry.agent.clone()).or_default().insert(task.clone());
+        if let Some(want) = &holding.want {
+            self.by_want.entry(want.clone()).or_default().insert(task.clone());
+        }
+        self.entries.insert(task, entry);
+    }
+
+    pub fn remove(&mut self, task: &TaskId) -> Option<Entry> {
+        let entry = self.entries.remove(task)?;
+        let launch = entry.status.holding.launch;
+        self.by_launch.remove(&launch);
+        self.by_due.remove(&(entry.due, task.clone()));
+        unindex(&mut self.by_agent, &entry.agent, task);
+        entry.status.holding.want.iter().for_each(|want| unindex(&mut self.by_want, want, task));
+        if !self.is_own(launch) {
+            self.closed_adoptions.insert(launch);
+            if self.closed_adoptions.len() > REMEMBERED_ADOPTIONS {
+                self.closed_adoptions.pop_first();
+            }
+        }
+        self.history.push_back((launch, entry.row()));
+        if self.history.len() > HISTORY {
+            self.history.pop_front();
+        }
+        Some(entry)
+    }
+
+    pub fn set_due(&mut self, task: &TaskId, due: Time) {
+        if let Some(entry) = self.entries.get_mut(task) {
+            self.by_due.remove(&(std::mem::replace(&mut entry.due, due), task.clone()));
+            self.by_due.insert((due, task.clone()));
+        }
+    }
+
+    pub fn pop_due(&mut self, now: Time) -> Option<TaskId> {
+        self.by_due.first().filter(|&&(due, _)| due <= now)?;
+        self.by_due.pop_first().map(|(_, task)| task)
+    }
+
+    pub fn note_own_offer(&mut self, offer: OfferId) {
+        self.first_offers.entry((offer.started, offer.shard)).or_insert(offer.seq);
+        if self.first_offers.len() > REMEMBERED_RUNS {
+            self.first_offers.pop_first();
+        }
+    }
+
+    fn is_own(&self, launch: LaunchId) -> bool {
+        let offer = launch.offer;
+        self.first_offers
+            .get(&(offer.started, offer.shard))
+            .is_some_and(|&first| offer.seq >= first)
+    }
+
+    /// For a launch that is not in the table: whether it was, and its final update was acknowledged.
+    pub fn is_closed(&self, launch: LaunchId) -> bool {
+        self.is_own(launch) || self.closed_adoptions.contains(&launch)
+    }
+}

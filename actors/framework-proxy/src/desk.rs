@@ -1,0 +1,300 @@
+//! Answers requests about the cluster: listings, role settings, and why something waits.
+
+use std::time::Duration;
+
+use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture};
+use bus_schema::codec::read_body;
+use bus_schema::internal::{Post, RoleTable, ShardAnswer, ShardId, ShardQuery, ToShard};
+use bus_schema::v1::{
+    AgentRow, Code, Explanation, FrameworkRow, List, Operation, Page, Problem, Reply, RoleRow,
+    SetRole, Standing, TaskRow, Want, WhyFramework,
+};
+use bus_schema::{FrameworkId, Resources, RoleName, UserName, quote, subject};
+use futures_util::future::join_all;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tender_runtime::{ReplyTo, Request, ServerContext, Tick};
+
+use crate::actor::{Describe, Inquire, ListTasks};
+use crate::hub::{Hub, Proxies};
+use crate::{Proxy, roles};
+
+/// For a shard that was away when they changed.
+pub const REPEAT_ROLES_EVERY: Duration = Duration::from_secs(5);
+const PAGE: usize = 200;
+/// Their rows list every GPU.
+const AGENTS_PAGE: usize = 100;
+const MAX_IN_FLIGHT: usize = 1024;
+
+pub struct Desk {
+    sources: Sources,
+    roles: RoleTable,
+    in_flight: usize,
+}
+
+#[derive(Clone)]
+struct Sources {
+    server: ServerContext,
+    hub: Addr<Hub>,
+}
+
+pub async fn ask_every_shard(
+    server: &ServerContext,
+    query: &ShardQuery,
+) -> Vec<Result<ShardAnswer, String>> {
+    let answers =
+        join_all(ShardId::all(server.shards).map(|shard| server.bus.query(shard, query))).await;
+    answers.into_iter().map(|answer| answer.map_err(|error| error.to_string())).collect()
+}
+
+fn unavailable(cause: impl std::fmt::Display) -> Problem {
+    Problem::new(Code::Unavailable, format!("{cause}: try again in a few seconds"))
+}
+
+fn bad_cursor(after: &str) -> Problem {
+    Problem::new(Code::BadRequest, format!("{} is not the `next` of an earlier page", quote(after)))
+}
+
+fn cursor<T>(list: &List, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>, Problem> {
+    list.after.as_deref().map(|after| parse(after).ok_or_else(|| bad_cursor(after))).transpose()
+}
+
+/// The first `size` rows, each given with the cursor that follows it.
+fn page<T>(rows: impl IntoIterator<Item = (String, T)>, size: usize) -> Page<T> {
+    let (mut cursors, items): (Vec<String>, Vec<T>) = rows.into_iter().take(size).unzip();
+    Page::new(items, cursors.pop().filter(|_| cursors.len() + 1 == size))
+}
+
+impl Sources {
+    async fn whole_cluster(&self, query: &ShardQuery) -> Result<Vec<ShardAnswer>, Problem> {
+        ask_every_shard(&self.server, query)
+            .await
+            .into_iter()
+            .collect::<Result<_, _>>()
+            .map_err(unavailable)
+    }
+
+    async fn agents(self, list: List) -> Result<Page<AgentRow>, Problem> {
+        let query = ShardQuery::Agents {
+            after: cursor(&list, |after| after.parse().ok())?,
+            limit: AGENTS_PAGE as u32,
+        };
+        let mut rows = Vec::new();
+        for answer in self.whole_cluster(&query).await? {
+            if let ShardAnswer::Agents(agents) = answer {
+                rows.extend(agents);
+            }
+        }
+        rows.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(page(rows.into_iter().map(|row| (row.name.to_string(), row)), AGENTS_PAGE))
+    }
+
+    async fn roles(self, table: RoleTable, list: List) -> Result<Page<RoleRow>, Problem> {
+        let after: Option<RoleName> = cursor(&list, |after| after.parse().ok())?;
+        let (mut cluster, mut uses) = (Resources::default(), Vec::new());
+        for answer in self.whole_cluster(&ShardQuery::RoleUsage).await? {
+            if let ShardAnswer::RoleUsage { total, roles } = answer {
+                cluster += &total;
+                uses.extend(roles);
+            }
+        }
+        let rows = roles::rows(&table, &cluster, uses)
+            .into_iter()
+            .filter(|(role, _)| Some(role) > after.as_ref());
+        Ok(page(rows.map(|(role, row)| (role.to_string(), row)), PAGE))
+    }
+
+    async fn frameworks(self, list: List) -> Result<Page<FrameworkRow>, Problem> {
+        let after: Option<FrameworkId> = cursor(&list, |after| after.parse().ok())?;
+        let mut rows = Vec::new();
+        for (id, proxy) in
+            self.hub.send(Proxies { from: after.clone() }).await.map_err(unavailable)?
+        {
+            // A proxy that has stopped since has no framework to list.
+            if rows.len() < PAGE
+                && after.as_ref() != Some(&id)
+                && let Ok(Some(row)) = proxy.send(Describe).await
+            {
+                rows.push((id.to_string(), row));
+            }
+        }
+        Ok(page(rows, PAGE))
+    }
+
+    async fn tasks(self, list: List) -> Result<Page<TaskRow>, Problem> {
+        let (from, last) = cursor(&list, |after| {
+            let (framework, launch) = after.split_once('/')?;
+            Some((framework.parse::<FrameworkId>().ok()?, launch.parse().ok()?))
+        })?
+        .unzip();
+        let mut rows = Vec::new();
+        for (id, proxy) in
+            self.hub.send(Proxies { from: from.clone() }).await.map_err(unavailable)?
+        {
+            let (after, limit) = (last.filter(|_| from.as_ref() == Some(&id)), PAGE - rows.len());
+            if limit > 0
+                && let Ok(tasks) = proxy.send(ListTasks { after, ended_too: list.all, limit }).await
+            {
+                rows.extend(tasks.into_iter().map(|(launch, row)| (format!("{id}/{launch}"), row)));
+            }
+        }
+        Ok(page(rows, PAGE))
+    }
+
+    async fn fit(self, user: UserName, want: Want) -> Result<Standing, Problem> {
+        let inquest = Proxy::trial(&want, &RoleName::from(&user))?;
+        let answers = ask_every_shard(&self.server, &inquest.query()).await;
+        inquest
+            .conclude(answers)
+            .wants
+            .pop()
+            .ok_or_else(|| unavailable("the shards gave no answer"))
+    }
+
+    async fn why(self, caller: UserName, request: WhyFramework) -> Result<Explanation, Problem> {
+        let proxies = self.hub.send(Proxies { from: None }).await.map_err(unavailable)?;
+        let mut named: Vec<_> =
+            proxies.into_iter().filter(|(id, _)| id.name == request.framework).collect();
+        let user = request.user.clone().unwrap_or(caller);
+        // With no user given, another's framework will do if it is the only one of that name.
+        let only = request.user.is_none() && named.len() == 1;
+        named.retain(|(id, _)| only || id.user == user);
+        let message = format!(
+            "user {user} has no framework named {}: `tender frameworks` lists them",
+            request.framework
+        );
+        let (_, proxy) = named.pop().ok_or_else(|| Problem::new(Code::NotFound, message))?;
+        let inquest = proxy.send(Inquire(request.wants)).await.map_err(unavailable)?;
+        let answers = ask_every_shard(&self.server, &inquest.query()).await;
+        Ok(inquest.conclude(answers))
+    }
+}
+
+impl Desk {
+    pub fn new(server: ServerContext, hub: Addr<Hub>, roles: RoleTable) -> Self {
+        Self { sources: Sources { server, hub }, roles, in_flight: 0 }
+    }
+
+    fn serve<
+        Body: DeserializeOwned,
+        Answer: Serialize,
+        Work: Future<Output = Result<Answer, Problem>> + 'static,
+    >(
+        &mut self,
+        request: &Request,
+        ctx: &mut Context<Self>,
+        work: impl FnOnce(Sources, Body) -> Work,
+    ) -> Result<(), Problem> {
+        let body = read_body(&request.payload)?;
+        let warnings =
+            body.unknown_fields.iter().map(|path| Problem::ignored_field(path)).collect();
+        let (work, bus, to) = (
+            work(self.sources.clone(), body.value),
+            self.sources.server.bus.clone(),
+            request.reply.clone(),
+        );
+        let answering =
+            async move { bus.respond(&to, work.await.map(|answer| Reply::new(answer, warnings))) };
+        self.in_flight += 1;
+        ctx.spawn(answering.into_actor(self).map(|(), desk, _| desk.in_flight -= 1));
+        Ok(())
+    }
+
+    /// Other requests wait meanwhile, so that no change is made to a table that is out of date.
+    fn set_role(
+        &mut self,
+        body: &[u8],
+        to: ReplyTo,
+        ctx: &mut Context<Self>,
+    ) -> Result<(), Problem> {
+        let body = read_body::<SetRole>(body)?;
+        // A misspelt kind in a limit would otherwise clear that limit.
+        if let Some(path) = body.unknown_fields.first() {
+            return Err(Problem::new(
+                Code::UnknownField,
+                format!("the field {} is unknown, so nothing was changed", quote(path)),
+            ));
+        }
+        let (table, settings) = roles::set_role(&self.roles, body.value)?;
+        let server = self.sources.server.clone();
+        let storing = async move {
+            if let Err(error) = server.store.put(RoleTable::KEY, &table).await {
+                server.bus.refuse(&to, unavailable(error));
+                return None;
+            }
+            let missed = ask_every_shard(&server, &ShardQuery::AdoptRoles(table.clone()))
+                .await
+                .into_iter()
+                .filter_map(Result::err);
+            let warning = |cause| {
+                Problem::new(
+                    Code::Unavailable,
+                    format!("it is stored, but not yet in force everywhere: {cause}"),
+                )
+            };
+            server.bus.reply(&to, &Reply::new(settings, missed.map(warning).collect()));
+            Some(table)
+        };
+        ctx.wait(
+            storing
+                .into_actor(self)
+                .map(|stored, desk, _| stored.into_iter().for_each(|table| desk.roles = table)),
+        );
+        Ok(())
+    }
+
+    fn dispatch(&mut self, request: &Request, ctx: &mut Context<Self>) -> Result<(), Problem> {
+        let (user, operation) = subject::parse_caller(&request.subject)
+            .map_err(|error| Problem::new(Code::BadRequest, error.to_string()))?;
+        if self.in_flight >= MAX_IN_FLIGHT {
+            return Err(Problem::new(
+                Code::TooFast,
+                format!("{MAX_IN_FLIGHT} requests are still being answered: try again"),
+            ));
+        }
+        match Operation::from(operation) {
+            Operation::Agents => self.serve(request, ctx, Sources::agents),
+            Operation::Tasks => self.serve(request, ctx, Sources::tasks),
+            Operation::Frameworks => self.serve(request, ctx, Sources::frameworks),
+            Operation::Roles => {
+                let table = self.roles.clone();
+                self.serve(request, ctx, |sources, list| sources.roles(table, list))
+            }
+            Operation::Fit => self.serve(request, ctx, |sources, want| sources.fit(user, want)),
+            Operation::Why => self.serve(request, ctx, |sources, why| sources.why(user, why)),
+            Operation::SetRole => self.set_role(&request.payload, request.reply.clone(), ctx),
+            _ => {
+                let message = format!(
+                    "{} is not a request: use one of {}",
+                    quote(operation),
+                    Operation::KNOWN.join(", ")
+                );
+                Err(Problem::new(Code::UnknownVerb, message))
+            }
+        }
+    }
+}
+
+impl Actor for Desk {
+    type Context = Context<Self>;
+}
+
+impl Handler<Request> for Desk {
+    type Result = ();
+
+    fn handle(&mut self, request: Request, ctx: &mut Context<Self>) {
+        if let Err(problem) = self.dispatch(&request, ctx) {
+            self.sources.server.bus.refuse(&request.reply, problem);
+        }
+    }
+}
+
+impl Handler<Tick> for Desk {
+    type Result = ();
+
+    fn handle(&mut self, _: Tick, _: &mut Context<Self>) {
+        if self.roles.revision > 0 {
+            self.sources.server.bus.post(Post::AllShards(ToShard::Roles(self.roles.clone())));
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Starts a proxy for each framework, and passes each message to the one that it is for.
+
+use std::collections::BTreeMap;
+
+use actix::prelude::SendError;
+use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult};
+use bus_schema::internal::{Epoch, PROXIES, RoleTable, ToProxy, parse_proxy_subject};
+use bus_schema::limits::MAX_FRAMEWORKS_PER_USER;
+use bus_schema::v1::{Code, Problem, Verb};
+use bus_schema::{FrameworkId, UserName, subject};
+use tender_runtime::{Inbound, Request, RuntimeError, ServerContext, Service};
+use tracing::{debug, warn};
+
+use crate::actor::{Mail, ProxyActor, RECORD_PREFIX, Vacant};
+use crate::desk::{Desk, REPEAT_ROLES_EVERY};
+use crate::{Proxy, Record};
+
+struct Route {
+    proxy: Addr<ProxyActor>,
+    calls: u64,
+}
+
+pub struct Hub {
+    server: ServerContext,
+    routes: BTreeMap<FrameworkId, Route>,
+    counts: BTreeMap<UserName, usize>,
+}
+
+/// Runs every framework's proxy, and answers requests about the cluster, for as long as the service lives.
+pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeError> {
+    let records: BTreeMap<String, Record> = server.store.list(RECORD_PREFIX).await?;
+    let roles: RoleTable = server.store.get(RoleTable::KEY).await?.unwrap_or_default();
+    let (context, bus) = (Context::new(), server.bus.clone());
+    let address = context.address();
+    let mut service = Service::new();
+    // First, so that the answers to what the restored proxies ask of agents are heard.
+    service.pump::<ToProxy>(&bus, PROXIES, address.clone().recipient()).await?;
+    service.pump_requests(&bus, subject::CALLS, address.clone().recipient()).await?;
+
+    let mut hub = Hub { server: server.clone(), routes: BTreeMap::new(), counts: BTreeMap::new() };
+    for (key, record) in records {
+        match key.parse::<FrameworkId>() {
+            Ok(id) => hub.add(
+                id.clone(),
+                Proxy::restore(id, server.shards, server.clock.now(), record),
+                &address,
+            ),
+            Err(error) => warn!(key, %error, "ignored a stored framework"),
+        }
+    }
+    context.run(hub);
+    let desk = Desk::new(server, address, roles).start();
+    service.pump_requests(&bus, subject::CLUSTER_REQUESTS, desk.clone().recipient()).await?;
+    service.tick(REPEAT_ROLES_EVERY, desk.recipient());
+    Ok(service)
+}
+
+impl Hub {
+    fn add(&mut self, id: FrameworkId, core: Proxy, hub: &Addr<Hub>) {
+        *self.counts.entry(id.user.clone()).or_default() += 1;
+        let proxy =
+            ProxyActor::new(id.clone(), core, self.server.clone(), hub.downgrade().recipient())
+                .start();
+        self.routes.insert(id, Route { proxy, calls: 0 });
+    }
+
+    fn route_call(&mut self, request: Request, ctx: &mut Context<Self>) -> Result<(), Problem> {
+        let (id, verb) = subject::parse_call(&request.subject)
+            .map_err(|error| Problem::new(Code::BadRequest, error.to_string()))?;
+        Proxy::screen(&verb, &request.payload)?;
+        if verb == Verb::Subscribe && !self.routes.contains_key(&id) {
+            if self.counts.get(&id.user).is_some_and(|&count| count >= MAX_FRAMEWORKS_PER_USER) {
+                let message = format!(
+                    "user {} has {MAX_FRAMEWORKS_PER_USER} frameworks already: tear some down",
+                    id.user
+                );
+                return Err(Problem::new(Code::TooLarge, message));
+            }
+            self.add(
+                id.clone(),
+                Proxy::new(id.clone(), self.server.shards, self.server.clock.now()),
+                &ctx.address(),
+            );
+        }
+        let route = self.routes.get_mut(&id).ok_or_else(|| Proxy::not_subscribed(&id))?;
+        route.proxy.try_send(Mail::Call(verb, request)).map_err(|error| match error {
+            SendError::Full(_) => Problem::new(
+                Code::TooFast,
+                "its calls come faster than they are carried out: wait for replies",
+            ),
+            SendError::Closed(_) => {
+                Problem::new(Code::Unavailable, "its proxy is stopping: try again")
+            }
+        })?;
+        route.calls += 1;
+        Ok(())
+    }
+}
+
+impl Actor for Hub {
+    type Context = Context<Self>;
+
+    fn stopped(&mut self, _: &mut Context<Self>) {
+        self.routes.values().for_each(|route| route.proxy.do_send(Mail::Stop));
+    }
+}
+
+impl Handler<Request> for Hub {
+    type Result = ();
+
+    fn handle(&mut self, request: Request, ctx: &mut Context<Self>) {
+        let reply = request.reply.clone();
+        if let Err(problem) = self.route_call(request, ctx) {
+            self.server.bus.refuse(&reply, problem);
+        }
+    }
+}
+
+impl Handler<Inbound<ToProxy>> for Hub {
+    type Result = ();
+
+    fn handle(&mut self, Inbound { subject, message }: Inbound<ToProxy>, _: &mut Context<Self>) {
+        // Agents keep what no proxy acknowledges, so a framework that subscribes later still gets it.
+        let Some(route) = parse_proxy_subject(&subject).and_then(|id| self.routes.get(&id)) else {
+            return debug!(%subject, "no framework of that name is subscribed");
+        };
+        if let Err(error) = route.proxy.try_send(Mail::Internal(message)) {
+            warn!(%subject, %error, "a proxy is behind, and has missed a message");
+        }
+    }
+}
+
+impl Handler<Vacant> for Hub {
+    type Result = ();
+
+    fn handle(&mut self, Vacant(id, calls): Vacant, _: &mut Context<Self>) {
+        if self.routes.get(&id).is_some_and(|route| route.calls == calls)
+            && let Some(route) = self.routes.remove(&id)
+        {
+            route.proxy.do_send(Mail::Stop);
+            self.counts.entry(id.user).and_modify(|count| *count -= 1);
+            self.counts.retain(|_, count| *count > 0);
+        }
+    }
+}
+
+/// Asks for the proxies from this one on, by name.
+pub struct Proxies {
+    pub from: Option<FrameworkId>,
+}
+
+impl Message for Proxies {
+    type Result = Vec<(FrameworkId, Addr<ProxyActor>)>;
+}
+
+impl Handler<Proxies> for Hub {
+    type Result = MessageResult<Proxies>;
+
+    fn handle(&mut self, Proxies { from }: Proxies, _: &mut Context<Self>) -> Self::Result {
+        let routes = self.routes.iter().skip_while(|(id, _)| Some(*id) < from.as_ref());
+        MessageResult(routes.map(|(id, route)| (id.clone(), route.proxy.clone())).collect())
+    }
+}

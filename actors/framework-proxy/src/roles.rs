@@ -1,0 +1,78 @@
+//! Role settings, and the listing of roles.
+
+use std::collections::BTreeMap;
+
+use bus_schema::internal::{RoleTable, RoleUse};
+use bus_schema::limits::MAX_ROLE_SETTINGS;
+use bus_schema::v1::{Code, Problem, RoleRow, RoleSettings, SetRole};
+use bus_schema::{Kind, Milli, Resources, RoleName};
+
+/// The table with one role changed, and that role's new settings.
+pub fn set_role(table: &RoleTable, change: SetRole) -> Result<(RoleTable, RoleSettings), Problem> {
+    let mut settings = table.roles.get(&change.name).cloned().unwrap_or_default();
+    settings.weight = change.weight.or(settings.weight).filter(|&weight| weight != Milli::ONE);
+    settings.guarantee = change.guarantee.unwrap_or(settings.guarantee);
+    settings.limit = change.limit.unwrap_or(settings.limit);
+    if settings.weight == Some(Milli::ZERO) {
+        return Err(Problem::new(
+            Code::BadRequest,
+            "a weight must be above 0: to keep a role from running, give it the limit cpus=0",
+        ));
+    }
+    let guarantee = settings.guarantee.over(Resources::default());
+    if let Some((kind, limit)) =
+        settings.limit.iter().find(|&(kind, limit)| guarantee.get(kind) > limit)
+    {
+        let (guaranteed, limit) = (kind.describe(guarantee.get(kind)), kind.number(limit));
+        let message = format!(
+            "role {} would be guaranteed {guaranteed} and limited to {limit}: change both at once",
+            change.name
+        );
+        return Err(Problem::new(Code::BadRequest, message));
+    }
+    let mut table = RoleTable { revision: table.revision + 1, roles: table.roles.clone() };
+    if settings == RoleSettings::default() {
+        table.roles.remove(&change.name);
+    } else {
+        table.roles.insert(change.name, settings.clone());
+    }
+    if table.roles.len() > MAX_ROLE_SETTINGS {
+        return Err(Problem::new(
+            Code::TooLarge,
+            format!("{MAX_ROLE_SETTINGS} roles have settings already: clear some first"),
+        ));
+    }
+    Ok((table, settings))
+}
+
+/// Every role that has settings, holds something or waits, and the roles above those.
+pub fn rows(
+    table: &RoleTable,
+    total: &Resources,
+    uses: Vec<RoleUse>,
+) -> BTreeMap<RoleName, RoleRow> {
+    let unused = |role: &RoleName| RoleUse {
+        role: role.clone(),
+        used: Resources::default(),
+        offered: Resources::default(),
+    };
+    let mut rows = BTreeMap::new();
+    for RoleUse { role, used, offered } in table.roles.keys().map(unused).chain(uses) {
+        for role in std::iter::successors(Some(role), RoleName::parent) {
+            let row = rows.entry(role.clone()).or_insert_with(|| RoleRow::new(role, Milli::ONE));
+            row.used += &used;
+            row.offered += &offered;
+        }
+    }
+    for (role, row) in &mut rows {
+        let settings = table.roles.get(role).cloned().unwrap_or_default();
+        (row.weight, row.guarantee, row.limit) =
+            (settings.weight.unwrap_or(Milli::ONE), settings.guarantee, settings.limit);
+        let shared = row.used.iter().filter(|&(kind, _)| kind != Kind::Ports);
+        let parts = shared.filter_map(|(kind, used)| {
+            used.saturating_mul(Milli::ONE.0).checked_div(total.get(kind))
+        });
+        row.share = Milli(parts.max().unwrap_or(0));
+    }
+    rows
+}
