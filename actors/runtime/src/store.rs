@@ -1,25 +1,21 @@
 //! The records that cannot be rebuilt, in a JetStream key-value bucket.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
-use async_nats::jetstream::consumer::DeliverPolicy;
-use async_nats::jetstream::consumer::push::OrderedConfig;
 use async_nats::jetstream::kv::{self, CreateErrorKind};
 use async_nats::jetstream::{Context, stream};
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::TryStreamExt;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tracing::debug;
 
 use crate::RuntimeError;
 
 const BUCKET: &str = "tender";
 /// Raised only by a change that an older release would misread; a new optional field is not one.
 const FORMAT: u32 = 1;
-const LIST_PATIENCE: Duration = Duration::from_secs(5);
+const READS_AT_ONCE: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 struct Stored<T> {
@@ -32,7 +28,6 @@ struct Stored<T> {
 pub struct Store {
     bucket: kv::Store,
     stream: stream::Stream,
-    client: async_nats::Client,
 }
 
 impl Store {
@@ -53,7 +48,7 @@ impl Store {
         let stream = stream.map_err(|cause| RuntimeError::failed(ACTION, cause))?;
         let bucket = jetstream.get_key_value(BUCKET).await;
         let bucket = bucket.map_err(|cause| RuntimeError::failed(ACTION, cause))?;
-        Ok(Self { bucket, stream, client: jetstream.client() })
+        Ok(Self { bucket, stream })
     }
 
     pub async fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, RuntimeError> {
@@ -85,40 +80,22 @@ impl Store {
         &self,
         prefix: &str,
     ) -> Result<BTreeMap<String, T>, RuntimeError> {
-        let start = format!("{}{}.", self.bucket.prefix, prefix.trim_end_matches('.'));
-        let config = OrderedConfig {
-            deliver_subject: self.client.new_inbox(),
-            filter_subject: format!("{start}>"),
-            deliver_policy: DeliverPolicy::All,
-            ..OrderedConfig::default()
+        let prefix = prefix.trim_end_matches('.');
+        // Not through a consumer, which waits in vain for a record that is deleted meanwhile.
+        let start = format!("{}{prefix}.", self.bucket.prefix);
+        let subjects = self.stream.info_with_subjects(format!("{start}>")).await;
+        let subjects = subjects.map_err(failed("list", prefix))?.map_err(failed("list", prefix));
+        let read = async |(subject, _count): (String, usize)| {
+            let rest = subject.strip_prefix(&start).unwrap_or(&subject);
+            let record = self.get(&format!("{prefix}.{rest}")).await?;
+            Ok(record.map(|record| (rest.to_owned(), record)))
         };
-        let consumer = self.stream.create_consumer(config).await.map_err(failed("list", prefix))?;
-        let (name, mut pending) = {
-            let info = consumer.cached_info();
-            (info.name.clone(), info.num_pending + info.delivered.consumer_sequence)
-        };
-        let mut messages = consumer.messages().await.map_err(failed("list", prefix))?;
-        let mut records = BTreeMap::new();
-        while pending > 0 {
-            let next = tokio::time::timeout(LIST_PATIENCE, messages.next()).await;
-            let next = next.map_err(failed("list", prefix))?;
-            let next = next.ok_or_else(|| failed("list", prefix)("the listing ended early"))?;
-            let message = next.map_err(failed("list", prefix))?;
-            pending = message.info().map_err(failed("list", prefix))?.pending;
-            let rest = message.subject.strip_prefix(&start).unwrap_or(&message.subject);
-            // An empty record is the marker that other NATS tools leave when they delete a key.
-            if !message.payload.is_empty() {
-                records.insert(rest.to_owned(), decode(&message.subject, &message.payload)?);
-            }
-        }
-        if let Err(error) = self.stream.delete_consumer(&name).await {
-            debug!(%error, "a listing's consumer is left to expire");
-        }
-        Ok(records)
+        let records = subjects.map_ok(read).try_buffer_unordered(READS_AT_ONCE);
+        records.try_filter_map(async |record| Ok(record)).try_collect().await
     }
 }
 
-fn failed<E: std::fmt::Display>(verb: &str, key: &str) -> impl FnOnce(E) -> RuntimeError {
+fn failed<E: std::fmt::Display>(verb: &str, key: &str) -> impl Fn(E) -> RuntimeError {
     move |cause| RuntimeError::failed(format!("{verb} {key} in the store"), cause)
 }
 

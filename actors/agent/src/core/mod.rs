@@ -8,6 +8,8 @@ mod ledger;
 mod registration;
 mod retention;
 mod saved;
+#[cfg(test)]
+pub(crate) mod tests;
 mod tombstones;
 
 use std::collections::{BTreeMap, VecDeque};

@@ -1,0 +1,229 @@
+use bus_schema::codec::Encoding;
+use bus_schema::limits::MAX_MESSAGE_BYTES;
+use bus_schema::v1::TaskState;
+
+use super::*;
+use crate::core::{Ending, MAX_SANDBOXES, Record, SANDBOX_LIFETIME};
+
+#[test]
+fn a_launch_is_journalled_first_and_released_before_its_final_status() {
+    let mut rig = Rig::new();
+    let seen = rig.launch(holding(1));
+    assert!(matches!(seen.0[..], [Effect::Record(Record::Intent { .. }), Effect::Start(_)]));
+    assert_eq!(rig.query(1).status().state, TaskState::Staging);
+    assert_eq!(rig.progress(1, Progress::Started).status().state, TaskState::Running);
+    let seen = rig.end(1, Outcome::Exited(0));
+    assert!(matches!(
+        seen.0[..],
+        [
+            Effect::Record(Record::Ended { .. }),
+            Effect::Forget(_),
+            Effect::Post(Post::Shard(..)),
+            Effect::Post(Post::Proxy(..)),
+        ]
+    ));
+    assert_eq!((seen.released(), seen.status().state), (vec![id(1)], TaskState::Finished));
+}
+
+#[test]
+fn a_final_status_is_resent_until_acknowledged_also_after_a_restart() {
+    let mut rig = Rig::new();
+    rig.launch(holding(1));
+    let status = rig.end(1, Outcome::Exited(3)).status();
+    assert_eq!(rig.pass(4).statuses(), []);
+    assert_eq!(rig.pass(1).status(), status);
+    assert_eq!(rig.restart().statuses(), []);
+    assert_eq!(rig.welcome().status(), status);
+    rig.ack(1);
+    assert_eq!(rig.pass(5).statuses(), []);
+    rig.restart();
+    assert_eq!(rig.welcome().statuses(), []);
+}
+
+#[test]
+fn a_repeated_launch_never_starts_twice() {
+    let mut rig = Rig::new();
+    let launch = rig.permitted(holding(1));
+    assert_eq!(rig.send(&launch).started(), [id(1)]);
+    assert_eq!(rig.send(&launch).0, []);
+    rig.end(1, Outcome::Exited(0));
+    assert_eq!(rig.send(&launch).0, []);
+    rig.ack(1);
+    for _ in 0..60 {
+        assert_eq!(rig.send(&launch).started(), []);
+        rig.pass(1);
+    }
+}
+
+#[test]
+fn a_launch_with_a_bad_permit_or_an_old_epoch_is_dropped_and_released() {
+    let mut rig = Rig::new();
+    let (late, of_last_life) = (rig.permitted(holding(1)), rig.permitted(holding(2)));
+    rig.pass(46);
+    let dropped = |seen: Seen, seq| assert_eq!((seen.0.len(), seen.released()), (1, vec![id(seq)]));
+    dropped(rig.send(&late), 1);
+    rig.restart();
+    rig.welcome();
+    let permit = Permit { until: rig.now + Seconds::new(9), ..of_last_life.permit };
+    dropped(rig.send(&Launch { permit, ..of_last_life }), 2);
+    let launch = rig.permitted(holding(3));
+    let from = ShardRun { epoch: Epoch(1), ..SHARD };
+    dropped(rig.tell(ToAgent::Launch { from, launches: vec![launch.clone()] }), 3);
+    // The allocator has been told that it is released.
+    dropped(rig.send(&launch), 3);
+}
+
+#[test]
+fn a_launch_that_was_disowned_cannot_start_later() {
+    let mut rig = Rig::new();
+    let launches = [rig.permitted(holding(1)), rig.permitted(holding(2))];
+    for seen in [rig.query(1), rig.kill(2, order(Reason::KillRequested, None))] {
+        assert!(matches!(seen.for_proxies()[..], [ToProxy::NeverStarted { .. }]));
+    }
+    launches.iter().for_each(|launch| assert_eq!(rig.send(launch).started(), []));
+}
+
+#[test]
+fn what_does_not_fit_is_lost_with_the_numbers() {
+    let mut rig = Rig::new();
+    rig.launch(on_gpu(1, "a", 600));
+    rig.launch(on_port(2, 1));
+    let big = Holding { resources: Resources::new(Milli::whole(3), 1), ..holding(3) };
+    let unnamed = Holding { gpus: Vec::new(), ..on_gpu(8, "b", 1000) };
+    for (holding, words) in [
+        (big, "it needs 3 CPUs, and there is 2 free"),
+        (on_gpu(4, "a", 500), "it needs 0.5 of GPU a, and 0.6 of that is in use"),
+        (on_gpu(5, "c", 500), "no GPU \"c\""),
+        (on_port(6, 1), "port 1 is not free"),
+        (on_port(7, 9), "port 9 is not free"),
+        (unnamed, "do not make 1"),
+    ] {
+        let seen = rig.launch(holding);
+        let status = seen.status();
+        assert_eq!((status.state, status.reason), (TaskState::Lost, Some(Reason::NeverStarted)));
+        assert!(status.message.contains(words), "{}", status.message);
+        assert_eq!((seen.started().len(), seen.released().len()), (0, 1));
+    }
+    assert_eq!(rig.launch(on_gpu(9, "a", 400)).started(), [id(9)]);
+}
+
+#[test]
+fn the_first_kill_gives_the_reason_and_a_later_one_only_shortens_the_grace() {
+    let mut rig = Rig::new();
+    rig.launch(holding(1));
+    let kill = |seconds| Effect::Kill { launch: id(1), grace: Seconds::new(seconds) };
+    assert!(rig.kill(1, order(Reason::Reclaimed, None)).0.contains(&kill(10)));
+    assert_eq!(rig.kill(1, order(Reason::KillRequested, Some(10))).0, []);
+    assert!(rig.kill(1, order(Reason::KillRequested, Some(1))).0.contains(&kill(1)));
+    assert!(rig.restart().0.contains(&Effect::Inquire(id(1))));
+    assert_eq!(rig.welcome().statuses(), []);
+    assert!(rig.progress(1, Progress::Started).0.contains(&kill(1)));
+    let status = rig.end(1, Outcome::Signaled(15)).status();
+    assert_eq!((status.state, status.reason), (TaskState::Preempted, Some(Reason::Reclaimed)));
+}
+
+#[test]
+fn another_framework_can_neither_kill_nor_ask_about_a_launch() {
+    let mut rig = Rig::new();
+    rig.launch(holding(1));
+    let (framework, launches) = (FrameworkId::batch(), rig.refs(1));
+    let query = ToAgent::Query { framework: framework.clone(), launches: launches.clone() };
+    assert_eq!(rig.tell(query).0, []);
+    let order = order(Reason::KillRequested, None);
+    assert_eq!(rig.tell(ToAgent::Kill { framework, launches, order }).0, []);
+}
+
+#[test]
+fn a_time_limit_runs_on_across_a_restart() {
+    let mut rig = Rig::new();
+    rig.launch(Holding { time_limit: Some(Seconds::new(60)), ..holding(1) });
+    let kills = |seen: Seen| seen.0.iter().any(|effect| matches!(effect, Effect::Kill { .. }));
+    assert!(!kills(rig.pass(58)));
+    rig.restart();
+    rig.welcome();
+    assert!(kills(rig.pass(1)));
+    let status = rig.end(1, Outcome::Exited(0)).status();
+    assert_eq!((status.state, status.reason), (TaskState::Failed, Some(Reason::TimeLimit)));
+    assert!(status.message.contains("1m"));
+}
+
+#[test]
+fn running_out_of_memory_is_a_failure_even_with_exit_code_zero() {
+    let mut rig = Rig::new();
+    rig.launch(holding(1));
+    let ending = Ending { oom_kills: 1, ..Outcome::Exited(0).into() };
+    let status = rig.progress(1, Progress::Ended(ending)).status();
+    assert_eq!((status.state, status.reason), (TaskState::Failed, Some(Reason::OutOfMemory)));
+    assert!(status.message.contains("1 GiB"));
+}
+
+#[test]
+fn a_stuck_task_keeps_its_resources_and_takes_its_gpu_out_of_service() {
+    let faults = |seen: &Seen| {
+        let machines = seen.reports().into_iter().filter_map(|(_, news)| match news {
+            AgentNews::Register { machine, .. } => Some(machine.gpus.clone()),
+            _ => None,
+        });
+        machines.flatten().map(|gpu| gpu.fault.is_some()).collect::<Vec<_>>()
+    };
+    let mut rig = Rig::new();
+    rig.launch(on_gpu(1, "a", 500));
+    let seen = rig.progress(1, Progress::Stuck);
+    assert_eq!((faults(&seen), seen.released()), (vec![true, false], vec![]));
+    assert!(rig.launch(on_gpu(2, "a", 500)).status().message.contains("out of service"));
+    assert_eq!(faults(&rig.end(1, Outcome::Signaled(9))), [false, false]);
+    assert_eq!(rig.launch(on_gpu(3, "a", 1000)).started(), [id(3)]);
+}
+
+#[test]
+fn a_closing_agent_ends_its_tasks_and_frees_nothing() {
+    let mut rig = Rig::new();
+    rig.launch(holding(1));
+    rig.feed(Input::Close(order(Reason::KillRequested, Some(0))));
+    let seen = rig.end(1, Outcome::Signaled(9));
+    assert_eq!((seen.status().state, seen.reports().len()), (TaskState::Killed, 0));
+    assert_eq!(rig.launch(holding(2)).0, []);
+}
+
+#[test]
+fn sandboxes_are_collected_by_count_and_by_age() {
+    let collected =
+        |seen: Seen| seen.0.iter().filter(|it| matches!(it, Effect::Collect(_))).count();
+    let mut rig = Rig::new();
+    for seq in 0..MAX_SANDBOXES as u64 + 2 {
+        let (launch, owner) = (id(seq), holding(0).owner);
+        rig.saved.apply(Record::Acknowledged { launch, owner, at: rig.now });
+    }
+    rig.restart();
+    assert_eq!(collected(rig.pass(1)), 2);
+    assert!(rig.agent.owner_of(id(1)).is_none() && rig.agent.owner_of(id(2)).is_some());
+    rig.now = rig.now + SANDBOX_LIFETIME;
+    while collected(rig.pass(0)) > 0 {}
+    assert_eq!(rig.saved, Saved::default());
+}
+
+#[test]
+fn every_message_fits_however_much_there_is_to_say() {
+    let mut settings = settings();
+    settings.machine.total = Resources::new(Milli::whole(9999), 1 << 30);
+    let (mut rig, _) = Rig::unwelcomed(settings);
+    rig.welcome();
+    let awkward = "\u{1}".repeat(256);
+    for seq in 0..900 {
+        let (task, want) = (awkward.parse().unwrap(), awkward.parse().ok());
+        rig.launch(Holding { task, want, ..holding(seq) });
+    }
+    let mut effects = rig.tell(ToAgent::RollCall { from: SHARD, shards: 1 }).0;
+    let ending = Ending { stderr_tail: awkward.repeat(8), ..Outcome::Exited(1).into() };
+    let ends = (0..900).map(|seq| (id(seq), Progress::Ended(ending.clone()))).collect();
+    effects.extend(rig.feed(Input::Launcher(ends)).0);
+    for effect in &effects {
+        let json = match effect {
+            Effect::Post(Post::Shard(_, message)) => Encoding::Json.encode(message),
+            Effect::Post(Post::Proxy(_, message)) => Encoding::Json.encode(message),
+            _ => continue,
+        };
+        assert!(json.unwrap().len() < MAX_MESSAGE_BYTES);
+    }
+    assert_eq!(Seen(effects).statuses().len(), 900);
+}

@@ -1,0 +1,53 @@
+use super::*;
+
+/// A shard count, and the shard other than the first that it puts the agent in.
+fn elsewhere() -> (u16, ShardRun) {
+    let homes = (2..).map(|shards| (shards, ShardId::of(&settings().name, shards)));
+    let (shards, shard) = homes.into_iter().find(|&(_, home)| home != ShardId::FIRST).unwrap();
+    (shards, ShardRun { shard, ..SHARD })
+}
+
+#[test]
+fn it_asks_the_first_shard_and_follows_its_redirection() {
+    let (mut rig, seen) = Rig::unwelcomed(settings());
+    assert_eq!(seen.registered_with(), [ShardId::FIRST]);
+    let (shards, home) = elsewhere();
+    let from_first = ToAgent::RollCall { from: SHARD, shards };
+    assert_eq!(rig.tell(from_first.clone()).registered_with(), [home.shard]);
+    assert_eq!(rig.tell(from_first).0, []);
+    assert_eq!(rig.pass(2).registered_with(), [home.shard]);
+    rig.tell(ToAgent::Welcome { from: home, incarnation: rig.incarnation });
+    assert_eq!(rig.pass(2).reports(), [(home.shard, &AgentNews::Heartbeat(vec![]))]);
+    rig.pass(2);
+    rig.pass(2);
+    assert_eq!(rig.pass(2).registered_with(), [ShardId::FIRST, home.shard]);
+}
+
+#[test]
+fn it_tells_an_allocator_with_a_lower_epoch_of_the_higher() {
+    let mut rig = Rig::new();
+    let from = ShardRun { epoch: Epoch(1), ..SHARD };
+    let seen = rig.tell(ToAgent::RollCall { from, shards: 1 });
+    assert!(matches!(
+        seen.reports()[..],
+        [(_, AgentNews::Register { highest_epoch: Epoch(2), .. })]
+    ));
+}
+
+#[test]
+fn before_its_welcome_it_starts_nothing_and_answers_no_proxy() {
+    let (mut rig, _) = Rig::unwelcomed(settings());
+    rig.tell(ToAgent::Welcome { from: SHARD, incarnation: Time(5) });
+    assert_eq!(rig.launch(holding(1)).started(), []);
+    assert_eq!(rig.query(2).0, []);
+    let permit = Permit { incarnation: Time(5), until: Time(u64::MAX) };
+    assert_eq!(rig.send(&Launch { permit, ..rig.permitted(holding(3)) }).0, []);
+}
+
+#[test]
+fn only_the_agent_that_is_refused_exits() {
+    let refusal = |identity| ToAgent::Refused { identity, message: "taken".into() };
+    let mut rig = Rig::new();
+    assert_eq!(rig.tell(refusal(IDENTITY + 1)).0, []);
+    assert_eq!(rig.tell(refusal(IDENTITY)).0, [Effect::Exit("taken".into())]);
+}

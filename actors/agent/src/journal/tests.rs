@@ -1,0 +1,114 @@
+use bus_schema::internal::{KillOrder, Status};
+use bus_schema::v1::{Reason, TaskState};
+use fastrand::Rng;
+
+use super::*;
+use crate::core::tests::{holding, id};
+
+/// A launch's records, in order.
+fn life(seq: u64) -> [Record; 5] {
+    let order = KillOrder { reason: Reason::TimeLimit, message: "late".into(), grace: None };
+    [
+        Record::Intent { holding: Box::new(holding(seq)), at: Time(5) },
+        Record::Kill { launch: id(seq), order },
+        Record::Ended { status: Box::new(Status::new(holding(seq), TaskState::Failed)) },
+        Record::Acknowledged { launch: id(seq), owner: holding(seq).owner, at: Time(9) },
+        Record::Collected { launch: id(seq) },
+    ]
+}
+
+fn open(dir: &Path) -> Journal {
+    Journal::open(dir, "boot").unwrap().journal
+}
+
+/// Launches that have got to each stage of their lives.
+fn write_sample(journal: &mut Journal) {
+    for seq in 0..5 {
+        life(seq).into_iter().take(seq as usize + 1).for_each(|record| journal.add(record));
+    }
+    journal.commit().unwrap();
+}
+
+fn sample_bytes() -> Vec<u8> {
+    let dir = tempfile::tempdir().unwrap();
+    write_sample(&mut open(dir.path()));
+    fs::read(dir.path().join(FILE)).unwrap()
+}
+
+#[test]
+fn a_new_life_has_the_same_identity_and_records_and_a_later_incarnation() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut first = open(dir.path());
+    write_sample(&mut first);
+    assert!(matches!(Journal::open(dir.path(), "boot"), Err(AgentError::FolderInUse(_))));
+    // As if the date had been set back since.
+    first.header.incarnation = Time(u64::MAX / 2);
+    first.rewrite().unwrap();
+    let (header, saved) = (first.header.clone(), first.saved.clone());
+    drop(first);
+    let Opened { journal, rebooted, .. } = Journal::open(dir.path(), "another boot").unwrap();
+    assert_eq!((journal.header.identity, &journal.saved), (header.identity, &saved));
+    assert!(rebooted && journal.header.incarnation > header.incarnation);
+}
+
+#[test]
+fn the_first_format_stays_readable() {
+    let text = r#"{"format":1,"identity":7,"incarnation":1000,"boot_id":"b"}
+{"intent":{"holding":{"launch":{"offer":{"shard":0,"started":1,"seq":1},"index":0},"framework":{"user":"ada","name":"sweep"},"task":"t1","owner":"ada","role":"ada","want":null,"resources":{"cpus":1,"mem_mib":1024},"gpus":[],"ports":[],"preemptible":false,"time_limit":null,"grace":10,"labels":{}},"at":5}}
+{"kill":{"launch":{"offer":{"shard":0,"started":1,"seq":1},"index":0},"order":{"reason":"time_limit","message":"late","grace":null}}}
+"#;
+    let (_, saved) = parse(text.as_bytes()).unwrap();
+    assert!(saved.records().eq(&life(1)[..2]));
+    assert!(parse(&b"{\"format\":2}\n"[..]).unwrap_err().contains("newer release"));
+}
+
+#[test]
+fn a_cut_anywhere_keeps_every_whole_record() {
+    let bytes = sample_bytes();
+    let header_end = bytes.iter().position(|&byte| byte == b'\n').unwrap();
+    for cut in (header_end + 1..bytes.len()).step_by(7).filter(|&cut| bytes[cut] != b'\n') {
+        let whole = bytes[..cut].iter().rposition(|&byte| byte == b'\n').unwrap();
+        assert_eq!(parse(&bytes[..cut]), parse(&bytes[..=whole]), "cut at {cut}");
+    }
+}
+
+#[test]
+fn damage_before_the_last_record_is_refused_and_never_panics() {
+    let bytes = sample_bytes();
+    let damaged = String::from_utf8(bytes.clone()).unwrap().replacen("intent", "\0", 1);
+    assert!(parse(damaged.as_bytes()).unwrap_err().contains("line 2 is damaged"));
+    for seed in 0..500 {
+        let (mut rng, mut bytes) = (Rng::with_seed(seed), bytes.clone());
+        for _ in 0..rng.u8(1..4) {
+            let at = rng.usize(..bytes.len());
+            bytes[at] = rng.u8(..);
+        }
+        assert!(parse(&bytes[..]).err().is_none_or(|problem| problem.len() < 400), "seed {seed}");
+    }
+}
+
+#[test]
+fn the_file_does_not_grow_with_finished_launches() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut journal = open(dir.path());
+    write_sample(&mut journal);
+    for round in 1..=30 {
+        (round * 100..round * 100 + 100).flat_map(life).for_each(|record| journal.add(record));
+        journal.commit().unwrap();
+        let lines = fs::read_to_string(dir.path().join(FILE)).unwrap().lines().count();
+        assert!(lines < SLACK_RECORDS + 20);
+    }
+    assert_eq!(read(&dir.path().join(FILE)).unwrap().unwrap().1, journal.saved);
+}
+
+#[test]
+fn what_a_full_disk_refused_is_written_by_the_next_commit() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut journal = open(dir.path());
+    journal.file = Some(OpenOptions::new().write(true).open("/dev/full").unwrap());
+    journal.add(life(1)[0].clone());
+    assert!(journal.commit().unwrap_err().to_string().contains("No space left"));
+    journal.commit().unwrap();
+    drop(journal);
+    assert!(open(dir.path()).saved.is_live(id(1)));
+}
