@@ -74,7 +74,7 @@ impl DevProcess {
 impl Drop for DevProcess {
     fn drop(&mut self) {
         if let Err(error) = self.stop() {
-            eprintln!("tender: {error:#}");
+            super::say(format_args!("{error:#}"));
         }
     }
 }

@@ -1,22 +1,73 @@
 //! The commands that run a cluster's own processes.
 
+mod agent;
+mod connect;
+mod dev;
+mod doctor;
+mod health;
 mod local;
+mod nats;
+mod server;
+mod signals;
 
+use std::fmt::Display;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::Result;
+use tender_host::launcher::LauncherCommand;
+
 pub use local::LocalCluster;
+
+/// The NATS client repeats what the bus logs, once for each attempt to reconnect.
+const DAEMON_LOG: &str = "info,async_nats=off";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// The parent of an agent's tasks. The agent starts it.
+    /// Run a whole cluster on this machine, on loopback, in the foreground
+    Dev(dev::Options),
+    /// Run allocators, framework proxies and the job queue; start several for failover
+    Server(server::Options),
+    /// Offer this machine to a cluster and run its tasks
+    Agent(agent::Options),
+    /// Check NVML, devices, cgroups and NATS step by step
+    Doctor(doctor::Options),
+    /// The parent of an agent's tasks. The agent starts it
     #[command(hide = true)]
     Launcher,
+    /// Become a program that dies with its parent
+    #[command(hide = true)]
+    Tether(nats::Tether),
 }
 
 pub fn run(command: Command) -> ExitCode {
-    match command {
-        Command::Launcher => tender_host::launcher::main(),
+    let outcome = match command {
+        Command::Dev(options) => dev::run(options),
+        Command::Server(options) => in_system(DAEMON_LOG, server::run(options)),
+        Command::Agent(options) => in_system(DAEMON_LOG, agent::run(options)),
+        Command::Doctor(options) => in_system("off", doctor::run(options)),
+        Command::Tether(tether) => tether.exec(),
+        Command::Launcher => return tender_host::launcher::main(),
+    };
+    outcome.map_or_else(
+        |error| {
+            say(format_args!("{error:#}"));
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn in_system(log_filter: &str, command: impl Future<Output = Result<()>>) -> Result<()> {
+    tender_runtime::trace::init(log_filter)?;
+    actix::System::new().block_on(command)
+}
+
+/// Tells the person something on stderr. Unlike `eprintln!` it survives their having gone.
+fn say(message: impl Display) {
+    if let Err(error) = writeln!(std::io::stderr(), "tender: {message}") {
+        tracing::debug!(%error, "stderr is closed");
     }
 }
 
@@ -26,4 +77,8 @@ fn own_program() -> PathBuf {
         Ok(path) if path.exists() => path,
         _ => "/proc/self/exe".into(),
     }
+}
+
+fn launcher_command() -> LauncherCommand {
+    LauncherCommand { program: own_program(), args: vec!["launcher".into()] }
 }

@@ -1,0 +1,176 @@
+//! `tender agent`.
+
+use std::path::{PathBuf, absolute};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bus_schema::{AgentName, PortSet, ResourceSpec, RoleName, quote};
+use nix::unistd::geteuid;
+use tender_agent::machine::{Hardware, Offering};
+use tender_agent::{AgentError, Config, Departure, PreparedAgent, RunAs};
+use tender_client::Connection;
+use tender_host::cgroup::{DeviceControl, Scope};
+use tender_host::launcher::{self, ConnectError};
+use tender_host::machine::Account;
+use tracing::{info, warn};
+
+use super::signals::Stop;
+use super::{connect, launcher_command};
+
+/// Tasks' ports begin here, below those that Linux gives to outgoing connections.
+pub const FIRST_PORT: u16 = 31000;
+pub const DEFAULT_PORT_COUNT: u64 = 1000;
+const MAX_ATTRIBUTES: usize = 256;
+const MAX_ATTRIBUTE_BYTES: usize = 256;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Unique in the cluster [default: the hostname]
+    #[arg(long, value_name = "N")]
+    name: Option<AgentName>,
+    /// Holds the journal and the tasks' sandboxes [default: /var/lib/tender/agents/NAME for root]
+    #[arg(long, value_name = "D")]
+    dir: Option<PathBuf>,
+    /// Such as cpus=32,mem=64G,disk=1T,gpus=2; what is left out is detected
+    #[arg(long, value_name = "SPEC")]
+    resources: Option<ResourceSpec>,
+    /// Something for constraints to match, such as rack=r1
+    #[arg(long = "attribute", value_name = "K=V", value_parser = attribute)]
+    attributes: Vec<(String, String)>,
+    /// Run every task as this Unix account, instead of its owner's
+    #[arg(long, value_name = "USER")]
+    run_as: Option<String>,
+    /// Run a task even if its owner's account is root
+    #[arg(long, conflicts_with = "run_as")]
+    allow_root: bool,
+    /// Offer this machine only to this role and those beneath it
+    #[arg(long, value_name = "ROLE")]
+    reserve: Option<RoleName>,
+    /// The ports that tasks are given [default: 31000-31999]
+    #[arg(long, value_name = "FIRST-LAST", value_parser = port_range)]
+    port_range: Option<PortSet>,
+    /// Where other machines reach this one's tasks [default: the hostname's address]
+    #[arg(long, value_name = "HOST")]
+    address: Option<String>,
+    /// Go on where cgroups cannot be used, with no limits and no device rules
+    #[arg(long)]
+    allow_unisolated: bool,
+    /// What denies devices on a hybrid host: v1 rules, the v2 filter, or auto
+    #[arg(long, value_name = "auto|v1|v2", default_value_t)]
+    device_control: DeviceControl,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let (stop, connection) = (Stop::on_signals()?, Connection::from_env()?);
+    let (config, _hardware) = options.into_config()?;
+    let (name, total) = (config.name.clone(), config.machine.total.clone());
+    let Some(bus) = stop.unless(connect::bus(&connection, &format!("agent {name}"))).await else {
+        return Ok(());
+    };
+    let bus = bus?;
+    // If this fails, the launcher meets the same error and reports it.
+    let scope = Scope::enter().ok();
+    let prepared = PreparedAgent::open(config).map_err(|error| match error {
+        AgentError::Launcher(ConnectError::CannotIsolate { .. }) => {
+            anyhow!("{error}. Or pass --allow-unisolated to run tasks with no limits")
+        }
+        other => other.into(),
+    })?;
+    prepared.isolation().warning().inspect(|warning| warn!("{warning}"));
+    let agent = prepared.start(&bus).await?;
+    info!("agent {name} has {total}, and is waiting for a server");
+    let serve = async {
+        agent.registered().await?;
+        info!("agent {name} has registered");
+        Err(agent.failure().await)
+    };
+    let outcome = stop.unless(serve).await.unwrap_or(Ok(()));
+    if agent.stop(Departure::LeaveTasks).await? {
+        scope.map(Scope::leave).transpose()?;
+    } else {
+        info!("its tasks run on, and an agent started on the same folder takes them over");
+    }
+    Ok(outcome?)
+}
+
+impl Options {
+    fn into_config(self) -> Result<(Config, Hardware)> {
+        ensure!(
+            self.attributes.len() <= MAX_ATTRIBUTES,
+            "give at most {MAX_ATTRIBUTES} attributes"
+        );
+        let run_as = match self.run_as {
+            Some(name) => usable_account(name)?,
+            None => RunAs::Owner { allow_root: self.allow_root },
+        };
+        let name = self.name.map_or_else(name_from_hostname, Ok)?;
+        let dir = absolute(self.dir.map_or_else(|| default_dir(&name), Ok)?)?;
+        let hardware = Hardware::detect(&dir)?;
+        let resources = self.resources.unwrap_or_default();
+        let default_ports = || {
+            PortSet::range(FIRST_PORT, u16::MAX).take(resources.ports.unwrap_or(DEFAULT_PORT_COUNT))
+        };
+        let machine = hardware.describe(Offering {
+            ports: self.port_range.unwrap_or_else(default_ports),
+            resources,
+            first_gpu: 0,
+            address: self.address,
+            attributes: self.attributes.into_iter().collect(),
+            reserved_for: self.reserve,
+        })?;
+        let launcher = launcher::Config {
+            device_control: self.device_control,
+            allow_unisolated: self.allow_unisolated,
+            ..launcher::Config::new(dir)
+        };
+        let launcher_command = launcher_command();
+        Ok((Config { name, machine, run_as, launcher, launcher_command }, hardware))
+    }
+}
+
+fn usable_account(name: String) -> Result<RunAs> {
+    let account = Account::by_name(&name)?;
+    let account =
+        account.with_context(|| format!("--run-as: there is no account {}", quote(&name)))?;
+    let can_switch = geteuid().is_root() || geteuid().as_raw() == account.uid;
+    ensure!(can_switch, "only root can run tasks as {name}: start the agent as root, or as {name}");
+    Ok(RunAs::Account(name))
+}
+
+fn name_from_hostname() -> Result<AgentName> {
+    let hostname = nix::unistd::gethostname().context("cannot read the hostname")?;
+    let hostname = hostname.to_string_lossy();
+    let first_label = hostname.split('.').next().unwrap_or_default();
+    first_label.parse().context("the hostname cannot name this agent, so pass --name")
+}
+
+fn default_dir(name: &AgentName) -> Result<PathBuf> {
+    let agents = if geteuid().is_root() {
+        PathBuf::from("/var/lib/tender/agents")
+    } else {
+        tender_client::default_dev_dir()?.with_file_name("agents")
+    };
+    Ok(agents.join(name.as_str()))
+}
+
+fn attribute(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE, as in rack=r1")?;
+    let plain = |c: char| c.is_ascii_alphanumeric() || "._-/".contains(c);
+    if key.is_empty() || !key.chars().all(plain) {
+        return Err("a key has letters, digits, `.`, `_`, `-` and `/`".into());
+    }
+    if matches!(key, "hostname" | "gpu.model") {
+        return Err(format!("Tender sets {key} itself"));
+    }
+    if text.len() > MAX_ATTRIBUTE_BYTES || value.contains(char::is_control) {
+        return Err(format!("use at most {MAX_ATTRIBUTE_BYTES} bytes, and no control characters"));
+    }
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+fn port_range(text: &str) -> Result<PortSet, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.parse(), last.parse()) {
+        (Ok(first), Ok(last)) if 0 < first && first <= last => Ok(PortSet::range(first, last)),
+        _ => Err("expected a range within 1-65535, such as 31000-31999"),
+    }
+}

@@ -1,0 +1,51 @@
+//! Shares one machine out among the agents of `tender dev`.
+
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use bus_schema::{Milli, PortSet};
+use tender_agent::machine::{Hardware, Offering};
+use tender_agent::{Config, RunAs};
+use tender_host::launcher;
+
+use super::Options;
+use crate::cluster::agent::{DEFAULT_PORT_COUNT, FIRST_PORT};
+use crate::cluster::launcher_command;
+
+/// What a job gets by default. An agent has at least this, however small the machine.
+const LEAST_CPUS: Milli = Milli::ONE;
+const LEAST_MEM_MIB: u64 = 2048;
+
+pub fn configs(options: &Options, dir: &Path, hardware: &Hardware) -> Result<Vec<Config>> {
+    let count = u64::from(options.agents);
+    let (whole, gpus) = (&hardware.resources, hardware.gpu_count() as u64);
+    let (mut free_ports, mut first_gpu) = (PortSet::range(FIRST_PORT, u16::MAX), 0);
+    let config = |number: u64| {
+        let mut resources = options.resources.clone().unwrap_or_default();
+        resources.cpus.get_or_insert(Milli(whole.cpus.0 / count).max(LEAST_CPUS));
+        resources.mem_mib.get_or_insert((whole.mem_mib / count).max(LEAST_MEM_MIB));
+        resources.disk_mib.get_or_insert(whole.disk_mib / count);
+        resources
+            .gpus
+            .get_or_insert(Milli::whole(gpus / count + u64::from(number <= gpus % count)));
+        let port_count = resources.ports.unwrap_or(DEFAULT_PORT_COUNT / count);
+        let ports = free_ports.take(port_count);
+        ensure!(ports.len() == port_count, "there are not {port_count} ports for each agent");
+        let address = Some(Ipv4Addr::LOCALHOST.to_string());
+        let offering = Offering { resources, first_gpu, ports, address, ..Offering::default() };
+        let machine = hardware.describe(offering)?;
+        first_gpu += machine.gpus.len();
+
+        let name = format!("dev-{number}");
+        let launcher = launcher::Config {
+            device_control: options.device_control,
+            allow_unisolated: true,
+            exit_with_pid: options.private.then(std::process::id),
+            ..launcher::Config::new(dir.join("agents").join(&name))
+        };
+        let (name, launcher_command) = (name.parse()?, launcher_command());
+        Ok(Config { name, machine, run_as: RunAs::Agent, launcher, launcher_command })
+    };
+    (1..=count).map(config).collect()
+}

@@ -1,0 +1,117 @@
+//! `tender doctor`.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use async_nats::Client;
+use bus_schema::subject;
+use bus_schema::v1::{AgentRow, AgentState, Operation, Page, Reply};
+use tender_client::Connection;
+use tender_host::cgroup::DeviceControl;
+use tender_host::doctor::{self, Check, Verdict};
+
+use super::{launcher_command, nats};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// What denies devices on a hybrid host, as for `tender agent`
+    #[arg(long, value_name = "auto|v1|v2", default_value_t)]
+    device_control: DeviceControl,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let mut checks = doctor::examine(&launcher_command(), options.device_control);
+    checks.push(match nats::find() {
+        Ok(Some(path)) => passed("nats-server", path.display()),
+        Ok(None) => {
+            warned("nats-server", "none was found, and `tender dev` needs one", nats::INSTALL)
+        }
+        Err(error) => failed("nats-server", error, "name the program, or unset the variable"),
+    });
+    let stopped_at = examine_cluster(&mut checks).await.err();
+    checks.extend(stopped_at);
+
+    let width = checks.iter().map(|check| check.step.len()).max().unwrap_or(0);
+    let mut out = std::io::stdout().lock();
+    for Check { step, verdict, detail, remedy } in &checks {
+        let verdict = match verdict {
+            Verdict::Ok => "ok",
+            Verdict::Warning => "warn",
+            Verdict::Failure => "FAIL",
+        };
+        writeln!(out, "{verdict:4}  {step:width$}  {detail}")?;
+        if let Some(remedy) = remedy {
+            writeln!(out, "{:4}  {:width$}  remedy: {remedy}", "", "")?;
+        }
+    }
+    let failures = checks.iter().filter(|check| check.verdict == Verdict::Failure).count();
+    ensure!(failures == 0, "{failures} of {} checks failed", checks.len());
+    Ok(())
+}
+
+/// Each step needs the one before, so the first that does not pass is returned.
+async fn examine_cluster(checks: &mut Vec<Check>) -> Result<(), Check> {
+    let (step, remedy) = ("NATS settings", "correct the NATS_* variables, or start `tender dev`");
+    let is_configured =
+        std::env::vars_os().any(|(name, _)| name.as_encoded_bytes().starts_with(b"NATS_"));
+    let connection = Connection::from_env().map_err(|error| match is_configured {
+        true => failed(step, error, remedy),
+        false => warned(step, error, "none is needed to check this machine"),
+    })?;
+    let settings = (|| Ok((connection.user()?, connection.options()?, connection.servers()?)))();
+    let (user, options, servers) =
+        settings.map_err(|error: tender_client::SettingsError| failed(step, error, remedy))?;
+    checks.push(passed(step, format!("{} as {user}", connection.address())));
+
+    let step = "NATS connection";
+    let options = options.connection_timeout(PATIENCE).request_timeout(Some(PATIENCE));
+    let connected =
+        options.custom_inbox_prefix(subject::inbox_prefix(&user)).connect(servers).await;
+    let remedy = "check that nats-server runs at that address, and the user and its credentials";
+    let client = connected.map_err(|error| failed(step, error, remedy))?;
+    let info = client.server_info();
+    let version = format!("nats-server {}", info.version);
+    if !client.is_server_compatible(2, 9, 10) {
+        return Err(failed(step, version, "upgrade it to 2.9.10 or later"));
+    }
+    checks.push(passed(step, version));
+
+    if !info.jetstream {
+        return Err(failed("JetStream", "it is off", "start nats-server with --jetstream"));
+    }
+    checks.push(passed("JetStream", "it is on"));
+    checks.push(
+        examine_servers(&client, &subject::cluster_request(&user, &Operation::Agents)).await?,
+    );
+    Ok(())
+}
+
+async fn examine_servers(client: &Client, request: &str) -> Result<Check, Check> {
+    let (step, remedy) = ("Tender servers", "start `tender server`, or see its log");
+    let reply = client.request(request.to_owned(), "".into()).await;
+    let reply = reply.map_err(|error| failed(step, format!("none answers: {error}"), remedy))?;
+    let reply = Reply::<Page<AgentRow>>::read(&reply.payload);
+    let reply = reply.map_err(|error| failed(step, error, remedy))?;
+    let agents = reply.map_err(|problem| failed(step, problem, remedy))?.body.items;
+    Ok(if agents.iter().any(|agent| agent.state == AgentState::Active) {
+        passed(step, "they answer, and have active agents")
+    } else {
+        warned(step, "they answer, but no agent is active", "start `tender agent` on each machine")
+    })
+}
+
+fn passed(step: &'static str, detail: impl Display) -> Check {
+    Check { step, verdict: Verdict::Ok, detail: detail.to_string(), remedy: None }
+}
+
+fn warned(step: &'static str, detail: impl Display, remedy: &str) -> Check {
+    Check { verdict: Verdict::Warning, remedy: Some(remedy.into()), ..passed(step, detail) }
+}
+
+fn failed(step: &'static str, detail: impl Display, remedy: &str) -> Check {
+    Check { verdict: Verdict::Failure, ..warned(step, detail, remedy) }
+}
