@@ -1,0 +1,97 @@
+//! Where and when jobs run, and what `tender why` says meanwhile.
+
+use super::*;
+use crate::support::{Dev, assert_contains};
+
+#[test]
+fn a_job_that_can_never_fit_is_refused_at_once_with_the_numbers() {
+    let cluster = Dev::new().start();
+    let refused = run(&cluster, "--cpus 96 --mem 1G", "true");
+    assert_eq!((refused.code, &*refused.stdout), (125, ""));
+    for part in ["never_fits", "96 CPUs", "4"] {
+        assert_contains(&refused.stderr, part);
+    }
+    for options in ["--gpus 1", "--gang 5", "--constraint rack==z"] {
+        let refused = cluster.run(&shell("submit", options, "true"));
+        assert_eq!((refused.code, &*refused.stdout), (1, ""), "{options}");
+        assert_contains(&refused.stderr, "never_fits");
+    }
+    assert!(cluster.list(&["jobs"]).is_empty());
+}
+
+#[test]
+fn a_waiting_job_says_what_it_waits_for() {
+    let cluster = Dev::new().start();
+    await_state(&cluster, &submit(&cluster, "--cpus 3 --mem 1G", UNTIL_GO), "running");
+    let first = submit(&cluster, "--cpus 2", "true");
+    assert_contains(&await_why(&cluster, &first, "1 of 4"), "has waited");
+    let mut second = cluster.spawn(&shell("run", "--cpus 2", "echo done"));
+    wait_until("run to say why it waits", || second.stderr().contains("2 CPUs"));
+    assert_contains(&second.stderr(), &format!("job {first}"));
+    go(&cluster);
+    assert_eq!(second.wait().success(), "done\n");
+}
+
+#[test]
+fn constraints_and_gpu_models_choose_the_agent_and_the_device() {
+    let models = "NVIDIA A10,NVIDIA H100 80GB HBM3";
+    let cluster = Dev::new().gpus(2).env("NVML_STAND_IN_MODELS", models).start();
+    let options = ["--resources", "cpus=2,mem=4G,gpus=0", "--attribute", "rack=b"];
+    let _agent = cluster.agent("far", &options);
+    assert_eq!(run(&cluster, "--constraint rack==a|b", "echo $TENDER_AGENT").success(), "far\n");
+    assert_ne!(run(&cluster, "--constraint rack!=b", "echo $TENDER_AGENT").success(), "far\n");
+    for (model, uuid) in [("h100", "GPU-stand-in-1\n"), ("a10", "GPU-stand-in-0\n")] {
+        let options = format!("--gpus 1 --gpu-model {model}");
+        assert_eq!(run(&cluster, &options, "echo $CUDA_VISIBLE_DEVICES").success(), uuid);
+    }
+    assert_contains(&run(&cluster, "--gpus 1 --gpu-model a100", "true").stderr, "never_fits");
+    assert_eq!(cluster.list(&["gpus"]).len(), 2);
+    assert_contains(&cluster.run(&["gpus"]).success(), "NVIDIA A10");
+}
+
+#[test]
+fn a_gang_meets_across_agents_and_fails_as_one() {
+    let cluster = Dev::new().option("--agents", 3).start();
+    let script =
+        "touch here$NODE_RANK; until [ -e here0 -a -e here1 -a -e here2 ]; do sleep 0.05; done
+        echo $NODE_RANK/$NNODES $MASTER_ADDR:$MASTER_PORT $TENDER_AGENT";
+    let output = run(&cluster, "--gang 3 --cpus 3", script).success();
+    let members: Vec<Vec<&str>> =
+        sorted_lines(&output).iter().map(|it| it.split(' ').collect()).collect();
+    assert_eq!(members.iter().map(|it| it[0]).collect::<Vec<_>>(), ["0/3", "1/3", "2/3"]);
+    assert!(members.iter().all(|it| it[1] == members[0][1] && !it[1].ends_with(':')), "{output}");
+    assert_ne!(members[0][2], members[1][2]);
+
+    let job = submit(&cluster, "--gang 3 --cpus 3", "[ $NODE_RANK = 1 ] && exit 7; sleep 600");
+    assert_eq!(cluster.run(&["wait", &job]).code, 7);
+    assert_contains(&cluster.run(&["why", &job]).success(), "member 1 failed first");
+}
+
+#[test]
+fn a_limit_holds_a_role_back_until_it_is_cleared() {
+    let cluster = Dev::new().start();
+    cluster.run(&["role", "set", "lab", "--weight", "2", "--limit", "cpus=1"]).success();
+    let job = submit(&cluster, "--role lab/vision --array 1-2", UNTIL_GO);
+    await_state(&cluster, &job, "running");
+    await_why(&cluster, &job, "limit");
+    assert_eq!(row(&cluster, &job)["tasks"]["running"], 1);
+
+    let changed = cluster.run(&["role", "set", "lab", "--limit", "none"]).success();
+    assert_contains(&changed, "weight 2, guarantee none, limit none");
+    wait_until("both tasks to count for the role", || {
+        cluster.list(&["roles"]).iter().any(|it| it["name"] == "lab" && it["used"]["cpus"] == 2)
+    });
+}
+
+#[test]
+fn a_preemptible_job_gives_way_to_a_guarantee_and_runs_again() {
+    let cluster = Dev::new().start();
+    cluster.run(&["role", "set", "owner", "--guarantee", "cpus=4"]).success();
+    let script = "echo $TENDER_ATTEMPT; [ $TENDER_ATTEMPT = 2 ] || sleep 600";
+    let mut borrower = cluster.spawn(&shell("run", "--preemptible --cpus 4", script));
+    wait_until("the borrower to start", || borrower.stdout() == "1\n");
+    run(&cluster, "--role owner", "true").success();
+    let output = borrower.wait();
+    assert_contains(&output.stderr, "queued again");
+    assert_eq!(output.success(), "1\n2\n");
+}

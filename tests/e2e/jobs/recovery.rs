@@ -1,0 +1,44 @@
+//! Jobs outlive the servers.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+
+use super::*;
+use crate::support::{Dev, assert_contains};
+
+#[test]
+fn jobs_and_their_followers_survive_a_killed_server_and_no_index_runs_twice() {
+    let mut cluster = Dev::new().start();
+    let ended = submit(&cluster, "", "echo kept; exit 4");
+    await_state(&cluster, &ended, "failed");
+    let script = format!("echo $TENDER_TASK_INDEX | tee -a ran; {UNTIL_GO}");
+    let mut runner = cluster.spawn(&shell("run", "--array 10-39", &script));
+    wait_until("four tasks to run", || runner.stdout().lines().count() == 4);
+    let queued = submit(&cluster, "", "true");
+
+    cluster.restart(Signal::SIGKILL);
+    go(&cluster);
+
+    let indexes: Vec<String> = (10..40).map(|index| index.to_string()).collect();
+    assert_eq!(sorted_lines(&runner.wait().success()), indexes);
+    assert_eq!(sorted_lines(&fs::read_to_string(cluster.path("ran")).unwrap()), indexes);
+    cluster.run(&["wait", &queued]).success();
+    assert_eq!(cluster.run(&["wait", &ended]).code, 4);
+    assert_eq!(cluster.run(&["logs", &ended]).success(), "kept\n");
+
+    // The log now holds the records of several writers.
+    cluster.restart(Signal::SIGTERM);
+    assert_eq!(submit(&cluster, "", "true"), "4");
+}
+
+#[test]
+fn a_queue_that_is_fenced_off_starts_again_from_the_log() {
+    let cluster = Dev::new().start();
+    run(&cluster, "", "true").success();
+    let rival = br#"{"format": 1, "epoch": 99, "entries": []}"#;
+    cluster.framework("rival").request("tender.internal.jobs.opened", &[], rival);
+    assert_eq!(run(&cluster, "", "echo $TENDER_JOB_ID").success(), "2\n");
+    assert_contains(&cluster.dev.stderr(), "another server has written");
+    assert_eq!(cluster.list(&["jobs"]).len(), 2);
+}
