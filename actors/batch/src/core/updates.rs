@@ -1,8 +1,8 @@
 //! What a task's updates mean for its job.
 
-use bus_schema::v1::{Attempt, TaskState, Update};
+use bus_schema::v1::{Attempt, Reason, TaskState, Update};
 
-use super::task::TaskKey;
+use super::task::{TaskKey, never_began};
 use super::{Change, Core};
 
 /// These keep a job's failures within one message, however JSON escapes them.
@@ -38,6 +38,10 @@ impl<C> Core<C> {
         let (tries, is_final) = (live.tries, update.is_final);
         if is_final || (update.state == TaskState::Running && !live.started) {
             let mut attempt = attempt(key.index, tries.attempt(), update);
+            if live.started && never_began(&attempt) {
+                // The proxy may have forgotten a start that the log remembers.
+                attempt.reason = Some(Reason::AgentLost);
+            }
             attempt.verdict = is_final.then(|| job.judge(&attempt, tries));
             self.record(key.job, Change::Attempt(Box::new(attempt)));
         }
