@@ -115,11 +115,12 @@ impl PreparedAgent {
             {
             }
         });
-        Ok(RunningAgent { actor, condition, service, work, worker })
+        Ok(RunningAgent { bus: bus.clone(), actor, condition, service, work, worker })
     }
 }
 
 pub struct RunningAgent {
+    bus: Bus,
     actor: Addr<AgentActor>,
     condition: watch::Receiver<Condition>,
     service: Service,
@@ -147,8 +148,11 @@ impl RunningAgent {
         if departure == Departure::EndTasks {
             self.end_tasks().await;
         }
-        let Self { service, work, worker, .. } = self;
+        let Self { bus, service, work, worker, .. } = self;
         drop(service);
+        if let Err(error) = bus.finish().await {
+            debug!(%error, "the agent's next life will repeat its last statuses");
+        }
         let join =
             move || work.send(Work::Depart(departure)).ok().and_then(|()| worker.join().ok());
         let joined = tokio::task::spawn_blocking(join).await;

@@ -1,6 +1,7 @@
 //! The connection to NATS, as actors use it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_nats::connection::State;
@@ -33,6 +34,7 @@ const MAX_ERROR_HEADER_CHARS: usize = 500;
 pub struct Bus {
     client: Client,
     outbox: Arc<Outbox>,
+    leaving: Arc<AtomicBool>,
     pub(crate) peers: Arc<Peers>,
 }
 
@@ -42,6 +44,8 @@ impl Bus {
         options: ConnectOptions,
         servers: impl ToServerAddrs,
     ) -> Result<Self, RuntimeError> {
+        let leaving = Arc::new(AtomicBool::new(false));
+        let is_leaving = leaving.clone();
         let client = options
             // Actors speak for several users, and this inbox may be answered for any.
             .custom_inbox_prefix("_INBOX")
@@ -51,7 +55,10 @@ impl Bus {
                 let failures = attempts.saturating_sub(1) as u64;
                 Duration::from_millis(failures.saturating_mul(100)).min(MAX_RECONNECT_DELAY)
             })
-            .event_callback(|event| async move { log_event(&event) })
+            .event_callback(move |event| {
+                log_event(&event, is_leaving.load(Ordering::Relaxed));
+                std::future::ready(())
+            })
             .connect(servers)
             .await
             .map_err(|cause| match cause.kind() {
@@ -61,7 +68,7 @@ impl Bus {
                 _ => RuntimeError::failed("connect to NATS", cause),
             })?;
         let outbox = Arc::new(Outbox::start(client.clone()));
-        Ok(Self { client, outbox, peers: Arc::default() })
+        Ok(Self { client, outbox, leaving, peers: Arc::default() })
     }
 
     /// For requests. What is sent through it may overtake what the bus still has queued.
@@ -150,8 +157,10 @@ impl Bus {
         self.stamped(to.subject.to_string(), to.encoding, answer);
     }
 
-    /// Waits until everything sent so far has been written to the server.
-    pub async fn flush(&self) -> Result<(), RuntimeError> {
+    /// Waits until everything sent so far has been written to the server. From then on, losing the
+    /// connection is no cause for a warning.
+    pub async fn finish(&self) -> Result<(), RuntimeError> {
+        self.leaving.store(true, Ordering::Relaxed);
         match tokio::time::timeout(FLUSH_TIMEOUT, self.outbox.flush()).await {
             Ok(true) => Ok(()),
             _ => Err(RuntimeError::failed("send the last messages", "NATS is not taking them")),
@@ -176,13 +185,15 @@ impl Bus {
 }
 
 /// A denied publish or subscription, and a dropped message, show up here and nowhere else.
-fn log_event(event: &Event) {
+fn log_event(event: &Event, leaving: bool) {
     match event {
         Event::ServerError(error) => error!(%error, "NATS refused something"),
         Event::SlowConsumer(subscription) => {
             warn!(subscription, "messages arrive faster than they are handled, so some were lost");
         }
-        Event::Disconnected => warn!("lost the connection to NATS, and will keep trying"),
+        Event::Disconnected if !leaving => {
+            warn!("lost the connection to NATS, and will keep trying")
+        }
         other => debug!(event = %other, "NATS connection"),
     }
 }

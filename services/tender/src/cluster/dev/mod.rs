@@ -150,7 +150,7 @@ impl Cluster {
         let agents = self.agents.into_iter().map(|agent| agent.stop(Departure::EndTasks));
         let stopped = join_all(agents).await.into_iter();
         let mut results: Vec<_> = stopped.map(|it| it.map(drop).map_err(Into::into)).collect();
-        if let Some(mut server) = self.server {
+        if let Some(server) = self.server {
             server.stop().await;
         }
         if let Some(nats) = self.nats {

@@ -116,7 +116,7 @@ async fn stand(
     };
     let start = async |epoch| duty.start(context.clone(), epoch).await;
     tokio::join!(lease.run(start, async { drop(withdrawn.await) }), relay);
-    if let Err(error) = context.bus.flush().await {
+    if let Err(error) = context.bus.finish().await {
         debug!(%error, "rivals will notice by the silence that the lease is free");
     }
     Ok(())

@@ -112,7 +112,7 @@ impl Server {
             match self.store.get::<Settings>(SETTINGS_KEY).await {
                 Ok(Some(Settings { shards })) if shards != self.shards => {
                     warn!(from = self.shards, to = shards, "the shard count has changed");
-                    self.stop().await;
+                    withdraw(&mut self.candidacies).await;
                     self.shards = shards;
                     self.stand();
                 }
@@ -123,12 +123,19 @@ impl Server {
     }
 
     /// Releases its leases, so that another server takes over at once.
-    pub async fn stop(&mut self) {
-        join_all(self.candidacies.drain(..).map(Candidacy::withdraw)).await;
+    pub async fn stop(mut self) {
+        let ((), finished) = tokio::join!(withdraw(&mut self.candidacies), self.bus.finish());
+        if let Err(error) = finished {
+            debug!(%error, "the server stops without NATS");
+        }
     }
 
     fn stand(&mut self) {
         let stand = |duty| Candidacy::start(duty, self.connection.clone(), self.shards);
         self.candidacies = Duty::all(self.shards).map(stand).collect();
     }
+}
+
+async fn withdraw(candidacies: &mut Vec<Candidacy>) {
+    join_all(candidacies.drain(..).map(Candidacy::withdraw)).await;
 }
