@@ -2,4 +2,11 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "this is all test code")]
 
+mod agents;
+mod dev;
+mod gpus;
+mod jobs;
+mod local;
+mod pure_v2;
 mod support;
+mod task_failures;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::signal::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tender_client::Connection;
 use tender_host::launcher;
@@ -133,6 +133,14 @@ impl Cluster {
     /// A framework that has not subscribed yet.
     pub fn framework(&self, name: &str) -> Framework {
         Framework::connect(&self.connection(), name)
+    }
+
+    /// A subscribed framework that gets only the offers that it asks for.
+    pub fn declared_framework(&self, name: &str) -> Framework {
+        let framework = self.framework(name);
+        framework.call("subscribe", json!({}));
+        framework.call("demand", json!({"wants": []}));
+        framework
     }
 
     /// Stops `tender dev` with this signal, and starts it again on the same folder.

@@ -23,9 +23,13 @@ pub struct Framework {
 
 impl Framework {
     pub fn connect(connection: &Connection, name: &str) -> Self {
+        Self::connect_as(connection, connection.user().unwrap().as_str(), name)
+    }
+
+    /// Speaks for another user, as the administrator of a `tender dev` cluster may.
+    pub fn connect_as(connection: &Connection, user: &str, name: &str) -> Self {
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         let runtime = runtime.worker_threads(1).enable_all().build().unwrap();
-        let user = connection.user().unwrap();
         let id = format!("{user}.{name}");
         let (client, events) = runtime.block_on(async {
             let options = connection.options().unwrap().request_timeout(Some(PATIENCE));
@@ -113,6 +117,37 @@ impl Framework {
             "ack",
             json!({"updates": [{"task": update["task"], "version": update["version"]}]}),
         );
+    }
+
+    /// Asks for room for this one task, and launches it. It gets 1 CPU and 64 MiB unless it says.
+    #[track_caller]
+    pub fn launch(&mut self, mut task: Value, headers: &[(&str, &str)]) {
+        if task["resources"].is_null() {
+            task["resources"] = json!({"cpus": 1, "mem_mib": 64});
+        }
+        self.call("demand", json!({"wants": [{"id": task["id"], "resources": task["resources"]}]}));
+        let (_, offer) = self.next(|kind, it| kind == "offers" && it["want"] == task["id"]);
+        let accept = json!({"offers": [offer["id"]], "tasks": [task]}).to_string();
+        let reply = self.call_raw("accept", headers, accept.as_bytes());
+        let reply: Value = serde_json::from_slice(&reply.payload).unwrap();
+        assert_eq!(reply["accepted"], json!([task["id"]]), "{reply}");
+        self.call("demand", json!({"wants": []}));
+    }
+
+    /// Launches a task and returns its final update.
+    #[track_caller]
+    pub fn run(&mut self, task: Value) -> Value {
+        self.launch(task.clone(), &[]);
+        self.final_update(task["id"].as_str().unwrap())
+    }
+
+    /// The reply to a request for the log of the launch that an update tells of.
+    #[track_caller]
+    pub fn read_log(&self, user: &str, update: &Value, mut request: Value) -> Value {
+        request["launch"] = update["launch"].clone();
+        let subject = format!("tender.v1.api.{user}.logs.{}", update["agent"].as_str().unwrap());
+        serde_json::from_slice(&self.request(&subject, &[], request.to_string().as_bytes()).payload)
+            .unwrap()
     }
 
     fn receive(&mut self) {

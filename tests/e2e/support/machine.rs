@@ -7,6 +7,8 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use tempfile::TempDir;
+use tender_host::cgroup::Isolation;
+use tender_host::launcher;
 
 use super::{Output, cannot_run};
 
@@ -48,4 +50,18 @@ pub fn can_isolate() -> bool {
         cannot_run("it needs root, and on pure cgroup v2 also systemd");
     }
     can
+}
+
+/// The cgroups that hold the tasks of the agent in this folder. There are none if it cannot isolate.
+pub fn cgroup_roots(agent_dir: &Path) -> Vec<PathBuf> {
+    match launcher::connect(agent_dir).unwrap().expect("no launcher runs").snapshot.isolation {
+        Isolation::Enforced { roots, .. } => roots,
+        Isolation::Unisolated { .. } => Vec::new(),
+    }
+}
+
+/// A zombie is not: whether anything collects it is up to the machine's init.
+pub fn is_alive(pid: impl std::fmt::Display) -> bool {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ").is_some_and(|(_, fields)| !fields.starts_with(['Z', 'X']))
 }

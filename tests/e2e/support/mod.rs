@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, Dev};
 pub use framework::Framework;
-pub use machine::{can_isolate, nvml_stand_in, repository, scratch};
+pub use machine::{can_isolate, cgroup_roots, is_alive, nvml_stand_in, repository, scratch};
 pub use process::{Output, Process, tender};
 
 /// Generous, since it only ever delays a failure.

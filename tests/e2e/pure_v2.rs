@@ -1,0 +1,41 @@
+//! The whole product on a kernel with nothing but cgroup v2, in QEMU.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::support::*;
+
+#[test]
+fn limits_memory_reports_and_the_device_filter_hold() {
+    let vm = repository().join("tests/vm");
+    if !Command::new(vm.join("fetch")).output().unwrap().status.success() {
+        return cannot_run("tests/vm/fetch cannot get QEMU and a kernel");
+    }
+    let nats = std::env::var_os("TENDER_NATS_SERVER");
+    let nats = nats.map_or(PathBuf::from("/usr/sbin/nats-server"), PathBuf::from);
+    let tender = PathBuf::from(env!("CARGO_BIN_EXE_tender"));
+    let mut command = Command::new(vm.join("run"));
+    for (variable, path) in
+        [("TENDER", &*tender), ("TENDER_NATS_SERVER", &nats), ("LD_LIBRARY_PATH", nvml_stand_in())]
+    {
+        command.arg("--with").arg(path).arg("--env").arg(format!("{variable}={}", path.display()));
+    }
+    let output = command.arg("--").arg(repository().join("tests/e2e/pure_v2.sh")).output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "{report}\n{}", String::from_utf8_lossy(&output.stderr));
+    for expected in [
+        "limits: 50000 100000 67108864 0 4096\n",
+        "it ran out of memory: its limit is 32 MiB",
+        "greedy: 137\n",
+        "GPU-stand-in-0 denied: 0\n",
+        "GPU-stand-in-1 denied: 1\n",
+        "none denied: 0 1\n",
+        "cgroups after dev: 0\n",
+        "local: task 1 task 2\n",
+        "cgroups after local: 0\n",
+        "processes: 0\n",
+    ] {
+        assert_contains(&report, expected);
+    }
+    assert!(!report.contains("not isolated"), "{report}");
+}

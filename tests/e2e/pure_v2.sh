@@ -1,0 +1,47 @@
+#!/bin/sh
+# Runs in the guest, and prints what pure_v2.rs checks.
+set -eu
+exec 2>&1
+cd /tmp
+
+# What systemd makes for a unit with Delegate=yes.
+scope=/sys/fs/cgroup/scope
+echo '+cpu +memory +pids' >/sys/fs/cgroup/cgroup.subtree_control
+mkdir $scope
+in_scope() {
+    echo 0 >$scope/cgroup.procs
+    exec "$TENDER" "$@"
+}
+cgroups() { find $scope -mindepth 1 -type d | wc -l; }
+
+mknod nvidia0 c 195 0
+mknod nvidia1 c 195 1
+in_scope dev --dir dev --port 0 --http-port 0 --resources cpus=4,mem=4G &
+dev=$!
+until [ -e dev/env ]; do
+    kill -0 $dev
+    sleep 0.2
+done
+set -a
+. dev/env
+set +a
+
+"$TENDER" run --cpus 0.5 --mem 64M -- sh -c \
+    'cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)
+     echo limits: $(cat cpu.max memory.max memory.swap.max pids.max)'
+"$TENDER" run --mem 32M -- dd if=/dev/zero of=/dev/null bs=128M count=1 || echo "greedy: $?"
+
+probe='denied=$(cat nvidia0 nvidia1 2>&1 | sed -n "s/.*nvidia\(.\).*not permitted/\1/p")
+       echo ${CUDA_VISIBLE_DEVICES:-none} denied: $denied'
+"$TENDER" run --mem 64M -- sh -c "$probe"
+# Each waits for the other, so that they hold different GPUs.
+"$TENDER" run --mem 64M --gpus 1 --array 1-2 -- sh -c \
+    "$probe"'; touch up$TENDER_TASK_INDEX; until [ -e up1 -a -e up2 ]; do sleep 0.2; done'
+
+kill $dev
+wait $dev
+echo "cgroups after dev: $(cgroups)"
+
+echo local: $(in_scope run --local --mem 64M --array 1-2 -- sh -c 'echo task $TENDER_TASK_INDEX' | sort)
+echo "cgroups after local: $(cgroups)"
+echo "processes: $(wc -l <$scope/cgroup.procs)"
