@@ -15,7 +15,7 @@ pub enum Error {
     Connect { address: String, cause: String, remedy: &'static str },
     /// Tender turned the request down.
     #[error("{}: {}", .0.code, .0.message)]
-    Refused(#[from] Problem),
+    Refused(Problem),
     /// NATS turned it down, so it never reached Tender.
     #[error("not_permitted: {user} is not permitted to do that; NATS says: {cause}")]
     NotPermitted { user: UserName, cause: String },
@@ -23,9 +23,22 @@ pub enum Error {
     #[error("{who} is not answering ({cause}): check that it is running")]
     NoAnswer { who: String, cause: String },
     #[error("a message cannot be read or written: {0}")]
-    Codec(#[from] CodecError),
+    Codec(CodecError),
     #[error("cannot {action}: {cause}")]
     Nats { action: String, cause: String },
+}
+
+// Not `#[from]`, which would make each a source as well, and so have it printed twice.
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        Self::Refused(problem)
+    }
+}
+
+impl From<CodecError> for Error {
+    fn from(error: CodecError) -> Self {
+        Self::Codec(error)
+    }
 }
 
 impl Error {

@@ -8,8 +8,8 @@ fn a_job_that_can_never_fit_is_refused_at_once_with_the_numbers() {
     let cluster = Dev::new().start();
     let refused = run(&cluster, "--cpus 96 --mem 1G", "true");
     assert_eq!((refused.code, &*refused.stdout), (125, ""));
-    for part in ["never_fits", "96 CPUs", "4"] {
-        assert_contains(&refused.stderr, part);
+    for part in ["never_fits", "96 CPUs", "has 4"] {
+        assert_eq!(refused.stderr.matches(part).count(), 1, "{part}: {}", refused.stderr);
     }
     for options in ["--gpus 1", "--gang 5", "--constraint rack==z"] {
         let refused = cluster.run(&shell("submit", options, "true"));
