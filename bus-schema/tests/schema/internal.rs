@@ -99,6 +99,7 @@ fn messages_to_shards() {
         seq: 2,
         outcomes: vec![(OFFER, launched), (OFFER, Outcome::Lapsed)],
         demand: None,
+        census: true,
     };
     let mut settings = RoleSettings::new();
     settings.limit = name("gpus=0,mem=1G,custom.x=0.5");
