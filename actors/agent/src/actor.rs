@@ -31,6 +31,7 @@ pub(crate) struct AgentActor {
     name: AgentName,
     core: Agent,
     bus: Bus,
+    was_connected: bool,
     clock: Clock,
     worker: SyncSender<Work>,
     condition: watch::Sender<Condition>,
@@ -52,6 +53,7 @@ impl AgentActor {
             name: config.name.clone(),
             core,
             bus,
+            was_connected: true,
             clock,
             worker,
             condition: watch::Sender::default(),
@@ -162,6 +164,10 @@ impl Handler<Tick> for AgentActor {
     type Result = ();
 
     fn handle(&mut self, _: Tick, _: &mut Context<Self>) {
+        let connected = self.bus.is_connected();
+        if !std::mem::replace(&mut self.was_connected, connected) && connected {
+            self.feed(Input::Reconnected);
+        }
         self.feed(Input::Tick);
     }
 }

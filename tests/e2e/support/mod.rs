@@ -42,7 +42,7 @@ pub fn cannot_run(why: &str) {
     let test = thread.name().unwrap_or("a test");
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{test} cannot run: {why}");
     // The test harness would hide what `eprintln!` says in a test that passes.
-    writeln!(std::io::stderr(), "NOT RUN: {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("NOT RUN: {test}: {why}\n").as_bytes()).unwrap();
 }
 
 #[track_caller]

@@ -12,6 +12,8 @@ pub enum Input {
     /// News of launches. It may repeat.
     Launcher(Vec<(LaunchId, Progress)>),
     Tick,
+    /// The bus is back, and whatever was posted meanwhile is lost.
+    Reconnected,
     /// The agent is about to stop for good: it kills every task, takes no more, and tells its
     /// allocator nothing further, so that nothing is offered again.
     Close(KillOrder),

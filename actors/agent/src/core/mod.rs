@@ -122,6 +122,7 @@ impl Agent {
                 self.tombstones.expire(now);
                 self.collect_sandboxes();
             }
+            Input::Reconnected => self.register(),
             Input::Close(order) => self.on_close(&order),
         }
         self.flush()

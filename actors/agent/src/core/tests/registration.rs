@@ -51,3 +51,12 @@ fn only_the_agent_that_is_refused_exits() {
     assert_eq!(rig.tell(refusal(IDENTITY + 1)).0, []);
     assert_eq!(rig.tell(refusal(IDENTITY)).0, [Effect::Exit("taken".into())]);
 }
+
+#[test]
+fn after_an_outage_it_registers_and_repeats_every_status() {
+    let mut rig = Rig::new();
+    rig.launch(holding(1));
+    let lost = rig.progress(1, Progress::Started).status();
+    assert_eq!(rig.feed(Input::Reconnected).registered_with(), [ShardId::FIRST]);
+    assert_eq!(rig.welcome().status(), lost);
+}
