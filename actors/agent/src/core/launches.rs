@@ -181,6 +181,7 @@ impl Agent {
                 Some(_) => {}
                 None if self.is_welcome() => {
                     self.tombstones.add(launch, until);
+                    self.pending.released.push(launch);
                     unknown.push(launch);
                 }
                 None => {}

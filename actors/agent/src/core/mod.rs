@@ -15,7 +15,7 @@ mod tombstones;
 use std::collections::{BTreeMap, VecDeque};
 
 use bus_schema::internal::{
-    AgentNews, Holding, KillOrder, LaunchId, Machine, Post, Status, Time, ToAgent, ToProxy,
+    Holding, KillOrder, LaunchId, Machine, Post, Status, Time, ToAgent, ToProxy,
 };
 use bus_schema::{AgentName, FrameworkId, Seconds, UserName};
 
@@ -182,9 +182,8 @@ impl Agent {
 
     fn flush(&mut self) -> Vec<Effect> {
         // Releases go first, so that a framework which hears of an end finds the resources free.
-        for launches in batches::of_ids(std::mem::take(&mut self.pending.released)) {
-            self.tell_allocator(AgentNews::Released(launches));
-        }
+        let released = std::mem::take(&mut self.pending.released);
+        self.release(released);
         for (framework, statuses) in std::mem::take(&mut self.pending.statuses) {
             for statuses in batches::of_statuses(statuses) {
                 let agent = self.settings.name.clone();

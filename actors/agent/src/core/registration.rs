@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 
 use bus_schema::internal::timing::AGENT_HEARTBEAT;
 use bus_schema::internal::{
-    AgentNews, AgentReport, Epoch, Gpu, Holding, Machine, Post, ShardId, ShardRun, Time, ToShard,
+    AgentNews, AgentReport, Epoch, Gpu, Holding, LaunchId, Machine, Post, ShardId, ShardRun, Time,
+    ToShard,
 };
 
 use super::{Agent, Effect, Stage, batches};
 
 /// After so many unanswered reports our shard may be gone, and the first one knows where we belong.
 const UNANSWERED_BEFORE_ASKING_FIRST: u32 = 3;
+/// Beyond so many, a release that was lost takes effect only when its permit ends.
+const MAX_RELEASES_KEPT: usize = 64 * 1024;
 
 #[derive(Debug, Default)]
 pub(super) struct Registration {
@@ -22,6 +25,11 @@ pub(super) struct Registration {
     next_beat: Time,
     seq: u64,
     epochs: BTreeMap<ShardId, Epoch>,
+    /// Releases are repeated until a heartbeat that followed them is welcomed. The heartbeat alone
+    /// cannot tell a launch that came and went from one that is still on its way.
+    releases: Vec<LaunchId>,
+    /// How many of them went before the last heartbeat.
+    releases_repeated: usize,
 }
 
 impl Registration {
@@ -50,8 +58,24 @@ impl Agent {
         }
         let registration = &mut self.registration;
         (registration.welcomed, registration.home, registration.unanswered) = (true, from.shard, 0);
+        let repeated = std::mem::take(&mut registration.releases_repeated);
         if std::mem::take(&mut registration.open) {
+            self.send_releases(self.registration.releases.clone());
             self.report_all(None);
+        } else {
+            registration.releases.drain(..repeated);
+        }
+    }
+
+    pub(super) fn release(&mut self, launches: Vec<LaunchId>) {
+        let room = MAX_RELEASES_KEPT.saturating_sub(self.registration.releases.len());
+        self.registration.releases.extend(launches.iter().take(room));
+        self.send_releases(launches);
+    }
+
+    fn send_releases(&mut self, launches: Vec<LaunchId>) {
+        for launches in batches::of_ids(launches) {
+            self.report_to(self.registration.home, AgentNews::Released(launches));
         }
     }
 
@@ -70,7 +94,10 @@ impl Agent {
             return self.register();
         }
         self.registration.next_beat = self.now + AGENT_HEARTBEAT;
-        self.tell_allocator(AgentNews::Heartbeat(self.live.keys().copied().collect()));
+        self.registration.releases_repeated = self.registration.releases.len();
+        self.send_releases(self.registration.releases.clone());
+        let live = self.live.keys().copied().collect();
+        self.report_to(self.registration.home, AgentNews::Heartbeat(live));
     }
 
     pub(super) fn register(&mut self) {
@@ -114,10 +141,6 @@ impl Agent {
         let holder = stuck.find(|live| live.holding.gpus.contains(&gpu.uuid));
         let fault = holder.map(|live| format!("launch {} cannot be killed", live.holding.launch));
         gpu.fault.clone().or(fault)
-    }
-
-    pub(super) fn tell_allocator(&mut self, news: AgentNews) {
-        self.report_to(self.registration.home, news);
     }
 
     fn report_to(&mut self, shard: ShardId, news: AgentNews) {

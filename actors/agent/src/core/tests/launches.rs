@@ -79,6 +79,7 @@ fn a_launch_that_was_disowned_cannot_start_later() {
     let launches = [rig.permitted(holding(1)), rig.permitted(holding(2))];
     for seen in [rig.query(1), rig.kill(2, order(Reason::KillRequested, None))] {
         assert!(matches!(seen.for_proxies()[..], [ToProxy::NeverStarted { .. }]));
+        assert_eq!(seen.released().len(), 1);
     }
     launches.iter().for_each(|launch| assert_eq!(rig.send(launch).started(), []));
 }

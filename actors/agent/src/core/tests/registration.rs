@@ -60,3 +60,17 @@ fn after_an_outage_it_registers_and_repeats_every_status() {
     assert_eq!(rig.feed(Input::Reconnected).registered_with(), [ShardId::FIRST]);
     assert_eq!(rig.welcome().status(), lost);
 }
+
+#[test]
+fn a_release_is_repeated_until_a_later_heartbeat_is_welcomed() {
+    let mut rig = Rig::new();
+    rig.launch(holding(1));
+    rig.end(1, Outcome::Exited(0));
+    rig.ack(1);
+    assert_eq!(rig.pass(2).released(), [id(1)]);
+    rig.feed(Input::Reconnected);
+    assert_eq!(rig.welcome().released(), [id(1)]);
+    assert_eq!(rig.pass(2).released(), [id(1)]);
+    rig.welcome();
+    assert_eq!(rig.pass(2).released(), []);
+}
