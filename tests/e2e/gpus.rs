@@ -31,6 +31,12 @@ fn gpus_are_found_with_no_flag_dealt_out_and_never_invented() {
         (&json!(2), &json!(500))
     );
 
+    let mut framework = cluster.framework("classic");
+    framework.call("subscribe", json!({}));
+    let mut ranges = [0; 2].map(|_| framework.offer()["port_ranges"].to_string());
+    ranges.sort();
+    assert_eq!(ranges, ["[[31000,31499]]", "[[31500,31999]]"]);
+
     let _plain = cluster.agent("plain", &[]);
     assert_eq!(minors(&cluster.list(&["agents"])[2]), [gpu(0), gpu(1), gpu(2)].into());
     let mut greedy = cluster.command(&["agent", "--resources", "gpus=3", "--dir", "greedy"]);
