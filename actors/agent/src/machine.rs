@@ -83,6 +83,7 @@ impl Hardware {
             spec.over(self.resources.clone()).with_gpus(Milli::whole(gpus.len() as u64));
         total.ports = ports.len();
         Ok(Machine {
+            draining: None,
             hostname: self.hostname.clone(),
             address: address.unwrap_or_else(|| address_of(&self.hostname)),
             total,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Epoch, LaunchId, ShardRun, Time};
-use crate::v1::{Reason, TaskState};
+use crate::v1::{Reason, TaskState, TerminalSize, Warning};
 use crate::{
     AgentName, FrameworkId, Milli, PortSet, Resources, RoleName, Seconds, TaskId, UserName, WantId,
 };
@@ -33,6 +33,9 @@ pub struct Machine {
     pub attributes: BTreeMap<String, String>,
     pub reserved_for: Option<RoleName>,
     pub notices: Vec<String>,
+    /// Why it should be given no new tasks.
+    #[serde(default)]
+    pub draining: Option<String>,
 }
 
 /// What one launch holds and for whom: enough for a new allocator or proxy to rebuild its counts.
@@ -77,7 +80,20 @@ pub struct Launch {
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub workdir: Option<String>,
+    #[serde(default)]
+    pub process: ProcessOptions,
     pub traceparent: Option<String>,
+}
+
+/// As the fields of these names in [`crate::v1::Task`].
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProcessOptions {
+    pub umask: Option<u32>,
+    pub output: Option<String>,
+    pub warning: Option<Warning>,
+    pub stdin: bool,
+    pub pty: Option<TerminalSize>,
 }
 
 /// A launch that a proxy has accepted, and that its agent may not have heard of yet.
@@ -175,6 +191,16 @@ pub struct Status {
     pub stderr_tail: String,
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,
+    #[serde(default)]
+    pub used: Used,
+}
+
+/// What an ended launch used, as far as that is known.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Used {
+    pub peak_mem_mib: Option<u64>,
+    pub cpu: Option<Seconds>,
+    pub run: Option<Seconds>,
 }
 
 impl Status {
@@ -189,6 +215,7 @@ impl Status {
             stderr_tail: String::new(),
             stdout_bytes: 0,
             stderr_bytes: 0,
+            used: Used::default(),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Code;
+use super::{Code, TerminalSize, Warning};
 use crate::{Constraint, Resources, RoleName, Seconds, TaskId, UserName, WantId};
 
 words! {
@@ -110,6 +110,18 @@ message! {
         grace_secs: Option<Seconds>,
         /// Whom the task belongs to and runs as. Only the batch framework may name another user.
         user: Option<UserName>,
+        /// Up to 0o777; 0o022 if left out.
+        umask: Option<u32>,
+        /// An absolute path. Stdout and stderr are appended to this file, which is opened as the
+        /// task's user and never capped.
+        output: Option<String>,
+        /// Does nothing without a time limit.
+        warning: Option<Warning>,
+        /// Its stdin stays open for its owner to write to. Otherwise it is empty.
+        stdin: bool,
+        /// It runs on a terminal of this size, which its owner can type on and resize. All that the
+        /// terminal shows is captured as stdout.
+        pty: Option<TerminalSize>,
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Empty;
-use crate::{AgentName, Milli, PortSet, Resources, RoleName, TaskId, WantId};
+use crate::{AgentName, Milli, PortSet, Resources, RoleName, Seconds, TaskId, WantId};
 
 message! {
     /// One message on a framework's event subject. A gap in `seq` means: reconcile.
@@ -136,6 +136,8 @@ words! {
         /// The user has no usable Unix account on the agent.
         AccountUnusable = "account_unusable",
         WorkdirUnusable = "workdir_unusable",
+        /// Its `output` file could not be opened.
+        OutputUnusable = "output_unusable",
         /// The agent could not prepare the launch: its journal, the sandbox or the launcher failed.
         AgentError = "agent_error",
         KillRequested = "kill_requested",
@@ -178,5 +180,10 @@ message! {
         /// How much it wrote; known in a final update.
         stdout_bytes: u64,
         stderr_bytes: u64,
+        /// What it used; known in the final update of a task that ran.
+        peak_mem_mib: Option<u64>,
+        cpu_secs: Option<Seconds>,
+        /// From its start to its end. GPU time is this times its GPUs.
+        run_secs: Option<Seconds>,
     }
 }

@@ -6,6 +6,7 @@ mod event;
 mod explanation;
 mod job;
 mod logs;
+mod process;
 mod reply;
 
 pub use call::*;
@@ -14,4 +15,5 @@ pub use event::*;
 pub use explanation::*;
 pub use job::*;
 pub use logs::*;
+pub use process::*;
 pub use reply::*;

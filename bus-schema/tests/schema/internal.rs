@@ -53,6 +53,7 @@ fn launch() -> Launch {
         command: vec!["true".into()],
         env: [("A".into(), "b".into())].into(),
         workdir: None,
+        process: Default::default(),
         traceparent: None,
     }
 }

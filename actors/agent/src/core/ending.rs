@@ -33,7 +33,7 @@ pub(super) fn status(
         Outcome::Signaled(signal) => (None, Some(signal)),
         _ => (None, None),
     };
-    let Ending { stderr_tail, stdout_bytes, stderr_bytes, .. } = ending;
+    let Ending { stderr_tail, stdout_bytes, stderr_bytes, used, .. } = ending;
     // Nobody looks for the cause of a success, and every update would carry it.
     let stderr_tail = if state == TaskState::Finished { String::new() } else { stderr_tail };
     Status {
@@ -46,6 +46,7 @@ pub(super) fn status(
         stderr_tail,
         stdout_bytes,
         stderr_bytes,
+        used,
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the core is told, and what it asks for.
 
 use bus_schema::Seconds;
-use bus_schema::internal::{KillOrder, Launch, LaunchId, Post, ToAgent};
+use bus_schema::internal::{KillOrder, Launch, LaunchId, Post, ToAgent, Used};
 use bus_schema::v1::Reason;
 
 use super::Record;
@@ -60,11 +60,13 @@ pub struct Ending {
     pub stderr_tail: String,
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,
+    pub used: Used,
 }
 
 impl From<Outcome> for Ending {
     fn from(outcome: Outcome) -> Self {
-        Self { outcome, oom_kills: 0, stderr_tail: String::new(), stdout_bytes: 0, stderr_bytes: 0 }
+        let (stderr_tail, used) = (String::new(), Used::default());
+        Self { outcome, oom_kills: 0, stderr_tail, stdout_bytes: 0, stderr_bytes: 0, used }
     }
 }
 

@@ -7,7 +7,7 @@ use bus_schema::internal::{
 use bus_schema::v1::{Reason, TaskState};
 use bus_schema::{FrameworkId, Seconds};
 
-use super::{Agent, Effect, Live, Progress, Record, Saved, Stage, batches, ending};
+use super::{Agent, Effect, Live, Outcome, Progress, Record, Saved, Stage, batches, ending};
 
 /// A heartbeat lists them all in one message.
 const MAX_LIVE: usize = 8192;
@@ -91,8 +91,14 @@ impl Agent {
                 }
             }
             Progress::Stuck => live.stage = Stage::Stuck,
-            Progress::Ended(ending) => {
-                let Some(Live { holding, kill, .. }) = self.live.remove(&launch) else { return };
+            Progress::Ended(mut ending) => {
+                let Some(Live { holding, kill, since, .. }) = self.live.remove(&launch) else {
+                    return;
+                };
+                if !matches!(ending.outcome, Outcome::NotRun { .. } | Outcome::NeverStarted) {
+                    // The launcher's figure is better, since the agent may have been away at the end.
+                    ending.used.run.get_or_insert(self.now.since(since));
+                }
                 self.ledger.give_back(&holding);
                 self.conclude(ending::status(holding, kill, ending, &self.settings.name));
                 self.emit(Effect::Forget(launch));

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use bus_schema::internal::Used;
 use bus_schema::v1::Reason;
 use bus_schema::{AgentName, quote};
 use nix::errno::Errno;
@@ -36,6 +37,11 @@ pub(super) fn ended(ending: launcher::Ending, agent: &AgentName) -> Progress {
         stderr_tail: ending.stderr_tail,
         stdout_bytes: ending.stdout_bytes,
         stderr_bytes: ending.stderr_bytes,
+        used: Used {
+            peak_mem_mib: ending.usage.peak_memory_bytes.map(|bytes| bytes.div_ceil(1 << 20)),
+            cpu: ending.usage.cpu_time.map(Into::into),
+            run: None,
+        },
     })
 }
 

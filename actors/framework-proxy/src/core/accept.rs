@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use bus_schema::internal::{Holding, Launch, LaunchId, OfferId, Outcome};
+use bus_schema::internal::{Holding, Launch, LaunchId, OfferId, Outcome, ProcessOptions};
 use bus_schema::limits::{MAX_MESSAGE_BYTES, MAX_TASKS_PER_ACCEPT, MAX_TASKS_PER_FRAMEWORK};
 use bus_schema::v1::{Accepted, Code, DEFAULT_GRACE, Problem, RejectedTask, RescindReason, Task};
 use bus_schema::{PortSet, Seconds, TaskId, quote};
@@ -64,12 +64,22 @@ fn check_task(task: &Task) -> Result<(), Problem> {
         .iter()
         .chain(task.env.values())
         .chain(&task.workdir)
+        .chain(&task.output)
         .find(|text| text.contains('\0'))
     {
         return bad(format!("{} holds a NUL byte, which no process can be given", quote(text)));
     }
     if let Some(workdir) = task.workdir.as_ref().filter(|workdir| !workdir.starts_with('/')) {
         return bad(format!("the workdir {} is not an absolute path", quote(workdir)));
+    }
+    if let Some(output) = task.output.as_ref().filter(|output| !output.starts_with('/')) {
+        return bad(format!("the output {} is not an absolute path", quote(output)));
+    }
+    if task.output.is_some() && task.pty.is_some() {
+        return bad("it has both `output` and `pty`: its output can go to only one of them".into());
+    }
+    if let Some(umask) = task.umask.filter(|&umask| umask > 0o777) {
+        return bad(format!("the umask {umask} is over 511, which is 777 in octal"));
     }
     let labels: usize = task.labels.iter().map(|(key, value)| key.len() + value.len() + 6).sum();
     if labels > MAX_LABEL_BYTES {
@@ -298,6 +308,13 @@ impl Proxy {
             command: task.command,
             env: task.env,
             workdir: task.workdir,
+            process: ProcessOptions {
+                umask: task.umask,
+                output: task.output,
+                warning: task.warning,
+                stdin: task.stdin,
+                pty: task.pty,
+            },
             traceparent,
         });
         Ok(())

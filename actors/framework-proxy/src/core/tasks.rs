@@ -71,6 +71,8 @@ impl Entry {
         (update.exit_code, update.signal) = (status.exit_code, status.signal);
         update.stderr_tail = status.stderr_tail.clone();
         (update.stdout_bytes, update.stderr_bytes) = (status.stdout_bytes, status.stderr_bytes);
+        update.peak_mem_mib = status.used.peak_mem_mib;
+        (update.cpu_secs, update.run_secs) = (status.used.cpu, status.used.run);
         update
     }
 

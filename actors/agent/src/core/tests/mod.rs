@@ -193,6 +193,7 @@ impl Rig {
             command: vec!["true".into()],
             env: Default::default(),
             workdir: None,
+            process: Default::default(),
             traceparent: None,
         }
     }

@@ -1,0 +1,75 @@
+//! Settings of a task's process that tasks and jobs share.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::{ParseError, Seconds, quote};
+
+message! {
+    /// A signal to every process of a task, once, shortly before its time limit.
+    pub struct Warning { signal: Signal, before_secs: Seconds, ; }
+}
+
+message! {
+    #[derive(Copy, Eq)]
+    pub struct TerminalSize { rows: u16, columns: u16, ; }
+}
+
+/// Linux's signals on x86-64 and ARM, from 1 up.
+const SIGNAL_NAMES: [&str; 31] = [
+    "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2",
+    "PIPE", "ALRM", "TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG",
+    "XCPU", "XFSZ", "VTALRM", "PROF", "WINCH", "IO", "PWR", "SYS",
+];
+
+/// Read from `USR1`, `sigusr1` or `10`, and written as `USR1`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Signal(u8);
+
+impl Signal {
+    pub fn number(self) -> i32 {
+        self.0.into()
+    }
+}
+
+impl FromStr for Signal {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let upper = text.to_ascii_uppercase();
+        let name = upper.strip_prefix("SIG").unwrap_or(&upper);
+        let mut known = (1_u8..).zip(SIGNAL_NAMES);
+        let found = known.find(|&(number, known)| known == name || text.parse() == Ok(number));
+        found.map(|(number, _)| Self(number)).ok_or_else(|| {
+            let forms = "give a name such as USR1 or TERM, or a number from 1 to 31";
+            ParseError(format!("{} is not a signal: {forms}", quote(text)))
+        })
+    }
+}
+
+impl fmt::Display for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(SIGNAL_NAMES[usize::from(self.0) - 1])
+    }
+}
+
+impl Serialize for Signal {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Signal {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match deserializer.is_human_readable() {
+            false => String::deserialize(deserializer)?,
+            true => match serde_json::Value::deserialize(deserializer)? {
+                serde_json::Value::String(name) => name,
+                number => number.to_string(),
+            },
+        };
+        text.parse().map_err(serde::de::Error::custom)
+    }
+}
