@@ -4,7 +4,7 @@ use actix::{
     Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, MessageResult,
     SpawnHandle, WeakRecipient, WrapFuture,
 };
-use bus_schema::internal::{LaunchId, Time, ToProxy};
+use bus_schema::internal::{LaunchId, Time};
 use bus_schema::subject::{self, SESSION_HEADER};
 use bus_schema::v1::{Code, FrameworkRow, Problem, Reply, TaskRow, Verb};
 use bus_schema::{FrameworkId, WantId};
@@ -22,7 +22,7 @@ const MAX_INQUESTS: usize = 16;
 #[derive(Debug)]
 pub enum Mail {
     Call(Verb, Request),
-    Internal(ToProxy),
+    Input(Input),
     Stop,
 }
 
@@ -233,8 +233,8 @@ impl Handler<Mail> for ProxyActor {
     fn handle(&mut self, mail: Mail, ctx: &mut Context<Self>) {
         match mail {
             Mail::Call(verb, request) => self.on_call(verb, &request, ctx),
-            Mail::Internal(message) => {
-                let effects = self.core.handle(self.server.clock.now(), Input::Message(message));
+            Mail::Input(input) => {
+                let effects = self.core.handle(self.server.clock.now(), input);
                 self.carry_out(effects, ctx);
             }
             Mail::Stop => ctx.stop(),

@@ -1,5 +1,6 @@
 //! Answers requests about the cluster: listings, role settings, and why something waits.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture};
@@ -16,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tender_runtime::{ReplyTo, Request, ServerContext, Tick};
 
 use crate::actor::{Describe, Inquire, ListTasks};
-use crate::hub::{Hub, Proxies};
+use crate::hub::{Hub, NewRoles, Proxies};
 use crate::{Proxy, roles};
 
 /// For a shard that was away when they changed.
@@ -28,7 +29,7 @@ const MAX_IN_FLIGHT: usize = 1024;
 
 pub struct Desk {
     sources: Sources,
-    roles: RoleTable,
+    roles: Arc<RoleTable>,
     in_flight: usize,
 }
 
@@ -89,7 +90,7 @@ impl Sources {
         Ok(page(rows.into_iter().map(|row| (row.name.to_string(), row)), AGENTS_PAGE))
     }
 
-    async fn roles(self, table: RoleTable, list: List) -> Result<Page<RoleRow>, Problem> {
+    async fn roles(self, table: Arc<RoleTable>, list: List) -> Result<Page<RoleRow>, Problem> {
         let after: Option<RoleName> = cursor(&list, |after| after.parse().ok())?;
         let (mut cluster, mut uses) = (Resources::default(), Vec::new());
         for answer in self.whole_cluster(&ShardQuery::RoleUsage).await? {
@@ -141,8 +142,13 @@ impl Sources {
         Ok(page(rows, PAGE))
     }
 
-    async fn fit(self, user: UserName, want: Want) -> Result<Standing, Problem> {
-        let inquest = Proxy::trial(&want, &RoleName::from(&user))?;
+    async fn fit(
+        self,
+        user: UserName,
+        roles: Arc<RoleTable>,
+        want: Want,
+    ) -> Result<Standing, Problem> {
+        let inquest = Proxy::trial(&want, &RoleName::from(&user), &roles)?;
         let answers = ask_every_shard(&self.server, &inquest.query()).await;
         inquest
             .conclude(answers)
@@ -171,7 +177,7 @@ impl Sources {
 }
 
 impl Desk {
-    pub fn new(server: ServerContext, hub: Addr<Hub>, roles: RoleTable) -> Self {
+    pub fn new(server: ServerContext, hub: Addr<Hub>, roles: Arc<RoleTable>) -> Self {
         Self { sources: Sources { server, hub }, roles, in_flight: 0 }
     }
 
@@ -216,7 +222,7 @@ impl Desk {
             ));
         }
         let (table, settings) = roles::set_role(&self.roles, body.value)?;
-        let server = self.sources.server.clone();
+        let Sources { server, hub } = self.sources.clone();
         let storing = async move {
             if let Err(error) = server.store.put(RoleTable::KEY, &table).await {
                 server.bus.refuse(&to, unavailable(error));
@@ -232,6 +238,8 @@ impl Desk {
                     format!("it is stored, but not yet in force everywhere: {cause}"),
                 )
             };
+            let table = Arc::new(table);
+            hub.do_send(NewRoles(table.clone()));
             server.bus.reply(&to, &Reply::new(settings, missed.map(warning).collect()));
             Some(table)
         };
@@ -252,15 +260,17 @@ impl Desk {
                 format!("{MAX_IN_FLIGHT} requests are still being answered: try again"),
             ));
         }
+        let table = self.roles.clone();
         match Operation::from(operation) {
             Operation::Agents => self.serve(request, ctx, Sources::agents),
             Operation::Tasks => self.serve(request, ctx, Sources::tasks),
             Operation::Frameworks => self.serve(request, ctx, Sources::frameworks),
             Operation::Roles => {
-                let table = self.roles.clone();
                 self.serve(request, ctx, |sources, list| sources.roles(table, list))
             }
-            Operation::Fit => self.serve(request, ctx, |sources, want| sources.fit(user, want)),
+            Operation::Fit => {
+                self.serve(request, ctx, |sources, want| sources.fit(user, table, want))
+            }
             Operation::Why => self.serve(request, ctx, |sources, why| sources.why(user, why)),
             Operation::SetRole => self.set_role(&request.payload, request.reply.clone(), ctx),
             _ => {
@@ -294,7 +304,10 @@ impl Handler<Tick> for Desk {
 
     fn handle(&mut self, _: Tick, _: &mut Context<Self>) {
         if self.roles.revision > 0 {
-            self.sources.server.bus.post(Post::AllShards(ToShard::Roles(self.roles.clone())));
+            self.sources
+                .server
+                .bus
+                .post(Post::AllShards(ToShard::Roles(RoleTable::clone(&self.roles))));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Starts a proxy for each framework, and passes each message to the one that it is for.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use actix::prelude::SendError;
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult};
@@ -13,7 +14,7 @@ use tracing::{debug, warn};
 
 use crate::actor::{Mail, ProxyActor, RECORD_PREFIX, Vacant};
 use crate::desk::{Desk, REPEAT_ROLES_EVERY};
-use crate::{Proxy, Record};
+use crate::{Input, Proxy, Record};
 
 struct Route {
     proxy: Addr<ProxyActor>,
@@ -24,12 +25,13 @@ pub struct Hub {
     server: ServerContext,
     routes: BTreeMap<FrameworkId, Route>,
     counts: BTreeMap<UserName, usize>,
+    roles: Arc<RoleTable>,
 }
 
 /// Runs every framework's proxy, and answers requests about the cluster, for as long as the service lives.
 pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeError> {
     let records: BTreeMap<String, Record> = server.store.list(RECORD_PREFIX).await?;
-    let roles: RoleTable = server.store.get(RoleTable::KEY).await?.unwrap_or_default();
+    let roles: Arc<RoleTable> = server.store.get(RoleTable::KEY).await?.unwrap_or_default();
     let (context, bus) = (Context::new(), server.bus.clone());
     let address = context.address();
     let mut service = Service::new();
@@ -37,7 +39,12 @@ pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeEr
     service.pump::<ToProxy>(&bus, PROXIES, address.clone().recipient()).await?;
     service.pump_requests(&bus, subject::CALLS, address.clone().recipient()).await?;
 
-    let mut hub = Hub { server: server.clone(), routes: BTreeMap::new(), counts: BTreeMap::new() };
+    let mut hub = Hub {
+        server: server.clone(),
+        routes: BTreeMap::new(),
+        counts: BTreeMap::new(),
+        roles: roles.clone(),
+    };
     for (key, record) in records {
         match key.parse::<FrameworkId>() {
             Ok(id) => hub.add(
@@ -61,6 +68,7 @@ impl Hub {
         let proxy =
             ProxyActor::new(id.clone(), core, self.server.clone(), hub.downgrade().recipient())
                 .start();
+        proxy.do_send(Mail::Input(Input::Roles(self.roles.clone())));
         self.routes.insert(id, Route { proxy, calls: 0 });
     }
 
@@ -124,7 +132,7 @@ impl Handler<Inbound<ToProxy>> for Hub {
         let Some(route) = parse_proxy_subject(&subject).and_then(|id| self.routes.get(&id)) else {
             return debug!(%subject, "no framework of that name is subscribed");
         };
-        if let Err(error) = route.proxy.try_send(Mail::Internal(message)) {
+        if let Err(error) = route.proxy.try_send(Mail::Input(Input::Message(message))) {
             warn!(%subject, %error, "a proxy is behind, and has missed a message");
         }
     }
@@ -141,6 +149,23 @@ impl Handler<Vacant> for Hub {
             self.counts.entry(id.user).and_modify(|count| *count -= 1);
             self.counts.retain(|_, count| *count > 0);
         }
+    }
+}
+
+pub struct NewRoles(pub Arc<RoleTable>);
+
+impl Message for NewRoles {
+    type Result = ();
+}
+
+impl Handler<NewRoles> for Hub {
+    type Result = ();
+
+    fn handle(&mut self, NewRoles(roles): NewRoles, _: &mut Context<Self>) {
+        self.routes
+            .values()
+            .for_each(|route| route.proxy.do_send(Mail::Input(Input::Roles(roles.clone()))));
+        self.roles = roles;
     }
 }
 

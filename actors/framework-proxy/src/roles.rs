@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bus_schema::internal::{RoleTable, RoleUse};
 use bus_schema::limits::MAX_ROLE_SETTINGS;
 use bus_schema::v1::{Code, Problem, RoleRow, RoleSettings, SetRole};
-use bus_schema::{Kind, Milli, Resources, RoleName};
+use bus_schema::{Kind, Milli, Resources, RoleName, Seconds};
 
 /// The table with one role changed, and that role's new settings.
 pub fn set_role(table: &RoleTable, change: SetRole) -> Result<(RoleTable, RoleSettings), Problem> {
@@ -13,6 +13,20 @@ pub fn set_role(table: &RoleTable, change: SetRole) -> Result<(RoleTable, RoleSe
     settings.weight = change.weight.or(settings.weight).filter(|&weight| weight != Milli::ONE);
     settings.guarantee = change.guarantee.unwrap_or(settings.guarantee);
     settings.limit = change.limit.unwrap_or(settings.limit);
+    let time = |new: Option<Seconds>, old| new.or(old).filter(|&time| time > Seconds::new(0));
+    settings.default_time_secs = time(change.default_time_secs, settings.default_time_secs);
+    settings.max_time_secs = time(change.max_time_secs, settings.max_time_secs);
+    if let Some((default, most)) = settings
+        .default_time_secs
+        .zip(settings.max_time_secs)
+        .filter(|(default, most)| default > most)
+    {
+        let message = format!(
+            "role {} would have a default time limit of {default} and a maximum of {most}: change both at once",
+            change.name
+        );
+        return Err(Problem::new(Code::BadRequest, message));
+    }
     if settings.weight == Some(Milli::ZERO) {
         return Err(Problem::new(
             Code::BadRequest,
@@ -68,6 +82,8 @@ pub fn rows(
         let settings = table.roles.get(role).cloned().unwrap_or_default();
         (row.weight, row.guarantee, row.limit) =
             (settings.weight.unwrap_or(Milli::ONE), settings.guarantee, settings.limit);
+        (row.default_time_secs, row.max_time_secs) =
+            (settings.default_time_secs, settings.max_time_secs);
         let shared = row.used.iter().filter(|&(kind, _)| kind != Kind::Ports);
         let parts = shared.filter_map(|(kind, used)| {
             used.saturating_mul(Milli::ONE.0).checked_div(total.get(kind))

@@ -16,6 +16,23 @@ pub struct Shape {
     pub time_limit: Option<Seconds>,
     /// How many members its gang has.
     pub gang: Option<u32>,
+    pub priority: i32,
+}
+
+impl Shape {
+    /// Stands for a classic framework, which names no resources.
+    pub fn classic(role: RoleName, preemptible: bool) -> Self {
+        let (resources, constraints) = (Resources::default(), Vec::new());
+        Self {
+            role,
+            resources,
+            constraints,
+            preemptible,
+            time_limit: None,
+            gang: None,
+            priority: 0,
+        }
+    }
 }
 
 /// What a proxy asks of one shard for one want.
@@ -57,6 +74,8 @@ pub struct Outlook {
     pub free: u32,
     /// The same, with those that can be taken back for it.
     pub soon: u32,
+    /// If a guarantee is the ground for that: the slots left of it, which all shards together may take back.
+    pub guaranteed: Option<u32>,
     /// Slots that it would have on empty agents.
     pub ever: u32,
     /// The same, if it could take headroom.

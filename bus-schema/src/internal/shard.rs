@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{AgentReport, FrameworkNote, ShardRun};
 use crate::v1::RoleSettings;
-use crate::{FrameworkId, Resources, RoleName};
+use crate::{FrameworkId, Resources, RoleName, Seconds};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RoleTable {
@@ -17,6 +17,23 @@ pub struct RoleTable {
 impl RoleTable {
     /// Where the store keeps it.
     pub const KEY: &str = "roles";
+
+    fn above(&self, role: &RoleName) -> impl Iterator<Item = (&RoleName, &RoleSettings)> {
+        let start = (!self.roles.is_empty()).then(|| role.clone());
+        std::iter::successors(start, RoleName::parent)
+            .filter_map(|role| self.roles.get_key_value(&role))
+    }
+
+    /// The longest that a task in this role may run, and the role that says so.
+    pub fn max_time(&self, role: &RoleName) -> Option<(Seconds, &RoleName)> {
+        self.above(role).filter_map(|(name, settings)| Some((settings.max_time_secs?, name))).min()
+    }
+
+    /// The time limit of a task in this role that asks for `asked`.
+    pub fn time_limit(&self, role: &RoleName, asked: Option<Seconds>) -> Option<Seconds> {
+        let default = || self.above(role).find_map(|(_, settings)| settings.default_time_secs);
+        asked.or_else(default).into_iter().chain(self.max_time(role).map(|(most, _)| most)).min()
+    }
 }
 
 /// Tasks and open offers.

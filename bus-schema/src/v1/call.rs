@@ -67,7 +67,10 @@ message! {
         gang: bool,
         /// As the framework subscribed if left out.
         preemptible: Option<bool>,
+        /// Its role's default if left out, and never more than its role's maximum.
         time_limit_secs: Option<Seconds>,
+        /// Higher goes first among this framework's wants in one role.
+        priority: i32,
     }
 }
 

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Reason, TaskState};
 use crate::{
-    AgentName, FrameworkName, Milli, ResourceSpec, Resources, RoleName, TaskId, UserName, WantId,
+    AgentName, FrameworkName, Milli, ResourceSpec, Resources, RoleName, Seconds, TaskId, UserName,
+    WantId,
 };
 
 words! {
@@ -57,6 +58,8 @@ impl<T> Page<T> {
 words! {
     AgentState {
         Active = "active",
+        /// It takes no new tasks.
+        Draining = "draining",
         Unreachable = "unreachable",
     }
 }
@@ -150,6 +153,10 @@ message! {
         weight: Option<Milli>,
         guarantee: ResourceSpec,
         limit: ResourceSpec,
+        /// The time limit of tasks that name none, here and in the roles beneath that set no other.
+        default_time_secs: Option<Seconds>,
+        /// The longest time limit, here and beneath.
+        max_time_secs: Option<Seconds>,
     }
 }
 
@@ -161,6 +168,9 @@ message! {
         weight: Option<Milli>,
         guarantee: Option<ResourceSpec>,
         limit: Option<ResourceSpec>,
+        /// 0 clears, here and in the next.
+        default_time_secs: Option<Seconds>,
+        max_time_secs: Option<Seconds>,
     }
 }
 
@@ -172,6 +182,8 @@ message! {
         ;
         guarantee: ResourceSpec,
         limit: ResourceSpec,
+        default_time_secs: Option<Seconds>,
+        max_time_secs: Option<Seconds>,
         used: Resources,
         offered: Resources,
         /// The largest part of any one resource of the cluster that its tasks use, up to 1.

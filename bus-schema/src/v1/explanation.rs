@@ -14,6 +14,7 @@ words! {
         /// These agents are reserved for another role.
         Reservation = "reservation",
         Unreachable = "unreachable",
+        Draining = "draining",
         /// What is free there is kept for GPU tasks.
         Headroom = "headroom",
         /// What is free there is held for a request that is ahead.

@@ -26,6 +26,8 @@ words! {
         /// The accept may have been carried out before: reconcile to find out.
         OutcomeUnknown = "outcome_unknown",
         EmptyAccept = "empty_accept",
+        /// A time limit was cut down to its role's maximum.
+        TimeLimitCut = "time_limit_cut",
         /// No registered agent could ever run it.
         NeverFits = "never_fits",
         Unsupported = "unsupported",

@@ -60,6 +60,7 @@ fn launch() -> Launch {
 
 fn shape() -> Shape {
     Shape {
+        priority: -3,
         role: name("a"),
         resources: resources(),
         constraints: vec![name("rack!=a|b")],

@@ -117,8 +117,13 @@ impl Agent {
         agent
     }
 
-    pub fn is_available(&self) -> bool {
+    /// Whether all that it runs is known.
+    pub fn is_heard(&self) -> bool {
         self.reachable && self.unreported == 0
+    }
+
+    pub fn is_available(&self) -> bool {
+        self.is_heard() && self.machine.draining.is_none()
     }
 
     pub fn has_gpus(&self) -> bool {

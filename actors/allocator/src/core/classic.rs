@@ -9,7 +9,7 @@ use super::access::{Seeker, Space};
 use super::agent::{Agent, Lot};
 use super::framework::RequestKey;
 use super::gpus::{self, WHOLE};
-use super::window::LATELY;
+use super::window::{LATELY, PROMPT};
 use super::{Allocator, headroom};
 
 /// While any framework is launching, idle ones hold at most one part in this many.
@@ -67,7 +67,10 @@ impl Allocator {
     pub(super) fn idle_allowance(&self) -> Option<Resources> {
         let launching =
             self.launched_lately() || self.peers.values().any(|digest| digest.launching);
-        launching.then(|| self.fleet.capacity.total.map(|_, amount| amount / IDLE_PART))
+        // Those who waited out a lapse may be launching in a moment, so it is not all given away at once.
+        let after_lapse = self.last_lapse.is_some_and(|at| self.now < at + PROMPT);
+        (launching || after_lapse)
+            .then(|| self.fleet.capacity.total.map(|_, amount| amount / IDLE_PART))
     }
 
     /// What is left of the allowance, once the one offer that they may always have is out.

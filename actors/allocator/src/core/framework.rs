@@ -147,7 +147,7 @@ impl Allocator {
             left: 0,
             running: 0,
             since: self.now,
-            node: self.accounts.shares.add_request(&shape.role, &owner.id, key),
+            node: self.accounts.shares.add_request(&shape, &owner.id, key),
             lane: Lane::of(&shape.resources, &self.accounts.cluster.total),
             shape,
             searched: 0,

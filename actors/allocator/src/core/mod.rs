@@ -93,6 +93,7 @@ pub struct Allocator {
     settled: u64,
 
     last_launch: Option<Time>,
+    last_lapse: Option<Time>,
     busy_classic_requests: usize,
     waiting_gpu_requests: usize,
 
@@ -133,6 +134,7 @@ impl Allocator {
             stirred: false,
             settled: 0,
             last_launch: None,
+            last_lapse: None,
             busy_classic_requests: 0,
             waiting_gpu_requests: 0,
             peers: BTreeMap::new(),
@@ -183,6 +185,7 @@ impl Allocator {
 
     fn on_tick(&mut self) {
         self.end_filters_and_pauses();
+        self.recall_idle_excess();
         if self.now >= self.next_timeouts {
             self.next_timeouts = self.now + Seconds::new(1);
             self.time_out_agents();

@@ -247,7 +247,10 @@ impl Allocator {
         for key in overdue.map(|(key, _)| key).collect::<Vec<_>>() {
             self.revoke(key, RescindReason::Expired);
         }
-        // Idle frameworks may have taken more than their allowance before anyone was launching.
+    }
+
+    /// Idle frameworks may have taken more than their allowance before anyone was launching.
+    pub(super) fn recall_idle_excess(&mut self) {
         let Some(allowance) = self.idle_allowance().filter(|_| self.busy_classic_requests > 0)
         else {
             return;

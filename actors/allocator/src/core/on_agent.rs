@@ -85,7 +85,7 @@ impl Allocator {
     }
 
     pub(super) fn hears_every_agent(&self) -> bool {
-        !self.is_recovering() && self.fleet.iter().all(|(_, agent)| agent.is_available())
+        !self.is_recovering() && self.fleet.iter().all(|(_, agent)| agent.is_heard())
     }
 
     fn owns(&self, name: &AgentName) -> bool {

@@ -7,7 +7,7 @@ use bus_schema::internal::{
     Ask, DemandUpdate, FrameworkNote, Launch, OfferId, Orders, Outcome, Post, Shape, ToAgent,
     ToProxy,
 };
-use bus_schema::{Milli, Resources, Seconds};
+use bus_schema::{Milli, Seconds};
 
 use super::Allocator;
 use super::framework::{Filter, Framework, FrameworkKey, Habits, Topic};
@@ -86,6 +86,7 @@ impl Allocator {
             }
             Outcome::Lapsed => {
                 framework.window.on_lapse(self.now, self.shards);
+                self.last_lapse = Some(self.now);
                 if offer.gang {
                     framework.window.pause(
                         self.now + Seconds::from_millis(held.as_millis() * GANG_LAPSE_PENALTY),
@@ -166,16 +167,8 @@ impl Allocator {
             let topic = Topic::Classic(role.clone());
             unwanted.remove(&topic);
             if !self.frameworks[key].requests.contains_key(&topic) {
-                let (resources, preemptible) = (Resources::default(), demand.preemptible);
-                let shape = Shape {
-                    role,
-                    resources,
-                    constraints: Vec::new(),
-                    preemptible,
-                    time_limit: None,
-                    gang: None,
-                };
-                let request = self.add_request(key, topic, shape);
+                let request =
+                    self.add_request(key, topic, Shape::classic(role, demand.preemptible));
                 self.review_at(request, self.now);
             }
         }

@@ -36,7 +36,11 @@ impl Allocator {
 
     fn agent_row(&self, agent: &Agent) -> AgentRow {
         let machine = &agent.machine;
-        let state = if agent.reachable { AgentState::Active } else { AgentState::Unreachable };
+        let state = match machine.draining {
+            _ if !agent.reachable => AgentState::Unreachable,
+            Some(_) => AgentState::Draining,
+            None => AgentState::Active,
+        };
         let mut row = AgentRow::new(
             agent.name.clone(),
             state,
@@ -56,7 +60,7 @@ impl Allocator {
         row.address = machine.address.clone();
         row.attributes = machine.attributes.clone();
         row.reserved_for = machine.reserved_for.clone();
-        row.notices = machine.notices.clone();
+        row.notices = machine.notices.iter().chain(&machine.draining).cloned().collect();
         row
     }
 

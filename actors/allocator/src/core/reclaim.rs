@@ -2,6 +2,7 @@
 //! Nothing else is ever preempted.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use bus_schema::internal::{KillOrder, LaunchId, LaunchRef, Post, Time, ToAgent};
 use bus_schema::v1::Reason;
@@ -138,13 +139,24 @@ impl Allocator {
             Some(slots) if request.shape.gang.is_none() => wanted.min(slots),
             _ => wanted,
         };
-        let mut plan = Vec::new();
-        for (_, _, agent) in ranked {
-            let Some(eviction) = self.eviction(&seeker, agent, left) else { continue };
-            left -= eviction.slots;
-            plan.push(eviction);
+        // Evictions that are under way keep their size first, or a new plan would add to the harm.
+        let under_way = request.held.iter().filter_map(|&agent| {
+            let hold = self.fleet[agent].hold.as_ref().filter(|hold| hold.reclaiming)?;
+            Some((agent, u64::from(hold.slots)))
+        });
+        let mut plan: BTreeMap<AgentKey, Eviction> = BTreeMap::new();
+        for (agent, most) in
+            under_way.chain(ranked.into_iter().map(|(_, _, agent)| (agent, u64::MAX)))
+        {
+            let had = plan.get(&agent).map_or(0, |eviction| eviction.slots);
+            if left > 0
+                && let Some(eviction) = self.eviction(&seeker, agent, most.min(had + left))
+            {
+                left = had + left - eviction.slots;
+                plan.insert(agent, eviction);
+            }
         }
-        plan
+        plan.into_values().collect()
     }
 
     pub(super) fn reclaim(&mut self, key: RequestKey, plan: Vec<Eviction>) {

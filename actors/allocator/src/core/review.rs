@@ -100,8 +100,11 @@ impl Allocator {
             .filter(|offer| offer.gang && offer.topic == request.topic)
             .map(|offer| offer.slots)
             .sum();
+        let guaranteed =
+            self.accounts.quotas.guaranteed_slots(&request.shape.role, &request.shape.resources);
         let outlook = Outlook {
             round: request.round,
+            guaranteed: guaranteed.map(|(_, slots)| clamp(slots)),
             free: clamp(free),
             soon: clamp(soon).saturating_add(coming),
             ever,

@@ -5,10 +5,10 @@
 //! resource, and a role with sub-roles is weighed by that resource alone. That is what keeps a child
 //! that fills the CPUs from costing its sibling GPUs.
 
-use std::cmp::Ordering;
+use std::cmp::{Ordering, Reverse};
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::internal::{RoleTable, Time};
+use bus_schema::internal::{RoleTable, Shape, Time};
 use bus_schema::{FrameworkId, Kind, Milli, ResourceSpec, Resources, RoleName};
 use slab::Slab;
 
@@ -54,6 +54,7 @@ fn share_of(amount: u64, total: u64, weight: Milli) -> u64 {
 /// Lower goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
+    pub priority: Reverse<i32>,
     past_guarantee: bool,
     pub share: u64,
 }
@@ -73,6 +74,8 @@ struct Node {
     parent: NodeKey,
     children: u32,
     sub_roles: u32,
+    /// Only a request has any but 0.
+    priority: i32,
     weight: Milli,
     guarantee: ResourceSpec,
     usage: Resources,
@@ -117,6 +120,7 @@ impl Shares {
             parent,
             children: 0,
             sub_roles: 0,
+            priority: 0,
             weight,
             guarantee,
             usage: Resources::default(),
@@ -194,12 +198,14 @@ impl Shares {
 
     pub fn add_request(
         &mut self,
-        role: &RoleName,
+        shape: &Shape,
         framework: &FrameworkId,
         request: RequestKey,
     ) -> NodeKey {
-        let parent = self.node(Holder::Framework(role.clone(), framework.clone()));
-        self.attach(Holder::Request(request), parent)
+        let parent = self.node(Holder::Framework(shape.role.clone(), framework.clone()));
+        let key = self.attach(Holder::Request(request), parent);
+        self.nodes[key].priority = shape.priority;
+        key
     }
 
     pub fn remove_request(&mut self, key: NodeKey) {
@@ -261,7 +267,11 @@ impl Shares {
             .peekable();
         let within = promised.peek().is_some()
             && promised.all(|(kind, amount)| node.usage.get(kind) < amount);
-        Rank { past_guarantee: !within, share: share.unwrap_or(0) }
+        Rank {
+            priority: Reverse(node.priority),
+            past_guarantee: !within,
+            share: share.unwrap_or(0),
+        }
     }
 
     /// Ranks everything anew, after a change in the cluster's size or in the roles' settings.
@@ -272,7 +282,7 @@ impl Shares {
         }
         let mut keys: Vec<NodeKey> =
             self.nodes.iter().map(|(key, _)| key).filter(|&key| key != ROOT).collect();
-        keys.sort_by_cached_key(|&key| std::cmp::Reverse(self.lineage(key).count()));
+        keys.sort_by_cached_key(|&key| Reverse(self.lineage(key).count()));
         for key in keys {
             let (weight, guarantee) = self.settings(&self.nodes[key].holder);
             let node = &mut self.nodes[key];

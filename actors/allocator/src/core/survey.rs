@@ -49,18 +49,7 @@ impl Allocator {
         let (topic, shape) = match inquiry {
             Inquiry::Want { id, shape } => (Topic::Want(id), shape),
             Inquiry::Classic { role, preemptible } => {
-                let (resources, constraints) = (Resources::default(), Vec::new());
-                (
-                    Topic::Classic(role.clone()),
-                    Shape {
-                        role,
-                        resources,
-                        constraints,
-                        preemptible,
-                        time_limit: None,
-                        gang: None,
-                    },
-                )
+                (Topic::Classic(role.clone()), Shape::classic(role, preemptible))
             }
         };
         let request = framework.and_then(|key| self.frameworks[key].requests.get(&topic).copied());
@@ -130,6 +119,10 @@ impl Allocator {
                 ("does", "do"),
                 format!("not meet the constraint {rule}"),
             ),
+            Err(Barrier::Unavailable) if agent.is_heard() => {
+                let why = agent.machine.draining.as_deref().unwrap_or_default();
+                Verdict::new(Cause::Draining, IS, "draining").such_as(0, format!("{name} ({why})"))
+            }
             Err(Barrier::Unavailable) => Verdict::new(Cause::Unreachable, IS, "unreachable")
                 .such_as(0, format!("{name} has been silent for {}", self.now.since(agent.heard))),
             Err(Barrier::Filtered) => {
@@ -359,6 +352,14 @@ impl Allocator {
             .shares
             .rivals((rival.node, rival.lane), (request.node, request.lane))
         {
+            Some([(_, their), (_, my)]) if their.priority < my.priority => {
+                format!(
+                    "{} has priority {} and this one has {}",
+                    self.describe_request(first),
+                    their.priority.0,
+                    my.priority.0
+                )
+            }
             Some([(theirs, their), (mine, my)]) if their.share < my.share => {
                 format!(
                     "{} has a weighted share of {} and {} has {}",

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::carve::Remainder;
-use super::demand::check_time_limit;
+use super::demand::{check_time_limit, over_max_time};
 use super::spent::Answered;
 use super::{Proxy, read_item};
 
@@ -42,6 +42,7 @@ struct Cutting<'a> {
     ids: BTreeSet<TaskId>,
     named_ports: PortSet,
     bytes: usize,
+    cut_limits: Vec<String>,
     traceparent: Option<String>,
 }
 
@@ -162,6 +163,7 @@ impl Proxy {
                 .flat_map(|task| task.port_numbers.iter().copied())
                 .collect(),
             bytes: 0,
+            cut_limits: Vec::new(),
             traceparent,
         };
         let mut reply = Accepted::new();
@@ -179,6 +181,7 @@ impl Proxy {
                 }
             }
         }
+        cutting.cut_limits.into_iter().for_each(|message| self.warn(Code::TimeLimitCut, message));
         let mut uses = cutting.uses;
         let broken = self.refuse_incomplete_gangs(&mut uses, &mut reply);
         self.spend(uses);
@@ -257,9 +260,9 @@ impl Proxy {
         }
         // Backfill let the offer in on the strength of its want's limit.
         let want_limit = self.pursuit_of(grant).and_then(|pursuit| pursuit.shape.time_limit);
-        if let Some((own, most)) =
-            task.time_limit_secs.zip(want_limit).filter(|(own, most)| own > most)
-        {
+        let time_limit =
+            self.roles.time_limit(&grant.offer.role, task.time_limit_secs.or(want_limit));
+        if let Some((own, most)) = time_limit.zip(want_limit).filter(|(own, most)| own > most) {
             return Err(Problem::new(
                 Code::ExceedsOffer,
                 format!(
@@ -286,6 +289,10 @@ impl Proxy {
             .inspect_err(|problem| used.hit_headroom |= problem.code == Code::GpuHeadroom)?;
         cutting.ids.insert(task.id.clone());
         cutting.bytes = bytes;
+        let excess = over_max_time(&self.roles, &grant.offer.role, task.time_limit_secs);
+        cutting
+            .cut_limits
+            .extend(excess.map(|excess| format!("task {}: {excess}", quote(task.id.as_str()))));
         let holding = Holding {
             launch: LaunchId { offer: id, index: used.launches.len() as u32 },
             framework: self.id.clone(),
@@ -297,7 +304,7 @@ impl Proxy {
             gpus: piece.gpus,
             ports: piece.ports,
             preemptible: task.preemptible.unwrap_or(grant.offer.preemptible),
-            time_limit: task.time_limit_secs.or(want_limit),
+            time_limit,
             grace: task.grace_secs.unwrap_or(DEFAULT_GRACE),
             labels: task.labels,
         };

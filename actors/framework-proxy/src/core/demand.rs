@@ -1,8 +1,9 @@
 //! The `demand` call.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use bus_schema::internal::Shape;
+use bus_schema::internal::{RoleTable, Shape};
 use bus_schema::limits::{MAX_CONSTRAINTS, MAX_GANG, MAX_WANTS};
 use bus_schema::v1::{Code, Demanded, Problem, RejectedWant, RescindReason, Want};
 use bus_schema::{RoleName, Seconds, WantId};
@@ -19,16 +20,23 @@ pub struct RawDemand {
     wants: Vec<Box<RawValue>>,
 }
 
-pub fn shape_of(want: &Want, default_role: &RoleName, preemptible: bool) -> Shape {
+pub fn shape_of(
+    want: &Want,
+    default_role: &RoleName,
+    preemptible: bool,
+    roles: &RoleTable,
+) -> Shape {
+    let role = want.role.clone().unwrap_or_else(|| default_role.clone());
     let mut resources = want.resources.clone();
     resources.custom.retain(|_, amount| amount.0 > 0);
     Shape {
-        role: want.role.clone().unwrap_or_else(|| default_role.clone()),
         resources,
         constraints: want.constraints.clone(),
         preemptible: want.preemptible.unwrap_or(preemptible),
-        time_limit: want.time_limit_secs,
+        time_limit: roles.time_limit(&role, want.time_limit_secs),
+        priority: want.priority,
         gang: want.gang.then(|| want.count.unwrap_or(1)),
+        role,
     }
 }
 
@@ -59,7 +67,21 @@ pub fn check_time_limit(limit: Option<Seconds>) -> Result<(), Problem> {
     Ok(())
 }
 
+/// What to say of a time limit that is longer than its role allows.
+pub fn over_max_time(roles: &RoleTable, role: &RoleName, asked: Option<Seconds>) -> Option<String> {
+    let (asked, (most, set_by)) =
+        asked.zip(roles.max_time(role)).filter(|&(asked, (most, _))| asked > most)?;
+    Some(format!("it asks for a time limit of {asked}, and role {set_by} allows at most {most}"))
+}
+
 impl Proxy {
+    pub(super) fn adopt_roles(&mut self, roles: Arc<RoleTable>) {
+        self.roles = roles;
+        if let Some(wants) = self.record.as_ref().and_then(|record| record.wants.clone()) {
+            self.replace_wants(&wants);
+        }
+    }
+
     pub(super) fn demand(&mut self, request: RawDemand) -> Result<Demanded, Problem> {
         if request.wants.len() > MAX_WANTS {
             let message = format!(
@@ -97,6 +119,10 @@ impl Proxy {
                 format!("want {}: {}", bus_schema::quote(&first.want), first.message),
             ));
         }
+        let limits: Vec<_> = wants
+            .iter()
+            .filter_map(|want| Some((want.id.clone(), want.time_limit_secs?)))
+            .collect();
         if self.record.as_ref().is_some_and(|record| record.wants.as_ref() != Some(&wants)) {
             self.replace_wants(&wants);
             self.record
@@ -104,6 +130,17 @@ impl Proxy {
                 .for_each(|record| record.wants = Some(std::mem::take(&mut wants)));
             self.record_changed = true;
             self.changes += 1;
+        }
+        for (id, asked) in limits {
+            let role = self.wants.get(&id).map(|pursuit| &pursuit.shape.role);
+            if let Some(excess) =
+                role.and_then(|role| over_max_time(&self.roles, role, Some(asked)))
+            {
+                self.warn(
+                    Code::TimeLimitCut,
+                    format!("want {}: {excess}", bus_schema::quote(id.as_str())),
+                );
+            }
         }
         Ok(reply)
     }
@@ -114,7 +151,7 @@ impl Proxy {
             record.roles.first().cloned().unwrap_or_else(|| RoleName::from(&self.id.user));
         let mut old = std::mem::take(&mut self.wants);
         for want in wants.iter().filter(|want| want.count != Some(0)) {
-            let shape = shape_of(want, &default_role, record.preemptible);
+            let shape = shape_of(want, &default_role, record.preemptible, &self.roles);
             let kept = old.remove(&want.id).filter(|pursuit| pursuit.shape == shape);
             let mut pursuit = kept.unwrap_or_else(|| {
                 self.rounds += 1;

@@ -14,9 +14,10 @@ mod tasks;
 mod updates;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use bus_schema::codec::read_body;
-use bus_schema::internal::{OfferId, Post, Time, ToProxy};
+use bus_schema::internal::{OfferId, Post, RoleTable, Time, ToProxy};
 use bus_schema::limits::MAX_CALL_BYTES;
 use bus_schema::v1::{
     Accepted, Code, Demanded, Empty, Envelope, Event, Explain, Problem, Reply, Subscribed, Update,
@@ -61,6 +62,8 @@ pub enum Answer {
 #[derive(Debug)]
 pub enum Input {
     Message(ToProxy),
+    /// The roles' settings, at the start and whenever they change.
+    Roles(Arc<RoleTable>),
     /// Due at [`Proxy::next_tick`].
     Tick {
         /// Whether it can hear the bus.
@@ -82,6 +85,7 @@ pub struct Proxy {
     /// `None` before its first `subscribe` and after it is forgotten.
     record: Option<Record>,
     record_changed: bool,
+    roles: Arc<RoleTable>,
     term: u64,
     event_seq: u64,
     last_call: Time,
@@ -122,6 +126,7 @@ impl Proxy {
             now,
             record: None,
             record_changed: false,
+            roles: Arc::default(),
             term: 0,
             event_seq: 0,
             last_call: now,
@@ -176,6 +181,7 @@ impl Proxy {
         self.advance(now, !matches!(input, Input::Tick { connected: false }));
         match input {
             Input::Tick { .. } => self.on_tick(),
+            Input::Roles(roles) => self.adopt_roles(roles),
             Input::Message(_) if self.is_vacant() => {}
             Input::Message(ToProxy::Shard { from, term, news }) => {
                 self.on_shard_news(from, term, news)

@@ -96,7 +96,7 @@ impl Proxy {
             .clone()
             .and_then(|want| Some((want.clone(), self.wants.get_mut(&want)?)))
         {
-            pursuit.on_offer(shard, slots(&grant));
+            pursuit.on_offer(self.now, shard, slots(&grant));
             if room < slots(&grant) {
                 // Another shard met part of the want first. The rest returns with the answer.
                 (grant.offer.slots, grant.offer.resources) =

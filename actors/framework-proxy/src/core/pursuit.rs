@@ -4,6 +4,8 @@
 //! surplus offers. Once all have said no, they all keep it, and some may hold or reclaim for it. A
 //! gang asks every shard how it would fare, and takes its parts only when together they suffice.
 
+use std::collections::VecDeque;
+
 use bus_schema::Seconds;
 use bus_schema::internal::timing::OFFER_LIFETIME;
 use bus_schema::internal::{OfferId, Orders, Outlook, Shape, Time};
@@ -11,11 +13,15 @@ use bus_schema::internal::{OfferId, Orders, Outlook, Shape, Time};
 /// How long a shard's answer is waited for.
 const PATIENCE: Seconds = Seconds::from_millis(250);
 
+/// How long an offer on one shard takes to show in the outlooks of the others.
+const SETTLING: Seconds = Seconds::from_millis(750);
+
 #[derive(Debug, Clone, Copy, Default)]
 struct ShardView {
     outlook: Option<Outlook>,
-    /// Of a gang: the members that this shard is to hold for or provide, and those that it has.
+    /// The slots that this shard is to take back or, for a gang, to hold for or provide.
     planned: u32,
+    /// The members of a gang that it has provided.
     provided: u32,
 }
 
@@ -39,6 +45,8 @@ pub struct Pursuit {
     spilled: bool,
     taking: bool,
     shards: Vec<ShardView>,
+    /// Slots offered so lately that other shards' outlooks may not allow for them, and when.
+    unsettled: VecDeque<(Time, u32)>,
 }
 
 /// Each shard's orders, and when to plan again if no answer comes.
@@ -63,6 +71,7 @@ impl Pursuit {
             spilled: false,
             taking: false,
             shards: vec![ShardView::default(); shards],
+            unsettled: VecDeque::new(),
         }
     }
 
@@ -72,9 +81,14 @@ impl Pursuit {
         }
     }
 
-    pub fn on_offer(&mut self, shard: usize, slots: u32) {
+    pub fn on_offer(&mut self, now: Time, shard: usize, slots: u32) {
         let view = &mut self.shards[shard];
-        view.provided += if self.taking { slots } else { 0 };
+        if self.shape.gang.is_some() {
+            view.provided += slots;
+        } else {
+            view.planned = view.planned.saturating_sub(slots);
+            self.unsettled.push_back((now, slots));
+        }
         view.outlook
             .iter_mut()
             .for_each(|outlook| outlook.soon = outlook.soon.saturating_sub(slots));
@@ -159,6 +173,7 @@ impl Pursuit {
     }
 
     pub fn plan(&mut self, now: Time, unmet: u32, rounds: &mut u64, shard_seed: usize) -> Plan {
+        while self.unsettled.pop_front_if(|(at, _)| now >= *at + SETTLING).is_some() {}
         if unmet == 0 {
             (self.since, self.spilled, self.taking) = (None, false, false);
             self.shards.fill(ShardView::default());
@@ -176,7 +191,10 @@ impl Pursuit {
         };
         let alarm =
             if self.taking { self.asked_at + OFFER_LIFETIME } else { self.asked_at + PATIENCE };
-        Plan { orders, alarm: Some(alarm).filter(|&alarm| alarm > now) }
+        let lends =
+            self.shards.iter().any(|view| view.outlook.is_some_and(|outlook| outlook.soon > 0));
+        let settled = self.unsettled.back().filter(|_| lends).map(|&(at, _)| at + SETTLING);
+        Plan { orders, alarm: Some(alarm).filter(|&alarm| alarm > now).or(settled) }
     }
 
     fn plan_tasks(&mut self, now: Time, unmet: u32, rounds: &mut u64) -> Vec<Option<Orders>> {
@@ -191,20 +209,34 @@ impl Pursuit {
             }
         }
         let common = Orders { take: unmet, ..self.common_orders() };
-        let (mut hold, mut reclaim) = (vec![0; shards], vec![0; shards]);
+        let mut hold = vec![0; shards];
         if self.spilled {
             self.fill(&mut hold, unmet, |shard| self.ever(shard, common).min(1));
         }
         if self.spilled && self.all_answered(now) {
-            self.fill(&mut reclaim, unmet, |shard| {
-                self.answer(shard).map_or(0, |outlook| outlook.soon)
-            });
+            self.plan_reclaims(unmet);
         }
         let mut orders = vec![None; shards];
         for shard in self.in_order().take(self.shards_asked) {
-            orders[shard] = Some(Orders { hold: hold[shard], reclaim: reclaim[shard], ..common });
+            orders[shard] =
+                Some(Orders { hold: hold[shard], reclaim: self.shards[shard].planned, ..common });
         }
         orders
+    }
+
+    /// What a shard is taking back stays with that shard, so that no task is preempted in vain.
+    fn plan_reclaims(&mut self, unmet: u32) {
+        let soon = |shard: usize| self.answer(shard).map_or(0, |outlook| outlook.soon);
+        let mut parts = vec![0; self.shards.len()];
+        self.fill(&mut parts, unmet, |shard| self.shards[shard].planned.min(soon(shard)));
+        let guaranteed = self.in_order().filter_map(|shard| self.answer(shard)?.guaranteed).min();
+        let unsettled: u32 = self.unsettled.iter().map(|&(_, slots)| slots).sum();
+        self.fill(
+            &mut parts,
+            guaranteed.map_or(unmet, |slots| slots.saturating_sub(unsettled).min(unmet)),
+            soon,
+        );
+        self.shards.iter_mut().zip(parts).for_each(|(view, part)| view.planned = part);
     }
 
     fn plan_gang(&mut self, now: Time, size: u32, rounds: &mut u64) -> Vec<Option<Orders>> {

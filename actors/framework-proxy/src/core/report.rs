@@ -1,11 +1,11 @@
 //! What a proxy says about its framework: listings, and its own part of an explanation.
 
-use bus_schema::internal::{Inquiry, LaunchId};
-use bus_schema::v1::{Cause, Finding, FrameworkRow, FrameworkState, Problem, TaskRow, Want};
+use bus_schema::internal::{Inquiry, LaunchId, RoleTable};
+use bus_schema::v1::{Cause, Code, Finding, FrameworkRow, FrameworkState, Problem, TaskRow, Want};
 use bus_schema::{Resources, RoleName, WantId};
 
 use super::Proxy;
-use super::demand::{check_want, shape_of};
+use super::demand::{check_want, over_max_time, shape_of};
 use super::session::SILENT_AFTER;
 use crate::Inquest;
 
@@ -60,13 +60,18 @@ impl Proxy {
     }
 
     /// How a want would stand that nobody has declared.
-    pub fn trial(want: &Want, default_role: &RoleName) -> Result<Inquest, Problem> {
+    pub fn trial(
+        want: &Want,
+        default_role: &RoleName,
+        roles: &RoleTable,
+    ) -> Result<Inquest, Problem> {
         check_want(want)?;
+        let shape = shape_of(want, default_role, false, roles);
+        if let Some(excess) = over_max_time(roles, &shape.role, want.time_limit_secs) {
+            return Err(Problem::new(Code::NotPermitted, format!("{excess}: ask for less")));
+        }
         let mut inquest = Inquest::new(None);
-        inquest.ask(
-            Inquiry::Want { id: want.id.clone(), shape: shape_of(want, default_role, false) },
-            Vec::new(),
-        );
+        inquest.ask(Inquiry::Want { id: want.id.clone(), shape }, Vec::new());
         Ok(inquest)
     }
 
