@@ -1,1 +1,14 @@
-//! Runs Tender's real cores on a simulated clock and network.
+//! Runs Tender's real allocator, proxy and agent cores on a simulated clock and network.
+//!
+//! A seed replays a run exactly. A [`Checker`], which shares no logic with the cores, watches each one.
+
+mod checker;
+mod client;
+mod machine;
+pub mod pack;
+mod world;
+
+pub use checker::Checker;
+pub use client::{Client, Manner, Work};
+pub use machine::{Node, Running, machine};
+pub use world::World;

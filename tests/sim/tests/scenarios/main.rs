@@ -1,0 +1,16 @@
+//! Allocation, shown on the real cores in simulated time.
+#![allow(
+    clippy::unwrap_used,
+    clippy::panic,
+    reason = "a test fails by panicking, in its helpers too"
+)]
+
+mod explanations;
+mod fair_share;
+mod gangs;
+mod headroom;
+mod placement;
+mod properties;
+mod quotas;
+mod starvation;
+mod support;

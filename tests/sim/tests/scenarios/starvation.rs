@@ -1,0 +1,146 @@
+//! No framework can starve another by declining, holding or ignoring offers. The cluster is that of
+//! a Mesos incident of March 2017, in which 346 of 788 CPUs stood idle while 400 tasks waited.
+
+use bus_schema::FrameworkId;
+use bus_schema::v1::Verb;
+use serde_json::json;
+use tender_sim::Manner;
+
+use crate::support::{Cluster, Options, running, tasks};
+
+const NEARLY_ALL: usize = 781;
+
+fn incident(shards: u16, idle: u32, manner: Manner) -> (Cluster, Vec<FrameworkId>, FrameworkId) {
+    let mut cluster =
+        Cluster::new(shards, 1).agents("big", 24, "cpus=32").agents("small", 1, "cpus=20");
+    let idle = (0..idle).map(|at| cluster.join(&format!("idle{at}"), manner, Vec::new())).collect();
+    cluster.run_for(500);
+    let busy =
+        cluster.join("busy", Manner::Classic, vec![tasks(900, "cpus=1").lasting(10_000..=30_000)]);
+    (cluster, idle, busy)
+}
+
+/// Fills the cluster in time, and keeps it full at every look while each task ends and is replaced.
+fn fills_and_stays_full(cluster: &mut Cluster, busy: &FrameworkId, within_ms: u64) {
+    assert!(
+        cluster.run_until(within_ms, |world| running(world, busy) >= NEARLY_ALL),
+        "only {} run",
+        running(cluster, busy)
+    );
+    for _ in 0..320 {
+        cluster.run_for(100);
+        assert!(running(cluster, busy) >= NEARLY_ALL, "only {} run", running(cluster, busy));
+    }
+    assert!(cluster.client(busy).work[0].ended > 788);
+}
+
+#[test]
+fn forty_frameworks_that_decline_everything_starve_nobody() {
+    for shards in [1, 4] {
+        let (mut cluster, _, busy) = incident(shards, 40, Manner::Declines(5));
+        fills_and_stays_full(&mut cluster, &busy, 5000);
+    }
+}
+
+#[test]
+fn nor_do_a_thousand() {
+    let (mut cluster, _, busy) = incident(4, 1000, Manner::Declines(5));
+    fills_and_stays_full(&mut cluster, &busy, 5000);
+}
+
+#[test]
+fn nor_do_filters_of_no_time() {
+    for idle in [40, 1000] {
+        let (mut cluster, _, busy) = incident(4, idle, Manner::Declines(0));
+        fills_and_stays_full(&mut cluster, &busy, 5000);
+    }
+}
+
+#[test]
+fn frameworks_that_sit_on_offers_or_hang_cost_one_offer_lifetime() {
+    for (idle, manner) in
+        [(40, Manner::Sits), (40, Manner::Hung), (1000, Manner::Sits), (1000, Manner::Hung)]
+    {
+        let (mut cluster, _, busy) = incident(4, idle, manner);
+        fills_and_stays_full(&mut cluster, &busy, 10_000);
+    }
+}
+
+#[test]
+fn an_idle_framework_settles_below_one_offer_a_second() {
+    let mut cluster = Cluster::new(4, 2).agents("node", 25, "cpus=32");
+    let idle = cluster.join("idle", Manner::Declines(0), Vec::new());
+    cluster.run_for(10_000);
+    let before = cluster.client(&idle).offers_seen;
+    cluster.run_for(30_000);
+    assert!((1..30).contains(&(cluster.client(&idle).offers_seen - before)));
+}
+
+#[test]
+fn a_picky_framework_with_a_shrunken_window_still_finds_its_machine() {
+    let mut cluster =
+        Cluster::new(2, 3).agents("plain", 20, "cpus=8").agents("rare", 1, "cpus=8,custom.fpga=1");
+    let picky = cluster.join("picky", Manner::Declines(0), Vec::new());
+    cluster.run_for(20_000);
+    cluster.change_work(&picky, |client| {
+        (client.manner, client.work) = (Manner::Classic, vec![tasks(1, "custom.fpga=1")])
+    });
+    cluster.expect_running(&picky, 1, 70_000);
+}
+
+#[test]
+fn revive_reopens_the_window() {
+    let mut cluster = Cluster::new(2, 3).agents("node", 20, "cpus=8");
+    let idle = cluster.join("idle", Manner::Declines(0), Vec::new());
+    cluster.run_for(20_000);
+    cluster.change_work(&idle, |client| client.manner = Manner::Sits);
+    let before = cluster.client(&idle).offers_seen;
+    cluster.call(&idle, Verb::Revive, &json!({})).unwrap();
+    cluster.run_for(20);
+    assert!(cluster.client(&idle).offers_seen - before >= 18);
+}
+
+#[test]
+fn declared_demand_takes_back_an_unanswered_offer_long_before_it_expires() {
+    let mut cluster = Cluster::new(2, 4).agents("node", 4, "cpus=8");
+    cluster.join("sitter", Manner::Sits, Vec::new());
+    cluster.run_for(100);
+    let worker = cluster.declare("worker", tasks(32, "cpus=1"));
+    cluster.expect_running(&worker, 32, 2000);
+}
+
+#[test]
+fn a_framework_that_declares_demand_and_ignores_its_offers_starves_nobody() {
+    let mut cluster = Cluster::new(2, 5).agents("node", 10, "cpus=20");
+    let hoarder = cluster.join("hoarder", Manner::Sits, Vec::new());
+    cluster
+        .call(&hoarder, Verb::Demand, &json!({ "wants": [tasks(1000, "cpus=1").want] }))
+        .unwrap();
+    cluster.run_for(100);
+    let busy =
+        cluster.join("busy", Manner::Classic, vec![tasks(300, "cpus=1").lasting(5000..=9000)]);
+    cluster.run_for(10_100);
+    for _ in 0..30 {
+        assert!(running(&cluster, &busy) >= 196, "only {} run", running(&cluster, &busy));
+        cluster.run_for(1000);
+    }
+}
+
+#[test]
+fn a_newcomer_gets_its_share_from_a_busy_classic_framework() {
+    let mut cluster = Cluster::new(2, 6).agents("node", 4, "cpus=16");
+    let work = || vec![tasks(100, "cpus=8").lasting(1000..=3000)];
+    cluster.join("first", Manner::Classic, work());
+    cluster.run_for(5000);
+    let second = cluster.join("second", Manner::Classic, work());
+    cluster.expect_running(&second, 4, 10_000);
+}
+
+#[test]
+fn classic_offers_are_cut_to_a_fair_share_while_others_wait() {
+    let mut cluster = Cluster::new(1, 7);
+    let frameworks =
+        ["a", "b"].map(|role| cluster.join(role, Manner::Classic, vec![tasks(100, "cpus=1")]));
+    let mut cluster = cluster.agents("node", 1, "cpus=12");
+    frameworks.iter().for_each(|framework| cluster.expect_running(framework, 6, 100));
+}
