@@ -61,6 +61,16 @@ impl Indexes {
         self.0.is_empty()
     }
 
+    pub fn contains(&self, index: u32) -> bool {
+        let range = self.0.get(self.0.partition_point(|range| range.last < index));
+        range.is_some_and(|it| it.first <= index && (index - it.first).is_multiple_of(it.step))
+    }
+
+    /// How many parts its text has between commas.
+    pub fn parts(&self) -> usize {
+        self.0.len()
+    }
+
     /// In rising order.
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
         self.skipping(0)

@@ -26,7 +26,7 @@ const BUSY_EFFECTS: usize = 16 * 1024;
 /// Takes over the job log, replays it, and serves jobs for as long as the service lives.
 pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeError> {
     let mut core = Core::default();
-    let log = JobLog::open(&ctx.jetstream, epoch, |job, entry| core.replay(job, entry)).await?;
+    let log = JobLog::open(&ctx.jetstream, epoch, &mut core).await?;
     let mut service = Service::new();
     let (effects, queued) = mpsc::channel(MAX_QUEUED_EFFECTS);
     let (bus, inbox) = (ctx.bus, ctx.jetstream.client().new_inbox());

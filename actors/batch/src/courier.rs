@@ -49,12 +49,15 @@ impl Courier {
             for effect in batch.drain(..) {
                 match effect {
                     Effect::Store(job, entry) => changes.entry(job).or_default().push(entry),
+                    Effect::StoreUsage(ref row) => {
+                        self.store(std::mem::take(&mut changes)).await?;
+                        self.log.append_usage(row).await?;
+                        others.push(effect);
+                    }
                     other => others.push(other),
                 }
             }
-            for (job, entries) in changes {
-                self.log.append(job, &entries).await?;
-            }
+            self.store(changes).await?;
             for effect in others {
                 match effect {
                     Effect::Call { id, session, call } => self.call(id, session, &call).await?,
@@ -66,6 +69,14 @@ impl Courier {
                     }
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// By rising id, so that no job's end is stored after what follows from it for a later job.
+    async fn store(&mut self, changes: BTreeMap<JobId, Vec<Entry>>) -> Result<(), RuntimeError> {
+        for (job, entries) in changes {
+            self.log.append(job, &entries).await?;
         }
         Ok(())
     }
@@ -93,7 +104,7 @@ impl Courier {
             let message = "the job log is busy with other readers: try again";
             self.bus.refuse(&to.reply, Problem::new(Code::TooFast, message));
         } else {
-            warn!("the job log is busy, so an old job stays in it until the next start");
+            warn!("the job log is busy, so old records stay in it until later");
         }
     }
 }
@@ -108,6 +119,11 @@ async fn run_errands(bus: &Bus, history: &History, mut errands: Effects) {
         Effect::Forget(job) => {
             if let Err(error) = history.forget(job).await {
                 warn!(%job, %error, "an old job stays in the log until the next start");
+            }
+        }
+        Effect::StoreUsage(row) => {
+            if let Err(error) = history.forget_earlier_usage(&row).await {
+                warn!(%error, "an outdated total stays in the log until the next one");
             }
         }
         Effect::Store(..) | Effect::Call { .. } | Effect::Answer(..) => {}

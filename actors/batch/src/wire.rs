@@ -24,6 +24,7 @@ pub fn read_request(request: &Request) -> Result<Input<ReplyTo>, Problem> {
         JobOperation::Follow => JobRequest::Follow(body(bytes, &mut unknown)?),
         JobOperation::Cancel => JobRequest::Cancel(body(bytes, &mut unknown)?),
         JobOperation::Why => JobRequest::Why(body(bytes, &mut unknown)?),
+        JobOperation::Usage => JobRequest::Usage(body(bytes, &mut unknown)?),
         other => {
             let (other, known) = (quote(other.as_str()), JobOperation::KNOWN.join(", "));
             let message = format!("{other} is not a request about jobs: use one of {known}");

@@ -45,6 +45,8 @@ words! {
         Fits = "fits",
         /// The user's earlier jobs go first.
         EarlierJobs = "earlier_jobs",
+        /// A job that it is to run after has not finished.
+        Dependency = "dependency",
         /// As many of the array's tasks run as its `%N` allows.
         ArrayLimit = "array_limit",
         /// A shard did not answer, so its agents are left out.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Finding, Reason, Standing, TaskState};
+use super::{Finding, Reason, Standing, TaskState, TerminalSize, Usage, Warning};
 use crate::{
     AgentName, Array, Constraint, Indexes, ParseError, Resources, RoleName, Seconds, UserName,
     quote,
@@ -21,10 +21,12 @@ words! {
         Status = "status",
         /// [`Follow`], answered by [`Progress`].
         Follow = "follow",
-        /// [`JobRef`], answered by the job's [`JobRow`].
+        /// [`CancelJob`], answered by the job's [`JobRow`].
         Cancel = "cancel",
         /// [`JobRef`], answered by a [`JobExplanation`].
         Why = "why",
+        /// [`super::List`], answered by a [`super::Page`] of [`super::UsageRow`].
+        Usage = "usage",
     }
 }
 
@@ -79,6 +81,21 @@ message! {
         env: BTreeMap<String, String>,
         /// An absolute path. Each task's sandbox if left out.
         workdir: Option<String>,
+        /// Among the waiting jobs of one role, higher goes first.
+        priority: i32,
+        /// It starts once all of these have finished, and is cancelled if one ends in any other way.
+        after: Vec<JobId>,
+        /// Up to 0o777; 0o022 if left out.
+        umask: Option<u32>,
+        /// A file to append stdout and stderr to, absolute or relative to `workdir`. In it `%j` or
+        /// `%A` is the job's id, `%a` the index and `%%` a percent sign.
+        output: Option<String>,
+        /// Does nothing without a time limit, the job's or its role's.
+        warning: Option<Warning>,
+        /// As in [`super::Task`]. Only for a job of one task.
+        stdin: bool,
+        /// As in [`super::Task`]. Only for a job of one task.
+        pty: Option<TerminalSize>,
     }
 }
 
@@ -98,6 +115,23 @@ message! {
 
 message! {
     pub struct JobRef { id: JobId, ; }
+}
+
+message! {
+    pub struct CancelJob {
+        id: JobId,
+        ;
+        /// Only these indexes of an array. The whole job if left out.
+        indexes: Option<Indexes>,
+    }
+}
+
+words! {
+    /// Why Tender itself ended a job.
+    JobReason {
+        /// A job that it was to run after failed or was cancelled.
+        DependencyFailed = "dependency_failed",
+    }
 }
 
 words! {
@@ -149,6 +183,11 @@ message! {
         ended_at_ms: Option<u64>,
         /// What `tender wait` exits with, once the job has ended.
         exit_code: Option<u8>,
+        priority: i32,
+        /// With `message`, set if Tender itself ended the job.
+        reason: Option<JobReason>,
+        message: String,
+        usage: Usage,
     }
 }
 
@@ -190,6 +229,10 @@ message! {
         stderr_tail: String,
         stdout_bytes: u64,
         stderr_bytes: u64,
+        /// What it used; known at the end of one that ran.
+        peak_mem_mib: Option<u64>,
+        cpu_secs: Option<Seconds>,
+        run_secs: Option<Seconds>,
     }
 }
 

@@ -8,6 +8,7 @@ mod job;
 mod logs;
 mod process;
 mod reply;
+mod usage;
 
 pub use call::*;
 pub use cluster::*;
@@ -17,3 +18,4 @@ pub use job::*;
 pub use logs::*;
 pub use process::*;
 pub use reply::*;
+pub use usage::*;

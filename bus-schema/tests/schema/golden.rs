@@ -112,10 +112,12 @@ fn requests_about_jobs() {
     examples.check::<JobStatus>("status reply");
     examples.check::<Follow>("follow");
     examples.check::<Progress>("follow reply");
-    examples.check::<JobRef>("cancel");
+    examples.check::<CancelJob>("cancel");
     examples.check::<JobRow>("cancel reply");
     examples.check::<JobRef>("why");
     examples.check::<JobExplanation>("why reply");
+    examples.check::<List>("usage");
+    examples.check::<Page<UsageRow>>("usage reply");
     examples.finish();
 }
 

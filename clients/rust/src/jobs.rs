@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use bus_schema::subject;
 use bus_schema::v1::{
-    Follow, GetJob, JobExplanation, JobId, JobOperation, JobRef, JobRow, JobSpec, JobStatus, List,
-    MAX_JOB_WAIT_MS, Progress, Submit, Submitted,
+    CancelJob, Follow, GetJob, JobExplanation, JobId, JobOperation, JobRef, JobRow, JobSpec,
+    JobStatus, List, MAX_JOB_WAIT_MS, Progress, Submit, Submitted, UsageRow,
 };
+use bus_schema::{Indexes, subject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -64,7 +64,19 @@ impl Client {
 
     /// Returns once that is stored. The job ends when its tasks have.
     pub async fn cancel(&self, job: JobId) -> Result<JobRow, Error> {
-        self.about_job(JobOperation::Cancel, &JobRef::new(job), 0).await
+        self.about_job(JobOperation::Cancel, &CancelJob::new(job), 0).await
+    }
+
+    /// Cancels only these indexes of an array.
+    pub async fn cancel_indexes(&self, job: JobId, indexes: Indexes) -> Result<JobRow, Error> {
+        let mut cancel = CancelJob::new(job);
+        cancel.indexes = Some(indexes);
+        self.about_job(JobOperation::Cancel, &cancel, 0).await
+    }
+
+    /// What each user's jobs have used in each role.
+    pub async fn usage(&self) -> Result<Vec<UsageRow>, Error> {
+        self.all_pages(subject::job_request(self.user(), &JobOperation::Usage), List::new()).await
     }
 
     pub async fn why(&self, job: JobId) -> Result<JobExplanation, Error> {

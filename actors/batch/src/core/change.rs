@@ -1,7 +1,7 @@
 //! What can happen to a job. These types are stored, so they may only grow by optional fields.
 
 use bus_schema::internal::Time;
-use bus_schema::v1::{Attempt, JobSpec};
+use bus_schema::v1::{Attempt, JobId, JobSpec, JobState};
 use bus_schema::{Indexes, UserName, WantId};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +23,16 @@ pub enum Change {
     /// It started, or if it has a verdict, ended.
     Attempt(Box<Attempt>),
     Cancelled {},
+    IndexesCancelled {
+        indexes: Indexes,
+    },
+    /// Every job that it was to run after has finished.
+    Released {},
+    /// One of those did not, so it is cancelled.
+    DependencyFailed {
+        job: JobId,
+        state: JobState,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,11 @@
 use bus_schema::limits::MAX_ARRAY_RANGES;
 use bus_schema::v1::{Attempt, Failure, Reason};
 
-const MAX_KINDS: usize = 16;
+/// Enough for every exit code, signal and reason.
+const MAX_KINDS: usize = 384;
+/// Later kinds lose their details, so that all fit in one message.
+const DETAILED_KINDS: usize = 8;
+const BRIEF_MESSAGE_BYTES: usize = 160;
 
 #[derive(Debug, Clone, PartialEq)]
 struct Kind {
@@ -36,6 +40,10 @@ impl Failures {
         }
         self.0.sort_by_key(|kind| kind.lowest.index);
         self.0.truncate(MAX_KINDS);
+        for Kind { lowest, .. } in self.0.iter_mut().skip(DETAILED_KINDS) {
+            lowest.message.truncate(lowest.message.floor_char_boundary(BRIEF_MESSAGE_BYTES));
+            (lowest.stderr_tail, lowest.gpus, lowest.ports) = Default::default();
+        }
     }
 
     pub fn list(&self) -> Vec<Failure> {

@@ -5,9 +5,10 @@ use std::str::FromStr;
 
 use bus_schema::UserName;
 use bus_schema::v1::{
-    Accept, Accepted, Ack, Code, Decline, Demand, Demanded, Envelope, Explain, Explanation, Follow,
-    GetJob, JobExplanation, JobId, JobRef, JobRow, JobStatus, Kill, List, Page, Problem, Reconcile,
-    Reply, Roles, Standing, Submit, Submitted, Subscribe, Subscribed, Want,
+    Accept, Accepted, Ack, CancelJob, Code, Decline, Demand, Demanded, Envelope, Explain,
+    Explanation, Follow, GetJob, JobExplanation, JobId, JobRef, JobRow, JobStatus, Kill, List,
+    Page, Problem, Reconcile, Reply, Roles, Standing, Submit, Submitted, Subscribe, Subscribed,
+    UsageRow, Want,
 };
 use serde::Serialize;
 
@@ -35,8 +36,9 @@ pub enum JobRequest {
     List(List),
     Status(GetJob),
     Follow(Follow),
-    Cancel(JobRef),
+    Cancel(CancelJob),
     Why(JobRef),
+    Usage(List),
 }
 
 /// Effects take place in order, and none before every earlier [`Effect::Store`] is durable. That one
@@ -45,6 +47,8 @@ pub enum JobRequest {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Effect<C> {
     Store(JobId, Entry),
+    /// Stores a total, which holds every earlier [`Effect::Store`] and no later one.
+    StoreUsage(UsageRow),
     /// Removes a job's records.
     Forget(JobId),
     Call {
@@ -70,6 +74,7 @@ pub enum Answer {
     Job(Box<JobRow>),
     Status(Box<JobStatus>),
     Why(Box<JobExplanation>),
+    Usage(Page<UsageRow>),
 }
 
 #[derive(Debug, Clone, PartialEq)]

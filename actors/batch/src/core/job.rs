@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use bus_schema::internal::Time;
-use bus_schema::v1::{Attempt, JobId, JobRow, JobState, Reason, TaskCounts, TaskState, Verdict};
+use bus_schema::v1::{
+    Attempt, JobId, JobReason, JobRow, JobState, Reason, TaskCounts, TaskState, Usage, Verdict,
+};
 use bus_schema::{Indexes, RoleName};
 
 use super::change::{Change, Entry, Submission};
 use super::failures::Failures;
 use super::spec::json_bytes;
 use super::task::{TaskKey, Tries, never_began};
+use super::usage::add_attempt;
 
 /// How often one index is queued again through no fault of its own before it fails.
 pub const MAX_REQUEUES: u32 = 100;
@@ -22,6 +25,8 @@ const ATTEMPT_BYTES: usize = 300;
 pub struct Live {
     pub tries: Tries,
     pub started: bool,
+    /// Its index was cancelled by itself.
+    pub cancelled: bool,
     /// What was last said of its silent agent. It is not stored.
     pub unreachable: Option<String>,
 }
@@ -38,16 +43,21 @@ pub struct Job {
     pub failures: Failures,
     pub waiting_since: Time,
     pub ended_at: Option<Time>,
+    /// It waits for the jobs that it is to run after.
+    pub is_held: bool,
     submitted_at: Time,
     started_at: Option<Time>,
-    indexes: Indexes,
     total: u64,
-    /// The lowest so many indexes have been launched at least once.
+    /// The lowest `taken` of these have been launched, and the rest never.
+    untried: Indexes,
+    untried_count: u64,
     taken: u64,
     again: BTreeMap<u32, Tries>,
     finished: u64,
     failed: u64,
     cancelled: bool,
+    failed_dependency: Option<(JobId, JobState)>,
+    usage: Usage,
     /// The member whose end best explains why the gang is ending.
     culprit: Option<Attempt>,
 }
@@ -62,6 +72,7 @@ impl Job {
         let spec_bytes = json_bytes(spec);
         Self {
             id,
+            is_held: !spec.after.is_empty(),
             submission,
             spec_bytes,
             log_bytes: spec_bytes,
@@ -73,12 +84,15 @@ impl Job {
             submitted_at: at,
             started_at: None,
             total: indexes.len(),
-            indexes,
+            untried_count: indexes.len(),
+            untried: indexes,
             taken: 0,
             again: BTreeMap::new(),
             finished: 0,
             failed: 0,
             cancelled: false,
+            failed_dependency: None,
+            usage: Usage::new(),
             culprit: None,
         }
     }
@@ -92,28 +106,28 @@ impl Job {
     }
 
     pub fn queued(&self) -> u64 {
-        if self.cancelled { 0 } else { self.total - self.taken + self.again.len() as u64 }
+        if self.cancelled { 0 } else { self.untried_count + self.again.len() as u64 }
     }
 
     /// How many tasks may be launched now.
     pub fn launchable(&self) -> u64 {
         let at_once = self.submission.spec.array.as_ref().and_then(|array| array.at_once());
         let room = at_once.map_or(u64::MAX, u64::from).saturating_sub(self.live.len() as u64);
-        self.queued().min(room)
+        if self.is_held { 0 } else { self.queued().min(room) }
     }
 
     /// Its part of its want's `count`. A gang's count is its size, however many members are left.
     pub fn wanted(&self) -> u64 {
         match self.ended_at {
             Some(_) => 0,
-            None if self.is_gang() => self.total,
+            None if self.is_gang() && !self.is_held => self.total,
             None => self.live.len() as u64 + self.launchable(),
         }
     }
 
     /// The indexes to launch, those that have been tried first.
     pub fn next_indexes(&self) -> impl Iterator<Item = (u32, Tries)> + '_ {
-        let fresh = self.indexes.skipping(self.taken).map(|index| (index, Tries::default()));
+        let fresh = self.untried.skipping(self.taken).map(|index| (index, Tries::default()));
         let again = self.again.iter().map(|(&index, &tries)| (index, tries));
         again.chain(fresh).take(self.launchable() as usize)
     }
@@ -123,9 +137,22 @@ impl Job {
         self.live.iter().map(move |(&index, live)| (key(index, live), live))
     }
 
-    /// Whether its live tasks ought to be ended.
-    pub fn is_stopping(&self) -> bool {
-        self.cancelled || self.culprit.is_some()
+    /// The live tasks that ought to be ended.
+    pub fn doomed_tasks(&self) -> impl Iterator<Item = TaskKey> {
+        let all = self.cancelled || self.culprit.is_some();
+        self.live_tasks().filter(move |(_, live)| all || live.cancelled).map(|(key, _)| key)
+    }
+
+    /// The indexes that were never launched, less these.
+    pub fn untried_without(&self, indexes: &Indexes) -> Indexes {
+        self.untried.skipping(self.taken).filter(|&index| !indexes.contains(index)).collect()
+    }
+
+    /// Whether any of these is queued, or live and not yet cancelled.
+    pub fn has_work_at(&self, indexes: &Indexes) -> bool {
+        let live = self.live.iter().filter(|(_, live)| !live.cancelled).map(|(index, _)| index);
+        let tried = live.chain(self.again.keys()).copied();
+        tried.chain(self.untried.skipping(self.taken)).any(|index| indexes.contains(index))
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -140,9 +167,11 @@ impl Job {
             || self.culprit.as_ref().is_some_and(|it| it.verdict != Some(Verdict::WithGang));
         let interrupted =
             with_gang || matches!(ended.state, TaskState::Lost | TaskState::Preempted);
+        let cancelled =
+            self.cancelled || self.live.get(&ended.index).is_some_and(|it| it.cancelled);
         match ended.state {
             TaskState::Finished => Verdict::Finished,
-            _ if self.cancelled => Verdict::Cancelled,
+            _ if cancelled => Verdict::Cancelled,
             _ if with_gang && has_other_cause => Verdict::WithGang,
             _ if interrupted && tries.interrupted + tries.never_began < MAX_REQUEUES => {
                 Verdict::Requeue
@@ -158,6 +187,11 @@ impl Job {
             Change::Launched { indexes } => indexes.iter().for_each(|index| self.launch(index)),
             Change::Attempt(attempt) => self.note(entry.at_ms, attempt),
             Change::Cancelled {} => self.cancelled = true,
+            Change::IndexesCancelled { indexes } => self.cancel_indexes(indexes),
+            Change::Released {} => (self.is_held, self.waiting_since) = (false, entry.at_ms),
+            Change::DependencyFailed { job, state } => {
+                (self.cancelled, self.failed_dependency) = (true, Some((*job, state.clone())));
+            }
         }
         if self.ended_at.is_none() && self.live.is_empty() && self.queued() == 0 {
             self.ended_at = Some(entry.at_ms);
@@ -166,9 +200,20 @@ impl Job {
         }
     }
 
+    fn cancel_indexes(&mut self, indexes: &Indexes) {
+        self.log_bytes += json_bytes(indexes);
+        (self.untried, self.taken) = (self.untried_without(indexes), 0);
+        self.untried_count = self.untried.len();
+        self.again.retain(|&index, _| !indexes.contains(index));
+        for (&index, live) in &mut self.live {
+            live.cancelled |= indexes.contains(index);
+        }
+    }
+
     fn launch(&mut self, index: u32) {
         let tries = self.again.remove(&index).unwrap_or_else(|| {
-            self.taken = self.total.min(self.taken + 1);
+            self.taken += 1;
+            self.untried_count = self.untried_count.saturating_sub(1);
             Tries::default()
         });
         self.live.insert(index, Live { tries, ..Live::default() });
@@ -177,6 +222,7 @@ impl Job {
     fn note(&mut self, at: Time, attempt: &Attempt) {
         self.attempts_logged += 1;
         self.log_bytes += ATTEMPT_BYTES + attempt.message.len() + attempt.stderr_tail.len();
+        add_attempt(&mut self.usage, attempt, self.submission.spec.resources.gpus);
         let Some(live) = self.live.get_mut(&attempt.index) else { return };
         live.started = true;
         let tries = live.tries;
@@ -219,20 +265,29 @@ impl Job {
             _ if self.started_at.is_none() => tries.after(&culprit),
             _ => Tries { interrupted: tries.interrupted + 1, ..tries },
         };
-        self.again = self.indexes.iter().map(|index| (index, tries)).collect();
+        self.again = self.untried.iter().map(|index| (index, tries)).collect();
         (self.finished, self.failed) = (0, 0);
     }
 
-    pub fn row(&self) -> JobRow {
-        let (state, exit_code) = match (self.ended_at, self.failures.exit_code()) {
+    pub fn state(&self) -> JobState {
+        self.outcome().0
+    }
+
+    fn outcome(&self) -> (JobState, Option<u8>) {
+        match (self.ended_at, self.failures.exit_code()) {
             (None, _) if self.live.is_empty() || self.started_at.is_none() => {
                 (JobState::Queued, None)
             }
             (None, _) => (JobState::Running, None),
             _ if self.cancelled => (JobState::Cancelled, Some(CANCELLED_EXIT_CODE)),
             (_, Some(code)) => (JobState::Failed, Some(code)),
+            _ if self.finished < self.total => (JobState::Cancelled, Some(CANCELLED_EXIT_CODE)),
             (_, None) => (JobState::Finished, Some(0)),
-        };
+        }
+    }
+
+    pub fn row(&self) -> JobRow {
+        let (state, exit_code) = self.outcome();
         let spec = &self.submission.spec;
         let mut row = JobRow::new(self.id, state, self.submission.user.clone(), self.role());
         row.name = spec.name.clone().unwrap_or_default();
@@ -242,7 +297,12 @@ impl Job {
         row.submitted_at_ms = self.submitted_at.0;
         row.started_at_ms = self.started_at.map(|at| at.0);
         row.ended_at_ms = self.ended_at.map(|at| at.0);
-        row.exit_code = exit_code;
+        (row.exit_code, row.priority, row.usage) = (exit_code, spec.priority, self.usage);
+        if let Some((job, state)) = &self.failed_dependency {
+            let fate = if *state == JobState::Cancelled { "was cancelled" } else { state.as_str() };
+            row.reason = Some(JobReason::DependencyFailed);
+            row.message = format!("it was to run after job {job}, which {fate}");
+        }
         row
     }
 

@@ -1,10 +1,13 @@
 //! The job queue and its side of the framework protocol, with no clock and no I/O.
 
+mod cancel;
 mod change;
+mod dependencies;
 mod failures;
 mod io;
 mod job;
 mod offers;
+mod output;
 mod queue;
 mod requests;
 mod session;
@@ -14,13 +17,14 @@ mod task;
 #[cfg(test)]
 mod tests;
 mod updates;
+mod usage;
 mod wants;
 mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::Time;
-use bus_schema::v1::JobId;
+use bus_schema::v1::{JobId, UsageRow};
 
 pub use change::{Change, Entry, Submission};
 pub use io::{Answer, Call, CallId, CallReply, Caller, Cursor, Effect, Input, JobRequest};
@@ -67,8 +71,15 @@ impl<C> Core<C> {
         }
     }
 
+    /// Takes a stored total, at its place among the entries.
+    pub fn replay_usage(&mut self, row: UsageRow) {
+        self.queue.totals.restore(row);
+    }
+
     pub fn handle(&mut self, now: Time, input: Input<C>) -> Vec<Effect<C>> {
         self.now = now;
+        // The log may stop between a job's end and what that means for its dependants.
+        self.settle_dependants();
         match input {
             Input::Request { from, request } => self.on_request(from, request),
             Input::Event(envelope) => self.on_event(envelope),
@@ -79,6 +90,7 @@ impl<C> Core<C> {
                 self.forget_old_jobs();
             }
         }
+        self.settle_dependants();
         self.declare_demand_then_ack();
         for job in std::mem::take(&mut self.touched) {
             self.wake_waiters(job);
@@ -94,7 +106,15 @@ impl<C> Core<C> {
     }
 
     fn forget_old_jobs(&mut self) {
-        let next = || self.leftovers.pop_first().or_else(|| self.queue.drop_oldest(self.now));
-        self.effects.extend(std::iter::from_fn(next).take(FORGOTTEN_PER_TICK).map(Effect::Forget));
+        for _ in 0..FORGOTTEN_PER_TICK {
+            if let Some(id) = self.leftovers.pop_first() {
+                self.effects.push(Effect::Forget(id));
+            } else if let Some(job) = self.queue.drop_oldest(self.now) {
+                self.effects.extend(self.queue.totals.take_unstored(&job).map(Effect::StoreUsage));
+                self.effects.push(Effect::Forget(job.id));
+            } else {
+                break;
+            }
+        }
     }
 }

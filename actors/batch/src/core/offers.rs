@@ -56,7 +56,7 @@ impl<C> Core<C> {
         let slots = slots_in(offer).min(MAX_TASKS_PER_ACCEPT);
         let (mut tasks, mut budget) = (Vec::new(), CALL_BUDGET);
         while let Some(job) = self.first_ready(want) {
-            let bytes = task_bytes(job.spec_bytes);
+            let bytes = task_bytes(&job.submission.spec, job.spec_bytes);
             let room = (slots - tasks.len()).min(budget / bytes);
             let next: Vec<_> = job.next_indexes().take(room).collect();
             if next.is_empty() {

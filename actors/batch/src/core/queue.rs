@@ -7,8 +7,10 @@ use bus_schema::v1::{Code, JobId, Problem};
 use bus_schema::{Seconds, UserName};
 
 use super::change::{Change, Entry};
+use super::dependencies::Dependants;
 use super::job::Job;
 use super::task::TaskKey;
+use super::usage::Totals;
 use super::wants::Wants;
 
 const MAX_UNFINISHED_JOBS_PER_USER: usize = 50_000;
@@ -28,6 +30,8 @@ struct Unfinished {
 pub struct Queue {
     pub jobs: BTreeMap<JobId, Job>,
     pub wants: Wants,
+    pub dependants: Dependants,
+    pub totals: Totals,
     /// The jobs that have live tasks.
     active: BTreeSet<JobId>,
     highest_id: u64,
@@ -89,6 +93,8 @@ impl Queue {
         }
         job.apply(entry);
         self.wants.track(job);
+        self.dependants.track(job, &entry.change);
+        self.totals.count(job, &entry.change);
         if job.live.is_empty() {
             self.active.remove(&id);
         } else {
@@ -118,7 +124,7 @@ impl Queue {
 
     /// Forgets the job that ended first, if too many are kept. The newest job stays, since the next id
     /// follows from it, and so does the last to end, which may hold the log's last record.
-    pub fn drop_oldest(&mut self, now: Time) -> Option<JobId> {
+    pub fn drop_oldest(&mut self, now: Time) -> Option<Job> {
         if self.ended.len() <= ENDED_JOBS_KEPT && self.ended_bytes <= ENDED_BYTES_KEPT {
             return None;
         }
@@ -131,9 +137,9 @@ impl Queue {
         self.ended.remove(&(at, id));
         let job = self.jobs.remove(&id)?;
         self.ended_bytes -= job.log_bytes;
-        if let Some(token) = job.submission.token {
-            self.tokens.remove(&(job.submission.user, token));
+        if let Some(token) = &job.submission.token {
+            self.tokens.remove(&(job.submission.user.clone(), token.clone()));
         }
-        Some(id)
+        Some(job)
     }
 }

@@ -1,4 +1,4 @@
-//! Listing, watching and cancelling jobs.
+//! Listing and watching jobs.
 
 use std::ops::Bound;
 
@@ -9,7 +9,7 @@ use bus_schema::{Seconds, UserName};
 use super::job::Job;
 use super::queue::ENDED_JOBS_KEPT;
 use super::spec::{CALL_BUDGET, json_bytes};
-use super::{Answer, Caller, Change, Core, Cursor, Effect, JobRequest};
+use super::{Answer, Caller, Core, Cursor, Effect, JobRequest};
 
 const MAX_WAITERS: usize = 20_000;
 const JOBS_PER_PAGE: usize = 500;
@@ -41,8 +41,11 @@ impl<C> Core<C> {
             JobRequest::Submit(submit) => self.on_submit(from, submit),
             JobRequest::Why(job) => self.on_why(from, job.id),
             JobRequest::List(list) => self.answer(from, self.list(&list)),
-            JobRequest::Cancel(job) => {
-                let outcome = self.cancel(&from.user, job.id);
+            JobRequest::Usage(list) => {
+                self.answer(from, self.queue.totals.page(&list).map(Answer::Usage))
+            }
+            JobRequest::Cancel(cancel) => {
+                let outcome = self.cancel(&from.user, cancel);
                 self.answer(from, outcome);
             }
             JobRequest::Status(get) => {
@@ -74,7 +77,7 @@ impl<C> Core<C> {
         })
     }
 
-    fn own_job(&self, user: &UserName, id: JobId, verb: &str) -> Result<&Job, Problem> {
+    pub(super) fn own_job(&self, user: &UserName, id: JobId, verb: &str) -> Result<&Job, Problem> {
         let job = self.job(id)?;
         let owner = &job.submission.user;
         if owner == user {
@@ -101,16 +104,6 @@ impl<C> Core<C> {
         }
         let next = rest.next().and(rows.last()).map(|last| last.id.to_string());
         Ok(Answer::Jobs(Page::new(rows, next)))
-    }
-
-    fn cancel(&mut self, user: &UserName, id: JobId) -> Result<Answer, Problem> {
-        let job = self.own_job(user, id, "cancel")?;
-        if job.ended_at.is_none() && !job.is_cancelled() {
-            let tasks: Vec<_> = job.live_tasks().map(|(key, _)| key).collect();
-            self.record(id, Change::Cancelled {});
-            self.kill(&tasks);
-        }
-        Ok(Answer::Job(Box::new(self.job(id)?.row())))
     }
 
     fn watch(&mut self, from: Caller<C>, id: JobId, watch: Watch, wait_ms: u64) {

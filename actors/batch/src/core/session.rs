@@ -39,7 +39,7 @@ enum Link {
     Subscribing,
     Up {
         session: u64,
-        last_seq: Option<u64>,
+        last_seq: u64,
     },
 }
 
@@ -131,10 +131,8 @@ impl<C> Core<C> {
                 if all || !live.started || live.unreachable.is_some() {
                     doubtful.push(key);
                 }
-                if job.is_stopping() {
-                    doomed.push(key);
-                }
             }
+            doomed.extend(job.doomed_tasks());
         }
         self.reconcile(&doubtful);
         self.kill(&doomed);
@@ -162,11 +160,12 @@ impl<C> Core<C> {
         if envelope.session != *session {
             return;
         }
-        let follows = |last: u64| last.checked_add(1) == Some(envelope.seq);
-        if !last_seq.replace(envelope.seq).is_none_or(follows) {
+        if std::mem::replace(last_seq, envelope.seq).checked_add(1) != Some(envelope.seq) {
             self.reconcile(&self.queue.live_tasks().collect::<Vec<_>>());
-            // A proxy that has failed over may have an older demand than the last one sent.
+            // A proxy answers before it stores, so its successor may have missed any of these.
             self.session.declared = None;
+            self.declare_demand_then_ack();
+            self.call(Call::Revive(Roles::new()), Pending::Revive);
         }
         match envelope.event {
             Event::Offers(offers) => self.on_offers(offers),
@@ -206,7 +205,7 @@ impl<C> Core<C> {
 
     fn begin(&mut self, session: u64) {
         info!(session, jobs = self.queue.jobs.len(), "the job queue is subscribed");
-        self.session.link = Link::Up { session, last_seq: None };
+        self.session.link = Link::Up { session, last_seq: 0 };
         self.session.missed_updates = true;
         (self.session.declared, self.session.demand_failed) = (None, false);
         self.declare_demand();

@@ -6,13 +6,15 @@ use bus_schema::limits::{
     MAX_CALL_BYTES, MAX_CONSTRAINTS, MAX_GANG, MAX_ID_BYTES, MAX_JOB_BYTES, MAX_RETRIES,
 };
 use bus_schema::v1::{Code, JobSpec, Problem, Submit, Task, Want};
-use bus_schema::{Constraint, Resources, RoleName, Seconds, UserName, WantId, quote};
+use bus_schema::{Constraint, Milli, Resources, RoleName, Seconds, UserName, WantId, quote};
 use serde::Serialize;
 
 use super::job::Job;
+use super::output;
 use super::task::{TaskKey, Tries};
 
 const MAX_NAME_CHARS: usize = 128;
+const MAX_DEPENDENCIES: usize = 1000;
 /// Of all of a job's constraints, so that a few jobs cannot fill the demand.
 const MAX_CONSTRAINTS_BYTES: usize = 8 * 1024;
 /// What a task has that its job does not: ids, labels and Tender's variables.
@@ -26,8 +28,13 @@ pub fn json_bytes(value: &impl Serialize) -> usize {
 }
 
 /// The most that one task of a job adds to an accept.
-pub fn task_bytes(spec_bytes: usize) -> usize {
-    spec_bytes + TASK_EXTRA_BYTES
+pub fn task_bytes(spec: &JobSpec, spec_bytes: usize) -> usize {
+    spec_bytes + output::extra_bytes(spec) + TASK_EXTRA_BYTES
+}
+
+pub fn has_several_tasks(spec: &JobSpec) -> bool {
+    spec.gang.is_some_and(|members| members > 1)
+        || spec.array.as_ref().is_some_and(|array| array.indexes().len() > 1)
 }
 
 /// Fills in the defaults, or says what is wrong.
@@ -42,6 +49,8 @@ pub fn admit(user: &UserName, submit: &mut Submit) -> Result<(), Problem> {
     if let Some(mistake) = mistake_in(spec) {
         return Err(Problem::new(Code::BadRequest, mistake));
     }
+    spec.after.sort_unstable();
+    spec.after.dedup();
     spec.role.get_or_insert_with(|| user.into());
     spec.name.get_or_insert_with(|| {
         let program = spec.command.first().and_then(|program| program.rsplit('/').next());
@@ -76,14 +85,30 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
         format!("a job has at most {MAX_RETRIES} retries")
     } else if spec.time_limit_secs == Some(Seconds::new(0)) {
         "a time limit of 0 would end each task as it starts: leave it out to have none".into()
+    } else if let Some((warning, limit)) = spec.warning.as_ref().zip(spec.time_limit_secs)
+        && warning.before_secs >= limit
+    {
+        format!(
+            "the signal is to come {} before a time limit of {limit}, which is before the task can \
+             be ready for it: give a shorter time after the `@`, or a longer limit",
+            warning.before_secs
+        )
+    } else if spec.after.len() > MAX_DEPENDENCIES {
+        format!("a job runs after at most {MAX_DEPENDENCIES} others")
+    } else if spec.umask.is_some_and(|umask| umask > 0o777) {
+        "a umask is at most 511, which is 777 in octal".into()
+    } else if (spec.stdin || spec.pty.is_some()) && has_several_tasks(spec) {
+        "only a job of one task can have a terminal or stdin, not an array or a gang".into()
+    } else if spec.pty.is_some() && spec.output.is_some() {
+        "a job's output goes to a terminal or to a file, not both".into()
     } else {
-        return spec.resources.task_shape_problem();
+        return output::mistake_in(spec).or_else(|| spec.resources.task_shape_problem());
     })
 }
 
 fn excess_in(spec: &JobSpec) -> Option<String> {
     let bytes = json_bytes(spec);
-    let gang_bytes = task_bytes(bytes).saturating_mul(spec.gang.unwrap_or(1) as usize);
+    let gang_bytes = task_bytes(spec, bytes).saturating_mul(spec.gang.unwrap_or(1) as usize);
     let remedy = "shorten its command or its environment";
     Some(if bytes > MAX_JOB_BYTES {
         format!("the job has {bytes} bytes, and the most is {MAX_JOB_BYTES}: {remedy}")
@@ -108,6 +133,7 @@ fn excess_in(spec: &JobSpec) -> Option<String> {
 pub struct Shape {
     pub user: UserName,
     pub gang: Option<u32>,
+    pub priority: i32,
     role: Option<RoleName>,
     resources: Resources,
     constraints: Vec<Constraint>,
@@ -120,6 +146,7 @@ impl Shape {
         Self {
             user: user.clone(),
             gang: spec.gang,
+            priority: spec.priority,
             role: spec.role.clone(),
             resources: task_resources(spec),
             constraints: spec.constraints.clone(),
@@ -133,6 +160,7 @@ impl Shape {
         want.count = Some(count);
         want.role = self.role.clone();
         want.constraints = self.constraints.clone();
+        want.priority = self.priority;
         want.gang = self.gang.is_some();
         want.preemptible = Some(self.preemptible);
         want.time_limit_secs = self.time_limit;
@@ -158,7 +186,12 @@ pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
     task.time_limit_secs = spec.time_limit_secs;
     task.grace_secs = spec.grace_secs;
     task.labels.insert("job".into(), job.id.to_string());
+    (task.umask, task.stdin, task.pty) = (spec.umask, spec.stdin, spec.pty);
+    (task.output, task.warning) = (output::path(spec, job.id, index), spec.warning.clone());
     task.env = spec.env.clone();
+    // OpenMP would start a thread for each of the machine's cores, and the CPU limit would choke them.
+    let threads = (spec.resources.cpus.0 / Milli::ONE.0).max(1);
+    task.env.entry("OMP_NUM_THREADS".into()).or_insert_with(|| threads.to_string());
     task.env.extend([
         ("TENDER_JOB_ID".into(), job.id.to_string()),
         ("TENDER_TASK_INDEX".into(), index.to_string()),

@@ -21,11 +21,17 @@ impl<C> Core<C> {
         self.call(Call::Fit(from.user.clone(), Box::new(want)), Pending::Fit(from, submit));
     }
 
-    /// The answer to a submit that is a repeat, or for which there is no room.
+    /// The answer to a submit that is a repeat, or that the queue cannot take as it stands.
     fn settled(&self, from: &Caller<C>, submit: &Submit) -> Option<Result<Answer, Problem>> {
         match self.queue.with_token(&from.user, submit.token.as_ref()) {
             Some(id) => Some(Ok(Answer::Submitted(Submitted::new(id)))),
-            None => self.queue.check_room_for(&from.user).err().map(Err),
+            None => (self.queue.check_room_for(&from.user))
+                .and_then(|()| {
+                    self.queue.totals.check_room_for(&from.user, submit.job.role.as_ref())
+                })
+                .and_then(|()| self.check_dependencies(&submit.job))
+                .err()
+                .map(Err),
         }
     }
 

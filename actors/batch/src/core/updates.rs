@@ -62,5 +62,7 @@ fn attempt(index: u32, number: u32, update: Update) -> Attempt {
     (attempt.agent, attempt.launch, attempt.signal) = (update.agent, update.launch, update.signal);
     (attempt.gpus, attempt.ports) = (update.gpus, update.ports);
     (attempt.stdout_bytes, attempt.stderr_bytes) = (update.stdout_bytes, update.stderr_bytes);
+    (attempt.cpu_secs, attempt.run_secs) = (update.cpu_secs, update.run_secs);
+    attempt.peak_mem_mib = update.peak_mem_mib;
     attempt
 }

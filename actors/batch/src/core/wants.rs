@@ -1,5 +1,6 @@
 //! Unfinished jobs, grouped into the wants that are declared for them.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::WantId;
@@ -72,11 +73,14 @@ impl Wants {
     }
 
     /// As many wants as one call holds, oldest first. When some must be left out, those with nothing to
-    /// launch go first, and users take turns so that none can crowd out another.
+    /// launch go first, and users take turns so that none can crowd out another. Each
+    /// user's highest priorities stay.
     pub fn demand(&self) -> Vec<Want> {
         let oldest = |group: &Group| group.parts.keys().next().copied();
-        let mut groups: Vec<_> = self.groups.iter().collect();
-        groups.sort_by_key(|(_, group)| (group.ready.is_empty(), oldest(group)));
+        let mut groups: Vec<_> = self.groups.iter().filter(|(_, it)| it.count > 0).collect();
+        groups.sort_by_key(|(_, group)| {
+            (group.ready.is_empty(), Reverse(group.shape.priority), oldest(group))
+        });
         let mut turns = BTreeMap::new();
         let mut ranked: Vec<_> = (groups.into_iter())
             .map(|(id, group)| {

@@ -60,6 +60,8 @@ impl<C> Core<C> {
             explanation.causes = cluster.causes;
             explanation.causes.extend(self.behind_others(job));
             explanation.standing = cluster.wants.into_iter().next();
+        } else if job.queued() > 0 && job.is_held {
+            explanation.causes.push(self.explain_hold(job));
         } else if job.queued() > 0 {
             let message = format!("its array allows {} at once", job.live.len());
             explanation.causes.push(Finding::new(Cause::ArrayLimit, message));

@@ -1,11 +1,11 @@
 //! Reading and removing what the log holds of one job. Attempts that have ended live only there.
 
 use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
-use bus_schema::v1::{Code, JobId, JobRow, Problem, Progress};
+use bus_schema::v1::{Code, JobId, JobRow, Problem, Progress, UsageRow};
 use tender_runtime::RuntimeError;
 
-use super::{failed, record, subject_of};
-use crate::core::{Change, Cursor};
+use super::{failed, record, subject_of, usage_subject};
+use crate::core::{Change, Cursor, Entry};
 
 /// With the record that crosses it, this stays within one message.
 const PAGE_BYTES: usize = 256 * 1024;
@@ -37,7 +37,9 @@ impl History {
             };
             bytes += message.payload.len();
             at.sequence = message.sequence;
-            for entry in record::decode(at.sequence, &message.payload).map_err(unavailable)? {
+            for entry in
+                record::decode::<Entry>(at.sequence, &message.payload).map_err(unavailable)?
+            {
                 if let Change::Attempt(attempt) = entry.change {
                     at.attempts += 1;
                     attempts.push(*attempt);
@@ -51,6 +53,10 @@ impl History {
 
     pub async fn forget(&self, job: JobId) -> Result<(), RuntimeError> {
         self.0.purge().filter(subject_of(job)).await.map(drop).map_err(failed("remove a job from"))
+    }
+
+    pub async fn forget_earlier_usage(&self, row: &UsageRow) -> Result<(), RuntimeError> {
+        self.0.purge().filter(usage_subject(row)).keep(1).await.map(drop).map_err(failed("tidy"))
     }
 }
 

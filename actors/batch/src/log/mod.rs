@@ -1,4 +1,4 @@
-//! The job log: a JetStream stream with a subject for each job.
+//! The job log: a JetStream stream with a subject for each job, and one for each total of usage.
 
 mod history;
 mod record;
@@ -11,20 +11,22 @@ use async_nats::jetstream::context::PublishErrorKind;
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::{Context, stream};
 use bus_schema::internal::Epoch;
-use bus_schema::v1::JobId;
+use bus_schema::v1::{JobId, UsageRow};
 use bytes::Bytes;
 use futures_util::StreamExt;
+use serde::Serialize;
 use tender_runtime::RuntimeError;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
 
-use crate::core::Entry;
+use crate::core::{Core, Entry};
 pub use history::History;
 
 const STREAM: &str = "tender_jobs";
 const SUBJECTS: &str = "tender.internal.jobs.*";
 /// Each new writer begins with an empty record here, which fences off the one before.
 const OPENED: &str = "tender.internal.jobs.opened";
+const USAGE_PREFIX: &str = "tender.internal.jobs.usage:";
 /// Long enough for JetStream to elect a leader or to restart.
 const APPEND_PATIENCE: Duration = Duration::from_secs(30);
 const APPEND_RETRY_DELAY: Duration = Duration::from_millis(250);
@@ -32,6 +34,10 @@ const REPLAY_PATIENCE: Duration = Duration::from_secs(10);
 
 fn subject_of(job: JobId) -> String {
     format!("tender.internal.jobs.{job}")
+}
+
+fn usage_subject(row: &UsageRow) -> String {
+    format!("{USAGE_PREFIX}{}:{}", row.user, row.role)
 }
 
 fn failed<E: Display>(action: &str) -> impl Fn(E) -> RuntimeError {
@@ -48,11 +54,11 @@ pub struct JobLog {
 }
 
 impl JobLog {
-    /// Takes over the log, and gives all that it holds to `replay`.
-    pub async fn open(
+    /// Takes over the log, and gives all that it holds to `core`.
+    pub async fn open<C>(
         jetstream: &Context,
         epoch: Epoch,
-        replay: impl FnMut(JobId, &Entry),
+        core: &mut Core<C>,
     ) -> Result<Self, RuntimeError> {
         let config = stream::Config {
             name: STREAM.into(),
@@ -64,9 +70,9 @@ impl JobLog {
         let stream = jetstream.get_or_create_stream(config).await.map_err(failed("open"))?;
         let last_sequence = stream.cached_info().state.last_sequence;
         let mut log = Self { jetstream: jetstream.clone(), stream, epoch, last_sequence };
-        log.append_to(OPENED, &[]).await?;
+        log.append_to::<Entry>(OPENED, &[]).await?;
         if last_sequence > 0 {
-            log.replay(replay).await?;
+            log.replay(core).await?;
             let earlier_openings = log.stream.purge().filter(OPENED).sequence(log.last_sequence);
             earlier_openings.await.map_err(failed("tidy"))?;
         }
@@ -77,7 +83,7 @@ impl JobLog {
         History(self.stream.clone())
     }
 
-    async fn replay(&self, mut replay: impl FnMut(JobId, &Entry)) -> Result<(), RuntimeError> {
+    async fn replay<C>(&self, core: &mut Core<C>) -> Result<(), RuntimeError> {
         let deliver_subject = self.jetstream.client().new_inbox();
         let config = OrderedConfig { deliver_subject, ..OrderedConfig::default() };
         let consumer = self.stream.create_consumer(config).await.map_err(failed("replay"))?;
@@ -89,9 +95,14 @@ impl JobLog {
             let next = next.ok_or("it ended early").map_err(failed("replay"))?;
             let message = next.map_err(failed("replay"))?;
             sequence = message.info().map_err(failed("replay"))?.stream_sequence;
-            let entries = record::decode(sequence, &message.payload)?;
+            if message.subject.starts_with(USAGE_PREFIX) {
+                let rows = record::decode(sequence, &message.payload)?;
+                rows.into_iter().for_each(|row| core.replay_usage(row));
+                continue;
+            }
+            let entries: Vec<Entry> = record::decode(sequence, &message.payload)?;
             if let Some(job) = message.subject.rsplit('.').next().and_then(|id| id.parse().ok()) {
-                entries.iter().for_each(|entry| replay(job, entry));
+                entries.iter().for_each(|entry| core.replay(job, entry));
             }
         }
         if let Err(error) = self.stream.delete_consumer(&name).await {
@@ -105,7 +116,15 @@ impl JobLog {
         self.append_to(&subject_of(job), entries).await
     }
 
-    async fn append_to(&mut self, subject: &str, entries: &[Entry]) -> Result<(), RuntimeError> {
+    pub async fn append_usage(&mut self, row: &UsageRow) -> Result<(), RuntimeError> {
+        self.append_to(&usage_subject(row), &[row]).await
+    }
+
+    async fn append_to<T: Serialize>(
+        &mut self,
+        subject: &str,
+        entries: &[T],
+    ) -> Result<(), RuntimeError> {
         for payload in record::encode(self.epoch, entries)? {
             self.write(subject, payload).await?;
             self.last_sequence += 1;

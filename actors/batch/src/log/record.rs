@@ -1,12 +1,11 @@
-//! The stored form of a job's changes.
+//! The stored form of a job's changes, and of totals of usage.
 
 use bus_schema::internal::Epoch;
 use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tender_runtime::RuntimeError;
-
-use crate::core::Entry;
 
 /// Raised only by a change that an older release would misread; a new optional field is not one.
 const FORMAT: u32 = 1;
@@ -26,7 +25,7 @@ fn unwritable(cause: serde_json::Error) -> RuntimeError {
 }
 
 /// As few records as hold the entries, and at least one.
-pub fn encode(epoch: Epoch, entries: &[Entry]) -> Result<Vec<Bytes>, RuntimeError> {
+pub fn encode(epoch: Epoch, entries: &[impl Serialize]) -> Result<Vec<Bytes>, RuntimeError> {
     let (mut records, mut open, mut bytes) = (Vec::new(), Vec::new(), 0);
     for entry in entries {
         if bytes >= FULL_BYTES {
@@ -45,7 +44,7 @@ pub fn encode(epoch: Epoch, entries: &[Entry]) -> Result<Vec<Bytes>, RuntimeErro
         .collect()
 }
 
-pub fn decode(sequence: u64, bytes: &[u8]) -> Result<Vec<Entry>, RuntimeError> {
+pub fn decode<T: DeserializeOwned>(sequence: u64, bytes: &[u8]) -> Result<Vec<T>, RuntimeError> {
     let key = || format!("{sequence} of the job log");
     let damaged = |cause| RuntimeError::failed(format!("read record {}", key()), cause);
     let record: Record<&RawValue> = serde_json::from_slice(bytes).map_err(damaged)?;
@@ -60,7 +59,11 @@ mod tests {
     use bus_schema::limits::MAX_MESSAGE_BYTES;
 
     use super::*;
-    use crate::core::Change;
+    use crate::core::{Change, Entry};
+
+    fn decode(sequence: u64, bytes: &[u8]) -> Result<Vec<Entry>, RuntimeError> {
+        super::decode(sequence, bytes)
+    }
 
     /// Logs in this form exist, so every release must read it.
     const FORMAT_1: &str = r#"{"format": 1, "epoch": 3, "entries": [

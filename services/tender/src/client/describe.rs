@@ -1,9 +1,15 @@
 //! Jobs, failures and waits in words.
 
-use bus_schema::v1::{Attempt, Failure, Finding, JobExplanation, JobRow, JobState, TaskCounts};
-use bus_schema::{Indexes, Seconds};
+use bus_schema::v1::{
+    Attempt, Cause, Failure, Finding, JobExplanation, JobRow, JobState, TaskCounts, Usage,
+};
+use bus_schema::{Indexes, Seconds, format_mib};
+
+use super::terminal::printable;
 
 const TAIL_LINES: usize = 10;
+/// Only so many kinds of failure have their stderr quoted.
+const TAILS: usize = 3;
 
 /// Whether to quote the end of stderr, which someone who has watched the job has already seen.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,10 +32,12 @@ pub fn findings<'a>(findings: impl Iterator<Item = &'a Finding> + Clone) -> Stri
 pub fn explanation(explanation: &JobExplanation) -> String {
     let JobExplanation { job, standing, causes, failures, .. } = explanation;
     if job.state.is_final() {
-        return ending(job, failures, Stderr::Quote);
+        return ending(job, failures, Stderr::Quote) + &used(&job.usage);
     }
     let asked = standing.as_ref().map_or(job.resources.to_string(), |it| it.summary.clone());
+    let is_held = causes.iter().any(|cause| cause.code == Cause::Dependency);
     let headline = match explanation.waited_secs {
+        Some(waited) if is_held => format!("has waited {waited} for other jobs to finish"),
         Some(waited) => format!("has waited {waited} for {asked}"),
         None if job.tasks.queued > 0 => {
             format!("is running: {}; each needs {asked}", counts(&job.tasks))
@@ -52,7 +60,19 @@ pub fn ending(job: &JobRow, failures: &[Failure], stderr: Stderr) -> String {
     if job.tasks.total > 1 {
         text += &format!(": {}", counts(&job.tasks));
     }
+    if let Some(reason) = &job.reason {
+        text += &format!("\n  {} ({reason})", job.message);
+    }
     text + &failure_lines(job, failures, stderr)
+}
+
+fn used(usage: &Usage) -> String {
+    let Usage { peak_mem_mib, cpu_secs, gpu_secs, .. } = *usage;
+    if *usage == Usage::new() {
+        return String::new();
+    }
+    let peak = format_mib(peak_mem_mib);
+    format!("\n  peak memory {peak}, CPU time {cpu_secs}, GPU time {gpu_secs}")
 }
 
 fn counts(tasks: &TaskCounts) -> String {
@@ -70,18 +90,21 @@ fn counts(tasks: &TaskCounts) -> String {
 }
 
 fn failure_lines(job: &JobRow, failures: &[Failure], stderr: Stderr) -> String {
-    let describe = |Failure { example, count, indexes, .. }: &Failure| {
+    let describe = |(place, Failure { example, count, indexes, .. }): (usize, &Failure)| {
         let who = match count {
             _ if job.tasks.total == 1 => String::new(),
             _ if job.gang => format!("member {} failed first: ", example.index),
             1 => format!("index {}: ", example.index),
             _ => format!("indexes {}; index {}: ", listed(indexes, *count), example.index),
         };
-        let tail =
-            if stderr == Stderr::Quote { quoted(&example.stderr_tail) } else { String::new() };
+        let tail = if stderr == Stderr::Quote && place < TAILS {
+            quoted(&example.stderr_tail)
+        } else {
+            String::new()
+        };
         format!("\n  {who}{}{tail}", cause(example))
     };
-    failures.iter().map(describe).collect()
+    failures.iter().enumerate().map(describe).collect()
 }
 
 fn listed(indexes: &Indexes, count: u64) -> String {
@@ -97,7 +120,7 @@ pub fn cause(attempt: &Attempt) -> String {
     let agent = attempt.agent.as_ref().map(|agent| format!(", on {agent}")).unwrap_or_default();
     let number =
         if attempt.number > 1 { format!(", attempt {}", attempt.number) } else { String::new() };
-    format!("{} ({reason}{agent}{number})", attempt.message)
+    format!("{} ({reason}{agent}{number})", printable(&attempt.message))
 }
 
 fn quoted(tail: &str) -> String {
@@ -110,8 +133,6 @@ fn quoted(tail: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use bus_schema::v1::Cause;
-
     use super::*;
 
     #[test]

@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result};
 use bus_schema::v1::{Attempt, JobId, JobRow, Reason, Stream, Verdict};
-use tender_client::{JobOutput, Output};
+use tender_client::{Client, Output};
 
 use super::describe::cause;
+use super::ports::Addresses;
 use super::terminal::{say, write};
 use super::{FAILED, connect};
 
@@ -17,7 +18,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<u8> {
-    let streamed = stream(connect().await?.output(args.job, args.follow)).await?;
+    let streamed = stream(&connect().await?, args.job, args.follow).await?;
     Ok(if streamed.is_whole { 0 } else { FAILED })
 }
 
@@ -28,11 +29,20 @@ pub struct Streamed {
 }
 
 /// Copies the job's stdout and stderr to ours.
-pub async fn stream(mut output: JobOutput) -> Result<Streamed> {
+pub async fn stream(client: &Client, job: JobId, follow: bool) -> Result<Streamed> {
+    let (mut output, mut addresses) = (client.output(job, follow), Addresses::new(client));
     let mut is_whole = true;
     while let Some(piece) = output.next().await? {
         match piece {
             Output::Data { stream, bytes, .. } => write(stream, &bytes).await?,
+            Output::Started(attempt) => {
+                let job = output.job().context("the job was never seen")?;
+                match addresses.of_attempt(job, &attempt).await {
+                    Ok(Some(line)) => say(line).await,
+                    Ok(None) => {}
+                    Err(error) => say(format!("cannot tell the job's address: {error:#}")).await,
+                }
+            }
             Output::Ended(attempt) => {
                 if let Some(notice) = output.job().and_then(|job| another_try(job, &attempt)) {
                     say(notice).await;

@@ -1,10 +1,13 @@
 //! The commands that use a cluster, through its public API alone.
 
 mod cancel;
+mod completions;
 mod describe;
 mod job_options;
 mod list;
 mod logs;
+mod ports;
+mod progress;
 mod role;
 mod run;
 mod submit;
@@ -36,11 +39,8 @@ pub enum Command {
     Wait { job: JobId },
     /// Print a job's output
     Logs(logs::Args),
-    /// End jobs
-    Cancel {
-        #[arg(required = true, value_name = "JOB")]
-        jobs: Vec<JobId>,
-    },
+    /// End jobs, or some indexes of an array
+    Cancel(cancel::Args),
     /// Say why a job or a framework waits, or why a job failed
     Why(why::Args),
     /// List jobs
@@ -64,6 +64,10 @@ pub enum Command {
     /// Change a role's settings
     #[command(subcommand)]
     Role(role::Command),
+    /// Sum what jobs have used, by user and role
+    Usage(Format),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn run(command: Command) -> ExitCode {
@@ -97,7 +101,7 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Run(args) => return run::run(args).await,
         Command::Wait { job } => return wait::run(job).await,
         Command::Logs(args) => return logs::run(args).await,
-        Command::Cancel { jobs } => return cancel::run(jobs).await,
+        Command::Cancel(args) => return cancel::run(args).await,
         Command::Submit(options) => submit::run(options).await,
         Command::Why(args) => why::run(args).await,
         Command::Jobs(format) => list::jobs(format).await,
@@ -107,6 +111,8 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Frameworks(format) => list::frameworks(format).await,
         Command::Roles(format) => list::roles(format).await,
         Command::Role(command) => role::run(command).await,
+        Command::Usage(format) => list::usage(format).await,
+        Command::Completions { shell } => completions::run(shell).await,
     }
     .map(|()| 0)
 }

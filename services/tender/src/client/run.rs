@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use super::describe::{self, Stderr};
 use super::logs::stream;
 use super::terminal::{PipeClosed, say};
-use super::{JobOptions, TENDER_FAILED, connect, exit_code};
+use super::{JobOptions, TENDER_FAILED, connect, exit_code, progress};
 use crate::cluster::LocalCluster;
 
 const CANCELLED: u8 = 130;
@@ -67,6 +67,7 @@ async fn run_on(client: Client, spec: JobSpec, mut interrupts: Interrupts) -> Re
     let outcome = tokio::select! {
         outcome = watch(&client, job) => outcome,
         outcome = cancel_on_interrupt(&client, job, &mut interrupts) => return outcome,
+        never = progress::show(&client, job) => match never {},
         never = explain_waits(&client, job) => match never {},
     };
     match outcome {
@@ -76,7 +77,7 @@ async fn run_on(client: Client, spec: JobSpec, mut interrupts: Interrupts) -> Re
 }
 
 async fn watch(client: &Client, job: JobId) -> Result<u8> {
-    let streamed = stream(client.output(job, true)).await?;
+    let streamed = stream(client, job, true).await?;
     if streamed.job.state != JobState::Finished {
         let status = client.wait(job).await?;
         say(describe::ending(&status.job, &status.failures, Stderr::Omit)).await;

@@ -6,6 +6,8 @@ use anyhow::{Context, Result};
 use bus_schema::v1::Stream;
 use tokio::io::{AsyncWrite, AsyncWriteExt, stderr, stdout};
 
+use super::progress::Hidden;
+
 #[derive(Debug, thiserror::Error)]
 #[error("the output is no longer being read")]
 pub struct PipeClosed;
@@ -16,6 +18,7 @@ pub async fn write(stream: Stream, bytes: &[u8]) -> Result<()> {
         out.write_all(bytes).await?;
         out.flush().await
     }
+    let _bar = Hidden::new();
     let written = match stream {
         Stream::Stdout => write_to(stdout(), bytes).await,
         _ => write_to(stderr(), bytes).await,

@@ -5,10 +5,14 @@ use bus_schema::v1::{JobId, JobState};
 
 use super::describe::{Stderr, ending};
 use super::terminal::say;
-use super::{connect, exit_code};
+use super::{connect, exit_code, progress};
 
 pub async fn run(job: JobId) -> Result<u8> {
-    let status = connect().await?.wait(job).await?;
+    let client = connect().await?;
+    let status = tokio::select! {
+        status = client.wait(job) => status?,
+        never = progress::show(&client, job) => match never {},
+    };
     if status.job.state != JobState::Finished {
         say(ending(&status.job, &status.failures, Stderr::Quote)).await;
     }

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use bus_schema::ParseError;
 use bus_schema::v1::{Explanation, JobId, WhyFramework};
 
+use super::ports::Addresses;
 use super::terminal::print;
 use super::{connect, describe};
 
@@ -27,7 +28,11 @@ pub async fn run(args: Args) -> Result<()> {
     let client = connect().await?;
     let text = match args.framework {
         Some(question) => about_framework(&question, &client.why_framework(&question).await?),
-        None => describe::explanation(&client.why(args.job.context("name a job")?).await?),
+        None => {
+            let why = client.why(args.job.context("name a job")?).await?;
+            let addresses = Addresses::new(&client).of_job(&why.job).await?;
+            [vec![describe::explanation(&why)], addresses].concat().join("\n  ")
+        }
     };
     print(text).await
 }

@@ -86,6 +86,9 @@ impl World {
     fn launch(&mut self, task: &Task) {
         let (job, index) =
             (task.env["TENDER_JOB_ID"].clone(), task.env["TENDER_TASK_INDEX"].clone());
+        let jobs = &self.core.queue.jobs;
+        let earlier = &jobs[&job.parse().unwrap()].submission.spec.after;
+        assert!(earlier.iter().all(|id| jobs[id].state() == JobState::Finished));
         let siblings = self.tasks.values().filter(|(of, it)| *of == job && !it.is_final).count();
         assert!(siblings < 3, "no job here may run more than 3 at once");
         *self.runs.entry((job.clone(), index)).or_default() += 1;
@@ -141,7 +144,9 @@ fn every_index_of_every_acknowledged_job_runs_exactly_once() {
         let (mut rng, mut world) = (Rng::with_seed(seed), World::default());
         for _ in 0..8 {
             let gang = spec_with(|spec| spec.gang = Some(3));
-            let spec = rng.choice([spec(), array("1-3"), array("2-20:2%3"), gang]).unwrap();
+            let mut spec = rng.choice([spec(), array("1-3"), array("2-20:2%3"), gang]).unwrap();
+            spec.after =
+                world.acknowledged_jobs.iter().copied().filter(|_| rng.u8(..4) == 0).collect();
             let from = caller(rng.choice(["ann", "bob"]).unwrap());
             let request = JobRequest::Submit(Box::new(Submit::new(spec)));
             world.feed(Input::Request { from, request });
@@ -159,5 +164,6 @@ fn every_index_of_every_acknowledged_job_runs_exactly_once() {
         assert_eq!(world.runs.len() as u64, indexes, "seed {seed}");
         assert!(world.runs.values().all(|&runs| runs == 1), "seed {seed}: {:?}", world.runs);
         assert_eq!(&world.replayed().queue.jobs, jobs, "seed {seed}");
+        assert_eq!(world.replayed().queue.totals, world.core.queue.totals, "seed {seed}");
     }
 }

@@ -1,6 +1,6 @@
 //! Single jobs and arrays.
 
-use bus_schema::limits::{MAX_CALL_BYTES, MAX_WANTS};
+use bus_schema::limits::{MAX_CALL_BYTES, MAX_MESSAGE_BYTES, MAX_WANTS};
 use bus_schema::v1::{Cause, Finding, Follow, JobRef, JobState, List};
 
 use super::*;
@@ -41,6 +41,12 @@ fn bad_jobs_are_refused_with_the_cause() {
         (spec_with(|it| it.workdir = Some("here".into())), "absolute"),
         (spec_with(|it| drop(it.env.insert("A=B".into(), String::new()))), "\"A=B\""),
         (spec_with(|it| it.resources.gpus = Milli(1500)), "whole GPUs"),
+        (spec_with(|it| it.umask = Some(0o1000)), "umask"),
+        (spec_with(|it| it.after = vec![JobId(9)]), "there is no job 9"),
+        (spec_with(|it| (it.stdin, it.gang) = (true, Some(2))), "one task"),
+        (spec_with(|it| it.output = Some("out".into())), "no working folder"),
+        (spec_with(|it| it.output = Some("/out-%x".into())), "holds \"%x\""),
+        (spec_with(|it| (it.output, it.gang) = (Some("/%j-%%a".into()), Some(2))), "put %a"),
         (spec_with(|it| it.gang = Some(0)), "members"),
         (spec_with(|it| big(it, 300_000)), "environment"),
         (spec_with(|it| it.gang = Some(600)), "gang's tasks"),
@@ -171,7 +177,7 @@ fn a_cancel_is_enforced_until_the_tasks_have_ended() {
     let mut bench = Bench::new();
     let job = bench.submit(array("1-1000000"));
     bench.offer(&[1]);
-    bench.ask("ann", JobRequest::Cancel(JobRef::new(job))).unwrap();
+    bench.ask("ann", JobRequest::Cancel(CancelJob::new(job))).unwrap();
     assert_eq!(bench.counts(), [1]);
     assert!(outline(&bench.restart()).contains(&r#"Kill ["1.1.1"]"#.into()));
     bench.update(update("1.1.1", TaskState::Killed, Some(Reason::KillRequested)));
@@ -190,7 +196,7 @@ fn only_the_owner_sees_inside_a_job_or_cancels_it() {
     assert_eq!(other, JobStatus::new(own.job));
     let why = bench.ask("bob", JobRequest::Why(JobRef::new(job)));
     assert!(matches!(why, Ok(Answer::Why(why)) if why.failures.is_empty()));
-    for request in [JobRequest::Cancel(JobRef::new(job)), JobRequest::Follow(Follow::new(job))] {
+    for request in [JobRequest::Cancel(CancelJob::new(job)), JobRequest::Follow(Follow::new(job))] {
         assert_eq!(bench.ask("bob", request).unwrap_err().code, Code::NotPermitted);
     }
 }
@@ -235,13 +241,43 @@ fn the_oldest_ended_jobs_are_forgotten_and_their_ids_are_not_used_again() {
     let mut bench = Bench::new();
     for _ in 0..ENDED_JOBS_KEPT + 2 {
         let job = bench.submit(spec());
-        bench.ask("ann", JobRequest::Cancel(JobRef::new(job))).unwrap();
+        bench.ask("ann", JobRequest::Cancel(CancelJob::new(job))).unwrap();
     }
     bench.pass(Seconds::new(1));
     assert!(bench.status_for("ann", JobId(1)).is_ok());
     bench.pass(KEPT_AT_LEAST);
     bench.restart();
-    assert_eq!(bench.log.len(), 2 * ENDED_JOBS_KEPT);
+    assert_eq!(bench.forgotten, [JobId(1), JobId(2)].into());
     assert!(bench.status_for("ann", JobId(2)).unwrap_err().message.contains("no longer kept"));
     assert_eq!(bench.submit(spec()), JobId(ENDED_JOBS_KEPT as u64 + 3));
+}
+
+#[test]
+fn demand_is_declared_again_after_any_gap_and_in_each_new_session() {
+    let mut bench = Bench::new();
+    bench.submit(spec());
+    // The first time, the gap comes before any event has been seen.
+    for _ in 0..2 {
+        bench.seq += 1;
+        assert_eq!(outline(&bench.event(Event::Updates(vec![]))), ["Demand", "Revive"]);
+        assert_eq!(bench.event(Event::Updates(vec![])), []);
+    }
+    bench.refuse(Code::StaleSession, |call| *call == Call::Heartbeat);
+    bench.pass(Seconds::new(2));
+    assert_eq!(outline(&bench.pass(Seconds::new(1)))[..3], ["Subscribe", "Demand", "Revive"]);
+}
+
+#[test]
+fn every_exit_code_keeps_its_indexes_and_the_answer_stays_small() {
+    let mut bench = Bench::new();
+    let job = bench.submit(array("1-255"));
+    bench.offer(&[255]);
+    for index in (1..=255).rev() {
+        let mut end = exited(&format!("1.{index}.1"), index);
+        (end.message, end.stderr_tail) = ("\x1b".repeat(9000), "\x1b".repeat(9000));
+        bench.update(end);
+    }
+    let failures = bench.status(job).failures;
+    assert!(failures.iter().zip(1..).all(|(it, index)| it.indexes.iter().eq([index])));
+    assert!(failures.len() == 255 && json_bytes(&failures) < MAX_MESSAGE_BYTES * 3 / 4);
 }

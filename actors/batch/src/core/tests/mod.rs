@@ -1,12 +1,16 @@
 //! The core on a bench: the test plays the proxy and the log.
 
+mod cancels;
+mod dependencies;
 mod faults;
 mod gangs;
 mod jobs;
+mod options;
+mod usage;
 
 use bus_schema::v1::{
-    Accepted, Code, Demanded, Envelope, Event, GetJob, JobId, JobSpec, JobStatus, Offer, Problem,
-    Reason, Standing, Submit, Subscribed, Task, TaskState, Update, Want,
+    Accepted, CancelJob, Code, Demanded, Envelope, Event, GetJob, JobId, JobSpec, JobStatus, Offer,
+    Problem, Reason, Standing, Submit, Subscribed, Task, TaskState, Update, Want,
 };
 use bus_schema::{Milli, PortSet, Resources, Seconds};
 
@@ -73,6 +77,9 @@ struct Bench {
     now: Time,
     seq: u64,
     log: Vec<(JobId, Entry)>,
+    /// Each with the length of the log when it was stored.
+    totals: Vec<(usize, UsageRow)>,
+    forgotten: BTreeSet<JobId>,
     wants: Vec<Want>,
     /// Answers the calls that the proxy does not simply agree to.
     script: Script,
@@ -81,7 +88,16 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let (core, script) = (Core::default(), Box::new(|_: &Call| None));
-        let mut bench = Self { core, now: Time(1), seq: 0, log: vec![], wants: vec![], script };
+        let mut bench = Self {
+            core,
+            now: Time(1),
+            seq: 0,
+            log: vec![],
+            totals: vec![],
+            forgotten: BTreeSet::new(),
+            wants: vec![],
+            script,
+        };
         bench.feed(Input::Tick);
         bench
     }
@@ -93,7 +109,8 @@ impl Bench {
             next += 1;
             match effect {
                 Effect::Store(job, entry) => self.log.push((job, entry)),
-                Effect::Forget(job) => self.log.retain(|(id, _)| *id != job),
+                Effect::StoreUsage(row) => self.totals.push((self.log.len(), row)),
+                Effect::Forget(job) => drop(self.forgotten.insert(job)),
                 Effect::Call { id, call, .. } => {
                     if let Call::Demand(demand) = &call {
                         self.wants = demand.wants.clone();
@@ -115,7 +132,15 @@ impl Bench {
 
     fn restart(&mut self) -> Vec<Effect<()>> {
         self.core = Core::default();
-        self.log.iter().for_each(|(job, entry)| self.core.replay(*job, entry));
+        let mut totals = self.totals.iter().peekable();
+        for (at, (job, entry)) in self.log.iter().enumerate() {
+            if !self.forgotten.contains(job) {
+                self.core.replay(*job, entry);
+            }
+            while let Some((_, row)) = totals.next_if(|(length, _)| *length == at + 1) {
+                self.core.replay_usage(row.clone());
+            }
+        }
         self.feed(Input::Tick)
     }
 
@@ -150,6 +175,12 @@ impl Bench {
 
     fn status(&mut self, job: JobId) -> JobStatus {
         self.status_for("ann", job).unwrap()
+    }
+
+    fn cancel(&mut self, job: JobId, indexes: Option<&str>) -> Result<Answer, Problem> {
+        let mut cancel = CancelJob::new(job);
+        cancel.indexes = indexes.map(|text| text.parse().unwrap());
+        self.ask("ann", JobRequest::Cancel(cancel))
     }
 
     fn event(&mut self, event: Event) -> Vec<Effect<()>> {

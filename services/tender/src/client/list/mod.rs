@@ -1,11 +1,11 @@
-//! `tender jobs`, `tasks`, `agents`, `gpus`, `frameworks` and `roles`.
+//! `tender jobs`, `tasks`, `agents`, `gpus`, `frameworks`, `roles` and `usage`.
 
 mod table;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
-use bus_schema::v1::{AgentRow, FrameworkRow, GpuRow, JobRow, RoleRow, TaskRow};
+use bus_schema::v1::{AgentRow, FrameworkRow, GpuRow, JobRow, RoleRow, TaskRow, Usage, UsageRow};
 use bus_schema::{AgentName, Kind, Milli, Seconds, format_mib};
 use serde::Serialize;
 
@@ -26,6 +26,7 @@ pub async fn jobs(format: Format) -> Result<()> {
     let now = Seconds::from(SystemTime::now().duration_since(UNIX_EPOCH)?).as_millis();
     let span = |from: u64, to: u64| Seconds::new(to.saturating_sub(from) / 1000);
     let ran = |job: &JobRow| Some(span(job.started_at_ms?, job.ended_at_ms.unwrap_or(now)));
+    let used = |job: &JobRow| Some(job.usage).filter(|usage| *usage != Usage::new());
     let rows = connect().await?.jobs().await?;
     let columns: &[Column<JobRow>] = &[
         ("ID", &|job| job.id.to_string()),
@@ -42,6 +43,10 @@ pub async fn jobs(format: Format) -> Result<()> {
         ("MEMORY", &|job| format_mib(job.resources.mem_mib)),
         ("AGE", &|job| span(job.submitted_at_ms, now).to_string()),
         ("RAN", &|job| optional(ran(job))),
+        ("PRIORITY", &|job| job.priority.to_string()),
+        ("PEAK MEMORY", &|job| optional(used(job).map(|it| format_mib(it.peak_mem_mib)))),
+        ("CPU TIME", &|job| optional(used(job).map(|it| it.cpu_secs))),
+        ("GPU TIME", &|job| optional(used(job).map(|it| it.gpu_secs))),
     ];
     format.show(&rows, columns).await
 }
@@ -151,6 +156,22 @@ pub async fn roles(format: Format) -> Result<()> {
         ("CPUS", &|role| role.used.cpus.to_string()),
         ("GPUS", &|role| role.used.gpus.to_string()),
         ("MEMORY", &|role| format_mib(role.used.mem_mib)),
+        ("DEFAULT TIME", &|role| optional(role.default_time_secs)),
+        ("MAX TIME", &|role| optional(role.max_time_secs)),
+    ];
+    format.show(&rows, columns).await
+}
+
+pub async fn usage(format: Format) -> Result<()> {
+    let hours = |time: Seconds| format!("{:.2}", time.as_millis() as f64 / 3_600_000.0);
+    let rows = connect().await?.usage().await?;
+    let columns: &[Column<UsageRow>] = &[
+        ("USER", &|row| row.user.to_string()),
+        ("ROLE", &|row| row.role.to_string()),
+        ("JOBS", &|row| row.jobs.to_string()),
+        ("CPU HOURS", &|row| hours(row.usage.cpu_secs)),
+        ("GPU HOURS", &|row| hours(row.usage.gpu_secs)),
+        ("PEAK MEMORY", &|row| format_mib(row.usage.peak_mem_mib)),
     ];
     format.show(&rows, columns).await
 }

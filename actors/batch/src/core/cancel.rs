@@ -1,0 +1,50 @@
+//! Cancelling a job, or some indexes of an array.
+
+use bus_schema::limits::MAX_ARRAY_RANGES;
+use bus_schema::v1::{CancelJob, Code, Problem};
+use bus_schema::{Indexes, UserName};
+
+use super::job::Job;
+use super::{Answer, Change, Core};
+
+impl<C> Core<C> {
+    pub(super) fn cancel(&mut self, user: &UserName, cancel: CancelJob) -> Result<Answer, Problem> {
+        let job = self.own_job(user, cancel.id, "cancel")?;
+        if let Some(indexes) = &cancel.indexes {
+            check(job, indexes)?;
+        }
+        let change = match cancel.indexes {
+            _ if job.ended_at.is_some() || job.is_cancelled() => None,
+            Some(indexes) => {
+                job.has_work_at(&indexes).then_some(Change::IndexesCancelled { indexes })
+            }
+            None => Some(Change::Cancelled {}),
+        };
+        if let Some(change) = change {
+            self.record(cancel.id, change);
+            self.kill(&self.job(cancel.id)?.doomed_tasks().collect::<Vec<_>>());
+        }
+        Ok(Answer::Job(Box::new(self.job(cancel.id)?.row())))
+    }
+}
+
+fn check(job: &Job, indexes: &Indexes) -> Result<(), Problem> {
+    let id = job.id;
+    let refuse =
+        |code, why: String| Err(Problem::new(code, format!("nothing was cancelled: {why}")));
+    let Some(array) = &job.submission.spec.array else {
+        return refuse(Code::BadRequest, format!("job {id} is not an array, so cancel it whole"));
+    };
+    if indexes.is_empty() {
+        return refuse(Code::BadRequest, "the list of indexes is empty".into());
+    }
+    if let Some(index) = indexes.iter().find(|&index| !array.indexes().contains(index)) {
+        let own = array.indexes().to_string();
+        return refuse(Code::NotFound, format!("job {id} has no index {index}, only {own:.200}"));
+    }
+    if job.untried_without(indexes).parts() > MAX_ARRAY_RANGES {
+        let why = format!("job {id} would be left in more than {MAX_ARRAY_RANGES} ranges");
+        return refuse(Code::TooLarge, why);
+    }
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! The options that `run` and `submit` share.
+
+mod file;
+mod inherited;
+mod values;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bus_schema::v1::{JobId, JobSpec, TerminalSize, Warning};
+use bus_schema::{Array, Constraint, Milli, Resources, RoleName, Seconds, parse_mib};
+
+pub use values::duration;
+use values::{gpu_model, grace, variable, warning};
+
+const DEFAULT_MIB_PER_CPU: u64 = 2048;
+const USUAL_ROWS: u16 = 24;
+const USUAL_COLUMNS: u16 = 80;
+
+// None has a default here, so that what the command line leaves open can come from a job file.
+#[derive(Debug, Default, PartialEq, clap::Args)]
+pub struct JobOptions {
+    /// What listings call it [default: the program's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// CPUs for each task, such as 4 or 0.5 [default: 1]
+    #[arg(long, value_name = "N")]
+    cpus: Option<Milli>,
+    /// Memory for each task, such as 512M or 16G [default: 2 GiB a CPU]
+    #[arg(long, value_parser = parse_mib, value_name = "SIZE")]
+    mem: Option<u64>,
+    /// GPUs for each task: whole ones, or a share below 1
+    #[arg(long, value_name = "N")]
+    gpus: Option<Milli>,
+    /// Only GPUs whose model has these words, such as h100 or 'h100|a100'
+    #[arg(long, value_parser = gpu_model, value_name = "MODEL")]
+    gpu_model: Option<Constraint>,
+    /// Ports for each task, which it finds in TENDER_PORTS
+    #[arg(long, value_name = "N")]
+    ports: Option<u16>,
+    /// Only agents where KEY==A|B or KEY!=A|B holds; may be repeated
+    #[arg(long = "constraint", value_name = "CONSTRAINT")]
+    constraints: Vec<Constraint>,
+    /// A task for each index: 1-100, 1,5,9, 0-30:10, or 1-100%10 for ten at once
+    #[arg(long, value_name = "INDEXES")]
+    array: Option<Array>,
+    /// So many tasks that start together and fail together
+    #[arg(long, conflicts_with = "array", value_name = "N")]
+    gang: Option<u32>,
+    /// The role whose share it uses [default: your name]
+    #[arg(long)]
+    role: Option<RoleName>,
+    /// Among the waiting jobs of its role, higher goes first [default: 0]
+    #[arg(long, allow_negative_numbers = true, value_name = "N")]
+    priority: Option<i32>,
+    /// End a task that has run so long, such as 90m or 1:30:00
+    #[arg(long, value_parser = duration, value_name = "DURATION")]
+    time: Option<Seconds>,
+    /// Send a signal so long before the time limit, such as USR1@5m
+    #[arg(long, value_parser = warning, value_name = "SIGNAL@DURATION")]
+    signal: Option<Warning>,
+    /// Between SIGTERM and SIGKILL when a task is ended [default: 10s]
+    #[arg(long, value_parser = grace, value_name = "DURATION")]
+    grace: Option<Seconds>,
+    /// More tries for each index that fails
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// Start once this job has finished, and never if it does not; may be repeated
+    #[arg(long, value_delimiter = ',', value_name = "JOB")]
+    after: Vec<JobId>,
+    /// Borrow idle resources, and be queued again when their owner needs them
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    preemptible: Option<bool>,
+    /// Run it on a terminal that is joined to yours; only with `tender run`
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    pty: Option<bool>,
+    /// Append stdout and stderr to this file, in which %j is the job's id and %a the index
+    #[arg(long, value_name = "FILE")]
+    output: Option<String>,
+    /// Set a variable on top of your own environment; may be repeated
+    #[arg(long, value_parser = variable, value_name = "K=V")]
+    env: Vec<(String, String)>,
+    /// Where it runs [default: the current folder]
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// A TOML job file, whose keys are these options and `command`; options given here override it
+    file: Option<PathBuf>,
+    /// The program and its arguments, which no shell reads
+    #[arg(last = true, required_unless_present = "file", value_name = "CMD")]
+    command: Vec<String>,
+}
+
+impl JobOptions {
+    pub async fn into_spec(mut self) -> Result<JobSpec> {
+        if let Some(path) = self.file.take() {
+            self = self.over(file::read(&path)?);
+            let fix = r#"add a line such as command = ["python", "train.py"]"#;
+            ensure!(!self.command.is_empty(), "{} has no command: {fix}", path.display());
+        }
+        let (cpus, gpus) = (self.cpus.unwrap_or(Milli::ONE), self.gpus.unwrap_or_default());
+        let no_gpus = "--gpu-model picks among GPUs, and the job asks for none: add --gpus 1";
+        ensure!(self.gpu_model.is_none() || gpus > Milli::ZERO, no_gpus);
+        let by_cpus = cpus.0.saturating_mul(DEFAULT_MIB_PER_CPU).div_ceil(Milli::ONE.0);
+        let mut resources = Resources::new(cpus, self.mem.unwrap_or(by_cpus));
+        (resources.gpus, resources.ports) = (gpus, self.ports.unwrap_or(0).into());
+
+        let folder = std::path::absolute(self.workdir.as_deref().unwrap_or(".".as_ref()))
+            .context("cannot tell the job's folder: give --workdir an absolute path")?;
+        let folder = folder.into_os_string().into_string();
+        let folder =
+            folder.map_err(|path| anyhow!("the folder {path:?} is not UTF-8: use --workdir"))?;
+
+        let mut spec = JobSpec::new(self.command, resources);
+        (spec.env, spec.umask) = (inherited::environment().await, Some(inherited::umask()));
+        if self.workdir.is_some() {
+            spec.env.insert("PWD".into(), folder.clone());
+        }
+        spec.env.extend(self.env);
+        (spec.workdir, spec.output) = (Some(folder), self.output);
+        spec.constraints = self.constraints.into_iter().chain(self.gpu_model).collect();
+        (spec.name, spec.role, spec.after) = (self.name, self.role, self.after);
+        (spec.priority, spec.retries) = (self.priority.unwrap_or(0), self.retries.unwrap_or(0));
+        (spec.array, spec.gang) = (self.array, self.gang);
+        (spec.time_limit_secs, spec.grace_secs, spec.warning) =
+            (self.time, self.grace, self.signal);
+        spec.preemptible = self.preemptible == Some(true);
+        spec.pty = (self.pty == Some(true)).then(|| TerminalSize::new(USUAL_ROWS, USUAL_COLUMNS));
+        Ok(spec)
+    }
+
+    /// These options, and those of `base` that they leave open.
+    fn over(self, base: Self) -> Self {
+        fn either<T>(own: Vec<T>, base: Vec<T>) -> Vec<T> {
+            if own.is_empty() { base } else { own }
+        }
+        let has_tasks = self.array.is_some() || self.gang.is_some();
+        let (array, gang) =
+            if has_tasks { (self.array, self.gang) } else { (base.array, base.gang) };
+        Self {
+            array,
+            gang,
+            name: self.name.or(base.name),
+            cpus: self.cpus.or(base.cpus),
+            mem: self.mem.or(base.mem),
+            gpus: self.gpus.or(base.gpus),
+            gpu_model: self.gpu_model.or(base.gpu_model),
+            ports: self.ports.or(base.ports),
+            role: self.role.or(base.role),
+            priority: self.priority.or(base.priority),
+            time: self.time.or(base.time),
+            signal: self.signal.or(base.signal),
+            grace: self.grace.or(base.grace),
+            retries: self.retries.or(base.retries),
+            preemptible: self.preemptible.or(base.preemptible),
+            pty: self.pty.or(base.pty),
+            output: self.output.or(base.output),
+            workdir: self.workdir.or(base.workdir),
+            file: self.file.or(base.file),
+            constraints: either(self.constraints, base.constraints),
+            after: either(self.after, base.after),
+            command: either(self.command, base.command),
+            env: [base.env, self.env].concat(),
+        }
+    }
+}
