@@ -1,6 +1,6 @@
 //! The public subjects and headers. Every subject is built and taken apart here.
 
-use crate::v1::{JobOperation, Operation, Verb};
+use crate::v1::{AttachOperation, JobOperation, Operation, Verb};
 use crate::{AgentName, FrameworkId, ParseError, UserName, quote};
 
 /// On a call: the session that the caller believes is current.
@@ -41,6 +41,25 @@ pub fn logs_request(user: &UserName, agent: &AgentName) -> String {
 /// Every user's requests for the logs on one agent.
 pub fn logs_requests(agent: &AgentName) -> String {
     format!("tender.v1.api.*.logs.{agent}")
+}
+
+/// A running task's agent answers for its stdin, its terminal and the commands run inside it.
+pub fn attach_request(user: &UserName, agent: &AgentName, operation: &AttachOperation) -> String {
+    format!("tender.v1.api.{user}.attach.{agent}.{operation}")
+}
+
+/// Every user's requests about the tasks that run on one agent.
+pub fn attach_requests(agent: &AgentName) -> String {
+    format!("tender.v1.api.*.attach.{agent}.*")
+}
+
+pub fn is_attach_request(subject: &str) -> bool {
+    subject.split('.').nth(4) == Some("attach")
+}
+
+pub fn parse_attach(subject: &str) -> Result<(UserName, AttachOperation), ParseError> {
+    let (user, rest) = parse_caller(subject)?;
+    Ok((user, rest.rsplit('.').next().unwrap_or_default().into()))
 }
 
 pub fn inbox_prefix(user: &UserName) -> String {

@@ -5,18 +5,21 @@ use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
 use actix::{Actor, Context, Handler, Message};
-use bus_schema::AgentName;
 use bus_schema::internal::{LaunchId, ToAgent};
 use bus_schema::v1::{Code, Problem, Reply};
-use tender_host::launcher;
+use bus_schema::{AgentName, UserName, subject};
+use tender_host::launcher::{self, TaskFiles};
 use tender_runtime::{Bus, Clock, Inbound, Request, Tick};
 use tokio::sync::{Semaphore, watch};
 
+use crate::attach::AttachRequest;
 use crate::core::{Agent, Effect, Input, Progress};
 use crate::logs::LogRequest;
-use crate::worker::Work;
+use crate::worker::{Work, host_id};
 
 const MAX_LOG_READERS: usize = 4096;
+/// Each holds one of the runtime's 512 blocking threads, which log readers need too.
+const MAX_ATTACHERS: usize = 384;
 
 /// What the rest of the process can see of an agent.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -39,6 +42,7 @@ pub(crate) struct AgentActor {
     /// Dropped when the launch ends, which wakes those who wait for its output.
     followed: BTreeMap<LaunchId, watch::Sender<()>>,
     log_readers: Arc<Semaphore>,
+    attachers: Arc<Semaphore>,
 }
 
 impl AgentActor {
@@ -60,6 +64,7 @@ impl AgentActor {
             launcher: config.launcher.clone(),
             followed: BTreeMap::new(),
             log_readers: Arc::new(Semaphore::new(MAX_LOG_READERS)),
+            attachers: Arc::new(Semaphore::new(MAX_ATTACHERS)),
         }
     }
 
@@ -95,30 +100,59 @@ impl AgentActor {
             .send_if_modified(|old| std::mem::replace(old, condition.clone()) != condition);
     }
 
-    fn serve_log(&mut self, request: &Request) -> Result<(), Problem> {
-        let log = LogRequest::parse(request)?;
-        let (agent, launch) = (&self.name, log.launch);
+    /// The files of the caller's own launch. `None` means that the request is not ours to answer.
+    fn files_for(&self, caller: &UserName, launch: LaunchId) -> Result<Option<TaskFiles>, Problem> {
         match self.core.owner_of(launch) {
-            Some(owner) if *owner == log.caller => {}
+            Some(owner) if owner == caller => {}
             Some(_) => {
-                let message = format!("launch {launch} is another user's, and so are its logs");
+                let message =
+                    format!("launch {launch} is another user's, and only they may use it");
                 return Err(Problem::new(Code::NotPermitted, message));
             }
             // The agent that rightly has our name will answer.
-            None if !self.core.is_welcome() => return Ok(()),
+            None if !self.core.is_welcome() => return Ok(None),
             None => {
                 let message = format!(
-                    "{agent} has no logs of launch {launch}: it has not arrived there, or is so old \
-                     that they were removed"
+                    "{} has no logs of launch {launch}: it has not arrived there, or is so old \
+                     that they were removed",
+                    self.name
                 );
                 return Err(Problem::new(Code::NotFound, message));
             }
         }
+        let id = host_id(launch).map_err(|it| Problem::new(Code::BadRequest, it.to_string()))?;
+        Ok(Some(self.launcher.files(&id)))
+    }
+
+    fn serve_attach(&mut self, request: &Request) -> Result<(), Problem> {
+        let attach = AttachRequest::parse(request)?;
+        let Some(files) = self.files_for(&attach.caller, attach.launch)? else { return Ok(()) };
+        let (agent, bus, reply) = (self.name.clone(), self.bus.clone(), request.reply.clone());
+        let turn = self.attachers.clone().try_acquire_owned().map_err(|_| {
+            let message = format!("{agent} is serving {MAX_ATTACHERS} such requests: try again");
+            Problem::new(Code::TooFast, message)
+        })?;
+        if let Some(readers) = self.followed.get(&attach.launch).filter(|_| attach.is_typing()) {
+            readers.send_replace(());
+        }
+        actix::spawn(async move {
+            let outcome = tokio::task::spawn_blocking(move || attach.carry_out(&files, &agent));
+            let failed = |error| Err(Problem::new(Code::Unavailable, format!("{error}")));
+            bus.respond(&reply, outcome.await.unwrap_or_else(failed));
+            drop(turn);
+        });
+        Ok(())
+    }
+
+    fn serve_log(&mut self, request: &Request) -> Result<(), Problem> {
+        let log = LogRequest::parse(request)?;
+        let (agent, launch) = (&self.name, log.launch);
+        let Some(files) = self.files_for(&log.caller, launch)? else { return Ok(()) };
         let turn = self.log_readers.clone().try_acquire_owned().map_err(|_| {
             let message = format!("{agent} is serving {MAX_LOG_READERS} log readers: try again");
             Problem::new(Code::TooFast, message)
         })?;
-        let path = log.path(&self.launcher)?;
+        let path = log.path(files);
         let life = self.core.is_live(launch);
         let life = life.then(|| self.followed.entry(launch).or_default().subscribe());
         let (bus, reply) = (self.bus.clone(), request.reply.clone());
@@ -176,7 +210,11 @@ impl Handler<Request> for AgentActor {
     type Result = ();
 
     fn handle(&mut self, request: Request, _: &mut Context<Self>) {
-        if let Err(problem) = self.serve_log(&request) {
+        let served = match subject::is_attach_request(&request.subject) {
+            true => self.serve_attach(&request),
+            false => self.serve_log(&request),
+        };
+        if let Err(problem) = served {
             self.bus.refuse(&request.reply, problem);
         }
     }

@@ -1,17 +1,33 @@
 //! How an agent is set up.
 
+use std::path::PathBuf;
+
 use bus_schema::AgentName;
 use bus_schema::internal::Machine;
 use tender_host::launcher::{self, LauncherCommand};
+use tender_host::machine::LockedMemory;
+
+use crate::HealthScript;
 
 #[derive(Debug, Clone)]
 pub struct Config {
     pub name: AgentName,
     pub machine: Machine,
     pub run_as: RunAs,
+    pub policy: TaskPolicy,
+    pub health_script: Option<HealthScript>,
     /// Its `dir` is the agent's folder.
     pub launcher: launcher::Config,
     pub launcher_command: LauncherCommand,
+}
+
+/// What the operator sets for every task, as in [`launcher::ProcessOptions`].
+#[derive(Debug, Clone)]
+pub struct TaskPolicy {
+    pub log_cap_bytes: u64,
+    pub extra_devices: Vec<PathBuf>,
+    pub locked_memory: LockedMemory,
+    pub allow_new_privileges: bool,
 }
 
 /// Which Unix account a task gets.

@@ -4,16 +4,19 @@
 //! block: the journal, account look-ups and the launcher.
 
 mod actor;
+mod attach;
 mod collector;
 mod config;
 pub mod core;
 mod error;
+mod health;
 mod journal;
 mod logs;
 pub mod machine;
 mod running;
 mod worker;
 
-pub use config::{Config, RunAs};
+pub use config::{Config, RunAs, TaskPolicy};
 pub use error::AgentError;
+pub use health::HealthScript;
 pub use running::{Departure, PreparedAgent, RunningAgent};

@@ -12,14 +12,12 @@ use bus_schema::v1::{
 };
 use bus_schema::{UserName, codec, subject};
 use nix::fcntl::OFlag;
-use tender_host::launcher;
+use tender_host::launcher::TaskFiles;
 use tender_runtime::Request;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-use crate::worker::host_id;
-
-const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct LogRequest {
@@ -43,14 +41,11 @@ impl LogRequest {
         })
     }
 
-    pub(crate) fn path(&self, config: &launcher::Config) -> Result<PathBuf, Problem> {
-        let id =
-            host_id(self.launch).map_err(|it| Problem::new(Code::BadRequest, it.to_string()))?;
-        let files = config.files(&id);
-        Ok(if self.read.stream == Stream::Stderr { files.stderr } else { files.stdout })
+    pub(crate) fn path(&self, files: TaskFiles) -> PathBuf {
+        if self.read.stream == Stream::Stderr { files.stderr } else { files.stdout }
     }
 
-    /// `life` is closed when the task ends, and is `None` if it has.
+    /// `life` changes when output is likely, is closed when the task ends, and is `None` if it has.
     pub(crate) async fn read(
         &self,
         path: PathBuf,
@@ -73,10 +68,11 @@ impl LogRequest {
             if !chunk.data.is_empty() || Instant::now() >= deadline {
                 return Ok(chunk);
             }
-            if timeout_at(deadline.min(Instant::now() + pause), alive.changed()).await.is_ok() {
-                life = None;
+            match timeout_at(deadline.min(Instant::now() + pause), alive.changed()).await {
+                Ok(Ok(())) => pause = FIRST_PAUSE,
+                Ok(Err(_)) => life = None,
+                Err(_) => pause = (pause * 2).min(LONGEST_PAUSE),
             }
-            pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 }

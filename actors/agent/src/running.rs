@@ -16,6 +16,7 @@ use tracing::{debug, warn};
 
 use crate::actor::{AgentActor, Condition};
 use crate::core::{Agent, Effect, Input, Settings, TICK};
+use crate::health::HealthCheck;
 use crate::journal::{Journal, Opened};
 use crate::worker::{News, Work, Worker};
 use crate::{AgentError, Config};
@@ -74,11 +75,13 @@ impl PreparedAgent {
     pub async fn start(self, bus: &Bus) -> Result<RunningAgent, AgentError> {
         let Self { config, opened: Opened { journal, clock, rebooted }, connection } = self;
         let (name, header) = (config.name.clone(), journal.header().clone());
-        let settings = Settings {
-            name: name.clone(),
-            identity: header.identity,
-            machine: config.machine.clone(),
-        };
+        let mut machine = config.machine.clone();
+        let mut health = config.health_script.clone().map(|it| HealthCheck::new(it, name.clone()));
+        // Before registering, so that a sick machine is never offered.
+        if let Some(health) = &mut health {
+            machine.draining = health.check().await;
+        }
+        let settings = Settings { name: name.clone(), identity: header.identity, machine };
         let (core, effects) = Agent::start(header.incarnation, settings, journal.saved().clone());
         let (posts, first_work): (Vec<_>, _) =
             effects.into_iter().partition(|effect| matches!(effect, Effect::Post(_)));
@@ -103,9 +106,12 @@ impl PreparedAgent {
                 bus.post(post);
             }
         }
-        service
-            .pump_requests(bus, subject::logs_requests(&name), actor.clone().recipient())
-            .await?;
+        for subject in [subject::logs_requests(&name), subject::attach_requests(&name)] {
+            service.pump_requests(bus, subject, actor.clone().recipient()).await?;
+        }
+        if let Some(health) = health {
+            service.spawn(watch_health(health, actor.clone()));
+        }
         service.tick(TICK.into(), actor.clone().recipient());
         let mailbox = actor.clone();
         service.spawn(async move {
@@ -116,6 +122,15 @@ impl PreparedAgent {
             }
         });
         Ok(RunningAgent { bus: bus.clone(), actor, condition, service, work, worker })
+    }
+}
+
+async fn watch_health(mut health: HealthCheck, actor: Addr<AgentActor>) {
+    loop {
+        tokio::time::sleep(health.interval()).await;
+        if actor.send(Input::Health(health.check().await)).await.is_err() {
+            return;
+        }
     }
 }
 
@@ -148,8 +163,12 @@ impl RunningAgent {
         if departure == Departure::EndTasks {
             self.end_tasks().await;
         }
-        let Self { bus, service, work, worker, .. } = self;
+        let Self { bus, actor, service, work, worker, .. } = self;
         drop(service);
+        // Otherwise it would be offered, and sent launches, until its silence was noticed.
+        if let Err(error) = actor.send(Input::Health(Some("it has been stopped".into()))).await {
+            debug!(%error, "the cluster will notice the agent's silence");
+        }
         if let Err(error) = bus.finish().await {
             debug!(%error, "the agent's next life will repeat its last statuses");
         }

@@ -1,6 +1,8 @@
 //! Signals to, and facts about, other processes.
 
-use std::fs;
+use std::ffi::CStr;
+use std::fs::{self, OpenOptions};
+use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
@@ -37,6 +39,23 @@ pub(crate) fn start_time(pid: u32) -> Result<Option<String>, StepError> {
     let fields = stat_fields(pid)?;
     let ended = fields.first().is_none_or(|state| state == "Z" || state == "X");
     Ok(fields.into_iter().nth(19).filter(|_| !ended))
+}
+
+/// Replaces this process's name and its command line, as `ps` shows them.
+pub(crate) fn rename(name: &CStr) -> Result<(), StepError> {
+    let (step, path) = ("rename the process", "/proc/self/mem");
+    nix::sys::prctl::set_name(name).during(step)?;
+    let fields = stat_fields(std::process::id())?;
+    let address = |index: usize| {
+        let field = fields.get(index).map_or("", String::as_str);
+        field.parse::<u64>().map_err(|error| StepError::new(step, error))
+    };
+    let (start, end) = (address(45)?, address(46)?);
+    let mut line = name.to_bytes().to_vec();
+    // The last byte stays the NUL that it is.
+    line.resize(end.saturating_sub(start + 1) as usize, 0);
+    let memory = OpenOptions::new().write(true).open(path).during_at(step, path)?;
+    memory.write_all_at(&line, start).during_at(step, path)
 }
 
 /// The children of this single-threaded process, unreaped ones included.

@@ -1,5 +1,6 @@
 //! The public protocol, on the subjects under `tender.v1`.
 
+mod attach;
 mod call;
 mod cluster;
 mod event;
@@ -10,6 +11,7 @@ mod process;
 mod reply;
 mod usage;
 
+pub use attach::*;
 pub use call::*;
 pub use cluster::*;
 pub use event::*;

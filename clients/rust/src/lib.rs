@@ -14,6 +14,7 @@
 //! # }
 //! ```
 
+mod attach;
 mod client;
 mod cluster;
 mod connection;

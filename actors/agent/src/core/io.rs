@@ -14,6 +14,8 @@ pub enum Input {
     Tick,
     /// The bus is back, and whatever was posted meanwhile is lost.
     Reconnected,
+    /// Why the machine should be given no new tasks, or `None` if it is healthy. It may repeat.
+    Health(Option<String>),
     /// The agent is about to stop for good: it kills every task, takes no more, and tells its
     /// allocator nothing further, so that nothing is offered again.
     Close(KillOrder),

@@ -123,6 +123,7 @@ impl Agent {
                 self.collect_sandboxes();
             }
             Input::Reconnected => self.register(),
+            Input::Health(reason) => self.on_health(reason),
             Input::Close(order) => self.on_close(&order),
         }
         self.flush()

@@ -67,6 +67,13 @@ impl Agent {
         }
     }
 
+    pub(super) fn on_health(&mut self, reason: Option<String>) {
+        if self.settings.machine.draining != reason {
+            self.settings.machine.draining = reason;
+            self.register();
+        }
+    }
+
     pub(super) fn release(&mut self, launches: Vec<LaunchId>) {
         let room = MAX_RELEASES_KEPT.saturating_sub(self.registration.releases.len());
         self.registration.releases.extend(launches.iter().take(room));

@@ -18,6 +18,8 @@ use tokio::sync::mpsc;
 use tracing::{debug, error, warn};
 
 pub(crate) use link::host_id;
+pub(crate) use news::outcome;
+pub(crate) use spec::host_size;
 
 use self::link::Link;
 use self::spec::Accounts;

@@ -23,24 +23,30 @@ pub(super) fn progress(state: LaunchState, agent: &AgentName) -> Option<Progress
     }
 }
 
-pub(super) fn ended(ending: launcher::Ending, agent: &AgentName) -> Progress {
-    let outcome = match ending.outcome {
+pub(crate) fn outcome(outcome: launcher::Outcome, agent: &AgentName) -> Outcome {
+    match outcome {
         launcher::Outcome::Exited { code } => Outcome::Exited(code),
         launcher::Outcome::Signaled { signal } => Outcome::Signaled(signal),
         launcher::Outcome::ExecFailed { errno, path } => exec_failed(errno, &path, agent),
         launcher::Outcome::SetupFailed(error) => setup_failed(&error, agent),
         launcher::Outcome::ExitUnknown => Outcome::Unknown(LAUNCHER_DIED.into()),
-    };
+    }
+}
+
+pub(super) fn ended(ending: launcher::Ending, agent: &AgentName) -> Progress {
+    let outcome = outcome(ending.outcome, agent);
+    // The end of an output file is then some other run's.
+    let has_run = !matches!(outcome, Outcome::NotRun { .. });
     Progress::Ended(Ending {
         outcome,
         oom_kills: ending.usage.oom_kills,
-        stderr_tail: ending.stderr_tail,
+        stderr_tail: if has_run { ending.stderr_tail } else { String::new() },
         stdout_bytes: ending.stdout_bytes,
         stderr_bytes: ending.stderr_bytes,
         used: Used {
             peak_mem_mib: ending.usage.peak_memory_bytes.map(|bytes| bytes.div_ceil(1 << 20)),
             cpu: ending.usage.cpu_time.map(Into::into),
-            run: None,
+            run: ending.run_time.map(Into::into),
         },
     })
 }
@@ -67,11 +73,17 @@ fn setup_failed(error: &StepError, agent: &AgentName) -> Outcome {
     let concerns = |words: &[&str]| words.iter().any(|word| error.step.contains(word));
     let (reason, remedy) = if concerns(&["working folder"]) {
         (Reason::WorkdirUnusable, "name a folder that the task's user can enter there")
+    } else if concerns(&["the file for its output"]) {
+        (
+            Reason::OutputUnusable,
+            "name a file that the task's user can write there, in a folder that exists",
+        )
     } else if concerns(&["switch to the task's user"]) {
         (Reason::AccountUnusable, "run the agent as root, or with --run-as its own user")
     } else if concerns(&["the command", "the environment"]) {
         (Reason::ExecFailed, "correct the command or its environment")
-    } else if concerns(&["sandbox", "folder", "output", "another launch", "stdin"]) {
+    } else if concerns(&["sandbox", "folder", "output", "another launch", "stdin", "locked memory"])
+    {
         return agent_error(agent, error);
     } else {
         (Reason::IsolationFailed, "run `tender doctor` there")

@@ -5,17 +5,17 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use bus_schema::internal::Launch;
-use bus_schema::v1::Reason;
-use bus_schema::{AgentName, UserName};
+use bus_schema::v1::{Reason, TerminalSize, Warning};
+use bus_schema::{AgentName, Seconds, UserName};
 use tender_host::cgroup::Limits;
-use tender_host::launcher::LaunchSpec;
+use tender_host::launcher::{self, LaunchSpec, ProcessOptions};
 use tender_host::machine::Account;
 use tender_runtime::trace;
 use tracing::info_span;
 
 use super::{agent_error, host_id};
 use crate::core::Outcome;
-use crate::{Config, RunAs};
+use crate::{Config, RunAs, TaskPolicy};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Enough for any real program, and few enough that a fork bomb leaves the machine usable.
@@ -86,9 +86,37 @@ pub(super) fn build(
             max_pids: (cpu_millis / 1000).saturating_mul(PIDS_PER_CPU).clamp(LEAST_PIDS, 1 << 20),
         },
         gpu_minors: given.map(|gpu| gpu.minor).collect(),
+        options: options(&launch, &config.policy),
         workdir: launch.workdir.map(Into::into),
         argv: launch.command,
     })
+}
+
+fn options(launch: &Launch, policy: &TaskPolicy) -> ProcessOptions {
+    let process = &launch.process;
+    let warning = process.warning.as_ref().zip(launch.holding.time_limit);
+    ProcessOptions {
+        umask: process.umask,
+        output: process.output.as_ref().map(Into::into),
+        log_cap_bytes: Some(policy.log_cap_bytes),
+        warning: warning.map(|(warning, limit)| host_warning(warning, limit)),
+        stdin: process.stdin,
+        pty: process.pty.map(host_size),
+        extra_devices: policy.extra_devices.clone(),
+        locked_memory: policy.locked_memory,
+        allow_new_privileges: policy.allow_new_privileges,
+    }
+}
+
+fn host_warning(warning: &Warning, limit: Seconds) -> launcher::Warning {
+    let (before, limit) = (Duration::from(warning.before_secs), Duration::from(limit));
+    // At the very start it would end a task that has had no time to catch it.
+    let after = if before < limit { limit - before } else { limit / 2 };
+    launcher::Warning { signal: warning.signal.number(), after }
+}
+
+pub(crate) fn host_size(size: TerminalSize) -> launcher::TerminalSize {
+    launcher::TerminalSize { rows: size.rows, columns: size.columns }
 }
 
 /// A small base, then the task's own variables, then Tender's, each overriding those before.

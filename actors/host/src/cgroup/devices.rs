@@ -1,4 +1,4 @@
-//! Denies every device but a few harmless ones and the task's GPUs.
+//! Denies every device but a few harmless ones, the operator's extras and the task's GPUs.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -34,7 +34,7 @@ impl fmt::Display for Rule {
     }
 }
 
-const HARMLESS: [Rule; 8] = [
+pub(super) const HARMLESS: [Rule; 8] = [
     Rule::one(1, 3),                  // null
     Rule::one(1, 5),                  // zero
     Rule::one(1, 7),                  // full
@@ -46,7 +46,11 @@ const HARMLESS: [Rule; 8] = [
 ];
 
 /// Writes v1 rules. Denying comes first, because v1 cannot carve a hole in an allowed range.
-pub(super) fn write_rules(dir: &Path, granted: &[Rule]) -> Result<(), StepError> {
+pub(super) fn write_rules(
+    dir: &Path,
+    granted: &[Rule],
+    promised: &[Rule],
+) -> Result<(), StepError> {
     file::write("deny the cgroup all devices", &dir.join("devices.deny"), "a")?;
     let (step, path) = ("allow the cgroup a device", dir.join("devices.allow"));
     let mut allow = OpenOptions::new().write(true).open(&path).during_at(step, &path)?;
@@ -56,7 +60,7 @@ pub(super) fn write_rules(dir: &Path, granted: &[Rule]) -> Result<(), StepError>
         match allow.write_all(line.as_bytes()).during_at(step, &path) {
             Ok(()) => expected.push(line),
             // A cgroup above ours denies it, and no task was promised it.
-            Err(error) if error.is(libc::EPERM) && !granted.contains(rule) => {}
+            Err(error) if error.is(libc::EPERM) && !promised.contains(rule) => {}
             Err(error) => return Err(error.with_value(line)),
         }
     }
@@ -78,7 +82,7 @@ pub(super) struct Filters(BTreeMap<Vec<Rule>, OwnedFd>);
 impl Filters {
     pub fn attach(&mut self, dir: &Path, granted: &[Rule]) -> Result<(), StepError> {
         if self.0.len() >= MAX_CACHED_FILTERS && !self.0.contains_key(granted) {
-            // Cgroups keep their own reference. The filter for no GPUs sorts first, and stays.
+            // Cgroups keep their own reference.
             self.0.pop_last();
         }
         let program = match self.0.entry(granted.to_vec()) {

@@ -3,6 +3,7 @@
 mod bpf;
 mod devices;
 mod dirs;
+mod extra_devices;
 mod file;
 mod isolation;
 mod layout;
@@ -11,6 +12,7 @@ mod root;
 mod scope;
 mod task;
 
+pub use extra_devices::{USUAL_DEVICES, check_extra_device};
 pub(crate) use isolation::remedy;
 pub use isolation::{DeviceControl, Isolation, Limits};
 pub(crate) use layout::Layout;

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use super::devices::{self, Filters, Rule};
 use super::dirs::Dirs;
-use super::{DeviceControl, Isolation, Layout, Limits, Scope, TaskCgroup, file, limits, scope};
+use super::{
+    DeviceControl, Isolation, Layout, Limits, Scope, TaskCgroup, extra_devices, file, limits, scope,
+};
 use crate::error::{During, if_present};
 use crate::{StepError, gpu, machine};
 
@@ -78,7 +80,7 @@ impl Root {
         let trial = TaskCgroup { dirs: self.active.child("trial") };
         trial.remove()?;
         let confined =
-            self.confine(&trial, Limits { cpu_millis: 100, mem_mib: 64, max_pids: 8 }, &[]);
+            self.confine(&trial, Limits { cpu_millis: 100, mem_mib: 64, max_pids: 8 }, &[], &[]);
         let removed = trial.remove().map(drop);
         match confined {
             Ok(()) => removed,
@@ -114,10 +116,12 @@ impl Root {
         cgroup: &TaskCgroup,
         limits: Limits,
         gpu_minors: &[u32],
+        extra_devices: &[PathBuf],
     ) -> Result<(), StepError> {
         let numbers = gpu::nodes::needed_for(gpu_minors)?;
-        let mut granted: Vec<_> =
-            numbers.iter().map(|&(major, minor)| Rule::one(major, minor)).collect();
+        let gpus: Vec<_> = numbers.iter().map(|&(major, minor)| Rule::one(major, minor)).collect();
+        let mut granted = [&gpus[..], &extra_devices::rules(extra_devices)?].concat();
+        granted.retain(|rule| !devices::HARMLESS.contains(rule));
         granted.sort();
         granted.dedup();
 
@@ -127,7 +131,7 @@ impl Root {
         }
         limits::apply(dirs, limits, self.cpu_ceiling)?;
         match (&dirs.devices, &dirs.unified) {
-            (Some(dir), _) => devices::write_rules(dir, &granted),
+            (Some(dir), _) => devices::write_rules(dir, &granted, &gpus),
             (None, Some(dir)) => self.filters.attach(dir, &granted),
             (None, None) => Err(StepError::new("deny the cgroup all devices", "no hierarchy can")),
         }

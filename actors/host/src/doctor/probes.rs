@@ -108,6 +108,7 @@ impl Prober {
             user: None,
             limits,
             gpu_minors: gpus.into(),
+            options: Default::default(),
         })?;
         while let Some(event) = self.connection.receiver.recv()? {
             if let Event::Ended { ending, .. } = event {

@@ -61,7 +61,7 @@ pub fn connect_or_spawn(
 /// Connects to the launcher of `dir`. `None` means that none is running.
 pub fn connect(dir: &Path) -> Result<Option<Connection>, StepError> {
     let step = "connect to the launcher";
-    let stream = match wire::with_socket_path(step, dir, UnixStream::connect) {
+    let stream = match wire::with_socket_path(step, dir, wire::SOCKET_NAME, UnixStream::connect) {
         Ok(stream) => stream,
         Err(error) if error.is(libc::ENOENT) || error.is(libc::ECONNREFUSED) => return Ok(None),
         Err(error) => return Err(error),

@@ -1,6 +1,7 @@
 //! What the launcher tells the agent.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -51,9 +52,13 @@ pub enum Event {
 pub struct Ending {
     pub outcome: Outcome,
     pub usage: Usage,
+    /// Not known for a task that never ran, or that an earlier launcher started.
+    #[serde(default)]
+    pub run_time: Option<Duration>,
+    /// The sizes of the captured files.
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,
-    /// The last 2 KiB of stderr, with invalid UTF-8 replaced.
+    /// The last 2 KiB of stderr, the terminal or the output file, with invalid UTF-8 replaced.
     pub stderr_tail: String,
 }
 

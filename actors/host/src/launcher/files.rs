@@ -1,6 +1,7 @@
 //! A launch's folder: its sandbox and its captured output.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 
@@ -8,9 +9,10 @@ use crate::StepError;
 use crate::error::{During, if_present};
 use crate::machine::Account;
 
-const STDERR_TAIL_BYTES: u64 = 2048;
+pub(super) const TAIL_BYTES: usize = 2048;
+const TAIL_NAME: &str = "tail";
 
-/// The folder belongs to the launcher, so the task can write its output files but not replace them.
+/// The folder belongs to the launcher, so the task cannot replace its output files.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TaskFiles {
     pub folder: PathBuf,
@@ -59,7 +61,6 @@ impl TaskFiles {
             let step = "create the task's output file";
             let file = OpenOptions::new().append(true).create_new(true).mode(0o600).open(path);
             let file = file.during_at(step, path)?;
-            // Opening /dev/stdout checks the file's owner afresh.
             fchown(&file, uid, gid).during_at(step, path)?;
             Ok(file)
         };
@@ -79,23 +80,42 @@ impl TaskFiles {
             .transpose()
     }
 
-    pub(super) fn stdout_size(&self) -> Result<u64, StepError> {
-        let metadata = fs::metadata(&self.stdout).during_at("measure stdout", &self.stdout);
-        Ok(if_present(metadata)?.map_or(0, |metadata| metadata.len()))
+    /// Of stdout and stderr.
+    pub(super) fn sizes(&self) -> Result<(u64, u64), StepError> {
+        let size = |path| {
+            let metadata = fs::metadata(path).during_at("measure the task's output", path);
+            Ok(if_present(metadata)?.map_or(0, |metadata| metadata.len()))
+        };
+        Ok((size(&self.stdout)?, size(&self.stderr)?))
     }
 
-    pub(super) fn stderr_size_and_tail(&self) -> Result<(u64, String), StepError> {
-        let (step, path) = ("read the end of stderr", &self.stderr);
-        let Some(file) = if_present(File::open(path).during_at(step, path))? else {
-            return Ok((0, String::new()));
-        };
-        let size = file.metadata().during_at(step, path)?.len();
-        let start = size.saturating_sub(STDERR_TAIL_BYTES);
-        let mut tail = vec![0; (size - start) as usize];
-        file.read_exact_at(&mut tail, start).during_at(step, path)?;
-        let cut_character = tail.iter().take(3).take_while(|&&byte| byte & 0xc0 == 0x80).count();
-        Ok((size, String::from_utf8_lossy(&tail[cut_character..]).into_owned()))
+    /// For the task's last words, where the captured stderr does not end with them.
+    pub(super) fn create_tail(&self) -> Result<File, StepError> {
+        let path = self.folder.join(TAIL_NAME);
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
+        file.during_at("record the end of the task's output", path)
     }
+
+    pub(super) fn tail(&self) -> Result<String, StepError> {
+        let read = |path: &Path| {
+            let tail = File::open(path).and_then(|file| read_tail(&file));
+            if_present(tail.during_at("read the end of stderr", path))
+        };
+        let tail = match read(&self.folder.join(TAIL_NAME))? {
+            Some(tail) => tail,
+            None => read(&self.stderr)?.unwrap_or_default(),
+        };
+        let cut_character = tail.iter().take(3).take_while(|&&byte| byte & 0xc0 == 0x80).count();
+        Ok(String::from_utf8_lossy(&tail[cut_character..]).into_owned())
+    }
+}
+
+pub(super) fn read_tail(file: &File) -> io::Result<Vec<u8>> {
+    let size = file.metadata()?.len();
+    let start = size.saturating_sub(TAIL_BYTES as u64);
+    let mut tail = vec![0; (size - start) as usize];
+    file.read_exact_at(&mut tail, start)?;
+    Ok(tail)
 }
 
 /// Creates `dir` and its missing parents so that other users can pass through but not list them.

@@ -8,6 +8,7 @@ mod config;
 mod daemon;
 mod event;
 mod files;
+pub mod relay;
 mod spawn;
 mod spec;
 mod wire;
@@ -17,6 +18,6 @@ pub use config::{Config, LauncherCommand};
 pub use daemon::main;
 pub use event::{Ending, Event, LaunchState, Outcome, Snapshot};
 pub use files::TaskFiles;
-pub use spec::{LaunchId, LaunchSpec};
+pub use spec::{LaunchId, LaunchSpec, ProcessOptions, TerminalSize, Warning};
 
 pub use crate::cgroup::Usage;

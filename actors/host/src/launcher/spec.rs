@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::StepError;
 use crate::cgroup::Limits;
-use crate::machine::Account;
+use crate::machine::{Account, LockedMemory};
 
 /// Names one launch for ever. It is part of a folder's and a cgroup's name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -67,4 +68,40 @@ pub struct LaunchSpec {
     pub limits: Limits,
     /// The GPUs that the task may open, by [`Gpu::minor`](crate::gpu::Gpu::minor).
     pub gpu_minors: Vec<u32>,
+    #[serde(default)]
+    pub options: ProcessOptions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProcessOptions {
+    /// `None` means 0o022.
+    pub umask: Option<u32>,
+    /// Stdout and stderr are appended to this file, opened as the task's user, and not captured.
+    pub output: Option<PathBuf>,
+    /// How much of each of stdout and stderr is captured. `None` means all of it.
+    pub log_cap_bytes: Option<u64>,
+    pub warning: Option<Warning>,
+    /// Stdin is written through the [`relay`](super::relay), and is not `/dev/null`.
+    pub stdin: bool,
+    /// Stdin, stdout and stderr are one terminal, which is captured as stdout.
+    pub pty: Option<TerminalSize>,
+    /// Character devices, or folders of them, that the task may open if they are there.
+    pub extra_devices: Vec<PathBuf>,
+    pub locked_memory: LockedMemory,
+    /// Lets setuid programs work.
+    pub allow_new_privileges: bool,
+}
+
+/// A signal to every process of the task, once, so long after its launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Warning {
+    pub signal: i32,
+    pub after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
 }

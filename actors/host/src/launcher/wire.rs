@@ -127,11 +127,12 @@ fn checked_length(length: usize) -> io::Result<usize> {
 pub(super) fn with_socket_path<T>(
     step: &str,
     dir: &Path,
+    name: &str,
     open: impl FnOnce(PathBuf) -> io::Result<T>,
 ) -> Result<T, StepError> {
     let handle = File::open(dir).during_at(step, dir)?;
-    let alias = format!("/proc/self/fd/{}/{SOCKET_NAME}", handle.as_raw_fd());
-    open(alias.into()).during_at(step, dir.join(SOCKET_NAME))
+    let alias = format!("/proc/self/fd/{}/{name}", handle.as_raw_fd());
+    open(alias.into()).during_at(step, dir.join(name))
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! What this machine has, as far as this process may use it.
 
 mod account;
+mod locked_memory;
 
 use std::fs;
 use std::path::Path;
@@ -9,6 +10,7 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 
 pub use account::Account;
+pub use locked_memory::LockedMemory;
 
 use crate::StepError;
 use crate::cgroup::Layout;

@@ -58,6 +58,7 @@ pub fn command(name: &str, argv: &[&str]) -> LaunchSpec {
         user: None,
         limits: LIMITS,
         gpu_minors: Vec::new(),
+        options: Default::default(),
     }
 }
 

@@ -1,8 +1,11 @@
 //! The commands that use a cluster, through its public API alone.
 
+mod attach;
 mod cancel;
 mod completions;
 mod describe;
+mod exec;
+mod interrupts;
 mod job_options;
 mod list;
 mod logs;
@@ -25,7 +28,7 @@ use job_options::JobOptions;
 use list::Format;
 use terminal::{PipeClosed, say};
 
-/// From `run` and `wait`, whose other codes are the job's.
+/// From `run`, `exec` and `wait`, whose other codes are the job's.
 const TENDER_FAILED: u8 = 125;
 const FAILED: u8 = 1;
 
@@ -39,6 +42,8 @@ pub enum Command {
     Wait { job: JobId },
     /// Print a job's output
     Logs(logs::Args),
+    /// Run a command inside a running job
+    Exec(exec::Args),
     /// End jobs, or some indexes of an array
     Cancel(cancel::Args),
     /// Say why a job or a framework waits, or why a job failed
@@ -71,7 +76,7 @@ pub enum Command {
 }
 
 pub fn run(command: Command) -> ExitCode {
-    let exits_as_job = matches!(command, Command::Run(_) | Command::Wait { .. });
+    let exits_as_job = matches!(command, Command::Run(_) | Command::Exec(_) | Command::Wait { .. });
     let failed = if exits_as_job { TENDER_FAILED } else { FAILED };
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
@@ -99,6 +104,7 @@ pub fn run(command: Command) -> ExitCode {
 async fn carry_out(command: Command) -> Result<u8> {
     match command {
         Command::Run(args) => return run::run(args).await,
+        Command::Exec(args) => return exec::run(args).await,
         Command::Wait { job } => return wait::run(job).await,
         Command::Logs(args) => return logs::run(args).await,
         Command::Cancel(args) => return cancel::run(args).await,

@@ -6,18 +6,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bus_schema::v1::{Cause, GetJob, JobExplanation, JobId, JobSpec, JobState};
 use tender_client::{Client, Error};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::sleep;
 
+use super::attach::{Attachment, attach};
 use super::describe::{self, Stderr};
+use super::interrupts::Interrupts;
 use super::logs::stream;
 use super::terminal::{PipeClosed, say};
 use super::{JobOptions, TENDER_FAILED, connect, exit_code, progress};
 use crate::cluster::LocalCluster;
 
-const CANCELLED: u8 = 130;
+pub const CANCELLED: u8 = 130;
 /// As if SIGPIPE had ended the job's own process.
-const PIPE_CLOSED: u8 = 128 + 13;
+pub const PIPE_CLOSED: u8 = 128 + 13;
 /// A shorter wait needs no explaining.
 const NOTICEABLE_WAIT: Duration = Duration::from_secs(1);
 const WHY_PERIOD: Duration = Duration::from_secs(10);
@@ -29,21 +30,6 @@ pub struct Args {
     local: bool,
     #[command(flatten)]
     job: JobOptions,
-}
-
-/// SIGINT and SIGTERM. One that comes while nobody listens is kept.
-struct Interrupts([Signal; 2]);
-
-impl Interrupts {
-    fn catch() -> Result<Self> {
-        let catch = |kind| signal(kind).context("cannot listen for signals");
-        Ok(Self([catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?]))
-    }
-
-    async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-    }
 }
 
 pub async fn run(args: Args) -> Result<u8> {
@@ -61,12 +47,14 @@ pub async fn run(args: Args) -> Result<u8> {
     Ok(code)
 }
 
-async fn run_on(client: Client, spec: JobSpec, mut interrupts: Interrupts) -> Result<u8> {
+async fn run_on(client: Client, mut spec: JobSpec, mut interrupts: Interrupts) -> Result<u8> {
+    let attachment = Attachment::prepare(&mut spec)?;
     // An interrupt waits for the id, since the job may already be stored and has to be cancelled.
     let job = client.submit(spec).await?;
     let outcome = tokio::select! {
         outcome = watch(&client, job) => outcome,
         outcome = cancel_on_interrupt(&client, job, &mut interrupts) => return outcome,
+        error = attach(attachment, &client, job) => return cancel(&client, job).await.and(Err(error)),
         never = progress::show(&client, job) => match never {},
         never = explain_waits(&client, job) => match never {},
     };

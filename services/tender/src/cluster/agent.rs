@@ -14,6 +14,7 @@ use tender_host::machine::Account;
 use tracing::{info, warn};
 
 use super::signals::Stop;
+use super::task_options::TaskOptions;
 use super::{connect, launcher_command};
 
 /// Tasks' ports begin here, below those that Linux gives to outgoing connections.
@@ -57,6 +58,8 @@ pub struct Options {
     /// What denies devices on a hybrid host: v1 rules, the v2 filter, or auto
     #[arg(long, value_name = "auto|v1|v2", default_value_t)]
     device_control: DeviceControl,
+    #[command(flatten)]
+    tasks: TaskOptions,
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -102,6 +105,7 @@ impl Options {
             Some(name) => usable_account(name)?,
             None => RunAs::Owner { allow_root: self.allow_root },
         };
+        let (policy, health_script) = (self.tasks.policy()?, self.tasks.health_script()?);
         let name = self.name.map_or_else(name_from_hostname, Ok)?;
         let dir = absolute(self.dir.map_or_else(|| default_dir(&name), Ok)?)?;
         let hardware = Hardware::detect(&dir)?;
@@ -123,7 +127,10 @@ impl Options {
             ..launcher::Config::new(dir)
         };
         let launcher_command = launcher_command();
-        Ok((Config { name, machine, run_as, launcher, launcher_command }, hardware))
+        Ok((
+            Config { name, machine, run_as, policy, health_script, launcher, launcher_command },
+            hardware,
+        ))
     }
 }
 

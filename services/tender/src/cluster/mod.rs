@@ -9,6 +9,7 @@ mod local;
 mod nats;
 mod server;
 mod signals;
+mod task_options;
 
 use std::fmt::Display;
 use std::io::Write;

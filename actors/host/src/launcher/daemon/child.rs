@@ -1,6 +1,6 @@
-//! Creates a task's first process, and is everything that it does between fork and exec.
+//! Creates a process of a task, and is everything that it does between fork and exec.
 
-use std::fs::{self, File};
+use std::fs::{self, File, OpenOptions};
 use std::os::fd::AsFd;
 use std::path::Path;
 
@@ -11,20 +11,20 @@ use nix::sys::signal::SigSet;
 use nix::unistd::{self, AccessFlags, Gid, Uid};
 
 use super::handshake::{self, Handshake};
-use super::plan::{Inheritance, OOM_SCORE, Plan};
+use super::plan::{Inheritance, OOM_SCORE, OPEN_OUTPUT, Plan};
+use super::stdio::ProcessEnds;
 use super::sys::{self, Fork};
 use crate::StepError;
 use crate::cgroup::TaskCgroup;
 use crate::error::During;
 use crate::launcher::Outcome;
-use crate::launcher::files::Output;
 use crate::machine::Account;
 
 const PIPE_FD: i32 = 3;
 
 pub(super) struct Child<'a> {
     pub plan: &'a Plan,
-    pub output: &'a Output,
+    pub stdio: &'a ProcessEnds,
     pub cgroup: Option<&'a TaskCgroup>,
     pub inheritance: &'a Inheritance,
 }
@@ -48,6 +48,7 @@ impl Child<'_> {
             .and_then(|()| self.replace_descriptors(&mut pipe))
             .and_then(|()| self.shed_the_launcher())
             .and_then(|()| self.enter_folders())
+            .and_then(|()| self.open_output())
             .and_then(|()| handshake::announce_exec(&pipe).during("report to the launcher"));
         let failure = match prepared {
             Ok(()) => self.exec(),
@@ -72,16 +73,21 @@ impl Child<'_> {
     /// Closing now, not at exec, keeps a child that hangs from holding the launcher's lock and sockets.
     fn replace_descriptors(&self, pipe: &mut File) -> Result<(), StepError> {
         let step = "set up the task's stdin, stdout and stderr";
-        unistd::dup2_stdin(&self.inheritance.null).during(step)?;
-        unistd::dup2_stdout(&self.output.stdout).during(step)?;
-        unistd::dup2_stderr(&self.output.stderr).during(step)?;
-        // The launcher opened long-lived descriptors first, so the pipe is not there already.
+        unistd::dup2_stdin(&self.stdio.stdin).during(step)?;
+        unistd::dup2_stdout(&self.stdio.stdout).during(step)?;
+        unistd::dup2_stderr(&self.stdio.stderr).during(step)?;
+        // The pipe's other end got a lower number, so this one is not there already.
         *pipe = sys::duplicate_to(pipe.as_fd(), PIPE_FD).during(step)?.into();
-        sys::close_from(PIPE_FD + 1).during("close the launcher's descriptors")
+        sys::close_all_but(vec![PIPE_FD]).during("close the launcher's descriptors")
     }
 
     fn shed_the_launcher(&self) -> Result<(), StepError> {
         unistd::setsid().during("start the task's session")?;
+        if self.stdio.is_terminal {
+            sys::take_terminal().during("make stdin the task's terminal")?;
+        }
+        nix::sys::stat::umask(self.plan.umask);
+        self.plan.locked_memory.apply()?;
         sys::default_signal_actions().during("reset the task's signals")?;
         SigSet::empty().thread_set_mask().during("reset the task's signals")?;
         let (soft, hard) = self.inheritance.open_files;
@@ -95,7 +101,10 @@ impl Child<'_> {
                 .map_err(|errno| refusal(errno).with_value(format!("{:.80}", user.name)))?;
         }
         sys::clear_ambient_capabilities().during("drop the launcher's capabilities")?;
-        prctl::set_no_new_privs().during("forbid the task new privileges")
+        if !self.plan.allow_new_privileges {
+            prctl::set_no_new_privs().during("forbid the task new privileges")?;
+        }
+        Ok(())
     }
 
     /// After the switch of user, so that permissions are the user's, even on root-squashed NFS.
@@ -103,6 +112,17 @@ impl Child<'_> {
         let Plan { sandbox, workdir, .. } = self.plan;
         unistd::access(sandbox, AccessFlags::X_OK).map_err(|errno| unreachable(sandbox, errno))?;
         unistd::chdir(workdir).during_at("enter the working folder", workdir)
+    }
+
+    /// As the user too. Both streams share one description, so their order is kept.
+    fn open_output(&self) -> Result<(), StepError> {
+        let Some(path) = &self.plan.output else { return Ok(()) };
+        let file = OpenOptions::new().append(true).create(true).open(path);
+        let file = file.during_at(OPEN_OUTPUT, path)?;
+        // This is all that those who ask for the captured output will see.
+        let note = format!("tender: the output is in {path:?}\n");
+        unistd::write(std::io::stderr(), note.as_bytes()).during("say where the output is")?;
+        unistd::dup2_stdout(&file).and(unistd::dup2_stderr(&file)).during_at(OPEN_OUTPUT, path)
     }
 
     /// Searches as a shell does: a refusal does not end the search, but beats "not found".
@@ -129,7 +149,7 @@ impl Child<'_> {
 }
 
 /// The uid goes last, because changing it gives up the right to change the others.
-fn switch_to(user: &Account) -> Result<(), Errno> {
+pub(super) fn switch_to(user: &Account) -> Result<(), Errno> {
     unistd::setgroups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     unistd::setgid(Gid::from_raw(user.gid))?;
     unistd::setuid(Uid::from_raw(user.uid))

@@ -9,6 +9,7 @@ use super::handshake::{Handshake, Report};
 use super::plan::{Inheritance, Plan};
 use super::sys::Reaped;
 use super::task::{Leaders, Task};
+use super::{relay, stdio};
 use crate::StepError;
 use crate::cgroup::{Root, TaskCgroup};
 use crate::launcher::wire::Known;
@@ -28,9 +29,11 @@ pub(super) struct Launches {
     inheritance: Inheritance,
     live: BTreeMap<LaunchId, Task>,
     ended: BTreeMap<LaunchId, Ending>,
-    /// The only descriptor that a launch costs, and only until its exec.
+    /// The only descriptor that a running launch costs, and only until its exec.
     handshakes: BTreeMap<LaunchId, Handshake>,
     leaders: Leaders,
+    /// By pid, until they are reaped.
+    relays: BTreeMap<u32, LaunchId>,
     checks: BTreeSet<(Instant, LaunchId)>,
     closing: bool,
     /// The server drains this at every turn.
@@ -53,6 +56,7 @@ impl Launches {
             ended: BTreeMap::new(),
             handshakes: BTreeMap::new(),
             leaders: Leaders::new(),
+            relays: BTreeMap::new(),
             checks: BTreeSet::new(),
             closing: false,
             events: Vec::new(),
@@ -79,7 +83,7 @@ impl Launches {
         }
         if let Some(cause) = self.reason_to_refuse() {
             let outcome = Outcome::SetupFailed(StepError::new("take on another launch", cause));
-            let ending = self.ending(id, outcome, Usage::default());
+            let ending = self.ending(id, outcome, Usage::default(), None);
             return self.events.push(Event::Ended { id: id.clone(), ending });
         }
         let files = self.config.files(id);
@@ -136,6 +140,12 @@ impl Launches {
     }
 
     pub fn on_reaped(&mut self, reaped: Reaped) {
+        if let Some(id) = self.relays.remove(&reaped.pid) {
+            if reaped.outcome != (Outcome::Exited { code: 0 }) {
+                self.warn(format!("launch {id}: its relay ended as {:?}", reaped.outcome));
+            }
+            return self.advance(&id);
+        }
         // Anything else is an orphan that came to us as subreaper.
         let Some(id) = self.leaders.get(&reaped.pid).cloned() else { return };
         self.on_handshake_closed(&id);
@@ -195,12 +205,16 @@ impl Launches {
         files: &TaskFiles,
         cgroup: Option<&TaskCgroup>,
     ) -> Result<(u32, Handshake), StepError> {
-        let plan = Plan::new(spec, files)?;
+        let (plan, options) = (Plan::new(spec, files)?, &spec.options);
         let output = files.populate(plan.user.as_ref())?;
         if let (Some(root), Some(cgroup)) = (&mut self.root, cgroup) {
-            root.confine(cgroup, spec.limits, &spec.gpu_minors)?;
+            root.confine(cgroup, spec.limits, &spec.gpu_minors, &options.extra_devices)?;
         }
-        Child { plan: &plan, output: &output, cgroup, inheritance: &self.inheritance }.spawn()
+        let (stdio, ends) = stdio::connect(options.stdin, options.pty, plan.user.as_ref())?;
+        let inheritance = &self.inheritance;
+        let task = relay::Task { spec, plan: &plan, files, cgroup, inheritance };
+        self.relays.insert(relay::spawn(task, ends, output)?, spec.id.clone());
+        Child { plan: &plan, stdio: &stdio, cgroup, inheritance }.spawn()
     }
 
     fn advance(&mut self, id: &LaunchId) {
@@ -209,13 +223,14 @@ impl Launches {
             self.checks.remove(&(at, id.clone()));
         }
         let (now, was_stuck, mut problems) = (Instant::now(), task.is_stuck(), Vec::new());
-        let result = task.advance(now, &self.leaders, &mut problems);
+        let result = task.advance(now, &self.config.files(id), &self.leaders, &mut problems);
         if result.is_none() {
             problems.extend(task.check_stuck(now, self.config.stuck_after, &self.leaders).err());
             task.check_at = task.next_check(now);
             self.checks.extend(task.check_at.map(|at| (at, id.clone())));
         }
         let (pid, newly_stuck) = (task.pid, task.is_stuck() && !was_stuck);
+        let run_time = task.run_time();
         // Retries meet the same problem again and again.
         if !problems.is_empty() && !std::mem::replace(&mut task.warned, true) {
             problems.into_iter().for_each(|problem| self.or_warn(id, Err(problem)));
@@ -225,7 +240,7 @@ impl Launches {
             if let Some(pid) = pid.filter(|pid| self.leaders.get(pid) == Some(id)) {
                 self.leaders.remove(&pid);
             }
-            let ending = self.ending(id, outcome, usage);
+            let ending = self.ending(id, outcome, usage, run_time);
             self.ended.insert(id.clone(), ending);
             self.announce(id);
         } else if newly_stuck {
@@ -233,11 +248,17 @@ impl Launches {
         }
     }
 
-    fn ending(&mut self, id: &LaunchId, outcome: Outcome, usage: Usage) -> Ending {
+    fn ending(
+        &mut self,
+        id: &LaunchId,
+        outcome: Outcome,
+        usage: Usage,
+        run_time: Option<Duration>,
+    ) -> Ending {
         let files = self.config.files(id);
-        let stdout_bytes = self.or_warn(id, files.stdout_size());
-        let (stderr_bytes, stderr_tail) = self.or_warn(id, files.stderr_size_and_tail());
-        Ending { outcome, usage, stdout_bytes, stderr_bytes, stderr_tail }
+        let (stdout_bytes, stderr_bytes) = self.or_warn(id, files.sizes());
+        let stderr_tail = self.or_warn(id, files.tail());
+        Ending { outcome, usage, run_time, stdout_bytes, stderr_bytes, stderr_tail }
     }
 
     fn state(&self, id: &LaunchId) -> Option<LaunchState> {

@@ -5,7 +5,9 @@ mod handshake;
 mod launches;
 mod peer;
 mod plan;
+mod relay;
 mod server;
+mod stdio;
 mod sys;
 mod task;
 
@@ -41,7 +43,7 @@ pub fn main() -> ExitCode {
 }
 
 fn run() -> Result<(), StepError> {
-    sys::close_from(3).during("close inherited descriptors")?;
+    sys::close_all_but(Vec::new()).during("close inherited descriptors")?;
     let step = "read the launcher's settings from the agent that starts it";
     let mut spawner = File::from(io::stdin().as_fd().try_clone_to_owned().during(step)?);
     let config = wire::read(&mut spawner).during(step)?;
@@ -111,7 +113,7 @@ fn listen(dir: &Path) -> Result<UnixListener, StepError> {
     let (step, path) = ("listen on the launcher's socket", dir.join(wire::SOCKET_NAME));
     if_present(fs::remove_file(&path).during_at(step, &path))?;
     // Connecting needs write permission, which our umask already keeps from everyone else.
-    let listener = wire::with_socket_path(step, dir, UnixListener::bind)?;
+    let listener = wire::with_socket_path(step, dir, wire::SOCKET_NAME, UnixListener::bind)?;
     fs::set_permissions(&path, Permissions::from_mode(0o600)).during_at(step, &path)?;
     listener.set_nonblocking(true).during_at(step, &path)?;
     Ok(listener)

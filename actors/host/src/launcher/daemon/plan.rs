@@ -1,23 +1,24 @@
 //! Turns a launch request into exactly what the new process will do, refusing bad input first.
 
 use std::ffi::CString;
-use std::fs::{self, File};
+use std::fs;
 use std::path::PathBuf;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::stat::Mode;
 use nix::unistd::{self, Gid};
 
 use crate::StepError;
 use crate::error::During;
 use crate::launcher::{LaunchSpec, TaskFiles};
-use crate::machine::Account;
+use crate::machine::{Account, LockedMemory};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+pub(super) const OPEN_OUTPUT: &str = "open the file for its output";
 pub(super) const OOM_SCORE: &str = "/proc/self/oom_score_adj";
 
 /// What tasks get in place of the launcher's own settings.
 pub(super) struct Inheritance {
-    pub null: File,
     /// The soft and hard limits from before the launcher raised its own.
     pub open_files: (u64, u64),
     /// An operator shielded Tender from the OOM killer, which would void tasks' memory limits.
@@ -30,11 +31,7 @@ impl Inheritance {
         let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).during(step)?;
         setrlimit(Resource::RLIMIT_NOFILE, hard, hard).during(step)?;
         let score = fs::read_to_string(OOM_SCORE).during_at("read our OOM score", OOM_SCORE)?;
-        Ok(Self {
-            null: File::open("/dev/null").during_at("open tasks' stdin", "/dev/null")?,
-            open_files: (soft, hard),
-            oom_shielded: score.starts_with('-'),
-        })
+        Ok(Self { open_files: (soft, hard), oom_shielded: score.starts_with('-') })
     }
 }
 
@@ -48,6 +45,10 @@ pub(super) struct Plan {
     pub workdir: PathBuf,
     /// `None` when there is nothing to change.
     pub user: Option<Account>,
+    pub umask: Mode,
+    pub output: Option<PathBuf>,
+    pub locked_memory: LockedMemory,
+    pub allow_new_privileges: bool,
 }
 
 impl Plan {
@@ -77,7 +78,19 @@ impl Plan {
         if workdir.as_os_str().len() >= libc::PATH_MAX as usize {
             return Err(StepError::os("enter the working folder", nix::errno::Errno::ENAMETOOLONG));
         }
+        let options = &spec.options;
+        if options
+            .output
+            .as_ref()
+            .is_some_and(|path| path.as_os_str().len() >= libc::PATH_MAX as usize)
+        {
+            return Err(StepError::os(OPEN_OUTPUT, nix::errno::Errno::ENAMETOOLONG));
+        }
         Ok(Self {
+            umask: Mode::from_bits_truncate(options.umask.unwrap_or(0o022)),
+            output: options.output.as_ref().map(|path| workdir.join(path)),
+            locked_memory: options.locked_memory,
+            allow_new_privileges: options.allow_new_privileges,
             program: format!("{program:.4096}").into(),
             argv: c_strings("accept the command", spec.argv.iter().cloned())?,
             env: c_strings("accept the environment", env)?,

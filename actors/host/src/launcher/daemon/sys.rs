@@ -7,7 +7,7 @@ use std::{fs, io, mem, ptr};
 
 use nix::errno::Errno;
 
-use crate::launcher::{Outcome, Usage};
+use crate::launcher::{Outcome, TerminalSize, Usage};
 
 pub(super) enum Fork {
     Parent { child: u32 },
@@ -40,22 +40,42 @@ pub(super) fn fork_into(cgroup: Option<BorrowedFd>) -> Result<Fork, Errno> {
     Errno::result(unsafe { libc::fork() }).map(|pid| side(pid as u32, false))
 }
 
-/// Closes every descriptor from `first` up. Whatever owned them must never be used or dropped.
-pub(super) fn close_from(first: RawFd) -> io::Result<()> {
-    // SAFETY: this touches no memory, and both callers abandon the descriptors' owners.
-    if unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, 0) } == 0 {
+/// Closes every descriptor but the standard three and these. Whatever owned the others must never
+/// be used or dropped.
+pub(super) fn close_all_but(mut kept: Vec<RawFd>) -> io::Result<()> {
+    kept.sort_unstable();
+    let firsts = [3].into_iter().chain(kept.iter().map(|fd| fd + 1));
+    let lasts = kept.iter().map(|fd| fd - 1).chain([RawFd::MAX]);
+    // SAFETY: this touches no memory, and every caller abandons the descriptors' owners.
+    let close = |first: RawFd, last: RawFd| unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0;
+    if firsts.zip(lasts).all(|(first, last)| first > last || close(first, last)) {
         return Ok(());
     }
     // A kernel before 5.9, or a seccomp filter.
     let names = fs::read_dir("/proc/self/fd")?.map(|entry| Ok(entry?.file_name()));
     for name in names.collect::<io::Result<Vec<_>>>()? {
         let fd: RawFd = name.to_string_lossy().parse().map_err(io::Error::other)?;
+        let unwanted = fd > 2 && !kept.contains(&fd);
         // SAFETY: as above. The listing's own descriptor is closed already, which gives EBADF.
-        if fd >= first && unsafe { libc::close(fd) } != 0 && Errno::last() != Errno::EBADF {
+        if unwanted && unsafe { libc::close(fd) } != 0 && Errno::last() != Errno::EBADF {
             return Err(io::Error::last_os_error());
         }
     }
     Ok(())
+}
+
+/// The kernel tells the terminal's foreground processes with SIGWINCH.
+pub(super) fn resize_terminal(terminal: BorrowedFd, size: TerminalSize) -> Result<(), Errno> {
+    let size =
+        libc::winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: this ioctl only reads a `winsize`, which outlives the call.
+    Errno::result(unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSWINSZ, &size) }).map(drop)
+}
+
+/// Makes stdin the controlling terminal of the session that this process leads.
+pub(super) fn take_terminal() -> Result<(), Errno> {
+    // SAFETY: this ioctl takes only a number.
+    Errno::result(unsafe { libc::ioctl(libc::STDIN_FILENO, libc::TIOCSCTTY, 0) }).map(drop)
 }
 
 /// Copies `fd` to `target`, replacing whatever was there, to be closed by exec.

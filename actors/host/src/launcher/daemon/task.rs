@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use super::handshake::Report;
+use super::relay::Farewell;
 use super::sys::Reaped;
 use crate::cgroup::TaskCgroup;
-use crate::launcher::{LaunchId, LaunchState, Outcome, Usage};
+use crate::launcher::{LaunchId, LaunchState, Outcome, TaskFiles, Usage};
 use crate::{StepError, process};
 
 const FASTEST_CHECK: Duration = Duration::from_millis(1);
@@ -39,6 +40,9 @@ pub(super) struct Task {
     outcome: Option<Outcome>,
     usage: Usage,
     measured: bool,
+    born: Instant,
+    /// Set once its processes and cgroup are gone, and only its relay is left.
+    cleared: Option<(Instant, Farewell)>,
     stop: Stop,
     pub check_at: Option<Instant>,
     pub warned: bool,
@@ -55,6 +59,8 @@ impl Task {
             outcome: None,
             usage: Usage::default(),
             measured: false,
+            born: Instant::now(),
+            cleared: None,
             stop: Stop::NotAsked,
             check_at: None,
             warned: false,
@@ -80,6 +86,11 @@ impl Task {
 
     pub fn is_stuck(&self) -> bool {
         matches!(self.stop, Stop::Stuck { .. })
+    }
+
+    pub fn run_time(&self) -> Option<Duration> {
+        let (end, _) = self.cleared.as_ref().filter(|_| self.started && !self.adopted)?;
+        Some(*end - self.born)
     }
 
     pub fn on_report(&mut self, report: Report) {
@@ -119,6 +130,7 @@ impl Task {
     pub fn advance(
         &mut self,
         now: Instant,
+        files: &TaskFiles,
         leaders: &Leaders,
         problems: &mut Vec<StepError>,
     ) -> Option<(Outcome, Usage)> {
@@ -131,11 +143,18 @@ impl Task {
             Stop::Grace { until } if now >= until => self.stop = Stop::Killing { since: now },
             _ => {}
         }
-        if self.outcome.is_some() {
+        if self.outcome.is_some() && self.cleared.is_none() {
             match self.clear_away(leaders, &mut note) {
-                Ok(true) => return self.outcome.take().map(|outcome| (outcome, self.usage)),
+                Ok(true) => self.cleared = Some((now, Farewell::new(now))),
                 other => note(other.map(drop)),
             }
+        }
+        if let Some((_, farewell)) = &mut self.cleared {
+            match farewell.is_done(now, files) {
+                Ok(false) => return None,
+                other => note(other.map(drop)),
+            }
+            return self.outcome.take().map(|outcome| (outcome, self.usage));
         }
         if matches!(self.stop, Stop::Killing { .. } | Stop::Stuck { .. }) {
             note(self.kill(leaders));
@@ -150,7 +169,8 @@ impl Task {
         patience: Duration,
         leaders: &Leaders,
     ) -> Result<(), StepError> {
-        if matches!(self.stop, Stop::Killing { since } if now - since >= patience) {
+        let is_overdue = matches!(self.stop, Stop::Killing { since } if now - since >= patience);
+        if is_overdue && self.cleared.is_none() {
             self.stop = Stop::Stuck { pids: Vec::new() };
             let mut pids = self.members(leaders)?;
             pids.truncate(MAX_STUCK_PIDS);
@@ -237,7 +257,8 @@ impl Task {
         let mut orphans = Vec::new();
         for child in process::children()?.into_iter().filter(|child| !leaders.contains_key(child)) {
             let session = process::session_of(child)?;
-            if session == pid || !leaders.contains_key(&session) {
+            let is_relay = session == std::process::id();
+            if !is_relay && (session == pid || !leaders.contains_key(&session)) {
                 orphans.push(child);
             }
         }

@@ -21,6 +21,7 @@ pub fn configs(options: &Options, dir: &Path, hardware: &Hardware) -> Result<Vec
     let count = u64::from(options.agents);
     let (whole, gpus) = (&hardware.resources, hardware.gpu_count() as u64);
     let (mut free_ports, mut first_gpu) = (PortSet::range(FIRST_PORT, u16::MAX), 0);
+    let (policy, health_script) = (options.tasks.policy()?, options.tasks.health_script()?);
     let config = |number: u64| {
         let mut resources = options.resources.clone().unwrap_or_default();
         resources.cpus.get_or_insert(Milli(whole.cpus.0 / count).max(LEAST_CPUS));
@@ -45,7 +46,15 @@ pub fn configs(options: &Options, dir: &Path, hardware: &Hardware) -> Result<Vec
             ..launcher::Config::new(dir.join("agents").join(&name))
         };
         let (name, launcher_command) = (name.parse()?, launcher_command());
-        Ok(Config { name, machine, run_as: RunAs::Agent, launcher, launcher_command })
+        Ok(Config {
+            name,
+            machine,
+            run_as: RunAs::Agent,
+            policy: policy.clone(),
+            health_script: health_script.clone(),
+            launcher,
+            launcher_command,
+        })
     };
     (1..=count).map(config).collect()
 }

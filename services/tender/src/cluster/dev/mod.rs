@@ -24,6 +24,7 @@ use self::folder::Folder;
 use super::nats::{self, NatsServer};
 use super::server::{MAX_SHARDS, Server};
 use super::signals::Stop;
+use super::task_options::TaskOptions;
 use super::{connect, health, in_system, say};
 
 const DEFAULT_PORT: u16 = 4222;
@@ -56,6 +57,8 @@ pub struct Options {
     /// What denies devices on a hybrid host: v1 rules, the v2 filter, or auto
     #[arg(long, value_name = "auto|v1|v2", default_value_t)]
     device_control: DeviceControl,
+    #[command(flatten)]
+    tasks: TaskOptions,
     /// For `tender run --local`: be quiet, stop when stdin ends, and then remove the folder
     #[arg(long, hide = true, requires = "dir")]
     private: bool,

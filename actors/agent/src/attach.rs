@@ -1,0 +1,164 @@
+//! Answers requests about a running task's stdin, terminal and extra commands, through its relay.
+
+use std::time::Duration;
+
+use bus_schema::internal::LaunchId;
+use bus_schema::limits::MAX_ID_BYTES;
+use bus_schema::v1::{
+    AttachOperation, CloseExec, Code, Empty, Exec, ExecOutput, InputTaken, MAX_ATTACH_WAIT_MS,
+    MAX_INPUT_BYTES, Problem, ReadExec, Reply, Resize, WriteInput,
+};
+use bus_schema::{AgentName, ParseError, UserName, codec, quote, subject};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tender_host::launcher::relay::{self, Answer};
+use tender_host::launcher::{self, TaskFiles};
+use tender_runtime::Request;
+
+use crate::core::Outcome;
+use crate::worker::{host_size, outcome};
+
+const TENDER_FAILED: u8 = 125;
+const NOT_EXECUTED: u8 = 127;
+
+pub(crate) struct AttachRequest {
+    pub(crate) caller: UserName,
+    pub(crate) launch: LaunchId,
+    request: relay::Request,
+    input: Vec<u8>,
+    warnings: Vec<Problem>,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(crate) enum AttachReply {
+    Done(Empty),
+    Taken(InputTaken),
+    Output(ExecOutput),
+}
+
+fn bad(error: ParseError) -> Problem {
+    Problem::new(Code::BadRequest, error.to_string())
+}
+
+fn read<T: DeserializeOwned>(payload: &[u8], warnings: &mut Vec<Problem>) -> Result<T, Problem> {
+    let body = codec::read_body::<T>(payload)?;
+    warnings.extend(body.unknown_fields.iter().map(|it| Problem::ignored_field(it)));
+    Ok(body.value)
+}
+
+fn at_most(what: &str, bytes: usize, most: usize) -> Result<(), Problem> {
+    if bytes > most {
+        let message = format!("`{what}` has {bytes} bytes and may have {most}");
+        return Err(Problem::new(Code::TooLarge, message));
+    }
+    Ok(())
+}
+
+impl AttachRequest {
+    pub(crate) fn parse(request: &Request) -> Result<Self, Problem> {
+        let (caller, operation) = subject::parse_attach(&request.subject).map_err(bad)?;
+        let (payload, mut warnings, mut input) = (&request.payload, Vec::new(), Vec::new());
+        let wait = |millis: u64| Duration::from_millis(millis.min(MAX_ATTACH_WAIT_MS));
+        let (launch, request) = match operation {
+            AttachOperation::Write => {
+                let WriteInput { launch, exec, offset, data, end, wait_ms, .. } =
+                    read(payload, &mut warnings)?;
+                at_most("data", data.len(), MAX_INPUT_BYTES)?;
+                input = data;
+                (launch, relay::Request::Write { exec, offset, end, wait: wait(wait_ms) })
+            }
+            AttachOperation::Resize => {
+                let Resize { launch, exec, size, .. } = read(payload, &mut warnings)?;
+                (launch, relay::Request::Resize { exec, size: host_size(size) })
+            }
+            AttachOperation::Exec => {
+                let Exec { launch, exec, command, pty, term, .. } = read(payload, &mut warnings)?;
+                at_most("exec", exec.len(), MAX_ID_BYTES)?;
+                (
+                    launch,
+                    relay::Request::Exec { exec, argv: command, pty: pty.map(host_size), term },
+                )
+            }
+            AttachOperation::Read => {
+                let ReadExec { launch, exec, stdout_offset, stderr_offset, wait_ms, .. } =
+                    read(payload, &mut warnings)?;
+                let offsets = [stdout_offset, stderr_offset];
+                (launch, relay::Request::Read { exec, offsets, wait: wait(wait_ms) })
+            }
+            AttachOperation::Close => {
+                let CloseExec { launch, exec, .. } = read(payload, &mut warnings)?;
+                (launch, relay::Request::Close { exec })
+            }
+            other => {
+                let known = AttachOperation::KNOWN.join(", ");
+                let message = format!("{} is not one of {known}", quote(other.as_str()));
+                return Err(Problem::new(Code::UnknownVerb, message));
+            }
+        };
+        Ok(Self { caller, launch: launch.parse().map_err(bad)?, request, input, warnings })
+    }
+
+    /// Whether the task is likely to answer it with output.
+    pub(crate) fn is_typing(&self) -> bool {
+        matches!(
+            self.request,
+            relay::Request::Write { exec: None, .. } | relay::Request::Resize { exec: None, .. }
+        )
+    }
+
+    /// Blocks.
+    pub(crate) fn carry_out(
+        self,
+        files: &TaskFiles,
+        agent: &AgentName,
+    ) -> Result<Reply<AttachReply>, Problem> {
+        let (answer, mut bytes) = relay::ask(files, &self.request, &self.input)
+            .map_err(|error| Problem::new(Code::Unavailable, format!("{agent} {error}")))?;
+        let reply = match answer {
+            Answer::Done => AttachReply::Done(Empty::new()),
+            Answer::Taken { offset, closed } => {
+                let mut taken = InputTaken::new(offset);
+                taken.closed = closed;
+                AttachReply::Taken(taken)
+            }
+            Answer::Output { stdout_bytes, outcome } => {
+                let mut output = ExecOutput::new();
+                output.stderr = bytes.split_off(stdout_bytes.min(bytes.len()));
+                output.stdout = bytes;
+                if let Some((code, message)) = outcome.map(|outcome| exit(outcome, agent)) {
+                    (output.exit_code, output.message) = (Some(code), message);
+                }
+                AttachReply::Output(output)
+            }
+            Answer::Gone => {
+                let message = "the task is not running, or the command in it was ended when its \
+                               caller fell silent";
+                return Err(Problem::new(Code::NotFound, message));
+            }
+            Answer::Busy(message) => return Err(Problem::new(Code::TooLarge, message)),
+            Answer::Invalid(message) => return Err(Problem::new(Code::BadRequest, message)),
+        };
+        Ok(Reply::new(reply, self.warnings))
+    }
+}
+
+fn exit(ended: launcher::Outcome, agent: &AgentName) -> (u8, String) {
+    let is_missing = matches!(ended, launcher::Outcome::ExecFailed { .. });
+    match outcome(ended, agent) {
+        Outcome::Exited(code) => (code as u8, String::new()),
+        Outcome::Signaled(signal) => {
+            let hint = "as it is when its task ends or runs out of memory";
+            let message = match signal {
+                nix::libc::SIGKILL | nix::libc::SIGTERM => {
+                    format!("the command was ended by signal {signal}, {hint}")
+                }
+                _ => format!("the command was ended by signal {signal}"),
+            };
+            (128 | signal as u8, message)
+        }
+        Outcome::NotRun { message, .. } if is_missing => (NOT_EXECUTED, message),
+        Outcome::NotRun { message, .. } | Outcome::Unknown(message) => (TENDER_FAILED, message),
+        Outcome::NeverStarted => (TENDER_FAILED, "the command never started".into()),
+    }
+}

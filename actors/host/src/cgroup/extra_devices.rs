@@ -1,0 +1,58 @@
+//! Devices that the operator opens to every task.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::sys::stat::{major, minor};
+
+use super::devices::Rule;
+use crate::StepError;
+use crate::error::{During, if_present};
+use crate::gpu::nodes::NVIDIA_MAJOR;
+
+/// Without the first, NCCL silently falls back to TCP.
+pub const USUAL_DEVICES: [&str; 2] = ["/dev/infiniband", "/dev/fuse"];
+/// `/dev/dri`, which is another door to the same GPUs.
+const DRM_MAJOR: u32 = 226;
+const MAX_DEVICES: usize = 512;
+const STEP: &str = "allow an extra device";
+
+/// Whether this character device, or folder of them, is there and may be opened to every task.
+pub fn check_extra_device(path: &Path) -> Result<(), StepError> {
+    fs::metadata(path).during_at(STEP, path)?;
+    if rules(&[path.into()])?.is_empty() {
+        let cause = "it is neither a character device nor a folder that holds any";
+        return Err(StepError::new(STEP, cause).at(path));
+    }
+    Ok(())
+}
+
+/// Looked up at each launch, since a driver may load late. What is absent is left out.
+pub(super) fn rules(paths: &[PathBuf]) -> Result<Vec<Rule>, StepError> {
+    let mut rules = Vec::new();
+    for path in paths {
+        if !path.is_dir() {
+            rules.extend(rule(path)?);
+            continue;
+        }
+        for entry in fs::read_dir(path).during_at(STEP, path)? {
+            rules.extend(rule(&entry.during_at(STEP, path)?.path())?);
+        }
+    }
+    if rules.len() > MAX_DEVICES {
+        return Err(StepError::new(STEP, format!("there are more than {MAX_DEVICES}")));
+    }
+    Ok(rules)
+}
+
+fn rule(path: &Path) -> Result<Option<Rule>, StepError> {
+    let node = if_present(fs::metadata(path).during_at(STEP, path))?;
+    let Some(node) = node.filter(|node| node.file_type().is_char_device()) else { return Ok(None) };
+    let rule = Rule::one(major(node.rdev()) as u32, minor(node.rdev()) as u32);
+    if [NVIDIA_MAJOR, DRM_MAJOR].contains(&rule.major) {
+        let cause = "it belongs to a GPU, and a task opens only the GPUs that it asked for";
+        return Err(StepError::new(STEP, cause).at(path));
+    }
+    Ok(Some(rule))
+}

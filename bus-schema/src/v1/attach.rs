@@ -1,0 +1,116 @@
+//! Working with a running task through its agent: its stdin, its terminal, and more commands in it.
+
+use super::TerminalSize;
+use super::logs::{from_base64, to_base64};
+
+words! {
+    /// The last token of a request about a running task. Only its owner may ask, and each may be
+    /// repeated safely.
+    AttachOperation {
+        /// [`WriteInput`], answered by [`InputTaken`].
+        Write = "write",
+        /// [`Resize`], answered by [`super::Empty`].
+        Resize = "resize",
+        /// [`Exec`], answered by [`super::Empty`].
+        Exec = "exec",
+        /// [`ReadExec`], answered by [`ExecOutput`].
+        Read = "read",
+        /// [`CloseExec`], answered by [`super::Empty`].
+        Close = "close",
+    }
+}
+
+/// The most that one [`WriteInput`] holds.
+pub const MAX_INPUT_BYTES: usize = 256 * 1024;
+/// The longest that `write` waits for room, and `read` for output.
+pub const MAX_ATTACH_WAIT_MS: u64 = 5000;
+
+message! {
+    /// Writes to stdin. What lies before [`InputTaken::offset`] is skipped, so nothing is doubled.
+    pub struct WriteInput {
+        /// From the task's update.
+        launch: String,
+        ;
+        /// The task's own stdin if left out.
+        exec: Option<String>,
+        /// Of `data`, in all that has been written.
+        offset: u64,
+        #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+        data: Vec<u8>,
+        /// The end of file follows `data`.
+        end: bool,
+        /// If `data` does not fit, wait so long for the reader.
+        wait_ms: u64,
+    }
+}
+
+message! {
+    pub struct InputTaken {
+        /// How much has been taken in all. Send the rest again from here.
+        offset: u64,
+        ;
+        /// No more will be taken.
+        closed: bool,
+    }
+}
+
+message! {
+    pub struct Resize {
+        launch: String,
+        size: TerminalSize,
+        ;
+        /// The task's own terminal if left out.
+        exec: Option<String>,
+    }
+}
+
+message! {
+    /// Starts a command in a task's cgroups, with its user, environment and folder. The command is
+    /// ended once no request has named it for 10 s.
+    pub struct Exec {
+        launch: String,
+        /// Any short text that the caller has not used in this task before. It names the command.
+        exec: String,
+        /// The program and its arguments. No shell reads them.
+        command: Vec<String>,
+        ;
+        pty: Option<TerminalSize>,
+        /// Replaces the task's `TERM`.
+        term: Option<String>,
+    }
+}
+
+message! {
+    /// Gives up the output before these offsets, and asks for what follows. A command whose output is
+    /// not read has to wait.
+    pub struct ReadExec {
+        launch: String,
+        exec: String,
+        ;
+        stdout_offset: u64,
+        stderr_offset: u64,
+        /// If there is nothing to tell, wait so long.
+        wait_ms: u64,
+    }
+}
+
+message! {
+    #[derive(Default)]
+    pub struct ExecOutput {
+        ;
+        #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+        stdout: Vec<u8>,
+        #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+        stderr: Vec<u8>,
+        /// The command has ended, and no output follows this. It is the command's own code, 128+N for
+        /// a signal, 127 if it could not be executed, or 125 if it could not be set up.
+        exit_code: Option<u8>,
+        /// Why, if the code is not the command's own.
+        message: String,
+    }
+}
+
+message! {
+    /// Forgets a command. If it still runs it gets SIGHUP, and SIGKILL 2 s later.
+    pub struct CloseExec { launch: String, exec: String, ; }
+}

@@ -1,0 +1,54 @@
+//! Working with a running task: its stdin, its terminal, and more commands inside it.
+//!
+//! Each request is tried once, since the caller knows best how long the agent is worth waiting for,
+//! and each may be repeated safely.
+
+use bus_schema::v1::{
+    AttachOperation, CloseExec, Empty, Exec, ExecOutput, InputTaken, MAX_ATTACH_WAIT_MS, ReadExec,
+    Resize, WriteInput,
+};
+use bus_schema::{AgentName, subject};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::client::Ask;
+use crate::{Client, Error};
+
+impl Client {
+    pub async fn write_input(
+        &self,
+        agent: &AgentName,
+        write: &WriteInput,
+    ) -> Result<InputTaken, Error> {
+        self.about_task(agent, AttachOperation::Write, write, write.wait_ms).await
+    }
+
+    pub async fn resize(&self, agent: &AgentName, resize: &Resize) -> Result<(), Error> {
+        self.about_task::<Empty>(agent, AttachOperation::Resize, resize, 0).await.map(drop)
+    }
+
+    /// Starts a command inside a task. Name it in some request at least every 10 s, or it is ended.
+    pub async fn exec(&self, agent: &AgentName, exec: &Exec) -> Result<(), Error> {
+        self.about_task::<Empty>(agent, AttachOperation::Exec, exec, 0).await.map(drop)
+    }
+
+    pub async fn read_exec(&self, agent: &AgentName, read: &ReadExec) -> Result<ExecOutput, Error> {
+        self.about_task(agent, AttachOperation::Read, read, read.wait_ms).await
+    }
+
+    pub async fn close_exec(&self, agent: &AgentName, close: &CloseExec) -> Result<(), Error> {
+        self.about_task::<Empty>(agent, AttachOperation::Close, close, 0).await.map(drop)
+    }
+
+    async fn about_task<T: DeserializeOwned>(
+        &self,
+        agent: &AgentName,
+        operation: AttachOperation,
+        body: &impl Serialize,
+        wait_ms: u64,
+    ) -> Result<T, Error> {
+        let mut ask = Ask::new(subject::attach_request(self.user(), agent, &operation), body)?;
+        ask.who = format!("agent {agent}");
+        Ok(self.ask_once(&ask.waiting(wait_ms.min(MAX_ATTACH_WAIT_MS))).await?.body)
+    }
+}

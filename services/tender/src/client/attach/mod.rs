@@ -1,0 +1,105 @@
+//! Gives a job that `tender run` waits for our stdin and our terminal.
+
+mod forward;
+mod input;
+pub mod keyboard;
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::io::{IsTerminal, stdin};
+
+use anyhow::{Context, Result};
+use bus_schema::v1::{Attempt, Follow, JobId, JobSpec};
+use tender_client::Client;
+use tokio::time::sleep;
+
+pub use forward::{RETRY_PAUSE, Target, forward};
+pub use input::Input;
+
+use super::terminal::say;
+
+const POLL_MS: u64 = 2000;
+
+pub struct Attachment {
+    input: Input,
+    has_terminal: bool,
+}
+
+impl Attachment {
+    /// Asks in `spec` for what we will pass on. `None` if that is nothing.
+    pub fn prepare(spec: &mut JobSpec) -> Result<Option<Self>> {
+        if spec.array.is_some() || spec.gang.is_some() {
+            return Ok(None);
+        }
+        let (input, has_terminal) = (Input::open()?, spec.pty.is_some());
+        spec.stdin = !input.is_empty();
+        spec.pty = spec.pty.map(|usual| keyboard::size().unwrap_or(usual));
+        Ok((spec.stdin || has_terminal).then_some(Self { input, has_terminal }))
+    }
+
+    async fn follow(mut self, client: &Client, job: JobId) -> Result<Infallible> {
+        let mut follow = Follow::new(job);
+        follow.wait_ms = POLL_MS;
+        let mut latest = None;
+        loop {
+            let target = latest.and_then(|attempt| self.target(attempt));
+            let feed = async {
+                if let Some(target) = &target {
+                    self.feed(client, target).await?;
+                }
+                pending().await
+            };
+            latest = tokio::select! {
+                attempt = next_change(client, &mut follow, target.as_ref()) => Some(attempt?),
+                failure = feed => return failure,
+            };
+        }
+    }
+
+    fn target(&self, attempt: Attempt) -> Option<Target> {
+        let (agent, launch) =
+            attempt.agent.zip(attempt.launch).filter(|_| attempt.verdict.is_none())?;
+        Some(Target { agent, launch, exec: None, has_terminal: self.has_terminal })
+    }
+
+    async fn feed(&mut self, client: &Client, target: &Target) -> Result<()> {
+        if !self.input.rewind().await.context("cannot read stdin again")? && !stdin().is_terminal()
+        {
+            say("an earlier attempt took the start of stdin, so this one gets only the rest").await;
+        }
+        forward(client, target, &mut self.input).await
+    }
+}
+
+/// Feeds each attempt of the job in turn. It returns only if that fails, and the job then cannot get
+/// its input.
+pub async fn attach(attachment: Option<Attachment>, client: &Client, job: JobId) -> anyhow::Error {
+    let Some(attachment) = attachment else { return pending().await };
+    let Err(error) = attachment.follow(client, job).await;
+    error
+}
+
+/// The job's latest attempt, once that is no longer the `current` one alive.
+async fn next_change(
+    client: &Client,
+    follow: &mut Follow,
+    current: Option<&Target>,
+) -> Result<Attempt> {
+    let current = current.map(|target| &target.launch);
+    let is_news = |it: &Attempt| it.verdict.is_some() || it.launch.as_ref() != current;
+    loop {
+        match client.follow(follow).await {
+            Ok(mut progress) => {
+                follow.cursor = Some(progress.cursor);
+                match progress.attempts.pop().filter(is_news) {
+                    Some(attempt) => return Ok(attempt),
+                    None if progress.job.state.is_final() => return pending().await,
+                    None => {}
+                }
+            }
+            // The stream of output reports an outage.
+            Err(error) if error.is_transient() => sleep(RETRY_PAUSE).await,
+            Err(error) => return Err(error).context("cannot find the task to pass stdin to"),
+        }
+    }
+}
