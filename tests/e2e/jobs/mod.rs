@@ -1,7 +1,12 @@
 //! Jobs, through the command line.
 
+mod arrays;
 mod clients;
+mod documented;
+mod files;
 mod listings;
+mod options;
+mod order;
 mod placement;
 mod recovery;
 mod running;

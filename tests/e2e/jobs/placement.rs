@@ -49,12 +49,26 @@ fn constraints_and_gpu_models_choose_the_agent_and_the_device() {
     assert_contains(&cluster.run(&["gpus"]).success(), "NVIDIA A10");
 }
 
+/// Rank 0 listens, and ends once every other member has told it its rank.
+const MEET: &str = r#"
+use IO::Socket::INET;
+my $at = "$ENV{MASTER_ADDR}:$ENV{MASTER_PORT}";
+if ($ENV{NODE_RANK} == 0) {
+    my $server = IO::Socket::INET->new(LocalAddr => $at, Listen => 9, ReuseAddr => 1) or die "$at: $!";
+    my @ranks = sort map { readline $server->accept } 2 .. $ENV{NNODES};
+    "@ranks" eq "1 2" or die "met @ranks";
+} else {
+    my $master;
+    select undef, undef, undef, 0.02 until $master = IO::Socket::INET->new($at);
+    print $master $ENV{NODE_RANK};
+}"#;
+
 #[test]
 fn a_gang_meets_across_agents_and_fails_as_one() {
     let cluster = Dev::new().option("--agents", 3).start();
+    std::fs::write(cluster.path("meet.pl"), MEET).unwrap();
     let script =
-        "touch here$NODE_RANK; until [ -e here0 -a -e here1 -a -e here2 ]; do sleep 0.05; done
-        echo $NODE_RANK/$NNODES $MASTER_ADDR:$MASTER_PORT $TENDER_AGENT";
+        "perl meet.pl || exit; echo $NODE_RANK/$NNODES $MASTER_ADDR:$MASTER_PORT $TENDER_AGENT";
     let output = run(&cluster, "--gang 3 --cpus 3", script).success();
     let members: Vec<Vec<&str>> =
         sorted_lines(&output).iter().map(|it| it.split(' ').collect()).collect();
@@ -65,6 +79,7 @@ fn a_gang_meets_across_agents_and_fails_as_one() {
     let job = submit(&cluster, "--gang 3 --cpus 3", "[ $NODE_RANK = 1 ] && exit 7; sleep 600");
     assert_eq!(cluster.run(&["wait", &job]).code, 7);
     assert_contains(&cluster.run(&["why", &job]).success(), "member 1 failed first");
+    wait_until("every member to have ended", || cluster.list(&["tasks"]).is_empty());
 }
 
 #[test]

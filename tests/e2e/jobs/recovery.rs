@@ -33,6 +33,21 @@ fn jobs_and_their_followers_survive_a_killed_server_and_no_index_runs_twice() {
 }
 
 #[test]
+fn a_job_whose_id_was_printed_survives_the_server_and_nats_being_killed_at_once() {
+    let mut cluster = Dev::new().start();
+    let mut jobs = Vec::new();
+    for _ in 0..2 {
+        jobs.push(submit(&cluster, "", &format!("{UNTIL_GO}; echo $TENDER_JOB_ID")));
+        // The kernel kills nats-server along with `tender dev`.
+        cluster.restart(Signal::SIGKILL);
+    }
+    go(&cluster);
+    for job in jobs {
+        assert_eq!(cluster.run(&["logs", "-f", &job]).success(), format!("{job}\n"));
+    }
+}
+
+#[test]
 fn a_queue_that_is_fenced_off_starts_again_from_the_log() {
     let cluster = Dev::new().start();
     run(&cluster, "", "true").success();

@@ -1,7 +1,7 @@
 //! Jobs, failures and waits in words.
 
 use bus_schema::v1::{
-    Attempt, Cause, Failure, Finding, JobExplanation, JobRow, JobState, TaskCounts, Usage,
+    Attempt, Cause, Failure, Finding, JobExplanation, JobRow, JobState, Reason, TaskCounts, Usage,
 };
 use bus_schema::{Indexes, Seconds, format_mib};
 
@@ -120,7 +120,13 @@ pub fn cause(attempt: &Attempt) -> String {
     let agent = attempt.agent.as_ref().map(|agent| format!(", on {agent}")).unwrap_or_default();
     let number =
         if attempt.number > 1 { format!(", attempt {}", attempt.number) } else { String::new() };
-    format!("{} ({reason}{agent}{number})", printable(&attempt.message))
+    let remedy = match attempt.reason {
+        Some(Reason::WorkdirUnusable) => {
+            "; a job runs in the folder that it was submitted from, unless --workdir names another"
+        }
+        _ => "",
+    };
+    format!("{}{remedy} ({reason}{agent}{number})", printable(&attempt.message))
 }
 
 fn quoted(tail: &str) -> String {

@@ -43,16 +43,32 @@ pub async fn say(text: impl AsRef<str>) {
 
 /// Outside text on one line, with whatever could steer a terminal spelt out.
 pub fn printable(text: &str) -> String {
-    let reorders = |letter| matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut safe = String::with_capacity(text.len());
     for letter in text.chars() {
         match letter {
             '\t' => safe.push(' '),
-            _ if letter.is_control() || reorders(letter) => safe.extend(letter.escape_default()),
+            _ if steers(letter) => safe.extend(letter.escape_default()),
             _ => safe.push(letter),
         }
     }
     safe
+}
+
+/// JSON that means the same, and is as safe. JSON itself escapes only the controls below a space.
+pub fn printable_json(json: &str) -> String {
+    let mut safe = String::with_capacity(json.len());
+    for letter in json.chars() {
+        if steers(letter) {
+            safe += &format!("\\u{:04x}", u32::from(letter));
+        } else {
+            safe.push(letter);
+        }
+    }
+    safe
+}
+
+fn steers(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 fn printable_lines(text: &str) -> String {

@@ -1,11 +1,10 @@
 //! Rows as a table or as JSON.
 
 use anyhow::Result;
-use bus_schema::v1::Stream;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
-use crate::client::terminal::{print, printable, write};
+use crate::client::terminal::{print, printable, printable_json};
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Format {
@@ -24,7 +23,7 @@ impl Format {
 
     pub async fn show<T: Serialize>(self, rows: &[T], columns: &[Column<'_, T>]) -> Result<()> {
         if self.json {
-            return write(Stream::Stdout, (serde_json::to_string(rows)? + "\n").as_bytes()).await;
+            return print(printable_json(&serde_json::to_string(rows)?)).await;
         }
         let mut table = Table::new();
         table.load_style(presets::NOTHING).set_header(columns.iter().map(|(heading, _)| heading));
