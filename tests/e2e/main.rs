@@ -5,8 +5,11 @@
 mod agents;
 mod dev;
 mod gpus;
+mod interactive;
 mod jobs;
 mod local;
+mod operator;
 mod pure_v2;
 mod support;
 mod task_failures;
+mod task_process;

@@ -37,6 +37,9 @@ probe='denied=$(cat nvidia0 nvidia1 2>&1 | sed -n "s/.*nvidia\(.\).*not permitte
 # Each waits for the other, so that they hold different GPUs.
 "$TENDER" run --mem 64M --gpus 1 --array 1-2 -- sh -c \
     "$probe"'; touch up$TENDER_TASK_INDEX; until [ -e up1 -a -e up2 ]; do sleep 0.2; done'
+job=$("$TENDER" submit --mem 64M --gpus 1 -- sleep 600)
+until inside=$("$TENDER" exec $job -- sh -c "$probe" 2>/dev/null); do sleep 0.2; done
+echo "$inside" | sed -n 's/^GPU-stand-in-\(.\) denied: \1$/exec opens only the GPU of its job/p'
 
 kill $dev
 wait $dev

@@ -113,8 +113,8 @@ impl AgentActor {
             None if !self.core.is_welcome() => return Ok(None),
             None => {
                 let message = format!(
-                    "{} has no logs of launch {launch}: it has not arrived there, or is so old \
-                     that they were removed",
+                    "{} does not know launch {launch}: it has not arrived there, or is so old \
+                     that its logs were removed",
                     self.name
                 );
                 return Err(Problem::new(Code::NotFound, message));

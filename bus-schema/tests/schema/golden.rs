@@ -122,6 +122,20 @@ fn requests_about_jobs() {
 }
 
 #[test]
+fn requests_about_running_tasks() {
+    let mut examples = Examples::read(include_str!("golden/attach.json"));
+    examples.cover(AttachOperation::KNOWN);
+    examples.check::<WriteInput>("write");
+    examples.check::<InputTaken>("write reply");
+    examples.check::<Resize>("resize");
+    examples.check::<Exec>("exec");
+    examples.check::<ReadExec>("read");
+    examples.check::<ExecOutput>("read reply");
+    examples.check::<CloseExec>("close");
+    examples.finish();
+}
+
+#[test]
 fn what_is_left_out_takes_its_default() {
     assert_eq!(read_body::<Subscribe>(b" ").unwrap().value, Subscribe::new());
     let body = br#"{"tasks": [{"id": "t", "command": ["x"], "resources": {"mem_mib": 64.0}}]}"#;

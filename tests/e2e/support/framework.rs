@@ -150,6 +150,16 @@ impl Framework {
             .unwrap()
     }
 
+    /// The reply to a request about the running task that an update tells of.
+    #[track_caller]
+    pub fn attach(&self, user: &str, update: &Value, operation: &str, mut request: Value) -> Value {
+        request["launch"] = update["launch"].clone();
+        let agent = update["agent"].as_str().unwrap();
+        let subject = format!("tender.v1.api.{user}.attach.{agent}.{operation}");
+        serde_json::from_slice(&self.request(&subject, &[], request.to_string().as_bytes()).payload)
+            .unwrap()
+    }
+
     fn receive(&mut self) {
         let events = self.events.as_mut().unwrap();
         let next = async { tokio::time::timeout(Duration::from_secs(5), events.next()).await };

@@ -4,6 +4,7 @@ mod cluster;
 mod framework;
 mod machine;
 mod process;
+mod terminal;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ pub use cluster::{Cluster, Dev};
 pub use framework::Framework;
 pub use machine::{can_isolate, cgroup_roots, is_alive, nvml_stand_in, repository, scratch};
 pub use process::{Output, Process, tender};
+pub use terminal::Terminal;
 
 /// Generous, since it only ever delays a failure.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -46,7 +46,7 @@ impl Output {
     }
 }
 
-/// A process that leads its own group, with no stdin. It is stopped when dropped.
+/// A process that leads its own group. It is stopped when dropped.
 pub struct Process {
     child: Child,
     description: String,
@@ -56,8 +56,12 @@ pub struct Process {
 
 impl Process {
     pub fn spawn(command: &mut Command) -> Self {
+        Self::with_stdin(command, Stdio::null())
+    }
+
+    pub fn with_stdin(command: &mut Command, stdin: impl Into<Stdio>) -> Self {
         let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
-        command.stdin(Stdio::null()).process_group(0);
+        command.stdin(stdin).process_group(0);
         command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
         let words = std::iter::once(command.get_program()).chain(command.get_args());
         let description = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");

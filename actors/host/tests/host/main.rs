@@ -9,6 +9,7 @@ mod environment;
 mod limits;
 mod pure_v2;
 mod recovery;
+mod relays;
 mod roles;
 mod speed;
 mod support;

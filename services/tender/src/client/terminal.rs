@@ -2,15 +2,20 @@
 
 use std::io::ErrorKind;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bus_schema::v1::Stream;
 use tokio::io::{AsyncWrite, AsyncWriteExt, stderr, stdout};
 
+use super::attach::keyboard::needs_carriage_returns;
 use super::progress::Hidden;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the output is no longer being read")]
 pub struct PipeClosed;
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot write the output")]
+pub struct Unwritable(#[source] std::io::Error);
 
 /// It does not block the thread, so signals are heard while a pipe is full.
 pub async fn write(stream: Stream, bytes: &[u8]) -> Result<()> {
@@ -25,7 +30,7 @@ pub async fn write(stream: Stream, bytes: &[u8]) -> Result<()> {
     };
     match written {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Err(PipeClosed.into()),
-        written => written.context("cannot write the output"),
+        written => Ok(written.map_err(Unwritable)?),
     }
 }
 
@@ -36,7 +41,10 @@ pub async fn print(text: impl AsRef<str>) -> Result<()> {
 
 /// A word from Tender itself, on stderr.
 pub async fn say(text: impl AsRef<str>) {
-    let text = format!("tender: {}", printable_lines(text.as_ref()));
+    let mut text = format!("tender: {}", printable_lines(text.as_ref()));
+    if needs_carriage_returns() {
+        text = text.replace('\n', "\r\n");
+    }
     // If stderr cannot be written, there is nowhere left to say so.
     drop(write(Stream::Stderr, text.as_bytes()).await);
 }

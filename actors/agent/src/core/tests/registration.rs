@@ -74,3 +74,12 @@ fn a_release_is_repeated_until_a_later_heartbeat_is_welcomed() {
     rig.welcome();
     assert_eq!(rig.pass(2).released(), []);
 }
+
+#[test]
+fn it_registers_again_only_when_its_health_changes() {
+    let mut rig = Rig::new();
+    for health in [Some("a GPU is gone".to_owned()), None] {
+        assert_eq!(rig.feed(Input::Health(health.clone())).registered_with(), [ShardId::FIRST]);
+        assert_eq!(rig.feed(Input::Health(health)).0, []);
+    }
+}

@@ -1,14 +1,19 @@
 //! The terminal that we were started on.
 
-use std::io::stdin;
+use std::io::{stderr, stdin};
 
 use bus_schema::v1::TerminalSize;
-use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
+use nix::sys::termios::{OutputFlags, SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use nix::unistd::{getpgrp, tcgetpgrp};
 use terminal_size::{Height, Width};
 
 pub fn is_in_background() -> bool {
     tcgetpgrp(stdin()).is_ok_and(|foreground| foreground != getpgrp())
+}
+
+/// Whether stderr is a terminal in raw mode, where a newline alone only moves down.
+pub fn needs_carriage_returns() -> bool {
+    tcgetattr(stderr()).is_ok_and(|modes| !modes.output_flags.contains(OutputFlags::OPOST))
 }
 
 pub fn size() -> Option<TerminalSize> {
