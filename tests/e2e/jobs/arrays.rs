@@ -32,7 +32,10 @@ fn ten_thousand_tasks_survive_a_killed_server_and_every_failure_is_reported() {
     assert_eq!(waited.code, 3);
     for report in [waited.stderr, cluster.run(&["why", &job]).success()] {
         assert_contains(&report, "of 10000 tasks, 12 failed, 9988 finished");
-        assert_contains(&report, "indexes 1007-9007:1000; index 1007: the command exited with code 3");
+        assert_contains(
+            &report,
+            "indexes 1007-9007:1000; index 1007: the command exited with code 3",
+        );
         assert_contains(&report, "| bad seed");
         assert_contains(&report, "indexes 4240-4242; index 4240: ");
         assert_contains(&report, "(signal, on dev-1, attempt 2)");

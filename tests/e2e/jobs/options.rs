@@ -102,3 +102,15 @@ fn completions_need_no_cluster() {
         assert_contains(&Output::of(&mut tender(&["completions", shell])).success(), "gpu-model");
     }
 }
+
+#[test]
+fn a_run_whose_output_cannot_be_written_cancels_its_job() {
+    let cluster = Dev::new().start();
+    let line = r#""$0" run -- sh -c 'echo lost; sleep 600' > /dev/full"#;
+    let mut command = Command::new("sh");
+    let output =
+        Output::of(command.args(["-c", line, env!("CARGO_BIN_EXE_tender")]).envs(&cluster.env));
+    assert_eq!(output.code, 125);
+    assert_contains(&output.stderr, "job 1 is cancelled: cannot write the output: No space");
+    await_state(&cluster, "1", "cancelled");
+}

@@ -57,3 +57,22 @@ fn a_queue_that_is_fenced_off_starts_again_from_the_log() {
     assert_contains(&cluster.dev.stderr(), "another server has written");
     assert_eq!(cluster.list(&["jobs"]).len(), 2);
 }
+
+#[test]
+fn a_restart_while_an_agent_is_down_does_not_run_its_task_again() {
+    let mut cluster = Dev::new().start();
+    let options = ["--resources", "cpus=2,mem=4G,gpus=0", "--attribute", "rack=b"];
+    let mut agent = cluster.agent("far", &options);
+    let job =
+        submit(&cluster, "--constraint rack==b", &format!("echo $TENDER_ATTEMPT; {UNTIL_GO}"));
+    await_state(&cluster, &job, "running");
+    agent.stop(Signal::SIGTERM);
+    cluster.restart(Signal::SIGKILL);
+    await_why(&cluster, &job, "cannot be reached");
+    // By the time that a job has run, the new server has heard all the agents that it knows of.
+    run(&cluster, "", "true").success();
+
+    let _agent = cluster.agent("far", &options);
+    go(&cluster);
+    assert_eq!(cluster.run(&["logs", "-f", &job]).success(), "1\n");
+}

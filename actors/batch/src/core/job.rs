@@ -16,6 +16,8 @@ use super::usage::add_attempt;
 
 /// How often one index is queued again through no fault of its own before it fails.
 pub const MAX_REQUEUES: u32 = 100;
+/// The same for launches that an agent could not set up, since no other agent may suit the job.
+pub const MAX_FAULTY_LAUNCHES: u32 = 5;
 const CANCELLED_EXIT_CODE: u8 = 130;
 /// About what an attempt takes in the log, besides its message and stderr.
 const ATTEMPT_BYTES: usize = 300;
@@ -29,6 +31,8 @@ pub struct Live {
     pub cancelled: bool,
     /// What was last said of its silent agent. It is not stored.
     pub unreachable: Option<String>,
+    /// Since when no agent has known of it, though it had started. It is not stored.
+    pub unknown_since: Option<Time>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -159,8 +163,8 @@ impl Job {
         self.cancelled
     }
 
-    /// What the end of a live task means.
-    pub fn judge(&self, ended: &Attempt, tries: Tries) -> Verdict {
+    /// What the end of a live task means. `may_do_better` is whether another agent might.
+    pub fn judge(&self, ended: &Attempt, tries: Tries, may_do_better: bool) -> Verdict {
         let with_gang = ended.reason == Some(Reason::GangFailed)
             || (self.culprit.is_some() && ended.state == TaskState::Killed);
         let has_other_cause = self.live.len() > 1
@@ -176,6 +180,7 @@ impl Job {
             _ if interrupted && tries.interrupted + tries.never_began < MAX_REQUEUES => {
                 Verdict::Requeue
             }
+            _ if may_do_better && tries.never_began < MAX_FAULTY_LAUNCHES => Verdict::Requeue,
             _ if tries.retries < self.submission.spec.retries => Verdict::Retry,
             _ => Verdict::Failed,
         }

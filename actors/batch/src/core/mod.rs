@@ -4,6 +4,7 @@ mod cancel;
 mod change;
 mod dependencies;
 mod failures;
+mod faulty;
 mod io;
 mod job;
 mod offers;
@@ -27,6 +28,7 @@ use bus_schema::internal::Time;
 use bus_schema::v1::{JobId, UsageRow};
 
 pub use change::{Change, Entry, Submission};
+use faulty::FaultyAgents;
 pub use io::{Answer, Call, CallId, CallReply, Caller, Cursor, Effect, Input, JobRequest};
 use queue::Queue;
 use requests::Waiter;
@@ -39,6 +41,7 @@ pub struct Core<C> {
     now: Time,
     queue: Queue,
     session: Session<C>,
+    faulty: FaultyAgents,
     waiters: BTreeMap<JobId, Vec<Waiter<C>>>,
     waiter_count: usize,
     /// Jobs that the current input has changed.
@@ -54,6 +57,7 @@ impl<C> Default for Core<C> {
             now: Time::default(),
             queue: Queue::default(),
             session: Session::default(),
+            faulty: FaultyAgents::default(),
             waiters: BTreeMap::new(),
             waiter_count: 0,
             touched: BTreeSet::new(),

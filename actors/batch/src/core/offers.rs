@@ -8,6 +8,7 @@ use bus_schema::v1::{
 };
 use bus_schema::{Seconds, WantId};
 
+use super::faulty::SHUNNED_FOR;
 use super::job::Job;
 use super::session::Pending;
 use super::spec::{CALL_BUDGET, task, task_bytes};
@@ -20,11 +21,14 @@ const REFUSE: Seconds = Seconds::from_millis(200);
 impl<C> Core<C> {
     pub(super) fn on_offers(&mut self, offers: Vec<Offer>) {
         let mut by_want: BTreeMap<Option<WantId>, Vec<Offer>> = BTreeMap::new();
+        let (mut shunned, mut unused) = (Vec::new(), Vec::new());
         for offer in offers {
-            by_want.entry(offer.want.clone()).or_default().push(offer);
+            if self.faulty.is_shunned(self.now, &offer.agent) {
+                shunned.push(offer.id);
+            } else {
+                by_want.entry(offer.want.clone()).or_default().push(offer);
+            }
         }
-        let mut decline = Decline::new();
-        decline.refuse_secs = Some(REFUSE);
         for (want, offers) in by_want {
             let group = want.as_ref().and_then(|want| self.queue.wants.get(want));
             let is_gang = group.is_some_and(|group| group.shape.gang.is_some());
@@ -36,13 +40,20 @@ impl<C> Core<C> {
                 };
                 let ids = together.iter().map(|offer| offer.id.clone());
                 if tasks.is_empty() {
-                    decline.offers.extend(ids);
+                    unused.extend(ids);
                 } else {
                     self.accept(ids.collect(), tasks);
                 }
             }
         }
-        if !decline.offers.is_empty() {
+        self.decline(shunned, SHUNNED_FOR);
+        self.decline(unused, REFUSE);
+    }
+
+    fn decline(&mut self, offers: Vec<String>, refuse: Seconds) {
+        if !offers.is_empty() {
+            let mut decline = Decline::new();
+            (decline.offers, decline.refuse_secs) = (offers, Some(refuse));
             self.call(Call::Decline(decline), Pending::Nothing);
         }
     }

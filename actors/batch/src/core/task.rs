@@ -25,7 +25,7 @@ impl Tries {
     pub fn after(mut self, ended: &Attempt) -> Self {
         match ended.verdict {
             Some(Verdict::Retry) => self.retries += 1,
-            _ if never_began(ended) => self.never_began += 1,
+            _ if never_began(ended) || agent_failed(ended) => self.never_began += 1,
             _ => self.interrupted += 1,
         }
         self
@@ -34,6 +34,11 @@ impl Tries {
 
 pub fn never_began(attempt: &Attempt) -> bool {
     matches!(attempt.reason, Some(Reason::NeverStarted | Reason::UnknownTask))
+}
+
+/// The command never ran, and the fault is its agent's.
+pub fn agent_failed(attempt: &Attempt) -> bool {
+    matches!(attempt.reason, Some(Reason::IsolationFailed | Reason::AgentError))
 }
 
 /// One launch, whose task id is `<job>.<index>.<launch>`. No id is used twice, so a late update cannot

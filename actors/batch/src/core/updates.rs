@@ -1,8 +1,9 @@
 //! What a task's updates mean for its job.
 
+use bus_schema::internal::timing::AGENT_LOST_AFTER;
 use bus_schema::v1::{Attempt, Reason, TaskState, Update};
 
-use super::task::{TaskKey, never_began};
+use super::task::{TaskKey, agent_failed, never_began};
 use super::{Change, Core};
 
 /// These keep a job's failures within one message, however JSON escapes them.
@@ -32,8 +33,22 @@ impl<C> Core<C> {
     /// Tells whether the task was live.
     pub(super) fn note_update(&mut self, key: TaskKey, update: Update) -> bool {
         let Some(job) = self.queue.jobs.get_mut(&key.job) else { return false };
+        let is_cancelled = job.is_cancelled();
         let live = job.live.get_mut(&key.index).filter(|live| live.tries.launch() == key.launch);
         let Some(live) = live else { return false };
+        if update.reason != Some(Reason::UnknownTask) {
+            live.unknown_since = None;
+        } else if live.started && !is_cancelled && !live.cancelled {
+            // A server that has just started knows nothing of an agent that is down, whose tasks run on.
+            let since = *live.unknown_since.get_or_insert(self.now);
+            if self.now.since(since) < AGENT_LOST_AFTER {
+                live.unreachable = Some(format!(
+                    "its agent has not come back since a server restarted; it may well be running, \
+                     and is queued again after {AGENT_LOST_AFTER}"
+                ));
+                return true;
+            }
+        }
         live.unreachable = (update.state == TaskState::Unreachable).then(|| update.message.clone());
         let (tries, is_final) = (live.tries, update.is_final);
         if is_final || (update.state == TaskState::Running && !live.started) {
@@ -42,7 +57,10 @@ impl<C> Core<C> {
                 // The proxy may have forgotten a start that the log remembers.
                 attempt.reason = Some(Reason::AgentLost);
             }
-            attempt.verdict = is_final.then(|| job.judge(&attempt, tries));
+            self.faulty.note(self.now, &attempt);
+            let may_do_better = agent_failed(&attempt)
+                && attempt.agent.as_ref().is_some_and(|it| self.faulty.is_shunned(self.now, it));
+            attempt.verdict = is_final.then(|| job.judge(&attempt, tries, may_do_better));
             self.record(key.job, Change::Attempt(Box::new(attempt)));
         }
         true

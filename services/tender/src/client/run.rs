@@ -12,7 +12,7 @@ use super::attach::{Attachment, attach};
 use super::describe::{self, Stderr};
 use super::interrupts::Interrupts;
 use super::logs::stream;
-use super::terminal::{PipeClosed, say};
+use super::terminal::{PipeClosed, Unwritable, say};
 use super::{JobOptions, TENDER_FAILED, connect, exit_code, progress};
 use crate::cluster::LocalCluster;
 
@@ -60,6 +60,10 @@ async fn run_on(client: Client, mut spec: JobSpec, mut interrupts: Interrupts) -
     };
     match outcome {
         Err(error) if error.is::<PipeClosed>() => cancel(&client, job).await.map(|()| PIPE_CLOSED),
+        Err(error) if error.is::<Unwritable>() => {
+            cancel(&client, job).await?;
+            Err(error.context(format!("job {job} is cancelled")))
+        }
         outcome => outcome.with_context(|| format!("lost sight of job {job}, which may still run")),
     }
 }

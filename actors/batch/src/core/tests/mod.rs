@@ -1,5 +1,6 @@
 //! The core on a bench: the test plays the proxy and the log.
 
+mod agents;
 mod cancels;
 mod dependencies;
 mod faults;

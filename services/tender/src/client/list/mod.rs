@@ -5,7 +5,9 @@ mod table;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
-use bus_schema::v1::{AgentRow, FrameworkRow, GpuRow, JobRow, RoleRow, TaskRow, Usage, UsageRow};
+use bus_schema::v1::{
+    AgentRow, FrameworkRow, GpuRow, JobRow, JobState, RoleRow, TaskRow, Usage, UsageRow,
+};
 use bus_schema::{AgentName, Kind, Milli, Seconds, format_mib};
 use serde::Serialize;
 
@@ -26,6 +28,8 @@ pub async fn jobs(format: Format) -> Result<()> {
     let now = Seconds::from(SystemTime::now().duration_since(UNIX_EPOCH)?).as_millis();
     let span = |from: u64, to: u64| Seconds::new(to.saturating_sub(from) / 1000);
     let ran = |job: &JobRow| Some(span(job.started_at_ms?, job.ended_at_ms.unwrap_or(now)));
+    // A first task that is still being set up counts as running before its job does.
+    let running = |job: &JobRow| if job.state == JobState::Queued { 0 } else { job.tasks.running };
     let used = |job: &JobRow| Some(job.usage).filter(|usage| *usage != Usage::new());
     let rows = connect().await?.jobs().await?;
     let columns: &[Column<JobRow>] = &[
@@ -35,7 +39,7 @@ pub async fn jobs(format: Format) -> Result<()> {
         ("ROLE", &|job| job.role.to_string()),
         ("STATE", &|job| job.state.to_string()),
         ("FINISHED", &|job| format!("{}/{}", job.tasks.finished, job.tasks.total)),
-        ("RUNNING", &|job| job.tasks.running.to_string()),
+        ("RUNNING", &|job| running(job).to_string()),
         ("FAILED", &|job| job.tasks.failed.to_string()),
         ("EXIT", &|job| optional(job.exit_code)),
         ("CPUS", &|job| job.resources.cpus.to_string()),
