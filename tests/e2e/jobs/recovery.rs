@@ -3,6 +3,7 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
+use serde_json::json;
 
 use super::*;
 use crate::support::{Dev, assert_contains};
@@ -75,4 +76,37 @@ fn a_restart_while_an_agent_is_down_does_not_run_its_task_again() {
     let _agent = cluster.agent("far", &options);
     go(&cluster);
     assert_eq!(cluster.run(&["logs", "-f", &job]).success(), "1\n");
+}
+
+#[test]
+fn usage_outlives_the_records_of_old_jobs() {
+    let mut cluster = Dev::new().start();
+    let spec = json!({"command": ["x"], "role": "lab/old", "resources": {"cpus": 1, "gpus": 2}});
+    let end =
+        json!({"index": 0, "number": 1, "state": "finished", "verdict": "finished", "run_secs": 3});
+    let changes = [
+        json!({"submitted": {"user": "ann", "want": "old", "spec": spec}}),
+        json!({"launched": {"indexes": "0"}}),
+        json!({"attempt": end}),
+    ];
+    let entries = changes.map(|change| json!({"at_ms": 1, "change": change}));
+    let record = json!({"format": 1, "epoch": 1, "entries": entries}).to_string();
+    let past = cluster.framework("past");
+    for job in 1..=10_150 {
+        past.request(&format!("tender.internal.jobs.{job}"), &[], record.as_bytes());
+    }
+    for _ in 0..2 {
+        cluster.restart(Signal::SIGTERM);
+        let kept = || cluster.run(&["why", "150"]).stderr;
+        wait_until("old jobs to be dropped", || kept().contains("no longer kept"));
+        let info = || {
+            cluster.framework("past").request("$JS.API.STREAM.INFO.tender_jobs", &[], b"").payload
+        };
+        // The jobs that are kept, the total and the writer's opening record.
+        wait_until("their records to go", || {
+            serde_json::from_slice::<Value>(&info()).unwrap()["state"]["messages"] == 10_002
+        });
+        let total = &cluster.list(&["usage"])[0];
+        assert_eq!((&total["jobs"], &total["usage"]["gpu_secs"]), (&json!(10_150), &json!(60_900)));
+    }
 }

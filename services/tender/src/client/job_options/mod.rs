@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bus_schema::v1::{JobId, JobSpec, TerminalSize, Warning};
 use bus_schema::{Array, Constraint, Milli, Resources, RoleName, Seconds, parse_mib};
 
+use super::terminal::say;
 pub use values::duration;
 use values::{gpu_model, grace, variable, warning};
 
@@ -100,6 +101,10 @@ impl JobOptions {
         let (cpus, gpus) = (self.cpus.unwrap_or(Milli::ONE), self.gpus.unwrap_or_default());
         let no_gpus = "--gpu-model picks among GPUs, and the job asks for none: add --gpus 1";
         ensure!(self.gpu_model.is_none() || gpus > Milli::ZERO, no_gpus);
+        if self.signal.is_some() && self.time.is_none() {
+            say("without --time, --signal is sent only if the job's role gives it a time limit")
+                .await;
+        }
         let by_cpus = cpus.0.saturating_mul(DEFAULT_MIB_PER_CPU).div_ceil(Milli::ONE.0);
         let mut resources = Resources::new(cpus, self.mem.unwrap_or(by_cpus));
         (resources.gpus, resources.ports) = (gpus, self.ports.unwrap_or(0).into());

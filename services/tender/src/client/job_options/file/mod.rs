@@ -90,6 +90,7 @@ fn syntax_error(line: &str, cause: &str) -> String {
         .map(|(key, value)| (key.trim(), value.split(" #").next().unwrap_or(value).trim()));
     let is_bare = |value: &str| !value.is_empty() && !value.contains(['"', '\'', '[', '{']);
     let fix = match pair {
+        _ if line.starts_with("```") => "; remove the lines of backticks".to_owned(),
         _ if line.contains(['“', '”', '‘', '’']) => "; use straight quotes".to_owned(),
         _ if line.contains('\u{a0}') => {
             "; replace its no-break spaces with ordinary ones".to_owned()

@@ -101,6 +101,7 @@ fn a_mistake_is_named_with_its_line_and_the_likely_fix() {
         ("mem = 16", r#"line 1: mem: "16" has no unit: write 16G"#),
         ("time = 90", "90m"),
         ("\nmem = 16g # plenty", r#"write mem = "16g""#),
+        ("```toml\ncpus = 1\n```", "remove the lines of backticks"),
         ("name = “a”", "straight quotes"),
         ("[env]\nA = 1\ngpus = 2", "move it above [env]"),
         ("gpus = [1, 2]", "one value"),
