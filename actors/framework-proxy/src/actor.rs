@@ -32,7 +32,11 @@ impl Message for Mail {
 
 /// From a proxy that has no framework, with how many calls it has taken: if more are on their way
 /// to it, it must stay.
-pub struct Vacant(pub FrameworkId, pub u64);
+pub struct Vacant {
+    pub id: FrameworkId,
+    pub calls: u64,
+    pub last_session: u64,
+}
 
 impl Message for Vacant {
     type Result = ();
@@ -176,9 +180,12 @@ impl ProxyActor {
         );
         self.carry_out(effects, ctx);
         match self.hub.upgrade() {
-            Some(hub) if self.core.is_vacant() && !self.saving && self.unsaved.is_none() => {
-                hub.do_send(Vacant(self.id.clone(), self.calls))
-            }
+            Some(hub) if self.core.is_vacant() && !self.saving && self.unsaved.is_none() => hub
+                .do_send(Vacant {
+                    id: self.id.clone(),
+                    calls: self.calls,
+                    last_session: self.core.last_session(),
+                }),
             Some(_) => {}
             None => ctx.stop(),
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture};
 use bus_schema::codec::read_body;
-use bus_schema::internal::{Post, RoleTable, ShardAnswer, ShardId, ShardQuery, ToShard};
+use bus_schema::internal::{Post, RoleTable, RoleUse, ShardAnswer, ShardId, ShardQuery, ToShard};
 use bus_schema::v1::{
     AgentRow, Code, Explanation, FrameworkRow, List, Operation, Page, Problem, Reply, RoleRow,
     SetRole, Standing, TaskRow, Want, WhyFramework,
@@ -90,8 +90,7 @@ impl Sources {
         Ok(page(rows.into_iter().map(|row| (row.name.to_string(), row)), AGENTS_PAGE))
     }
 
-    async fn roles(self, table: Arc<RoleTable>, list: List) -> Result<Page<RoleRow>, Problem> {
-        let after: Option<RoleName> = cursor(&list, |after| after.parse().ok())?;
+    async fn role_usage(&self) -> Result<(Resources, Vec<RoleUse>), Problem> {
         let (mut cluster, mut uses) = (Resources::default(), Vec::new());
         for answer in self.whole_cluster(&ShardQuery::RoleUsage).await? {
             if let ShardAnswer::RoleUsage { total, roles } = answer {
@@ -99,6 +98,12 @@ impl Sources {
                 uses.extend(roles);
             }
         }
+        Ok((cluster, uses))
+    }
+
+    async fn roles(self, table: Arc<RoleTable>, list: List) -> Result<Page<RoleRow>, Problem> {
+        let after: Option<RoleName> = cursor(&list, |after| after.parse().ok())?;
+        let (cluster, uses) = self.role_usage().await?;
         let rows = roles::rows(&table, &cluster, uses)
             .into_iter()
             .filter(|(role, _)| Some(role) > after.as_ref());
@@ -222,7 +227,8 @@ impl Desk {
             ));
         }
         let (table, settings) = roles::set_role(&self.roles, body.value)?;
-        let Sources { server, hub } = self.sources.clone();
+        let sources = self.sources.clone();
+        let Sources { server, hub } = sources.clone();
         let storing = async move {
             if let Err(error) = server.store.put(RoleTable::KEY, &table).await {
                 server.bus.refuse(&to, unavailable(error));
@@ -240,7 +246,13 @@ impl Desk {
             };
             let table = Arc::new(table);
             hub.do_send(NewRoles(table.clone()));
-            server.bus.reply(&to, &Reply::new(settings, missed.map(warning).collect()));
+            let mut warnings: Vec<Problem> = missed.map(warning).collect();
+            if !settings.guarantee.is_empty()
+                && let Ok((total, _)) = sources.role_usage().await
+            {
+                warnings.extend(roles::overpromise(&table, &total));
+            }
+            server.bus.reply(&to, &Reply::new(settings, warnings));
             Some(table)
         };
         ctx.wait(

@@ -1,6 +1,6 @@
 //! Starts a proxy for each framework, and passes each message to the one that it is for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use actix::prelude::SendError;
@@ -16,6 +16,8 @@ use crate::actor::{Mail, ProxyActor, RECORD_PREFIX, Vacant};
 use crate::desk::{Desk, REPEAT_ROLES_EVERY};
 use crate::{Input, Proxy, Record};
 
+const REMEMBERED_SESSIONS: usize = 4096;
+
 struct Route {
     proxy: Addr<ProxyActor>,
     calls: u64,
@@ -26,6 +28,8 @@ pub struct Hub {
     routes: BTreeMap<FrameworkId, Route>,
     counts: BTreeMap<UserName, usize>,
     roles: Arc<RoleTable>,
+    /// The last sessions of frameworks that were torn down lately, oldest first.
+    retired: VecDeque<(FrameworkId, u64)>,
 }
 
 /// Runs every framework's proxy, and answers requests about the cluster, for as long as the service lives.
@@ -44,6 +48,7 @@ pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeEr
         routes: BTreeMap::new(),
         counts: BTreeMap::new(),
         roles: roles.clone(),
+        retired: VecDeque::new(),
     };
     for (key, record) in records {
         match key.parse::<FrameworkId>() {
@@ -84,11 +89,14 @@ impl Hub {
                 );
                 return Err(Problem::new(Code::TooLarge, message));
             }
-            self.add(
-                id.clone(),
-                Proxy::new(id.clone(), self.server.shards, self.server.clock.now()),
-                &ctx.address(),
+            let mut core = Proxy::new(id.clone(), self.server.shards, self.server.clock.now());
+            core.follow(
+                self.retired
+                    .iter()
+                    .rfind(|(retired, _)| *retired == id)
+                    .map_or(0, |&(_, session)| session),
             );
+            self.add(id.clone(), core, &ctx.address());
         }
         let route = self.routes.get_mut(&id).ok_or_else(|| Proxy::not_subscribed(&id))?;
         route.proxy.try_send(Mail::Call(verb, request)).map_err(|error| match error {
@@ -141,11 +149,15 @@ impl Handler<Inbound<ToProxy>> for Hub {
 impl Handler<Vacant> for Hub {
     type Result = ();
 
-    fn handle(&mut self, Vacant(id, calls): Vacant, _: &mut Context<Self>) {
+    fn handle(&mut self, Vacant { id, calls, last_session }: Vacant, _: &mut Context<Self>) {
         if self.routes.get(&id).is_some_and(|route| route.calls == calls)
             && let Some(route) = self.routes.remove(&id)
         {
             route.proxy.do_send(Mail::Stop);
+            self.retired.push_back((id.clone(), last_session));
+            if self.retired.len() > REMEMBERED_SESSIONS {
+                self.retired.pop_front();
+            }
             self.counts.entry(id.user).and_modify(|count| *count -= 1);
             self.counts.retain(|_, count| *count > 0);
         }

@@ -59,6 +59,25 @@ pub fn set_role(table: &RoleTable, change: SetRole) -> Result<(RoleTable, RoleSe
     Ok((table, settings))
 }
 
+/// The warning for guarantees that add up to more than the cluster has.
+pub fn overpromise(table: &RoleTable, total: &Resources) -> Option<Problem> {
+    let guaranteed = |role: &RoleName| {
+        table.roles.get(role).is_some_and(|settings| !settings.guarantee.is_empty())
+    };
+    let mut promised = Resources::default();
+    for (role, settings) in &table.roles {
+        if !std::iter::successors(role.parent(), RoleName::parent).any(|above| guaranteed(&above)) {
+            promised += &settings.guarantee.over(Resources::default());
+        }
+    }
+    let kind = promised.shortage_in(total)?;
+    let (promised, total) = (kind.describe(promised.get(kind)), kind.number(total.get(kind)));
+    let message = format!(
+        "guarantees now add up to {promised} and the cluster has {total}, so other roles get that only for preemptible work"
+    );
+    Some(Problem::new(Code::NeverFits, message))
+}
+
 /// Every role that has settings, holds something or waits, and the roles above those.
 pub fn rows(
     table: &RoleTable,

@@ -64,6 +64,8 @@ pub struct Orders {
     pub needs_headroom: bool,
     /// The cluster could run it if it were empty, so it is worth making others wait for it.
     pub feasible: bool,
+    /// When time limits will have readied all of a gang's holds, on every shard; 0 if they do not say.
+    pub ready_by: Time,
 }
 
 /// A shard's answer to an [`Ask`] that it cannot meet now, or that only asks how a gang would fare.
@@ -76,6 +78,8 @@ pub struct Outlook {
     pub soon: u32,
     /// If a guarantee is the ground for that: the slots left of it, which all shards together may take back.
     pub guaranteed: Option<u32>,
+    /// When time limits will have readied its holds here, if they say.
+    pub ready_by: Option<Time>,
     /// Slots that it would have on empty agents.
     pub ever: u32,
     /// The same, if it could take headroom.

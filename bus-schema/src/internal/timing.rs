@@ -14,6 +14,9 @@ pub const OFFER_BACKSTOP: Seconds = Seconds::new(25);
 /// From the offer, by the agent's clock, to the last moment at which a launch from it may start.
 pub const LAUNCH_WINDOW: Seconds = Seconds::new(45);
 
+/// A request that has waited this long holds more agents, in case those that it holds never drain.
+pub const HOLD_STALLS_AFTER: Seconds = Seconds::new(30);
+
 /// How often a proxy repeats its whole demand.
 pub const DEMAND_REFRESH: Seconds = Seconds::new(2);
 /// How often an agent repeats a final status that is not acknowledged.

@@ -51,6 +51,8 @@ words! {
         ArrayLimit = "array_limit",
         /// A shard did not answer, so its agents are left out.
         ShardSilent = "shard_silent",
+        /// A server has just taken over, and agents are still reporting their tasks.
+        Failover = "failover",
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bus_schema::internal::Time;
 use bus_schema::v1::{Accepted, Event, Offer, TaskState, Update, Verb, Want};
-use bus_schema::{Milli, Resources, TaskId};
+use bus_schema::{Milli, Resources, Seconds, TaskId};
 use serde_json::{Value, json};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -53,6 +53,8 @@ pub type Calls = Vec<(Verb, Value)>;
 pub struct Client {
     pub manner: Manner,
     pub work: Vec<Work>,
+    /// How long it takes over an offer that it accepts.
+    pub thinks_for: Seconds,
     pub offers_seen: u64,
     pub finals: Vec<Update>,
     pub rejections: u64,
@@ -66,6 +68,7 @@ impl Client {
         Self {
             manner,
             work,
+            thinks_for: Seconds::new(0),
             offers_seen: 0,
             finals: Vec::new(),
             rejections: 0,

@@ -40,6 +40,8 @@ struct Seat {
 pub struct World {
     pub now: Time,
     pub checker: Checker,
+    /// How many have passed between actors.
+    pub messages: u64,
     pub nodes: BTreeMap<AgentName, Node>,
     rng: fastrand::Rng,
     agenda: BTreeMap<(Time, u64), Happening>,
@@ -47,6 +49,8 @@ pub struct World {
     allocators: Vec<Allocator>,
     seats: BTreeMap<FrameworkId, Seat>,
     roles: RoleTable,
+    /// Whether `TENDER_SIM_TRACE` asks for every message between actors, on stderr.
+    traces: bool,
 }
 
 impl World {
@@ -64,6 +68,7 @@ impl World {
         let mut world = Self {
             now: START,
             checker: Checker::default(),
+            messages: 0,
             nodes: BTreeMap::new(),
             rng,
             agenda: BTreeMap::new(),
@@ -71,6 +76,7 @@ impl World {
             allocators,
             seats: BTreeMap::new(),
             roles: RoleTable::default(),
+            traces: std::env::var_os("TENDER_SIM_TRACE").is_some(),
         };
         for shard in ShardId::all(shards) {
             let phase = Seconds::from_millis(world.rng.u64(..allocator::TICK.as_millis()));
@@ -85,6 +91,10 @@ impl World {
     }
 
     fn post(&mut self, post: Post) {
+        self.messages += 1;
+        if self.traces {
+            eprintln!("{:>8} {post:?}", self.now.since(START).as_millis());
+        }
         self.schedule(self.now + LATENCY, Happening::Delivery(Box::new(post)));
     }
 
@@ -209,7 +219,15 @@ impl World {
 
     fn send_calls(&mut self, id: &FrameworkId, calls: Calls) {
         for (verb, body) in calls {
-            self.schedule(self.now + LATENCY, Happening::Call(id.clone(), verb, body));
+            let thinking = self
+                .seats
+                .get(id)
+                .filter(|_| verb == Verb::Accept)
+                .map(|seat| seat.client.thinks_for);
+            self.schedule(
+                self.now + LATENCY + thinking.unwrap_or_default(),
+                Happening::Call(id.clone(), verb, body),
+            );
         }
     }
 

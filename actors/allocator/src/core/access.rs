@@ -207,14 +207,14 @@ impl Allocator {
                 return Err(Barrier::Headroom(kept));
             }
         }
-        let Some(hold) = agent.hold.as_ref().filter(|hold| self.hold_binds(hold, seeker)) else {
+        let Some(hold) = self.binding_hold(agent, seeker) else {
             return Ok(space);
         };
         let held = self.requests[hold.request].shape.resources.times(hold.slots.into());
         let mut beside = space.clone();
         // Headroom is already kept for whoever needs the GPUs.
         beside.keep_back(&if held.gpus > Milli::ZERO { held.minus(&kept) } else { held });
-        let may_backfill = hold.lets_in(seeker.shape, self.now);
+        let may_backfill = self.may_backfill(hold, seeker.shape);
         match beside.slots(shape) {
             0 if may_backfill => Ok(Space { backfills: true, ..space }),
             0 => Err(Barrier::Held),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::LAUNCH_WINDOW;
 use bus_schema::internal::{LaunchId, Machine, Permit, Time};
-use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, RoleName};
+use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, RoleName, Seconds};
 
 use super::framework::FrameworkKey;
 use super::gpus::WHOLE;
@@ -39,6 +39,7 @@ pub struct Placed {
     pub backfilled: bool,
     pub started: Time,
     pub ends_by: Option<Time>,
+    pub grace: Seconds,
     /// Until the agent has reported it: when its permit ends, by the agent's clock.
     pub unconfirmed_until: Option<Time>,
     /// Set once it has been told to make way: what it was told.

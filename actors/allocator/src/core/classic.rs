@@ -63,13 +63,18 @@ impl Allocator {
         self.busy_classic_requests > 0 || self.last_launch.is_some_and(|at| self.now < at + LATELY)
     }
 
+    pub(super) fn is_anyone_launching(&self) -> bool {
+        self.launched_lately() || self.peers.values().any(|digest| digest.launching)
+    }
+
+    /// Those who waited out a lapse may be launching in a moment, so little is given away meanwhile.
+    fn just_after_lapse(&self) -> bool {
+        self.last_lapse.is_some_and(|at| self.now < at + PROMPT)
+    }
+
     /// What idle frameworks may hold of this shard; `None` while nobody is launching.
     pub(super) fn idle_allowance(&self) -> Option<Resources> {
-        let launching =
-            self.launched_lately() || self.peers.values().any(|digest| digest.launching);
-        // Those who waited out a lapse may be launching in a moment, so it is not all given away at once.
-        let after_lapse = self.last_lapse.is_some_and(|at| self.now < at + PROMPT);
-        (launching || after_lapse)
+        (self.is_anyone_launching() || self.just_after_lapse())
             .then(|| self.fleet.capacity.total.map(|_, amount| amount / IDLE_PART))
     }
 
@@ -107,7 +112,9 @@ impl Allocator {
             if let Some(room) = self.idle_room() {
                 return Some(room);
             }
-            if let Some(allowance) = self.idle_allowance().filter(|_| framework.window.slow) {
+            let may_sit = framework.window.slow
+                || (self.just_after_lapse() && !framework.habits.declined_since_launch);
+            if let Some(allowance) = self.idle_allowance().filter(|_| may_sit) {
                 return Some(at_least(&allowance, &smallest_useful(agent)));
             }
         }
@@ -125,7 +132,8 @@ impl Allocator {
         Some(cap)
     }
 
-    pub(super) fn serve_classic(&mut self, key: RequestKey) -> bool {
+    /// Returns what it offered, which may be nothing.
+    pub(super) fn serve_classic(&mut self, key: RequestKey) -> Resources {
         let (seeker, request) = (self.seeker(key), &self.requests[key]);
         let framework = &self.frameworks[request.framework];
         // It goes on with an offer that is still being cut, and otherwise moves round to the next agent.
@@ -135,7 +143,7 @@ impl Allocator {
             .fleet
             .open_from(start)
             .find_map(|agent| Some((agent, self.turn_space(&seeker, agent)?)));
-        let Some((agent_key, space)) = found else { return false };
+        let Some((agent_key, space)) = found else { return Resources::default() };
         let agent = &self.fleet[agent_key];
 
         let mut resources = space.resources.clone();
@@ -156,18 +164,18 @@ impl Allocator {
         }
         resources = self.within_quota(&seeker, &resources);
         if resources.cpus == Milli::ZERO || resources.mem_mib == 0 {
-            return false;
+            return Resources::default();
         }
         let gpus = pick_gpus(agent, &space, resources.gpus.0);
         let plain = plain.map(|plain| at_most(&resources, &plain));
         self.draft(
             key,
             agent_key,
-            Lot { resources, gpus, ..Lot::default() },
+            Lot { resources: resources.clone(), gpus, ..Lot::default() },
             space.backfills,
             plain,
         );
         (self.requests[key].cursor, self.requests[key].since) = (agent_key, self.now);
-        true
+        resources
     }
 }

@@ -14,6 +14,8 @@ use super::window::Window;
 
 pub type FrameworkKey = usize;
 pub type RequestKey = usize;
+/// A place in the rotation. Those that sat on their last offer come after all that answered theirs.
+pub type Turn = (bool, i64);
 
 /// Hides an agent from a framework until it ends or more than `free` is free there.
 pub struct Filter {
@@ -77,7 +79,7 @@ impl Framework {
 /// How a request is counted, so that [`Allocator::requeue`] can undo it.
 #[derive(Default, Clone, Copy)]
 struct Standing {
-    in_rotation: Option<i64>,
+    in_rotation: Option<Turn>,
     busy_classic: bool,
     waits_for_gpus: bool,
 }
@@ -99,12 +101,15 @@ pub struct Request {
     /// It fits on no agent with a stamp up to this.
     pub searched: u64,
     pub denied_until: Time,
+    /// At its last review, free resources would not have helped it.
+    pub barred: bool,
     pub next_review: Option<Time>,
     pub outlook_sent: Option<Outlook>,
     /// The slots on empty agents, without and with headroom, and the cluster that they were counted in.
     pub ever: Option<((u64, Resources), (u32, u32))>,
     pub held: BTreeSet<AgentKey>,
-    /// Agents to hold were looked for since its last review.
+    /// Agents to hold were looked for since its last review. Losing a hold does not clear this: the
+    /// order across lanes is not transitive, so requests could displace each other for ever.
     pub hold_sought: bool,
     pub turn: i64,
     /// Where its classic offers go on from.
@@ -152,6 +157,7 @@ impl Allocator {
             shape,
             searched: 0,
             denied_until: Time(0),
+            barred: false,
             next_review: None,
             outlook_sent: None,
             ever: None,
@@ -191,11 +197,12 @@ impl Allocator {
             (classic || idle) && framework.open_offers() >= framework.window.most_open();
         let ready = waiting && framework.window.paused_until.is_none() && !window_full;
         let standing = Standing {
-            in_rotation: (ready && idle).then_some(request.turn),
+            in_rotation: (ready && idle).then_some((framework.window.slow, request.turn)),
             busy_classic: classic && !idle,
             waits_for_gpus: waiting
                 && !idle
                 && request.orders.feasible
+                && !request.barred
                 && request.shape.resources.gpus > Milli::ZERO,
         };
         let typical = framework

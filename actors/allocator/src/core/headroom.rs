@@ -1,7 +1,7 @@
 //! What idle GPUs keep from tasks without GPUs.
 
-use bus_schema::Resources;
 use bus_schema::internal::Capacity;
+use bus_schema::{Kind, Milli, Resources};
 
 use super::agent::Agent;
 
@@ -13,7 +13,13 @@ fn kept(agent: &Agent, idle_gpus: u64, claimed: &Resources, total: &Resources) -
     agent.beside_gpus(idle_gpus).map(|kind, pro_rata| {
         let allowed = u128::from(total.get(kind)) / MOST_KEPT;
         let scaled = (u128::from(pro_rata) * allowed).checked_div(claimed.get(kind).into());
-        scaled.map_or(pro_rata, |scaled| scaled.min(pro_rata.into()) as u64)
+        match scaled.filter(|&scaled| scaled < pro_rata.into()).map(|scaled| scaled as u64) {
+            // Keeping 1.2 CPUs would cost tasks of whole CPUs two.
+            Some(scaled) if kind == Kind::Cpus && scaled > Milli::ONE.0 => {
+                scaled - scaled % Milli::ONE.0
+            }
+            scaled => scaled.unwrap_or(pro_rata),
+        }
     })
 }
 

@@ -3,16 +3,20 @@
 //! A hold binds only requests that are behind its holder, in an order that all shards share. So holds
 //! yield to fair share, and two gangs cannot each hold what the other needs.
 
+use bus_schema::internal::timing::HOLD_STALLS_AFTER;
 use bus_schema::internal::{Shape, Time};
+use bus_schema::{Milli, Seconds};
 
-use super::Allocator;
 use super::access::{Seeker, Space};
 use super::agent::{Agent, Placed};
 use super::fleet::AgentKey;
 use super::framework::RequestKey;
+use super::{Allocator, headroom};
 
 /// Each holder leaves resources idle, so only the first few in line on a shard get to hold any.
 const MAX_HOLDERS: usize = 4;
+/// An agent whose time limits make room within this is chosen over one that only has more free.
+const SOON: Seconds = Seconds::new(600);
 
 #[derive(Debug, Clone)]
 pub struct Hold {
@@ -22,14 +26,6 @@ pub struct Hold {
     pub ready_by: Option<Time>,
     /// Tasks are being preempted for it. Then it binds everyone, or they would just be started again.
     pub reclaiming: bool,
-}
-
-impl Hold {
-    pub fn lets_in(&self, shape: &Shape, now: Time) -> bool {
-        let ends_first =
-            shape.time_limit.zip(self.ready_by).is_some_and(|(limit, ready)| now + limit <= ready);
-        !self.reclaiming && (shape.preemptible || ends_first)
-    }
 }
 
 /// In thousandths, the largest part of any resource of so many slots that is not free.
@@ -42,9 +38,57 @@ fn shortfall(agent: &Agent, shape: &Shape, slots: u64) -> u64 {
 }
 
 impl Allocator {
-    pub(super) fn hold_binds(&self, hold: &Hold, seeker: &Seeker<'_>) -> bool {
-        seeker.request != Some(hold.request)
-            && (hold.reclaiming || self.goes_before(hold.request, seeker))
+    /// The agent's hold, if this request has to respect it.
+    pub(super) fn binding_hold<'a>(
+        &self,
+        agent: &'a Agent,
+        seeker: &Seeker<'_>,
+    ) -> Option<&'a Hold> {
+        let hold = agent.hold.as_ref().filter(|hold| seeker.request != Some(hold.request))?;
+        let binds = hold.reclaiming
+            || (self.goes_before(hold.request, seeker)
+                && self.slots_when_drained(&self.seeker(hold.request), agent) > 0);
+        binds.then_some(hold)
+    }
+
+    /// With the headroom of today: holding an agent that it still could not use would strand it.
+    fn slots_when_drained(&self, seeker: &Seeker<'_>, agent: &Agent) -> u64 {
+        let mut space = Space::whole(agent, seeker.shape);
+        if self.yields_to_gpus(seeker) {
+            space.keep_back(&headroom::now(
+                agent,
+                agent.healthy_gpu_count(),
+                &self.accounts.cluster,
+            ));
+        }
+        space.slots(&seeker.shape.resources)
+    }
+
+    /// Until when others may use what is held. A gang cannot start before the last of its agents is ready.
+    pub(super) fn backfill_until(&self, hold: &Hold) -> Option<Time> {
+        hold.ready_by.map(|ready| ready.max(self.requests[hold.request].orders.ready_by))
+    }
+
+    pub(super) fn may_backfill(&self, hold: &Hold, shape: &Shape) -> bool {
+        let ends_first = shape
+            .time_limit
+            .zip(self.backfill_until(hold))
+            .is_some_and(|(limit, until)| self.now + limit <= until);
+        !hold.reclaiming && (shape.preemptible || ends_first)
+    }
+
+    /// When all that the request holds here will be ready, if time limits say.
+    pub(super) fn holds_ready_by(&self, key: RequestKey) -> Option<Time> {
+        let mut holds =
+            self.requests[key].held.iter().filter_map(|&agent| self.fleet[agent].hold.as_ref());
+        holds.try_fold(Time(0), |latest, hold| Some(latest.max(hold.ready_by?)))
+    }
+
+    /// One more than its orders once it has waited long, in case a held agent never drains.
+    pub(super) fn most_held(&self, key: RequestKey) -> u32 {
+        let request = &self.requests[key];
+        let stalled = request.orders.hold > 0 && self.now >= request.since + HOLD_STALLS_AFTER;
+        request.orders.hold + u32::from(stalled)
     }
 
     pub(super) fn held_slots(&self, key: RequestKey, counts: impl Fn(&Hold) -> bool) -> u32 {
@@ -55,21 +99,21 @@ impl Allocator {
 
     pub(super) fn wants_hold(&self, key: RequestKey) -> bool {
         let request = &self.requests[key];
-        !request.hold_sought && self.held_slots(key, |_| true) < request.orders.hold
+        !request.hold_sought && self.held_slots(key, |_| true) < self.most_held(key)
     }
 
     fn ready_by(&self, agent: &Agent, shape: &Shape, slots: u32) -> Option<Time> {
         let mut ending: Vec<(Time, &Placed)> = Vec::new();
         for placed in agent.launches.values() {
             let ends = if placed.backfilled && placed.preemptible {
-                Some(self.now)
+                Some(Time(0))
             } else {
                 placed.ends_by
             };
             ending.extend(ends.map(|ends| (ends, placed)));
         }
         ending.sort_by_key(|&(ends, _)| ends);
-        let (mut space, mut ready) = (Space::free(agent, shape), self.now);
+        let (mut space, mut ready) = (Space::free(agent, shape), Time(0));
         let mut ending = ending.into_iter();
         while space.slots(&shape.resources) < slots.into() {
             let (ends, placed) = ending.next()?;
@@ -96,25 +140,30 @@ impl Allocator {
             return;
         }
 
-        let wanted = seeker.orders.hold.saturating_sub(self.held_slots(key, |_| true));
+        let wanted = self.most_held(key).saturating_sub(self.held_slots(key, |_| true));
         let mut options = Vec::new();
         for (agent_key, agent) in self.fleet.iter() {
-            let taken = agent.hold.as_ref().is_some_and(|hold| self.hold_binds(hold, &seeker));
-            if taken || self.admits(&seeker, agent_key).is_err() {
+            if self.binding_hold(agent, &seeker).is_some()
+                || self.admits(&seeker, agent_key).is_err()
+            {
                 continue;
             }
             let own =
                 agent.hold.as_ref().filter(|hold| hold.request == key).map_or(0, |hold| hold.slots);
-            let (plain, with_headroom) = self.slots_ever(seeker.shape, agent);
-            let most = if seeker.orders.needs_headroom { with_headroom } else { plain };
-            for slots in u64::from(own) + 1..=most.min(u64::from(own + wanted)) {
-                let strands_gpus = agent.has_gpus() && seeker.shape.resources.gpus.0 == 0;
-                options.push((
+            let most = self
+                .slots_when_drained(&seeker, agent)
+                .min((own + wanted).min(seeker.orders.hold).into());
+            let strands_gpus = agent.has_gpus() && seeker.shape.resources.gpus == Milli::ZERO;
+            for slots in own + 1..=most as u32 {
+                let ready = self
+                    .ready_by(agent, seeker.shape, slots)
+                    .filter(|&ready| ready <= self.now + SOON);
+                let closeness = (
                     strands_gpus,
-                    shortfall(agent, seeker.shape, slots),
-                    agent_key,
-                    slots as u32,
-                ));
+                    ready.unwrap_or(Time(u64::MAX)),
+                    shortfall(agent, seeker.shape, slots.into()),
+                );
+                options.push((closeness, agent_key, slots));
             }
         }
         options.sort_unstable();
@@ -122,7 +171,7 @@ impl Allocator {
         if let Some(last) = displaced.filter(|_| !options.is_empty()) {
             self.release_holds(last);
         }
-        for (_, _, agent, slots) in options {
+        for (_, agent, slots) in options {
             self.set_hold(key, agent, slots, false);
         }
     }
@@ -160,7 +209,6 @@ impl Allocator {
         let Some(hold) = self.vacate(agent, |agent| agent.hold.take()) else { return };
         let request = &mut self.requests[hold.request];
         request.held.remove(&agent);
-        request.hold_sought = false;
         if request.held.is_empty() {
             self.holders.remove(&hold.request);
         }

@@ -22,6 +22,7 @@ mod packing;
 mod quota;
 mod reclaim;
 mod review;
+mod roster;
 mod schedule;
 mod shares;
 mod survey;
@@ -34,15 +35,16 @@ use bus_schema::internal::timing::AGENT_HEARTBEAT;
 use bus_schema::internal::{
     Digest, Epoch, Post, RoleTable, ShardId, ShardNews, ShardRun, Time, ToAgent, ToProxy, ToShard,
 };
-use bus_schema::{FrameworkId, RoleName, Seconds};
+use bus_schema::{AgentName, FrameworkId, RoleName, Seconds};
 use slab::Slab;
 
 use self::budget::Budget;
 use self::fleet::{AgentKey, Fleet};
-use self::framework::{Framework, FrameworkKey, Request, RequestKey};
+use self::framework::{Framework, FrameworkKey, Request, RequestKey, Turn};
 use self::ledger::Ledger;
 use self::offers::Offers;
 use self::packing::Mix;
+pub use self::roster::RosterChange;
 use self::usage::Accounts;
 
 /// How often [`Input::Tick`] is due. It drives timeouts and digests; offers never wait for it.
@@ -66,6 +68,9 @@ pub struct Allocator {
     rng: fastrand::Rng,
 
     fleet: Fleet,
+    /// With when each last had a task.
+    roster: BTreeMap<AgentName, Time>,
+    roster_changes: BTreeMap<AgentName, bool>,
     mix: Mix,
     accounts: Accounts,
     offers: Offers,
@@ -75,7 +80,7 @@ pub struct Allocator {
     requests: Slab<Request>,
     /// Requests of frameworks that are not launching, by whose turn it is. They stay out of the fair
     /// queue, where their empty shares would put them all ahead of every busy framework.
-    rotation: BTreeSet<(i64, RequestKey)>,
+    rotation: BTreeSet<(Turn, RequestKey)>,
     turns_given: i64,
     /// Requests with something left to ask, by when they are next looked at.
     reviews: BTreeSet<(Time, RequestKey)>,
@@ -117,6 +122,8 @@ impl Allocator {
             now: run.started,
             rng: fastrand::Rng::with_seed(seed),
             fleet: Fleet::default(),
+            roster: BTreeMap::new(),
+            roster_changes: BTreeMap::new(),
             mix: Mix::default(),
             accounts: Accounts::default(),
             offers: Offers::default(),
@@ -189,6 +196,7 @@ impl Allocator {
         if self.now >= self.next_timeouts {
             self.next_timeouts = self.now + Seconds::new(1);
             self.time_out_agents();
+            self.prune_roster();
             self.time_out_frameworks();
             self.time_out_offers();
             self.repeat_evictions();

@@ -68,7 +68,7 @@ impl Offers {
 }
 
 impl Allocator {
-    /// Adds a lot to the offer that a request is getting on an agent.
+    /// Adds a lot to the offer that a request is getting on an agent. The caller charges for it.
     pub(super) fn draft(
         &mut self,
         key: RequestKey,
@@ -89,7 +89,6 @@ impl Allocator {
         });
         let (framework, shape) = (&mut self.frameworks[request.framework], &request.shape);
         framework.unsent.insert(offer_key);
-        self.accounts.charge(&shape.role, &framework.id, &lot.resources, shape.preemptible);
         let offer = self.offers.open.entry(offer_key).or_insert_with(|| Offer {
             framework: request.framework,
             topic: request.topic.clone(),
@@ -249,21 +248,23 @@ impl Allocator {
         }
     }
 
-    /// Idle frameworks may have taken more than their allowance before anyone was launching.
+    /// Idle frameworks may have taken more than their allowance before anyone was launching, and one
+    /// that sits on the whole of it keeps the others from their turns.
     pub(super) fn recall_idle_excess(&mut self) {
-        let Some(allowance) = self.idle_allowance().filter(|_| self.busy_classic_requests > 0)
-        else {
+        let queue = !self.rotation.is_empty() && !self.idle_may_have_offer();
+        let Some(allowance) = self.idle_allowance().filter(|_| self.is_anyone_launching()) else {
             return;
         };
+        if self.busy_classic_requests == 0 && !queue {
+            return;
+        }
         let mut held = self.offers.held_by_idle.clone();
-        let excess =
-            self.offers.unanswered(self.now).filter(|(_, offer)| offer.to_idle).take_while(
-                |(_, offer)| {
-                    let over = !held.fits_in(&allowance) && held != offer.lot.resources;
-                    held -= &offer.lot.resources;
-                    over
-                },
-            );
+        let unanswered = self.offers.unanswered(self.now).filter(|(_, offer)| offer.to_idle);
+        let excess = unanswered.take_while(|(_, offer)| {
+            let over = queue || (!held.fits_in(&allowance) && held != offer.lot.resources);
+            held -= &offer.lot.resources;
+            over
+        });
         for key in excess.map(|(key, _)| key).collect::<Vec<_>>() {
             self.recall(key, RescindReason::WantedElsewhere);
         }

@@ -84,11 +84,7 @@ impl Allocator {
         self.run.epoch > Epoch(1) && self.now < self.run.started + RECOVERY
     }
 
-    pub(super) fn hears_every_agent(&self) -> bool {
-        !self.is_recovering() && self.fleet.iter().all(|(_, agent)| agent.is_heard())
-    }
-
-    fn owns(&self, name: &AgentName) -> bool {
+    pub(super) fn owns(&self, name: &AgentName) -> bool {
         ShardId::of(name, self.shards) == self.run.shard
     }
 
@@ -154,6 +150,7 @@ impl Allocator {
         backfilled: bool,
     ) {
         self.release(key, holding.launch);
+        self.note_busy(self.fleet[key].name.clone());
         let devices = &self.fleet[key].machine.gpus;
         let places =
             holding.gpus.iter().filter_map(|uuid| devices.iter().position(|gpu| gpu.uuid == *uuid));
@@ -170,6 +167,7 @@ impl Allocator {
             backfilled,
             started,
             ends_by: holding.time_limit.map(|limit| started + limit),
+            grace: holding.grace,
             unconfirmed_until: until,
             evicted: None,
         };
@@ -279,6 +277,7 @@ impl Allocator {
             if silence.as_millis()
                 >= AGENT_LOST_AFTER.as_millis() + AGENT_UNREACHABLE_AFTER.as_millis()
             {
+                self.roster.insert(self.fleet[key].name.clone(), Time(0));
                 self.remove_agent(key);
             }
         }

@@ -7,6 +7,7 @@ use bus_schema::internal::{
     Ask, DemandUpdate, FrameworkNote, Launch, OfferId, Orders, Outcome, Post, Shape, ToAgent,
     ToProxy,
 };
+use bus_schema::v1::{DEFAULT_GRACE, RescindReason};
 use bus_schema::{Milli, Seconds};
 
 use super::Allocator;
@@ -132,6 +133,10 @@ impl Allocator {
                     holding.gpus.push(devices[gpu].uuid.clone());
                 }
             }
+            // Its time limit let it into a hold, and a long grace would undo that.
+            if offer.backfills && !holding.preemptible {
+                holding.grace = holding.grace.min(DEFAULT_GRACE);
+            }
             self.place(offer.agent, holding, self.now, Some(permit.until), offer.backfills);
         }
         let agent = self.fleet.notes(offer.agent);
@@ -212,7 +217,7 @@ impl Allocator {
             (had_time && !held.contains(&number)).then_some(offer)
         };
         for offer in self.frameworks[key].sent.iter().filter_map(lost).collect::<Vec<_>>() {
-            self.revoke(offer, bus_schema::v1::RescindReason::Expired);
+            self.revoke(offer, RescindReason::Expired);
         }
     }
 
@@ -237,12 +242,13 @@ impl Allocator {
         };
         let request = &mut self.requests[key];
         let left = ask.orders.take.saturating_sub(unseen);
+        let orders = Orders { reclaim: ask.orders.reclaim.saturating_sub(unseen), ..ask.orders };
         // A want that found no room still finds none when only its count has changed.
         let count_only = request.round == ask.round
-            && Orders { take: ask.orders.take, ..request.orders } == ask.orders
+            && Orders { take: orders.take, ..request.orders } == orders
             && request.shape.gang.is_none()
             && request.left > 0;
-        (request.orders, request.round, request.left) = (ask.orders, ask.round, left);
+        (request.orders, request.round, request.left) = (orders, ask.round, left);
         (request.since, request.running) = (ask.since, ask.running.saturating_add(unseen));
         if repeat_outlook {
             request.outlook_sent = None;

@@ -17,6 +17,8 @@ const REMEMBERED_ARRIVALS: usize = 2000;
 /// The commonest shapes that cover this part of the arrivals stand for them all.
 const COVERED: f64 = 0.95;
 const MAX_COMMON_SHAPES: usize = 128;
+/// Whole GPUs are expected to be wanted even if none was lately, or a run of fractions would break into all.
+const LEAST_WHOLE_FREQUENCY: f64 = 0.25;
 const ARRIVALS_PER_REFRESH: usize = 32;
 /// Costs closer than this many thousandths of a GPU tie, and best fit decides.
 const STEP: f64 = 40.0;
@@ -133,6 +135,20 @@ impl Mix {
             .collect();
         let kept: f64 = self.common.iter().map(|shape| shape.frequency).sum();
         self.common.iter_mut().for_each(|shape| shape.frequency /= kept);
+        let whole: f64 = self
+            .common
+            .iter()
+            .filter(|shape| shape.gpus >= WHOLE)
+            .map(|shape| shape.frequency)
+            .sum();
+        if whole < LEAST_WHOLE_FREQUENCY {
+            self.common.push(Common {
+                cpus: 0,
+                gpus: WHOLE,
+                models: u128::MAX,
+                frequency: LEAST_WHOLE_FREQUENCY - whole,
+            });
+        }
     }
 
     /// The free GPU capacity that the next arrival is expected to be unable to use, plus that which

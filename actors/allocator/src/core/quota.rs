@@ -166,16 +166,27 @@ impl Quotas {
     }
 
     /// Whether a task of `role` runs within a guarantee that `claimant` has no part in, and so has
-    /// borrowed nothing from it.
-    pub fn is_covered(&self, role: &RoleName, task: &Resources, claimant: &RoleName) -> bool {
-        self.above(role).filter(|(name, _)| !claimant.is_within(name)).any(|(_, account)| {
+    /// borrowed nothing from it, once what is `leaving` each role has gone.
+    pub fn is_covered(
+        &self,
+        role: &RoleName,
+        task: &Resources,
+        claimant: &RoleName,
+        leaving: &BTreeMap<RoleName, Resources>,
+    ) -> bool {
+        self.above(role).filter(|(name, _)| !claimant.is_within(name)).any(|(name, account)| {
+            let mut staying = account.all.clone();
+            leaving
+                .iter()
+                .filter(|(role, _)| role.is_within(name))
+                .for_each(|(_, gone)| staying -= gone);
             let mut promised = task
                 .iter()
                 .map(|(kind, _)| kind)
                 .filter(|&kind| account.guarantee.get(kind) > 0)
                 .peekable();
             promised.peek().is_some()
-                && promised.all(|kind| account.all.get(kind) <= account.guarantee.get(kind))
+                && promised.all(|kind| staying.get(kind) <= account.guarantee.get(kind))
         })
     }
 

@@ -6,13 +6,16 @@ use std::collections::BTreeMap;
 
 use bus_schema::internal::{KillOrder, LaunchId, LaunchRef, Post, Time, ToAgent};
 use bus_schema::v1::Reason;
-use bus_schema::{Milli, RoleName};
+use bus_schema::{Milli, Resources, RoleName, Seconds};
 
 use super::access::{Seeker, Space};
 use super::agent::{Agent, Placed};
 use super::fleet::AgentKey;
 use super::framework::RequestKey;
 use super::{Allocator, clamp, headroom};
+
+/// The borrower does not get to choose how long the owner waits.
+const LONGEST_GRACE: Seconds = Seconds::new(120);
 
 #[derive(Clone, Copy)]
 enum Loan<'a> {
@@ -30,9 +33,22 @@ pub struct Eviction {
     victims: Vec<(LaunchId, String)>,
 }
 
+/// By role, what its tasks hold that are being evicted or are about to be.
+type Leaving = BTreeMap<RoleName, Resources>;
+
+fn note_leaving(leaving: &mut Leaving, placed: &Placed) {
+    *leaving.entry(placed.role.clone()).or_default() += &placed.lot.resources;
+}
+
 impl Allocator {
     /// What this task has borrowed that the request may ask back.
-    fn loan(&self, seeker: &Seeker<'_>, agent: &Agent, placed: &Placed) -> Option<Loan<'_>> {
+    fn loan(
+        &self,
+        seeker: &Seeker<'_>,
+        agent: &Agent,
+        placed: &Placed,
+        leaving: &Leaving,
+    ) -> Option<Loan<'_>> {
         let (shape, quotas, task) = (seeker.shape, &self.accounts.quotas, &placed.lot.resources);
         if !placed.preemptible {
             return None;
@@ -51,25 +67,42 @@ impl Allocator {
                 return Some(Loan::Headroom);
             }
         }
-        let (owner, _) = quotas.guaranteed_slots(&shape.role, &shape.resources)?;
-        let borrowed =
-            !placed.role.is_within(owner) && !quotas.is_covered(&placed.role, task, &shape.role);
+        // A guarantee that cannot cover a whole gang is no ground for clearing room for a part of it.
+        let needed = shape
+            .gang
+            .map_or(1, |size| if seeker.orders.take > 0 { seeker.orders.take } else { size });
+        let (owner, _) = quotas
+            .guaranteed_slots(&shape.role, &shape.resources)
+            .filter(|&(_, slots)| slots >= needed.into())?;
+        let borrowed = !placed.role.is_within(owner)
+            && !quotas.is_covered(&placed.role, task, &shape.role, leaving);
         borrowed.then_some(Loan::Guarantee(owner))
     }
 
     /// The fewest and youngest tasks whose end gives the request up to `most` slots on this agent.
-    fn eviction(&self, seeker: &Seeker<'_>, key: AgentKey, most: u64) -> Option<Eviction> {
+    fn eviction(
+        &self,
+        seeker: &Seeker<'_>,
+        key: AgentKey,
+        most: u64,
+        mut leaving: Leaving,
+    ) -> Option<Eviction> {
         let (agent, shape) = (&self.fleet[key], seeker.shape);
-        if self.admits(seeker, key).is_err()
-            || agent.hold.as_ref().is_some_and(|hold| self.hold_binds(hold, seeker))
-        {
+        if self.admits(seeker, key).is_err() || self.binding_hold(agent, seeker).is_some() {
             return None;
         }
-        let lent = agent
-            .launches
-            .iter()
-            .filter_map(|(&id, placed)| Some((id, placed, self.loan(seeker, agent, placed)?)));
-        let mut victims: Vec<_> = lent.collect();
+        let mut youngest_first: Vec<_> = agent.launches.iter().collect();
+        youngest_first.sort_by_key(|&(&id, placed)| {
+            (placed.evicted.is_none(), Reverse((placed.started, id)))
+        });
+        let mut victims = Vec::new();
+        for (&id, placed) in youngest_first {
+            let Some(loan) = self.loan(seeker, agent, placed, &leaving) else { continue };
+            if !matches!(loan, Loan::Returning) {
+                note_leaving(&mut leaving, placed);
+            }
+            victims.push((id, placed, loan));
+        }
         let slots_without = |victims: &mut dyn Iterator<Item = &Placed>| {
             let mut space = Space::free(agent, shape);
             victims.for_each(|placed| space.add(agent, shape, &placed.lot));
@@ -79,9 +112,6 @@ impl Allocator {
         if slots == 0 {
             return None;
         }
-        victims.sort_by_key(|&(id, placed, _)| {
-            (placed.evicted.is_none(), Reverse((placed.started, id)))
-        });
         let prefixes: Vec<usize> = (0..victims.len()).collect();
         let first = |count: usize| {
             slots_without(&mut victims[..count].iter().map(|&(_, placed, _)| placed))
@@ -127,8 +157,12 @@ impl Allocator {
         // Room that is free counts for a gang, which cannot take it until there is enough.
         let open = request.shape.gang.map(|_| self.places(&seeker, 0, 0)).into_iter().flatten();
         let agents = lenders.chain(open.filter(|agent| !self.fleet.lenders.contains(agent)));
+        let mut evicted = Leaving::new();
+        let lent = self.fleet.lenders.iter().flat_map(|&agent| self.fleet[agent].launches.values());
+        lent.filter(|placed| placed.evicted.is_some())
+            .for_each(|placed| note_leaving(&mut evicted, placed));
         let harm = |agent: AgentKey| {
-            let harm = self.eviction(&seeker, agent, 1)?.victims.len();
+            let harm = self.eviction(&seeker, agent, 1, evicted.clone())?.victims.len();
             Some((!request.held.contains(&agent), harm, agent))
         };
         let mut ranked: Vec<_> = agents.filter_map(harm).collect();
@@ -149,9 +183,16 @@ impl Allocator {
             under_way.chain(ranked.into_iter().map(|(_, _, agent)| (agent, u64::MAX)))
         {
             let had = plan.get(&agent).map_or(0, |eviction| eviction.slots);
-            if left > 0
-                && let Some(eviction) = self.eviction(&seeker, agent, most.min(had + left))
-            {
+            if left == 0 {
+                break;
+            }
+            let mut leaving = evicted.clone();
+            for other in plan.values().filter(|other| other.agent != agent) {
+                other.victims.iter().for_each(|(launch, _)| {
+                    note_leaving(&mut leaving, &self.fleet[other.agent].launches[launch])
+                });
+            }
+            if let Some(eviction) = self.eviction(&seeker, agent, most.min(had + left), leaving) {
                 left = had + left - eviction.slots;
                 plan.insert(agent, eviction);
             }
@@ -181,7 +222,11 @@ impl Allocator {
             let Some(message) = placed.evicted.clone() else { continue };
             let launches =
                 vec![LaunchRef { launch, until: placed.unconfirmed_until.unwrap_or(Time(0)) }];
-            let order = KillOrder { reason: Reason::Reclaimed, message, grace: None };
+            let order = KillOrder {
+                reason: Reason::Reclaimed,
+                message,
+                grace: Some(placed.grace.min(LONGEST_GRACE)),
+            };
             let kill = ToAgent::Kill { framework: placed.framework.clone(), launches, order };
             self.posts.push(Post::Agent(agent.name.clone(), kill));
         }

@@ -54,12 +54,15 @@ impl Allocator {
         let allowed = shape.times_in(&self.within_quota(&seeker, &shape.times(wanted.into())));
         let blocked = paused || allowed < if gang.is_some() { wanted.into() } else { 1 };
 
+        if std::mem::replace(&mut self.requests[key].barred, blocked) != blocked {
+            self.requeue(key);
+        }
         let (mut free, mut soon) = (0, 0);
         if blocked {
             self.release_holds(key);
         } else {
             self.requests[key].hold_sought = false;
-            self.trim_holds(key, orders.hold.max(orders.reclaim));
+            self.trim_holds(key, self.most_held(key).max(orders.reclaim));
             if gang.is_some() && self.wants_hold(key) {
                 self.seek_holds(key);
             }
@@ -92,6 +95,7 @@ impl Allocator {
 
     fn send_outlook(&mut self, key: RequestKey, free: u64, soon: u64) {
         let (ever, ever_with_headroom) = self.count_ever(key);
+        let ready_by = self.holds_ready_by(key);
         let request = &mut self.requests[key];
         let Topic::Want(want) = &request.topic else { return };
         let unsent =
@@ -104,6 +108,7 @@ impl Allocator {
             self.accounts.quotas.guaranteed_slots(&request.shape.role, &request.shape.resources);
         let outlook = Outlook {
             round: request.round,
+            ready_by,
             guaranteed: guaranteed.map(|(_, slots)| clamp(slots)),
             free: clamp(free),
             soon: clamp(soon).saturating_add(coming),

@@ -68,7 +68,9 @@ impl Allocator {
             let mut passed = 0;
             heads.extend(self.accounts.shares.find(lane, &mut |key| consider(key, &mut passed)));
         }
-        if self.idle_may_have_offer() {
+        if self.idle_may_have_offer()
+            && self.fleet.open_from(0).any(|key| !self.fleet[key].turns.idle)
+        {
             let mut passed = 0;
             heads.extend(
                 self.rotation.iter().map(|&(_, key)| key).find(|&key| consider(key, &mut passed)),
@@ -167,15 +169,25 @@ impl Allocator {
         let served = if self.requests[key].is_classic() {
             self.serve_classic(key)
         } else {
-            (0..self.serving(key)).take_while(|_| self.serve_slot(key)).count() > 0
+            let slots = (0..self.serving(key)).take_while(|_| self.serve_slot(key)).count();
+            self.requests[key].shape.resources.times(slots as u64)
         };
+        // Only now, or a gang's first members would put it behind a rival, whose hold then bars the rest.
+        let (request, framework) =
+            (&self.requests[key], &self.frameworks[self.requests[key].framework]);
+        self.accounts.charge(
+            &request.shape.role,
+            &framework.id,
+            &served,
+            request.shape.preemptible,
+        );
         self.turns_given += 1;
         self.requests[key].turn = self.turns_given;
         self.requeue_framework(self.requests[key].framework, window);
         // Taking an offer makes nothing possible that was not.
         self.stirred = stirred;
         self.requeue(key);
-        served
+        !served.is_empty()
     }
 
     fn serve_slot(&mut self, key: RequestKey) -> bool {
@@ -214,6 +226,7 @@ impl Allocator {
         self.draft(key, agent, Lot { resources, gpus, ..Lot::default() }, space.backfills, None);
         let request = &mut self.requests[key];
         request.left -= 1;
+        request.orders.reclaim = request.orders.reclaim.saturating_sub(1);
         request.running = request.running.saturating_add(1);
         self.mix.record(&request.shape, &self.fleet);
         self.use_hold(key, agent);

@@ -201,7 +201,7 @@ impl Allocator {
     fn describe_hold(&self, agent: &Agent) -> String {
         let Some(hold) = &agent.hold else { return agent.name.to_string() };
         let held = self.requests[hold.request].shape.resources.times(hold.slots.into());
-        let backfill = match hold.ready_by {
+        let backfill = match self.backfill_until(hold) {
             _ if hold.reclaiming => String::new(),
             Some(ready) => format!(
                 " (work that is preemptible or ends within {} may go first)",
@@ -328,6 +328,7 @@ impl Allocator {
         let contends = |other: RequestKey| {
             let rival = &self.requests[other];
             rival.is_waiting()
+                && !rival.barred
                 && !self.is_idle(rival)
                 && (rival.is_classic() || rival.orders.feasible)
         };

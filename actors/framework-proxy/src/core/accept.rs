@@ -100,7 +100,7 @@ impl Proxy {
     ) -> Result<Accepted, Problem> {
         if request.tasks.len() > MAX_TASKS_PER_ACCEPT {
             let message = format!(
-                "it has {} tasks and may have {MAX_TASKS_PER_ACCEPT}: what is unused is offered again",
+                "it has {} tasks and may have {MAX_TASKS_PER_ACCEPT}: its offers are still open",
                 request.tasks.len()
             );
             return Err(Problem::new(Code::TooLarge, message));
@@ -141,6 +141,8 @@ impl Proxy {
         }
         if tasks.is_empty() {
             self.warn(Code::EmptyAccept, "the accept has no tasks, so its offers were declined: put tasks in `tasks`, or call `decline`".into());
+        } else {
+            self.allow_for_lateness(&request.offers);
         }
 
         let fresh = |&id: &OfferId| {

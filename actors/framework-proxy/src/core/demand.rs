@@ -1,6 +1,6 @@
 //! The `demand` call.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bus_schema::internal::{RoleTable, Shape};
@@ -164,8 +164,18 @@ impl Proxy {
             self.wants.insert(want.id.clone(), pursuit);
         }
         self.stale_wants.extend(old.into_keys());
-        let unwanted =
-            self.offers.iter().filter(|(_, held)| self.pursuit_of(&held.grant).is_none());
+        // Tasks are left out of this sum: the count is lowered before those that ended are acknowledged.
+        let mut kept: BTreeMap<&WantId, u32> = BTreeMap::new();
+        let unwanted = self.offers.iter().filter(|(_, held)| {
+            let (Some(want), Some(pursuit)) =
+                (&held.grant.offer.want, self.pursuit_of(&held.grant))
+            else {
+                return true;
+            };
+            let slots = kept.entry(want).or_default();
+            *slots += held.grant.offer.slots.unwrap_or(0);
+            *slots > pursuit.count
+        });
         self.give_back(unwanted.map(|(&id, _)| id).collect(), RescindReason::DemandChanged, false);
     }
 

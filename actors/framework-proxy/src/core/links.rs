@@ -15,6 +15,9 @@ const ANNOUNCE_LAUNCHES_EVERY: Seconds = Seconds::new(1);
 /// With nothing to ask or hold, it says so this many times and then lets the shard forget it.
 const FAREWELLS: u32 = 2;
 
+/// Of one want's slots. One accept can take no more, and a shard places each slot by itself.
+const MOST_ON_OFFER: u32 = bus_schema::limits::MAX_TASKS_PER_ACCEPT as u32;
+
 #[derive(Default)]
 pub struct Link {
     pub run: Option<ShardRun>,
@@ -55,7 +58,9 @@ impl Proxy {
             self.give_up_parts(&id);
         }
         let seeking = self.wants.get(&id).filter(|pursuit| self.seeks_offers(&pursuit.shape.role));
-        let unmet = seeking.map_or(0, |pursuit| self.unmet(&id, pursuit));
+        let unmet = seeking.map_or(0, |pursuit| {
+            self.unmet(&id, pursuit).min(MOST_ON_OFFER.saturating_sub(pursuit.offered))
+        });
         let mut asks = vec![None; self.links.len()];
         if let Some(pursuit) = self.wants.get_mut(&id) {
             // Rounds rise in steps that may share a factor with the number of shards, so they are mixed.

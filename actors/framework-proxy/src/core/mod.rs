@@ -86,6 +86,8 @@ pub struct Proxy {
     record: Option<Record>,
     record_changed: bool,
     roles: Arc<RoleTable>,
+    /// Outlives the record, so that no session number comes twice.
+    last_session: u64,
     term: u64,
     event_seq: u64,
     last_call: Time,
@@ -109,6 +111,8 @@ pub struct Proxy {
     offers: BTreeMap<OfferId, Held>,
     expiries: BTreeSet<(Time, OfferId)>,
     spent: Spent,
+    /// How long its offers are safe from recall. It grows when the framework accepts one too late.
+    patience: Seconds,
     tasks: Tasks,
     doubts: Doubts,
     versions: u64,
@@ -145,6 +149,8 @@ impl Proxy {
             offers: BTreeMap::new(),
             expiries: BTreeSet::new(),
             spent: Spent::default(),
+            patience: Seconds::new(0),
+            last_session: 0,
             tasks: Tasks::default(),
             doubts: Doubts::default(),
             versions: 0,

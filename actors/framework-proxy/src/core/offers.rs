@@ -3,7 +3,7 @@
 use bus_schema::internal::timing::OFFER_LIFETIME;
 use bus_schema::internal::{Grant, OfferId, Outcome, ShardNews, ShardRun, Time};
 use bus_schema::v1::{Code, DEFAULT_REFUSE, Decline, Event, Offer, Rescind, RescindReason};
-use bus_schema::{WantId, quote};
+use bus_schema::{Seconds, WantId, quote};
 
 use super::Proxy;
 use super::pursuit::Pursuit;
@@ -11,7 +11,7 @@ use super::pursuit::Pursuit;
 pub struct Held {
     pub grant: Grant,
     /// `None` for a part of a gang that is not complete, which the framework has not been shown.
-    pub expires: Option<Time>,
+    pub shown: Option<Time>,
     /// All the offers of its gang, once that is shown.
     pub gang: Vec<OfferId>,
 }
@@ -47,13 +47,18 @@ impl Proxy {
         if !shown.is_empty() {
             self.emit(Event::Offers(shown));
         }
+        let mut patience = self.patience.as_millis();
         for (offer, reason) in news.recalls {
             let wanted = reason == RescindReason::WantedElsewhere;
+            let Some(held) = self.offers.get(&offer) else { continue };
             // The framework is not sitting on parts that it has not seen.
-            if self.offers.get(&offer).is_some_and(|held| held.expires.is_some() || !wanted) {
+            let had_time = held.shown.is_some_and(|shown| self.now >= shown + self.patience);
+            if had_time || !wanted {
                 self.give_back(vec![offer], reason, wanted);
+                patience = self.patience.as_millis() / if wanted { 2 } else { 1 };
             }
         }
+        self.patience = Seconds::from_millis(patience);
         for (want, outlook) in news.outlooks {
             if let Some(pursuit) = self.wants.get_mut(&want) {
                 pursuit.on_outlook(shard, outlook);
@@ -117,10 +122,10 @@ impl Proxy {
             }
             self.stale_wants.insert(want);
         }
-        self.offers.insert(id, Held { grant, expires: None, gang: Vec::new() });
+        self.offers.insert(id, Held { grant, shown: None, gang: Vec::new() });
         for id in ready {
             let Some(held) = self.offers.get_mut(&id) else { continue };
-            (held.expires, held.gang) = (Some(self.now + OFFER_LIFETIME), gang.clone());
+            (held.shown, held.gang) = (Some(self.now), gang.clone());
             self.expiries.insert((self.now + OFFER_LIFETIME, id));
             shown.push(held.grant.offer.clone());
         }
@@ -129,7 +134,7 @@ impl Proxy {
     /// An offer that the framework has been shown and may still answer.
     pub(super) fn open_offer(&self, id: &str) -> Option<OfferId> {
         let id = id.parse().ok()?;
-        self.offers.get(&id).filter(|held| held.expires.is_some()).map(|_| id)
+        self.offers.get(&id).filter(|held| held.shown.is_some()).map(|_| id)
     }
 
     /// Ends an offer and tells its shard. `fate` is what a later attempt to use it is told.
@@ -139,16 +144,16 @@ impl Proxy {
         outcome: Outcome,
         fate: &'static str,
     ) -> Option<Held> {
-        let held = self.offers.remove(&id)?;
+        let (held, lapsed) = (self.offers.remove(&id)?, outcome == Outcome::Lapsed);
         self.links[usize::from(id.shard.0)].outcomes.push((id, outcome));
-        if let Some(expires) = held.expires {
-            self.expiries.remove(&(expires, id));
-            self.spent.note(id, fate);
+        if let Some(shown) = held.shown {
+            self.expiries.remove(&(shown + OFFER_LIFETIME, id));
+            self.spent.note(id, fate, lapsed.then_some(shown));
         }
         if let Some(want) =
             held.grant.offer.want.clone().filter(|_| self.pursuit_of(&held.grant).is_some())
         {
-            let shown_slots = held.expires.map_or(0, |_| slots(&held.grant));
+            let shown_slots = held.shown.map_or(0, |_| slots(&held.grant));
             self.wants.entry(want.clone()).and_modify(|pursuit| {
                 pursuit.offered = pursuit.offered.saturating_sub(shown_slots)
             });
@@ -167,7 +172,7 @@ impl Proxy {
             else {
                 continue;
             };
-            if held.expires.is_some() {
+            if held.shown.is_some() {
                 ids.extend(held.gang.iter().filter(|other| self.offers.contains_key(other)));
                 rescinded.push(id.to_string());
             } else if let Some(want) =
@@ -191,6 +196,15 @@ impl Proxy {
         for part in std::mem::take(&mut pursuit.parts) {
             self.offers.remove(&part);
             self.links[usize::from(part.shard.0)].outcomes.push((part, Outcome::Surplus));
+        }
+    }
+
+    /// A framework that accepts an offer after its recall is slow and not idle, and gets longer next time.
+    pub(super) fn allow_for_lateness(&mut self, offers: &[String]) {
+        if let Some(shown) = offers.iter().filter_map(|name| self.spent.lapsed_since(name)).min() {
+            let took = self.now.since(shown).as_millis();
+            self.patience = Seconds::from_millis(took + took / 2).min(OFFER_LIFETIME);
+            self.revivals += u64::from(took < OFFER_LIFETIME.as_millis());
         }
     }
 

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use bus_schema::Seconds;
-use bus_schema::internal::timing::OFFER_LIFETIME;
+use bus_schema::internal::timing::{HOLD_STALLS_AFTER, OFFER_LIFETIME};
 use bus_schema::internal::{OfferId, Orders, Outlook, Shape, Time};
 
 /// How long a shard's answer is waited for.
@@ -211,7 +211,10 @@ impl Pursuit {
         let common = Orders { take: unmet, ..self.common_orders() };
         let mut hold = vec![0; shards];
         if self.spilled {
-            self.fill(&mut hold, unmet, |shard| self.ever(shard, common).min(1));
+            let stalled = self.since.is_some_and(|since| now >= since + HOLD_STALLS_AFTER);
+            self.fill(&mut hold, unmet + u32::from(stalled), |shard| {
+                self.ever(shard, common).min(1)
+            });
         }
         if self.spilled && self.all_answered(now) {
             self.plan_reclaims(unmet);
@@ -243,7 +246,10 @@ impl Pursuit {
         if !self.taking {
             self.weigh_outlooks(now, size, rounds);
         }
-        let common = self.common_orders();
+        let mut holding = (0..self.shards.len()).filter(|&shard| self.shards[shard].planned > 0);
+        let ready_by = holding
+            .try_fold(Time(0), |latest, shard| Some(latest.max(self.answer(shard)?.ready_by?)));
+        let common = Orders { ready_by: ready_by.unwrap_or_default(), ..self.common_orders() };
         let orders = |view: &ShardView| match view.planned - view.provided {
             0 if self.taking => None,
             lacking if self.taking => {

@@ -86,6 +86,13 @@ impl Proxy {
             );
             inquest.note(Finding::new(Cause::Silent, message));
         }
+        if let Some(until) = self.recovering_until {
+            let message = format!(
+                "a server has just taken over, and offers resume in {}",
+                until.since(self.now)
+            );
+            inquest.note(Finding::new(Cause::Failover, message));
+        }
         let suppression = |role: &RoleName| {
             let message = format!("it has suppressed offers in role {role}: call `revive`");
             record.suppresses(role).then(|| Finding::new(Cause::Suppressed, message))

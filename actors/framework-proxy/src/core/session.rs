@@ -48,13 +48,22 @@ impl Proxy {
         (proxy.event_seq, proxy.versions) = (now.0 * 1000, now.0 * 1000);
         proxy.term = now.0;
         proxy.recovering_until = Some(now + RECOVERY);
-        proxy.spent.has_gaps = true;
+        proxy.follow(record.session);
         let wants = record.wants.clone().unwrap_or_default();
         proxy.record = Some(record);
         proxy.replace_wants(&wants);
         proxy.effects.push(Effect::Post(Post::AllAgents(ToAgent::Recount { framework: id })));
         proxy.emit(Event::Heartbeat(Empty::new()));
         proxy
+    }
+
+    /// Says that the name has had sessions up to this one, under a proxy that is gone.
+    pub fn follow(&mut self, session: u64) {
+        (self.last_session, self.spent.has_gaps) = (session, session > 0);
+    }
+
+    pub fn last_session(&self) -> u64 {
+        self.last_session
     }
 
     pub(super) fn subscribe(&mut self, request: Subscribe) -> Result<Subscribed, Problem> {
@@ -72,7 +81,8 @@ impl Proxy {
             roles.push(RoleName::from(&self.id.user));
         }
         self.drop_demand_and_offers();
-        let session = self.record.as_ref().map_or(0, |record| record.session) + 1;
+        self.last_session += 1;
+        let session = self.last_session;
         self.record = Some(Record {
             session,
             roles,
@@ -92,7 +102,7 @@ impl Proxy {
     /// A new term makes the shards drop this framework's offers, demand and filters.
     fn drop_demand_and_offers(&mut self) {
         for id in std::mem::take(&mut self.offers).into_keys() {
-            self.spent.note(id, "was made to an earlier session");
+            self.spent.note(id, "was made to an earlier session", None);
         }
         self.expiries.clear();
         self.wants.clear();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-use bus_schema::internal::OfferId;
+use bus_schema::internal::{OfferId, Time};
 use bus_schema::v1::{Accepted, Problem};
 
 /// Offers, and tasks in their answers, that are remembered.
@@ -18,6 +18,8 @@ pub struct Answered {
 
 struct Entry {
     fate: &'static str,
+    /// If the framework sat on it: since when.
+    lapsed_since: Option<Time>,
     answer: Option<Rc<Answered>>,
     weight: usize,
 }
@@ -32,7 +34,7 @@ pub struct Spent {
 }
 
 impl Spent {
-    pub fn note(&mut self, id: OfferId, fate: &'static str) {
+    pub fn note(&mut self, id: OfferId, fate: &'static str, lapsed_since: Option<Time>) {
         while self.weight >= REMEMBERED
             && let Some(oldest) =
                 self.order.pop_front().and_then(|oldest| self.entries.remove(&oldest))
@@ -40,7 +42,8 @@ impl Spent {
             self.weight -= oldest.weight;
             self.has_gaps |= oldest.answer.is_some();
         }
-        if self.entries.insert(id, Entry { fate, answer: None, weight: 1 }).is_none() {
+        if self.entries.insert(id, Entry { fate, lapsed_since, answer: None, weight: 1 }).is_none()
+        {
             self.order.push_back(id);
             self.weight += 1;
         }
@@ -66,6 +69,10 @@ impl Spent {
 
     pub fn answer(&self, name: &str) -> Option<Rc<Answered>> {
         self.entry(name)?.answer.clone()
+    }
+
+    pub fn lapsed_since(&self, name: &str) -> Option<Time> {
+        self.entry(name)?.lapsed_since
     }
 
     pub fn may_have_been_accepted(&self, name: &str) -> bool {

@@ -221,3 +221,15 @@ fn the_frameworks_of_a_role_split_its_share() {
     let mut cluster = cluster.agents("node", 1, "cpus=12");
     expected.iter().for_each(|(framework, count)| cluster.expect_running(framework, *count, 100));
 }
+
+#[test]
+fn priority_orders_a_frameworks_own_wants_and_nothing_else() {
+    let mut cluster = Cluster::new(1, 1);
+    let urgent = tasks(9, "cpus=1").with(|want| want.priority = 5);
+    let mine = cluster.join("mine", Manner::Declared, vec![tasks(8, "cpus=1"), urgent]);
+    let theirs = cluster.declare("theirs", tasks(9, "cpus=1"));
+    cluster.run_for(100);
+    let cluster = cluster.agents("node", 1, "cpus=8");
+    assert_eq!(cluster.client(&mine).work.iter().map(|work| work.live).collect::<Vec<_>>(), [0, 4]);
+    assert_eq!(running(&cluster, &theirs), 4);
+}

@@ -16,7 +16,7 @@ fn gang(size: u32, spec: &str) -> Work {
 
 #[test]
 fn two_gangs_that_each_need_most_of_the_cluster_run_in_turn_under_a_stream() {
-    for (seed, manner) in (0..12).zip([Manner::Declared, Manner::Classic].into_iter().cycle()) {
+    for (seed, manner) in (0..24).zip([Manner::Declared, Manner::Classic].into_iter().cycle()) {
         let mut cluster =
             Cluster::new(2 + seed as u16 % 3, seed).agents("gpu", 5, "cpus=32,gpus=8");
         let small = cluster.join("stream", manner, vec![stream()]);
@@ -152,4 +152,35 @@ fn a_gang_takes_back_headroom_across_shards() {
     let job = cluster.declare("job", gang(3, "gpus=2,cpus=4"));
     cluster.expect_running(&job, 3, 2000);
     assert_eq!(cluster.client(&filler).count_ended(&TaskState::Preempted), 12);
+}
+
+#[test]
+fn a_hold_on_an_agent_that_never_drains_does_not_starve_its_holder() {
+    for seed in 0..6 {
+        let mut cluster =
+            Cluster::new(1 + seed as u16 % 3, seed).agents("gpu", 2, "cpus=32,gpus=8");
+        cluster.declare("service", tasks(1, "gpus=1"));
+        cluster.declare("stream", stream());
+        cluster.run_for(2000);
+        let big = cluster.declare("big", tasks(1, "gpus=8"));
+        cluster.expect_running(&big, 1, 36_000);
+    }
+}
+
+#[test]
+fn short_work_backfills_the_agents_that_wait_for_the_rest_of_a_gang() {
+    for shards in 1..=4 {
+        let mut cluster = Cluster::new(shards, 1).agents("gpu", 2, "cpus=32,gpus=8");
+        let limited = |spec, secs| {
+            tasks(1, spec).in_all(1).with(|want| want.time_limit_secs = Some(Seconds::new(secs)))
+        };
+        cluster.declare("old", limited("gpus=8", 3600));
+        cluster.run_for(100);
+        cluster.declare("gang", gang(2, "gpus=8"));
+        cluster.run_for(500);
+        let [short, long] = [("short", 10), ("long", 7200)]
+            .map(|(role, secs)| cluster.declare(role, limited("gpus=1", secs)));
+        cluster.run_for(1000);
+        assert_eq!([&short, &long].map(|id| running(&cluster, id)), [1, 0], "{shards} shards");
+    }
 }

@@ -3,7 +3,7 @@
 use bus_schema::v1::TaskState;
 use tender_sim::Manner;
 
-use crate::support::{Cluster, running, tasks};
+use crate::support::{Cluster, Options, running, tasks};
 
 #[test]
 fn an_all_gpu_cluster_gives_most_cpus_to_plain_work() {
@@ -71,15 +71,42 @@ fn work_without_gpus_fills_other_machines_first_on_every_shard() {
 
 #[test]
 fn a_task_that_only_headroom_keeps_out_may_take_it_while_no_gpu_work_waits() {
-    let mut cluster = Cluster::new(2, 1).agents("gpu", 1, "cpus=8,gpus=2");
-    cluster.role("train", "limit", "gpus=0");
-    let train = cluster.declare("train", tasks(1, "gpus=1"));
+    let mut cluster =
+        Cluster::new(2, 1).agents("wide", 1, "cpus=8,gpus=2").agents("deep", 1, "cpus=4,gpus=4");
+    let train = cluster.declare("train", tasks(2, "gpus=4"));
     cluster.run_for(500);
     let whole = cluster.declare("whole", tasks(1, "cpus=8"));
     cluster.run_for(3000);
     assert_eq!(running(&cluster, &whole), 0);
-    cluster.change_work(&train, |client| client.work.clear());
-    cluster.expect_running(&whole, 1, 1000);
+    // GPU work that its limit stops is not waiting for GPUs.
+    cluster.role("train", "limit", "gpus=4");
+    cluster.expect_running(&whole, 1, 1500);
+    assert_eq!(running(&cluster, &train), 1);
+}
+
+#[test]
+fn a_task_that_waits_for_headroom_holds_nothing_from_the_gpu_work_that_it_waits_for() {
+    let mut cluster = Cluster::new(2, 1).agents("gpu", 1, "cpus=8,gpus=2");
+    let once = |spec| tasks(1, spec).lasting(3000..=3000).in_all(1);
+    let jobs =
+        [("first", "cpus=1"), ("whole", "cpus=8"), ("train", "gpus=1")].map(|(role, spec)| {
+            cluster.run_for(700);
+            cluster.declare(role, once(spec))
+        });
+    assert!(
+        cluster
+            .run_until(10_000, |world| jobs.iter().all(|job| world.client(job).finals.len() == 1))
+    );
+}
+
+#[test]
+fn whole_cpu_tasks_get_most_of_an_all_gpu_cluster_whatever_its_machines_size() {
+    for cpus in 7..=24 {
+        let mut cluster = Cluster::new(2, 1).agents("gpu", 4, &format!("cpus={cpus},gpus=2"));
+        let plain = cluster.declare("plain", tasks(99, "cpus=1"));
+        cluster.run_for(1000);
+        assert!(running(&cluster, &plain) * 100 >= 85 * 4 * cpus, "machines of {cpus} CPUs");
+    }
 }
 
 #[test]

@@ -90,6 +90,9 @@ fn settled(seed: u64) -> (Cluster, Vec<(&'static str, FrameworkId)>) {
         assert!(cluster.run_until(200_000, quiet), "seed {seed} never settles");
         cluster.run_for(2000);
     }
+    let before = cluster.messages;
+    cluster.run_for(2000);
+    assert!(cluster.messages - before < 400, "seed {seed} never stops talking");
     (cluster, frameworks)
 }
 
@@ -171,6 +174,21 @@ fn resources_are_conserved_and_nothing_that_fits_waits_without_a_named_cause() {
             );
         }
         waits += waiting.len();
+        // Holds must not keep an empty cluster from everything that could run on it.
+        let could_run = |(role, work, standing): &(&str, Work, Standing)| {
+            let all = work.want.resources.times(if work.want.gang {
+                work.want.count.unwrap().into()
+            } else {
+                1
+            });
+            !standing.never_fits
+                && !cluster.checker.passes_limit(role, &all, &all)
+                && !cluster.checker.invades_guarantee(role, &all, &all)
+        };
+        assert!(
+            cluster.running().next().is_some() || !waiting.iter().any(could_run),
+            "seed {seed} is deadlocked"
+        );
 
         for (_, id) in &frameworks {
             cluster.change_work(id, |client| {

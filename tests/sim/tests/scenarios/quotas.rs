@@ -1,6 +1,7 @@
 //! Limits, guarantees and reservations over several shards. The checker watches every offer against them.
 
-use bus_schema::v1::TaskState;
+use bus_schema::Seconds;
+use bus_schema::v1::{SetRole, TaskState};
 use tender_sim::Manner;
 
 use crate::support::{Cluster, Options, host, running, tasks};
@@ -130,4 +131,51 @@ fn a_reserved_agent_serves_only_its_role_and_those_beneath() {
     assert!(outsiders.iter().all(|id| cluster.client(id).offers_seen == 0));
     let insider = cluster.declare("lab/vision", tasks(4, "cpus=1"));
     cluster.expect_running(&insider, 4, 100);
+}
+
+#[test]
+fn taking_back_one_guarantee_does_not_break_another() {
+    let mut cluster = Cluster::new(1, 1).agents("node", 1, "cpus=12");
+    cluster.role("a", "guarantee", "cpus=4");
+    cluster.role("b", "guarantee", "cpus=4");
+    let [c, a] = [("c", 7), ("a", 5)].map(|(role, count)| {
+        let framework = cluster.join_preemptible(role, Manner::Declared, tasks(count, "cpus=1"));
+        cluster.expect_running(&framework, count as usize, 500);
+        framework
+    });
+    let b = cluster.declare("b", tasks(4, "cpus=1"));
+    cluster.run_for(4000);
+    assert_eq!(
+        [&a, &b, &c].map(|id| (running(&cluster, id), cluster.client(id).finals.len())),
+        [(4, 1), (4, 0), (4, 3)]
+    );
+}
+
+#[test]
+fn a_gang_takes_back_nothing_on_a_guarantee_that_is_too_small_for_it() {
+    let mut cluster = gpu_cluster();
+    cluster.role("lab", "guarantee", "gpus=8");
+    let filler = cluster.join_preemptible("filler", Manner::Declared, tasks(64, "gpus=1"));
+    cluster.expect_running(&filler, 64, 500);
+    cluster.declare("lab", tasks(3, "gpus=4").with(|want| want.gang = true));
+    cluster.run_for(3000);
+    assert!(cluster.client(&filler).finals.is_empty());
+}
+
+#[test]
+fn a_roles_time_limits_bind_its_tasks_and_those_beneath() {
+    let mut cluster = gpu_cluster();
+    let mut change = SetRole::new("lab".parse().unwrap());
+    (change.default_time_secs, change.max_time_secs) =
+        (Some(Seconds::new(2)), Some(Seconds::new(5)));
+    cluster.set_role(change).unwrap();
+    let once = || tasks(1, "gpus=1").in_all(1);
+    let silent = cluster.join("lab/a", Manner::Classic, vec![once()]);
+    let greedy = cluster
+        .declare("lab/b", once().with(|want| want.time_limit_secs = Some(Seconds::new(999))));
+    let outsider = cluster.declare("other", once());
+    cluster.run_for(4000);
+    assert_eq!([&silent, &greedy, &outsider].map(|id| running(&cluster, id)), [0, 1, 1]);
+    cluster.run_for(4000);
+    assert_eq!([&greedy, &outsider].map(|id| running(&cluster, id)), [0, 1]);
 }

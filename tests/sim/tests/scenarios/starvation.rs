@@ -1,8 +1,8 @@
 //! No framework can starve another by declining, holding or ignoring offers. The cluster is that of
 //! a Mesos incident of March 2017, in which 346 of 788 CPUs stood idle while 400 tasks waited.
 
-use bus_schema::FrameworkId;
 use bus_schema::v1::Verb;
+use bus_schema::{FrameworkId, Seconds};
 use serde_json::json;
 use tender_sim::Manner;
 
@@ -143,4 +143,43 @@ fn classic_offers_are_cut_to_a_fair_share_while_others_wait() {
         ["a", "b"].map(|role| cluster.join(role, Manner::Classic, vec![tasks(100, "cpus=1")]));
     let mut cluster = cluster.agents("node", 1, "cpus=12");
     frameworks.iter().for_each(|framework| cluster.expect_running(framework, 6, 100));
+}
+
+#[test]
+fn sitters_do_not_keep_a_framework_that_wakes_up_from_an_idle_cluster() {
+    let mut cluster = Cluster::new(2, 8).agents("node", 4, "cpus=8");
+    cluster.declare("trickle", tasks(1, "cpus=1").lasting(2000..=2000));
+    let sleeper = cluster.join("sleeper", Manner::Classic, Vec::new());
+    (0..40).for_each(|at| drop(cluster.join(&format!("sitter{at}"), Manner::Sits, Vec::new())));
+    cluster.run_for(60_000);
+    cluster.change_work(&sleeper, |client| client.work = vec![tasks(24, "cpus=1")]);
+    cluster.call(&sleeper, Verb::Revive, &json!({})).unwrap();
+    cluster.expect_running(&sleeper, 24, 3000);
+}
+
+#[test]
+fn a_framework_that_takes_seconds_to_answer_still_gets_its_share() {
+    for manner in [Manner::Declared, Manner::Classic] {
+        let mut cluster = Cluster::new(2, 9).agents("node", 2, "cpus=4");
+        cluster.declare("hog", tasks(100, "cpus=1").lasting(1000..=3000));
+        cluster.run_for(1000);
+        let slow = cluster.join("slow", manner, vec![tasks(4, "cpus=1")]);
+        cluster.change_work(&slow, |client| client.thinks_for = Seconds::new(3));
+        cluster.expect_running(&slow, 4, 30_000);
+    }
+}
+
+#[test]
+fn a_want_for_endless_tiny_tasks_is_offered_one_accepts_worth() {
+    let mut cluster = Cluster::new(1, 1).agents("node", 2, "cpus=400");
+    let greedy = cluster.join("greedy", Manner::Sits, Vec::new());
+    cluster
+        .call(
+            &greedy,
+            Verb::Demand,
+            &json!({ "wants": [tasks(u32::MAX, "cpus=0.001,mem=1M").want] }),
+        )
+        .unwrap();
+    cluster.run_for(100);
+    assert_eq!(cluster.agent_rows().iter().map(|row| row.offered.cpus.0).sum::<u64>(), 1000);
 }
