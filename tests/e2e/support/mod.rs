@@ -1,6 +1,7 @@
 //! What the tests share: clusters, processes, a raw framework and ways to wait.
 
 mod cluster;
+pub mod crowd;
 mod framework;
 mod machine;
 mod process;
