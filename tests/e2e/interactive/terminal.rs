@@ -38,7 +38,9 @@ fn a_shell_edits_a_line_resizes_hears_ctrl_c_and_returns_its_code() {
 fn a_signal_or_a_closed_window_ends_the_job_and_restores_the_terminal() {
     let cluster = Dev::new().start();
     let start = || {
-        let terminal = Terminal::run(&cluster, "exec $TENDER run --pty -- sleep 600");
+        let script = "exec $TENDER run --pty --grace 1h --env 'PS1=ready> ' -- bash --norc";
+        let mut terminal = Terminal::run(&cluster, script);
+        terminal.expect("ready> ");
         terminal.await_raw();
         terminal
     };
@@ -50,7 +52,8 @@ fn a_signal_or_a_closed_window_ends_the_job_and_restores_the_terminal() {
     }
     let mut terminal = start();
     terminal.close_window();
-    assert_eq!(cluster.run(&["wait", "3"]).code, 130);
+    // The end of its input may reach the shell before the cancel does.
+    assert!([0, 130].contains(&cluster.run(&["wait", "3"]).code));
 }
 
 #[test]
@@ -75,4 +78,21 @@ fn the_end_of_a_piped_stdin_reaches_a_terminal() {
     let mut run = cluster.command(&["run", "--pty", "--", "bash", "--norc"]);
     let run = Process::with_stdin(run.env("HISTFILE", ""), reader).wait();
     assert_contains(&run.success(), "/dev/pts/");
+}
+
+#[test]
+fn a_hang_up_cancels_a_job_unless_it_was_run_with_nohup() {
+    let cluster = Dev::new().start();
+    let job = "echo up; until [ -e go ]; do sleep 0.05; done";
+    let hung_up = |prefix: &str| {
+        let mut terminal =
+            Terminal::run(&cluster, &format!("{prefix} exec $TENDER run -- sh -c '{job}'"));
+        terminal.expect("up");
+        kill(Pid::from_raw(terminal.pid() as i32), Signal::SIGHUP).unwrap();
+        terminal
+    };
+    assert_eq!(hung_up("").exit_code(), Some(130));
+    let mut spared = hung_up("trap '' HUP;");
+    std::fs::write(cluster.path("go"), "").unwrap();
+    assert_eq!(spared.exit_code(), Some(0));
 }

@@ -76,8 +76,11 @@ fn verdict(
     match &ending.outcome {
         Outcome::Exited(0) => (TaskState::Finished, None, String::new()),
         Outcome::Exited(code) => {
-            let hint =
-                if ending.stderr_bytes > 0 { "see its stderr" } else { "its stderr is empty" };
+            let hint = match (ending.stderr_bytes, ending.stderr_tail.is_empty()) {
+                (1.., _) => "see its stderr",
+                (0, false) => "see what its terminal showed",
+                (0, true) => "its stderr is empty",
+            };
             failed(Reason::ExitCode, format!("the command exited with code {code}; {hint}"))
         }
         Outcome::Signaled(signal) => failed(Reason::Signal, signal_message(*signal, agent)),

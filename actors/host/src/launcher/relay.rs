@@ -52,6 +52,9 @@ pub enum Request {
     Close {
         exec: String,
     },
+    /// From the launcher: the task has been asked to end. An interactive shell ignores SIGTERM, so a
+    /// terminal's input is ended too.
+    Terminating,
     /// From the launcher: nothing of the task is left. The relay's exit is the answer.
     Finish,
 }

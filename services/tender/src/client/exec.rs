@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bus_schema::AgentName;
-use bus_schema::v1::{CloseExec, Exec, Follow, JobId, ReadExec, Stream, TerminalSize};
+use bus_schema::v1::{CloseExec, Exec, Follow, JobId, JobState, ReadExec, Stream, TerminalSize};
 use tender_client::{Client, Error};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -91,8 +91,10 @@ async fn find_task(client: &Client, job: JobId, index: Option<u32>) -> Result<(A
         }
         follow.wait_ms = POLL_MS / 4;
     };
-    let part = index.map(|index| format!("index {index} of ")).unwrap_or_default();
-    bail!("{part}job {job} is not running, and the job's state is {state}; see `tender why {job}`")
+    match index.filter(|_| state == JobState::Running) {
+        Some(index) => bail!("index {index} of job {job} is not running; see `tender tasks`"),
+        None => bail!("job {job} is not running, but {state}; see `tender why {job}`"),
+    }
 }
 
 async fn converse(client: &Client, target: &Target, exec: &Exec, mut input: Input) -> Result<u8> {

@@ -110,6 +110,7 @@ impl Launches {
         let Some(task) = self.live.get_mut(id) else { return self.announce(id) };
         let signalled = task.on_kill(Instant::now(), grace);
         self.or_warn(id, signalled);
+        self.or_warn(id, relay::announce_termination(&self.config.files(id)));
         self.advance(id);
     }
 

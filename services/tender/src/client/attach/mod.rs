@@ -16,6 +16,7 @@ use tokio::time::sleep;
 pub use forward::{RETRY_PAUSE, Target, forward};
 pub use input::Input;
 
+use super::interrupts::Interrupts;
 use super::terminal::say;
 
 const POLL_MS: u64 = 2000;
@@ -40,7 +41,8 @@ impl Attachment {
     async fn follow(mut self, client: &Client, job: JobId) -> Result<Infallible> {
         let mut follow = Follow::new(job);
         follow.wait_ms = POLL_MS;
-        let mut latest = None;
+        let (mut latest, mut interrupts) = (None, Interrupts::catch()?);
+        let has_terminal = self.has_terminal;
         loop {
             let target = latest.and_then(|attempt| self.target(attempt));
             let feed = async {
@@ -52,6 +54,8 @@ impl Attachment {
             latest = tokio::select! {
                 attempt = next_change(client, &mut follow, target.as_ref()) => Some(attempt?),
                 failure = feed => return failure,
+                // Leaving raw mode lets a second Ctrl-C stop the wait for the job's end.
+                () = interrupts.next(), if has_terminal => return pending().await,
             };
         }
     }

@@ -62,12 +62,16 @@ impl Feed {
             self.pump();
         }
         if end && self.taken - offset == bytes.len() as u64 {
-            self.ended = true;
-            self.pump();
+            self.end();
         }
         let closed = self.is_closed();
         (fresh.is_empty() || closed || !may_wait)
             .then_some(Answer::Taken { offset: self.taken, closed })
+    }
+
+    pub fn end(&mut self) {
+        self.ended = true;
+        self.pump();
     }
 
     pub fn pump(&mut self) {

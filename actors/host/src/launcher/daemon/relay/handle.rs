@@ -4,7 +4,6 @@ use std::io::{ErrorKind, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
@@ -73,7 +72,7 @@ impl Farewell {
     fn look(&mut self, step: &str, files: &TaskFiles) -> Result<bool, StepError> {
         let stream = match &mut self.stream {
             Some(stream) => stream,
-            none => none.insert(wire::with_socket_path(step, &files.folder, SOCKET_NAME, tell)?),
+            none => none.insert(tell(step, files, &Request::Finish)?),
         };
         match stream.read(&mut [0]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
@@ -82,10 +81,22 @@ impl Farewell {
     }
 }
 
-fn tell(path: PathBuf) -> std::io::Result<UnixStream> {
-    let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
-    let stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
-    connect(stream.as_raw_fd(), &UnixAddr::new(&path)?)?;
-    relay::send(&stream, &Request::Finish, &[])?;
-    Ok(stream)
+pub(in crate::launcher::daemon) fn announce_termination(
+    files: &TaskFiles,
+) -> Result<(), StepError> {
+    match tell("tell the relay that its task is ending", files, &Request::Terminating) {
+        Err(error) if !relay::has_exited(&error) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// It never blocks, and nor does the stream that it returns.
+fn tell(step: &str, files: &TaskFiles, request: &Request) -> Result<UnixStream, StepError> {
+    wire::with_socket_path(step, &files.folder, SOCKET_NAME, |path| {
+        let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+        let stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
+        connect(stream.as_raw_fd(), &UnixAddr::new(&path)?)?;
+        relay::send(&stream, request, &[])?;
+        Ok(stream)
+    })
 }

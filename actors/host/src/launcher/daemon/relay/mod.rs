@@ -25,7 +25,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getppid};
 
-pub(super) use handle::{Farewell, spawn};
+pub(super) use handle::{Farewell, announce_termination, spawn};
 
 use self::capture::Capture;
 use self::exec::Exec;

@@ -99,6 +99,12 @@ impl Relay<'_> {
                     .for_each(Exec::hang_up);
                 Answer::Done
             }
+            Request::Terminating => {
+                if self.feed.is_terminal() {
+                    self.feed.end();
+                }
+                Answer::Done
+            }
             Request::Finish => Answer::Done,
         };
         Some((answer, Vec::new()))
