@@ -210,6 +210,10 @@ impl Allocator {
         let Some(hold) = self.binding_hold(agent, seeker) else {
             return Ok(space);
         };
+        // The holder may need headroom restored as well as its own part, and borrowers would undo that.
+        if hold.reclaiming && seeker.shape.preemptible {
+            return Err(Barrier::Held);
+        }
         let held = self.requests[hold.request].shape.resources.times(hold.slots.into());
         let mut beside = space.clone();
         // Headroom is already kept for whoever needs the GPUs.

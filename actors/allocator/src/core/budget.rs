@@ -116,6 +116,10 @@ impl Allocator {
         kind: Kind<'_>,
     ) -> Option<(RequestKey, u64)> {
         let waiters = self.quota_waiters.get(&scope.cloned())?.iter().copied();
+        // Its evictions change the shares; giving way to that would have them be in vain, again and again.
+        if seeker.request.is_some_and(|key| self.held_slots(key, |hold| hold.reclaiming) > 0) {
+            return None;
+        }
         let ahead = waiters.filter(|&waiter| self.goes_before(waiter, seeker));
         ahead
             .map(|waiter| (waiter, self.requests[waiter].at_once().get(kind)))

@@ -67,6 +67,10 @@ impl Allocator {
                 return Some(Loan::Headroom);
             }
         }
+        // It would be borrowing the headroom of the GPUs that it freed, and the two would evict each other for ever.
+        if shape.preemptible && shape.resources.gpus == Milli::ZERO && task.gpus > Milli::ZERO {
+            return None;
+        }
         // A guarantee that cannot cover a whole gang is no ground for clearing room for a part of it.
         let needed = shape
             .gang

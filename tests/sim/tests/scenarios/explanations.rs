@@ -157,7 +157,7 @@ fn an_open_offer_and_a_shrunken_window() {
 }
 
 #[test]
-fn silence() {
+fn offers_stop_while_a_framework_is_silent() {
     let mut cluster = mixed();
     let hung = cluster.join("hung", Manner::Hung, Vec::new());
     cluster.run_for(45_000);

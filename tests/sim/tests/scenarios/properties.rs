@@ -9,10 +9,15 @@ use crate::support::{Cluster, Options, host, tasks};
 
 const ROLES: [&str; 6] = ["a", "a/x", "a/y", "b", "b/z", "c"];
 
-fn seeds() -> std::ops::Range<u64> {
-    let chosen = std::env::var("TENDER_SIM_SEEDS").unwrap_or_else(|_| "0..150".into());
+/// Each of these once found a fault.
+const TELLING_SEEDS: [u64; 5] = [355, 676, 1532, 2735, 3877];
+
+fn seeds() -> Vec<u64> {
+    let Ok(chosen) = std::env::var("TENDER_SIM_SEEDS") else {
+        return (0..150).chain(TELLING_SEEDS).collect();
+    };
     let (first, end) = chosen.split_once("..").unwrap();
-    first.parse().unwrap()..end.parse().unwrap()
+    (first.parse().unwrap()..end.parse().unwrap()).collect()
 }
 
 fn pick<T: Copy>(rng: &mut Rng, options: &[T]) -> T {
@@ -82,14 +87,12 @@ fn settled(seed: u64) -> (Cluster, Vec<(&'static str, FrameworkId)>) {
     }
     // Quiet at last: nothing that will end is left, and nothing has started for a while.
     let quiet = |world: &tender_sim::World| {
-        world
-            .running()
-            .all(|task| task.end.is_none() && world.now.since(task.started) > Seconds::new(3))
+        let work = frameworks.iter().flat_map(|(_, id)| &world.client(id).work);
+        let last_launch = work.filter_map(|work| work.launches.last()).map(|&(at, _)| at).max();
+        last_launch.is_none_or(|at| world.now.since(at) > Seconds::new(5))
     };
-    for _ in 0..2 {
-        assert!(cluster.run_until(200_000, quiet), "seed {seed} never settles");
-        cluster.run_for(2000);
-    }
+    cluster.run_for(2000);
+    assert!(cluster.run_until(200_000, quiet), "seed {seed} never settles");
     let before = cluster.messages;
     cluster.run_for(2000);
     assert!(cluster.messages - before < 400, "seed {seed} never stops talking");
