@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::*;
-use crate::support::{Dev, assert_contains};
+use crate::support::{Dev, assert_contains, scratch, tender};
 
 #[test]
 fn a_job_file_gives_the_same_job_however_it_is_written() {
@@ -55,4 +55,28 @@ fn names_and_output_put_no_escapes_into_tables_or_reports() {
     }
     assert_eq!(cluster.run(&["jobs"]).success().lines().count(), 3);
     assert_eq!(row(&cluster, "1")["name"], escapes);
+}
+
+#[test]
+fn a_tilde_in_a_job_file_is_the_home_folder() {
+    let cluster = Dev::new().start();
+    let home = cluster.path("").canonicalize().unwrap().join("100%");
+    fs::create_dir_all(home.join("work")).unwrap();
+    let text = "command = ['pwd']\nworkdir = '~/work'\noutput = '~/%j.log'\n";
+    fs::write(cluster.path("job.toml"), text).unwrap();
+    Output::of(cluster.command(&["run", "job.toml"]).env("HOME", &home)).success();
+    let written = fs::read_to_string(home.join("1.log")).unwrap();
+    assert_eq!(written, format!("{}/work\n", home.display()));
+}
+
+#[test]
+fn habits_from_slurm_are_told_the_fix() {
+    let undivided = Output::of(&mut tender(&["run", "--gpus", "1", "python", "train.py"]));
+    assert_eq!(undivided.code, 2);
+    assert_contains(&undivided.stderr, "put `--` before it");
+
+    let folder = scratch();
+    fs::write(folder.path().join("job.toml"), "partition = 'a100'").unwrap();
+    let refused = Output::of(tender(&["submit", "job.toml"]).current_dir(&folder));
+    assert_contains(&refused.stderr, "did you mean `constraint`?");
 }

@@ -114,3 +114,23 @@ fn a_run_whose_output_cannot_be_written_cancels_its_job() {
     assert_contains(&output.stderr, "job 1 is cancelled: cannot write the output: No space");
     await_state(&cluster, "1", "cancelled");
 }
+
+#[test]
+fn a_job_submitted_from_a_job_gets_threads_for_its_own_cpus() {
+    let cluster = Dev::new().option("--resources", "cpus=4,mem=64G,gpus=0").start();
+    let inside_a_job_with = |threads: &str| {
+        let script = "echo $OMP_NUM_THREADS $TENDER_CPUS";
+        let mut command = cluster.command(&shell("run", "--cpus 3.5", script));
+        Output::of(command.env("TENDER_CPUS", "1").env("OMP_NUM_THREADS", threads)).success()
+    };
+    assert_eq!(inside_a_job_with("1"), "3 3\n");
+    assert_eq!(inside_a_job_with("2"), "2 3\n");
+}
+
+#[test]
+fn a_run_with_an_output_file_quotes_the_last_words_of_a_failure() {
+    let cluster = Dev::new().start();
+    let script = "echo bad seed >&2; exit 3";
+    assert_contains(&run(&cluster, "--output log", script).stderr, "| bad seed");
+    assert_eq!(run(&cluster, "", script).stderr.matches("bad seed").count(), 1);
+}

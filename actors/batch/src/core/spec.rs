@@ -193,6 +193,7 @@ pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
     let threads = (spec.resources.cpus.0 / Milli::ONE.0).max(1);
     task.env.entry("OMP_NUM_THREADS".into()).or_insert_with(|| threads.to_string());
     task.env.extend([
+        ("TENDER_CPUS".into(), threads.to_string()),
         ("TENDER_JOB_ID".into(), job.id.to_string()),
         ("TENDER_TASK_INDEX".into(), index.to_string()),
         ("TENDER_ATTEMPT".into(), tries.attempt().to_string()),

@@ -49,10 +49,11 @@ pub async fn run(args: Args) -> Result<u8> {
 
 async fn run_on(client: Client, mut spec: JobSpec, mut interrupts: Interrupts) -> Result<u8> {
     let attachment = Attachment::prepare(&mut spec)?;
+    let stderr = if spec.output.is_some() { Stderr::Quote } else { Stderr::Omit };
     // An interrupt waits for the id, since the job may already be stored and has to be cancelled.
     let job = client.submit(spec).await?;
     let outcome = tokio::select! {
-        outcome = watch(&client, job) => outcome,
+        outcome = watch(&client, job, stderr) => outcome,
         outcome = cancel_on_interrupt(&client, job, &mut interrupts) => return outcome,
         error = attach(attachment, &client, job) => return cancel(&client, job).await.and(Err(error)),
         never = progress::show(&client, job) => match never {},
@@ -68,11 +69,11 @@ async fn run_on(client: Client, mut spec: JobSpec, mut interrupts: Interrupts) -
     }
 }
 
-async fn watch(client: &Client, job: JobId) -> Result<u8> {
+async fn watch(client: &Client, job: JobId, stderr: Stderr) -> Result<u8> {
     let streamed = stream(client, job, true).await?;
     if streamed.job.state != JobState::Finished {
         let status = client.wait(job).await?;
-        say(describe::ending(&status.job, &status.failures, Stderr::Omit)).await;
+        say(describe::ending(&status.job, &status.failures, stderr)).await;
     }
     let code = exit_code(&streamed.job)?;
     Ok(if code == 0 && !streamed.is_whole { TENDER_FAILED } else { code })

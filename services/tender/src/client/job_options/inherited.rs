@@ -17,7 +17,18 @@ pub async fn environment() -> BTreeMap<String, String> {
             }
         }
     }
+    // Inside a job this is that job's default, which must not hold back a job with more CPUs.
+    if env.get("OMP_NUM_THREADS") == env.get("TENDER_CPUS") {
+        env.remove("OMP_NUM_THREADS");
+    }
     env
+}
+
+/// If `path` starts with `~`, the home folder and the rest. No shell expands it in a job file, or
+/// in `--output=~/log`.
+pub fn split_home(path: &str) -> Option<(String, &str)> {
+    let rest = path.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
+    Some((std::env::home_dir()?.into_os_string().into_string().ok()?, rest))
 }
 
 /// It can be read only by setting it.

@@ -4,7 +4,7 @@ mod file;
 mod inherited;
 mod values;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bus_schema::v1::{JobId, JobSpec, TerminalSize, Warning};
@@ -12,7 +12,7 @@ use bus_schema::{Array, Constraint, Milli, Resources, RoleName, Seconds, parse_m
 
 use super::terminal::say;
 pub use values::duration;
-use values::{gpu_model, grace, variable, warning};
+use values::{gpu_model, grace, stray_word, variable, warning};
 
 const DEFAULT_MIB_PER_CPU: u64 = 2048;
 const USUAL_ROWS: u16 = 24;
@@ -86,6 +86,9 @@ pub struct JobOptions {
     workdir: Option<PathBuf>,
     /// A TOML job file, whose keys are these options and `command`; options given here override it
     file: Option<PathBuf>,
+    // Catches `tender run python train.py`, to say what it lacks.
+    #[arg(hide = true, value_parser = stray_word, value_name = "FILE")]
+    stray: Vec<String>,
     /// The program and its arguments, which no shell reads
     #[arg(last = true, required_unless_present = "file", value_name = "CMD")]
     command: Vec<String>,
@@ -109,6 +112,14 @@ impl JobOptions {
         let mut resources = Resources::new(cpus, self.mem.unwrap_or(by_cpus));
         (resources.gpus, resources.ports) = (gpus, self.ports.unwrap_or(0).into());
 
+        if let Some((home, rest)) =
+            self.workdir.as_deref().and_then(Path::to_str).and_then(inherited::split_home)
+        {
+            self.workdir = Some((home + rest).into());
+        }
+        if let Some((home, rest)) = self.output.as_deref().and_then(inherited::split_home) {
+            self.output = Some(home.replace('%', "%%") + rest);
+        }
         let folder = std::path::absolute(self.workdir.as_deref().unwrap_or(".".as_ref()))
             .context("cannot tell the job's folder: give --workdir an absolute path")?;
         let folder = folder.into_os_string().into_string();
@@ -161,6 +172,7 @@ impl JobOptions {
             output: self.output.or(base.output),
             workdir: self.workdir.or(base.workdir),
             file: self.file.or(base.file),
+            stray: Vec::new(),
             constraints: either(self.constraints, base.constraints),
             after: either(self.after, base.after),
             command: either(self.command, base.command),

@@ -10,6 +10,10 @@ pub fn gpu_model(text: &str) -> Result<Constraint> {
     Ok(format!("{}=={text}", Constraint::GPU_MODEL).parse()?)
 }
 
+pub fn stray_word(_: &str) -> Result<String, &'static str> {
+    Err("a job has one job file; to run a program, put `--` before it, as in `-- python train.py`")
+}
+
 pub fn variable(text: &str) -> Result<(String, String)> {
     let (name, value) = text.split_once('=').context("write NAME=VALUE")?;
     Ok((name.to_owned(), value.to_owned()))

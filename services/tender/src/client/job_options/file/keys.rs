@@ -19,7 +19,7 @@ const OTHER_NAMES: [(&str, &str); 14] = [
     ("gres", "gpus"),
     ("job-name", "name"),
     ("nodes", "gang"),
-    ("partition", "role"),
+    ("partition", "constraint"),
     ("ram", "mem"),
     ("script", "command"),
     ("stdout", "output"),

@@ -96,7 +96,7 @@ fn a_mistake_is_named_with_its_line_and_the_likely_fix() {
         ("retrys = 1", "`retries`"),
         ("time_limit = '1h'", "`time`"),
         ("GPUS = 1", "`gpus`"),
-        ("partition = 'a'", "`role`"),
+        ("partition = 'a'", "`constraint`"),
         ("[job]\ncpus = 1", "outside any [section]"),
         ("mem = 16", r#"line 1: mem: "16" has no unit: write 16G"#),
         ("time = 90", "90m"),
