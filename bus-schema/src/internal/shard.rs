@@ -61,6 +61,8 @@ pub struct Digest {
     pub seq: u64,
     pub capacity: Capacity,
     pub usage: Vec<(RoleName, FrameworkId, Usage)>,
+    /// How many agents it has, and how many of those are unreachable.
+    pub agents: (u32, u32),
     pub gpu_work_waits: bool,
     pub launching: bool,
 }

@@ -1,6 +1,6 @@
 //! The clock, the network, and every actor of one simulated cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
 use bus_schema::internal::{
@@ -43,6 +43,8 @@ pub struct World {
     /// How many have passed between actors.
     pub messages: u64,
     pub nodes: BTreeMap<AgentName, Node>,
+    /// Agents to and from which nothing gets through.
+    pub cut_off: BTreeSet<AgentName>,
     rng: fastrand::Rng,
     agenda: BTreeMap<(Time, u64), Happening>,
     scheduled: u64,
@@ -70,6 +72,7 @@ impl World {
             checker: Checker::default(),
             messages: 0,
             nodes: BTreeMap::new(),
+            cut_off: BTreeSet::new(),
             rng,
             agenda: BTreeMap::new(),
             scheduled: 0,
@@ -315,10 +318,11 @@ impl World {
                     self.step_allocator(shard, allocator::Input::Message(message.clone()));
                 }
             }
+            Post::Agent(name, _) if self.cut_off.contains(&name) => {}
             Post::Agent(name, message) => self.step_agent(&name, agent::Input::Message(message)),
             Post::AllAgents(message) => {
                 for name in self.nodes.keys().cloned().collect::<Vec<_>>() {
-                    self.step_agent(&name, agent::Input::Message(message.clone()));
+                    self.deliver(Post::Agent(name, message.clone()));
                 }
             }
             Post::Proxy(id, message) => self.step_proxy(&id, proxy::Input::Message(message)),
@@ -371,6 +375,7 @@ impl World {
         for effect in effects {
             let Some(node) = self.nodes.get_mut(name) else { return };
             let end = match effect {
+                agent::Effect::Post(_) if self.cut_off.contains(name) => continue,
                 agent::Effect::Post(post) => {
                     self.post(post);
                     continue;

@@ -71,6 +71,10 @@ pub struct Allocator {
     /// With when each last had a task.
     roster: BTreeMap<AgentName, Time>,
     roster_changes: BTreeMap<AgentName, bool>,
+    /// As [`Digest::agents`].
+    census: (u32, u32),
+    /// The last time at which most agents were silent. Their time to be lost counts from then.
+    blackout: Time,
     mix: Mix,
     accounts: Accounts,
     offers: Offers,
@@ -124,6 +128,8 @@ impl Allocator {
             fleet: Fleet::default(),
             roster: BTreeMap::new(),
             roster_changes: BTreeMap::new(),
+            census: (0, 0),
+            blackout: Time(0),
             mix: Mix::default(),
             accounts: Accounts::default(),
             offers: Offers::default(),

@@ -258,13 +258,19 @@ impl Allocator {
         let silent: Vec<_> =
             silences.filter(|&(_, silence)| silence >= AGENT_UNREACHABLE_AFTER).collect();
         // When most are silent, the fault is likelier ours or the network's than theirs.
-        let may_give_up = silent.len() * 2 <= self.fleet.len();
+        self.census = (self.fleet.len() as u32, silent.len() as u32);
+        let counts = || self.peers.values().map(|digest| digest.agents).chain([self.census]);
+        let may_give_up = counts().map(|(_, silent)| 2 * u64::from(silent)).sum::<u64>()
+            <= counts().map(|(all, _)| u64::from(all)).sum();
+        if !may_give_up {
+            self.blackout = self.now;
+        }
         for (key, silence) in silent {
             if self.fleet[key].reachable {
                 self.stop_offering(key);
             }
             let agent = &self.fleet[key];
-            let silence = if may_give_up { silence } else { AGENT_UNREACHABLE_AFTER };
+            let silence = silence.min(self.now.since(self.blackout)).max(AGENT_UNREACHABLE_AFTER);
             let frameworks: BTreeSet<_> =
                 agent.launches.values().map(|placed| &placed.framework).collect();
             for framework in frameworks {

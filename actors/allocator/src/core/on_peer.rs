@@ -36,6 +36,7 @@ impl Allocator {
             usage: own
                 .map(|((role, framework), usage)| (role.clone(), framework.clone(), usage.clone()))
                 .collect(),
+            agents: self.census,
             gpu_work_waits: self.waiting_gpu_requests > 0,
             launching: self.launched_lately(),
         };

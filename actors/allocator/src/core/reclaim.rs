@@ -137,7 +137,7 @@ impl Allocator {
             Some((
                 id,
                 format!(
-                    "preempted: it had borrowed {lent}, and the owner now needs {}; run it again",
+                    "preempted: it had borrowed {lent}, and the owner now needs {}",
                     shape.resources
                 ),
             ))

@@ -348,12 +348,14 @@ impl Allocator {
             Holder::Root | Holder::Request(_) if request == key => "this one".to_owned(),
             Holder::Root | Holder::Request(_) => self.describe_request(request),
         };
+        let mut rule = "fair share";
         let grounds = match self
             .accounts
             .shares
             .rivals((rival.node, rival.lane), (request.node, request.lane))
         {
             Some([(_, their), (_, my)]) if their.priority < my.priority => {
+                rule = "priority";
                 format!(
                     "{} has priority {} and this one has {}",
                     self.describe_request(first),
@@ -383,9 +385,6 @@ impl Allocator {
             1 => "1 request is".to_owned(),
             count => format!("{count} requests are"),
         };
-        Finding::new(
-            Cause::FairShare,
-            format!("{count} ahead of it by fair share: {grounds}{held}"),
-        )
+        Finding::new(Cause::FairShare, format!("{count} ahead of it by {rule}: {grounds}{held}"))
     }
 }

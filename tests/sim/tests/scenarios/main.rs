@@ -12,5 +12,6 @@ mod headroom;
 mod placement;
 mod properties;
 mod quotas;
+mod silence;
 mod starvation;
 mod support;
