@@ -30,7 +30,9 @@ impl Terminal {
             fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).unwrap();
         }
         fcntl(&pty.master, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).unwrap();
-        let (tender, mut command) = (cluster.command(&[]), Command::new("setsid"));
+        let (tender, mut command) = (cluster.command(&[]), Command::new("env"));
+        // A test run in the background inherits ignored signals, which a new terminal would not have.
+        command.args(["--default-signal", "setsid"]);
         for (name, value) in tender.get_envs() {
             match value {
                 Some(value) => command.env(name, value),
