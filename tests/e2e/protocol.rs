@@ -156,6 +156,7 @@ fn a_new_session_takes_over_the_tasks_and_can_reconcile_kill_and_tear_down() {
 fn demand_counts_tasks_until_they_are_acknowledged_and_ports_are_handed_out() {
     let cluster = Dev::new().start();
     let mut framework = subscribed(&cluster, "counted");
+    assert_eq!(framework.offer()["want"], Value::Null);
     let shape = json!({"cpus": 1, "mem_mib": 64, "ports": 2});
     framework.call("demand", json!({"wants": [{"id": "w", "count": 2, "resources": shape}]}));
     assert_eq!(framework.next(|kind, _| kind == "rescind").1["reason"], "demand_changed");
@@ -217,5 +218,5 @@ fn a_silent_framework_loses_its_tasks_after_its_failover_time() {
     wait_until("it to be forgotten", || {
         cluster.list(&["frameworks"]).iter().all(|row| row["framework"] != "brief")
     });
-    assert_eq!(cluster.list(&["agents"])[0]["used"]["cpus"], 0);
+    wait_until("its task to end", || cluster.list(&["agents"])[0]["used"]["cpus"] == 0);
 }

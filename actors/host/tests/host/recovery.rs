@@ -77,9 +77,12 @@ fn a_new_launcher_adopts_the_tasks_of_a_dead_one() {
     rig.reconnect();
     let launches = rig.connection.snapshot.launches.clone();
     assert!(launches.contains(&(id("survivor"), LaunchState::Running { pid: survivor })));
-    assert!(
-        matches!(&launches[2], (_, LaunchState::Ended(end)) if end.outcome == Outcome::ExitUnknown)
-    );
+    // It, or its relay, may still have been dying when the new launcher looked.
+    let ending = match launches.iter().find(|(launch, _)| *launch == id("casualty")).unwrap() {
+        (_, LaunchState::Ended(ending)) => ending.clone(),
+        _ => rig.ending("casualty"),
+    };
+    assert_eq!(ending.outcome, Outcome::ExitUnknown);
 
     sigkill(survivor);
     let ending = rig.ending("survivor");
