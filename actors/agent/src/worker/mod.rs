@@ -1,5 +1,6 @@
 //! The thread that carries out the core's effects on the machine, in their order.
 
+mod accounts;
 mod link;
 mod news;
 mod spec;
@@ -21,8 +22,8 @@ pub(crate) use link::host_id;
 pub(crate) use news::outcome;
 pub(crate) use spec::host_size;
 
+use self::accounts::Accounts;
 use self::link::Link;
-use self::spec::Accounts;
 use crate::collector::Collector;
 use crate::core::{Effect, Outcome, Progress};
 use crate::journal::Journal;

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bus_schema::internal::Launch;
 use bus_schema::v1::{Reason, TerminalSize, Warning};
-use bus_schema::{AgentName, Seconds, UserName};
+use bus_schema::{AgentName, Seconds};
 use tender_host::cgroup::Limits;
 use tender_host::launcher::{self, LaunchSpec, ProcessOptions};
 use tender_host::machine::Account;
 use tender_runtime::trace;
 use tracing::info_span;
 
+use super::accounts::Accounts;
 use super::{agent_error, host_id};
 use crate::core::Outcome;
 use crate::{Config, RunAs, TaskPolicy};
@@ -21,47 +22,6 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 /// Enough for any real program, and few enough that a fork bomb leaves the machine usable.
 const PIDS_PER_CPU: u64 = 1024;
 const LEAST_PIDS: u64 = 4096;
-/// A look-up may ask a directory server, so a burst of launches shares one.
-const ACCOUNT_KEPT_FOR: Duration = Duration::from_secs(5);
-const MAX_ACCOUNTS_KEPT: usize = 1024;
-
-#[derive(Default)]
-pub(super) struct Accounts(BTreeMap<String, (Instant, Account)>);
-
-impl Accounts {
-    /// The empty name is the agent's own account.
-    fn named(&mut self, name: &str) -> Result<Account, String> {
-        if let Some((at, account)) = self.0.get(name)
-            && at.elapsed() < ACCOUNT_KEPT_FOR
-        {
-            return Ok(account.clone());
-        }
-        let found =
-            if name.is_empty() { Account::current().map(Some) } else { Account::by_name(name) };
-        let account = found.map_err(|error| error.to_string())?.ok_or_else(|| {
-            format!("there is no Unix account {name}; create it, or start the agent with --run-as")
-        })?;
-        if self.0.len() >= MAX_ACCOUNTS_KEPT {
-            self.0.clear();
-        }
-        self.0.insert(name.to_owned(), (Instant::now(), account.clone()));
-        Ok(account)
-    }
-
-    fn for_task(&mut self, run_as: &RunAs, owner: &UserName) -> Result<Account, String> {
-        match run_as {
-            RunAs::Agent => self.named(""),
-            RunAs::Account(name) => self.named(name),
-            RunAs::Owner { allow_root } => match self.named(owner.as_str())? {
-                account if account.uid == 0 && !allow_root => Err(format!(
-                    "tasks of {owner} would run as root; use another user, or start the agent with \
-                     --run-as or --allow-root"
-                )),
-                account => Ok(account),
-            },
-        }
-    }
-}
 
 pub(super) fn build(
     launch: Launch,
@@ -70,7 +30,7 @@ pub(super) fn build(
 ) -> Result<LaunchSpec, Outcome> {
     let (holding, agent) = (&launch.holding, &config.name);
     let id = host_id(holding.launch).map_err(|error| agent_error(agent, error))?;
-    let account = accounts.for_task(&config.run_as, &holding.owner).map_err(|problem| {
+    let account = accounts.for_task(&config.run_as, &launch).map_err(|problem| {
         let message = format!("the command never ran: on {agent}, {problem}");
         Outcome::NotRun { reason: Reason::AccountUnusable, message }
     })?;

@@ -1,0 +1,52 @@
+//! Finds the Unix account that a task runs as.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use bus_schema::internal::Launch;
+use tender_host::machine::Account;
+
+use crate::RunAs;
+
+/// A look-up may ask a directory server, so a burst of launches shares one.
+const ACCOUNT_KEPT_FOR: Duration = Duration::from_secs(5);
+const MAX_ACCOUNTS_KEPT: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Accounts(BTreeMap<String, (Instant, Account)>);
+
+impl Accounts {
+    /// The empty name is the agent's own account.
+    fn named(&mut self, name: &str) -> Result<Account, String> {
+        if let Some((at, account)) = self.0.get(name)
+            && at.elapsed() < ACCOUNT_KEPT_FOR
+        {
+            return Ok(account.clone());
+        }
+        let found =
+            if name.is_empty() { Account::current().map(Some) } else { Account::by_name(name) };
+        let account = found.map_err(|error| error.to_string())?.ok_or_else(|| {
+            format!("there is no Unix account {name}; create it, or start the agent with --run-as")
+        })?;
+        if self.0.len() >= MAX_ACCOUNTS_KEPT {
+            self.0.clear();
+        }
+        self.0.insert(name.to_owned(), (Instant::now(), account.clone()));
+        Ok(account)
+    }
+
+    pub(super) fn for_task(&mut self, run_as: &RunAs, launch: &Launch) -> Result<Account, String> {
+        let owner = &launch.holding.owner;
+        match run_as {
+            RunAs::Agent => self.named(""),
+            RunAs::Account(name) => self.named(name),
+            RunAs::Owner { allow_root } => match self.named(owner.as_str())? {
+                account if account.uid == 0 && !allow_root => Err(format!(
+                    "tasks of {owner} would run as root; use another user, or start the agent with \
+                     --run-as or --allow-root"
+                )),
+                account => Ok(account),
+            },
+        }
+    }
+}
