@@ -4,14 +4,24 @@
 
 mod agents;
 mod allocation;
+mod compose;
+mod crashes;
+mod dashboard;
 mod dev;
+mod failover;
+mod gpu_health;
 mod gpus;
+mod images;
 mod interactive;
 mod jobs;
+mod libraries;
 mod local;
+mod maintenance;
 mod operator;
+mod packages;
 mod protocol;
 mod pure_v2;
 mod support;
 mod task_failures;
 mod task_process;
+mod users;

@@ -94,6 +94,8 @@ pub struct ProcessOptions {
     pub warning: Option<Warning>,
     pub stdin: bool,
     pub pty: Option<TerminalSize>,
+    /// The Unix account that the operator has mapped its owner to, if not the one of the same name.
+    pub account: Option<String>,
 }
 
 /// A launch that a proxy has accepted, and that its agent may not have heard of yet.
@@ -152,6 +154,16 @@ pub struct AgentReport {
     pub seq: u64,
     pub clock: Time,
     pub news: AgentNews,
+    /// With a heartbeat: the latest readings, in the order of the machine's GPUs.
+    #[serde(default)]
+    pub gpu_use: Vec<GpuUse>,
+}
+
+/// As the fields of these names in [`crate::v1::GpuRow`].
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuUse {
+    pub utilisation: Option<u8>,
+    pub mem_used_mib: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

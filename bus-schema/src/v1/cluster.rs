@@ -96,6 +96,9 @@ message! {
         used: Milli,
         /// Why it is out of service.
         fault: Option<String>,
+        /// How much of the last moments it spent computing, in percent, if NVML says.
+        utilisation: Option<u8>,
+        mem_used_mib: Option<u64>,
     }
 }
 
@@ -142,6 +145,24 @@ message! {
         waiting: u64,
         open_offers: u64,
         used: Resources,
+        /// In its open offers.
+        offered: Resources,
+        offers: OfferCounts,
+    }
+}
+
+message! {
+    /// What became of a framework's offers since its proxy last started.
+    #[derive(Default)]
+    pub struct OfferCounts {
+        ;
+        /// With at least one task.
+        accepted: u64,
+        declined: u64,
+        /// Unanswered until they expired or were rescinded for another framework.
+        lapsed: u64,
+        /// How long it held all of those, summed.
+        held_secs: Seconds,
     }
 }
 

@@ -92,8 +92,15 @@ fn messages_to_shards() {
         highest_epoch: RUN.epoch,
     };
     let (incarnation, clock) = (Time(1), Time(2));
-    let report =
-        AgentReport { agent: name("a"), identity: u64::MAX, incarnation, seq: 1, clock, news };
+    let report = AgentReport {
+        agent: name("a"),
+        identity: u64::MAX,
+        incarnation,
+        seq: 1,
+        clock,
+        news,
+        gpu_use: vec![GpuUse::default()],
+    };
     let launched = Outcome::Launched { launches: vec![launch()], hit_headroom: false };
     let note = FrameworkNote {
         framework: FrameworkId::batch(),

@@ -162,6 +162,7 @@ impl Agent {
             seq: self.registration.seq,
             clock: self.now,
             news,
+            gpu_use: Vec::new(),
         };
         self.emit(Effect::Post(Post::Shard(shard, ToShard::Agent(report))));
     }

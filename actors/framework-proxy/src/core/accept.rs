@@ -318,6 +318,7 @@ impl Proxy {
             env: task.env,
             workdir: task.workdir,
             process: ProcessOptions {
+                account: None,
                 umask: task.umask,
                 output: task.output,
                 warning: task.warning,

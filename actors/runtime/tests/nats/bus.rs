@@ -35,7 +35,15 @@ fn agent() -> AgentName {
 
 fn heartbeat(seq: u64) -> ToShard {
     let (incarnation, clock, news) = (Time(1), Time(2), AgentNews::Heartbeat(vec![]));
-    ToShard::Agent(AgentReport { agent: agent(), identity: 1, incarnation, seq, clock, news })
+    ToShard::Agent(AgentReport {
+        agent: agent(),
+        identity: 1,
+        incarnation,
+        seq,
+        clock,
+        news,
+        gpu_use: Vec::new(),
+    })
 }
 
 #[test]

@@ -14,7 +14,7 @@ const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST_BYTES: u64 = 16 * 1024;
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub async fn serve(listener: TcpListener, bus: Bus) {
+pub async fn serve(listener: TcpListener, bus: Bus, _: tender_client::Connection) {
     let clients = Arc::new(Semaphore::new(MAX_CLIENTS));
     while let Ok(turn) = clients.clone().acquire_owned().await {
         let stream = match listener.accept().await {

@@ -119,7 +119,7 @@ impl Cluster {
         let http_url = format!("http://{}", http.local_addr()?);
 
         let server = self.server.insert(Server::start(connection.clone(), options.shards).await?);
-        tokio::spawn(health::serve(http, server.bus().clone()));
+        tokio::spawn(health::serve(http, server.bus().clone(), connection.clone()));
         for config in configs {
             let bus = connect::bus(&connection, &format!("agent {}", config.name)).await?;
             let prepared = PreparedAgent::open(config)?;

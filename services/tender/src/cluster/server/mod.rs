@@ -49,7 +49,7 @@ pub async fn run(options: Options) -> Result<()> {
     let mut server = server?;
     if let Some(listener) = listener {
         info!("serving http://{}/healthz", listener.local_addr()?);
-        tokio::spawn(health::serve(listener, server.bus().clone()));
+        tokio::spawn(health::serve(listener, server.bus().clone(), server.connection.clone()));
     }
     let serve = async {
         server.ready().await?;

@@ -1,0 +1,1 @@
+//! Pulls, verifies, unpacks and caches OCI images.

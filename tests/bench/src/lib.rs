@@ -1,0 +1,1 @@
+//! Emulated agents, for tests and measurements at scale.

@@ -1,0 +1,1 @@
+//! Tasks that flow while processes are killed.

@@ -1,0 +1,1 @@
+//! GPUs that go out of service and come back.

@@ -1,0 +1,1 @@
+//! Tasks in container images.

@@ -1,0 +1,1 @@
+//! The client libraries and their example frameworks.

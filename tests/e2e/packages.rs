@@ -1,0 +1,1 @@
+//! Tender, installed outside the checkout.
