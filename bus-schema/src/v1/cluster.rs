@@ -209,6 +209,8 @@ message! {
         offered: Resources,
         /// The largest part of any one resource of the cluster that its tasks use, up to 1.
         share: Milli,
+        /// Its due of each resource, were every role that holds or waits to want all that it may have.
+        entitlement: Resources,
     }
 }
 
