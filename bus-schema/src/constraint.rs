@@ -18,6 +18,22 @@ impl Constraint {
     pub const HOSTNAME: &str = "hostname";
     pub const GPU_MODEL: &str = "gpu.model";
 
+    #[doc(hidden)]
+    pub const IMAGES: &str = "tender.images";
+
+    /// What a want with an image asks of agents. An allocator of an earlier release finds none.
+    #[doc(hidden)]
+    pub fn agent_runs_images() -> Self {
+        Self { key: Self::IMAGES.into(), equal: true, values: vec!["yes".into()] }
+    }
+
+    /// No agent meets this. It is stored beside an `image`, for releases that would pass over that.
+    #[doc(hidden)]
+    pub fn server_knows_images() -> Self {
+        let values = vec!["a release with images".into()];
+        Self { key: "tender.server".into(), equal: true, values }
+    }
+
     pub fn key(&self) -> &str {
         &self.key
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Epoch, LaunchId, ShardRun, Time};
-use crate::v1::{Reason, TaskState, TerminalSize, Warning};
+use crate::v1::{Reason, RegistryAuth, TaskState, TerminalSize, Volume, Warning};
 use crate::{
     AgentName, FrameworkId, Milli, PortSet, Resources, RoleName, Seconds, TaskId, UserName, WantId,
 };
@@ -36,6 +36,18 @@ pub struct Machine {
     /// Why it should be given no new tasks.
     #[serde(default)]
     pub draining: Option<String>,
+    #[serde(default)]
+    pub images: ImageSupport,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ImageSupport {
+    /// The agent is of a release without images.
+    #[default]
+    Unknown,
+    Ready,
+    /// Why not, and the remedy.
+    Unable(String),
 }
 
 /// What one launch holds and for whom: enough for a new allocator or proxy to rebuild its counts.
@@ -96,6 +108,18 @@ pub struct ProcessOptions {
     pub pty: Option<TerminalSize>,
     /// The Unix account that the operator has mapped its owner to, if not the one of the same name.
     pub account: Option<String>,
+    pub container: Option<Box<Container>>,
+}
+
+/// As the fields of these names in [`crate::v1::Task`]. The launch's own `command` is empty, so that an
+/// earlier release, which drops all this, has nothing to run on the host.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Container {
+    pub image: String,
+    pub entrypoint: Option<Vec<String>>,
+    pub command: Vec<String>,
+    pub volumes: Vec<Volume>,
+    pub registry_auth: Option<RegistryAuth>,
 }
 
 /// A launch that a proxy has accepted, and that its agent may not have heard of yet.

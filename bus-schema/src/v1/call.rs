@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Code, TerminalSize, Warning};
+use super::{Code, RegistryAuth, TerminalSize, Volume, Warning};
 use crate::{Constraint, Resources, RoleName, Seconds, TaskId, UserName, WantId};
 
 words! {
@@ -71,6 +71,9 @@ message! {
         time_limit_secs: Option<Seconds>,
         /// Higher goes first among this framework's wants in one role.
         priority: i32,
+        /// As in [`Task`]. It is offered only agents that can run images.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        image: Option<String>,
     }
 }
 
@@ -93,7 +96,9 @@ message! {
 message! {
     pub struct Task {
         id: TaskId,
-        /// The program and its arguments. No shell reads them.
+        /// The program and its arguments. No shell reads them. With an image they follow its
+        /// entrypoint, and if there are none, the image's own command does.
+        #[serde(default)]
         command: Vec<String>,
         resources: Resources,
         ;
@@ -125,6 +130,18 @@ message! {
         /// It runs on a terminal of this size, which its owner can type on and resize. All that the
         /// terminal shows is captured as stdout.
         pty: Option<TerminalSize>,
+        /// A registry reference, `docker-archive:FILE` or `oci-archive:FILE`; as the offer's want if
+        /// left out.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        image: Option<String>,
+        /// Replaces the image's entrypoint, and drops the image's command. Empty means none.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        entrypoint: Option<Vec<String>>,
+        /// What the container sees of the agent's files, beside `workdir` and the sandbox.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        volumes: Vec<Volume>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        registry_auth: Option<RegistryAuth>,
     }
 }
 

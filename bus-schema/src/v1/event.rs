@@ -71,6 +71,8 @@ message! {
         /// If set, the most that tasks without GPUs may use: the rest is kept for GPU tasks.
         without_gpus: Option<Resources>,
         expires_in_ms: u64,
+        /// Its agent can run tasks that have an `image`.
+        runs_images: bool,
     }
 }
 
@@ -138,6 +140,20 @@ words! {
         WorkdirUnusable = "workdir_unusable",
         /// Its `output` file could not be opened.
         OutputUnusable = "output_unusable",
+        /// No registry or archive has its image, or none for the agent's platform.
+        ImageNotFound = "image_not_found",
+        /// The registry refused the login or wants one, or the user may not read the archive.
+        ImageAccessDenied = "image_access_denied",
+        /// A part of its image does not match its digest, is malformed or reaches outside its root.
+        ImageCorrupt = "image_corrupt",
+        /// Its image does not fit the agent's cache or disk.
+        ImageTooLarge = "image_too_large",
+        /// The registry could not be reached, failed or stalled.
+        ImagePullFailed = "image_pull_failed",
+        /// The user cannot reach a volume's source, or its target cannot be made.
+        VolumeUnusable = "volume_unusable",
+        /// The container could not be built from its image.
+        ContainerFailed = "container_failed",
         /// The agent could not prepare the launch: its journal, the sandbox or the launcher failed.
         AgentError = "agent_error",
         KillRequested = "kill_requested",

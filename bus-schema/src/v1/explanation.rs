@@ -53,6 +53,10 @@ words! {
         ShardSilent = "shard_silent",
         /// A server has just taken over, and agents are still reporting their tasks.
         Failover = "failover",
+        /// These agents cannot run images.
+        NoImages = "no_images",
+        /// Its tasks are placed, and their agents are fetching the image.
+        PullingImage = "pulling_image",
     }
 }
 

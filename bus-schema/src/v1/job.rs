@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Finding, Reason, Standing, TaskState, TerminalSize, Usage, Warning};
+use super::{
+    Finding, Reason, RegistryAuth, Standing, TaskState, TerminalSize, Usage, Volume, Warning,
+};
 use crate::{
     AgentName, Array, Constraint, Indexes, ParseError, Resources, RoleName, Seconds, UserName,
     quote,
@@ -57,7 +59,9 @@ serde_as_text!(JobId);
 message! {
     /// What to run. A field that the server does not know refuses the job.
     pub struct JobSpec {
-        /// The program and its arguments. No shell reads them.
+        /// The program and its arguments. No shell reads them. With an image they follow its
+        /// entrypoint, and if there are none, the image's own command does.
+        #[serde(default)]
         command: Vec<String>,
         /// For each task.
         resources: Resources,
@@ -96,6 +100,17 @@ message! {
         stdin: bool,
         /// As in [`super::Task`]. Only for a job of one task.
         pty: Option<TerminalSize>,
+        /// A registry reference, `docker-archive:FILE` or `oci-archive:FILE`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        image: Option<String>,
+        /// Replaces the image's entrypoint, and drops the image's command. Empty means none.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        entrypoint: Option<Vec<String>>,
+        /// What the container sees of the agent's files, beside `workdir` and the sandbox.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        volumes: Vec<Volume>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        registry_auth: Option<RegistryAuth>,
     }
 }
 
@@ -264,7 +279,7 @@ message! {
     pub struct JobStatus {
         job: JobRow,
         ;
-        /// Its `env` is empty once the job has ended.
+        /// Its `env` is empty once the job has ended, and it never has `registry_auth`.
         spec: Option<JobSpec>,
         /// By lowest index. Of a gang, the one that brought down the others.
         failures: Vec<Failure>,

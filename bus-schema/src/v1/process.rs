@@ -1,11 +1,14 @@
 //! Settings of a task's process that tasks and jobs share.
 
+mod image;
+
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{ParseError, Seconds, quote};
+pub use image::*;
 
 message! {
     /// A signal to every process of a task, once, shortly before its time limit.

@@ -1,6 +1,6 @@
 //! What a request may use on one agent, and if nothing, why. Offers and explanations both come from here.
 
-use bus_schema::internal::{Orders, Shape};
+use bus_schema::internal::{ImageSupport, Orders, Shape};
 use bus_schema::{Constraint, Kind, Milli, Resources};
 
 use super::agent::{Agent, Lot};
@@ -125,6 +125,7 @@ fn meets(agent: &Agent, rule: &Constraint) -> bool {
         Constraint::GPU_MODEL if agent.has_gpus() => {
             machine.gpus.iter().any(|gpu| rule.allows(Some(&gpu.model)))
         }
+        Constraint::IMAGES => rule.allows((machine.images == ImageSupport::Ready).then_some("yes")),
         key => rule.allows(machine.attributes.get(key).map(String::as_str)),
     }
 }

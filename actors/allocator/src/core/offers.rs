@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Index;
 
 use bus_schema::internal::timing::{OFFER_BACKSTOP, OFFER_LIFETIME};
-use bus_schema::internal::{Grant, OfferId, Time};
+use bus_schema::internal::{Grant, ImageSupport, OfferId, Time};
 use bus_schema::v1::{self, OfferedGpu, RescindReason};
 use bus_schema::{Milli, Resources, RoleName};
 
@@ -158,6 +158,7 @@ impl Allocator {
         public.hostname = machine.hostname.clone();
         public.address = machine.address.clone();
         public.attributes = machine.attributes.clone();
+        public.runs_images = machine.images == ImageSupport::Ready;
         let device = |(&gpu, &share): (&usize, &u64)| {
             OfferedGpu::new(
                 machine.gpus[gpu].uuid.clone(),

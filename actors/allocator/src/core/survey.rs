@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use bus_schema::internal::{AgentGroup, Inquiry, Orders, Shape, Survey};
+use bus_schema::internal::{AgentGroup, ImageSupport, Inquiry, Orders, Shape, Survey};
 use bus_schema::v1::{Cause, Finding};
-use bus_schema::{Kind, Resources, WantId};
+use bus_schema::{Constraint, Kind, Resources, WantId};
 
 use super::Allocator;
 use super::access::{Barrier, Seeker, Space, suits};
@@ -113,6 +113,14 @@ impl Allocator {
                 let role = agent.machine.reserved_for.as_ref().map_or("", |role| role.as_str());
                 Verdict::new(Cause::Reservation, IS, format!("reserved for role {role}"))
                     .such_as(0, name.to_string())
+            }
+            Err(Barrier::Constraint(rule)) if *rule == Constraint::agent_runs_images() => {
+                let why = match &agent.machine.images {
+                    ImageSupport::Unable(why) => why,
+                    _ => "it is of an earlier release; upgrade it",
+                };
+                Verdict::new(Cause::NoImages, ("cannot", "cannot"), "run images")
+                    .such_as(0, format!("{name} ({why})"))
             }
             Err(Barrier::Constraint(rule)) => Verdict::new(
                 Cause::Constraint,

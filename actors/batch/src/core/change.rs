@@ -1,5 +1,7 @@
 //! What can happen to a job. These types are stored, so they may only grow by optional fields.
 
+mod stored_spec;
+
 use bus_schema::internal::Time;
 use bus_schema::v1::{Attempt, JobId, JobSpec, JobState};
 use bus_schema::{Indexes, UserName, WantId};
@@ -42,5 +44,6 @@ pub struct Submission {
     /// Running tasks are counted against this id, so it has to outlive a restart.
     pub want: WantId,
     /// With its name and role filled in.
+    #[serde(with = "stored_spec")]
     pub spec: JobSpec,
 }

@@ -31,6 +31,8 @@ pub struct Live {
     pub cancelled: bool,
     /// What was last said of its silent agent. It is not stored.
     pub unreachable: Option<String>,
+    /// How far its agent is with its image. It is not stored.
+    pub pulling: Option<String>,
     /// Since when no agent has known of it, though it had started. It is not stored.
     pub unknown_since: Option<Time>,
 }
@@ -201,6 +203,7 @@ impl Job {
         if self.ended_at.is_none() && self.live.is_empty() && self.queued() == 0 {
             self.ended_at = Some(entry.at_ms);
             self.submission.spec.env.clear();
+            self.submission.spec.registry_auth = None;
             self.again.clear();
         }
     }

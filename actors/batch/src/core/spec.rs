@@ -5,7 +5,7 @@ use std::path::Path;
 use bus_schema::limits::{
     MAX_CALL_BYTES, MAX_CONSTRAINTS, MAX_GANG, MAX_ID_BYTES, MAX_JOB_BYTES, MAX_RETRIES,
 };
-use bus_schema::v1::{Code, JobSpec, Problem, Submit, Task, Want};
+use bus_schema::v1::{Code, JobSpec, Problem, Submit, Task, Want, container_problem};
 use bus_schema::{Constraint, Milli, Resources, RoleName, Seconds, UserName, WantId, quote};
 use serde::Serialize;
 
@@ -53,7 +53,8 @@ pub fn admit(user: &UserName, submit: &mut Submit) -> Result<(), Problem> {
     spec.after.dedup();
     spec.role.get_or_insert_with(|| user.into());
     spec.name.get_or_insert_with(|| {
-        let program = spec.command.first().and_then(|program| program.rsplit('/').next());
+        let program = spec.command.first().or(spec.image.as_ref());
+        let program = program.and_then(|program| program.rsplit('/').next());
         program.unwrap_or_default().chars().take(MAX_NAME_CHARS).collect()
     });
     excess_in(spec).map_or(Ok(()), |excess| Err(Problem::new(Code::TooLarge, excess)))
@@ -64,7 +65,12 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
         name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
     };
     let bad_folder = |path: &&String| !Path::new(path).is_absolute() || path.contains('\0');
-    Some(if spec.command.first().is_none_or(String::is_empty) {
+    let (image, entrypoint) = (spec.image.as_deref(), spec.entrypoint.as_deref());
+    let of_container =
+        container_problem(image, entrypoint, &spec.volumes, spec.registry_auth.as_ref());
+    Some(if let Some(problem) = of_container {
+        problem
+    } else if image.is_none() && spec.command.first().is_none_or(String::is_empty) {
         "the command is empty: name a program to run".into()
     } else if spec.command.iter().any(|word| word.contains('\0')) {
         "the command holds a NUL, which no program can be given".into()
@@ -139,6 +145,7 @@ pub struct Shape {
     constraints: Vec<Constraint>,
     preemptible: bool,
     time_limit: Option<Seconds>,
+    image: Option<String>,
 }
 
 impl Shape {
@@ -152,6 +159,7 @@ impl Shape {
             constraints: spec.constraints.clone(),
             preemptible: spec.preemptible,
             time_limit: spec.time_limit_secs,
+            image: spec.image.clone(),
         }
     }
 
@@ -164,6 +172,7 @@ impl Shape {
         want.gang = self.gang.is_some();
         want.preemptible = Some(self.preemptible);
         want.time_limit_secs = self.time_limit;
+        want.image = self.image.clone();
         want
     }
 }
@@ -188,6 +197,8 @@ pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
     task.labels.insert("job".into(), job.id.to_string());
     (task.umask, task.stdin, task.pty) = (spec.umask, spec.stdin, spec.pty);
     (task.output, task.warning) = (output::path(spec, job.id, index), spec.warning.clone());
+    (task.image, task.entrypoint) = (spec.image.clone(), spec.entrypoint.clone());
+    (task.volumes, task.registry_auth) = (spec.volumes.clone(), spec.registry_auth.clone());
     task.env = spec.env.clone();
     // OpenMP would start a thread for each of the machine's cores, and the CPU limit would choke them.
     let threads = (spec.resources.cpus.0 / Milli::ONE.0).max(1);

@@ -50,6 +50,8 @@ impl<C> Core<C> {
             }
         }
         live.unreachable = (update.state == TaskState::Unreachable).then(|| update.message.clone());
+        let is_pulling = update.state == TaskState::Staging && !update.message.is_empty();
+        live.pulling = is_pulling.then(|| update.message.clone());
         let (tries, is_final) = (live.tries, update.is_final);
         if is_final || (update.state == TaskState::Running && !live.started) {
             let mut attempt = attempt(key.index, tries.attempt(), update);

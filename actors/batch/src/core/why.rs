@@ -67,6 +67,7 @@ impl<C> Core<C> {
             explanation.causes.push(Finding::new(Cause::ArrayLimit, message));
         }
         explanation.causes.extend(out_of_reach(job));
+        explanation.causes.extend(pulling(job, asker));
         explanation
     }
 
@@ -100,4 +101,16 @@ fn out_of_reach(job: &Job) -> Option<Finding> {
     let example = silent.next()?;
     let message = format!("{} of its tasks cannot be reached: {example}", silent.count() + 1);
     Some(Finding::new(Cause::Unreachable, message))
+}
+
+/// Only the job's owner is told the name of its image.
+fn pulling(job: &Job, asker: &UserName) -> Option<Finding> {
+    let mut waiting = job.live.values().filter_map(|live| live.pulling.as_deref());
+    let example = waiting.next()?;
+    let example = if job.submission.user == *asker { example } else { "its image is being pulled" };
+    let message = match waiting.count() {
+        0 => example.to_owned(),
+        more => format!("{example} ({} tasks wait for it)", more + 1),
+    };
+    Some(Finding::new(Cause::PullingImage, message))
 }

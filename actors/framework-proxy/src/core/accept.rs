@@ -3,9 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use bus_schema::internal::{Holding, Launch, LaunchId, OfferId, Outcome, ProcessOptions};
+use bus_schema::internal::{
+    Container, Holding, Launch, LaunchId, OfferId, Outcome, ProcessOptions,
+};
 use bus_schema::limits::{MAX_MESSAGE_BYTES, MAX_TASKS_PER_ACCEPT, MAX_TASKS_PER_FRAMEWORK};
-use bus_schema::v1::{Accepted, Code, DEFAULT_GRACE, Problem, RejectedTask, RescindReason, Task};
+use bus_schema::v1::{
+    Accepted, Code, DEFAULT_GRACE, Problem, RejectedTask, RescindReason, Task, container_problem,
+};
 use bus_schema::{PortSet, Seconds, TaskId, quote};
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -51,7 +55,13 @@ fn check_task(task: &Task) -> Result<(), Problem> {
     if let Some(problem) = task.resources.task_shape_problem() {
         return bad(problem);
     }
-    if task.command.first().is_none_or(String::is_empty) {
+    let (image, entrypoint) = (task.image.as_deref(), task.entrypoint.as_deref());
+    if let Some(problem) =
+        container_problem(image, entrypoint, &task.volumes, task.registry_auth.as_ref())
+    {
+        return bad(problem);
+    }
+    if image.is_none() && task.command.first().is_none_or(String::is_empty) {
         return bad(
             r#"`command` is empty: give the program and its arguments, as in ["sleep", "5"]"#
                 .into(),
@@ -229,10 +239,30 @@ impl Proxy {
         })
     }
 
-    fn cut_task(&self, cutting: &mut Cutting<'_>, task: Task, bytes: usize) -> Result<(), Problem> {
-        check_task(&task)?;
-        let id = self.offer_for(cutting, &task)?;
+    fn cut_task(
+        &self,
+        cutting: &mut Cutting<'_>,
+        mut task: Task,
+        mut bytes: usize,
+    ) -> Result<(), Problem> {
+        let id = self.offer_for(cutting, &task);
+        if let (None, Ok(id)) = (&task.image, &id) {
+            task.image = self.pursuit_of(&self.offers[id].grant).and_then(|it| it.image.clone());
+            bytes += task.image.as_ref().map_or(0, String::len);
+        }
+        // A task that counts on its want's image has no other mistake than its offer.
+        if id.is_ok() || !task.command.is_empty() {
+            check_task(&task)?;
+        }
+        let id = id?;
         let grant = &self.offers[&id].grant;
+        if task.image.is_some() && !grant.offer.runs_images {
+            let message = format!(
+                "agent {} cannot run images: use an offer with `runs_images`, or give the want an `image`",
+                grant.offer.agent
+            );
+            return Err(Problem::new(Code::ExceedsOffer, message));
+        }
         if self.tasks.get(&task.id).is_some() || cutting.ids.contains(&task.id) {
             return Err(Problem::new(
                 Code::DuplicateTask,
@@ -311,6 +341,15 @@ impl Proxy {
             labels: task.labels,
         };
         let traceparent = cutting.traceparent.clone();
+        let container = task.image.map(|image| {
+            Box::new(Container {
+                image,
+                entrypoint: task.entrypoint,
+                command: std::mem::take(&mut task.command),
+                volumes: task.volumes,
+                registry_auth: task.registry_auth,
+            })
+        });
         used.launches.push(Launch {
             holding,
             permit: grant.permit,
@@ -324,6 +363,7 @@ impl Proxy {
                 warning: task.warning,
                 stdin: task.stdin,
                 pty: task.pty,
+                container,
             },
             traceparent,
         });

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bus_schema::internal::{RoleTable, Shape};
 use bus_schema::limits::{MAX_CONSTRAINTS, MAX_GANG, MAX_WANTS};
-use bus_schema::v1::{Code, Demanded, Problem, RejectedWant, RescindReason, Want};
-use bus_schema::{RoleName, Seconds, WantId};
+use bus_schema::v1::{Code, Demanded, Problem, RejectedWant, RescindReason, Want, image_problem};
+use bus_schema::{Constraint, RoleName, Seconds, WantId};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -29,9 +29,14 @@ pub fn shape_of(
     let role = want.role.clone().unwrap_or_else(|| default_role.clone());
     let mut resources = want.resources.clone();
     resources.custom.retain(|_, amount| amount.0 > 0);
+    let mut constraints = want.constraints.clone();
+    if want.image.is_some() {
+        constraints.pop_if(|last| *last == Constraint::server_knows_images());
+        constraints.push(Constraint::agent_runs_images());
+    }
     Shape {
         resources,
-        constraints: want.constraints.clone(),
+        constraints,
         preemptible: want.preemptible.unwrap_or(preemptible),
         time_limit: roles.time_limit(&role, want.time_limit_secs),
         priority: want.priority,
@@ -43,6 +48,9 @@ pub fn shape_of(
 pub fn check_want(want: &Want) -> Result<(), Problem> {
     let too_large = |message| Err(Problem::new(Code::TooLarge, message));
     if let Some(problem) = want.resources.task_shape_problem() {
+        return Err(Problem::new(Code::BadRequest, problem));
+    }
+    if let Some(problem) = want.image.as_deref().and_then(image_problem) {
         return Err(Problem::new(Code::BadRequest, problem));
     }
     if want.constraints.len() > MAX_CONSTRAINTS {
@@ -106,7 +114,12 @@ impl Proxy {
                 Ok(want)
             });
             match checked {
-                Ok(want) => wants.push(want),
+                Ok(mut want) => {
+                    // It is stored, and a proxy of an earlier release must not place it without its image.
+                    want.constraints
+                        .extend(want.image.is_some().then(Constraint::server_knows_images));
+                    wants.push(want);
+                }
                 Err((id, Problem { code, message, .. })) => {
                     reply.rejected.push(RejectedWant::new(id, code, message))
                 }
@@ -157,6 +170,7 @@ impl Proxy {
                 self.rounds += 1;
                 Pursuit::new(shape, self.rounds, self.links.len())
             });
+            pursuit.image.clone_from(&want.image);
             let count = want.count.unwrap_or(1);
             if std::mem::replace(&mut pursuit.count, count) != count {
                 self.stale_wants.insert(want.id.clone());

@@ -29,6 +29,8 @@ struct ShardView {
 pub struct Pursuit {
     pub shape: Shape,
     pub count: u32,
+    /// For its tasks that name none.
+    pub image: Option<String>,
     /// Slots in offers that the framework holds.
     pub offered: u32,
     /// Offers for a gang that is not yet complete.
@@ -58,6 +60,7 @@ pub struct Plan {
 impl Pursuit {
     pub fn new(shape: Shape, round: u64, shards: usize) -> Self {
         Self {
+            image: None,
             shape,
             count: 0,
             offered: 0,

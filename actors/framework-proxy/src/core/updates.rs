@@ -56,6 +56,13 @@ impl Proxy {
             && !(status.state == TaskState::Staging && entry.has_run)
         {
             self.change(&task, status);
+        } else if status.state == TaskState::Staging && !entry.has_run && !status.message.is_empty()
+        {
+            // Its agent is fetching its image, and a gang's time to start counts from the end of that.
+            entry.accepted = self.now;
+            if status.message != entry.status.message {
+                self.change(&task, status);
+            }
         }
     }
 
