@@ -84,6 +84,7 @@ impl Hardware {
         total.ports = ports.len();
         Ok(Machine {
             draining: None,
+            images: Default::default(),
             hostname: self.hostname.clone(),
             address: address.unwrap_or_else(|| address_of(&self.hostname)),
             total,

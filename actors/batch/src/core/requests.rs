@@ -149,6 +149,7 @@ impl<C> Core<C> {
                 let mut status = JobStatus::new(job.row());
                 if job.submission.user == from.user {
                     status.spec = with_spec.then(|| job.submission.spec.clone());
+                    status.spec.iter_mut().for_each(|spec| spec.registry_auth = None);
                     status.failures = job.failures.list();
                 }
                 self.answer(from, Ok(Answer::Status(Box::new(status))));
