@@ -25,6 +25,16 @@ pub fn events(framework: &FrameworkId) -> String {
     format!("tender.v1.event.{framework}")
 }
 
+/// The events of all of a user's frameworks.
+pub fn events_of(user: &UserName) -> String {
+    format!("tender.v1.event.{user}.>")
+}
+
+/// All of a user's calls and requests.
+pub fn sent_by(user: &UserName) -> [String; 2] {
+    [format!("tender.v1.call.{user}.>"), format!("tender.v1.api.{user}.>")]
+}
+
 pub fn cluster_request(user: &UserName, operation: &Operation) -> String {
     format!("tender.v1.api.{user}.{operation}")
 }

@@ -4,6 +4,7 @@
 //! are idempotent and expire, and a sender that was replaced is told apart by its epoch or term.
 
 mod agent;
+mod directory;
 mod ids;
 mod offers;
 mod query;
@@ -12,6 +13,7 @@ mod shard;
 pub mod timing;
 
 pub use agent::*;
+pub use directory::*;
 pub use ids::*;
 pub use offers::*;
 pub use query::*;

@@ -1,7 +1,7 @@
 //! Where internal messages go.
 
 use super::{ShardId, ToAgent, ToProxy, ToShard};
-use crate::{AgentName, FrameworkId};
+use crate::{AgentName, FrameworkId, subject};
 
 /// A message that a core wants sent. Delivery is at most once.
 #[derive(Debug, Clone, PartialEq)]
@@ -25,7 +25,7 @@ impl Post {
             Post::Agent(agent, _) => agent_subject(agent),
             Post::AllAgents(_) => ALL_AGENTS.to_owned(),
             Post::Proxy(framework, ToProxy::Statuses { agent, .. }) => {
-                format!("tender.internal.proxy.{framework}.agent.{agent}")
+                agent_to_proxy_subject(agent, framework)
             }
             Post::Proxy(framework, _) => format!("tender.internal.proxy.{framework}.other"),
         }
@@ -49,6 +49,57 @@ pub fn shard_query_subject(shard: ShardId) -> String {
 
 pub fn agent_subject(agent: &AgentName) -> String {
     format!("tender.internal.agent.{agent}")
+}
+
+pub fn agent_to_proxy_subject(agent: &AgentName, framework: &FrameworkId) -> String {
+    format!("tender.internal.proxy.{framework}.agent.{agent}")
+}
+
+/// The [`super::Directory`], for servers.
+pub const DIRECTORY: &str = "tender.internal.directory.servers";
+/// [`super::Directory::for_agents`].
+pub const AGENTS_DIRECTORY: &str = "tender.internal.directory.agents";
+/// An agent that has just started asks for it, and is answered on [`directory_subject`].
+pub const DIRECTORY_ASKS: &str = "tender.internal.directory.ask.agent.*";
+
+pub fn directory_ask_subject(agent: &AgentName) -> String {
+    format!("tender.internal.directory.ask.agent.{agent}")
+}
+
+pub fn directory_subject(agent: &AgentName) -> String {
+    format!("tender.internal.directory.agent.{agent}")
+}
+
+/// All that an agent publishes to, but for inboxes.
+pub fn agent_says(agent: &AgentName) -> Vec<String> {
+    vec![
+        format!("tender.internal.shard.*.agent.{agent}"),
+        format!("tender.internal.proxy.*.*.agent.{agent}"),
+        directory_ask_subject(agent),
+    ]
+}
+
+/// All that an agent subscribes to.
+pub fn agent_hears(agent: &AgentName) -> Vec<String> {
+    vec![
+        agent_subject(agent),
+        ALL_AGENTS.into(),
+        directory_subject(agent),
+        AGENTS_DIRECTORY.into(),
+        subject::logs_requests(agent),
+        subject::attach_requests(agent),
+    ]
+}
+
+/// The agent that NATS vouches for as the sender, if the subject is one of [`agent_says`].
+pub fn sending_agent(subject: &str) -> Option<&str> {
+    let (rest, name) = subject.strip_prefix("tender.internal.")?.rsplit_once('.')?;
+    let rest = rest.strip_suffix(".agent")?;
+    // The count of tokens tells it from a subject with a framework that is named `agent`.
+    match (rest.split_once('.')?.0, rest.split('.').count()) {
+        ("shard" | "directory", 2) | ("proxy", 3) => Some(name),
+        _ => None,
+    }
 }
 
 /// The framework whose proxy a message on [`PROXIES`] is for.

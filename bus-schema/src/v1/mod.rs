@@ -10,6 +10,7 @@ mod logs;
 mod process;
 mod reply;
 mod usage;
+mod user;
 
 pub use attach::*;
 pub use call::*;
@@ -21,3 +22,4 @@ pub use logs::*;
 pub use process::*;
 pub use reply::*;
 pub use usage::*;
+pub use user::*;

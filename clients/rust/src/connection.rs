@@ -31,6 +31,8 @@ pub struct Connection {
     pub key: Option<PathBuf>,
     /// Names the user when `nats_user` does not.
     pub tender_user: Option<String>,
+    /// For a server: who administers the cluster if it has no users yet, joined by commas.
+    pub admins: Option<String>,
 }
 
 /// Looks up one setting.
@@ -70,19 +72,28 @@ impl Connection {
         Self { nats_user: Some(user.into()), password: Some(password.into()), ..self }
     }
 
-    /// From the `NATS_*` variables, or with none set, the `tender dev` cluster in the default folder.
+    /// From the `NATS_*` variables, over the file that `TENDER_ENV_FILE` names. With none set, the
+    /// `tender dev` cluster in the default folder.
     pub fn from_env() -> Result<Self, SettingsError> {
         Self::discover(&process_variable)
     }
 
-    /// From the `env` file that `tender dev` writes in its folder.
+    /// From an `env` file that `tender dev`, `tender init` or `tender user add` wrote.
     pub fn from_env_file(path: &Path) -> Result<Self, SettingsError> {
         let text = fs::read_to_string(path).map_err(|cause| unreadable("the file", path, cause))?;
         let lines: BTreeMap<&str, &str> =
             text.lines().filter_map(|line| line.trim().split_once('=')).collect();
-        let found = Self::default().overlaid(&|name| lines.get(name).map(|&value| value.into()));
+        let mut found =
+            Self::default().overlaid(&|name| lines.get(name).map(|&value| value.into()));
         if found.url.is_empty() {
             return Err(SettingsError(format!("{} has no NATS_URL line", path.display())));
+        }
+        // The two may have been copied to another folder together.
+        if let Some(ca) = found.ca.as_mut().filter(|ca| !ca.exists())
+            && let Some(beside) = ca.file_name().map(|name| path.with_file_name(name))
+            && beside.exists()
+        {
+            *ca = beside;
         }
         Ok(found)
     }
@@ -90,7 +101,10 @@ impl Connection {
     fn discover(lookup: Lookup<'_>) -> Result<Self, SettingsError> {
         let lookup: Lookup<'_> = &|name| lookup(name).filter(|value| !value.is_empty());
         let context = lookup("NATS_CONTEXT");
-        let base = context.as_deref().map(|name| Self::from_context(name, lookup)).transpose()?;
+        let base = match lookup("TENDER_ENV_FILE") {
+            Some(file) => Some(Self::from_env_file(Path::new(&file))?),
+            None => context.as_deref().map(|name| Self::from_context(name, lookup)).transpose()?,
+        };
         let found = base.unwrap_or_default().overlaid(lookup);
         if !found.url.is_empty() {
             return Ok(found);
@@ -127,6 +141,7 @@ impl Connection {
             cert: path("NATS_CERT").or(self.cert),
             key: path("NATS_KEY").or(self.key),
             tender_user: lookup("TENDER_USER").or(self.tender_user),
+            admins: lookup("TENDER_ADMINS").or(self.admins),
         }
     }
 
@@ -169,6 +184,7 @@ impl Connection {
             cert: path(context.cert),
             key: path(context.key),
             tender_user: None,
+            admins: None,
         })
     }
 

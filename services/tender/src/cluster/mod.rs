@@ -8,6 +8,7 @@ mod health;
 mod local;
 mod nats;
 mod server;
+mod setup;
 mod signals;
 mod task_options;
 
@@ -28,6 +29,8 @@ const DAEMON_LOG: &str = "info,async_nats=off";
 pub enum Command {
     /// Run a whole cluster on this machine, on loopback, in the foreground
     Dev(dev::Options),
+    /// Write a cluster's NATS configuration and its first credentials
+    Init(setup::init::Options),
     /// Run allocators, framework proxies and the job queue; start several for failover
     Server(server::Options),
     /// Offer this machine to a cluster and run its tasks
@@ -45,6 +48,7 @@ pub enum Command {
 pub fn run(command: Command) -> ExitCode {
     let outcome = match command {
         Command::Dev(options) => dev::run(options),
+        Command::Init(options) => setup::init::run(options),
         Command::Server(options) => in_system(DAEMON_LOG, server::run(options)),
         Command::Agent(options) => in_system(DAEMON_LOG, agent::run(options)),
         Command::Doctor(options) => in_system("off", doctor::run(options)),

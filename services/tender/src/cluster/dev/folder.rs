@@ -1,7 +1,7 @@
 //! The folder of `tender dev`: its lock, what it keeps between starts, and the `env` file.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{ErrorKind, Read, Write};
+use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -9,6 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use bus_schema::UserName;
 use serde::{Deserialize, Serialize};
 use tender_host::machine::Account;
+
+use crate::cluster::setup::{new_password, write_private};
 
 const FORMAT: u32 = 1;
 const KEPT_FILE: &str = "dev.json";
@@ -94,24 +96,11 @@ impl Folder {
     }
 }
 
-/// Mode 0600, and whole or not at all.
-pub fn write_private(path: &Path, text: &str) -> Result<()> {
-    let write = || {
-        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
-        draft.write_all(text.as_bytes())?;
-        draft.persist(path).map(drop).map_err(|error| error.error)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
-}
-
 fn new_credentials() -> Result<Kept> {
-    let mut random = [0; 16];
-    let read = File::open("/dev/urandom").and_then(|mut source| source.read_exact(&mut random));
-    read.context("cannot make a password")?;
     Ok(Kept {
         format: FORMAT,
         user: Account::current()?.name.parse().or_else(|_| "dev".parse())?,
-        password: format!("{:032x}", u128::from_le_bytes(random)),
+        password: new_password()?,
         port: None,
         http_port: None,
     })

@@ -18,8 +18,6 @@ use tender_client::Connection;
 use tender_host::cgroup::{DeviceControl, Scope};
 use tokio::net::TcpListener;
 
-pub use folder::write_private;
-
 use self::folder::Folder;
 use super::nats::{self, NatsServer};
 use super::server::{MAX_SHARDS, Server};

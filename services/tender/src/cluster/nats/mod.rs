@@ -44,7 +44,7 @@ impl NatsServer {
         made.with_context(|| format!("cannot create {}", dir.display()))?;
         // Anyone on the machine can read a command line, so the password goes into a file.
         let config = format!("authorization {{ user: {user:?}, password: {password:?} }}\n");
-        super::dev::write_private(&dir.join("nats.conf"), &config)?;
+        super::setup::write_private(&dir.join("nats.conf"), &config)?;
         let (child, port) = launch(&program, &dir, port).await?;
         Ok(Self { program, dir, port, child })
     }

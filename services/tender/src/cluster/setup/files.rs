@@ -1,0 +1,40 @@
+//! Writing secrets.
+
+use std::fs::{self, DirBuilder};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, fchown};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::unistd::geteuid;
+
+/// Lets the account of a service reach its own folder further down.
+pub const PASSABLE: u32 = 0o755;
+pub const PRIVATE: u32 = 0o700;
+
+/// One that exists is left as it is.
+pub fn make_folder(path: &Path, mode: u32) -> Result<()> {
+    let make = |path, mode| DirBuilder::new().recursive(true).mode(mode).create(path);
+    let made = path.parent().map_or(Ok(()), |parent| make(parent, PASSABLE));
+    made.and_then(|()| make(path, mode))
+        .with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// Mode 0600, and whole or not at all.
+pub fn write_private(path: &Path, text: &str) -> Result<()> {
+    let write = || {
+        let folder = path.parent().unwrap_or(Path::new("."));
+        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+        // A folder that root has given to a service must stay readable to that service.
+        let owner = fs::metadata(folder)?;
+        if geteuid().is_root() && owner.uid() != 0 {
+            fchown(draft.as_file(), Some(owner.uid()), Some(owner.gid()))?;
+        }
+        draft.write_all(text.as_bytes())?;
+        draft.persist(path).map(drop).map_err(|error| error.error)
+    };
+    if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
+        return Ok(());
+    }
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,90 @@
+//! `tender init`.
+
+use std::collections::BTreeSet;
+use std::path::{PathBuf, absolute};
+
+use anyhow::{Result, ensure};
+use bus_schema::UserName;
+
+use super::tls::Authority;
+use super::{DEFAULT_DIR, Host, Kind, Setup, nats_config};
+use crate::cluster::say;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where the configuration and the credentials go
+    #[arg(long, value_name = "D", default_value = DEFAULT_DIR)]
+    dir: PathBuf,
+    /// The machines that run nats-server, as HOST[:PORT[:ROUTE_PORT]] [default: as last time]
+    #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
+    nats: Vec<Host>,
+    /// Encrypt every connection, with a private certificate authority
+    #[arg(long)]
+    tls: bool,
+    /// The first administrator [default: admin]
+    #[arg(long, value_name = "NAME")]
+    admin: Option<UserName>,
+    /// Also make credentials for these agents
+    #[arg(long = "agent", value_name = "NAMES", value_delimiter = ',')]
+    agents: Vec<UserName>,
+    /// Beneath this, each new nats-server keeps its data
+    #[arg(long, value_name = "S", default_value = "/var/lib/nats")]
+    store_dir: PathBuf,
+}
+
+pub fn run(options: Options) -> Result<()> {
+    let mut setup = Setup::open_or_begin(&options.dir)?;
+    let (state, dir) = (&mut setup.state, setup.dir.display().to_string());
+    ensure!(!state.dev, "{dir} belongs to `tender dev`: pass another --dir");
+    if !options.nats.is_empty() {
+        state.hosts = options.nats;
+    }
+    ensure!(!state.hosts.is_empty(), "say where nats-server will run, as in --nats head-1");
+    let mut taken = BTreeSet::new();
+    for address in state.hosts.iter().flat_map(|host| [host.to_string(), host.route_address()]) {
+        ensure!(taken.insert(address.clone()), "--nats: {address} would be used twice");
+    }
+    if options.tls && state.tls.is_none() {
+        state.tls = Some(Authority::new()?);
+    }
+    if setup.logins(Kind::Admin).next().is_none() {
+        setup.ensure_login(Kind::Admin, &options.admin.map_or_else(|| "admin".parse(), Ok)?)?;
+    } else if let Some(name) = options.admin {
+        ensure!(
+            setup.logins(Kind::Admin).any(|admin| admin.name == name),
+            "{dir} has its first administrator: add another with `tender user add {name} --admin`"
+        );
+    }
+    if setup.logins(Kind::Server).next().is_none() {
+        setup.ensure_login(Kind::Server, &"default".parse()?)?;
+    }
+    let agents = options.agents.iter().map(|name| setup.ensure_login(Kind::Agent, name));
+    let agents = agents.collect::<Result<Vec<_>>>()?;
+    setup.save()?;
+
+    let store = absolute(options.store_dir)?;
+    for host in &setup.state.hosts {
+        nats_config::begin_local(&setup.host_dir(host), &store.join(host.id()))?;
+    }
+    say(format_args!("wrote {dir}; copy each folder below to the same path where it is used"));
+    for host in &setup.state.hosts {
+        let config = setup.host_dir(host).join(nats_config::MAIN_FILE);
+        say(format_args!("on {}: nats-server -c {}", host.name, config.display()));
+    }
+    let firsts = [Kind::Server, Kind::Admin].map(|kind| setup.logins(kind).next());
+    for login in firsts.into_iter().flatten().chain(&agents) {
+        let command = match login.kind {
+            Kind::Server => "server".into(),
+            Kind::Agent => format!("agent --name {}", login.name),
+            Kind::Admin | Kind::User => "whoami".into(),
+        };
+        say(format_args!("TENDER_ENV_FILE={} tender {command}", setup.env_file(login).display()));
+    }
+    if setup.state.hosts.len() == 2 {
+        say("two NATS servers stop when either does: use one, or three");
+    }
+    if setup.state.tls.is_none() {
+        say("passwords and jobs will cross the network unencrypted, unless you add --tls");
+    }
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! The files of one nats-server.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::{CA_FILE, Host, State, files, permissions, write_private};
+
+pub const MAIN_FILE: &str = "nats.conf";
+pub const USERS_FILE: &str = "users.conf";
+const LOCAL_FILE: &str = "local.conf";
+const REWRITTEN: &str = "# Tender rewrites this file. Your own settings go into local.conf.";
+const ROUTE_USER: &str = "route";
+
+pub fn write(state: &State, host: &Host, dir: &Path) -> Result<()> {
+    files::make_folder(dir, files::PRIVATE)?;
+    write_private(&dir.join(USERS_FILE), &users(state)?)?;
+    let mut text = format!("{REWRITTEN}\ninclude {USERS_FILE}\n");
+    if !state.dev {
+        text += &settings(state, host, dir)?;
+    }
+    write_private(&dir.join(MAIN_FILE), &text)
+}
+
+/// The operator's file, which is written only once.
+pub fn begin_local(dir: &Path, store: &Path) -> Result<()> {
+    let path = dir.join(LOCAL_FILE);
+    if path.exists() {
+        return Ok(());
+    }
+    let text = format!(
+        "# Your own settings. Tender never changes this file.\njetstream {{\n  store_dir: {}\n}}\n",
+        quoted(store)
+    );
+    write_private(&path, &text)
+}
+
+fn quoted(path: &Path) -> Value {
+    path.to_string_lossy().into()
+}
+
+fn users(state: &State) -> Result<String> {
+    let mut text = format!("{REWRITTEN}\nauthorization {{\n  timeout: 10\n  users: [\n");
+    for (user, login) in &state.logins {
+        let mut entry = json!({"user": user, "password": login.password});
+        if let Some(permissions) = permissions::of(login)? {
+            entry["permissions"] = permissions;
+        }
+        text += &format!("    {entry}\n");
+    }
+    Ok(text + "  ]\n}\n")
+}
+
+fn settings(state: &State, host: &Host, dir: &Path) -> Result<String> {
+    let mut tls = Vec::new();
+    if let Some(authority) = &state.tls {
+        let own = authority.of_host(&host.name)?;
+        let mut lines = Vec::new();
+        for (setting, file, text) in [
+            ("ca_file", CA_FILE, authority.certificate()),
+            ("cert_file", "cert.pem", &own.certificate),
+            ("key_file", "key.pem", &own.key),
+        ] {
+            write_private(&dir.join(file), text)?;
+            lines.push(format!("  {setting}: {}", quoted(&dir.join(file))));
+        }
+        tls = [vec!["tls {".into()], lines, vec!["  timeout: 10".into(), "}".into()]].concat();
+    }
+    let interface = format!("host: \"{}\"", host.interface());
+    let mut lines = vec![
+        format!("server_name: \"{}\"", host.id().replace('.', "_")),
+        interface.clone(),
+        format!("port: {}", host.port),
+    ];
+    lines.extend(tls.clone());
+    if state.hosts.len() > 1 {
+        let password = &state.route_password;
+        let route = |peer: &Host| {
+            format!("  \"nats-route://{ROUTE_USER}:{password}@{}\"", peer.route_address())
+        };
+        let mut cluster = vec![
+            "name: tender".into(),
+            interface,
+            format!("port: {}", host.route_port),
+            // Clients know every host, by the name that is in its certificate.
+            "no_advertise: true".into(),
+            format!(
+                "authorization {{ user: {ROUTE_USER}, password: \"{password}\", timeout: 10 }}"
+            ),
+            "routes: [".into(),
+        ];
+        cluster.extend(state.hosts.iter().map(route));
+        cluster.push("]".into());
+        cluster.extend(tls);
+        lines.push("cluster {".into());
+        lines.extend(cluster.iter().map(|line| format!("  {line}")));
+        lines.push("}".into());
+    }
+    lines.push(format!("include {LOCAL_FILE}\n"));
+    Ok(lines.join("\n"))
+}

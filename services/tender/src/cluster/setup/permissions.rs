@@ -1,0 +1,54 @@
+//! The subjects that NATS lets each login use.
+
+use anyhow::Result;
+use bus_schema::internal::{agent_hears, agent_says};
+use bus_schema::v1::Operation;
+use bus_schema::{AgentName, UserName, subject};
+use serde_json::{Value, json};
+
+use super::{Kind, Login};
+
+/// An agent answers into the inbox of any user, and no wildcard matches `_INBOX_` and a name. So it
+/// may publish to short subjects, less all that mean something to Tender or to NATS. NATS'
+/// `allow_responses` would instead let it publish to whatever reply subject an accomplice names.
+const SHORT_SUBJECTS: [&str; 3] = ["*.*", "*.*.*", "*.*.*.*"];
+const NOT_INBOXES: [&str; 12] = [
+    "tender.*",
+    "tender.*.*",
+    "tender.*.*.*",
+    "$JS.>",
+    "$JSC.>",
+    "$KV.>",
+    "$MQTT.>",
+    "$NRG.>",
+    "$O.>",
+    "$SRV.>",
+    "$SYS.>",
+    "_R_.>",
+];
+
+/// `None` sets no bounds.
+pub fn of(login: &Login) -> Result<Option<Value>> {
+    let inbox = |user: &UserName| format!("{}.>", subject::inbox_prefix(user));
+    Ok(match login.kind {
+        Kind::Admin | Kind::Server => None,
+        Kind::User => Some(json!({
+            "publish": {"allow": subject::sent_by(&login.name)},
+            "subscribe": {"allow": [subject::events_of(&login.name), inbox(&login.name)]},
+        })),
+        Kind::Agent => {
+            let agent: AgentName = login.name.as_str().parse()?;
+            let (mut says, mut hears) = (agent_says(&agent), agent_hears(&agent));
+            says.extend(SHORT_SUBJECTS.map(String::from));
+            // For `tender doctor`.
+            if let Ok(user) = login.nats_user().parse() {
+                says.push(subject::cluster_request(&user, &Operation::Agents));
+                hears.push(inbox(&user));
+            }
+            Some(json!({
+                "publish": {"allow": says, "deny": NOT_INBOXES},
+                "subscribe": {"allow": hears},
+            }))
+        }
+    })
+}

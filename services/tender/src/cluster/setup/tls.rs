@@ -1,0 +1,69 @@
+//! The cluster's private certificate authority.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
+use serde::{Deserialize, Serialize};
+
+/// In PEM.
+#[derive(Serialize, Deserialize)]
+pub struct Identity {
+    pub certificate: String,
+    pub key: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Authority {
+    own: Identity,
+    hosts: BTreeMap<String, Identity>,
+}
+
+fn authority_params() -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, "Tender cluster authority");
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    params
+}
+
+impl Authority {
+    pub fn new() -> Result<Self> {
+        let key = KeyPair::generate().context("cannot make a key")?;
+        let certificate = authority_params().self_signed(&key)?.pem();
+        Ok(Self { own: Identity { certificate, key: key.serialize_pem() }, hosts: BTreeMap::new() })
+    }
+
+    pub fn certificate(&self) -> &str {
+        &self.own.certificate
+    }
+
+    pub fn of_host(&self, host: &str) -> Result<&Identity> {
+        self.hosts.get(host).with_context(|| format!("there is no certificate for {host}"))
+    }
+
+    /// Makes a certificate for a host that has none.
+    pub fn certify(&mut self, host: &str) -> Result<()> {
+        if self.hosts.contains_key(host) {
+            return Ok(());
+        }
+        // Loopback is how a port that is forwarded or published is reached.
+        let mut params =
+            CertificateParams::new([host, "localhost", "127.0.0.1"].map(String::from))?;
+        params.distinguished_name.push(DnType::CommonName, "Tender NATS server");
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        // On a route it is also the client.
+        params.extended_key_usages =
+            vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        let issuer = Issuer::new(authority_params(), KeyPair::from_pem(&self.own.key)?);
+        let key = KeyPair::generate().context("cannot make a key")?;
+        let certificate = params.signed_by(&key, &issuer)?.pem();
+        self.hosts.insert(host.into(), Identity { certificate, key: key.serialize_pem() });
+        Ok(())
+    }
+}
