@@ -1,5 +1,7 @@
 //! `tender agent`: its restarts, its name, its tasks' accounts and environment, and their logs.
 
+mod recovery;
+
 use std::fs;
 
 use nix::sys::signal::{Signal, kill};

@@ -8,7 +8,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use bus_schema::internal::Time;
+use bus_schema::internal::{LaunchId, Time};
 use serde::{Deserialize, Serialize};
 use tender_runtime::Clock;
 use tracing::warn;
@@ -18,6 +18,7 @@ use crate::core::{Record, Saved};
 
 const FORMAT: u32 = 1;
 const FILE: &str = "journal";
+const DRAFT: &str = "journal.new";
 /// Far more than a record can have, since its launch came in one message.
 const MAX_LINE_BYTES: u64 = 16 << 20;
 /// The file is rewritten when it holds this many records more than twice those that matter.
@@ -29,6 +30,7 @@ pub(crate) struct Header {
     pub(crate) identity: u64,
     /// When the life that wrote it began.
     pub(crate) incarnation: Time,
+    /// Of the boot in which the oldest live launch began.
     boot_id: String,
 }
 
@@ -39,6 +41,11 @@ pub(crate) struct Journal {
     /// `None` after a failed write, whose remains only a rewrite can put right.
     file: Option<File>,
     records_in_file: usize,
+    /// After a rewrite found no room, the next is put off until the file has so many records.
+    rewrite_after: usize,
+    boot_id: String,
+    /// Launches that a restart of the machine has ended, until their ends are recorded.
+    before_reboot: Vec<LaunchId>,
     unwritten: Vec<u8>,
     needs_sync: bool,
     _lock: File,
@@ -58,26 +65,40 @@ impl Journal {
         let made = DirBuilder::new().recursive(true).mode(0o711).create(dir);
         made.map_err(AgentError::file("create", dir))?;
         let lock = lock(dir)?;
-        let (earlier, saved) = read(&dir.join(FILE))?.unzip();
+        let (earlier, saved) = read(&dir.join(FILE), boot_id)?.unzip();
+        let saved = saved.unwrap_or_default();
         let clock = Clock::start_after(earlier.as_ref().map_or(Time(0), |it| it.incarnation));
         let header = Header {
             format: FORMAT,
             identity: earlier.as_ref().map_or_else(|| fastrand::u64(..), |it| it.identity),
             incarnation: clock.now(),
-            boot_id: boot_id.to_owned(),
+            // So that a life which ends before it has told of the restart does not hide it.
+            boot_id: earlier.as_ref().map_or(boot_id, |it| &it.boot_id).to_owned(),
         };
+        let rebooted = header.boot_id != boot_id;
+        let before_reboot = saved.records().filter_map(|record| match record {
+            Record::Intent { holding, .. } if rebooted => Some(holding.launch),
+            _ => None,
+        });
         let mut journal = Self {
             dir: dir.to_owned(),
             header,
-            saved: saved.unwrap_or_default(),
+            before_reboot: before_reboot.collect(),
+            saved,
             file: None,
             records_in_file: 0,
+            rewrite_after: 0,
+            boot_id: boot_id.to_owned(),
             unwritten: Vec::new(),
             needs_sync: false,
             _lock: lock,
         };
-        journal.commit()?;
-        Ok(Opened { journal, clock, rebooted: earlier.is_some_and(|it| it.boot_id != boot_id) })
+        match journal.commit() {
+            // Its tasks still need an agent, and the worker goes on trying.
+            Err(error) if earlier.is_some() => warn!("{error}"),
+            other => other?,
+        }
+        Ok(Opened { journal, clock, rebooted })
     }
 
     pub(crate) fn header(&self) -> &Header {
@@ -104,9 +125,12 @@ impl Journal {
     pub(crate) fn commit(&mut self) -> Result<(), AgentError> {
         let (lines, sync) = (std::mem::take(&mut self.unwritten), self.needs_sync);
         self.needs_sync = false;
-        let is_lean = self.records_in_file <= 2 * self.saved.record_count() + SLACK_RECORDS;
-        let written = match self.file.take().filter(|_| is_lean) {
-            Some(file) => append(file, &lines, sync),
+        self.before_reboot.retain(|&launch| self.saved.is_live(launch));
+        if self.before_reboot.is_empty() && self.header.boot_id != self.boot_id {
+            (self.header.boot_id, self.file) = (self.boot_id.clone(), None);
+        }
+        let written = match self.file.take() {
+            Some(file) => append(file, &lines, sync).and_then(|file| self.compact(file)),
             None => self.rewrite(),
         };
         self.file =
@@ -116,20 +140,50 @@ impl Journal {
         Ok(())
     }
 
+    /// A disk with no room for a second copy may have room for many more records.
+    fn compact(&mut self, file: File) -> io::Result<File> {
+        let most = 2 * self.saved.record_count() + SLACK_RECORDS;
+        if self.records_in_file <= most.max(self.rewrite_after) {
+            return Ok(file);
+        }
+        match self.draft() {
+            Ok(draft) => self.install(draft),
+            Err(error) => {
+                warn!(%error, "cannot shorten the journal for now");
+                self.rewrite_after = self.records_in_file + SLACK_RECORDS;
+                Ok(file)
+            }
+        }
+    }
+
     fn rewrite(&mut self) -> io::Result<File> {
-        let draft = self.dir.join("journal.new");
+        let draft = self.draft()?;
+        self.install(draft)
+    }
+
+    fn draft(&self) -> io::Result<File> {
+        let path = self.dir.join(DRAFT);
         let mut options = OpenOptions::new();
-        let file = options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        let mut out = BufWriter::new(&file);
-        write_line(&mut out, &self.header)?;
-        self.saved.records().try_for_each(|record| write_line(&mut out, record))?;
-        out.flush()?;
-        drop(out);
-        file.sync_data()?;
-        fs::rename(draft, self.dir.join(FILE))?;
+        let file = options.write(true).create(true).truncate(true).mode(0o600).open(&path)?;
+        let fill = || {
+            let mut out = BufWriter::new(&file);
+            write_line(&mut out, &self.header)?;
+            self.saved.records().try_for_each(|record| write_line(&mut out, record))?;
+            out.flush()?;
+            file.sync_data()
+        };
+        match fill() {
+            Ok(()) => Ok(file),
+            // Half a draft would keep the last of the disk from tasks.
+            Err(error) => fs::remove_file(path).and(Err(error)),
+        }
+    }
+
+    fn install(&mut self, draft: File) -> io::Result<File> {
+        fs::rename(self.dir.join(DRAFT), self.dir.join(FILE))?;
         File::open(&self.dir)?.sync_all()?;
-        self.records_in_file = self.saved.record_count();
-        Ok(file)
+        (self.records_in_file, self.rewrite_after) = (self.saved.record_count(), 0);
+        Ok(draft)
     }
 }
 
@@ -157,16 +211,16 @@ fn lock(dir: &Path) -> Result<File, AgentError> {
     }
 }
 
-fn read(path: &Path) -> Result<Option<(Header, Saved)>, AgentError> {
+fn read(path: &Path, boot_id: &str) -> Result<Option<(Header, Saved)>, AgentError> {
     let file = match File::open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         other => other.map_err(AgentError::file("open", path))?,
     };
-    let parsed = parse(BufReader::new(file));
+    let parsed = parse(BufReader::new(file), boot_id);
     parsed.map(Some).map_err(|problem| AgentError::Journal { path: path.to_owned(), problem })
 }
 
-fn parse(mut input: impl BufRead) -> Result<(Header, Saved), String> {
+fn parse(mut input: impl BufRead, boot_id: &str) -> Result<(Header, Saved), String> {
     #[derive(Deserialize)]
     struct Format {
         format: u32,
@@ -191,15 +245,23 @@ fn parse(mut input: impl BufRead) -> Result<(Header, Saved), String> {
              release of Tender that wrote it"
         ));
     }
-    let header = serde_json::from_slice(&line).map_err(|error| damaged(1, error))?;
+    let header: Header = serde_json::from_slice(&line).map_err(|error| damaged(1, error))?;
     let (mut saved, mut line, mut number) = (Saved::default(), next_line()?, 2);
+    let mut hole = None;
     while !line.is_empty() {
         let following = next_line()?;
-        match serde_json::from_slice(&line) {
-            Ok(record) => saved.apply(record),
+        match (serde_json::from_slice(&line), &mut hole) {
+            // An intent is synced with all before it, so no power cut made that hole.
+            (Ok(Record::Intent { .. }), Some(problem)) => return Err(std::mem::take(problem)),
+            (Ok(record), _) => saved.apply(record),
             // Nothing was done on the strength of a record that was never wholly written.
-            Err(_) if following.is_empty() => warn!("ignored the journal's torn last record"),
-            Err(error) => return Err(damaged(number, error)),
+            (Err(_), _) if following.is_empty() => warn!("ignored the journal's torn last record"),
+            // Some filesystems put zeros in place of what a power cut kept from the disk.
+            (Err(error), _) if header.boot_id != boot_id && line.contains(&0) => {
+                warn!("ignored line {number} of the journal, which a power cut has damaged");
+                hole.get_or_insert_with(|| damaged(number, error));
+            }
+            (Err(error), _) => return Err(damaged(number, error)),
         }
         (line, number) = (following, number + 1);
     }

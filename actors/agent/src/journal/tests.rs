@@ -17,6 +17,10 @@ fn life(seq: u64) -> [Record; 5] {
     ]
 }
 
+fn parse(bytes: &[u8]) -> Result<(Header, Saved), String> {
+    super::parse(bytes, "boot")
+}
+
 fn open(dir: &Path) -> Journal {
     Journal::open(dir, "boot").unwrap().journal
 }
@@ -98,7 +102,7 @@ fn the_file_does_not_grow_with_finished_launches() {
         let lines = fs::read_to_string(dir.path().join(FILE)).unwrap().lines().count();
         assert!(lines < SLACK_RECORDS + 20);
     }
-    assert_eq!(read(&dir.path().join(FILE)).unwrap().unwrap().1, journal.saved);
+    assert_eq!(read(&dir.path().join(FILE), "boot").unwrap().unwrap().1, journal.saved);
 }
 
 #[test]
@@ -111,4 +115,44 @@ fn what_a_full_disk_refused_is_written_by_the_next_commit() {
     journal.commit().unwrap();
     drop(journal);
     assert!(open(dir.path()).saved.is_live(id(1)));
+}
+
+#[test]
+fn with_no_room_for_a_second_copy_records_are_still_appended() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut journal = open(dir.path());
+    std::os::unix::fs::symlink("/dev/full", dir.path().join(DRAFT)).unwrap();
+    (0..1000).flat_map(life).for_each(|record| journal.add(record));
+    journal.add(life(1000)[0].clone());
+    journal.commit().unwrap();
+    assert!(!dir.path().join(DRAFT).exists());
+    assert!(read(&dir.path().join(FILE), "boot").unwrap().unwrap().1.is_live(id(1000)));
+    (2000..3000).flat_map(life).for_each(|record| journal.add(record));
+    journal.commit().unwrap();
+    assert_eq!(fs::read_to_string(dir.path().join(FILE)).unwrap().lines().count(), 2);
+}
+
+#[test]
+fn a_reboot_is_remembered_until_the_launches_that_it_ended_are_recorded() {
+    let dir = tempfile::tempdir().unwrap();
+    write_sample(&mut open(dir.path()));
+    let reopen = || Journal::open(dir.path(), "next boot").unwrap();
+    assert!(reopen().rebooted);
+    let Opened { mut journal, rebooted, .. } = reopen();
+    assert!(rebooted);
+    [(0, 2), (1, 2), (9, 0)].into_iter().for_each(|(seq, at)| journal.add(life(seq)[at].clone()));
+    journal.commit().unwrap();
+    drop(journal);
+    assert!(!reopen().rebooted);
+}
+
+#[test]
+fn zeros_from_a_power_cut_are_passed_over_only_where_nothing_was_synced() {
+    let line = |record: &Record| serde_json::to_string(record).unwrap() + "\n";
+    let holed =
+        |last: &Record| [sample_bytes(), b"\0\0\0\"}}\n".into(), line(last).into()].concat();
+    let ended = holed(&life(0)[2]);
+    assert!(!super::parse(&ended[..], "next boot").unwrap().1.is_live(id(0)));
+    assert!(parse(&ended).unwrap_err().contains("is damaged"));
+    assert!(super::parse(&holed(&life(9)[0])[..], "next boot").unwrap_err().contains("is damaged"));
 }

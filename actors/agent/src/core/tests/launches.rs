@@ -142,6 +142,7 @@ fn a_time_limit_runs_on_across_a_restart() {
     assert!(!kills(rig.pass(58)));
     rig.restart();
     rig.welcome();
+    rig.progress(1, Progress::Started);
     assert!(kills(rig.pass(1)));
     let status = rig.end(1, Outcome::Exited(0)).status();
     assert_eq!((status.state, status.reason), (TaskState::Failed, Some(Reason::TimeLimit)));
@@ -227,4 +228,19 @@ fn every_message_fits_however_much_there_is_to_say() {
         assert!(json.unwrap().len() < MAX_MESSAGE_BYTES);
     }
     assert_eq!(Seen(effects).statuses().len(), 900);
+}
+
+#[test]
+fn a_task_that_ended_in_time_while_its_agent_was_down_has_not_met_its_time_limit() {
+    let mut rig = Rig::new();
+    for seq in [1, 2] {
+        rig.launch(Holding { time_limit: Some(Seconds::new(60)), ..holding(seq) });
+    }
+    rig.restart();
+    rig.welcome();
+    rig.pass(3600);
+    assert_eq!(rig.end(1, Outcome::Exited(0)).status().state, TaskState::Finished);
+    rig.progress(2, Progress::Started);
+    rig.pass(1);
+    assert_eq!(rig.end(2, Outcome::Signaled(15)).status().reason, Some(Reason::TimeLimit));
 }
