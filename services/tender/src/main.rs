@@ -2,6 +2,7 @@
 
 mod client;
 mod cluster;
+mod tips;
 
 use std::process::ExitCode;
 
@@ -19,7 +20,9 @@ enum Command {
 
 // No thread may exist before a command starts its own, because the launcher forks.
 fn main() -> ExitCode {
-    match Command::parse() {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let command = Command::try_parse_from(&arguments);
+    match command.unwrap_or_else(|error| tips::improve(error, &arguments).exit()) {
         Command::Client(command) => client::run(command),
         Command::Cluster(command) => cluster::run(command),
     }
