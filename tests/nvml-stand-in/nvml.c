@@ -18,13 +18,26 @@
  *   LOST         If 1, that GPU has fallen off the bus. Default 0.
  *   INIT_ERROR   The code with which initialisation fails, such as 9 (driver not loaded) or
  *                18 (driver and library differ). Default 0, success.
+ *   UTILISATION  Percent. Default 0.
+ *   USED_MIB     Memory in use. Default 0.
+ *   ECC          Uncorrectable errors since the last reset; -1 means that it has no ECC. Default 0.
+ *   HANG         While 1, every call about that GPU blocks. Default 0.
+ *   PIDS         The compute processes on it, joined by "+". Default none.
+ *   MPS_PIDS     The clients of its MPS server, likewise.
+ *   DIR          A folder through which a test changes things at run time. A file in it with one of
+ *                the names above overrides that variable; replace it by renaming. Each line
+ *                "INDEX XID" that is appended to the file XIDS is one event.
  */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, GPU_IS_LOST = 15 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6 };
+enum { INSUFFICIENT_SIZE = 7, TIMEOUT = 10, GPU_IS_LOST = 15 };
+enum { XID_EVENT = 8, UNCORRECTED = 1, VOLATILE = 0, POLL_MS = 10 };
 enum { TOPOLOGY_SINGLE = 10, TOPOLOGY_NODE = 40, TOPOLOGY_SYSTEM = 50 };
 enum { MAX_GPUS = 64, MAX_LINKS = 18, FIRST_GPU_BUS = 0x10, FIRST_SWITCH_BUS = 0x80 };
 
@@ -42,10 +55,44 @@ typedef struct {
     unsigned long long total, reserved, free, used;
 } memory_info;
 
+typedef struct {
+    unsigned pid;
+    unsigned long long used_memory;
+    unsigned gpu_instance, compute_instance;
+} process_info;
+
+typedef struct {
+    device gpu;
+    unsigned long long type, data;
+    unsigned gpu_instance, compute_instance;
+} event;
+
+/* As in the real library, a set hears only of what happens after its GPU was registered. */
+typedef struct {
+    device gpu;
+    long offset;
+} event_set;
+
+static FILE *open_in_dir(const char *name) {
+    char path[4096];
+    const char *dir = getenv("NVML_STAND_IN_DIR");
+    if (!dir) return NULL;
+    snprintf(path, sizeof path, "%s/%s", dir, name);
+    return fopen(path, "re");
+}
+
+/* The result lasts until this thread's next call. */
 static const char *setting(const char *name, const char *fallback) {
-    char variable[64];
-    snprintf(variable, sizeof variable, "NVML_STAND_IN_%s", name);
-    const char *value = getenv(variable);
+    static __thread char text[1024];
+    const char *value = NULL;
+    FILE *file = open_in_dir(name);
+    if (file) {
+        value = fgets(text, sizeof text, file);
+        fclose(file);
+    } else {
+        snprintf(text, sizeof text, "NVML_STAND_IN_%s", name);
+        value = getenv(text);
+    }
     return value && *value ? value : fallback;
 }
 
@@ -61,6 +108,25 @@ static unsigned number(const char *name, const char *fallback, device gpu) {
 static unsigned gpu_count(void) {
     unsigned count = number("GPUS", "2", 1);
     return count < MAX_GPUS ? count : MAX_GPUS;
+}
+
+/* What any call about a GPU meets first. */
+static int reach(device gpu) {
+    while (number("HANG", "0", gpu)) usleep(POLL_MS * 1000);
+    return number("LOST", "0", gpu) ? GPU_IS_LOST : SUCCESS;
+}
+
+static int list_processes(const char *name, device gpu, unsigned *count, process_info *processes) {
+    if (reach(gpu)) return GPU_IS_LOST;
+    unsigned room = *count;
+    *count = 0;
+    for (char *next = (char *)item(setting(name, ""), gpu); *next >= '0' && *next <= '9';) {
+        unsigned pid = (unsigned)strtoul(next, &next, 10);
+        if (*count < room) processes[*count] = (process_info){pid, 1 << 20, ~0u, ~0u};
+        ++*count;
+        next += *next == '+';
+    }
+    return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
 }
 
 static int describe_bus(unsigned bus, pci_info *info) {
@@ -97,7 +163,7 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *gpu) {
     if (index >= gpu_count()) return INVALID_ARGUMENT;
     *gpu = index + 1;
-    return number("LOST", "0", *gpu) ? GPU_IS_LOST : SUCCESS;
+    return reach(*gpu);
 }
 
 int nvmlDeviceGetIndex(device gpu, unsigned *index) {
@@ -108,6 +174,15 @@ int nvmlDeviceGetIndex(device gpu, unsigned *index) {
 int nvmlDeviceGetUUID(device gpu, char *uuid, unsigned size) {
     snprintf(uuid, size, "%s-%u", setting("UUID_PREFIX", "GPU-stand-in"), (unsigned)gpu - 1);
     return SUCCESS;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *wanted, device *gpu) {
+    char uuid[96];
+    for (*gpu = 1; *gpu <= gpu_count(); ++*gpu) {
+        nvmlDeviceGetUUID(*gpu, uuid, sizeof uuid);
+        if (strcmp(uuid, wanted) == 0) return reach(*gpu);
+    }
+    return NOT_FOUND;
 }
 
 int nvmlDeviceGetMinorNumber(device gpu, unsigned *minor) {
@@ -122,8 +197,82 @@ int nvmlDeviceGetName(device gpu, char *name, unsigned size) {
 }
 
 int nvmlDeviceGetMemoryInfo_v2(device gpu, memory_info *memory) {
-    memory->total = memory->free = (unsigned long long)number("MEM_MIB", "81559", gpu) << 20;
+    if (reach(gpu)) return GPU_IS_LOST;
+    memory->total = (unsigned long long)number("MEM_MIB", "81559", gpu) << 20;
+    memory->used = (unsigned long long)number("USED_MIB", "0", gpu) << 20;
+    memory->free = memory->total - memory->used;
     return memory->total ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetUtilizationRates(device gpu, unsigned rates[2]) {
+    rates[0] = number("UTILISATION", "0", gpu);
+    rates[1] = 0;
+    return reach(gpu);
+}
+
+int nvmlDeviceGetTotalEccErrors(device gpu, int kind, int counter, unsigned long long *count) {
+    if (reach(gpu)) return GPU_IS_LOST;
+    unsigned errors = number("ECC", "0", gpu);
+    /* Every GPU has had errors that were corrected, or that came before its last reset. */
+    *count = kind == UNCORRECTED && counter == VOLATILE ? errors : 7;
+    return errors == ~0u ? NOT_SUPPORTED : SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(device gpu, unsigned *count, process_info *processes) {
+    return list_processes("PIDS", gpu, count, processes);
+}
+
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(device gpu, unsigned *count, process_info *processes) {
+    return list_processes("MPS_PIDS", gpu, count, processes);
+}
+
+int nvmlEventSetCreate(event_set **set) {
+    *set = calloc(1, sizeof **set);
+    return SUCCESS;
+}
+
+int nvmlEventSetFree(event_set *set) {
+    free(set);
+    return SUCCESS;
+}
+
+/* A set here holds one GPU, which is all that Tender puts in one. */
+int nvmlDeviceRegisterEvents(device gpu, unsigned long long types, event_set *set) {
+    if (set->gpu || types != XID_EVENT) return INVALID_ARGUMENT;
+    struct stat status = {0};
+    FILE *file = open_in_dir("XIDS");
+    if (file) {
+        fstat(fileno(file), &status);
+        fclose(file);
+    }
+    *set = (event_set){gpu, status.st_size};
+    return reach(gpu);
+}
+
+static int next_xid(event_set *set, event *data) {
+    FILE *file = open_in_dir("XIDS");
+    if (!file) return 0;
+    char line[64];
+    unsigned index, xid;
+    int found = 0;
+    fseek(file, set->offset, SEEK_SET);
+    while (!found && fgets(line, sizeof line, file) && strchr(line, '\n')) {
+        set->offset = ftell(file);
+        found = sscanf(line, "%u %u", &index, &xid) == 2 && index + 1 == set->gpu;
+    }
+    fclose(file);
+    if (found) *data = (event){set->gpu, XID_EVENT, xid, ~0u, ~0u};
+    return found;
+}
+
+int nvmlEventSetWait_v2(event_set *set, event *data, unsigned timeout_ms) {
+    unsigned step = getenv("NVML_STAND_IN_DIR") ? POLL_MS : timeout_ms;
+    for (unsigned waited = 0; !next_xid(set, data); waited += step) {
+        if (reach(set->gpu)) return GPU_IS_LOST;
+        if (waited >= timeout_ms) return TIMEOUT;
+        usleep(step * 1000);
+    }
+    return SUCCESS;
 }
 
 int nvmlDeviceGetPciInfo_v3(device gpu, pci_info *info) {

@@ -9,6 +9,7 @@ mod collector;
 mod config;
 pub mod core;
 mod error;
+mod gpus;
 mod health;
 mod journal;
 mod logs;
@@ -18,5 +19,6 @@ mod worker;
 
 pub use config::{Config, RunAs, TaskPolicy};
 pub use error::AgentError;
+pub use gpus::{GpuPolicy, GpuState, GpuWatch, Strangers};
 pub use health::HealthScript;
 pub use running::{Departure, PreparedAgent, RunningAgent};

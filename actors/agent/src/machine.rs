@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, ToSocketAddrs};
 use std::ops::Range;
 use std::path::Path;
-use std::sync::mpsc;
 use std::time::Duration;
 
 use bus_schema::internal::{Gpu, Machine};
@@ -13,11 +12,10 @@ use bus_schema::{Milli, PortSet, ResourceSpec, Resources, RoleName};
 use tender_host::gpu::{self, Discovery, Inventory};
 use tracing::{debug, error, warn};
 
-use crate::AgentError;
+use crate::gpus::memory::Memory;
+use crate::{AgentError, GpuPolicy, GpuWatch};
 
-const NVML_PATIENCE: Duration = Duration::from_secs(60);
-
-/// What was found on this machine. Keep it for as long as its GPUs are used: it holds the NVML handle.
+/// What was found on this machine.
 pub struct Hardware {
     pub hostname: String,
     /// CPUs, memory and disk.
@@ -41,11 +39,18 @@ pub struct Offering {
 impl Hardware {
     /// Blocks. Disk is measured where `dir` is or will be.
     pub fn detect(dir: &Path) -> Result<Self, AgentError> {
+        Self::detect_within(dir, gpu::USUAL_PATIENCE)
+    }
+
+    /// A GPU that fails, or is silent for `patience`, is listed if an agent in `dir` saw it earlier.
+    pub fn detect_within(dir: &Path, patience: Duration) -> Result<Self, AgentError> {
         let host = tender_host::machine::Machine::detect()?;
         let mut resources = Resources::new(Milli(host.cpu_millis), host.mem_mib);
         let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
         resources.disk_mib = tender_host::machine::disk_space(existing)?.available_mib;
-        let (inventory, notices) = match discover_gpus() {
+        // The agent reports an unreadable record when it starts to watch its GPUs.
+        let known = Memory::read(dir, &tender_host::machine::boot_id()?).unwrap_or_default().gpus;
+        let (inventory, notices) = match gpu::discover_among(&known, patience) {
             Discovery::NoGpus => (None, Vec::new()),
             Discovery::Unusable { cause, remedy } => {
                 let notice = format!("this machine's GPUs cannot be used: {cause}; {remedy}");
@@ -96,6 +101,16 @@ impl Hardware {
         })
     }
 
+    /// How an agent watches the GPUs that [`describe`](Self::describe) gave it.
+    pub fn watch(&self, machine: &Machine, policy: GpuPolicy) -> GpuWatch {
+        let Some(Inventory { handle, gpus, .. }) = &self.inventory else {
+            return GpuWatch::default();
+        };
+        let find = |offered: &Gpu| gpus.iter().find(|gpu| gpu.uuid == offered.uuid);
+        let gpus = machine.gpus.iter().filter_map(find).map(|gpu| (*handle, gpu.clone())).collect();
+        GpuWatch { gpus, policy }
+    }
+
     fn gpus_to_offer(&self, asked: Option<Milli>, first: usize) -> Result<usize, AgentError> {
         let left = self.gpu_count().saturating_sub(first);
         let asked = asked.unwrap_or(Milli::whole(left as u64));
@@ -131,27 +146,6 @@ impl Hardware {
             fault: None,
         };
         all.skip(chosen.start).take(chosen.len()).map(describe).collect()
-    }
-}
-
-/// A hung driver must not keep the machine's CPUs out of the cluster.
-fn discover_gpus() -> Discovery {
-    let (found, discovery) = mpsc::sync_channel(1);
-    let discover = move || {
-        if found.send(gpu::discover()).is_err() {
-            warn!("NVML has answered at last: restart the agent to use its GPUs");
-        }
-    };
-    let cause = match std::thread::Builder::new().name("nvml".into()).spawn(discover) {
-        Ok(_) => match discovery.recv_timeout(NVML_PATIENCE) {
-            Ok(discovery) => return discovery,
-            Err(_) => format!("NVML did not answer within {NVML_PATIENCE:?}"),
-        },
-        Err(error) => format!("no thread could be started for NVML: {error}"),
-    };
-    Discovery::Unusable {
-        cause,
-        remedy: "see if `nvidia-smi` works, then restart the agent".into(),
     }
 }
 

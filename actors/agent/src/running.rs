@@ -16,10 +16,11 @@ use tracing::{debug, warn};
 
 use crate::actor::{AgentActor, Condition};
 use crate::core::{Agent, Effect, Input, Settings, TICK};
+use crate::gpus::Monitor;
 use crate::health::HealthCheck;
 use crate::journal::{Journal, Opened};
 use crate::worker::{News, Work, Worker};
-use crate::{AgentError, Config};
+use crate::{AgentError, Config, GpuState};
 
 const MAX_QUEUED_WORK: usize = 64 * 1024;
 const MAX_QUEUED_NEWS: usize = 1024;
@@ -74,12 +75,17 @@ impl PreparedAgent {
     /// Runs the agent on this thread's arbiter.
     pub async fn start(self, bus: &Bus) -> Result<RunningAgent, AgentError> {
         let Self { config, opened: Opened { journal, clock, rebooted }, connection } = self;
+        let monitor = Monitor::start(&config, &journal, &connection.snapshot)?;
         let (name, header) = (config.name.clone(), journal.header().clone());
         let mut machine = config.machine.clone();
         let mut health = config.health_script.clone().map(|it| HealthCheck::new(it, name.clone()));
         // Before registering, so that a sick machine is never offered.
         if let Some(health) = &mut health {
             machine.draining = health.check().await;
+        }
+        let mut gpu_states = monitor.checked().await;
+        for (gpu, state) in machine.gpus.iter_mut().zip(&*gpu_states.borrow_and_update()) {
+            gpu.fault.clone_from(&state.fault);
         }
         let settings = Settings { name: name.clone(), identity: header.identity, machine };
         let (core, effects) = Agent::start(header.incarnation, settings, journal.saved().clone());
@@ -90,6 +96,7 @@ impl PreparedAgent {
         let (news, mut arrivals) = tokio::sync::mpsc::channel(MAX_QUEUED_NEWS);
         let actor = AgentActor::new(&config, core, bus.clone(), clock, work.clone());
         let (condition, actor) = (actor.condition(), actor.start());
+        monitor.follow(condition.clone());
         let dir = config.launcher.dir.clone();
         let worker = Worker::new(config, journal, News(news))?;
         let worker = thread::Builder::new()
@@ -112,6 +119,7 @@ impl PreparedAgent {
         if let Some(health) = health {
             service.spawn(watch_health(health, actor.clone()));
         }
+        service.spawn(watch_gpus(gpu_states, actor.clone()));
         service.tick(TICK.into(), actor.clone().recipient());
         let mailbox = actor.clone();
         service.spawn(async move {
@@ -121,7 +129,7 @@ impl PreparedAgent {
             {
             }
         });
-        Ok(RunningAgent { bus: bus.clone(), actor, condition, service, work, worker })
+        Ok(RunningAgent { bus: bus.clone(), actor, condition, monitor, service, work, worker })
     }
 }
 
@@ -134,10 +142,20 @@ async fn watch_health(mut health: HealthCheck, actor: Addr<AgentActor>) {
     }
 }
 
+async fn watch_gpus(mut states: watch::Receiver<Vec<GpuState>>, actor: Addr<AgentActor>) {
+    loop {
+        let latest = states.borrow_and_update().clone();
+        if actor.send(Input::Gpus(latest)).await.is_err() || states.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
 pub struct RunningAgent {
     bus: Bus,
     actor: Addr<AgentActor>,
     condition: watch::Receiver<Condition>,
+    monitor: Monitor,
     service: Service,
     work: SyncSender<Work>,
     worker: JoinHandle<bool>,
@@ -147,6 +165,11 @@ impl RunningAgent {
     /// Waits until an allocator has accepted the agent.
     pub async fn registered(&self) -> Result<(), AgentError> {
         self.wait_until(|condition| condition.welcome).await
+    }
+
+    /// The latest readings and faults of its GPUs, in the machine's order.
+    pub fn gpus(&self) -> watch::Receiver<Vec<GpuState>> {
+        self.monitor.states()
     }
 
     /// Waits until the agent cannot go on, and tells why.
@@ -163,7 +186,7 @@ impl RunningAgent {
         if departure == Departure::EndTasks {
             self.end_tasks().await;
         }
-        let Self { bus, actor, service, work, worker, .. } = self;
+        let Self { bus, actor, monitor, service, work, worker, .. } = self;
         drop(service);
         // Otherwise it would be offered, and sent launches, until its silence was noticed.
         if let Err(error) = actor.send(Input::Health(Some("it has been stopped".into()))).await {
@@ -175,6 +198,7 @@ impl RunningAgent {
         let join =
             move || work.send(Work::Depart(departure)).ok().and_then(|()| worker.join().ok());
         let joined = tokio::task::spawn_blocking(join).await;
+        monitor.stop().await;
         joined.ok().flatten().ok_or_else(|| AgentError::Stopped("the agent's worker failed".into()))
     }
 

@@ -33,6 +33,10 @@ impl Ledger {
         }
     }
 
+    pub(super) fn holds_gpu(&self, uuid: &str) -> bool {
+        self.gpu_shares.get(uuid).is_some_and(|share| share.0 > 0)
+    }
+
     /// Why this launch cannot be given what it names, if it cannot.
     pub(super) fn obstacle(
         &self,

@@ -2,6 +2,7 @@
 
 mod batches;
 mod ending;
+mod gpus;
 mod io;
 mod launches;
 mod ledger;
@@ -15,7 +16,7 @@ mod tombstones;
 use std::collections::{BTreeMap, VecDeque};
 
 use bus_schema::internal::{
-    Holding, KillOrder, LaunchId, Machine, Post, Status, Time, ToAgent, ToProxy,
+    GpuUse, Holding, KillOrder, LaunchId, Machine, Post, Status, Time, ToAgent, ToProxy,
 };
 use bus_schema::{AgentName, FrameworkId, Seconds, UserName};
 
@@ -73,6 +74,7 @@ pub struct Agent {
     now: Time,
     registration: Registration,
     ledger: Ledger,
+    gpu_use: Vec<GpuUse>,
     live: BTreeMap<LaunchId, Live>,
     /// Final statuses that are not acknowledged, and when each is next sent.
     finals: BTreeMap<LaunchId, Status>,
@@ -93,6 +95,7 @@ impl Agent {
             now,
             registration: Registration::default(),
             ledger: Ledger::default(),
+            gpu_use: Vec::new(),
             live: BTreeMap::new(),
             finals: BTreeMap::new(),
             resends: VecDeque::new(),
@@ -124,6 +127,7 @@ impl Agent {
             }
             Input::Reconnected => self.register(),
             Input::Health(reason) => self.on_health(reason),
+            Input::Gpus(states) => self.on_gpus(states),
             Input::Close(order) => self.on_close(&order),
         }
         self.flush()

@@ -155,6 +155,7 @@ impl Agent {
             return;
         }
         self.registration.seq += 1;
+        let is_heartbeat = matches!(news, AgentNews::Heartbeat(_));
         let report = AgentReport {
             agent: self.settings.name.clone(),
             identity: self.settings.identity,
@@ -162,7 +163,7 @@ impl Agent {
             seq: self.registration.seq,
             clock: self.now,
             news,
-            gpu_use: Vec::new(),
+            gpu_use: if is_heartbeat { self.gpu_use.clone() } else { Vec::new() },
         };
         self.emit(Effect::Post(Post::Shard(shard, ToShard::Agent(report))));
     }

@@ -16,7 +16,7 @@ pub use extra_devices::{USUAL_DEVICES, check_extra_device};
 pub(crate) use isolation::remedy;
 pub use isolation::{DeviceControl, Isolation, Limits};
 pub(crate) use layout::Layout;
-pub(crate) use root::Root;
+pub(crate) use root::{Root, TASK_PREFIX};
 pub use scope::Scope;
 pub(crate) use task::TaskCgroup;
 pub use task::Usage;

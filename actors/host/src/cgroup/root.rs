@@ -12,7 +12,7 @@ use super::{
 use crate::error::{During, if_present};
 use crate::{StepError, gpu, machine};
 
-const TASK_PREFIX: &str = "task-";
+pub(crate) const TASK_PREFIX: &str = "task-";
 
 pub(crate) struct Root {
     /// Where new tasks go. It has the v1 devices hierarchy only if that is what denies devices.

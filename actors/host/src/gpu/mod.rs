@@ -1,17 +1,30 @@
-//! Finds NVIDIA GPUs through NVML, with no flag.
+//! Finds NVIDIA GPUs through NVML, with no flag, and reads their health.
 
+mod claim;
 pub(crate) mod nodes;
+mod patience;
+mod probe;
+mod processes;
 mod topology;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
+use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
-use nvml_wrapper::{Device, Nvml};
+use serde::{Deserialize, Serialize};
 
+pub use claim::{Claim, Claimant};
+pub use probe::{Probe, Reading};
+pub use processes::{Origin, Process, Tasks};
 pub use topology::Closeness;
 
 use crate::StepError;
 
+/// How long NVML may take over one GPU before that counts as hung.
+pub const USUAL_PATIENCE: Duration = Duration::from_secs(20);
+/// Without persistence mode, NVML's start wakes every GPU in turn.
+const INIT_PATIENCE: Duration = Duration::from_secs(60);
 /// More than a machine can have: device minors end at 255.
 const MAX_GPUS: u32 = 254;
 
@@ -37,7 +50,7 @@ pub struct Inventory {
     pub problems: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     /// The only name that is stable across boots.
     pub uuid: String,
@@ -50,9 +63,9 @@ pub struct Gpu {
     pub mem_mib: Option<u64>,
 }
 
-/// Keeps NVML initialised. It can move between threads.
-#[derive(Debug)]
-pub struct NvmlHandle(Box<Nvml>);
+/// NVML, which is never shut down: that call could hang, and others may be hanging in it.
+#[derive(Clone, Copy, Debug)]
+pub struct NvmlHandle(&'static Nvml);
 
 impl NvmlHandle {
     pub fn driver_version(&self) -> Result<String, StepError> {
@@ -61,47 +74,59 @@ impl NvmlHandle {
     }
 }
 
-/// Can take seconds, and hangs if the driver does.
 pub fn discover() -> Discovery {
-    match Nvml::init() {
-        Ok(nvml) => survey(nvml),
-        Err(error) => match nodes::present() {
+    discover_among(&[], USUAL_PATIENCE)
+}
+
+/// Can take seconds. A GPU that fails or hangs is left out, unless `known` says what it is.
+pub fn discover_among(known: &[Gpu], patience: Duration) -> Discovery {
+    let start = || Nvml::init().map(|nvml| (nvml.device_count(), &*Box::leak(Box::new(nvml))));
+    match patience::one(INIT_PATIENCE, start) {
+        Ok(Ok((Ok(0), _))) => unusable("NVML works but sees no GPU".into()),
+        Ok(Ok((Ok(count), nvml))) => survey(nvml, count.min(MAX_GPUS), known, patience),
+        Ok(Ok((Err(error), _))) => unusable(format!("NVML could not count the GPUs: {error}")),
+        Ok(Err(error)) => match nodes::present() {
             Ok(nodes) => explain(&error, &nodes),
             Err(listing) => Discovery::Unusable {
                 cause: format!("NVML did not start ({error}), and Tender {listing}"),
                 remedy: "let the agent read /dev".into(),
             },
         },
+        Err(silence) => unusable(silence),
     }
 }
 
-fn survey(nvml: Nvml) -> Discovery {
-    let count = match nvml.device_count() {
-        Ok(count) => count.min(MAX_GPUS),
-        Err(error) => return unusable(format!("NVML could not count the GPUs: {error}")),
-    };
-    let (mut gpus, mut devices, mut problems) = (Vec::<Gpu>::new(), Vec::new(), Vec::new());
-    for index in 0..count {
-        match describe(&nvml, index, &mut problems) {
-            Ok((gpu, _)) if gpus.iter().any(|g| g.uuid == gpu.uuid || g.minor == gpu.minor) => {
+fn survey(nvml: &'static Nvml, count: u32, known: &[Gpu], patience: Duration) -> Discovery {
+    let answers = patience::all(patience, (0..count).map(|index| move || describe(nvml, index)));
+    let (mut gpus, mut failed, mut problems) = (Vec::<Gpu>::new(), Vec::new(), Vec::new());
+    let clash = |a: &Gpu, b: &Gpu| a.uuid == b.uuid || a.minor == b.minor;
+    for (index, answer) in (0..).zip(answers) {
+        match answer.flatten() {
+            Ok((gpu, _)) if gpus.iter().any(|other| clash(other, &gpu)) => {
                 problems.push(format!("GPU {index} is left out: another has its UUID or minor"));
             }
-            Ok((gpu, device)) => {
+            Ok((gpu, tolerated)) => {
                 gpus.push(gpu);
-                devices.push((index, device));
+                problems.extend(tolerated);
             }
-            Err(problem) => problems.push(format!("GPU {index} is left out: {problem}")),
+            Err(problem) => failed.push((index, problem)),
         }
     }
-    if count == 0 {
-        return unusable("NVML works but sees no GPU".into());
+    let answering: Vec<u32> = gpus.iter().map(|gpu| gpu.index).collect();
+    for (index, problem) in failed {
+        let fits = |gpu: &&Gpu| gpu.index == index && !gpus.iter().any(|other| clash(other, gpu));
+        match known.iter().find(fits) {
+            Some(gpu) => gpus.push(gpu.clone()),
+            None => problems.push(format!("GPU {index} is left out: {problem}")),
+        }
     }
+    gpus.sort_by_key(|gpu| gpu.index);
     if gpus.is_empty() {
         return unusable(problems.join("; "));
     }
-    let closeness = topology::matrix(&devices, &mut problems);
+    let closeness = topology::among(nvml, &gpus, answering, patience, &mut problems);
     problems.extend(missing_uvm().unwrap_or_else(|error| Some(error.to_string())));
-    Discovery::Found(Inventory { handle: NvmlHandle(Box::new(nvml)), gpus, closeness, problems })
+    Discovery::Found(Inventory { handle: NvmlHandle(nvml), gpus, closeness, problems })
 }
 
 /// CUDA loads this module on first use through a setuid helper, which a confined task cannot run.
@@ -112,11 +137,9 @@ fn missing_uvm() -> Result<Option<String>, StepError> {
     Ok(missing.then(|| problem.into()))
 }
 
-fn describe<'nvml>(
-    nvml: &'nvml Nvml,
-    index: u32,
-    problems: &mut Vec<String>,
-) -> Result<(Gpu, Device<'nvml>), String> {
+/// The GPU, and what could not be learnt of it.
+fn describe(nvml: &Nvml, index: u32) -> Result<(Gpu, Vec<String>), String> {
+    let mut problems = Vec::new();
     let failed = |what, error: NvmlError| format!("NVML could not {what}: {error}");
     let device = nvml.device_by_index(index).map_err(|error| failed("open it", error))?;
     let uuid = device.uuid().map_err(|error| failed("read its UUID", error))?;
@@ -136,7 +159,7 @@ fn describe<'nvml>(
             None
         }
     };
-    Ok((Gpu { uuid, index, minor, model, mem_mib }, device))
+    Ok((Gpu { uuid, index, minor, model, mem_mib }, problems))
 }
 
 pub(crate) const CHECK_THE_DRIVER: &str =

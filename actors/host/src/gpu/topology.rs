@@ -1,11 +1,14 @@
 //! How well each pair of GPUs is connected.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use nvml_wrapper::Device;
 use nvml_wrapper::enum_wrappers::device::TopologyLevel;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::PciInfo;
+use nvml_wrapper::{Device, Nvml};
+
+use super::{Gpu, patience};
 
 const MAX_NVLINKS: u32 = 36;
 
@@ -27,7 +30,35 @@ struct Links {
     remotes: BTreeSet<PciAddress>,
 }
 
-pub(super) fn matrix(devices: &[(u32, Device)], problems: &mut Vec<String>) -> Vec<Vec<Closeness>> {
+/// By position in `gpus`. Only those whose indexes are in `answering` are asked; the rest are far away.
+pub(super) fn among(
+    nvml: &'static Nvml,
+    gpus: &[Gpu],
+    answering: Vec<u32>,
+    patience: Duration,
+    problems: &mut Vec<String>,
+) -> Vec<Vec<Closeness>> {
+    let ask = move || {
+        let open = |&index: &u32| nvml.device_by_index(index).map(|device| (index, device));
+        let devices: Result<Vec<_>, _> = answering.iter().map(open).collect();
+        let mut problems = Vec::new();
+        let matrix = matrix(&devices.map_err(|error| error.to_string())?, &mut problems);
+        Ok((answering, matrix, problems))
+    };
+    let (asked, matrix, more) = patience::one(patience, ask).flatten().unwrap_or_else(|cause| {
+        (Vec::new(), Vec::new(), vec![format!("how the GPUs are connected is unknown: {cause}")])
+    });
+    problems.extend(more);
+    let place = |gpu: &Gpu| asked.iter().position(|&index| index == gpu.index);
+    let between = |a: &Gpu, b: &Gpu| match (place(a), place(b)) {
+        (Some(a), Some(b)) => matrix[a][b],
+        _ if a == b => Closeness::NvLink,
+        _ => Closeness::System,
+    };
+    gpus.iter().map(|a| gpus.iter().map(|b| between(a, b)).collect()).collect()
+}
+
+fn matrix(devices: &[(u32, Device)], problems: &mut Vec<String>) -> Vec<Vec<Closeness>> {
     let mut links = Vec::new();
     for (index, device) in devices {
         links.push(links_of(device).unwrap_or_else(|error| {

@@ -1,12 +1,13 @@
 //! `tender agent`.
 
 use std::path::{PathBuf, absolute};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bus_schema::{AgentName, PortSet, ResourceSpec, RoleName, quote};
 use nix::unistd::geteuid;
 use tender_agent::machine::{Hardware, Offering};
-use tender_agent::{AgentError, Config, Departure, PreparedAgent, RunAs};
+use tender_agent::{AgentError, Config, Departure, GpuPolicy, PreparedAgent, RunAs, Strangers};
 use tender_client::Connection;
 use tender_host::cgroup::{DeviceControl, Scope};
 use tender_host::launcher::{self, ConnectError};
@@ -58,13 +59,22 @@ pub struct Options {
     /// What denies devices on a hybrid host: v1 rules, the v2 filter, or auto
     #[arg(long, value_name = "auto|v1|v2", default_value_t)]
     device_control: DeviceControl,
+    /// Offer a GPU even while a compute process that Tender did not start is using it
+    #[arg(long)]
+    allow_busy_gpus: bool,
+    /// How long a GPU must be idle and check clean after a hardware Xid [default: 5m]
+    #[arg(long, value_name = "TIME", value_parser = gpu_time)]
+    gpu_probation: Option<Duration>,
+    /// How long NVML may take over a GPU before that is out of service [default: 20s]
+    #[arg(long, value_name = "TIME", value_parser = gpu_time)]
+    gpu_timeout: Option<Duration>,
     #[command(flatten)]
     tasks: TaskOptions,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     let (stop, connection) = (Stop::on_signals()?, Connection::from_env()?);
-    let (config, _hardware) = options.into_config()?;
+    let config = options.into_config()?;
     let (name, total) = (config.name.clone(), config.machine.total.clone());
     let Some(bus) = stop.unless(connect::bus(&connection, &format!("agent {name}"))).await else {
         return Ok(());
@@ -96,7 +106,7 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 impl Options {
-    fn into_config(self) -> Result<(Config, Hardware)> {
+    fn into_config(self) -> Result<Config> {
         ensure!(
             self.attributes.len() <= MAX_ATTRIBUTES,
             "give at most {MAX_ATTRIBUTES} attributes"
@@ -108,7 +118,13 @@ impl Options {
         let (policy, health_script) = (self.tasks.policy()?, self.tasks.health_script()?);
         let name = self.name.map_or_else(name_from_hostname, Ok)?;
         let dir = absolute(self.dir.map_or_else(|| default_dir(&name), Ok)?)?;
-        let hardware = Hardware::detect(&dir)?;
+        let usual = GpuPolicy::default();
+        let gpu_policy = GpuPolicy {
+            strangers: if self.allow_busy_gpus { Strangers::Allow } else { Strangers::Avoid },
+            probation: self.gpu_probation.unwrap_or(usual.probation),
+            timeout: self.gpu_timeout.unwrap_or(usual.timeout),
+        };
+        let hardware = Hardware::detect_within(&dir, gpu_policy.timeout)?;
         let resources = self.resources.unwrap_or_default();
         let default_ports = || {
             PortSet::range(FIRST_PORT, u16::MAX).take(resources.ports.unwrap_or(DEFAULT_PORT_COUNT))
@@ -127,10 +143,16 @@ impl Options {
             ..launcher::Config::new(dir)
         };
         let launcher_command = launcher_command();
-        Ok((
-            Config { name, machine, run_as, policy, health_script, launcher, launcher_command },
-            hardware,
-        ))
+        Ok(Config {
+            gpus: hardware.watch(&machine, gpu_policy),
+            name,
+            machine,
+            run_as,
+            policy,
+            health_script,
+            launcher,
+            launcher_command,
+        })
     }
 }
 
@@ -172,6 +194,12 @@ fn attribute(text: &str) -> Result<(String, String), String> {
         return Err(format!("use at most {MAX_ATTRIBUTE_BYTES} bytes, and no control characters"));
     }
     Ok((key.to_owned(), value.to_owned()))
+}
+
+fn gpu_time(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(365 * 86_400);
+    let time = humantime::parse_duration(text).ok().filter(|time| allowed.contains(time));
+    time.ok_or("expected a time from 1s to 365d, such as 30s or 5m")
 }
 
 fn port_range(text: &str) -> Result<PortSet, &'static str> {

@@ -125,6 +125,8 @@ pub async fn gpus(format: Format) -> Result<()> {
         ("USED", &|row| row.gpu.used.to_string()),
         ("MODEL", &|row| row.gpu.model.clone()),
         ("MEMORY", &|row| optional(row.gpu.mem_mib.map(format_mib))),
+        ("MEMORY IN USE", &|row| optional(row.gpu.mem_used_mib.map(format_mib))),
+        ("UTILISATION", &|row| optional(row.gpu.utilisation.map(|it| format!("{it}%")))),
         ("HEALTH", &|row| health(row.gpu)),
     ];
     format.show(&rows, columns).await?;
@@ -167,7 +169,6 @@ pub async fn roles(format: Format) -> Result<()> {
 }
 
 pub async fn usage(format: Format) -> Result<()> {
-    let hours = |time: Seconds| format!("{:.2}", time.as_millis() as f64 / 3_600_000.0);
     let rows = connect().await?.usage().await?;
     let columns: &[Column<UsageRow>] = &[
         ("USER", &|row| row.user.to_string()),
@@ -178,4 +179,22 @@ pub async fn usage(format: Format) -> Result<()> {
         ("PEAK MEMORY", &|row| format_mib(row.usage.peak_mem_mib)),
     ];
     format.show(&rows, columns).await
+}
+
+/// To two decimals, or to two significant digits where that is more, so that no use shows as none.
+fn hours(time: Seconds) -> String {
+    let hours = time.as_millis() as f64 / 3_600_000.0;
+    let decimals = if hours > 0.0 { (1.0 - hours.log10().floor()).max(2.0) } else { 2.0 };
+    format!("{hours:.*}", decimals as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_jobs_do_not_show_as_no_hours() {
+        let shown = [0, 1, 90, 1800, 360_000].map(|seconds| hours(Seconds::new(seconds)));
+        assert_eq!(shown, ["0.00", "0.00028", "0.025", "0.50", "100.00"]);
+    }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use bus_schema::{Milli, PortSet};
 use tender_agent::machine::{Hardware, Offering};
-use tender_agent::{Config, RunAs};
+use tender_agent::{Config, GpuPolicy, RunAs, Strangers};
 use tender_host::launcher;
 
 use super::Options;
@@ -46,7 +46,10 @@ pub fn configs(options: &Options, dir: &Path, hardware: &Hardware) -> Result<Vec
             ..launcher::Config::new(dir.join("agents").join(&name))
         };
         let (name, launcher_command) = (name.parse()?, launcher_command());
+        // On a workstation, what else runs on the GPUs is its owner's business.
+        let gpu_policy = GpuPolicy { strangers: Strangers::Warn, ..GpuPolicy::default() };
         Ok(Config {
+            gpus: hardware.watch(&machine, gpu_policy),
             name,
             machine,
             run_as: RunAs::Agent,

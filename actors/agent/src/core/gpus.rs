@@ -1,0 +1,40 @@
+//! What the GPUs' health means for offers and for tasks.
+
+use bus_schema::internal::{GpuUse, Status};
+use bus_schema::v1::TaskState;
+
+use super::Agent;
+use crate::GpuState;
+
+impl Agent {
+    /// For each of the machine's GPUs, whether a launch holds any of it.
+    pub fn gpus_held(&self) -> Vec<bool> {
+        self.settings.machine.gpus.iter().map(|gpu| self.ledger.holds_gpu(&gpu.uuid)).collect()
+    }
+
+    pub(super) fn on_gpus(&mut self, states: Vec<GpuState>) {
+        let usage =
+            |it: &GpuState| GpuUse { utilisation: it.utilisation, mem_used_mib: it.mem_used_mib };
+        self.gpu_use = states.iter().map(usage).collect();
+        let mut changed = false;
+        for (gpu, state) in self.settings.machine.gpus.iter_mut().zip(states) {
+            changed |= gpu.fault != state.fault;
+            gpu.fault = state.fault;
+        }
+        if changed {
+            self.register();
+        }
+    }
+
+    /// A task that fails on a faulty GPU rarely knows why itself.
+    pub(super) fn with_gpu_faults(&self, mut status: Status) -> Status {
+        let its =
+            self.settings.machine.gpus.iter().filter(|it| status.holding.gpus.contains(&it.uuid));
+        let mut faulty = its.filter_map(|gpu| Some((&gpu.uuid, gpu.fault.as_ref()?)));
+        if let Some((uuid, fault)) = faulty.next().filter(|_| status.state == TaskState::Failed) {
+            let agent = &self.settings.name;
+            status.message += &format!(". Its GPU {uuid} on {agent} is out of service: {fault}");
+        }
+        status
+    }
+}

@@ -1,0 +1,141 @@
+//! Asks NVML how one GPU is. Any call here can hang.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nvml_wrapper::bitmasks::event::EventTypes;
+use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
+use nvml_wrapper::enums::event::XidError;
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, EventSet, Nvml};
+
+use super::{Gpu, NvmlHandle, Process, Tasks};
+
+/// What NVML reports when it cannot tell which Xid it was.
+const UNKNOWN_XID: u64 = 999;
+
+/// `None` is what this GPU or its driver did not tell.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Reading {
+    pub utilisation: Option<u8>,
+    pub mem_used_mib: Option<u64>,
+    /// Since the GPU was last reset.
+    pub uncorrectable_errors: Option<u64>,
+    /// Those that compute, with the clients of an MPS server.
+    pub processes: Option<Vec<Process>>,
+    /// Queries that failed in a way that does not condemn the GPU.
+    pub gaps: Vec<String>,
+}
+
+pub struct Probe {
+    nvml: &'static Nvml,
+    gpu: Gpu,
+    tasks: Tasks,
+    events: Option<EventSet<'static>>,
+}
+
+impl Probe {
+    pub fn new(handle: NvmlHandle, gpu: Gpu, tasks: Tasks) -> Self {
+        Self { nvml: handle.0, gpu, tasks, events: None }
+    }
+
+    /// An error says why the GPU cannot be used.
+    pub fn read(&mut self) -> Result<Reading, String> {
+        let device = self.open().map_err(|error| unusable(&error))?;
+        let mut gaps = Vec::new();
+        // Device rules go by the minor, so with another they would open the wrong GPU.
+        let minor = sift("its device minor", device.minor_number(), &mut gaps)?;
+        if minor.is_some_and(|minor| minor != self.gpu.minor) {
+            return Err("its device minor has changed; restart the agent".into());
+        }
+        if self.events.is_none() {
+            self.events = sift("its Xid events", self.listen(&device), &mut gaps)?;
+        }
+        let rates = sift("its utilisation", device.utilization_rates(), &mut gaps)?;
+        let memory = sift("its memory in use", device.memory_info(), &mut gaps)?;
+        let errors = device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
+        let errors = sift("its ECC errors", errors, &mut gaps)?;
+        let direct = sift("its processes", device.running_compute_processes(), &mut gaps)?;
+        let through_mps = match &direct {
+            Some(direct) if !direct.is_empty() => {
+                sift("its MPS clients", device.mps_running_compute_processes(), &mut gaps)?
+            }
+            _ => None,
+        };
+        let processes = direct.map(|direct| {
+            let all = direct.into_iter().chain(through_mps.into_iter().flatten());
+            all.map(|process| self.tasks.identify(process.pid)).collect()
+        });
+        Ok(Reading {
+            utilisation: rates.map(|rates| rates.gpu.min(100) as u8),
+            mem_used_mib: memory.map(|memory| memory.used >> 20),
+            uncorrectable_errors: errors,
+            processes,
+            gaps,
+        })
+    }
+
+    /// Returns the next Xid as soon as it comes, or `None` at the deadline.
+    pub fn next_xid(&mut self, deadline: Instant) -> Option<u64> {
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            let millis = u32::try_from(left.as_millis() + 1).unwrap_or(u32::MAX);
+            match self.events.as_ref().map(|events| events.wait(millis).map(|it| it.event_data)) {
+                Some(Ok(Some(XidError::Value(xid)))) => return Some(xid),
+                Some(Ok(Some(XidError::Unknown))) => return Some(UNKNOWN_XID),
+                // A signal also ends the wait, and some drivers do not wait at all.
+                Some(Ok(None) | Err(NvmlError::Timeout)) => {
+                    thread::sleep(Duration::from_millis(10))
+                }
+                // The next reading listens afresh, and reports what stands in the way.
+                Some(Err(_)) => {
+                    self.events = None;
+                    thread::sleep(Duration::from_millis(10));
+                    return None;
+                }
+                None => thread::sleep(left),
+            }
+        }
+        None
+    }
+
+    /// By index first, because a search by UUID touches the other GPUs, and one of them may hang.
+    fn open(&self) -> Result<Device<'static>, NvmlError> {
+        match self.nvml.device_by_index(self.gpu.index) {
+            Ok(device) if device.uuid()? == self.gpu.uuid => Ok(device),
+            Ok(_) | Err(NvmlError::InvalidArg) => self.nvml.device_by_uuid(self.gpu.uuid.as_str()),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn listen(&self, device: &Device<'static>) -> Result<EventSet<'static>, NvmlError> {
+        let set = self.nvml.create_event_set()?;
+        device.register_events(EventTypes::CRITICAL_XID_ERROR, set).map_err(|it| it.error)
+    }
+}
+
+/// Many working GPUs cannot answer one query or another, so only a few errors condemn one.
+fn sift<T>(
+    what: &str,
+    answer: Result<T, NvmlError>,
+    gaps: &mut Vec<String>,
+) -> Result<Option<T>, String> {
+    use NvmlError::{DriverNotLoaded, GpuLost, InsufficientSize, NotSupported, ResetRequired};
+    match answer {
+        Ok(value) => return Ok(Some(value)),
+        Err(error @ (GpuLost | ResetRequired | DriverNotLoaded)) => return Err(unusable(&error)),
+        // The second means that a list grew between being counted and being read.
+        Err(NotSupported | InsufficientSize(_)) => {}
+        Err(error) => gaps.push(format!("NVML could not read {what}: {error}")),
+    }
+    Ok(None)
+}
+
+fn unusable(error: &NvmlError) -> String {
+    match error {
+        NvmlError::GpuLost | NvmlError::NotFound => {
+            "it has vanished from the bus; look for NVRM in `dmesg`, and restart the machine".into()
+        }
+        NvmlError::ResetRequired => "the driver says that it needs a reset".into(),
+        other => format!("NVML cannot open it: {other}; see if `nvidia-smi` can"),
+    }
+}
