@@ -27,6 +27,8 @@ pub(crate) struct Condition {
     pub(crate) welcome: bool,
     pub(crate) running: usize,
     pub(crate) unacknowledged: usize,
+    /// For each GPU, whether a launch holds any of it.
+    pub(crate) gpus_held: Vec<bool>,
     pub(crate) failure: Option<String>,
 }
 
@@ -94,6 +96,7 @@ impl AgentActor {
             welcome: self.core.is_welcome(),
             running: self.core.holdings().len(),
             unacknowledged: self.core.unacknowledged(),
+            gpus_held: self.core.gpus_held(),
             failure,
         };
         self.condition

@@ -7,12 +7,13 @@ use bus_schema::internal::Machine;
 use tender_host::launcher::{self, LauncherCommand};
 use tender_host::machine::LockedMemory;
 
-use crate::HealthScript;
+use crate::{GpuWatch, HealthScript};
 
 #[derive(Debug, Clone)]
 pub struct Config {
     pub name: AgentName,
     pub machine: Machine,
+    pub gpus: GpuWatch,
     pub run_as: RunAs,
     pub policy: TaskPolicy,
     pub health_script: Option<HealthScript>,

@@ -15,6 +15,8 @@ words! {
         Reservation = "reservation",
         Unreachable = "unreachable",
         Draining = "draining",
+        /// These agents could run it but for GPUs that are out of service.
+        GpuFault = "gpu_fault",
         /// What is free there is kept for GPU tasks.
         Headroom = "headroom",
         /// What is free there is held for a request that is ahead.

@@ -5,6 +5,7 @@ use bus_schema::internal::{KillOrder, Launch, LaunchId, Post, ToAgent, Used};
 use bus_schema::v1::Reason;
 
 use super::Record;
+use crate::GpuState;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Input {
@@ -16,6 +17,8 @@ pub enum Input {
     Reconnected,
     /// Why the machine should be given no new tasks, or `None` if it is healthy. It may repeat.
     Health(Option<String>),
+    /// How the GPUs are now, in the machine's order.
+    Gpus(Vec<GpuState>),
     /// The agent is about to stop for good: it kills every task, takes no more, and tells its
     /// allocator nothing further, so that nothing is offered again.
     Close(KillOrder),

@@ -100,7 +100,8 @@ impl Agent {
                     ending.used.run.get_or_insert(self.now.since(since));
                 }
                 self.ledger.give_back(&holding);
-                self.conclude(ending::status(holding, kill, ending, &self.settings.name));
+                let status = ending::status(holding, kill, ending, &self.settings.name);
+                self.conclude(self.with_gpu_faults(status));
                 self.emit(Effect::Forget(launch));
             }
         }
@@ -156,7 +157,9 @@ impl Agent {
     }
 
     pub(super) fn enforce_time_limits(&mut self) {
-        let overdue = self.live.iter().filter(|(_, live)| live.kill.is_none());
+        // One from an earlier life may have ended in time, which the launcher is about to say.
+        let overdue = self.live.iter().filter(|(_, live)| live.stage != Stage::Recovering);
+        let overdue = overdue.filter(|(_, live)| live.kill.is_none());
         let overdue = overdue.filter_map(|(&launch, live)| {
             let limit = live.holding.time_limit?;
             (self.now.since(live.since) >= limit).then_some((launch, limit))

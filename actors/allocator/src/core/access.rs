@@ -67,6 +67,17 @@ impl Space {
         )
     }
 
+    /// As if the GPUs that are out of service were back, and free.
+    pub fn mended(mut self, agent: &Agent, shape: &Shape) -> Self {
+        for (free, gpu) in self.gpus.iter_mut().zip(&agent.machine.gpus) {
+            if gpu.fault.is_some() && allows_model(shape, &gpu.model) {
+                *free = WHOLE;
+            }
+        }
+        self.recount();
+        self
+    }
+
     /// As if the lot were free too.
     pub fn add(&mut self, agent: &Agent, shape: &Shape, lot: &Lot) {
         self.resources += &lot.resources;
@@ -114,8 +125,12 @@ impl Space {
 
 fn may_use_gpu(agent: &Agent, shape: &Shape, gpu: usize) -> bool {
     let gpu = &agent.machine.gpus[gpu];
+    gpu.fault.is_none() && allows_model(shape, &gpu.model)
+}
+
+fn allows_model(shape: &Shape, model: &str) -> bool {
     let mut on_model = shape.constraints.iter().filter(|rule| rule.key() == Constraint::GPU_MODEL);
-    gpu.fault.is_none() && on_model.all(|rule| rule.allows(Some(&gpu.model)))
+    on_model.all(|rule| rule.allows(Some(model)))
 }
 
 fn meets(agent: &Agent, rule: &Constraint) -> bool {

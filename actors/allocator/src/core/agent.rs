@@ -74,6 +74,8 @@ pub struct Agent {
     pub offered: Resources,
     pub free: Resources,
     pub gpu_used: Vec<u64>,
+    /// From its last heartbeat.
+    pub gpu_readings: Vec<bus_schema::internal::GpuUse>,
     gpu_offered: Vec<u64>,
     /// The part of `gpu_offered` in classic offers. Those may well go to tasks without GPUs, so the
     /// GPUs in them still count as idle.
@@ -104,6 +106,7 @@ impl Agent {
             offered: Resources::default(),
             free: Resources::default(),
             gpu_used: none.clone(),
+            gpu_readings: Vec::new(),
             gpu_offered: none.clone(),
             gpu_in_classic: none.clone(),
             gpu_free: none,

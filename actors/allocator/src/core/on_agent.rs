@@ -22,7 +22,7 @@ const NAME_KEPT_FOR: Seconds = Seconds::from_millis(3 * AGENT_HEARTBEAT.as_milli
 
 impl Allocator {
     pub(super) fn on_agent_report(&mut self, report: AgentReport) {
-        let AgentReport { agent: name, identity, incarnation, seq, clock, news, .. } = report;
+        let AgentReport { agent: name, identity, incarnation, seq, clock, news, gpu_use } = report;
         let roll_call =
             Post::Agent(name.clone(), ToAgent::RollCall { from: self.run, shards: self.shards });
         let welcome = Post::Agent(name.clone(), ToAgent::Welcome { from: self.run, incarnation });
@@ -67,6 +67,7 @@ impl Allocator {
                 key
             }
             (AgentNews::Heartbeat(launches), Some(key)) => {
+                self.fleet.notes(key).gpu_readings = gpu_use;
                 let in_step = self.compare_launches(key, launches.into_iter().collect(), clock);
                 self.posts.push(if in_step { welcome } else { roll_call });
                 key

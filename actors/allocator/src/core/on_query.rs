@@ -56,6 +56,10 @@ impl Allocator {
                 (gpu.mem_mib, Milli(used), gpu.fault.clone());
             row.gpus.push(gpu_row);
         }
+        for (gpu, read) in row.gpus.iter_mut().zip(&agent.gpu_readings).filter(|_| agent.reachable)
+        {
+            (gpu.utilisation, gpu.mem_used_mib) = (read.utilisation, read.mem_used_mib);
+        }
         row.hostname = machine.hostname.clone();
         row.address = machine.address.clone();
         row.attributes = machine.attributes.clone();

@@ -44,6 +44,26 @@ fn too_little(kind: Kind<'_>) -> String {
     format!("too {} {kind}", if matches!(kind, Kind::Mem | Kind::Disk) { "little" } else { "few" })
 }
 
+/// In an empty agent with every GPU in service: work waits for a GPU to come back, and is not refused.
+fn slots_mended(shape: &Shape, agent: &Agent) -> u64 {
+    let slots = |()| Space::whole(agent, shape).mended(agent, shape).slots(&shape.resources);
+    suits(agent, shape).map_or(0, slots)
+}
+
+/// The verdict on an agent where this space would be enough but for GPUs that are out of service.
+fn judge_faults(shape: &Shape, agent: &Agent, space: Space) -> Option<Verdict> {
+    let mut faulty =
+        agent.machine.gpus.iter().filter_map(|it| Some((&it.uuid, it.fault.as_ref()?)));
+    let (uuid, fault) = faulty.next()?;
+    let more = match faulty.count() {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    let verdict = Verdict::new(Cause::GpuFault, HAS, "GPUs out of service");
+    (space.mended(agent, shape).slots(&shape.resources) > 0)
+        .then(|| verdict.such_as(0, format!("{} has {uuid} ({fault}){more}", agent.name)))
+}
+
 impl Allocator {
     pub(super) fn survey(&self, framework: Option<FrameworkKey>, inquiry: Inquiry) -> Survey {
         let (topic, shape) = match inquiry {
@@ -65,8 +85,7 @@ impl Allocator {
         let mut survey = Survey::default();
         let mut groups: BTreeMap<(Cause, (String, String)), AgentGroup> = BTreeMap::new();
         for (key, agent) in self.fleet.iter() {
-            survey.slots_ever =
-                survey.slots_ever.saturating_add(self.slots_ever(seeker.shape, agent).1);
+            survey.slots_ever = survey.slots_ever.saturating_add(slots_mended(seeker.shape, agent));
             let slots =
                 self.access(&seeker, key).map_or(0, |space| space.slots(&seeker.shape.resources));
             survey.slots_now = survey.slots_now.saturating_add(slots);
@@ -98,7 +117,10 @@ impl Allocator {
         let (agent, shape) = (&self.fleet[key], &seeker.shape.resources);
         let (name, whole) = (&agent.name, Space::whole(agent, seeker.shape));
         if suits(agent, seeker.shape).is_ok() && whole.slots(shape) == 0 {
-            return match whole.shortage(shape) {
+            if let Some(verdict) = judge_faults(seeker.shape, agent, whole.clone()) {
+                return verdict;
+            }
+            return match whole.mended(agent, seeker.shape).shortage(shape) {
                 (kind, 0) => Verdict::new(Cause::NeverFits, HAS, format!("no {kind}")),
                 (kind, has) => {
                     Verdict::new(Cause::NeverFits, HAS, format!("{} in all", too_little(kind)))
@@ -185,6 +207,11 @@ impl Allocator {
             );
         }
         let (kind, free) = space.shortage(shape);
+        if let Some(verdict) =
+            judge_faults(seeker.shape, agent, space).filter(|_| kind == Kind::Gpus)
+        {
+            return verdict;
+        }
         Verdict::new(Cause::Busy, HAS, format!("{} free", too_little(kind))).such_as(
             free,
             format!(
