@@ -1,5 +1,7 @@
 //! Role settings, and the listing of roles.
 
+mod entitlement;
+
 use std::collections::BTreeMap;
 
 use bus_schema::internal::{RoleTable, RoleUse};
@@ -89,6 +91,7 @@ pub fn rows(
         used: Resources::default(),
         offered: Resources::default(),
     };
+    let contenders = uses.iter().map(|it| it.role.clone()).collect();
     let mut rows = BTreeMap::new();
     for RoleUse { role, used, offered } in table.roles.keys().map(unused).chain(uses) {
         for role in std::iter::successors(Some(role), RoleName::parent) {
@@ -109,5 +112,6 @@ pub fn rows(
         });
         row.share = Milli(parts.max().unwrap_or(0));
     }
+    entitlement::fill(&mut rows, &contenders, total);
     rows
 }
