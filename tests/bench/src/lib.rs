@@ -1,1 +1,7 @@
-//! Emulated agents, for tests and measurements at scale.
+//! Emulated agents: the real agent core on a real NATS, with no processes and no machine behind it.
+
+mod fleet;
+mod host;
+mod machine;
+
+pub use fleet::{Fleet, FleetOptions};

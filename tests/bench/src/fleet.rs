@@ -1,0 +1,153 @@
+//! Starting and stopping many emulated agents.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bus_schema::limits::MAX_GPUS_PER_AGENT;
+use bus_schema::{AgentName, Milli, ResourceSpec, Resources};
+use tender_agent::core::Settings;
+use tender_client::Connection;
+use tender_runtime::Bus;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::watch;
+
+use crate::host::Host;
+use crate::machine::machine;
+
+const DEFAULT_PREFIX: &str = "emulated";
+const DEFAULT_MODEL: &str = "Emulated GPU 80GB";
+const DEFAULT_CONNECTIONS: u16 = 2;
+const REGISTRATION_PATIENCE: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Clone, clap::Args)]
+pub struct FleetOptions {
+    /// How many agents
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    pub count: u32,
+    /// What each has. What is left out is as in cpus=64,mem=512G,disk=1T,gpus=8
+    #[arg(long, value_name = "SPEC")]
+    pub resources: Option<ResourceSpec>,
+    /// They are named PREFIX-01, PREFIX-02 and so on
+    #[arg(long, default_value = DEFAULT_PREFIX)]
+    pub prefix: String,
+    #[arg(long, value_name = "MODEL", default_value = DEFAULT_MODEL)]
+    pub gpu_model: String,
+    /// How many connections to NATS they share, each with a thread
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_CONNECTIONS)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub connections: u16,
+}
+
+impl FleetOptions {
+    pub fn new(count: u32) -> Self {
+        let (prefix, gpu_model) = (DEFAULT_PREFIX.into(), DEFAULT_MODEL.into());
+        Self { count, resources: None, prefix, gpu_model, connections: DEFAULT_CONNECTIONS }
+    }
+
+    fn agent(&self, number: u32) -> Result<Settings> {
+        let mut total = Resources::new(Milli::whole(64), 512 * 1024).with_gpus(Milli::whole(8));
+        total.disk_mib = 1024 * 1024;
+        let total = self.resources.clone().unwrap_or_default().over(total);
+        ensure!(
+            total.gpus.is_whole() && total.gpus <= Milli::whole(MAX_GPUS_PER_AGENT as u64),
+            "an agent cannot have {} GPUs: give a whole number up to {MAX_GPUS_PER_AGENT}",
+            total.gpus
+        );
+        let digits = self.count.to_string().len().max(2);
+        let name = format!("{}-{number:0digits$}", self.prefix).parse::<AgentName>();
+        let name = name.context("give another --prefix")?;
+        // Made from the name, so that a fleet which is started again is the same agents.
+        let mut identity = DefaultHasher::new();
+        name.hash(&mut identity);
+        let machine = machine(&name, total, &self.gpu_model);
+        Ok(Settings { name, identity: identity.finish(), machine })
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Condition {
+    pub welcomed: u32,
+    pub failure: Option<String>,
+    is_stopping: bool,
+}
+
+/// Its methods block. Dropping it silences its agents, as a power cut would.
+pub struct Fleet {
+    count: u32,
+    condition: watch::Sender<Condition>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Fleet {
+    pub fn start(connection: &Connection, options: &FleetOptions) -> Result<Self> {
+        let (count, connections) = (options.count, u32::from(options.connections.max(1)));
+        let mut fleet = Self { count, condition: watch::Sender::default(), threads: Vec::new() };
+        for first in 1..=connections.min(count) {
+            let numbers = (first..=count).step_by(connections as usize);
+            let agents = numbers.map(|number| options.agent(number)).collect::<Result<_>>()?;
+            let (connection, condition) = (connection.clone(), fleet.condition.clone());
+            fleet.threads.push(thread::Builder::new().name("emulated".into()).spawn(
+                move || {
+                    let outcome =
+                        actix::System::new().block_on(host(&connection, agents, &condition));
+                    if let Err(error) = outcome {
+                        condition.send_modify(|it| it.failure = Some(format!("{error:#}")));
+                    }
+                },
+            )?);
+        }
+        Ok(fleet)
+    }
+
+    /// Waits until an allocator has accepted each agent.
+    pub fn registered(&mut self) -> Result<()> {
+        let all = self.wait_until(|condition| condition.welcomed >= self.count);
+        let all =
+            runtime()?.block_on(async { tokio::time::timeout(REGISTRATION_PATIENCE, all).await });
+        all.with_context(|| {
+            let welcomed = self.condition.borrow().welcomed;
+            format!("{welcomed} of {} agents have registered: is a server running?", self.count)
+        })?
+    }
+
+    /// Waits until an agent cannot go on, and tells why.
+    pub fn failure(&mut self) -> anyhow::Error {
+        let failed = runtime().and_then(|runtime| runtime.block_on(self.wait_until(|_| false)));
+        failed.err().unwrap_or_else(|| anyhow!("the agents have stopped"))
+    }
+
+    async fn wait_until(&self, holds: impl Fn(&Condition) -> bool) -> Result<()> {
+        let mut condition = self.condition.subscribe();
+        let reached = condition.wait_for(|it| it.failure.is_some() || holds(it)).await?;
+        reached.failure.clone().map_or(Ok(()), |failure| Err(anyhow!(failure)))
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        self.condition.send_modify(|condition| condition.is_stopping = true);
+        for thread in self.threads.drain(..) {
+            if thread.join().is_err() {
+                tracing::error!("a thread of emulated agents has panicked");
+            }
+        }
+    }
+}
+
+fn runtime() -> Result<Runtime> {
+    Ok(Builder::new_current_thread().enable_time().build()?)
+}
+
+async fn host(
+    connection: &Connection,
+    agents: Vec<Settings>,
+    condition: &watch::Sender<Condition>,
+) -> Result<()> {
+    let options = connection.options()?.name("tender-bench agents");
+    let bus = Bus::connect(options, connection.servers()?).await?;
+    let _service = Host::serve(bus, agents, condition.clone()).await?;
+    condition.subscribe().wait_for(|condition| condition.is_stopping).await?;
+    Ok(())
+}

@@ -1,0 +1,192 @@
+//! One actor for all the emulated agents that share a connection.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
+
+use actix::{Actor, Context, Handler};
+use bus_schema::internal::{
+    ALL_AGENTS, AgentNews, GpuUse, Launch, LaunchId, Post, Time, ToAgent, ToShard, agent_subject,
+};
+use tender_agent::core::{Agent, Effect, Input, Outcome, Progress, Saved, Settings, TICK};
+use tender_runtime::{Bus, Clock, Inbound, RuntimeError, Service, Tick};
+use tokio::sync::watch;
+
+use crate::fleet::Condition;
+use crate::machine::{GPU_MEM_MIB, run_time, utilisation};
+
+/// The cores' ticks are spread over so many steps, which also sets how late a task may end.
+const STEPS_PER_TICK: usize = 25;
+const SIGTERM: i32 = 15;
+
+struct Member {
+    core: Agent,
+    gpus: Vec<String>,
+    tasks: BTreeMap<LaunchId, Task>,
+}
+
+struct Task {
+    ends: Option<Time>,
+    gpus: Vec<String>,
+    utilisation: u8,
+}
+
+pub struct Host {
+    bus: Bus,
+    clock: Clock,
+    members: Vec<Member>,
+    by_subject: HashMap<String, usize>,
+    endings: BTreeSet<(Time, usize, LaunchId)>,
+    step: usize,
+    was_connected: bool,
+    condition: watch::Sender<Condition>,
+}
+
+impl Host {
+    /// The agents live for as long as the service does.
+    pub async fn serve(
+        bus: Bus,
+        agents: Vec<Settings>,
+        condition: watch::Sender<Condition>,
+    ) -> Result<Service, RuntimeError> {
+        let (context, mut service) = (Context::<Self>::new(), Service::new());
+        let mailbox = actix::AsyncContext::address(&context);
+        let subjects: Vec<_> = agents.iter().map(|it| agent_subject(&it.name)).collect();
+        for subject in subjects.iter().map(String::as_str).chain([ALL_AGENTS]) {
+            service.pump::<ToAgent>(&bus, subject, mailbox.clone().recipient()).await?;
+        }
+        let mut host = Self {
+            bus,
+            clock: Clock::start(),
+            members: Vec::new(),
+            by_subject: subjects.into_iter().zip(0..).collect(),
+            endings: BTreeSet::new(),
+            step: 0,
+            was_connected: true,
+            condition,
+        };
+        for (at, settings) in agents.into_iter().enumerate() {
+            let gpus = settings.machine.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+            let (core, effects) = Agent::start(host.clock.now(), settings, Saved::default());
+            host.members.push(Member { core, gpus, tasks: BTreeMap::new() });
+            host.carry_out(at, effects);
+        }
+        context.run(host);
+        service.tick(Duration::from(TICK) / STEPS_PER_TICK as u32, mailbox.recipient());
+        Ok(service)
+    }
+
+    fn feed(&mut self, at: usize, input: Input) {
+        let core = &mut self.members[at].core;
+        let was_welcome = core.is_welcome();
+        let effects = core.handle(self.clock.now(), input);
+        if core.is_welcome() && !was_welcome {
+            self.condition.send_modify(|condition| condition.welcomed += 1);
+        }
+        self.carry_out(at, effects);
+    }
+
+    /// Stands in for the launcher. There is no journal, and no sandbox to collect.
+    fn carry_out(&mut self, at: usize, effects: Vec<Effect>) {
+        let mut effects = VecDeque::from(effects);
+        while let Some(effect) = effects.pop_front() {
+            let mut news = Vec::new();
+            match effect {
+                Effect::Post(post) if self.bus.is_connected() => {
+                    self.bus.post(self.members[at].with_readings(post));
+                }
+                Effect::Start(launch) => news = self.begin(at, &launch),
+                Effect::Kill { launch, .. } => {
+                    news.extend(self.end(at, launch, Outcome::Signaled(SIGTERM)));
+                }
+                Effect::Exit(cause) => self.condition.send_modify(|it| it.failure = Some(cause)),
+                _ => {}
+            }
+            if !news.is_empty() {
+                let core = &mut self.members[at].core;
+                effects.extend(core.handle(self.clock.now(), Input::Launcher(news)));
+            }
+        }
+    }
+
+    fn begin(&mut self, at: usize, launch: &Launch) -> Vec<(LaunchId, Progress)> {
+        let (id, now) = (launch.holding.launch, self.clock.now());
+        let ends = run_time(&launch.command).map(|time| now + time);
+        let task =
+            Task { ends, gpus: launch.holding.gpus.clone(), utilisation: utilisation(launch) };
+        self.members[at].tasks.insert(id, task);
+        self.endings.extend(ends.map(|ends| (ends, at, id)));
+        let mut news = vec![(id, Progress::Started)];
+        if ends == Some(now) {
+            news.extend(self.end(at, id, Outcome::Exited(0)));
+        }
+        news
+    }
+
+    fn end(&mut self, at: usize, id: LaunchId, outcome: Outcome) -> Option<(LaunchId, Progress)> {
+        if let Some(ends) = self.members[at].tasks.remove(&id)?.ends {
+            self.endings.remove(&(ends, at, id));
+        }
+        Some((id, Progress::Ended(outcome.into())))
+    }
+}
+
+impl Member {
+    fn with_readings(&self, mut post: Post) -> Post {
+        if let Post::Shard(_, ToShard::Agent(report)) = &mut post
+            && matches!(report.news, AgentNews::Heartbeat(_))
+        {
+            let reading = |uuid| {
+                let holders = self.tasks.values().filter(|task| task.gpus.contains(uuid));
+                let percent = holders.map(|task| task.utilisation).max().unwrap_or(0);
+                let mem_used_mib = Some(GPU_MEM_MIB * u64::from(percent) / 100);
+                GpuUse { utilisation: Some(percent), mem_used_mib }
+            };
+            report.gpu_use = self.gpus.iter().map(reading).collect();
+        }
+        post
+    }
+}
+
+impl Actor for Host {
+    type Context = Context<Self>;
+}
+
+impl Handler<Inbound<ToAgent>> for Host {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        Inbound { subject, message, .. }: Inbound<ToAgent>,
+        _: &mut Context<Self>,
+    ) {
+        match self.by_subject.get(subject.as_str()) {
+            Some(&at) => self.feed(at, Input::Message(message)),
+            None => {
+                (0..self.members.len())
+                    .for_each(|at| self.feed(at, Input::Message(message.clone())));
+            }
+        }
+    }
+}
+
+impl Handler<Tick> for Host {
+    type Result = ();
+
+    fn handle(&mut self, _: Tick, _: &mut Context<Self>) {
+        let (now, connected) = (self.clock.now(), self.bus.is_connected());
+        if !std::mem::replace(&mut self.was_connected, connected) && connected {
+            (0..self.members.len()).for_each(|at| self.feed(at, Input::Reconnected));
+        }
+        while let Some(&(ends, at, launch)) = self.endings.first()
+            && ends <= now
+        {
+            self.endings.pop_first();
+            let news = self.end(at, launch, Outcome::Exited(0));
+            self.feed(at, Input::Launcher(news.into_iter().collect()));
+        }
+        self.step = (self.step + 1) % STEPS_PER_TICK;
+        for at in (self.step..self.members.len()).step_by(STEPS_PER_TICK) {
+            self.feed(at, Input::Tick);
+        }
+    }
+}
