@@ -1,52 +1,42 @@
-//! `GET /healthz`: 200 while the process is connected to NATS, and 503 while it is not.
+//! What a server serves over HTTP: the dashboard, and `GET /healthz`, which needs no login.
 
-use std::io;
-use std::sync::Arc;
-use std::time::Duration;
+pub mod listener;
 
+use axum::Router;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use tender_client::Connection;
+use tender_dashboard::view::View;
 use tender_runtime::Bus;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-use tracing::{debug, warn};
+use tokio::net::TcpListener;
+use tracing::error;
 
-const MAX_CLIENTS: usize = 64;
-const MAX_REQUEST_BYTES: u64 = 16 * 1024;
-const PATIENCE: Duration = Duration::from_secs(5);
-
-pub async fn serve(listener: TcpListener, bus: Bus, _: tender_client::Connection) {
-    let clients = Arc::new(Semaphore::new(MAX_CLIENTS));
-    while let Ok(turn) = clients.clone().acquire_owned().await {
-        let stream = match listener.accept().await {
-            Ok((stream, _)) => stream,
-            Err(error) => {
-                warn!(%error, "cannot accept an HTTP client");
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                continue;
-            }
+/// Returns at once. A thread of its own serves, so that no page holds up an actor.
+pub async fn serve(socket: TcpListener, bus: Bus, connection: Connection) {
+    let socket = socket.into_std();
+    actix::Arbiter::new().spawn(async move {
+        let serving = async {
+            let socket = TcpListener::from_std(socket?)?;
+            let dashboard = tender_dashboard::router(View::start(connection), socket.local_addr()?);
+            listener::serve(socket, healthz(bus).merge(dashboard)).await;
+            std::io::Result::Ok(())
         };
-        let healthy = bus.is_connected();
-        tokio::spawn(async move {
-            let answered = tokio::time::timeout(PATIENCE, answer(stream, healthy)).await;
-            if let Err(error) = answered.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-                debug!(%error, "an HTTP client was not answered");
-            }
-            drop(turn);
-        });
-    }
+        if let Err(error) = serving.await {
+            error!(%error, "cannot serve /healthz or the dashboard");
+        }
+    });
 }
 
-async fn answer(mut stream: TcpStream, healthy: bool) -> io::Result<()> {
-    let mut lines = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).lines();
-    let request = lines.next_line().await?.unwrap_or_default();
-    // Closing with headers unread would reset the connection before the client has our answer.
-    while lines.next_line().await?.is_some_and(|header| !header.is_empty()) {}
-    let (status, body) = match (request.starts_with("GET /healthz "), healthy) {
-        (true, true) => ("200 OK", "ok\n"),
-        (true, false) => ("503 Service Unavailable", "not connected to NATS\n"),
-        (false, _) => ("404 Not Found", "only GET /healthz is served here\n"),
+/// 200 while the process is connected to NATS, and 503 while it is not.
+pub fn healthz(bus: Bus) -> Router {
+    let answer = move || {
+        let (status, body) = match bus.is_connected() {
+            true => (StatusCode::OK, "ok\n"),
+            false => (StatusCode::SERVICE_UNAVAILABLE, "not connected to NATS\n"),
+        };
+        // The simplest probes read until the connection ends.
+        let headers = [(header::CONTENT_TYPE, "text/plain"), (header::CONNECTION, "close")];
+        std::future::ready((status, headers, body))
     };
-    let headers = format!("Content-Type: text/plain\r\nContent-Length: {}", body.len());
-    let response = format!("HTTP/1.1 {status}\r\n{headers}\r\nConnection: close\r\n\r\n{body}");
-    stream.write_all(response.as_bytes()).await
+    Router::new().route("/healthz", get(answer))
 }

@@ -1,0 +1,68 @@
+// The list of jobs, and one job.
+
+import { query, request, setting } from "./api.js";
+import { h } from "./dom.js";
+import { capitalised, counted, duration, number, resources, size } from "./format.js";
+import { PrivatePart } from "./logs.js";
+import { badge, bar, card, choice, empty, facts, findings, firstOf, heading, jobLink, obstacle, search, table, tasksCard } from "./parts.js";
+
+const STATES = ["queued", "running", "finished", "failed", "cancelled"];
+const LOOKS = { finished: "done", failed: "out_of_service", cancelled: "draining", running: "busy" };
+
+function progress(tasks) {
+  const counts = STATES.filter((state) => tasks[state] > 0).map((state) => `${number(tasks[state])} ${state}`);
+  return [counts.join(", "), tasks.total > 1 && bar(Object.entries(LOOKS).map(([state, look]) => [look, tasks[state]]), tasks.total)];
+}
+
+const ago = (ms, now) => ms != null && `${duration((now - ms) / 1000)} ago`;
+
+export const jobs = () => ({
+  title: "Jobs",
+  load: () => request(`/api/jobs${query({ find: setting("find"), state: setting("state") })}`),
+  draw({ jobs, matching, counts, now_ms }) {
+    const row = (job) => ({
+      key: job.id,
+      cells: [jobLink(job), badge(job.state), job.user, job.role, resources(job.resources), progress(job.tasks), ago(job.submitted_at_ms, now_ms)],
+    });
+    const states = STATES.map((state) => [state, `${capitalised(state)} ${number(counts[state] ?? 0)}`]);
+    return [
+      heading("Cluster", "Jobs"),
+      card(counted(matching, "job"), { id: "jobs", tools: search("Find by id, name, user or role") },
+        choice("State", "state", [["", "All"], ...states]),
+        matching > 0 ? table(["Job", "State", "User", "Role", "Each task", "Tasks", "Submitted"], jobs.map(row)) : empty("No job matches."),
+        firstOf(jobs.length, matching, "Search to find the others.")),
+    ];
+  },
+});
+
+export function job(id) {
+  const privatePart = new PrivatePart(id);
+  return {
+    title: `Job ${id}`,
+    async load(session) {
+      const [data] = await Promise.all([request(`/api/jobs/${id}`), privatePart.load(session)]);
+      return data;
+    },
+    draw: ({ job, wait, causes, tasks, now_ms }) => [
+      heading(`Job ${job.id}`, h("bdi", job.name), badge(job.state)),
+      h("div", { id: "why" },
+        job.message !== "" && h("p.callout.warn", capitalised(job.message)),
+        wait ? h("div.callout.warn", obstacle(wait)) : causes.length > 0 && h("div.callout.warn", findings(causes))),
+      card("Summary", { id: "job" }, facts([
+        ["User", job.user],
+        ["Role", job.role],
+        ["Each task", resources(job.resources)],
+        [job.gang ? "Gang" : "Tasks", progress(job.tasks)],
+        ["Priority", job.priority || null],
+        ["Submitted", ago(job.submitted_at_ms, now_ms)],
+        ["Started", ago(job.started_at_ms, now_ms)],
+        ["Ended", ago(job.ended_at_ms, now_ms)],
+        ["Exit code", job.exit_code],
+        ["GPU time", job.usage.gpu_secs > 0 && duration(job.usage.gpu_secs)],
+        ["Peak memory", job.usage.peak_mem_mib > 0 && size(job.usage.peak_mem_mib)],
+      ])),
+      h("div.stack", privatePart.draw(job)),
+      tasks.count > 0 && tasksCard(tasks),
+    ],
+  };
+}

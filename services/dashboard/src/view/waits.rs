@@ -1,0 +1,258 @@
+//! What waits, and the chief reason of the several that the cluster gives.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use bus_schema::v1::{
+    AgentRow, AgentState, Cause, Code, Finding, JobId, JobRow, Standing, WhyFramework,
+};
+use bus_schema::{FrameworkId, Milli, Resources, Seconds, WantId};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use tender_client::{Client, Error};
+
+use super::Census;
+
+/// Each explanation has every shard look at every agent.
+const JOBS_EXPLAINED: usize = 24;
+const FRAMEWORKS_EXPLAINED: usize = 8;
+const WANTS_KEPT_PER_FRAMEWORK: usize = 4;
+const ASKED_AT_ONCE: usize = 4;
+
+/// What stops a request although there may be room for it, strongest first.
+const RULES: [Cause; 14] = [
+    Cause::NoAgents,
+    Cause::Dependency,
+    Cause::ArrayLimit,
+    Cause::Silent,
+    Cause::Suppressed,
+    Cause::Failover,
+    Cause::Limit,
+    Cause::Guarantee,
+    Cause::Reclaiming,
+    Cause::OfferWindow,
+    Cause::OpenOffer,
+    Cause::Hold,
+    Cause::Headroom,
+    Cause::Filtered,
+];
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Waiter {
+    Job { job: Box<JobRow>, waited_secs: Option<Seconds> },
+    Want { framework: String, want: Option<WantId> },
+}
+
+impl fmt::Display for Waiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Job { job, .. } => write!(f, "job {}", job.id),
+            Self::Want { framework, .. } => write!(f, "framework {framework}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Obstacle {
+    pub cause: Cause,
+    /// A few words, such as "its role is at its limit".
+    pub label: String,
+    /// The particulars.
+    pub message: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Wait {
+    #[serde(flatten)]
+    pub who: Waiter,
+    /// For each task.
+    pub resources: Resources,
+    pub obstacle: Obstacle,
+    /// All that the cluster says, the obstacle included.
+    pub findings: Vec<Finding>,
+}
+
+pub(super) async fn read(
+    client: &Client,
+    census: &Census,
+    jobs: &[JobRow],
+) -> Result<Vec<Wait>, Error> {
+    let jobs = stream::iter(jobs_to_explain(jobs)).map(|id| of_job(client, census, id));
+    let mut waits: Vec<Wait> = jobs.buffered(ASKED_AT_ONCE).try_concat().await?;
+    let waiting = census.frameworks.iter().filter(|it| it.row.waiting > 0).map(|it| it.id());
+    let waiting: Vec<_> = waiting.filter(|id| !id.is_batch()).take(FRAMEWORKS_EXPLAINED).collect();
+    let wants = stream::iter(waiting).map(|id| of_framework(client, census, id));
+    waits.extend(wants.buffered(ASKED_AT_ONCE).try_concat().await?);
+    Ok(waits)
+}
+
+/// So that one user's thousand like jobs do not hide another's.
+fn jobs_to_explain(jobs: &[JobRow]) -> Vec<JobId> {
+    let mut kinds = BTreeSet::new();
+    let (first, like): (Vec<&JobRow>, Vec<_>) = (jobs.iter().filter(|job| job.tasks.queued > 0))
+        .partition(|job| kinds.insert((&job.user, &job.role, &job.resources, job.gang)));
+    let mut ids: Vec<_> = first.iter().chain(&like).take(JOBS_EXPLAINED).map(|it| it.id).collect();
+    ids.sort();
+    ids
+}
+
+async fn of_job(client: &Client, census: &Census, id: JobId) -> Result<Vec<Wait>, Error> {
+    let Some(why) = unless_gone(client.why(id).await)?.filter(|it| it.job.tasks.queued > 0) else {
+        return Ok(Vec::new());
+    };
+    let resources = why.job.resources.clone();
+    let who = Waiter::Job { job: Box::new(why.job), waited_secs: why.waited_secs };
+    Ok(vec![Wait::new(who, resources, why.standing, why.causes, &census.agents)])
+}
+
+async fn of_framework(
+    client: &Client,
+    census: &Census,
+    id: FrameworkId,
+) -> Result<Vec<Wait>, Error> {
+    let mut question = WhyFramework::new(id.name.clone());
+    question.user = Some(id.user.clone());
+    let why = unless_gone(client.why_framework(&question).await)?.unwrap_or_default();
+    let is_unmet = |it: &Standing| it.causes.iter().all(|it| it.code != Cause::Satisfied);
+    let wait = |standing: Standing| {
+        let who = Waiter::Want { framework: id.to_string(), want: standing.want.clone() };
+        let resources = standing.resources.clone().unwrap_or_default();
+        Wait::new(who, resources, Some(standing), why.causes.clone(), &census.agents)
+    };
+    Ok(why.wants.into_iter().filter(is_unmet).take(WANTS_KEPT_PER_FRAMEWORK).map(wait).collect())
+}
+
+/// It may have gone since it was listed.
+fn unless_gone<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
+    answer
+        .map(Some)
+        .or_else(|it| if it.code() == Some(Code::NotFound) { Ok(None) } else { Err(it) })
+}
+
+impl Wait {
+    pub(crate) fn new(
+        who: Waiter,
+        resources: Resources,
+        standing: Option<Standing>,
+        mut findings: Vec<Finding>,
+        agents: &[AgentRow],
+    ) -> Self {
+        let never_fits = standing.as_ref().is_some_and(|it| it.never_fits);
+        findings.splice(..0, standing.into_iter().flat_map(|it| it.causes));
+        let obstacle = Obstacle::among(&findings, never_fits, &resources, agents);
+        Self { who, resources, obstacle, findings }
+    }
+}
+
+impl Obstacle {
+    fn among(
+        findings: &[Finding],
+        never_fits: bool,
+        shape: &Resources,
+        agents: &[AgentRow],
+    ) -> Self {
+        let first = |causes: &[Cause]| {
+            causes.iter().find_map(|cause| findings.iter().find(|it| it.code == *cause))
+        };
+        let room = Room::of(shape, agents);
+        // The cluster names these whether or not the agents that they rule out have anything free.
+        let barriers = [
+            (Cause::Reservation, room.reserved),
+            (Cause::Constraint, room.open),
+            (Cause::Draining, room.draining),
+            (Cause::Unreachable, room.unreachable),
+        ];
+        let barriers: Vec<_> = barriers.into_iter().filter(|it| it.1).map(|it| it.0).collect();
+        let chief = first(if never_fits { &[Cause::Constraint, Cause::NeverFits] } else { &[] })
+            .or_else(|| first(&RULES))
+            .or_else(|| first(&[Cause::Gang, Cause::Fits]))
+            .or_else(|| first(&barriers))
+            .or_else(|| first(&[Cause::Busy, Cause::Draining, Cause::Unreachable]))
+            .or_else(|| first(&[Cause::Reservation, Cause::EarlierJobs, Cause::ShardSilent]))
+            .or(findings.first());
+        let (cause, message) = chief
+            .map_or((Cause::NextInLine, String::new()), |it| (it.code.clone(), it.message.clone()));
+        let label = match (&cause, room.lacks) {
+            _ if never_fits => label(&Cause::NeverFits),
+            (Cause::Busy, Some(kind)) => format!("the agents with free GPUs are short of {kind}"),
+            (Cause::Busy, None) if shape.gpus > Milli::ZERO && room.free_gpus >= shape.gpus.0 => {
+                "the free GPUs are scattered".into()
+            }
+            _ => label(&cause),
+        };
+        Self { cause, label, message }
+    }
+}
+
+/// Where a shape would fit, judged by what tasks hold and nothing else.
+#[derive(Default)]
+struct Room {
+    open: bool,
+    reserved: bool,
+    draining: bool,
+    unreachable: bool,
+    /// In thousandths, on open agents.
+    free_gpus: u64,
+    /// What an open agent lacks although it has the GPUs.
+    lacks: Option<String>,
+}
+
+impl Room {
+    fn of(shape: &Resources, agents: &[AgentRow]) -> Self {
+        let mut room = Self::default();
+        for agent in agents {
+            let healthy = agent.gpus.iter().filter(|gpu| gpu.healthy);
+            let parts = healthy.map(|gpu| Milli::ONE.0.saturating_sub(gpu.used.0));
+            let usable = parts.clone().filter(|&part| part >= shape.gpus.min(Milli::ONE).0);
+            let free = agent.total.minus(&agent.used).with_gpus(Milli(usable.sum()));
+            let fits = shape.fits_in(&free);
+            match agent.state {
+                AgentState::Unreachable => room.unreachable |= fits,
+                AgentState::Active if agent.reserved_for.is_some() => room.reserved |= fits,
+                AgentState::Active => {
+                    room.open |= fits;
+                    room.free_gpus += parts.sum::<u64>();
+                    if room.lacks.is_none() && Milli::ZERO < shape.gpus && shape.gpus <= free.gpus {
+                        room.lacks = shape.shortage_in(&free).map(|kind| kind.to_string());
+                    }
+                }
+                _ => room.draining |= fits,
+            }
+        }
+        room
+    }
+}
+
+fn label(cause: &Cause) -> String {
+    let words = match cause {
+        Cause::NoAgents => "there are no agents",
+        Cause::NeverFits => "no agent could ever run it",
+        Cause::Busy => "too little is free",
+        Cause::Constraint => "its constraints rule out what is free",
+        Cause::Reservation => "what is free is reserved",
+        Cause::Unreachable => "agents are unreachable",
+        Cause::Draining => "agents are draining",
+        Cause::Headroom => "what is free is kept for GPU tasks",
+        Cause::Hold => "what is free is held for work that is ahead",
+        Cause::OpenOffer => "what is free is in unanswered offers",
+        Cause::Filtered => "its framework declined what is free",
+        Cause::Limit => "its role is at its limit",
+        Cause::Guarantee => "what is free is guaranteed to another role",
+        Cause::FairShare => "others are ahead by fair share",
+        Cause::NextInLine => "it is next in line",
+        Cause::Reclaiming => "preemptible tasks are making way",
+        Cause::Gang => "there is room for only part of its gang",
+        Cause::Suppressed => "its framework has suppressed offers",
+        Cause::Silent => "its framework is silent",
+        Cause::OfferWindow => "its framework declines or ignores offers",
+        Cause::Fits => "it fits, and is about to get an offer",
+        Cause::EarlierJobs => "earlier jobs go first",
+        Cause::Dependency => "another job must finish first",
+        Cause::ArrayLimit => "its array is at its own limit",
+        Cause::ShardSilent => "a shard is not answering",
+        Cause::Failover => "a server has just taken over",
+        other => return other.as_str().replace('_', " "),
+    };
+    words.into()
+}
