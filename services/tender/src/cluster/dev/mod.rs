@@ -39,7 +39,7 @@ pub struct Options {
     /// NATS' port; 0 picks a free one [default: as last time, at first 4222 if that is free]
     #[arg(long, value_name = "P")]
     port: Option<u16>,
-    /// The port of /healthz; 0 picks a free one [default: as last time, at first 7480 if free]
+    /// The dashboard's port; 0 picks a free one [default: as last time, at first 7480 if free]
     #[arg(long, value_name = "P")]
     http_port: Option<u16>,
     /// How many allocators share the agents [default: as last time, at first 2]
@@ -133,7 +133,7 @@ impl Cluster {
             let registered = tokio::time::timeout(REGISTRATION_PATIENCE, registered).await;
             registered.context("the agents have not registered")??;
             let env = folder.write_env(&connection.url, &kept, &http_url)?;
-            announce(options, &connection, server.shards(), &env)?;
+            announce(options, &connection, &http_url, server.shards(), &env)?;
             let failures = self.agents.iter().map(|agent| Box::pin(agent.failure()));
             tokio::select! {
                 failed = nats.supervise() => failed,
@@ -190,6 +190,7 @@ async fn listen(
 fn announce(
     options: &Options,
     connection: &Connection,
+    http_url: &str,
     shards: u16,
     env: &std::path::Path,
 ) -> Result<()> {
@@ -204,6 +205,7 @@ fn announce(
     say(format_args!(
         "ready at {url} with {shards} shard(s) and {agents} agent(s); Ctrl-C stops it"
     ));
+    say(format_args!("the dashboard is at {http_url}"));
     let settings = options.dir.as_ref().map(|_| format!("set -a; . '{}'; set +a; ", env.display()));
     let settings = settings.unwrap_or_default();
     say(format_args!("in another terminal, try: {settings}tender run -- echo hello"));
