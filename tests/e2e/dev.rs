@@ -16,7 +16,7 @@ use crate::support::*;
 fn get(cluster: &Cluster, path: &str) -> String {
     let address = cluster.env["TENDER_HTTP"].strip_prefix("http://").unwrap();
     let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
-    write!(stream, "GET {path} HTTP/1.1\r\nHost: {address}\r\n\r\n").unwrap();
+    write!(stream, "GET {path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n").unwrap();
     stream.read_to_string(&mut response).unwrap();
     response
 }
@@ -39,7 +39,7 @@ fn it_is_private_to_its_user_and_to_loopback() {
     assert!(!command_line.contains(&cluster.env["NATS_PASSWORD"]));
     assert_contains(&cluster.env["TENDER_HTTP"], "http://127.0.0.1:");
     assert_contains(&get(&cluster, "/healthz"), "200 OK");
-    assert_contains(&get(&cluster, "/"), "404");
+    assert_contains(&get(&cluster, "/nothing"), "404");
 
     let refused = Output::of(cluster.command(&["server"]).env("NATS_PASSWORD", "wrong"));
     assert_contains(&refused.stderr, "authorization violation");
