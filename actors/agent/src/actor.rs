@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
-use actix::{Actor, Context, Handler, Message};
-use bus_schema::internal::{LaunchId, ToAgent};
-use bus_schema::v1::{Code, Problem, Reply};
+use actix::{Actor, Addr, Context, Handler, Message};
+use bus_schema::internal::{
+    AGENTS_DIRECTORY, Directory, LaunchId, Post, ToAgent, ToProxy, agent_to_proxy_subject,
+    directory_ask_subject, directory_subject,
+};
+use bus_schema::v1::{Code, Empty, Problem, Reply};
 use bus_schema::{AgentName, UserName, subject};
 use tender_host::launcher::{self, TaskFiles};
-use tender_runtime::{Bus, Clock, Inbound, Request, Tick};
+use tender_runtime::{Bus, Clock, Inbound, Request, RuntimeError, Service, Tick};
 use tokio::sync::{Semaphore, watch};
 
 use crate::attach::AttachRequest;
@@ -36,6 +39,8 @@ pub(crate) struct AgentActor {
     name: AgentName,
     core: Agent,
     bus: Bus,
+    /// `None` until a server has sent it, which one of an earlier release never does.
+    users: Option<Directory>,
     was_connected: bool,
     clock: Clock,
     worker: SyncSender<Work>,
@@ -59,6 +64,7 @@ impl AgentActor {
             name: config.name.clone(),
             core,
             bus,
+            users: None,
             was_connected: true,
             clock,
             worker,
@@ -74,6 +80,35 @@ impl AgentActor {
         self.condition.subscribe()
     }
 
+    pub(crate) async fn follow_users(
+        actor: &Addr<Self>,
+        service: &mut Service,
+        bus: &Bus,
+        name: &AgentName,
+    ) -> Result<(), RuntimeError> {
+        for subject in [directory_subject(name), AGENTS_DIRECTORY.to_owned()] {
+            service.pump::<Directory>(bus, subject, actor.clone().recipient()).await?;
+        }
+        bus.publish(directory_ask_subject(name), &Empty::new());
+        Ok(())
+    }
+
+    fn post(&self, post: Post) {
+        match post {
+            // It does not name the agent, which may use only the subjects that do.
+            Post::Proxy(framework, message @ ToProxy::NeverStarted { .. }) => {
+                self.bus.publish(agent_to_proxy_subject(&self.name, &framework), &message);
+            }
+            other => self.bus.post(other),
+        }
+    }
+
+    fn screen(&self, request: &mut Request) -> Result<(), Problem> {
+        // Before any server has answered, the cluster cannot be taken for an open one.
+        let presumed = Directory { enforced: !self.core.is_welcome(), ..Directory::default() };
+        request.screen(self.users.as_ref().unwrap_or(&presumed))
+    }
+
     fn feed(&mut self, input: Input) {
         if self.condition.borrow().failure.is_some() {
             return;
@@ -81,7 +116,7 @@ impl AgentActor {
         let (mut work, mut failure) = (Vec::new(), None);
         for effect in self.core.handle(self.clock.now(), input) {
             match effect {
-                Effect::Post(post) if self.bus.is_connected() => self.bus.post(post),
+                Effect::Post(post) if self.bus.is_connected() => self.post(post),
                 // All of it is repeated, and queued it would arrive stale and in a flood.
                 Effect::Post(_) => {}
                 Effect::Exit(message) => failure = Some(message),
@@ -103,13 +138,17 @@ impl AgentActor {
             .send_if_modified(|old| std::mem::replace(old, condition.clone()) != condition);
     }
 
-    /// The files of the caller's own launch. `None` means that the request is not ours to answer.
-    fn files_for(&self, caller: &UserName, launch: LaunchId) -> Result<Option<TaskFiles>, Problem> {
+    /// The files of a launch, if its owner passes. `None` means that the request is not ours to answer.
+    fn files_for(
+        &self,
+        launch: LaunchId,
+        passes: impl Fn(&UserName) -> bool,
+    ) -> Result<Option<TaskFiles>, Problem> {
         match self.core.owner_of(launch) {
-            Some(owner) if owner == caller => {}
+            Some(owner) if passes(owner) => {}
             Some(_) => {
                 let message =
-                    format!("launch {launch} is another user's, and only they may use it");
+                    format!("launch {launch} is another user's, so that is not permitted");
                 return Err(Problem::new(Code::NotPermitted, message));
             }
             // The agent that rightly has our name will answer.
@@ -129,7 +168,9 @@ impl AgentActor {
 
     fn serve_attach(&mut self, request: &Request) -> Result<(), Problem> {
         let attach = AttachRequest::parse(request)?;
-        let Some(files) = self.files_for(&attach.caller, attach.launch)? else { return Ok(()) };
+        let Some(files) = self.files_for(attach.launch, |owner| *owner == attach.caller)? else {
+            return Ok(());
+        };
         let (agent, bus, reply) = (self.name.clone(), self.bus.clone(), request.reply.clone());
         let turn = self.attachers.clone().try_acquire_owned().map_err(|_| {
             let message = format!("{agent} is serving {MAX_ATTACHERS} such requests: try again");
@@ -150,7 +191,10 @@ impl AgentActor {
     fn serve_log(&mut self, request: &Request) -> Result<(), Problem> {
         let log = LogRequest::parse(request)?;
         let (agent, launch) = (&self.name, log.launch);
-        let Some(files) = self.files_for(&log.caller, launch)? else { return Ok(()) };
+        let is_admin = self.users.as_ref().is_some_and(|users| users.is_admin(&log.caller));
+        let Some(files) = self.files_for(launch, |owner| is_admin || *owner == log.caller)? else {
+            return Ok(());
+        };
         let turn = self.log_readers.clone().try_acquire_owned().map_err(|_| {
             let message = format!("{agent} is serving {MAX_LOG_READERS} log readers: try again");
             Problem::new(Code::TooFast, message)
@@ -197,6 +241,16 @@ impl Handler<Inbound<ToAgent>> for AgentActor {
     }
 }
 
+impl Handler<Inbound<Directory>> for AgentActor {
+    type Result = ();
+
+    fn handle(&mut self, Inbound { message, .. }: Inbound<Directory>, _: &mut Context<Self>) {
+        if self.users.as_ref().is_none_or(|users| message.revision > users.revision) {
+            self.users = Some(message);
+        }
+    }
+}
+
 impl Handler<Tick> for AgentActor {
     type Result = ();
 
@@ -212,11 +266,13 @@ impl Handler<Tick> for AgentActor {
 impl Handler<Request> for AgentActor {
     type Result = ();
 
-    fn handle(&mut self, request: Request, _: &mut Context<Self>) {
-        let served = match subject::is_attach_request(&request.subject) {
-            true => self.serve_attach(&request),
-            false => self.serve_log(&request),
-        };
+    fn handle(&mut self, mut request: Request, _: &mut Context<Self>) {
+        let served = self.screen(&mut request).and_then(|()| {
+            match subject::is_attach_request(&request.subject) {
+                true => self.serve_attach(&request),
+                false => self.serve_log(&request),
+            }
+        });
         if let Err(problem) = served {
             self.bus.refuse(&request.reply, problem);
         }

@@ -2,7 +2,7 @@
 
 use std::fs::OpenOptions;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -84,7 +84,11 @@ fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         other => other?,
     };
-    let length = file.metadata()?.len().saturating_sub(offset).min(MAX_LOG_CHUNK_BYTES);
+    let metadata = file.metadata()?;
+    if !metadata.is_file() || metadata.nlink() > 1 {
+        return Err(io::Error::other("it is no longer a plain file with one name"));
+    }
+    let length = metadata.len().saturating_sub(offset).min(MAX_LOG_CHUNK_BYTES);
     let mut data = Vec::with_capacity(length as usize);
     if length > 0 {
         file.seek(SeekFrom::Start(offset))?;

@@ -1,14 +1,15 @@
 //! The mailbox round the core.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Actor, Context, Handler};
 use bus_schema::codec::Encoding;
-use bus_schema::internal::Epoch;
+use bus_schema::internal::{DIRECTORY, Directory, Epoch};
 use bus_schema::v1::{Code, Problem};
 use bus_schema::{FrameworkId, subject};
 use tender_runtime::{
-    Bus, Clock, ReplyTo, Request, RuntimeError, ServerContext, Service, StepDown, Tick,
+    Bus, Clock, Inbound, ReplyTo, Request, RuntimeError, ServerContext, Service, StepDown, Tick,
 };
 use tokio::sync::mpsc;
 use tracing::warn;
@@ -27,20 +28,24 @@ const BUSY_EFFECTS: usize = 16 * 1024;
 pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeError> {
     let mut core = Core::default();
     let log = JobLog::open(&ctx.jetstream, epoch, &mut core).await?;
+    let users: Arc<Directory> = ctx.store.get(Directory::KEY).await?.unwrap_or_default();
     let mut service = Service::new();
     let (effects, queued) = mpsc::channel(MAX_QUEUED_EFFECTS);
     let (bus, inbox) = (ctx.bus, ctx.jetstream.client().new_inbox());
     let events = subject::events(&FrameworkId::batch());
-    let batch = Batch {
+    let mut batch = Batch {
         core,
+        users: users.clone(),
         effects,
         bus: bus.clone(),
         clock: ctx.clock,
         step_down: service.step_down(),
         events: events.clone(),
         inbox: inbox.clone(),
-    }
-    .start();
+    };
+    batch.feed(Input::Users(users));
+    let batch = batch.start();
+    service.pump::<Directory>(&bus, DIRECTORY, batch.clone().recipient()).await?;
     for subject in [format!("{inbox}.>"), events, subject::JOB_REQUESTS.to_owned()] {
         service.pump_requests(&bus, subject, batch.clone().recipient()).await?;
     }
@@ -56,6 +61,7 @@ pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeE
 
 struct Batch {
     core: Core<ReplyTo>,
+    users: Arc<Directory>,
     effects: mpsc::Sender<Effect<ReplyTo>>,
     bus: Bus,
     clock: Clock,
@@ -78,7 +84,8 @@ impl Batch {
         }
     }
 
-    fn admit(&self, request: &Request) -> Result<Input<ReplyTo>, Problem> {
+    fn admit(&self, request: &mut Request) -> Result<Input<ReplyTo>, Problem> {
+        request.screen(&self.users)?;
         if self.effects.max_capacity() - self.effects.capacity() > BUSY_EFFECTS {
             return Err(Problem::new(Code::Unavailable, "the job log is behind: try again"));
         }
@@ -93,7 +100,7 @@ impl Actor for Batch {
 impl Handler<Request> for Batch {
     type Result = ();
 
-    fn handle(&mut self, message: Request, _: &mut Context<Self>) {
+    fn handle(&mut self, mut message: Request, _: &mut Context<Self>) {
         if message.subject.as_str() == self.events {
             match Encoding::Json.decode(&message.payload) {
                 Ok(envelope) => self.feed(Input::Event(envelope)),
@@ -105,10 +112,21 @@ impl Handler<Request> for Batch {
                 None => warn!(subject = %message.subject, "ignored an answer to no call"),
             }
         } else {
-            match self.admit(&message) {
+            match self.admit(&mut message) {
                 Ok(request) => self.feed(request),
                 Err(problem) => self.bus.refuse(&message.reply, problem),
             }
+        }
+    }
+}
+
+impl Handler<Inbound<Directory>> for Batch {
+    type Result = ();
+
+    fn handle(&mut self, Inbound { message, .. }: Inbound<Directory>, _: &mut Context<Self>) {
+        if message.revision > self.users.revision {
+            self.users = Arc::new(message);
+            self.feed(Input::Users(self.users.clone()));
         }
     }
 }

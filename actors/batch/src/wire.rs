@@ -63,8 +63,8 @@ pub fn write_call(inbox: &str, id: CallId, call: &Call) -> Result<Outgoing, Code
         Call::Reconcile(body) => (Verb::Reconcile, json.encode(body)?),
         Call::Explain(body) => (Verb::Explain, json.encode(body)?),
         Call::Heartbeat => (Verb::Heartbeat, Vec::new()),
-        Call::Fit(user, want) => {
-            let subject = subject::cluster_request(user, &Operation::Fit);
+        Call::Fit(want) => {
+            let subject = subject::cluster_request(&FrameworkId::batch().user, &Operation::Fit);
             let reply = format!("{inbox}.{}.{}", Operation::Fit, id.0);
             return Ok(Outgoing { subject, reply, payload: json.encode(want)? });
         }

@@ -1,14 +1,18 @@
-//! Answers requests about the cluster: listings, role settings, and why something waits.
+//! Answers requests about the cluster: listings, role settings, users, and why something waits.
+
+mod users;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture};
 use bus_schema::codec::read_body;
-use bus_schema::internal::{Post, RoleTable, RoleUse, ShardAnswer, ShardId, ShardQuery, ToShard};
+use bus_schema::internal::{
+    Directory, Post, RoleTable, RoleUse, ShardAnswer, ShardId, ShardQuery, ToShard,
+};
 use bus_schema::v1::{
-    AgentRow, Code, Explanation, FrameworkRow, List, Operation, Page, Problem, Reply, RoleRow,
-    SetRole, Standing, TaskRow, Want, WhyFramework,
+    AgentRow, Code, Empty, Explanation, FrameworkRow, List, Operation, Page, Problem, Reply,
+    RoleRow, SetRole, Standing, TaskRow, Want, WhyFramework,
 };
 use bus_schema::{FrameworkId, Resources, RoleName, UserName, quote, subject};
 use futures_util::future::join_all;
@@ -30,6 +34,7 @@ const MAX_IN_FLIGHT: usize = 1024;
 pub struct Desk {
     sources: Sources,
     roles: Arc<RoleTable>,
+    users: Arc<Directory>,
     in_flight: usize,
 }
 
@@ -150,10 +155,12 @@ impl Sources {
     async fn fit(
         self,
         user: UserName,
+        users: Arc<Directory>,
         roles: Arc<RoleTable>,
         want: Want,
     ) -> Result<Standing, Problem> {
-        let inquest = Proxy::trial(&want, &RoleName::from(&user), &roles)?;
+        want.role.iter().try_for_each(|role| users.require_role(&user, role))?;
+        let inquest = Proxy::trial(&want, &users.default_role(&user), &roles)?;
         let answers = ask_every_shard(&self.server, &inquest.query()).await;
         inquest
             .conclude(answers)
@@ -182,8 +189,13 @@ impl Sources {
 }
 
 impl Desk {
-    pub fn new(server: ServerContext, hub: Addr<Hub>, roles: Arc<RoleTable>) -> Self {
-        Self { sources: Sources { server, hub }, roles, in_flight: 0 }
+    pub fn new(
+        server: ServerContext,
+        hub: Addr<Hub>,
+        roles: Arc<RoleTable>,
+        users: Arc<Directory>,
+    ) -> Self {
+        Self { sources: Sources { server, hub }, roles, users, in_flight: 0 }
     }
 
     fn serve<
@@ -272,7 +284,7 @@ impl Desk {
                 format!("{MAX_IN_FLIGHT} requests are still being answered: try again"),
             ));
         }
-        let table = self.roles.clone();
+        let (table, users) = (self.roles.clone(), self.users.clone());
         match Operation::from(operation) {
             Operation::Agents => self.serve(request, ctx, Sources::agents),
             Operation::Tasks => self.serve(request, ctx, Sources::tasks),
@@ -281,10 +293,22 @@ impl Desk {
                 self.serve(request, ctx, |sources, list| sources.roles(table, list))
             }
             Operation::Fit => {
-                self.serve(request, ctx, |sources, want| sources.fit(user, table, want))
+                self.serve(request, ctx, |sources, want| sources.fit(user, users, table, want))
             }
             Operation::Why => self.serve(request, ctx, |sources, why| sources.why(user, why)),
-            Operation::SetRole => self.set_role(&request.payload, request.reply.clone(), ctx),
+            Operation::SetRole => {
+                users.require_admin(&user, "change roles")?;
+                self.set_role(&request.payload, request.reply.clone(), ctx)
+            }
+            Operation::WhoAmI => {
+                self.serve(request, ctx, |_, _: Empty| async move { Ok(users.identity(&user)) })
+            }
+            Operation::Users => {
+                users.require_admin(&user, "list users")?;
+                self.serve(request, ctx, |_, list| async move { users::rows(&users, &list) })
+            }
+            Operation::SetUser => self.set_user(&user, request, ctx),
+            Operation::RemoveUser => self.remove_user(&user, request, ctx),
             _ => {
                 let message = format!(
                     "{} is not a request: use one of {}",
@@ -304,8 +328,9 @@ impl Actor for Desk {
 impl Handler<Request> for Desk {
     type Result = ();
 
-    fn handle(&mut self, request: Request, ctx: &mut Context<Self>) {
-        if let Err(problem) = self.dispatch(&request, ctx) {
+    fn handle(&mut self, mut request: Request, ctx: &mut Context<Self>) {
+        let screened = request.screen(&self.users);
+        if let Err(problem) = screened.and_then(|()| self.dispatch(&request, ctx)) {
             self.sources.server.bus.refuse(&request.reply, problem);
         }
     }
@@ -314,7 +339,8 @@ impl Handler<Request> for Desk {
 impl Handler<Tick> for Desk {
     type Result = ();
 
-    fn handle(&mut self, _: Tick, _: &mut Context<Self>) {
+    fn handle(&mut self, _: Tick, ctx: &mut Context<Self>) {
+        self.repeat_users(ctx);
         if self.roles.revision > 0 {
             self.sources
                 .server

@@ -5,9 +5,12 @@ use std::sync::Arc;
 
 use actix::prelude::SendError;
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult};
-use bus_schema::internal::{Epoch, PROXIES, RoleTable, ToProxy, parse_proxy_subject};
+use bus_schema::internal::{
+    DIRECTORY_ASKS, Directory, Epoch, PROXIES, RoleTable, ToProxy, parse_proxy_subject,
+    sending_agent,
+};
 use bus_schema::limits::MAX_FRAMEWORKS_PER_USER;
-use bus_schema::v1::{Code, Problem, Verb};
+use bus_schema::v1::{Code, Empty, Problem, Verb};
 use bus_schema::{FrameworkId, UserName, subject};
 use tender_runtime::{Inbound, Request, RuntimeError, ServerContext, Service};
 use tracing::{debug, warn};
@@ -28,6 +31,7 @@ pub struct Hub {
     routes: BTreeMap<FrameworkId, Route>,
     counts: BTreeMap<UserName, usize>,
     roles: Arc<RoleTable>,
+    users: Arc<Directory>,
     /// The last sessions of frameworks that were torn down lately, oldest first.
     retired: VecDeque<(FrameworkId, u64)>,
 }
@@ -36,6 +40,13 @@ pub struct Hub {
 pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeError> {
     let records: BTreeMap<String, Record> = server.store.list(RECORD_PREFIX).await?;
     let roles: Arc<RoleTable> = server.store.get(RoleTable::KEY).await?.unwrap_or_default();
+    let users: Arc<Directory> = server.store.get(Directory::KEY).await?.unwrap_or_default();
+    if users.revision == 0 {
+        warn!(
+            "this cluster is open: it keeps no list of users, so anyone whom NATS lets in may use \
+             and change every role; `tender user set NAME --admin true` ends that"
+        );
+    }
     let (context, bus) = (Context::new(), server.bus.clone());
     let address = context.address();
     let mut service = Service::new();
@@ -48,6 +59,7 @@ pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeEr
         routes: BTreeMap::new(),
         counts: BTreeMap::new(),
         roles: roles.clone(),
+        users: users.clone(),
         retired: VecDeque::new(),
     };
     for (key, record) in records {
@@ -61,7 +73,8 @@ pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeEr
         }
     }
     context.run(hub);
-    let desk = Desk::new(server, address, roles).start();
+    let desk = Desk::new(server, address, roles, users).start();
+    service.pump::<Empty>(&bus, DIRECTORY_ASKS, desk.clone().recipient()).await?;
     service.pump_requests(&bus, subject::CLUSTER_REQUESTS, desk.clone().recipient()).await?;
     service.tick(REPEAT_ROLES_EVERY, desk.recipient());
     Ok(service)
@@ -74,6 +87,7 @@ impl Hub {
             ProxyActor::new(id.clone(), core, self.server.clone(), hub.downgrade().recipient())
                 .start();
         proxy.do_send(Mail::Input(Input::Roles(self.roles.clone())));
+        proxy.do_send(Mail::Input(Input::Users(self.users.clone())));
         self.routes.insert(id, Route { proxy, calls: 0 });
     }
 
@@ -124,9 +138,10 @@ impl Actor for Hub {
 impl Handler<Request> for Hub {
     type Result = ();
 
-    fn handle(&mut self, request: Request, ctx: &mut Context<Self>) {
+    fn handle(&mut self, mut request: Request, ctx: &mut Context<Self>) {
+        let screened = request.screen(&self.users);
         let reply = request.reply.clone();
-        if let Err(problem) = self.route_call(request, ctx) {
+        if let Err(problem) = screened.and_then(|()| self.route_call(request, ctx)) {
             self.server.bus.refuse(&reply, problem);
         }
     }
@@ -140,7 +155,14 @@ impl Handler<Inbound<ToProxy>> for Hub {
         let Some(route) = parse_proxy_subject(&subject).and_then(|id| self.routes.get(&id)) else {
             return debug!(%subject, "no framework of that name is subscribed");
         };
-        if let Err(error) = route.proxy.try_send(Mail::Input(Input::Message(message))) {
+        let input = match (sending_agent(&subject), message) {
+            (Some(agent), ToProxy::NeverStarted { launches, message }) => match agent.parse() {
+                Ok(agent) => Input::NeverStartedOn { agent, launches, message },
+                Err(error) => return warn!(%subject, %error, "ignored a message"),
+            },
+            (_, message) => Input::Message(message),
+        };
+        if let Err(error) = route.proxy.try_send(Mail::Input(input)) {
             warn!(%subject, %error, "a proxy is behind, and has missed a message");
         }
     }
@@ -178,6 +200,23 @@ impl Handler<NewRoles> for Hub {
             .values()
             .for_each(|route| route.proxy.do_send(Mail::Input(Input::Roles(roles.clone()))));
         self.roles = roles;
+    }
+}
+
+pub struct NewUsers(pub Arc<Directory>);
+
+impl Message for NewUsers {
+    type Result = ();
+}
+
+impl Handler<NewUsers> for Hub {
+    type Result = ();
+
+    fn handle(&mut self, NewUsers(users): NewUsers, _: &mut Context<Self>) {
+        self.routes
+            .values()
+            .for_each(|route| route.proxy.do_send(Mail::Input(Input::Users(users.clone()))));
+        self.users = users;
     }
 }
 

@@ -2,8 +2,9 @@
 
 use async_nats::{HeaderMap, Subject};
 use bus_schema::codec::Encoding;
-use bus_schema::internal::ShardQuery;
+use bus_schema::internal::{Directory, ShardQuery};
 use bus_schema::subject;
+use bus_schema::v1::Problem;
 use bytes::Bytes;
 use tracing::warn;
 
@@ -51,6 +52,18 @@ impl actix::Message for Request {
 }
 
 impl Request {
+    /// Comes before anything else is done with a user's request. The default inbox is shared by servers
+    /// and administrators, so nobody else is answered there.
+    pub fn screen(&mut self, users: &Directory) -> Result<(), Problem> {
+        let caller = subject::parse_caller(&self.subject).ok().map(|(user, _)| user);
+        let is_trusted = caller.as_ref().map_or(!users.enforced, |user| users.is_trusted(user));
+        if let Some(reply) = self.reply.0.take_if(|it| it.starts_with("_INBOX.") && !is_trusted) {
+            let request = self.subject.as_str();
+            warn!(request, %reply, "not answering: only administrators may use the default inbox");
+        }
+        caller.map_or(Ok(()), |user| users.require_present(&user))
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.as_ref()?.get(name).map(|value| value.as_str())
     }

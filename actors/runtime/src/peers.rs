@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use async_nats::HeaderMap;
 use bus_schema::AgentName;
 use bus_schema::codec::{Encoding, FINGERPRINT};
-use bus_schema::internal::{ShardId, ToAgent, ToProxy, ToShard};
+use bus_schema::internal::{Directory, ShardId, ToAgent, ToProxy, ToShard};
+use bus_schema::v1::Empty;
 use serde::de::DeserializeOwned;
 
 const SCHEMA_HEADER: &str = "Tender-Schema";
@@ -30,6 +31,28 @@ pub enum Peer {
 pub trait Internal: DeserializeOwned + Send + 'static {
     /// Who sent it, if it says.
     fn sender(&self) -> Option<Peer>;
+
+    /// Whether an agent of this name may send it.
+    fn may_come_from(&self, agent: &str) -> bool {
+        matches!(self.sender(), Some(Peer::Agent(sender)) if sender.as_str() == agent)
+    }
+}
+
+impl Internal for Directory {
+    fn sender(&self) -> Option<Peer> {
+        None
+    }
+}
+
+/// Its subject says it all.
+impl Internal for Empty {
+    fn sender(&self) -> Option<Peer> {
+        None
+    }
+
+    fn may_come_from(&self, _: &str) -> bool {
+        true
+    }
 }
 
 impl Internal for ToShard {
@@ -56,6 +79,15 @@ impl Internal for ToAgent {
 }
 
 impl Internal for ToProxy {
+    fn may_come_from(&self, sender: &str) -> bool {
+        match self {
+            Self::Statuses { agent, .. } => agent.as_str() == sender,
+            // It names no agent, so the proxy checks its launches against the subject.
+            Self::NeverStarted { .. } => true,
+            _ => false,
+        }
+    }
+
     fn sender(&self) -> Option<Peer> {
         match self {
             Self::Shard { from, .. } => Some(Peer::Shard(from.shard)),

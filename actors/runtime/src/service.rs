@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use actix::Recipient;
 use bus_schema::codec::Encoding;
-use bus_schema::internal::{Epoch, ShardId, shard_query_subject};
+use bus_schema::internal::{Epoch, ShardId, sending_agent, shard_query_subject};
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
@@ -82,6 +82,9 @@ impl Service {
         self.forward(bus, subject.into(), to, move |raw| {
             let stamp = Stamp::of(&raw);
             let message: T = stamp.decode(&raw.payload)?;
+            if sending_agent(&raw.subject).is_some_and(|agent| !message.may_come_from(agent)) {
+                return Err("the agent in its subject speaks for someone else".into());
+            }
             if let Some(sender) = message.sender() {
                 peers.heard(sender, stamp);
             }

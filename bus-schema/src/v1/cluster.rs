@@ -27,6 +27,14 @@ words! {
         Fit = "fit",
         /// [`WhyFramework`], answered by a [`super::Explanation`].
         Why = "why",
+        /// An empty body, answered by the caller's [`super::Identity`].
+        WhoAmI = "whoami",
+        /// [`List`], answered by a [`Page`] of [`super::UserRow`].
+        Users = "users",
+        /// [`super::SetUser`], answered by their [`super::UserRow`].
+        SetUser = "set_user",
+        /// [`super::RemoveUser`].
+        RemoveUser = "remove_user",
     }
 }
 

@@ -95,6 +95,12 @@ fn requests_about_the_cluster() {
     examples.check::<Want>("fit");
     examples.check::<Standing>("fit reply");
     examples.check::<WhyFramework>("why");
+    examples.check::<Empty>("whoami");
+    examples.check::<Identity>("whoami reply");
+    examples.check::<List>("users");
+    examples.check::<Page<UserRow>>("users reply");
+    examples.check::<SetUser>("set_user");
+    examples.check::<RemoveUser>("remove_user");
     examples.check::<ReadLog>("logs");
     examples.check::<LogChunk>("logs reply");
     examples.finish();

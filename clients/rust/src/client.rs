@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use async_nats::{ConnectErrorKind, Event, HeaderMap, RequestErrorKind, ServerError};
+use async_nats::{ClientError, ConnectErrorKind, Event, HeaderMap, RequestErrorKind, ServerError};
 use bus_schema::codec::Encoding;
-use bus_schema::v1::{Code, List, Page, Problem, Reply};
+use bus_schema::v1::{Code, List, Operation, Page, Problem, Reply};
 use bus_schema::{UserName, subject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::broadcast::{self, error::RecvError};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{Connection, Error};
@@ -30,6 +31,8 @@ pub struct Client {
     user: UserName,
     /// NATS answers a denied request with silence, and tells why only out of band.
     denials: broadcast::Sender<String>,
+    /// NATS has turned the login away since it last accepted it.
+    revoked: watch::Sender<bool>,
     patience: Duration,
 }
 
@@ -59,7 +62,8 @@ impl Client {
         let (options, servers) = (connection.options()?, connection.servers()?);
         let user = connection.user()?;
         let denials = broadcast::Sender::new(DENIALS_KEPT);
-        let report = denials.clone();
+        let revoked = watch::Sender::new(false);
+        let (report, report_revoked) = (denials.clone(), revoked.clone());
         let options = options
             .custom_inbox_prefix(subject::inbox_prefix(&user))
             .ping_interval(PING_INTERVAL)
@@ -69,25 +73,40 @@ impl Client {
                 (FIRST_RETRY_DELAY * 5 * failures).min(MAX_RETRY_DELAY)
             })
             .event_callback(move |event| {
-                if let Event::ServerError(ServerError::Other(text)) = event
-                    && text.to_ascii_lowercase().contains("permissions violation")
-                {
-                    // It fails only when no request is under way, and then there is nobody to tell.
-                    drop(report.send(text));
+                match event {
+                    Event::ServerError(ServerError::Other(text))
+                        if text.to_ascii_lowercase().contains("permissions violation") =>
+                    {
+                        // It fails only when no request is under way, and then there is nobody to tell.
+                        drop(report.send(text));
+                    }
+                    Event::ServerError(ServerError::AuthorizationViolation) => {
+                        report_revoked.send_replace(true);
+                    }
+                    // That is all that is said of a refused reconnection.
+                    Event::ClientError(ClientError::Other(text))
+                        if text == ConnectErrorKind::AuthorizationViolation.to_string() =>
+                    {
+                        report_revoked.send_replace(true);
+                    }
+                    Event::Connected => {
+                        report_revoked.send_replace(false);
+                    }
+                    _ => {}
                 }
                 std::future::ready(())
             });
         let nats = options.connect(servers).await.map_err(|cause| {
             let remedy = match cause.kind() {
                 ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
-                    "check NATS_USER and NATS_PASSWORD, or your other credentials"
+                    "this login is not permitted: check NATS_USER and NATS_PASSWORD, or your other credentials"
                 }
                 ConnectErrorKind::Tls => "check NATS_CA, NATS_CERT and NATS_KEY",
                 _ => "check NATS_URL, or start a cluster with `tender dev`",
             };
             Error::Connect { address: connection.address(), cause: cause.to_string(), remedy }
         })?;
-        Ok(Self { nats, user, denials, patience: DEFAULT_PATIENCE })
+        Ok(Self { nats, user, denials, revoked, patience: DEFAULT_PATIENCE })
     }
 
     pub fn user(&self) -> &UserName {
@@ -100,14 +119,22 @@ impl Client {
         Self { patience, ..self }
     }
 
-    /// Completes when NATS denies one of these subjects, or our inbox.
+    /// Completes when NATS denies one of these subjects, our inbox or our login.
     pub(crate) fn denial_of(&self, subjects: Vec<String>) -> impl Future<Output = Error> + use<> {
         let (mut denials, user) = (self.denials.subscribe(), self.user.clone());
+        let mut revoked = self.revoked.subscribe();
         let mut marks: Vec<_> = subjects.iter().map(|subject| format!("\"{subject}\"")).collect();
         marks.push(format!("\"{}.", subject::inbox_prefix(&user)));
         async move {
             loop {
-                match denials.recv().await {
+                let denial = tokio::select! {
+                    denial = denials.recv() => denial,
+                    true = async { revoked.wait_for(|&revoked| revoked).await.is_ok() } => {
+                        let cause = "authorization violation, so the credentials were revoked".into();
+                        return Error::NotPermitted { user, cause };
+                    }
+                };
+                match denial {
                     Ok(cause) if marks.iter().any(|mark| cause.contains(mark)) => {
                         return Error::NotPermitted { user, cause };
                     }
@@ -116,6 +143,23 @@ impl Client {
                 }
             }
         }
+    }
+
+    /// Fails if NATS does not let this login subscribe to the subject.
+    #[doc(hidden)]
+    pub async fn check_subscription(&self, subject: String) -> Result<(), Error> {
+        let denial = self.denial_of(vec![subject.clone()]);
+        let action = format!("subscribe to {subject}");
+        let subscribed = self.nats.subscribe(subject).await;
+        let _kept = subscribed.map_err(|it| Error::Nats { action, cause: it.to_string() })?;
+        // NATS confirms nothing, but it answers in order. Any outcome of a later request will do.
+        let later = subject::cluster_request(&self.user, &Operation::Agents);
+        let later = timeout(MAX_RETRY_DELAY, self.nats.request(later, "".into()));
+        let passed = async {
+            drop(later.await);
+            sleep(FIRST_RETRY_DELAY).await;
+        };
+        tokio::select! { biased; denial = denial => Err(denial), () = passed => Ok(()) }
     }
 
     pub(crate) async fn ask_once<T: DeserializeOwned>(&self, ask: &Ask) -> Result<Reply<T>, Error> {

@@ -1,10 +1,11 @@
 //! Listings, role settings, questions about the cluster, and logs.
 
 use bus_schema::v1::{
-    AgentRow, Explanation, FrameworkRow, List, LogChunk, MAX_LOG_WAIT_MS, Operation, ReadLog,
-    Reply, RoleRow, RoleSettings, SetRole, Standing, TaskRow, Want, WhyFramework,
+    AgentRow, Empty, Explanation, FrameworkRow, Identity, List, LogChunk, MAX_LOG_WAIT_MS,
+    Operation, ReadLog, RemoveUser, Reply, RoleRow, RoleSettings, SetRole, SetUser, Standing,
+    TaskRow, UserRow, Want, WhyFramework,
 };
-use bus_schema::{AgentName, subject};
+use bus_schema::{AgentName, UserName, subject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -34,6 +35,25 @@ impl Client {
     /// Returns the role's settings as they now are, with any warnings about them.
     pub async fn set_role(&self, change: &SetRole) -> Result<Reply<RoleSettings>, Error> {
         self.about_cluster(Operation::SetRole, change).await
+    }
+
+    pub async fn whoami(&self) -> Result<Identity, Error> {
+        Ok(self.about_cluster(Operation::WhoAmI, &Empty::new()).await?.body)
+    }
+
+    /// For administrators, as are the next two.
+    pub async fn users(&self) -> Result<Vec<UserRow>, Error> {
+        self.listing(Operation::Users, List::new()).await
+    }
+
+    /// Changes what Tender lets them do. Their login is NATS' affair.
+    pub async fn set_user(&self, change: &SetUser) -> Result<UserRow, Error> {
+        Ok(self.about_cluster(Operation::SetUser, change).await?.body)
+    }
+
+    pub async fn remove_user(&self, name: &UserName) -> Result<(), Error> {
+        let request = RemoveUser::new(name.clone());
+        self.about_cluster::<Empty>(Operation::RemoveUser, &request).await.map(drop)
     }
 
     /// How a want would stand. Nothing is offered.

@@ -26,7 +26,10 @@ impl Accounts {
         let found =
             if name.is_empty() { Account::current().map(Some) } else { Account::by_name(name) };
         let account = found.map_err(|error| error.to_string())?.ok_or_else(|| {
-            format!("there is no Unix account {name}; create it, or start the agent with --run-as")
+            format!(
+                "there is no Unix account {name}; create it, name another with `tender user set \
+                 --account`, or start the agent with --run-as"
+            )
         })?;
         if self.0.len() >= MAX_ACCOUNTS_KEPT {
             self.0.clear();
@@ -37,10 +40,11 @@ impl Accounts {
 
     pub(super) fn for_task(&mut self, run_as: &RunAs, launch: &Launch) -> Result<Account, String> {
         let owner = &launch.holding.owner;
+        let mapped = launch.process.account.as_deref().filter(|name| !name.is_empty());
         match run_as {
             RunAs::Agent => self.named(""),
             RunAs::Account(name) => self.named(name),
-            RunAs::Owner { allow_root } => match self.named(owner.as_str())? {
+            RunAs::Owner { allow_root } => match self.named(mapped.unwrap_or(owner.as_str()))? {
                 account if account.uid == 0 && !allow_root => Err(format!(
                     "tasks of {owner} would run as root; use another user, or start the agent with \
                      --run-as or --allow-root"

@@ -8,6 +8,17 @@ use super::job::Job;
 use super::{Answer, Change, Core};
 
 impl<C> Core<C> {
+    pub(super) fn cancel_jobs_of_removed_users(&mut self) {
+        let live =
+            self.queue.jobs.values().filter(|it| it.ended_at.is_none() && !it.is_cancelled());
+        let orphans = live.filter(|job| self.users.removed.contains(&job.submission.user));
+        for id in orphans.map(|job| job.id).collect::<Vec<_>>() {
+            self.record(id, Change::Cancelled {});
+            let doomed = self.queue.jobs.get(&id).into_iter().flat_map(Job::doomed_tasks);
+            self.kill(&doomed.collect::<Vec<_>>());
+        }
+    }
+
     pub(super) fn cancel(&mut self, user: &UserName, cancel: CancelJob) -> Result<Answer, Problem> {
         let job = self.own_job(user, cancel.id, "cancel")?;
         if let Some(indexes) = &cancel.indexes {

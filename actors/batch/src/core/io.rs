@@ -2,8 +2,10 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use bus_schema::UserName;
+use bus_schema::internal::Directory;
 use bus_schema::v1::{
     Accept, Accepted, Ack, CancelJob, Code, Decline, Demand, Demanded, Envelope, Explain,
     Explanation, Follow, GetJob, JobExplanation, JobId, JobRef, JobRow, JobStatus, Kill, List,
@@ -16,9 +18,17 @@ use super::change::Entry;
 
 #[derive(Debug)]
 pub enum Input<C> {
-    Request { from: Caller<C>, request: JobRequest },
+    Request {
+        from: Caller<C>,
+        request: JobRequest,
+    },
     Event(Envelope),
-    Answered { call: CallId, outcome: Result<CallReply, Problem> },
+    Answered {
+        call: CallId,
+        outcome: Result<CallReply, Problem>,
+    },
+    /// At the start, and whenever it changes.
+    Users(Arc<Directory>),
     Tick,
 }
 
@@ -89,8 +99,7 @@ pub enum Call {
     Reconcile(Reconcile),
     Explain(Explain),
     Heartbeat,
-    /// Asked as the user, so that it also checks their right to the role.
-    Fit(UserName, Box<Want>),
+    Fit(Box<Want>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

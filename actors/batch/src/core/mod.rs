@@ -23,8 +23,9 @@ mod wants;
 mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use bus_schema::internal::Time;
+use bus_schema::internal::{Directory, Time};
 use bus_schema::v1::{JobId, UsageRow};
 
 pub use change::{Change, Entry, Submission};
@@ -40,6 +41,7 @@ const FORGOTTEN_PER_TICK: usize = 100;
 pub struct Core<C> {
     now: Time,
     queue: Queue,
+    users: Arc<Directory>,
     session: Session<C>,
     faulty: FaultyAgents,
     waiters: BTreeMap<JobId, Vec<Waiter<C>>>,
@@ -56,6 +58,7 @@ impl<C> Default for Core<C> {
         Self {
             now: Time::default(),
             queue: Queue::default(),
+            users: Arc::default(),
             session: Session::default(),
             faulty: FaultyAgents::default(),
             waiters: BTreeMap::new(),
@@ -88,6 +91,10 @@ impl<C> Core<C> {
             Input::Request { from, request } => self.on_request(from, request),
             Input::Event(envelope) => self.on_event(envelope),
             Input::Answered { call, outcome } => self.on_answer(call, outcome),
+            Input::Users(users) => {
+                self.users = users;
+                self.cancel_jobs_of_removed_users();
+            }
             Input::Tick => {
                 self.keep_session();
                 self.wake_overdue_waiters();

@@ -77,10 +77,15 @@ impl<C> Core<C> {
         })
     }
 
+    /// Whether they may cancel it, and see its command, environment and output.
+    pub(super) fn is_open_to(&self, job: &Job, user: &UserName) -> bool {
+        job.submission.user == *user || self.users.is_admin(user)
+    }
+
     pub(super) fn own_job(&self, user: &UserName, id: JobId, verb: &str) -> Result<&Job, Problem> {
         let job = self.job(id)?;
         let owner = &job.submission.user;
-        if owner == user {
+        if self.is_open_to(job, user) {
             return Ok(job);
         }
         let message =
@@ -147,8 +152,9 @@ impl<C> Core<C> {
             }
             (Ok(job), Watch::End { with_spec }) => {
                 let mut status = JobStatus::new(job.row());
-                if job.submission.user == from.user {
+                if self.is_open_to(job, &from.user) {
                     status.spec = with_spec.then(|| job.submission.spec.clone());
+                    status.spec.iter_mut().for_each(|spec| spec.registry_auth = None);
                     status.spec.iter_mut().for_each(|spec| spec.registry_auth = None);
                     status.failures = job.failures.list();
                 }

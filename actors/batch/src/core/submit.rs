@@ -8,6 +8,7 @@ use super::{Answer, Call, CallReply, Caller, Change, Core, Submission};
 
 impl<C> Core<C> {
     pub(super) fn on_submit(&mut self, from: Caller<C>, mut submit: Box<Submit>) {
+        submit.job.role.get_or_insert_with(|| self.users.default_role(&from.user));
         if let Some(outcome) = self.settled(&from, &submit) {
             return self.answer(from, outcome);
         }
@@ -18,14 +19,19 @@ impl<C> Core<C> {
         let shape = Shape::of(&from.user, &submit.job);
         let id = self.queue.wants.id_for(self.queue.next_id(), &shape);
         let want = shape.want(id, shape.gang.unwrap_or(1));
-        self.call(Call::Fit(from.user.clone(), Box::new(want)), Pending::Fit(from, submit));
+        self.call(Call::Fit(Box::new(want)), Pending::Fit(from, submit));
     }
 
     /// The answer to a submit that is a repeat, or that the queue cannot take as it stands.
     fn settled(&self, from: &Caller<C>, submit: &Submit) -> Option<Result<Answer, Problem>> {
         match self.queue.with_token(&from.user, submit.token.as_ref()) {
             Some(id) => Some(Ok(Answer::Submitted(Submitted::new(id)))),
-            None => (self.queue.check_room_for(&from.user))
+            None => (self.users.require_present(&from.user))
+                .and_then(|()| {
+                    let mut role = submit.job.role.iter();
+                    role.try_for_each(|role| self.users.require_role(&from.user, role))
+                })
+                .and_then(|()| self.queue.check_room_for(&from.user))
                 .and_then(|()| {
                     self.queue.totals.check_room_for(&from.user, submit.job.role.as_ref())
                 })

@@ -8,6 +8,7 @@ mod offers;
 mod pursuit;
 mod reconcile;
 mod report;
+mod rights;
 mod session;
 mod spent;
 mod tasks;
@@ -17,13 +18,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bus_schema::codec::read_body;
-use bus_schema::internal::{OfferId, Post, RoleTable, Time, ToProxy};
+use bus_schema::internal::{Directory, LaunchId, OfferId, Post, RoleTable, Time, ToProxy};
 use bus_schema::limits::MAX_CALL_BYTES;
 use bus_schema::v1::{
     Accepted, Code, Demanded, Empty, Envelope, Event, Explain, Problem, Reply, Subscribed, Update,
     Verb,
 };
-use bus_schema::{FrameworkId, Seconds, WantId, quote};
+use bus_schema::{AgentName, FrameworkId, Seconds, WantId, quote};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -64,6 +65,14 @@ pub enum Input {
     Message(ToProxy),
     /// The roles' settings, at the start and whenever they change.
     Roles(Arc<RoleTable>),
+    /// As [`Input::Roles`].
+    Users(Arc<Directory>),
+    /// A [`ToProxy::NeverStarted`] that NATS vouches is from this agent.
+    NeverStartedOn {
+        agent: AgentName,
+        launches: Vec<LaunchId>,
+        message: String,
+    },
     /// Due at [`Proxy::next_tick`].
     Tick {
         /// Whether it can hear the bus.
@@ -86,6 +95,7 @@ pub struct Proxy {
     record: Option<Record>,
     record_changed: bool,
     roles: Arc<RoleTable>,
+    users: Arc<Directory>,
     /// Outlives the record, so that no session number comes twice.
     last_session: u64,
     term: u64,
@@ -131,6 +141,7 @@ impl Proxy {
             record: None,
             record_changed: false,
             roles: Arc::default(),
+            users: Arc::default(),
             term: 0,
             event_seq: 0,
             last_call: now,
@@ -188,6 +199,11 @@ impl Proxy {
         match input {
             Input::Tick { .. } => self.on_tick(),
             Input::Roles(roles) => self.adopt_roles(roles),
+            Input::Users(users) => self.adopt_users(users),
+            Input::NeverStartedOn { agent, mut launches, message } => {
+                launches.retain(|&launch| self.may_report(&agent, launch));
+                launches.into_iter().for_each(|launch| self.on_never_started(launch, &message));
+            }
             Input::Message(_) if self.is_vacant() => {}
             Input::Message(ToProxy::Shard { from, term, news }) => {
                 self.on_shard_news(from, term, news)
@@ -196,7 +212,8 @@ impl Proxy {
             Input::Message(ToProxy::Census { shard, all_heard }) => {
                 self.on_census(shard, all_heard)
             }
-            Input::Message(ToProxy::Statuses { agent, statuses }) => {
+            Input::Message(ToProxy::Statuses { agent, mut statuses }) => {
+                statuses.retain(|status| self.may_report(&agent, status.holding.launch));
                 statuses.into_iter().for_each(|status| self.on_status(&agent, status));
             }
             Input::Message(ToProxy::NeverStarted { launches, message }) => {

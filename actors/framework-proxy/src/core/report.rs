@@ -94,6 +94,9 @@ impl Proxy {
             inquest.note(Finding::new(Cause::Failover, message));
         }
         let suppression = |role: &RoleName| {
+            if let Err(closed) = self.users.require_role(&self.id.user, role) {
+                return Some(Finding::new(closed.code.as_str().into(), closed.message));
+            }
             let message = format!("it has suppressed offers in role {role}: call `revive`");
             record.suppresses(role).then(|| Finding::new(Cause::Suppressed, message))
         };

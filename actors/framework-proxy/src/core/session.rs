@@ -78,8 +78,9 @@ impl Proxy {
         let mut roles: Vec<RoleName> =
             request.roles.into_iter().filter(|role| seen.insert(role.clone())).collect();
         if roles.is_empty() {
-            roles.push(RoleName::from(&self.id.user));
+            roles.push(self.users.default_role(&self.id.user));
         }
+        roles.iter().try_for_each(|role| self.users.require_role(&self.id.user, role))?;
         self.drop_demand_and_offers();
         self.last_session += 1;
         let session = self.last_session;
@@ -182,7 +183,8 @@ impl Proxy {
             .record
             .as_ref()
             .is_some_and(|record| record.removal.is_none() && !record.suppresses(role));
-        willing && !self.silent && self.recovering_until.is_none()
+        let is_open = self.users.may_use(&self.id.user, role);
+        willing && is_open && !self.silent && self.recovering_until.is_none()
     }
 
     pub(super) fn is_being_removed(&self) -> bool {

@@ -15,6 +15,7 @@ mod role;
 mod run;
 mod submit;
 mod terminal;
+mod user;
 mod wait;
 mod why;
 
@@ -69,6 +70,14 @@ pub enum Command {
     /// Change a role's settings
     #[command(subcommand)]
     Role(role::Command),
+    /// Add, change, remove and list users, and the credentials of servers and agents
+    User(user::Args),
+    /// Say who you are to the cluster, and which roles you may use
+    Whoami {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     /// Sum what jobs have used, by user and role
     Usage(Format),
     /// Print a script that completes these commands in a shell
@@ -117,6 +126,8 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Frameworks(format) => list::frameworks(format).await,
         Command::Roles(format) => list::roles(format).await,
         Command::Role(command) => role::run(command).await,
+        Command::User(args) => user::run(args).await,
+        Command::Whoami { json } => user::whoami(json).await,
         Command::Usage(format) => list::usage(format).await,
         Command::Completions { shell } => completions::run(shell).await,
     }

@@ -3,13 +3,45 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use tender_client::Connection;
+use bus_schema::AgentName;
+use bus_schema::internal::{DIRECTORY, agent_subject};
+use tender_client::{Client, Connection, Error};
 use tender_runtime::{Bus, RuntimeError};
-use tracing::warn;
+use tracing::{debug, warn};
 
 /// When machines boot together, NATS may be the last to come up.
 const PATIENCE: Duration = Duration::from_secs(60);
 const RETRY_DELAY: Duration = Duration::from_millis(250);
+
+pub async fn server_bus(connection: &Connection) -> Result<Bus> {
+    let bus = bus(connection, "server").await?;
+    let remedy =
+        "a server needs the credentials of `tender user add NAME --server`, or an administrator's";
+    check_rights(connection, DIRECTORY.into()).await.context(remedy)?;
+    Ok(bus)
+}
+
+pub async fn agent_bus(connection: &Connection, name: &AgentName) -> Result<Bus> {
+    let bus = bus(connection, &format!("agent {name}")).await?;
+    check_rights(connection, agent_subject(name)).await.with_context(|| {
+        format!("agent {name} needs the credentials of `tender user add {name} --agent`, or another --name")
+    })?;
+    Ok(bus)
+}
+
+/// With another's credentials a server or an agent would wait in silence for ever.
+async fn check_rights(connection: &Connection, subject: String) -> Result<(), Error> {
+    let checked =
+        async { Client::connect(connection).await?.check_subscription(subject.clone()).await };
+    match checked.await {
+        // A login that was set up by hand need have no name, nor an inbox of that name.
+        Err(error) if !error.to_string().contains(&subject) => {
+            debug!(%error, "the login's permissions are not checked in advance");
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
 
 /// `name` is what NATS' monitoring shows for the connection.
 pub async fn bus(connection: &Connection, name: &str) -> Result<Bus> {

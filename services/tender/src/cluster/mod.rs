@@ -4,11 +4,12 @@ mod agent;
 mod connect;
 mod dev;
 mod doctor;
+mod first_users;
 mod health;
 mod local;
 mod nats;
 mod server;
-mod setup;
+pub mod setup;
 mod signals;
 mod task_options;
 

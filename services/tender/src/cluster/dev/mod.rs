@@ -3,6 +3,7 @@
 mod agents;
 mod folder;
 mod systemd;
+mod users;
 
 use std::io::Write;
 use std::net::Ipv4Addr;
@@ -107,15 +108,17 @@ impl Cluster {
                 listen("--port", asked, last, DEFAULT_PORT).await?.local_addr()?.port()
             }
         };
-        let login = (kept.user.as_str(), kept.password.as_str());
-        let nats = NatsServer::start(program, folder.path().join("nats"), port, login).await?;
-        let nats = self.nats.insert(nats);
+        let nats_dir = folder.path().join("nats");
+        users::write(&nats_dir, &kept, port)?;
+        let nats = self.nats.insert(NatsServer::start(program, nats_dir.clone(), port).await?);
+        users::write(&nats_dir, &kept, nats.port())?;
         (kept.port, kept.http_port) = (Some(nats.port()), Some(http.local_addr()?.port()));
         folder.keep(&kept)?;
         let url = format!("nats://{}:{}", Ipv4Addr::LOCALHOST, nats.port());
         let connection = Connection::new(url).with_password(kept.user.as_str(), &kept.password);
         let http_url = format!("http://{}", http.local_addr()?);
 
+        users::store(&nats_dir, &connection).await?;
         let server = self.server.insert(Server::start(connection.clone(), options.shards).await?);
         tokio::spawn(health::serve(http, server.bus().clone(), connection.clone()));
         for config in configs {

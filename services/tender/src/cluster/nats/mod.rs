@@ -3,9 +3,8 @@
 mod program;
 mod tether;
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::net::Ipv4Addr;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -33,18 +32,8 @@ pub struct NatsServer {
 }
 
 impl NatsServer {
-    /// Keeps its files in `dir`. Port 0 picks a free one.
-    pub async fn start(
-        program: PathBuf,
-        dir: PathBuf,
-        port: u16,
-        (user, password): (&str, &str),
-    ) -> Result<Self> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
-        made.with_context(|| format!("cannot create {}", dir.display()))?;
-        // Anyone on the machine can read a command line, so the password goes into a file.
-        let config = format!("authorization {{ user: {user:?}, password: {password:?} }}\n");
-        super::setup::write_private(&dir.join("nats.conf"), &config)?;
+    /// `dir` holds its configuration, and gets its data. Port 0 picks a free one.
+    pub async fn start(program: PathBuf, dir: PathBuf, port: u16) -> Result<Self> {
         let (child, port) = launch(&program, &dir, port).await?;
         Ok(Self { program, dir, port, child })
     }
@@ -81,8 +70,8 @@ async fn launch(program: &Path, dir: &Path, port: u16) -> Result<(Child, u16)> {
     }
     let port = if port == 0 { "-1".to_owned() } else { port.to_string() };
     let mut child = Command::from(Tether::command(program))
-        .args(["--addr", &Ipv4Addr::LOCALHOST.to_string(), "--port", &port, "--jetstream"])
-        .args(["--config", "nats.conf", "--store_dir", ".", "--ports_file_dir", "."])
+        .args(["--addr", &Ipv4Addr::LOCALHOST.to_string(), "--port", &port])
+        .args(["--config", "nats.conf", "--ports_file_dir", "."])
         .current_dir(dir)
         .stdin(Stdio::null())
         .stdout(Stdio::null())

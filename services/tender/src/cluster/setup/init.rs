@@ -35,7 +35,7 @@ pub struct Options {
 pub fn run(options: Options) -> Result<()> {
     let mut setup = Setup::open_or_begin(&options.dir)?;
     let (state, dir) = (&mut setup.state, setup.dir.display().to_string());
-    ensure!(!state.dev, "{dir} belongs to `tender dev`: pass another --dir");
+    ensure!(state.dev_admin.is_none(), "{dir} belongs to `tender dev`: pass another --dir");
     if !options.nats.is_empty() {
         state.hosts = options.nats;
     }

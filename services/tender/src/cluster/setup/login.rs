@@ -15,6 +15,10 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn is_person(self) -> bool {
+        matches!(self, Self::User | Self::Admin)
+    }
+
     pub fn folder(self) -> &'static str {
         match self {
             Self::User | Self::Admin => "users",

@@ -6,6 +6,7 @@ pub mod init;
 mod login;
 mod nats_config;
 mod permissions;
+mod reload;
 mod tls;
 
 use std::collections::BTreeMap;
@@ -16,8 +17,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use bus_schema::UserName;
 use serde::{Deserialize, Serialize};
+use tender_client::Connection;
 
-pub use self::files::write_private;
+pub use self::files::{PRIVATE, make_folder, write_private};
 pub use self::host::Host;
 pub use self::login::{Kind, Login, new_password};
 use self::tls::Authority;
@@ -31,8 +33,9 @@ const CA_FILE: &str = "ca.pem";
 #[derive(Serialize, Deserialize)]
 pub struct State {
     format: u32,
-    /// `tender dev` runs the one nats-server, in the folder itself.
-    pub dev: bool,
+    /// Set if this is the folder in which `tender dev` runs its nats-server.
+    #[serde(default)]
+    pub dev_admin: Option<UserName>,
     pub hosts: Vec<Host>,
     route_password: String,
     tls: Option<Authority>,
@@ -48,6 +51,20 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// Opens the folder of `tender init`, or that of `tender dev`.
+    pub fn open(dir: &Path) -> Result<Self> {
+        for dir in [dir, &dir.join("nats")] {
+            let path = dir.join(STATE_FILE);
+            if path.try_exists().with_context(|| format!("cannot read {}", path.display()))? {
+                return Self::open_or_begin(dir);
+            }
+        }
+        anyhow::bail!(
+            "{} is not a cluster's folder: run this where `tender init` was run, with its --dir",
+            dir.display()
+        )
+    }
+
     /// Opens the folder, or begins a new one with no hosts and no logins.
     pub fn open_or_begin(dir: &Path) -> Result<Self> {
         let dir = std::path::absolute(dir)?;
@@ -59,7 +76,7 @@ impl Setup {
         let state: State = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => State {
                 format: FORMAT,
-                dev: false,
+                dev_admin: None,
                 hosts: Vec::new(),
                 route_password: new_password()?,
                 tls: None,
@@ -79,12 +96,44 @@ impl Setup {
         Ok(self.state.logins.entry(new.nats_user()).or_insert(new).clone())
     }
 
+    /// Deletes its files. [`Setup::save`] must follow.
+    pub fn remove_login(&mut self, login: &Login) -> Result<()> {
+        self.state.logins.remove(&login.nats_user());
+        let dir = self.login_dir(login);
+        // Its contents first, since the folder may be a mount point that cannot go.
+        for file in [self.env_file(login), dir.join(CA_FILE)].iter().filter(|file| file.exists()) {
+            fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
+        }
+        if let Err(error) = fs::remove_dir(&dir) {
+            tracing::debug!(%error, dir = %dir.display(), "a folder with no credentials stays");
+        }
+        Ok(())
+    }
+
+    pub fn is_dev(&self) -> bool {
+        self.state.dev_admin.is_some()
+    }
+
+    pub fn has(&self, nats_user: &str, password: &str) -> bool {
+        self.state.logins.get(nats_user).is_some_and(|login| login.password == password)
+    }
+
+    /// With an administrator's rights.
+    pub fn connection(&self) -> Result<Connection> {
+        let dev_admin = self.state.dev_admin.as_ref();
+        let dev_admin = dev_admin.and_then(|name| self.state.logins.get(name.as_str()));
+        let login = dev_admin.or_else(|| self.logins(Kind::Server).next());
+        let login =
+            login.context("the folder has no login for servers: run `tender init` again")?;
+        Ok(Connection::from_env_file(&self.env_file(login))?)
+    }
+
     pub fn logins(&self, kind: Kind) -> impl Iterator<Item = &Login> {
         self.state.logins.values().filter(move |login| login.kind == kind)
     }
 
     pub fn host_dir(&self, host: &Host) -> PathBuf {
-        if self.state.dev { self.dir.clone() } else { self.dir.join("nats").join(host.id()) }
+        if self.is_dev() { self.dir.clone() } else { self.dir.join("nats").join(host.id()) }
     }
 
     pub fn env_file(&self, login: &Login) -> PathBuf {

@@ -17,8 +17,11 @@ pub fn write(state: &State, host: &Host, dir: &Path) -> Result<()> {
     files::make_folder(dir, files::PRIVATE)?;
     write_private(&dir.join(USERS_FILE), &users(state)?)?;
     let mut text = format!("{REWRITTEN}\ninclude {USERS_FILE}\n");
-    if !state.dev {
+    if state.dev_admin.is_none() {
         text += &settings(state, host, dir)?;
+    } else {
+        // A reload switches JetStream off if only a flag had switched it on.
+        text += "jetstream { store_dir: \".\" }\n";
     }
     write_private(&dir.join(MAIN_FILE), &text)
 }

@@ -1,5 +1,7 @@
 //! The stored list of users, and what each may do.
 
+mod changes;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};

@@ -1,0 +1,45 @@
+//! The logins of `tender dev`: its administrator, and those that `tender user add` has added.
+
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+use anyhow::Result;
+use bus_schema::internal::Directory;
+use tender_client::Connection;
+use tender_runtime::{Clock, Store};
+
+use super::folder::Kept;
+use crate::cluster::connect;
+use crate::cluster::setup::{Host, Kind, Login, PRIVATE, Setup, make_folder};
+
+/// Writes nats-server's configuration, and credentials that name this port.
+pub fn write(dir: &Path, kept: &Kept, port: u16) -> Result<()> {
+    make_folder(dir, PRIVATE)?;
+    let mut setup = Setup::open_or_begin(dir)?;
+    let admin =
+        Login { kind: Kind::Admin, name: kept.user.clone(), password: kept.password.clone() };
+    setup.state.dev_admin = Some(admin.name.clone());
+    setup.state.hosts = vec![Host { name: Ipv4Addr::LOCALHOST.to_string(), port, route_port: 0 }];
+    setup.state.logins.insert(admin.nats_user(), admin);
+    setup.save()
+}
+
+/// While the administrator has the only login, any name that they speak for has their rights to roles.
+pub async fn store(dir: &Path, connection: &Connection) -> Result<()> {
+    let bus = connect::bus(connection, "dev").await?;
+    let store = Store::open(&async_nats::jetstream::new(bus.client().clone())).await?;
+    let stored: Directory = store.get(Directory::KEY).await?.unwrap_or_default();
+    let mut directory = stored.successor(Clock::start().now());
+    directory.folder = dir.to_str().map(String::from);
+    let setup = Setup::open(dir)?;
+    directory.enforced |= setup.state.logins.len() > 1;
+    if directory.users.is_empty() {
+        for login in setup.logins(Kind::Admin).chain(setup.logins(Kind::User)) {
+            directory.users.entry(login.name.clone()).or_default().admin =
+                login.kind == Kind::Admin;
+        }
+    }
+    drop(setup);
+    store.put(Directory::KEY, &directory).await?;
+    Ok(bus.finish().await?)
+}
