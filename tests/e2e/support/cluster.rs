@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use tender_client::Connection;
 use tender_host::launcher;
 
-use super::{Framework, Output, Process, nvml_stand_in, scratch, tender, wait_until};
+use super::{Framework, Output, Process, User, nvml_stand_in, scratch, tender, wait_until};
 
 /// How to start a cluster: `Dev::new().option("--agents", 4).start()`.
 #[derive(Clone)]
@@ -111,6 +111,12 @@ impl Cluster {
     #[track_caller]
     pub fn list(&self, args: &[&str]) -> Vec<Value> {
         serde_json::from_str(&self.run(&[args, &["--json"]].concat()).success()).unwrap()
+    }
+
+    /// `tender user add NAME OPTIONS`.
+    #[track_caller]
+    pub fn add_user(&self, name: &str, options: &[&str]) -> User {
+        User::with(&self.run(&[&["user", "add", name], options].concat()).success())
     }
 
     /// Starts another agent and waits until it has registered. The same name gets the same folder.

@@ -6,6 +6,7 @@ mod framework;
 mod machine;
 mod process;
 mod terminal;
+mod user;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ pub use framework::Framework;
 pub use machine::{can_isolate, cgroup_roots, is_alive, nvml_stand_in, repository, scratch};
 pub use process::{Output, Process, tender};
 pub use terminal::Terminal;
+pub use user::User;
 
 /// Generous, since it only ever delays a failure.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -1,1 +1,0 @@
-//! Credentials, and what keeps users apart.

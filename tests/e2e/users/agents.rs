@@ -1,0 +1,73 @@
+//! What an agent's credentials are good for.
+
+use bus_schema::internal::{AgentNews, AgentReport, Time, ToProxy, ToShard};
+use serde_json::json;
+
+use super::assert_not_permitted;
+use super::wire::Wire;
+use crate::support::{Dev, wait_until};
+
+#[test]
+fn an_agent_speaks_and_listens_only_as_itself() {
+    let cluster = Dev::new().option("--shards", 1).start();
+    let rogue = cluster.add_user("rogue", &["--agent"]);
+    let folder = cluster.path("impostor");
+    let other_name = ["agent", "--name", "dev-1", "--dir", folder.to_str().unwrap()];
+    assert_not_permitted(rogue.run(&other_name));
+    assert_not_permitted(rogue.run(&["submit", "--", "true"]));
+    let wire = Wire::connect(&rogue.connection());
+    wire.assert_cannot_publish(&[
+        "tender.internal.shard.0.agent.dev-1",
+        "tender.internal.shard.0.server",
+        "tender.internal.proxy.ann.spark.agent.dev-1",
+        "tender.internal.proxy.ann.spark.other",
+        "tender.internal.agent.dev-1",
+        "tender.internal.agents",
+        "tender.internal.directory.agents",
+        "tender.internal.jobs.1",
+        "tender.v1.call.ann.spark.kill",
+        "tender.v1.event.ann.spark",
+        "$KV.tender.users",
+        "$JS.API.STREAM.NAMES",
+        "$SYS.REQ.SERVER.PING",
+    ]);
+    wire.assert_cannot_subscribe(&[
+        "tender.internal.agent.dev-1",
+        "tender.internal.agent.*",
+        "tender.internal.directory.servers",
+        "tender.v1.api.*.logs.dev-1",
+        "_INBOX.>",
+        "_INBOX_ann.>",
+    ]);
+
+    // On its own subjects it may not name another, nor speak of another's tasks.
+    let mut spark = cluster.declared_framework("spark");
+    spark.launch(json!({"id": "t", "command": ["sleep", "600"]}), &[]);
+    let launch = spark.update("t", "running")["launch"].as_str().unwrap().parse().unwrap();
+    let report = ToShard::Agent(AgentReport {
+        agent: "dev-1".parse().unwrap(),
+        identity: 1,
+        incarnation: Time(1),
+        seq: 1,
+        clock: Time(1),
+        news: AgentNews::Released(vec![launch]),
+        gpu_use: Vec::new(),
+    });
+    let to_proxy = format!("tender.internal.proxy.{}.spark.agent.rogue", cluster.user());
+    wire.publish(
+        &to_proxy,
+        None,
+        json!(ToProxy::NeverStarted { launches: vec![launch], message: String::new() }),
+    );
+    wire.publish(
+        &to_proxy,
+        None,
+        json!(ToProxy::Statuses { agent: "dev-1".parse().unwrap(), statuses: Vec::new() }),
+    );
+    wire.publish("tender.internal.shard.0.agent.rogue", None, json!(report));
+    wait_until("both forgeries to be dropped", || {
+        cluster.dev.stderr().matches("speaks for someone else").count() == 2
+    });
+    spark.call("kill", json!({"tasks": ["t"]}));
+    assert_eq!(spark.final_update("t")["state"], "killed");
+}
