@@ -105,6 +105,7 @@ impl PreparedAgent {
             .map_err(AgentError::file("start a thread for", &dir))?;
 
         let mut service = Service::new();
+        AgentActor::follow_users(&actor, &mut service, bus, &name).await?;
         for subject in [agent_subject(&name), ALL_AGENTS.to_owned()] {
             service.pump::<ToAgent>(bus, subject, actor.clone().recipient()).await?;
         }

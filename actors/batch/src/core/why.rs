@@ -50,7 +50,7 @@ impl<C> Core<C> {
 
     fn explain(&self, job: &Job, asker: &UserName, cluster: Explanation) -> JobExplanation {
         let mut explanation = JobExplanation::new(job.row());
-        if job.submission.user == *asker {
+        if self.is_open_to(job, asker) {
             explanation.failures = job.failures.list();
         }
         if job.queued() > 0 && job.live.is_empty() {

@@ -325,6 +325,7 @@ impl Proxy {
         cutting
             .cut_limits
             .extend(excess.map(|excess| format!("task {}: {excess}", quote(task.id.as_str()))));
+        let account = self.users.account(&owner);
         let holding = Holding {
             launch: LaunchId { offer: id, index: used.launches.len() as u32 },
             framework: self.id.clone(),
@@ -357,7 +358,7 @@ impl Proxy {
             env: task.env,
             workdir: task.workdir,
             process: ProcessOptions {
-                account: None,
+                account,
                 umask: task.umask,
                 output: task.output,
                 warning: task.warning,

@@ -101,7 +101,9 @@ impl Proxy {
         let (mut reply, mut wants, mut ids) = (Demanded::new(), Vec::new(), BTreeSet::new());
         for item in &request.wants {
             let checked = read_item::<Want>(item).and_then(|want| {
-                check_want(&want).map_err(|problem| (want.id.to_string(), problem))?;
+                check_want(&want)
+                    .and_then(|()| self.check_role(&want))
+                    .map_err(|problem| (want.id.to_string(), problem))?;
                 if !ids.insert(want.id.clone()) {
                     return Err((
                         want.id.to_string(),

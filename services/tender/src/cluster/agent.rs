@@ -76,7 +76,7 @@ pub async fn run(options: Options) -> Result<()> {
     let (stop, connection) = (Stop::on_signals()?, Connection::from_env()?);
     let config = options.into_config()?;
     let (name, total) = (config.name.clone(), config.machine.total.clone());
-    let Some(bus) = stop.unless(connect::bus(&connection, &format!("agent {name}"))).await else {
+    let Some(bus) = stop.unless(connect::agent_bus(&connection, &name)).await else {
         return Ok(());
     };
     let bus = bus?;

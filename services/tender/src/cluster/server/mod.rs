@@ -79,8 +79,9 @@ pub struct Server {
 impl Server {
     /// `shards` replaces the count that is stored with the cluster.
     pub async fn start(connection: Connection, shards: Option<u16>) -> Result<Self> {
-        let bus = connect::bus(&connection, "server").await?;
+        let bus = connect::server_bus(&connection).await?;
         let store = Store::open(&async_nats::jetstream::new(bus.client().clone())).await?;
+        super::first_users::begin(&store, &connection).await?;
         let settings = Settings { shards: shards.unwrap_or(DEFAULT_SHARDS) };
         if !store.create(SETTINGS_KEY, &settings).await? && shards.is_some() {
             store.put(SETTINGS_KEY, &settings).await?;
