@@ -13,11 +13,15 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! For a framework, start at [`Client::driver`]; `examples/sweep.rs` is a whole one. [`Framework`] has the
+//! bare verbs.
 
 mod attach;
 mod client;
 mod cluster;
 mod connection;
+mod driver;
 mod error;
 mod framework;
 mod jobs;
@@ -26,6 +30,7 @@ mod output;
 pub use bus_schema as schema;
 pub use client::Client;
 pub use connection::{Connection, SettingsError, default_dev_dir};
+pub use driver::{Driver, DriverSettings, Notice};
 pub use error::Error;
 pub use framework::{Events, Framework};
 pub use output::{JobOutput, Output};

@@ -1,1 +1,0 @@
-//! The client libraries and their example frameworks.
