@@ -6,6 +6,8 @@
 #[macro_use]
 mod macros;
 
+#[cfg(test)]
+mod asyncapi;
 pub mod codec;
 mod constraint;
 mod indexes;

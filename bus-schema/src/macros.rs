@@ -1,6 +1,28 @@
+/// Gives a type its JSON Schema, for the AsyncAPI document.
+#[cfg(test)]
+macro_rules! json_shape {
+    ($name:ty, $generator:pat => $schema:expr) => {
+        impl schemars::JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema($generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                $schema
+            }
+        }
+    };
+}
+
 /// Serde for a type that travels as its `Display` text and comes back through `FromStr`.
 macro_rules! serde_as_text {
     ($name:ty) => {
+        serde_as_text!($name, _ => crate::asyncapi::shapes::text(stringify!($name)));
+    };
+    ($name:ty, $generator:pat => $schema:expr) => {
+        #[cfg(test)]
+        json_shape!($name, $generator => $schema);
+
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
@@ -62,7 +84,13 @@ macro_rules! words {
             }
         }
 
-        serde_as_text!($name);
+        serde_as_text!($name, generator => {
+            $(#[$doc])*
+            #[derive(schemars::JsonSchema)]
+            #[allow(dead_code, reason = "only its schema is used")]
+            enum Known { $($(#[$variant_doc])* #[serde(rename = $word)] $variant,)* }
+            crate::asyncapi::shapes::open_set(<Known as schemars::JsonSchema>::json_schema(generator))
+        });
     };
 }
 
@@ -79,6 +107,7 @@ macro_rules! message {
     ) => {
         $(#[$doc])*
         #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[cfg_attr(test, derive(schemars::JsonSchema))]
         #[non_exhaustive]
         pub struct $name {
             $($(#[$required_meta])* pub $required: $required_type,)*

@@ -1,0 +1,75 @@
+//! Every public subject, with the types of its request and reply. A new operation needs a line here.
+
+use super::Document;
+use crate::v1::*;
+use crate::{FrameworkId, subject};
+
+/// Each set of words that ends subjects, by the name that its operations have in the document.
+pub const FAMILIES: [(&str, &[&str]); 4] = [
+    ("call", Verb::KNOWN),
+    ("cluster", Operation::KNOWN),
+    ("job", JobOperation::KNOWN),
+    ("attach", AttachOperation::KNOWN),
+];
+
+pub fn describe(document: &mut Document) {
+    // The real functions build the subjects, from names that then become parameters.
+    let framework: FrameworkId = "USER.FRAMEWORK".parse().unwrap();
+    let (user, agent) = (&framework.user, &"AGENT".parse().unwrap());
+
+    macro_rules! operations {
+        ($family:literal, $examples:literal, $subject:expr; $($word:literal: $request:ty => $reply:ty,)*) => {
+            $(document.request::<$request, $reply>($family, $word, $examples, &$subject(&$word.into()));)*
+        };
+    }
+    operations! {
+        "call", "calls", |verb| subject::call(&framework, verb);
+        "subscribe": Subscribe => Subscribed,
+        "demand": Demand => Demanded,
+        "accept": Accept => Accepted,
+        "decline": Decline => Empty,
+        "suppress": Roles => Empty,
+        "revive": Roles => Empty,
+        "kill": Kill => Empty,
+        "ack": Ack => Empty,
+        "reconcile": Reconcile => Empty,
+        "explain": Explain => Explanation,
+        "heartbeat": Empty => Empty,
+        "teardown": Empty => Empty,
+    }
+    operations! {
+        "cluster", "cluster", |operation| subject::cluster_request(user, operation);
+        "agents": List => Page<AgentRow>,
+        "tasks": List => Page<TaskRow>,
+        "frameworks": List => Page<FrameworkRow>,
+        "roles": List => Page<RoleRow>,
+        "set_role": SetRole => RoleSettings,
+        "fit": Want => Standing,
+        "why": WhyFramework => Explanation,
+        "whoami": Empty => Identity,
+        "users": List => Page<UserRow>,
+        "set_user": SetUser => UserRow,
+        "remove_user": RemoveUser => Empty,
+    }
+    operations! {
+        "job", "jobs", |operation| subject::job_request(user, operation);
+        "submit": Submit => Submitted,
+        "list": List => Page<JobRow>,
+        "status": GetJob => JobStatus,
+        "follow": Follow => Progress,
+        "cancel": CancelJob => JobRow,
+        "why": JobRef => JobExplanation,
+        "usage": List => Page<UsageRow>,
+    }
+    operations! {
+        "attach", "attach", |operation| subject::attach_request(user, agent, operation);
+        "write": WriteInput => InputTaken,
+        "resize": Resize => Empty,
+        "exec": Exec => Empty,
+        "read": ReadExec => ExecOutput,
+        "close": CloseExec => Empty,
+    }
+    let logs = subject::logs_request(user, agent);
+    document.request::<ReadLog, LogChunk>("agent", "logs", "cluster", &logs);
+    document.events(&subject::events(&framework));
+}
