@@ -5,7 +5,7 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use super::{cargo, complete, target_dir};
+use super::{cargo, complete, python_with, target_dir};
 use crate::support::{Dev, Process, repository, wait_until};
 
 const SEEDS: usize = 60;
@@ -52,4 +52,11 @@ fn the_rust_example_runs_every_task_once_while_the_server_is_killed() {
     let build = ["build", "--workspace", "--locked", "--example", "sweep", "--target-dir"];
     complete(cargo().args(build).arg(target_dir()).current_dir(repository()));
     finishes_through_two_crashes(Command::new(target_dir().join("debug/examples/sweep")));
+}
+
+#[test]
+fn the_python_example_runs_every_task_once_while_the_server_is_killed() {
+    let Some(mut python) = python_with("nats") else { return };
+    python.arg(repository().join("clients/python/examples/sweep.py"));
+    finishes_through_two_crashes(python);
 }

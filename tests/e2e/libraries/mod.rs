@@ -2,9 +2,12 @@
 
 mod driver;
 mod examples;
+mod python;
 
 use std::path::Path;
 use std::process::Command;
+
+pub use python::python_with;
 
 /// Cargo, without what the Cargo that runs this test has set: build scripts watch those variables.
 pub fn cargo() -> Command {

@@ -1,0 +1,194 @@
+"""One user's connection to NATS, and how a request is made on it."""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
+
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from . import codec
+from .connection import NAME, Connection
+from .errors import CannotConnect, NoAnswer, NotPermitted, Refused, TenderError
+from .messages import Refusal, Warnings
+
+T = TypeVar("T")
+log = logging.getLogger("tender")
+
+ANSWER_TIMEOUT = 5.0
+"""For one try, beyond any wait that it asks for."""
+OUTAGE_PATIENCE = 600.0
+"""How long an outage may last before we stop waiting for a job."""
+POLL_MS = 2000
+"""Short, since a request that a dying server took with it is repeated only after this."""
+SERVER = "the Tender server"
+
+
+def check_name(what: str, name: str) -> str:
+    """NATS lets `.`, `*` and `>` into any subject."""
+    if not NAME.fullmatch(name):
+        rule = "use 1 to 64 letters, digits, `_` or `-`"
+        raise Refused("bad_request", f"{name!r:.80} is not a valid {what}: {rule}")
+    return name
+
+
+async def persist(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
+    """Repeats a request that is safe to repeat, while the cluster cannot answer it."""
+    deadline, delay, told = time.monotonic() + patience, 0.01, False
+    while True:
+        try:
+            return await attempt()
+        except TenderError as error:
+            if not error.transient or time.monotonic() >= deadline:
+                raise
+            if not told:
+                log.warning("%s; trying again for %d s", error, patience)
+                told = True
+        await asyncio.sleep(delay)
+        delay = min(delay * 2, 0.5)
+
+
+class Bus:
+    def __init__(self, user: str) -> None:
+        self.user = user
+        self._nats = Client()
+        self._last_error: Exception | None = None
+        # NATS answers a denied request with silence, and tells why only out of band.
+        self._watchers: dict[asyncio.Future[NotPermitted], str] = {}
+        # It says so once for the inbox, which all requests share.
+        self._inbox_denial: NotPermitted | None = None
+
+    async def connect(self, connection: Connection) -> None:
+        options = {**connection.options(), "reconnect_time_wait": 0.25}
+        try:
+            await self._nats.connect(
+                **options,
+                inbox_prefix=f"_INBOX_{self.user}",
+                error_cb=self._on_error,
+                disconnected_cb=self._on_disconnected,
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                connect_timeout=5,
+                ping_interval=5,
+            )
+        except (nats.errors.Error, OSError, ValueError) as error:
+            cause = self._last_error or error
+            await self.close()
+            remedy = "check NATS_URL, or start a cluster with `tender dev`"
+            if "authorization" in str(cause).lower():
+                remedy = "check NATS_USER and NATS_PASSWORD, or your other credentials"
+            elif isinstance(cause, ssl.SSLError):
+                remedy = "check NATS_CA, NATS_CERT and NATS_KEY"
+            raise CannotConnect(
+                f"cannot connect to NATS at {connection.address}: "
+                f"{str(cause) or type(cause).__name__}; {remedy}"
+            ) from error
+        # The first connection fails at once, and later ones are tried for ever.
+        self._nats.options.update(allow_reconnect=True, max_reconnect_attempts=-1)
+
+    async def close(self) -> None:
+        # It flushes to a server that may be gone, and then there is nothing to close.
+        with contextlib.suppress(OSError):
+            if self._nats.options:
+                await self._nats.close()
+
+    async def _on_error(self, error: Exception) -> None:
+        self._last_error, text = error, str(error).lower()
+        log.debug("NATS: %r", error)
+        if "permissions violation" not in text:
+            return
+        denial = NotPermitted(
+            "not_permitted",
+            f"{self.user} is not permitted to do that; NATS says: {error}",
+        )
+        of_inbox = f'"_inbox_{self.user.lower()}.' in text
+        if of_inbox:
+            self._inbox_denial = denial
+        for watcher, subject in self._watchers.items():
+            if (of_inbox or f'"{subject.lower()}"' in text) and not watcher.done():
+                watcher.set_result(denial)
+
+    async def _on_disconnected(self) -> None:
+        self._inbox_denial = None
+
+    @contextlib.contextmanager
+    def denial_of(self, subject: str) -> Iterator[asyncio.Future[NotPermitted]]:
+        """Completes when NATS denies this subject, or our inbox."""
+        if self._inbox_denial:
+            raise self._inbox_denial
+        watcher = asyncio.get_running_loop().create_future()
+        self._watchers[watcher] = subject
+        try:
+            yield watcher
+        finally:
+            del self._watchers[watcher]
+
+    async def _send(
+        self, subject: str, who: str, sending: Callable[[], Awaitable[T]]
+    ) -> T:
+        with self.denial_of(subject) as denial:
+            sent = asyncio.ensure_future(sending())
+            try:
+                await asyncio.wait((sent, denial), return_when=asyncio.FIRST_COMPLETED)
+                if denial.done():
+                    raise denial.result()
+                return sent.result()
+            except nats.errors.MaxPayloadError as error:
+                raise Refused(
+                    "too_large", "the request is too large for NATS"
+                ) from error
+            except nats.errors.ConnectionClosedError as error:
+                cause = f" after {self._last_error}" if self._last_error else ""
+                raise CannotConnect(f"the connection is closed{cause}") from error
+            except (nats.errors.Error, OSError) as error:
+                raise NoAnswer(
+                    f"{who} is not answering ({error}): check that it is running"
+                ) from error
+            finally:
+                if not sent.cancel() and not sent.cancelled():
+                    # So that asyncio does not report a failure that a denial outranked.
+                    sent.exception()
+
+    async def subscribe(
+        self, subject: str, on_message: Callable[[Msg], Awaitable[None]]
+    ) -> Subscription:
+        """A denial of it reaches `denial_of` ahead of the answer to any later request."""
+        return await self._send(
+            subject, "NATS", lambda: self._nats.subscribe(subject, cb=on_message)
+        )
+
+    async def unsubscribe(self, subscription: Subscription) -> None:
+        if not self._nats.is_closed:
+            await subscription.unsubscribe()
+
+    async def request(
+        self,
+        subject: str,
+        body: object,
+        reply: type[T],
+        *,
+        wait_ms: int = 0,
+        headers: dict[str, str] | None = None,
+        who: str = SERVER,
+    ) -> T:
+        """It is tried once."""
+        payload, timeout = codec.encode(body), ANSWER_TIMEOUT + wait_ms / 1000
+        message = await self._send(
+            subject,
+            who,
+            lambda: self._nats.request(subject, payload, timeout, headers=headers),
+        )
+        answer = codec.parse(message.data)
+        if answer.get("error") is not None:
+            problem = codec.decode(Refusal, answer).error
+            kind = NotPermitted if problem.code == "not_permitted" else Refused
+            raise kind(problem.code, problem.message)
+        for warning in codec.decode(Warnings, answer).warnings:
+            log.warning("%s: %s", warning.code, warning.message)
+        return codec.decode(reply, answer)

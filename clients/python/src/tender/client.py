@@ -1,0 +1,178 @@
+"""Jobs, listings and the way to a framework's driver."""
+
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, Self, TypeVar
+
+from . import messages as m
+from .bus import OUTAGE_PATIENCE, POLL_MS, Bus, check_name, persist
+from .connection import Connection
+from .driver import Driver
+from .errors import BadMessage
+from .logs import LogReader, Output
+
+T = TypeVar("T")
+FINAL_JOB_STATES = ("finished", "failed", "cancelled")
+
+
+async def connect(
+    connection: Connection | None = None, *, patience: float = 10
+) -> "Client":
+    """Connects as the `tender` command does, unless given a `connection`.
+
+    A request is repeated for `patience` seconds while the cluster cannot answer it.
+    """
+    connection = connection or Connection.from_env()
+    bus = Bus(connection.speaker())
+    await bus.connect(connection)
+    return Client(bus, patience)
+
+
+class Client:
+    """One user's connection, which is made again until it is closed."""
+
+    def __init__(self, bus: Bus, patience: float) -> None:
+        self._bus = bus
+        self._patience = patience
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._bus.close()
+
+    @property
+    def user(self) -> str:
+        return self._bus.user
+
+    async def driver(
+        self,
+        name: str,
+        subscribe: m.Subscribe | None = None,
+        *,
+        classic_offers: bool = False,
+        manual_acks: bool = False,
+        patience: float = 3600,
+    ) -> Driver:
+        """Takes over the framework of this name. The tasks that it has come as updates.
+
+        With `classic_offers` it is offered whatever is free, until its first `demand`
+        or `queue`. With `manual_acks` final updates are left to `Driver.ack`. It stops
+        once the cluster has failed to answer for `patience` seconds.
+        """
+        driver = Driver(
+            self._bus,
+            check_name("framework name", name),
+            subscribe or m.Subscribe(),
+            classic_offers=classic_offers,
+            manual_acks=manual_acks,
+            patience=patience,
+        )
+        await driver._start(self._patience)
+        return driver
+
+    async def submit(self, job: m.JobSpec, *, token: str | None = None) -> str:
+        """Returns the job's id once it is stored. Submits with one token make one job."""
+        submit = m.Submit(job=job, token=token or uuid.uuid4().hex)
+        return (await self._ask("job.submit", submit, m.Submitted)).id
+
+    async def status(self, job: str, *, with_spec: bool = False) -> m.JobStatus:
+        get = m.GetJob(id=job, with_spec=with_spec)
+        return await self._ask("job.status", get, m.JobStatus)
+
+    async def wait(self, job: str) -> m.JobStatus:
+        """Returns when the job has ended. It outlasts an outage of ten minutes."""
+        status, get = await self.status(job), m.GetJob(id=job, wait_ms=POLL_MS)
+        while status.job.state not in FINAL_JOB_STATES:
+            status = await self._ask("job.status", get, m.JobStatus, POLL_MS)
+        return status
+
+    async def follow(self, job: str) -> AsyncGenerator[m.Attempt, None]:
+        """Each attempt's start, and its end, which has a `verdict`, until the job ends."""
+        async for progress in self._progress(job, follow=True):
+            for attempt in progress.attempts:
+                yield attempt
+
+    def logs(self, job: str, *, follow: bool = False) -> AsyncGenerator[Output, None]:
+        """The job's output from its beginning: up to now, or with `follow` to its end."""
+        return LogReader(self._bus, follow).read(self._progress(job, follow))
+
+    async def cancel(self, job: str, indexes: str | None = None) -> m.JobRow:
+        """Cancels the job, or only `indexes` such as "3,7-9". It ends when its tasks have."""
+        cancel = m.CancelJob(id=job, indexes=indexes)
+        return await self._ask("job.cancel", cancel, m.JobRow)
+
+    async def why(self, job: str) -> m.JobExplanation:
+        """Why it waits, or why it failed."""
+        return await self._ask("job.why", m.JobRef(id=job), m.JobExplanation)
+
+    async def why_framework(
+        self, name: str, *, user: str | None = None, wants: Sequence[str] = ()
+    ) -> m.Explanation:
+        question = m.WhyFramework(framework=name, user=user, wants=list(wants))
+        return await self._ask("why", question, m.Explanation)
+
+    async def fit(self, want: m.Want) -> m.Standing:
+        """How a want would stand. Nothing is offered."""
+        return await self._ask("fit", want, m.Standing)
+
+    async def whoami(self) -> m.Identity:
+        """The caller as the cluster sees them, with the roles that they may use."""
+        return await self._ask("whoami", m.Empty(), m.Identity)
+
+    async def set_role(self, change: m.SetRole) -> m.RoleSettings:
+        return await self._ask("set_role", change, m.RoleSettings)
+
+    async def jobs(self) -> list[m.JobRow]:
+        """Every user's jobs, oldest first."""
+        return await self._list("job.list", m.JobRowPage)
+
+    async def usage(self) -> list[m.UsageRow]:
+        return await self._list("job.usage", m.UsageRowPage)
+
+    async def agents(self) -> list[m.AgentRow]:
+        return await self._list("agents", m.AgentRowPage)
+
+    async def tasks(self, *, all: bool = False) -> list[m.TaskRow]:
+        """The live tasks, and with `all` also those that ended lately."""
+        return await self._list("tasks", m.TaskRowPage, all)
+
+    async def frameworks(self) -> list[m.FrameworkRow]:
+        return await self._list("frameworks", m.FrameworkRowPage)
+
+    async def roles(self) -> list[m.RoleRow]:
+        return await self._list("roles", m.RoleRowPage)
+
+    async def _ask(
+        self, operation: str, body: object, reply: type[T], wait_ms: int = 0
+    ) -> T:
+        subject = f"tender.v1.api.{self.user}.{operation}"
+        return await persist(
+            lambda: self._bus.request(subject, body, reply, wait_ms=wait_ms),
+            max(OUTAGE_PATIENCE, self._patience) if wait_ms else self._patience,
+        )
+
+    async def _list(self, of: str, kind: type[Any], all: bool = False) -> list[Any]:
+        request, items = m.List(all=all), []
+        while True:
+            page = await self._ask(of, request, kind)
+            items.extend(page.items)
+            if page.next is None:
+                return items
+            if page.next == request.after:
+                raise BadMessage(f"the server gave the same page of {of} twice")
+            request.after = page.next
+
+    async def _progress(
+        self, job: str, follow: bool
+    ) -> AsyncGenerator[m.Progress, None]:
+        request = m.Follow(id=job)
+        while True:
+            page = await self._ask("job.follow", request, m.Progress, request.wait_ms)
+            yield page
+            if not page.more and (page.job.state in FINAL_JOB_STATES or not follow):
+                return
+            request.cursor, request.wait_ms = page.cursor, POLL_MS if follow else 0

@@ -1,0 +1,187 @@
+"""Where the cluster is and who we are, read as the `tender` command reads them."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import re
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import unquote, urlsplit
+
+from .errors import CannotConnect
+
+NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_FILES = ("creds", "nkey", "ca", "cert", "key")
+_VARIABLES = {
+    **{name: f"NATS_{name.upper()}" for name in ("url", "user", "password", *_FILES)},
+    "tender_user": "TENDER_USER",
+}
+
+
+def _read(what: str, path: str | Path) -> str:
+    try:
+        return Path(path).read_text()
+    except (OSError, ValueError) as error:
+        raise CannotConnect(f"cannot read {what} {path}: {error}") from error
+
+
+def _folder(env: Mapping[str, str], variable: str, in_home: str) -> Path:
+    if os.path.isabs(env.get(variable, "")):
+        return Path(env[variable])
+    if os.path.isabs(env.get("HOME", "")):
+        return Path(env["HOME"], in_home)
+    raise CannotConnect(f"neither {variable} nor HOME names a folder: set one of them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Connection:
+    """How to reach a cluster's NATS servers. Empty means not set."""
+
+    url: str = field(default="", repr=False)
+    """One address, or several joined by commas."""
+    user: str = ""
+    password: str = field(default="", repr=False)
+    token: str = field(default="", repr=False)
+    creds: str = ""
+    """A file with a JWT and its seed."""
+    nkey: str = ""
+    """A file with an NKey seed."""
+    ca: str = ""
+    cert: str = ""
+    key: str = ""
+    tender_user: str = ""
+    """Names the user when `user` does not."""
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str] = os.environ) -> Self:
+        """From TENDER_ENV_FILE and the NATS_* variables, or else `tender dev`'s."""
+        base = cls()
+        if env.get("TENDER_ENV_FILE"):
+            base = cls.from_env_file(env["TENDER_ENV_FILE"])
+        elif env.get("NATS_CONTEXT"):
+            base = cls._from_context(env["NATS_CONTEXT"], env)
+        found = base._overlaid(env)
+        if found.url:
+            return found
+        if env.get("NATS_CONTEXT") or found != cls(tender_user=found.tender_user):
+            raise CannotConnect(
+                "the NATS settings name no server: set NATS_URL, or unset the other "
+                "NATS_* variables to use the `tender dev` cluster"
+            )
+        file = _folder(env, "XDG_STATE_HOME", ".local/state") / "tender/dev/env"
+        if not os.path.lexists(file):
+            raise CannotConnect(
+                "no cluster was found: start one with `tender dev`, or set NATS_URL "
+                f"(looked for {file})"
+            )
+        return cls.from_env_file(file)
+
+    @classmethod
+    def from_env_file(cls, path: str | Path) -> Self:
+        """From an `env` file that `tender dev` or `tender init` wrote."""
+        lines = _read("the file", path).splitlines()
+        found = cls()._overlaid(dict(it.strip().partition("=")[::2] for it in lines))
+        if not found.url:
+            raise CannotConnect(f"{path} has no NATS_URL line")
+        # The two may have been copied to another folder together.
+        beside = Path(path).parent / Path(found.ca).name
+        if found.ca and not os.path.exists(found.ca) and beside.exists():
+            return dataclasses.replace(found, ca=str(beside))
+        return found
+
+    @classmethod
+    def _from_context(cls, name: str, env: Mapping[str, str]) -> Self:
+        path = Path(name)
+        if not path.is_absolute():
+            config = _folder(env, "XDG_CONFIG_HOME", ".config")
+            path = config / f"nats/context/{name}.json"
+        what = "the NATS_CONTEXT file"
+        try:
+            context = dict(json.loads(_read(what, path)))
+        except (TypeError, ValueError) as error:
+            raise CannotConnect(f"cannot read {what} {path}: {error}") from error
+        names = ("url", "user", "password", "token", *_FILES)
+        found = {name: str(context.get(name) or "") for name in names}
+        for file in _FILES:
+            if found[file].startswith("~/") and "HOME" in env:
+                found[file] = env["HOME"] + found[file][1:]
+        return cls(**found)
+
+    def _overlaid(self, env: Mapping[str, str]) -> Self:
+        changes = {name: env[key] for name, key in _VARIABLES.items() if env.get(key)}
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def address(self) -> str:
+        """The addresses with no password in them, for messages."""
+        return ",".join(it.rpartition("@")[2].strip() for it in self.url.split(","))
+
+    def _login(self) -> tuple[str, str]:
+        for address in self.url.split(","):
+            try:
+                parts = urlsplit(address if "://" in address else f"nats://{address}")
+            except ValueError as error:
+                raise CannotConnect(
+                    f"{self.address} is not an address like nats://HOST:4222"
+                ) from error
+            if parts.username and parts.password:
+                return (
+                    self.user or unquote(parts.username),
+                    self.password or unquote(parts.password),
+                )
+        return self.user, self.password
+
+    def speaker(self) -> str:
+        """The user that requests speak for."""
+        for name in (self._login()[0], self.tender_user):
+            if NAME.fullmatch(name):
+                return name
+        raise CannotConnect(
+            "neither NATS_USER nor TENDER_USER is a user name of 1 to 64 letters, "
+            "digits, `_` or `-`: set TENDER_USER to your user name in the cluster"
+        )
+
+    def options(self) -> dict[str, Any]:
+        """Servers, credentials and TLS, for `nats.connect`."""
+        options: dict[str, Any] = {"servers": [*map(str.strip, self.url.split(","))]}
+        user, password = self._login()
+        if password and not user:
+            raise CannotConnect("NATS_PASSWORD is set, but NATS_USER is not")
+        if password:
+            options.update(user=user, password=password)
+        if self.token:
+            options["token"] = self.token
+        if (self.creds or self.nkey) and not importlib.util.find_spec("nkeys"):
+            raise CannotConnect(
+                "NATS_CREDS and NATS_NKEY need `pip install 'nats-py[nkeys]'`"
+            )
+        if self.creds:
+            _read("the NATS_CREDS file", self.creds)
+            options["user_credentials"] = self.creds
+        if self.nkey:
+            words = _read("the NATS_NKEY file", self.nkey).split()
+            seeds = [word for word in words if word.startswith("SU")]
+            if not seeds:
+                raise CannotConnect(f"the NATS_NKEY file {self.nkey} has no user seed")
+            options["nkeys_seed_str"] = seeds[0]
+        if bool(self.cert) != bool(self.key):
+            raise CannotConnect("set both NATS_CERT and NATS_KEY, or neither")
+        if self.ca or self.cert:
+            options["tls"] = self._tls()
+        return options
+
+    def _tls(self) -> ssl.SSLContext:
+        try:
+            context = ssl.create_default_context(cafile=self.ca or None)
+            if self.cert:
+                context.load_cert_chain(self.cert, self.key)
+        except OSError as error:
+            files = ", ".join(filter(None, (self.ca, self.cert, self.key)))
+            raise CannotConnect(
+                f"cannot read {files}: {error}; check NATS_CA, NATS_CERT and NATS_KEY"
+            ) from error
+        return context

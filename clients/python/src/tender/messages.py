@@ -1,0 +1,983 @@
+"""Tender's messages. Generated from docs/asyncapi.json: run clients/regenerate.
+
+States, reasons and codes are plain strings, since later releases may add to them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(kw_only=True, slots=True)
+class Accept:
+    """Launches tasks. The offers are spent either way, and what is unused returns at
+    once."""
+
+    offers: list[str] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class Accepted:
+    accepted: list[str] = field(default_factory=list)
+    rejected: list[RejectedTask] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class Ack:
+    updates: list[UpdateRef] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class AgentRow:
+    name: str
+    shard: int
+    state: str
+    total: Resources
+    used: Resources
+    """By tasks; open offers are left out."""
+    address: str = ""
+    attributes: dict[str, str] = field(default_factory=dict)
+    gpus: list[GpuRow] = field(default_factory=list)
+    hostname: str = ""
+    notices: list[str] = field(default_factory=list)
+    """What its operator should know, such as GPUs that NVML cannot reach."""
+    offered: Resources = field(default_factory=lambda: Resources())
+    reserved_for: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class AgentRowPage:
+    items: list[AgentRow]
+    next: str | None = None
+    """Set while there may be more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Attempt:
+    """One try at one index, as it was when it started or when it ended."""
+
+    index: int
+    number: int
+    """From 1, as in `TENDER_ATTEMPT`."""
+    state: str
+    agent: str | None = None
+    """With `launch`, where its logs are."""
+    cpu_secs: float | None = None
+    exit_code: int | None = None
+    gpus: list[str] = field(default_factory=list)
+    launch: str | None = None
+    message: str = ""
+    peak_mem_mib: int | None = None
+    """What it used; known at the end of one that ran."""
+    ports: list[int] = field(default_factory=list)
+    reason: str | None = None
+    run_secs: float | None = None
+    signal: int | None = None
+    stderr_bytes: int = 0
+    stderr_tail: str = ""
+    """Kept unless it finished."""
+    stdout_bytes: int = 0
+    verdict: str | None = None
+    """Set once it has ended."""
+
+
+@dataclass(kw_only=True, slots=True)
+class CancelJob:
+    id: str
+    indexes: str | None = None
+    """Only these indexes of an array. The whole job if left out."""
+
+
+@dataclass(kw_only=True, slots=True)
+class CloseExec:
+    """Forgets a command. If it still runs it gets SIGHUP, and SIGKILL 2 s later."""
+
+    exec: str
+    launch: str
+
+
+@dataclass(kw_only=True, slots=True)
+class Decline:
+    offers: list[str] = field(default_factory=list)
+    refuse_secs: float | None = None
+    """Hides those agents for so long, unless more becomes free there; 5 if left out."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Demand:
+    """Everything that the framework wants. It replaces the last demand."""
+
+    wants: list[Want] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class Demanded:
+    """The reply to `Demand`. The wants that it does not list are in force."""
+
+    rejected: list[RejectedWant] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class Empty:
+    """The body of a call or a reply that has nothing to say."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Envelope:
+    """One message on a framework's event subject. A gap in `seq` means: reconcile."""
+
+    event: Event
+    seq: int
+    session: int
+
+
+@dataclass(kw_only=True, slots=True)
+class Event:
+    """It has one member, which may be of a kind from a later release."""
+
+    heartbeat: Empty | None = None
+    offers: list[Offer] | None = None
+    rescind: Rescind | None = None
+    updates: list[Update] | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Exec:
+    """Starts a command in a task's cgroups, with its user, environment and folder.
+    The command is ended once no request has named it for 10 s."""
+
+    command: list[str]
+    """The program and its arguments. No shell reads them."""
+    exec: str
+    """Any short text that the caller has not used in this task before. It names the
+    command."""
+    launch: str
+    pty: TerminalSize | None = None
+    term: str | None = None
+    """Replaces the task's `TERM`."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ExecOutput:
+    exit_code: int | None = None
+    """The command has ended, and no output follows this. It is the command's own
+    code, 128+N for a signal, 127 if it could not be executed, or 125 if it could
+    not be set up."""
+    message: str = ""
+    """Why, if the code is not the command's own."""
+    stderr: bytes = b""
+    stdout: bytes = b""
+
+
+@dataclass(kw_only=True, slots=True)
+class Explain:
+    """The body of `explain`."""
+
+    wants: list[str] = field(default_factory=list)
+    """Empty means all."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Explanation:
+    """The reply to `explain`."""
+
+    causes: list[Finding] = field(default_factory=list)
+    """What holds up the framework as a whole."""
+    wants: list[Standing] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class Failure:
+    """The indexes that failed in one way."""
+
+    count: int
+    example: Attempt
+    """The lowest of them."""
+    indexes: str
+    """Fewer than `count` once the job has failed at `MAX_ARRAY_RANGES` indexes."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Finding:
+    code: str
+    message: str
+
+
+@dataclass(kw_only=True, slots=True)
+class Follow:
+    """Asks for the starts and ends of a job's attempts. The reader keeps the cursor,
+    so a slow one misses nothing. Only the job's owner may ask."""
+
+    id: str
+    cursor: str | None = None
+    """From the last `Progress`; the beginning if left out."""
+    wait_ms: int = 0
+    """If there is nothing past the cursor and the job lives, wait so long for more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class FrameworkRow:
+    framework: str
+    state: str
+    user: str
+    declared: bool = False
+    """It has declared its demand, and gets no classic offers."""
+    offered: Resources = field(default_factory=lambda: Resources())
+    """In its open offers."""
+    offers: OfferCounts = field(default_factory=lambda: OfferCounts())
+    open_offers: int = 0
+    roles: list[str] = field(default_factory=list)
+    tasks: int = 0
+    used: Resources = field(default_factory=lambda: Resources())
+    waiting: int = 0
+    """Tasks that its wants still lack."""
+
+
+@dataclass(kw_only=True, slots=True)
+class FrameworkRowPage:
+    items: list[FrameworkRow]
+    next: str | None = None
+    """Set while there may be more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class GetJob:
+    id: str
+    wait_ms: int = 0
+    """If the job has not ended, wait so long for its end."""
+    with_spec: bool = False
+    """Also send what was submitted."""
+
+
+@dataclass(kw_only=True, slots=True)
+class GpuRow:
+    healthy: bool
+    minor: int
+    model: str
+    uuid: str
+    fault: str | None = None
+    """Why it is out of service."""
+    mem_mib: int | None = None
+    mem_used_mib: int | None = None
+    used: float = 0
+    """By tasks, up to 1."""
+    utilisation: int | None = None
+    """How much of the last moments it spent computing, in percent, if NVML says."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Identity:
+    """The caller, as the cluster sees them."""
+
+    account: str
+    default_role: str
+    name: str
+    admin: bool = False
+    folder: str | None = None
+    """For an administrator of `tender dev`: the folder with its credentials."""
+    open: bool = False
+    """The cluster keeps no list of users, so the caller may use and change any role."""
+    roles: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class InputTaken:
+    offset: int
+    """How much has been taken in all. Send the rest again from here."""
+    closed: bool = False
+    """No more will be taken."""
+
+
+@dataclass(kw_only=True, slots=True)
+class JobExplanation:
+    job: JobRow
+    causes: list[Finding] = field(default_factory=list)
+    """What else holds it up."""
+    failures: list[Failure] = field(default_factory=list)
+    """As in `JobStatus`."""
+    standing: Standing | None = None
+    """How its request stands in the cluster, while it has work queued."""
+    waited_secs: float | None = None
+    """How long it has had work queued and none running."""
+
+
+@dataclass(kw_only=True, slots=True)
+class JobRef:
+    id: str
+
+
+@dataclass(kw_only=True, slots=True)
+class JobRow:
+    """What every user may know of a job. Times are milliseconds since 1970."""
+
+    id: str
+    role: str
+    state: str
+    user: str
+    ended_at_ms: int | None = None
+    exit_code: int | None = None
+    """What `tender wait` exits with, once the job has ended."""
+    gang: bool = False
+    message: str = ""
+    name: str = ""
+    priority: int = 0
+    reason: str | None = None
+    """With `message`, set if Tender itself ended the job."""
+    resources: Resources = field(default_factory=lambda: Resources())
+    """For each task."""
+    started_at_ms: int | None = None
+    submitted_at_ms: int = 0
+    tasks: TaskCounts = field(default_factory=lambda: TaskCounts())
+    usage: Usage = field(default_factory=lambda: Usage())
+
+
+@dataclass(kw_only=True, slots=True)
+class JobRowPage:
+    items: list[JobRow]
+    next: str | None = None
+    """Set while there may be more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class JobSpec:
+    """What to run. A field that the server does not know refuses the job."""
+
+    resources: Resources
+    """For each task."""
+    after: list[str] = field(default_factory=list)
+    """It starts once all of these have finished, and is cancelled if one ends in any
+    other way."""
+    array: str | None = None
+    """A task for each index. With neither this nor `gang`, there is one task, of
+    index 0."""
+    command: list[str] = field(default_factory=list)
+    """The program and its arguments. No shell reads them. With an image they follow
+    its entrypoint, and if there are none, the image's own command does."""
+    constraints: list[str] = field(default_factory=list)
+    entrypoint: list[str] | None = None
+    """Replaces the image's entrypoint, and drops the image's command. Empty means
+    none."""
+    env: dict[str, str] = field(default_factory=dict)
+    gang: int | None = None
+    """So many tasks, indexed from 0, that start together and fail together."""
+    grace_secs: float | None = None
+    """Between SIGTERM and SIGKILL; 10 if left out."""
+    image: str | None = None
+    """A registry reference, `docker-archive:FILE` or `oci-archive:FILE`."""
+    name: str | None = None
+    """Every user can see it. The program's file name if left out."""
+    output: str | None = None
+    """A file to append stdout and stderr to, absolute or relative to `workdir`. In
+    it `%j` or `%A` is the job's id, `%a` the index and `%%` a percent sign."""
+    preemptible: bool = False
+    priority: int = 0
+    """Among the waiting jobs of one role, higher goes first."""
+    pty: TerminalSize | None = None
+    """As in `Task`. Only for a job of one task."""
+    registry_auth: RegistryAuth | None = None
+    retries: int = 0
+    """More tries for each index that fails, or for the gang as a whole."""
+    role: str | None = None
+    """The role that bears the user's name if left out."""
+    stdin: bool = False
+    """As in `Task`. Only for a job of one task."""
+    time_limit_secs: float | None = None
+    """For each attempt of each task."""
+    umask: int | None = None
+    """Up to 0o777; 0o022 if left out."""
+    volumes: list[Volume] = field(default_factory=list)
+    """What the container sees of the agent's files, beside `workdir` and the
+    sandbox."""
+    warning: Warning | None = None
+    """Does nothing without a time limit, the job's or its role's."""
+    workdir: str | None = None
+    """An absolute path. Each task's sandbox if left out."""
+
+
+@dataclass(kw_only=True, slots=True)
+class JobStatus:
+    """Only the job's owner gets more than `job`."""
+
+    job: JobRow
+    failures: list[Failure] = field(default_factory=list)
+    """By lowest index. Of a gang, the one that brought down the others."""
+    spec: JobSpec | None = None
+    """Its `env` is empty once the job has ended, and it never has `registry_auth`."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Kill:
+    grace_secs: float | None = None
+    """Each task's own grace if left out."""
+    tasks: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class List:
+    after: str | None = None
+    """The `next` of the page before."""
+    all: bool = False
+    """For tasks: also those that ended lately."""
+
+
+@dataclass(kw_only=True, slots=True)
+class LogChunk:
+    data: bytes = b""
+    """Base64 in JSON, since output need not be text."""
+    end: bool = False
+    """The task has ended and nothing follows `data`."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Offer:
+    """Resources on one agent, kept for one framework until it answers or the offer
+    expires."""
+
+    agent: str
+    id: str
+    resources: Resources
+    role: str
+    address: str = ""
+    attributes: dict[str, str] = field(default_factory=dict)
+    expires_in_ms: int = 0
+    gpu_devices: list[OfferedGpu] = field(default_factory=list)
+    hostname: str = ""
+    port_ranges: list[list[int]] = field(default_factory=list)
+    preemptible: bool = False
+    """Only preemptible tasks may use it."""
+    runs_images: bool = False
+    """Its agent can run tasks that have an `image`."""
+    slots: int | None = None
+    """How many tasks of the want's shape it holds."""
+    want: str | None = None
+    """The want that this was cut for; none in a classic offer."""
+    without_gpus: Resources | None = None
+    """If set, the most that tasks without GPUs may use: the rest is kept for GPU
+    tasks."""
+
+
+@dataclass(kw_only=True, slots=True)
+class OfferCounts:
+    """What became of a framework's offers since its proxy last started."""
+
+    accepted: int = 0
+    """With at least one task."""
+    declined: int = 0
+    held_secs: float = 0
+    """How long it held all of those, summed."""
+    lapsed: int = 0
+    """Unanswered until they expired or were rescinded for another framework."""
+
+
+@dataclass(kw_only=True, slots=True)
+class OfferedGpu:
+    free: float
+    """How much of this GPU the offer holds, up to 1."""
+    model: str
+    uuid: str
+
+
+@dataclass(kw_only=True, slots=True)
+class Problem:
+    """A refusal or a warning: a word for programs, and for people what happened and
+    what to do."""
+
+    code: str
+    message: str
+
+
+@dataclass(kw_only=True, slots=True)
+class Progress:
+    cursor: str
+    job: JobRow
+    attempts: list[Attempt] = field(default_factory=list)
+    """In the order of events. A short attempt may appear only at its end."""
+    more: bool = False
+    """There is more past `cursor` already. Without it, a job in a final state is
+    fully told."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ReadExec:
+    """Gives up the output before these offsets, and asks for what follows. A command
+    whose output is not read has to wait."""
+
+    exec: str
+    launch: str
+    stderr_offset: int = 0
+    stdout_offset: int = 0
+    wait_ms: int = 0
+    """If there is nothing to tell, wait so long."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ReadLog:
+    """The reader keeps the offset, so a slow one loses nothing."""
+
+    launch: str
+    """From the task's update."""
+    stream: str
+    offset: int = 0
+    wait_ms: int = 0
+    """If there is nothing past `offset` and the task lives, wait so long for more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Reconcile:
+    """Asks for the latest update of these tasks. Empty means all that are known."""
+
+    tasks: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class Refusal:
+    """The whole body of the reply to a refused call."""
+
+    error: Problem
+
+
+@dataclass(kw_only=True, slots=True)
+class RegistryAuth:
+    """A login to the registry of a task's image. No answer, listing or task is shown
+    it."""
+
+    password: str = field(repr=False)
+    username: str
+
+
+@dataclass(kw_only=True, slots=True)
+class RejectedTask:
+    code: str
+    message: str
+    task: str
+
+
+@dataclass(kw_only=True, slots=True)
+class RejectedWant:
+    code: str
+    message: str
+    want: str
+
+
+@dataclass(kw_only=True, slots=True)
+class RemoveUser:
+    """Their jobs are cancelled and their frameworks torn down."""
+
+    name: str
+
+
+@dataclass(kw_only=True, slots=True)
+class Rescind:
+    """These offers can no longer be accepted."""
+
+    offers: list[str]
+    reason: str
+
+
+@dataclass(kw_only=True, slots=True)
+class Resize:
+    launch: str
+    size: TerminalSize
+    exec: str | None = None
+    """The task's own terminal if left out."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ResourceSpec:
+    """Amounts of only the kinds that are named: one that is left out is not 0."""
+
+    cpus: float | None = None
+    custom: dict[str, float] = field(default_factory=dict)
+    disk_mib: int | None = None
+    gpus: float | None = None
+    mem_mib: int | None = None
+    ports: int | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Resources:
+    """What a task needs, an offer holds or an agent has. An omitted amount is 0, and
+    `ports` is a count."""
+
+    cpus: float = 0
+    custom: dict[str, float] = field(default_factory=dict)
+    disk_mib: int = 0
+    gpus: float = 0
+    mem_mib: int = 0
+    ports: int = 0
+
+
+@dataclass(kw_only=True, slots=True)
+class RoleRow:
+    """Amounts include the roles beneath."""
+
+    name: str
+    weight: float
+    default_time_secs: float | None = None
+    entitlement: Resources = field(default_factory=lambda: Resources())
+    """Its due of each resource, were every role that holds or waits to want all that
+    it may have."""
+    guarantee: ResourceSpec = field(default_factory=lambda: ResourceSpec())
+    limit: ResourceSpec = field(default_factory=lambda: ResourceSpec())
+    max_time_secs: float | None = None
+    offered: Resources = field(default_factory=lambda: Resources())
+    share: float = 0
+    """The largest part of any one resource of the cluster that its tasks use, up to
+    1."""
+    used: Resources = field(default_factory=lambda: Resources())
+
+
+@dataclass(kw_only=True, slots=True)
+class RoleRowPage:
+    items: list[RoleRow]
+    next: str | None = None
+    """Set while there may be more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class RoleSettings:
+    default_time_secs: float | None = None
+    """The time limit of tasks that name none, here and in the roles beneath that set
+    no other."""
+    guarantee: ResourceSpec = field(default_factory=lambda: ResourceSpec())
+    limit: ResourceSpec = field(default_factory=lambda: ResourceSpec())
+    max_time_secs: float | None = None
+    """The longest time limit, here and beneath."""
+    weight: float | None = None
+    """1 if left out."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Roles:
+    """The body of `suppress` and `revive`. Empty means all."""
+
+    roles: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class SetRole:
+    """What is left out is kept. An empty spec clears, and any other replaces the old
+    one whole."""
+
+    name: str
+    default_time_secs: float | None = None
+    """0 clears, here and in the next."""
+    guarantee: ResourceSpec | None = None
+    limit: ResourceSpec | None = None
+    max_time_secs: float | None = None
+    weight: float | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class SetUser:
+    """Adds a user or changes one. What is left out is kept."""
+
+    name: str
+    account: str | None = None
+    admin: bool | None = None
+    close: list[str] = field(default_factory=list)
+    default_role: str | None = None
+    open: list[str] = field(default_factory=list)
+    """Roles to open to them, and roles to close again."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Standing:
+    """How one want, or the classic offers of one role, stand."""
+
+    summary: str
+    """What is asked for, in one line."""
+    causes: list[Finding] = field(default_factory=list)
+    never_fits: bool = False
+    """There are agents, and they could not run it even if they were empty."""
+    resources: Resources | None = None
+    want: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Submit:
+    job: JobSpec
+    token: str | None = None
+    """Any short text. A user's submits with the same token make one job."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Submitted:
+    """The job is stored."""
+
+    id: str
+
+
+@dataclass(kw_only=True, slots=True)
+class Subscribe:
+    """Starts a session. Subscribing again takes over the name and its tasks, and
+    clears offers, demand and filters."""
+
+    failover_secs: float | None = None
+    """How long its tasks outlive its silence; 3600 if left out."""
+    preemptible: bool = False
+    roles: list[str] = field(default_factory=list)
+    """Empty means the role that bears the user's name."""
+    suppressed: bool = False
+
+
+@dataclass(kw_only=True, slots=True)
+class Subscribed:
+    session: int
+
+
+@dataclass(kw_only=True, slots=True)
+class Task:
+    id: str
+    resources: Resources
+    command: list[str] = field(default_factory=list)
+    """The program and its arguments. No shell reads them. With an image they follow
+    its entrypoint, and if there are none, the image's own command does."""
+    entrypoint: list[str] | None = None
+    """Replaces the image's entrypoint, and drops the image's command. Empty means
+    none."""
+    env: dict[str, str] = field(default_factory=dict)
+    grace_secs: float | None = None
+    """Between SIGTERM and SIGKILL when Tender ends the task; 10 if left out."""
+    image: str | None = None
+    """A registry reference, `docker-archive:FILE` or `oci-archive:FILE`; as the
+    offer's want if left out."""
+    labels: dict[str, str] = field(default_factory=dict)
+    offer: str | None = None
+    """May be left out when the call names one offer."""
+    output: str | None = None
+    """An absolute path. Stdout and stderr are appended to this file, which is opened
+    as the task's user and never capped."""
+    port_numbers: list[int] = field(default_factory=list)
+    """Ports picked from the offer. Tender picks any more that `resources` asks for."""
+    preemptible: bool | None = None
+    """As the offer's want, or else the framework, if left out."""
+    pty: TerminalSize | None = None
+    """It runs on a terminal of this size, which its owner can type on and resize.
+    All that the terminal shows is captured as stdout."""
+    registry_auth: RegistryAuth | None = None
+    stdin: bool = False
+    """Its stdin stays open for its owner to write to. Otherwise it is empty."""
+    time_limit_secs: float | None = None
+    """As the offer's want if left out."""
+    umask: int | None = None
+    """Up to 0o777; 0o022 if left out."""
+    user: str | None = None
+    """Whom the task belongs to and runs as. Only the batch framework may name
+    another user."""
+    volumes: list[Volume] = field(default_factory=list)
+    """What the container sees of the agent's files, beside `workdir` and the
+    sandbox."""
+    warning: Warning | None = None
+    """Does nothing without a time limit."""
+    workdir: str | None = None
+    """The task's sandbox if left out."""
+
+
+@dataclass(kw_only=True, slots=True)
+class TaskCounts:
+    """How many of a job's indexes are in each state."""
+
+    cancelled: int = 0
+    failed: int = 0
+    finished: int = 0
+    queued: int = 0
+    running: int = 0
+    total: int = 0
+
+
+@dataclass(kw_only=True, slots=True)
+class TaskRow:
+    agent: str
+    framework: str
+    role: str
+    state: str
+    task: str
+    user: str
+    gpus: list[str] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
+    launch: str = ""
+    ports: list[int] = field(default_factory=list)
+    reason: str | None = None
+    resources: Resources = field(default_factory=lambda: Resources())
+
+
+@dataclass(kw_only=True, slots=True)
+class TaskRowPage:
+    items: list[TaskRow]
+    next: str | None = None
+    """Set while there may be more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class TerminalSize:
+    columns: int
+    rows: int
+
+
+@dataclass(kw_only=True, slots=True)
+class Update:
+    """A task's state. A final update is sent again until it is acknowledged."""
+
+    final: bool
+    state: str
+    task: str
+    version: int
+    """Rises with each change, also when the task's id is used again."""
+    agent: str | None = None
+    cpu_secs: float | None = None
+    exit_code: int | None = None
+    gpus: list[str] = field(default_factory=list)
+    launch: str | None = None
+    """Names this run of the task when asking its agent for logs."""
+    message: str = ""
+    peak_mem_mib: int | None = None
+    """What it used; known in the final update of a task that ran."""
+    ports: list[int] = field(default_factory=list)
+    reason: str | None = None
+    run_secs: float | None = None
+    """From its start to its end. GPU time is this times its GPUs."""
+    signal: int | None = None
+    stderr_bytes: int = 0
+    stderr_tail: str = ""
+    stdout_bytes: int = 0
+    """How much it wrote; known in a final update."""
+
+
+@dataclass(kw_only=True, slots=True)
+class UpdateRef:
+    """An update, and with it every earlier one of that task."""
+
+    task: str
+    version: int
+
+
+@dataclass(kw_only=True, slots=True)
+class Usage:
+    """Of attempts that have ended, however they ended."""
+
+    cpu_secs: float = 0
+    """Time that CPUs spent working for them."""
+    gpu_secs: float = 0
+    """The time that each ran, times the GPUs that it held, busy or not."""
+    peak_mem_mib: int = 0
+    """The most that any one of them held."""
+    run_secs: float = 0
+    """The time that each ran, added up."""
+
+
+@dataclass(kw_only=True, slots=True)
+class UsageRow:
+    """All of one user's jobs in one role, also those that are no longer kept."""
+
+    role: str
+    user: str
+    jobs: int = 0
+    """How many were submitted."""
+    usage: Usage = field(default_factory=lambda: Usage())
+
+
+@dataclass(kw_only=True, slots=True)
+class UsageRowPage:
+    items: list[UsageRow]
+    next: str | None = None
+    """Set while there may be more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class UserRow:
+    account: str
+    """The Unix account of their tasks, on agents with no `--run-as`."""
+    default_role: str
+    """Of jobs and frameworks that name none."""
+    name: str
+    admin: bool = False
+    roles: list[str] = field(default_factory=list)
+    """The roles that they may use, with all beneath them. An administrator may use
+    any."""
+
+
+@dataclass(kw_only=True, slots=True)
+class UserRowPage:
+    items: list[UserRow]
+    next: str | None = None
+    """Set while there may be more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Volume:
+    """A folder or a file of the agent's machine, mounted in a container with the
+    user's own rights."""
+
+    source: str
+    """An absolute path on the agent."""
+    read_only: bool = False
+    target: str | None = None
+    """An absolute path in the container; `source` if left out."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Want:
+    """A number of tasks of one shape."""
+
+    id: str
+    resources: Resources
+    constraints: list[str] = field(default_factory=list)
+    count: int | None = None
+    """How many at once, counting those whose final update is not yet acknowledged; 1
+    if left out."""
+    gang: bool = False
+    """All `count` are offered together, and only while none lives."""
+    image: str | None = None
+    """As in `Task`. It is offered only agents that can run images."""
+    preemptible: bool | None = None
+    """As the framework subscribed if left out."""
+    priority: int = 0
+    """Higher goes first among this framework's wants in one role."""
+    role: str | None = None
+    """The framework's first role if left out."""
+    time_limit_secs: float | None = None
+    """Its role's default if left out, and never more than its role's maximum."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Warning:
+    """A signal to every process of a task, once, shortly before its time limit."""
+
+    before_secs: float
+    signal: str | int
+
+
+@dataclass(kw_only=True, slots=True)
+class Warnings:
+    """What any reply but a refusal may also hold."""
+
+    warnings: list[Problem] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class WhyFramework:
+    framework: str
+    user: str | None = None
+    """The caller if left out."""
+    wants: list[str] = field(default_factory=list)
+    """Empty means all."""
+
+
+@dataclass(kw_only=True, slots=True)
+class WriteInput:
+    """Writes to stdin. What lies before `InputTaken::offset` is skipped, so nothing
+    is doubled."""
+
+    launch: str
+    """From the task's update."""
+    data: bytes = b""
+    end: bool = False
+    """The end of file follows `data`."""
+    exec: str | None = None
+    """The task's own stdin if left out."""
+    offset: int = 0
+    """Of `data`, in all that has been written."""
+    wait_ms: int = 0
+    """If `data` does not fit, wait so long for the reader."""
