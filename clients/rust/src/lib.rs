@@ -34,3 +34,7 @@ pub use driver::{Driver, DriverSettings, Notice};
 pub use error::Error;
 pub use framework::{Events, Framework};
 pub use output::{JobOutput, Output};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
