@@ -1,1 +1,154 @@
-//! Tender, installed outside the checkout.
+//! Each way to install Tender, used from outside the checkout.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::libraries::{cargo, complete, python_with, target_dir};
+use crate::support::{
+    Dev, Output, assert_contains, can_isolate, cannot_run, repository, scratch, tender,
+};
+
+const MAIN_JOB: &str = "tender run --local --array 1-8 -- sh -c 'echo task $TENDER_TASK_INDEX'";
+
+/// A shell in `home`, set up as for the binary under test, with only `path` to find programs in.
+fn outside(mut shell: Command, home: &Path, path: &str) -> Command {
+    for (name, value) in tender(&[]).get_envs() {
+        match value {
+            Some(value) => shell.env(name, value),
+            None => shell.env_remove(name),
+        };
+    }
+    shell.current_dir(home).env("HOME", home).env("PATH", path);
+    shell
+}
+
+#[track_caller]
+fn assert_main_job_ran(stdout: &str) {
+    let mut lines: Vec<&str> = stdout.lines().collect();
+    lines.sort_unstable();
+    assert_eq!(lines, (1..=8).map(|index| format!("task {index}")).collect::<Vec<_>>());
+}
+
+#[test]
+fn the_main_job_runs_from_the_installed_deb() {
+    if !can_isolate() {
+        return;
+    }
+    let home = scratch();
+    let mut build = Command::new(repository().join("packaging/deb"));
+    build.args(["--binary", env!("CARGO_BIN_EXE_tender"), "--out"]).arg(home.path());
+    let package = complete(build.env("DPKG_DEB_COMPRESSOR_TYPE", "none"));
+    let field = |name| complete(Command::new("dpkg-deb").args(["--field", package.trim(), name]));
+    assert_contains(&field("Depends"), "libc6 (>= ");
+    assert_contains(&field("Depends"), "nats-server");
+    assert_eq!(field("Recommends"), "crun | runc\n");
+
+    // In a mount namespace of its own, where what dpkg writes goes to memory and the checkout is gone.
+    let script = format!(
+        r#"mkdir layers; mount -t tmpfs tmpfs layers
+        for folder in /etc /usr /var; do
+            layer=$PWD/layers$folder; mkdir $layer $layer.work
+            mount -t overlay -o lowerdir=$folder,upperdir=$layer,workdir=$layer.work overlay $folder
+        done
+        for hidden in "$2" /run/systemd; do [ ! -d "$hidden" ] || mount -t tmpfs tmpfs "$hidden"; done
+        dpkg --path-include='/usr/share/*' --install "$1" >&2
+        dpkg --listfiles tender > files
+        dpkg --verify tender > damaged
+        find /etc/systemd -name 'tender*' > enabled
+        bash -c '. /usr/share/bash-completion/completions/tender; complete -p tender' >&2
+        [ "$(command -v tender)" = /usr/bin/tender ]
+        [ ! -d /run/systemd ] || umount /run/systemd
+        {MAIN_JOB}
+        [ ! -d /run/systemd ] || mount -t tmpfs tmpfs /run/systemd
+        dpkg --purge tender >&2
+        [ ! -e /usr/bin/tender ]"#
+    );
+    let mut shell = outside(Command::new("unshare"), home.path(), "/usr/bin:/usr/sbin");
+    shell.args(["--mount", "sh", "-ec", &script, "sh", package.trim()]).arg(repository());
+    assert_main_job_ran(&Output::of(&mut shell).success());
+
+    let read = |name| fs::read_to_string(home.path().join(name)).unwrap();
+    assert_eq!((read("damaged"), read("enabled")), Default::default());
+    let units = ["system/tender-agent.service", "system/tender-server.service"];
+    let others = ["vendor-completions/_tender", "tender.fish", "doc/tender/copyright"];
+    units.iter().chain(&others).for_each(|file| assert_contains(&read("files"), file));
+}
+
+/// A repository of the working tree's tracked files. Its path, and its commit while they are
+/// unchanged, are the same in each run, so Cargo's builds of it are reused and do not pile up.
+struct Snapshot(PathBuf);
+
+impl Snapshot {
+    fn take() -> Self {
+        let mut hasher = DefaultHasher::new();
+        repository().hash(&mut hasher);
+        let snapshot = Self(std::env::temp_dir().join(format!("tender-{:x}", hasher.finish())));
+        snapshot.remove();
+        fs::create_dir(&snapshot.0).unwrap();
+        let script = r#"git -C "$1" ls-files -z | tar -C "$1" --null --ignore-failed-read -cT - | tar -x
+            git init --quiet; git add --force .
+            git -c user.name=test -c user.email=test@localhost commit --quiet --message Snapshot"#;
+        let mut shell = Command::new("bash");
+        shell.args(["-eo", "pipefail", "-c", script, "bash"]).arg(repository());
+        shell.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|it| (it, "2000-01-01T00:00Z")));
+        complete(shell.env("GIT_CONFIG_GLOBAL", "/dev/null").current_dir(&snapshot.0));
+        snapshot
+    }
+
+    fn remove(&self) {
+        if self.0.exists() {
+            fs::remove_dir_all(&self.0).unwrap();
+        }
+    }
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}
+
+#[test]
+fn the_main_job_runs_after_cargo_install_from_a_git_url() {
+    let (home, snapshot) = (scratch(), Snapshot::take());
+    let mut install = cargo();
+    install.args(["install", "--locked", "--debug", "tender", "--git"]);
+    install.arg(format!("file://{}", snapshot.0.display())).arg("--root").arg(home.path());
+    // It reuses the dependencies that are built, but must not replace the binary under test.
+    install.arg("--target-dir").arg(home.path().join("target"));
+    install.env("CARGO_BUILD_BUILD_DIR", target_dir()).env("CARGO_INCREMENTAL", "0");
+    complete(install.current_dir(home.path()));
+    drop(snapshot);
+
+    let path = format!("{}/bin:/usr/bin:/usr/sbin", home.path().display());
+    let mut shell = outside(Command::new("sh"), home.path(), &path);
+    assert_main_job_ran(&Output::of(shell.args(["-c", MAIN_JOB])).success());
+}
+
+#[test]
+fn the_python_example_runs_from_the_wheel_in_a_new_virtual_environment() {
+    let Some(mut python) = python_with("pip, venv") else { return };
+    let wheels = repository().join("target/test-tools/packages/wheels");
+    if !wheels.exists() {
+        return cannot_run("it needs the wheels that tests/tools/packages downloads");
+    }
+    let offline = [("PIP_NO_INDEX", Path::new("1")), ("PIP_FIND_LINKS", &wheels)];
+    let cluster = Dev::new().start();
+    let (home, venv) = (cluster.path(""), cluster.path("venv"));
+    let mut build = Command::new(repository().join("packaging/wheel"));
+    build.arg("--out").arg(&home).env("PYTHON", python.get_program()).envs(offline);
+    let wheel = complete(&mut build);
+    let mut pip = Command::new(python.get_program());
+    complete(python.args(["-m", "venv", "--without-pip"]).arg(&venv));
+    pip.args(["-m", "pip", "--python"]).arg(venv.join("bin/python"));
+    complete(pip.args(["install", "--no-compile", wheel.trim()]).envs(offline));
+    fs::copy(repository().join("clients/python/examples/sweep.py"), home.join("sweep.py")).unwrap();
+
+    let script =
+        r#"venv/bin/python -I sweep.py 3 true; ls venv/lib/*/site-packages/tender/py.typed"#;
+    let mut shell = outside(Command::new("sh"), &home, "/usr/bin");
+    let stdout = Output::of(shell.args(["-ec", script]).envs(&cluster.env)).success();
+    (0..3).for_each(|seed| assert_contains(&stdout, &format!("seed-{seed} finished")));
+}
