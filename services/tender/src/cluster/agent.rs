@@ -56,6 +56,9 @@ pub struct Options {
     /// Go on where cgroups cannot be used, with no limits and no device rules
     #[arg(long)]
     allow_unisolated: bool,
+    /// Start the launcher in a systemd scope of its own, so that tasks outlive the agent's unit
+    #[arg(long)]
+    launcher_scope: bool,
     /// What denies devices on a hybrid host: v1 rules, the v2 filter, or auto
     #[arg(long, value_name = "auto|v1|v2", default_value_t)]
     device_control: DeviceControl,
@@ -142,7 +145,10 @@ impl Options {
             allow_unisolated: self.allow_unisolated,
             ..launcher::Config::new(dir)
         };
-        let launcher_command = launcher_command();
+        let mut launcher_command = launcher_command();
+        if self.launcher_scope {
+            launcher_command = in_own_scope(launcher_command)?;
+        }
         Ok(Config {
             gpus: hardware.watch(&machine, gpu_policy),
             name,
@@ -154,6 +160,19 @@ impl Options {
             launcher_command,
         })
     }
+}
+
+/// On cgroup v2, systemd cannot start a unit again while tasks' cgroups are left beneath it.
+fn in_own_scope(command: launcher::LauncherCommand) -> Result<launcher::LauncherCommand> {
+    ensure!(
+        std::path::Path::new("/run/systemd/system").is_dir(),
+        "--launcher-scope needs systemd, which does not run here: leave it out"
+    );
+    let options = ["--scope", "--quiet", "--collect", "--property=Delegate=yes"];
+    let names = ["--slice=tender.slice", "--description=Tender launcher and tasks", "--"];
+    let args = options.into_iter().chain(names).map(Into::into);
+    let args = args.chain([command.program.into_os_string()]).chain(command.args).collect();
+    Ok(launcher::LauncherCommand { program: "systemd-run".into(), args })
 }
 
 fn usable_account(name: String) -> Result<RunAs> {
