@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import tender
@@ -21,26 +23,26 @@ authorization { users = [
 """
 
 
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nats")
-    (folder / "nats.conf").write_text(CONFIGURATION)
+@pytest.fixture
+def nats_server(tmp_path):
+    (tmp_path / "nats.conf").write_text(CONFIGURATION)
     program = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
     assert program, "these tests need nats-server"
     command = [program, "-c", "nats.conf", "--ports_file_dir", "."]
-    with subprocess.Popen(command, cwd=folder) as server:
+    with subprocess.Popen(command, cwd=tmp_path) as server:
         try:
             deadline = time.monotonic() + 90
-            while not (ports := "".join(map(_text, folder.glob("*.ports")))):
+            while not (ports := "".join(map(Path.read_text, tmp_path.glob("*.ports")))):
                 assert server.poll() is None and time.monotonic() < deadline
                 time.sleep(0.01)
-            yield json.loads(ports)["nats"][0]
+            yield server, json.loads(ports)["nats"][0]
         finally:
             server.terminate()
 
 
-def _text(path):
-    return path.read_text()
+@pytest.fixture
+def url(nats_server):
+    return nats_server[1]
 
 
 @pytest.mark.parametrize("user", ["Mute", "deaf"])
@@ -62,6 +64,16 @@ async def test_denied_events_stop_a_driver_from_starting(url):
             await client.agents()
         with pytest.raises(tender.Refused, match="not a valid framework name"):
             await client.driver("a.b")
+
+
+async def test_a_revoked_login_is_not_permitted(nats_server, tmp_path):
+    server, url = nats_server
+    connection = Connection(url=url, user="blind", password="p")
+    async with await tender.connect(connection, patience=60) as client:
+        (tmp_path / "nats.conf").write_text(CONFIGURATION.replace("blind", "other"))
+        server.send_signal(signal.SIGHUP)
+        with pytest.raises(tender.NotPermitted, match="(?i)authorization violation"):
+            await client.agents()
 
 
 async def test_a_failure_to_connect_names_its_remedy(url):

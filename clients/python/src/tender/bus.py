@@ -61,8 +61,9 @@ class Bus:
         self._last_error: Exception | None = None
         # NATS answers a denied request with silence, and tells why only out of band.
         self._watchers: dict[asyncio.Future[NotPermitted], str] = {}
-        # It says so once for the inbox, which all requests share.
+        # It says so once for the inbox and the login, which all requests share.
         self._inbox_denial: NotPermitted | None = None
+        self._login_denial: NotPermitted | None = None
 
     async def connect(self, connection: Connection) -> None:
         options = {**connection.options(), "reconnect_time_wait": 0.25}
@@ -72,6 +73,7 @@ class Bus:
                 inbox_prefix=f"_INBOX_{self.user}",
                 error_cb=self._on_error,
                 disconnected_cb=self._on_disconnected,
+                reconnected_cb=self._on_reconnected,
                 allow_reconnect=False,
                 max_reconnect_attempts=1,
                 connect_timeout=5,
@@ -98,30 +100,43 @@ class Bus:
             if self._nats.options:
                 await self._nats.close()
 
+    def _not_permitted(self, cause: Exception) -> NotPermitted:
+        message = f"{self.user} is not permitted to do that; NATS says: {cause}"
+        return NotPermitted("not_permitted", message)
+
     async def _on_error(self, error: Exception) -> None:
         self._last_error, text = error, str(error).lower()
         log.debug("NATS: %r", error)
-        if "permissions violation" not in text:
+        denial = self._not_permitted(error)
+        if "authorization violation" in text:
+            self._login_denial = denial
+        elif "permissions violation" not in text:
             return
-        denial = NotPermitted(
-            "not_permitted",
-            f"{self.user} is not permitted to do that; NATS says: {error}",
-        )
-        of_inbox = f'"_inbox_{self.user.lower()}.' in text
-        if of_inbox:
+        elif f'"_inbox_{self.user.lower()}.' in text:
             self._inbox_denial = denial
+        of_all = denial in (self._login_denial, self._inbox_denial)
         for watcher, subject in self._watchers.items():
-            if (of_inbox or f'"{subject.lower()}"' in text) and not watcher.done():
+            if (of_all or f'"{subject.lower()}"' in text) and not watcher.done():
                 watcher.set_result(denial)
 
     async def _on_disconnected(self) -> None:
         self._inbox_denial = None
 
+    async def _on_reconnected(self) -> None:
+        self._login_denial = None
+
+    def _why_closed(self) -> TenderError:
+        cause = self._nats.last_error
+        if isinstance(cause, nats.errors.AuthorizationError):
+            return self._not_permitted(cause)
+        after = f" after {cause}" if cause else ""
+        return CannotConnect(f"the connection is closed{after}: connect again")
+
     @contextlib.contextmanager
     def denial_of(self, subject: str) -> Iterator[asyncio.Future[NotPermitted]]:
-        """Completes when NATS denies this subject, or our inbox."""
-        if self._inbox_denial:
-            raise self._inbox_denial
+        """Completes when NATS denies this subject, our inbox or our login."""
+        if denial := self._login_denial or self._inbox_denial:
+            raise denial.with_traceback(None)
         watcher = asyncio.get_running_loop().create_future()
         self._watchers[watcher] = subject
         try:
@@ -144,8 +159,7 @@ class Bus:
                     "too_large", "the request is too large for NATS"
                 ) from error
             except nats.errors.ConnectionClosedError as error:
-                cause = f" after {self._last_error}" if self._last_error else ""
-                raise CannotConnect(f"the connection is closed{cause}") from error
+                raise self._why_closed() from error
             except (nats.errors.Error, OSError) as error:
                 raise NoAnswer(
                     f"{who} is not answering ({error}): check that it is running"
