@@ -1,1 +1,0 @@
-//! Tasks in container images.
