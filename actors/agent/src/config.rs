@@ -1,6 +1,7 @@
 //! How an agent is set up.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bus_schema::AgentName;
 use bus_schema::internal::Machine;
@@ -29,6 +30,12 @@ pub struct TaskPolicy {
     pub extra_devices: Vec<PathBuf>,
     pub locked_memory: LockedMemory,
     pub allow_new_privileges: bool,
+    pub image_cache_bytes: u64,
+    /// Registries that may be spoken to without TLS, beside those on loopback.
+    pub insecure_registries: Vec<String>,
+    /// How long a registry may send nothing.
+    pub pull_timeout: Duration,
+    pub cdi_dirs: Vec<PathBuf>,
 }
 
 /// Which Unix account a task gets.

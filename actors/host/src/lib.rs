@@ -9,5 +9,7 @@ pub mod gpu;
 pub mod launcher;
 pub mod machine;
 mod process;
+mod rights;
 
 pub use error::StepError;
+pub use rights::open_as;

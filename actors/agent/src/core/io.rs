@@ -49,6 +49,8 @@ pub enum Effect {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Progress {
+    /// How far the pull of its image is. This repeats until the pull ends.
+    Pulling(String),
     /// Exec has succeeded.
     Started,
     /// SIGKILL has not emptied its cgroup.

@@ -83,6 +83,12 @@ impl Agent {
         let Some(live) = self.live.get_mut(&launch) else { return };
         let was = live.stage;
         match progress {
+            Progress::Pulling(message) => {
+                let status = live.status().filter(|_| was == Stage::Staging);
+                let statuses = status.map(|status| Status { message, ..status });
+                let framework = live.holding.framework.clone();
+                return self.pending.statuses.entry(framework).or_default().extend(statuses);
+            }
             Progress::Started => {
                 live.stage = Stage::Running;
                 // A launcher that has just been replaced knows nothing of earlier kills.

@@ -1,8 +1,10 @@
 //! The thread that carries out the core's effects on the machine, in their order.
 
 mod accounts;
+mod container;
 mod link;
 mod news;
+mod pulls;
 mod spec;
 
 use std::collections::BTreeSet;
@@ -11,26 +13,30 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use bus_schema::AgentName;
-use bus_schema::internal::{Launch, LaunchId};
+use bus_schema::internal::{ImageSupport, Launch, LaunchId};
 use bus_schema::v1::Reason;
 use tender_host::StepError;
-use tender_host::launcher::{self, Connection, LaunchState, Sender};
+use tender_host::launcher::{self, Connection, LaunchSpec, LaunchState, Sender};
 use tokio::sync::mpsc;
 use tracing::{debug, error, warn};
 
+pub(crate) use container::image_support;
 pub(crate) use link::host_id;
 pub(crate) use news::outcome;
 pub(crate) use spec::host_size;
 
 use self::accounts::Accounts;
 use self::link::Link;
+use self::pulls::Pulls;
 use crate::collector::Collector;
 use crate::core::{Effect, Outcome, Progress};
 use crate::journal::Journal;
-use crate::{AgentError, Config, Departure};
+use crate::{AgentError, Config, Departure, RunAs};
 
 /// How soon an idle worker notices that its launcher has gone, or tries a failed journal again.
 const IDLE_CHECK: Duration = Duration::from_millis(250);
+/// And that an image has arrived.
+const PULL_CHECK: Duration = Duration::from_millis(20);
 const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 /// So many batches of effects share one sync of the journal.
 const BATCHES_PER_COMMIT: usize = 256;
@@ -66,6 +72,8 @@ pub(crate) struct Worker {
     journal: Journal,
     collector: Collector,
     accounts: Accounts,
+    /// Or why there can be none.
+    pulls: Result<Pulls, String>,
     news: News,
     link: Option<Link>,
     reconnect_at: Instant,
@@ -78,7 +86,16 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(crate) fn new(config: Config, journal: Journal, news: News) -> Result<Self, AgentError> {
+        let pulls = match &config.machine.images {
+            ImageSupport::Ready => {
+                let opened = Pulls::open(&config, |launch| journal.saved().is_live(launch));
+                opened.map_err(|error| error.to_string()).inspect_err(|error| error!("{error}"))
+            }
+            ImageSupport::Unable(why) => Err(why.clone()),
+            ImageSupport::Unknown => Err("they were not set up".into()),
+        };
         Ok(Self {
+            pulls,
             collector: Collector::start(&config.launcher.tasks_dir, journal.saved())?,
             config,
             journal,
@@ -103,7 +120,8 @@ impl Worker {
         self.carry_out(first);
         self.adopt(connection, rebooted);
         loop {
-            let first = match queue.recv_timeout(IDLE_CHECK) {
+            let is_pulling = self.pulls.as_ref().is_ok_and(Pulls::is_busy);
+            let first = match queue.recv_timeout(if is_pulling { PULL_CHECK } else { IDLE_CHECK }) {
                 Ok(work) => Some(work),
                 Err(RecvTimeoutError::Timeout) => None,
                 Err(RecvTimeoutError::Disconnected) => Some(Work::Depart(Departure::LeaveTasks)),
@@ -122,6 +140,7 @@ impl Worker {
             if let Some(departure) = departure {
                 return self.depart(departure);
             }
+            self.tend_pulls();
         }
     }
 
@@ -146,10 +165,9 @@ impl Worker {
                 }
                 // The answer comes with the launcher's snapshot.
                 (Effect::Inquire(launch), _) => drop(self.outstanding.insert(launch)),
-                (Effect::Kill { launch, grace }, _) => {
-                    self.ask(|launcher| launcher.kill(host_id(launch)?, grace.into()));
-                }
+                (Effect::Kill { launch, grace }, _) => self.kill(launch, grace.into()),
                 (Effect::Forget(launch), _) => {
+                    self.pulls.iter().for_each(|pulls| pulls.release(launch));
                     self.to_forget.extend(self.outstanding.contains(&launch).then_some(launch));
                 }
                 (Effect::Collect(launch), _) => self.collector.collect(launch),
@@ -166,17 +184,58 @@ impl Worker {
 
     fn start(&mut self, launch: Launch) {
         let id = launch.holding.launch;
-        if self.link.is_none() {
-            return self
-                .news
-                .end(id, agent_error(&self.config.name, "the launcher is not running"));
-        }
-        match spec::build(launch, &self.config, &mut self.accounts) {
-            Ok(spec) => {
+        let (agent, container) = (&self.config.name, launch.process.container.clone());
+        let account = spec::account(&launch, &self.config, &mut self.accounts);
+        let spec = match (account, container, &mut self.pulls) {
+            (Err(outcome), ..) => Err(outcome),
+            (Ok(_), None, _) if launch.command.is_empty() => Err(container::lost_image(agent)),
+            (Ok(account), None, _) => spec::build(launch, &self.config, account),
+            (Ok(_), Some(_), Err(why)) => {
+                Err(agent_error(agent, format!("no image can run: {why}")))
+            }
+            (Ok(account), Some(container), Ok(pulls)) => {
+                return pulls.add(launch, &container, account, self.config.run_as != RunAs::Agent);
+            }
+        };
+        self.launch(id, spec);
+    }
+
+    fn launch(&mut self, id: LaunchId, spec: Result<LaunchSpec, Outcome>) {
+        let refuse = |why| self.news.end(id, agent_error(&self.config.name, why));
+        match (spec, &self.link) {
+            (Err(outcome), _) => self.news.end(id, outcome),
+            (Ok(_), None) => refuse("the launcher is not running"),
+            (Ok(spec), Some(link))
+                if spec.options.container.is_some() && !link.sender.runs_containers() =>
+            {
+                refuse(container::OLD_LAUNCHER);
+            }
+            (Ok(spec), Some(_)) => {
                 self.outstanding.insert(id);
                 self.ask(|launcher| launcher.launch(spec));
             }
-            Err(outcome) => self.news.end(id, outcome),
+        }
+    }
+
+    fn kill(&mut self, launch: LaunchId, grace: Duration) {
+        if self.pulls.as_mut().is_ok_and(|pulls| pulls.withdraw(launch)) {
+            let message = "it was killed while its image was being pulled".into();
+            return self
+                .news
+                .end(launch, Outcome::NotRun { reason: Reason::KillRequested, message });
+        }
+        self.ask(|launcher| launcher.kill(host_id(launch)?, grace));
+    }
+
+    fn tend_pulls(&mut self) {
+        let Ok(pulls) = &mut self.pulls else { return };
+        let done = pulls.advance();
+        for (launch, progress) in pulls.reports() {
+            self.news.tell(launch, Progress::Pulling(progress));
+        }
+        for (waited, parts) in done {
+            let id = waited.launch.holding.launch;
+            self.launch(id, parts.and_then(|parts| container::build(waited, parts, &self.config)));
         }
     }
 

@@ -73,6 +73,13 @@ fn setup_failed(error: &StepError, agent: &AgentName) -> Outcome {
     let concerns = |words: &[&str]| words.iter().any(|word| error.step.contains(word));
     let (reason, remedy) = if concerns(&["working folder"]) {
         (Reason::WorkdirUnusable, "name a folder that the task's user can enter there")
+    } else if concerns(&["the volume"]) {
+        (
+            Reason::VolumeUnusable,
+            "name a source that the task's user can reach there, and a target of its kind",
+        )
+    } else if concerns(&["the container"]) {
+        (Reason::ContainerFailed, "check the image, and run `tender doctor` there")
     } else if concerns(&["the file for its output"]) {
         (
             Reason::OutputUnusable,

@@ -23,17 +23,24 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 const PIDS_PER_CPU: u64 = 1024;
 const LEAST_PIDS: u64 = 4096;
 
+pub(super) fn account(
+    launch: &Launch,
+    config: &Config,
+    accounts: &mut Accounts,
+) -> Result<Account, Outcome> {
+    accounts.for_task(&config.run_as, launch).map_err(|problem| {
+        let message = format!("the command never ran: on {}, {problem}", config.name);
+        Outcome::NotRun { reason: Reason::AccountUnusable, message }
+    })
+}
+
 pub(super) fn build(
     launch: Launch,
     config: &Config,
-    accounts: &mut Accounts,
+    account: Account,
 ) -> Result<LaunchSpec, Outcome> {
     let (holding, agent) = (&launch.holding, &config.name);
     let id = host_id(holding.launch).map_err(|error| agent_error(agent, error))?;
-    let account = accounts.for_task(&config.run_as, &launch).map_err(|problem| {
-        let message = format!("the command never ran: on {agent}, {problem}");
-        Outcome::NotRun { reason: Reason::AccountUnusable, message }
-    })?;
     let given = config.machine.gpus.iter().filter(|gpu| holding.gpus.contains(&gpu.uuid));
     let cpu_millis = holding.resources.cpus.0;
     Ok(LaunchSpec {
@@ -65,6 +72,7 @@ fn options(launch: &Launch, policy: &TaskPolicy) -> ProcessOptions {
         extra_devices: policy.extra_devices.clone(),
         locked_memory: policy.locked_memory,
         allow_new_privileges: policy.allow_new_privileges,
+        container: None,
     }
 }
 

@@ -69,7 +69,9 @@ pub fn connect(dir: &Path) -> Result<Option<Connection>, StepError> {
     stream.set_write_timeout(Some(PATIENCE)).during(step)?;
     let mut receiver = Receiver { stream: BufReader::new(stream.try_clone().during(step)?) };
     receiver.set_timeout(Some(PATIENCE))?;
-    let Some(Greeting { launcher_pid, isolation, launches: count }) = receiver.frame()? else {
+    let Some(Greeting { launcher_pid, isolation, launches: count, runs_containers }) =
+        receiver.frame()?
+    else {
         return Ok(None);
     };
     let mut launches = Vec::new();
@@ -79,19 +81,31 @@ pub fn connect(dir: &Path) -> Result<Option<Connection>, StepError> {
     }
     receiver.set_timeout(None)?;
     let snapshot = Snapshot { launcher_pid, isolation, launches };
-    Ok(Some(Connection { snapshot, sender: Sender { stream }, receiver }))
+    Ok(Some(Connection { snapshot, sender: Sender { stream, runs_containers }, receiver }))
 }
 
 /// Requests are handled in order and answered by events. After an error, connect again.
 #[derive(Debug)]
 pub struct Sender {
     stream: UnixStream,
+    runs_containers: bool,
 }
 
 impl Sender {
+    /// A launcher of an earlier release does not.
+    pub fn runs_containers(&self) -> bool {
+        self.runs_containers
+    }
+
     /// Starts a task at most once. A repeat gets the launch's latest event again, or
     /// [`Outcome::ExitUnknown`](super::Outcome::ExitUnknown) if only its folder is left.
     pub fn launch(&mut self, spec: LaunchSpec) -> Result<(), StepError> {
+        if spec.options.container.is_some() && !self.runs_containers {
+            return Err(StepError::new(
+                "ask for a container",
+                "the launcher is of an earlier release",
+            ));
+        }
         self.send(&Request::Launch(Box::new(spec)))
     }
 

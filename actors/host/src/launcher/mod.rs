@@ -5,6 +5,7 @@
 
 mod client;
 mod config;
+mod container;
 mod daemon;
 mod event;
 mod files;
@@ -15,6 +16,7 @@ mod wire;
 
 pub use client::{ConnectError, Connection, Receiver, Sender, connect, connect_or_spawn};
 pub use config::{Config, LauncherCommand};
+pub use container::{Container, Volume, container_runtime};
 pub use daemon::main;
 pub use event::{Ending, Event, LaunchState, Outcome, Snapshot};
 pub use files::TaskFiles;

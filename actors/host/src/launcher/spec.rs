@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Container;
 use crate::StepError;
 use crate::cgroup::Limits;
 use crate::machine::{Account, LockedMemory};
@@ -89,8 +90,10 @@ pub struct ProcessOptions {
     /// Character devices, or folders of them, that the task may open if they are there.
     pub extra_devices: Vec<PathBuf>,
     pub locked_memory: LockedMemory,
-    /// Lets setuid programs work.
+    /// Lets setuid programs work, except in a container.
     pub allow_new_privileges: bool,
+    /// A launcher of an earlier release would pass over this, so it is never sent one.
+    pub container: Option<Box<Container>>,
 }
 
 /// A signal to every process of the task, once, so long after its launch.

@@ -35,6 +35,8 @@ pub(super) struct Greeting {
     pub launcher_pid: u32,
     pub isolation: Isolation,
     pub launches: usize,
+    #[serde(default)]
+    pub runs_containers: bool,
 }
 
 pub(super) type Known = (LaunchId, LaunchState);

@@ -36,6 +36,7 @@ pub fn explanation(explanation: &JobExplanation) -> String {
     }
     let asked = standing.as_ref().map_or(job.resources.to_string(), |it| it.summary.clone());
     let is_held = causes.iter().any(|cause| cause.code == Cause::Dependency);
+    let is_pulling = causes.iter().any(|cause| cause.code == Cause::PullingImage);
     let headline = match explanation.waited_secs {
         Some(waited) if is_held => format!("has waited {waited} for other jobs to finish"),
         Some(waited) => format!("has waited {waited} for {asked}"),
@@ -43,6 +44,7 @@ pub fn explanation(explanation: &JobExplanation) -> String {
             format!("is running: {}; each needs {asked}", counts(&job.tasks))
         }
         None if job.state == JobState::Queued => "is starting".into(),
+        None if is_pulling && job.tasks.total == 1 => "is waiting for its image".into(),
         None if job.tasks.total > 1 => format!("is running: {}", counts(&job.tasks)),
         None => "is running".into(),
     };

@@ -21,6 +21,7 @@ pub const CANCELLED: u8 = 130;
 pub const PIPE_CLOSED: u8 = 128 + 13;
 /// A shorter wait needs no explaining.
 const NOTICEABLE_WAIT: Duration = Duration::from_secs(1);
+const PULL_PERIOD: Duration = Duration::from_secs(2);
 const WHY_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -50,6 +51,7 @@ pub async fn run(args: Args) -> Result<u8> {
 async fn run_on(client: Client, mut spec: JobSpec, mut interrupts: Interrupts) -> Result<u8> {
     let attachment = Attachment::prepare(&mut spec)?;
     let stderr = if spec.output.is_some() { Stderr::Quote } else { Stderr::Omit };
+    let has_image = spec.image.is_some();
     // An interrupt waits for the id, since the job may already be stored and has to be cancelled.
     let job = client.submit(spec).await?;
     let outcome = tokio::select! {
@@ -58,6 +60,7 @@ async fn run_on(client: Client, mut spec: JobSpec, mut interrupts: Interrupts) -
         error = attach(attachment, &client, job) => return cancel(&client, job).await.and(Err(error)),
         never = progress::show(&client, job) => match never {},
         never = explain_waits(&client, job) => match never {},
+        never = show_pulls(&client, job), if has_image => match never {},
     };
     match outcome {
         Err(error) if error.is::<PipeClosed>() => cancel(&client, job).await.map(|()| PIPE_CLOSED),
@@ -119,6 +122,26 @@ async fn explain_waits(client: &Client, job: JobId) -> Infallible {
             Ok(None) | Err(_) => {}
         }
         sleep(WHY_PERIOD).await;
+    }
+}
+
+/// Says how far the pull of the job's image is, whenever that has changed.
+async fn show_pulls(client: &Client, job: JobId) -> Infallible {
+    let mut told = String::new();
+    loop {
+        sleep(PULL_PERIOD).await;
+        // The stream of output meets the same error, and reports it.
+        let Ok(why) = client.why(job).await else { continue };
+        let pull = why.causes.into_iter().find(|cause| cause.code == Cause::PullingImage);
+        match pull {
+            Some(pull) if pull.message != told => {
+                told = pull.message;
+                say(told.clone()).await;
+            }
+            // Asking about queued work makes every shard look at its agents.
+            None if why.job.state != JobState::Queued => sleep(WHY_PERIOD).await,
+            _ => {}
+        }
     }
 }
 

@@ -24,6 +24,18 @@ pub struct TaskOptions {
     /// Let setuid programs, such as sudo and setuid Apptainer, work in tasks
     #[arg(long)]
     allow_new_privileges: bool,
+    /// How much disk each agent's container images may take
+    #[arg(long, value_name = "SIZE", default_value = "100G", value_parser = bytes)]
+    image_cache: u64,
+    /// A registry that may be used without TLS, beside those on loopback; may be repeated
+    #[arg(long = "insecure-registry", value_name = "HOST[:PORT]", value_parser = registry)]
+    insecure_registries: Vec<String>,
+    /// A pull fails if its registry sends nothing for so long
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = period)]
+    pull_timeout: Duration,
+    /// Where to look for a CDI spec of the GPU driver; may be repeated, and the last wins
+    #[arg(long = "cdi-dir", value_name = "DIR", default_values = ["/etc/cdi", "/var/run/cdi"])]
+    cdi_dirs: Vec<PathBuf>,
     /// A program to run regularly; while it fails, the agent is drained
     #[arg(long, value_name = "FILE")]
     health_script: Option<PathBuf>,
@@ -50,6 +62,10 @@ impl TaskOptions {
             extra_devices,
             locked_memory: self.memlock.unwrap_or_default(),
             allow_new_privileges: self.allow_new_privileges,
+            image_cache_bytes: self.image_cache,
+            insecure_registries: self.insecure_registries.clone(),
+            pull_timeout: self.pull_timeout,
+            cdi_dirs: self.cdi_dirs.clone(),
         })
     }
 
@@ -67,6 +83,11 @@ impl TaskOptions {
 
 fn bytes(text: &str) -> Result<u64, bus_schema::ParseError> {
     Ok(parse_mib(text)?.saturating_mul(1 << 20))
+}
+
+fn registry(text: &str) -> Result<String, &'static str> {
+    let is_host = !text.is_empty() && !text.contains('/');
+    is_host.then(|| text.into()).ok_or("expected a host and its port, such as registry.lab:5000")
 }
 
 fn locked_memory(text: &str) -> Result<LockedMemory, bus_schema::ParseError> {

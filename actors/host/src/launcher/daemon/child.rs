@@ -19,6 +19,7 @@ use crate::cgroup::TaskCgroup;
 use crate::error::During;
 use crate::launcher::Outcome;
 use crate::machine::Account;
+use crate::rights::as_user;
 
 const PIPE_FD: i32 = 3;
 
@@ -47,8 +48,7 @@ impl Child<'_> {
             .join_cgroups(in_unified)
             .and_then(|()| self.replace_descriptors(&mut pipe))
             .and_then(|()| self.shed_the_launcher())
-            .and_then(|()| self.enter_folders())
-            .and_then(|()| self.open_output())
+            .and_then(|()| self.settle_in())
             .and_then(|()| handshake::announce_exec(&pipe).during("report to the launcher"));
         let failure = match prepared {
             Ok(()) => self.exec(),
@@ -95,6 +95,24 @@ impl Child<'_> {
         if self.inheritance.oom_shielded {
             fs::write(OOM_SCORE, "0").during_at("expose the task to the OOM killer", OOM_SCORE)?;
         }
+        Ok(())
+    }
+
+    fn settle_in(&self) -> Result<(), StepError> {
+        let Some(container) = &self.plan.container else {
+            return self
+                .drop_privileges()
+                .and_then(|()| self.enter_folders())
+                .and_then(|()| self.open_output());
+        };
+        // The output file is the host's, and only root can enter a container.
+        let user = self.plan.user.as_ref();
+        as_user(user, || self.open_output()).during("switch to the task's user")??;
+        container.enter(user, self.stdio.is_terminal)?;
+        self.drop_privileges().and_then(|()| self.enter_folders())
+    }
+
+    fn drop_privileges(&self) -> Result<(), StepError> {
         if let Some(user) = &self.plan.user {
             let refusal = |errno| StepError::os("switch to the task's user", errno);
             switch_to(user)

@@ -1,6 +1,7 @@
 //! The launcher process itself: its start-up and its exit.
 
 mod child;
+mod container;
 mod handshake;
 mod launches;
 mod peer;

@@ -8,6 +8,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::Mode;
 use nix::unistd::{self, Gid};
 
+use super::container::Entrance;
 use crate::StepError;
 use crate::error::During;
 use crate::launcher::{LaunchSpec, TaskFiles};
@@ -49,6 +50,7 @@ pub(super) struct Plan {
     pub output: Option<PathBuf>,
     pub locked_memory: LockedMemory,
     pub allow_new_privileges: bool,
+    pub container: Option<Entrance>,
 }
 
 impl Plan {
@@ -90,7 +92,8 @@ impl Plan {
             umask: Mode::from_bits_truncate(options.umask.unwrap_or(0o022)),
             output: options.output.as_ref().map(|path| workdir.join(path)),
             locked_memory: options.locked_memory,
-            allow_new_privileges: options.allow_new_privileges,
+            allow_new_privileges: options.allow_new_privileges && options.container.is_none(),
+            container: Entrance::of(spec, files),
             program: format!("{program:.4096}").into(),
             argv: c_strings("accept the command", spec.argv.iter().cloned())?,
             env: c_strings("accept the environment", env)?,

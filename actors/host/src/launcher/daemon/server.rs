@@ -233,6 +233,7 @@ impl Server {
             launcher_pid: std::process::id(),
             isolation: self.isolation.clone(),
             launches: snapshot.len(),
+            runs_containers: true,
         })?;
         for known in &snapshot {
             frames.extend(wire::encode(known)?);

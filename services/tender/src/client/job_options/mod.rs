@@ -1,13 +1,14 @@
 //! The options that `run` and `submit` share.
 
 mod file;
+mod image;
 mod inherited;
 mod values;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bus_schema::v1::{JobId, JobSpec, TerminalSize, Warning};
+use bus_schema::v1::{JobId, JobSpec, TerminalSize, Volume, Warning};
 use bus_schema::{Array, Constraint, Milli, Resources, RoleName, Seconds, parse_mib};
 
 use super::terminal::say;
@@ -84,13 +85,22 @@ pub struct JobOptions {
     /// Where it runs [default: the current folder]
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
+    /// Run in this container image: a registry reference, docker-archive:FILE or oci-archive:FILE
+    #[arg(long)]
+    image: Option<String>,
+    /// Run this in place of the image's entrypoint and command; '' means none
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<String>,
+    /// Mount a folder or a file of the agent in the container; may be repeated
+    #[arg(long = "volume", value_parser = image::volume, value_name = "SOURCE[:TARGET][:ro]")]
+    volumes: Vec<Volume>,
     /// A TOML job file, whose keys are these options and `command`; options given here override it
     file: Option<PathBuf>,
     // Catches `tender run python train.py`, to say what it lacks.
     #[arg(hide = true, value_parser = stray_word, value_name = "FILE")]
     stray: Vec<String>,
     /// The program and its arguments, which no shell reads
-    #[arg(last = true, required_unless_present = "file", value_name = "CMD")]
+    #[arg(last = true, required_unless_present_any = ["file", "image"], value_name = "CMD")]
     command: Vec<String>,
 }
 
@@ -99,8 +109,14 @@ impl JobOptions {
         if let Some(path) = self.file.take() {
             self = self.over(file::read(&path)?);
             let fix = r#"add a line such as command = ["python", "train.py"]"#;
-            ensure!(!self.command.is_empty(), "{} has no command: {fix}", path.display());
+            ensure!(
+                !self.command.is_empty() || self.image.is_some(),
+                "{} has no command: {fix}",
+                path.display()
+            );
         }
+        let is_for_image = self.entrypoint.is_some() || !self.volumes.is_empty();
+        ensure!(self.image.is_some() || !is_for_image, "--entrypoint and --volume need --image");
         let (cpus, gpus) = (self.cpus.unwrap_or(Milli::ONE), self.gpus.unwrap_or_default());
         let no_gpus = "--gpu-model picks among GPUs, and the job asks for none: add --gpus 1";
         ensure!(self.gpu_model.is_none() || gpus > Milli::ZERO, no_gpus);
@@ -128,6 +144,9 @@ impl JobOptions {
 
         let mut spec = JobSpec::new(self.command, resources);
         (spec.env, spec.umask) = (inherited::environment().await, Some(inherited::umask()));
+        if self.image.is_some() {
+            spec.env.retain(|name, _| image::INHERITED.contains(&name.as_str()));
+        }
         if self.workdir.is_some() {
             spec.env.insert("PWD".into(), folder.clone());
         }
@@ -141,6 +160,9 @@ impl JobOptions {
             (self.time, self.grace, self.signal);
         spec.preemptible = self.preemptible == Some(true);
         spec.pty = (self.pty == Some(true)).then(|| TerminalSize::new(USUAL_ROWS, USUAL_COLUMNS));
+        (spec.image, spec.volumes) = (self.image, self.volumes);
+        spec.entrypoint = self.entrypoint.map(|it| if it.is_empty() { vec![] } else { vec![it] });
+        image::complete(&mut spec, self.workdir.is_some()).await?;
         Ok(spec)
     }
 
@@ -171,6 +193,9 @@ impl JobOptions {
             pty: self.pty.or(base.pty),
             output: self.output.or(base.output),
             workdir: self.workdir.or(base.workdir),
+            image: self.image.or(base.image),
+            entrypoint: self.entrypoint.or(base.entrypoint),
+            volumes: either(self.volumes, base.volumes),
             file: self.file.or(base.file),
             stray: Vec::new(),
             constraints: either(self.constraints, base.constraints),

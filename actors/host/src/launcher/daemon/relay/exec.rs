@@ -59,7 +59,8 @@ impl Exec {
         let mut spec = task.spec.clone();
         (spec.argv, spec.options.output) = (argv.to_vec(), None);
         spec.env.extend(term.map(|term| ("TERM".to_owned(), term.clone())));
-        let plan = Plan::new(&spec, task.files)?;
+        let mut plan = Plan::new(&spec, task.files)?;
+        plan.container.iter_mut().for_each(|container| container.joins = true);
         let (stdio, ends) = stdio::connect(true, pty, plan.user.as_ref())?;
         let Task { cgroup, inheritance, .. } = *task;
         let (pid, handshake) = Child { plan: &plan, stdio: &stdio, cgroup, inheritance }.spawn()?;

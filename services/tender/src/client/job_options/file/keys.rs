@@ -48,10 +48,14 @@ impl Key {
         options.get_arguments().filter_map(key).collect()
     }
 
-    /// `gpu_model` is `gpu-model`, and a list of constraints may be called that.
+    /// `gpu_model` is `gpu-model`, and a list of constraints or volumes may be called that.
     pub fn named(written: &str) -> Result<Self> {
         let (all, name) = (Self::all(), written.replace('_', "-"));
-        let name = if name == "constraints" { "constraint" } else { &name };
+        let name = match name.as_str() {
+            "constraints" => "constraint",
+            "volumes" => "volume",
+            name => name,
+        };
         if let Some(key) = all.iter().find(|key| key.name == name) {
             return Ok(key.clone());
         }

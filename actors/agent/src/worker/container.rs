@@ -1,0 +1,126 @@
+//! Turns what would run on the host into the same in a container of its image.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bus_schema::AgentName;
+use bus_schema::internal::{Container, ImageSupport};
+use bus_schema::v1::Reason;
+use tender_host::cgroup::Isolation;
+use tender_host::launcher::{self, Connection, LaunchSpec, Volume};
+use tender_host::machine::Account;
+use tender_images::driver::{Driver, LIBRARY_DIR, PROGRAM_DIR};
+
+use super::agent_error;
+use super::pulls::{Parts, Waiting};
+use crate::Config;
+use crate::core::Outcome;
+
+pub(super) const OLD_LAUNCHER: &str =
+    "its launcher is of an earlier release; restart the agent while it has no tasks";
+
+pub(crate) fn image_support(connection: &Connection) -> ImageSupport {
+    match (launcher::container_runtime(), &connection.snapshot.isolation) {
+        (Err(why), _) => ImageSupport::Unable(why),
+        (_, Isolation::Unisolated { .. }) => {
+            ImageSupport::Unable("it cannot isolate tasks; run `tender doctor` there".into())
+        }
+        _ if !connection.sender.runs_containers() => ImageSupport::Unable(OLD_LAUNCHER.into()),
+        _ => ImageSupport::Ready,
+    }
+}
+
+pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<LaunchSpec, Outcome> {
+    let Waiting { mut launch, account, since, .. } = waited;
+    let (agent, defaults) = (&config.name, parts.image.defaults());
+    let asked = launch.process.container.take().ok_or_else(|| lost_image(agent))?;
+    let runtime = launcher::container_runtime().map_err(|why| agent_error(agent, why))?;
+    let driver = match launch.holding.gpus.is_empty() {
+        true => None,
+        false => Some(parts.driver.map_err(|error| agent_error(agent, error))?),
+    };
+
+    launch.command = defaults.argv(asked.entrypoint.as_deref(), &asked.command);
+    if launch.command.is_empty() {
+        let message = "the command never ran: its image has no entrypoint or command; give one";
+        return Err(Outcome::NotRun { reason: Reason::ExecFailed, message: message.into() });
+    }
+    let of_image = defaults.variables().map(|(name, value)| (name.to_owned(), value.to_owned()));
+    launch.env = of_image.chain(std::mem::take(&mut launch.env)).collect();
+    // The warning is timed from here, and the limit has been running since the pull began.
+    let left = |limit| Duration::from(limit).saturating_sub(since.elapsed()).into();
+    launch.holding.time_limit = launch.holding.time_limit.map(left);
+    let gpus = launch.holding.gpus.join(",");
+
+    let mut spec = super::spec::build(launch, config, account.clone())?;
+    let sandbox = config.launcher.files(&spec.id).sandbox;
+    let volumes = volumes(&asked, spec.workdir.as_deref(), sandbox);
+    let mut folders = vec!["/tmp".into()];
+    folders.extend(spec.env.get("HOME").map(PathBuf::from));
+    if spec.workdir.is_none() {
+        let own = defaults.working_dir.as_deref().filter(|dir| !dir.is_empty());
+        spec.workdir = own.map(|dir| Path::new("/").join(dir));
+        folders.extend(spec.workdir.clone());
+    }
+    if let Some(driver) = &driver {
+        add_driver(&mut spec.env, driver);
+    }
+    // Nothing here obeys it, but CUDA's images set it to `all`, and programs read it.
+    spec.env.insert(
+        "NVIDIA_VISIBLE_DEVICES".into(),
+        if gpus.is_empty() { "void".into() } else { gpus },
+    );
+    let (Account { name, uid, gid, .. }, rootfs) = (&account, parts.image.rootfs());
+    spec.options.container = Some(Box::new(launcher::Container {
+        runtime,
+        host_files: driver.map(|driver| driver.mounts(rootfs)).unwrap_or_default(),
+        rootfs: rootfs.into(),
+        volumes,
+        folders,
+        passwd_line: format!("{name}:x:{uid}:{gid}::{}:/bin/sh", account.home.display()),
+        group_line: format!("{name}:x:{gid}:"),
+    }));
+    Ok(spec)
+}
+
+/// A launch with neither a command nor an image has passed through a server that knows no images.
+pub(super) fn lost_image(agent: &AgentName) -> Outcome {
+    let message = format!("its image did not reach {agent}: finish the upgrade of the servers");
+    Outcome::NotRun { reason: Reason::ContainerFailed, message }
+}
+
+fn volumes(asked: &Container, workdir: Option<&Path>, sandbox: PathBuf) -> Vec<Volume> {
+    let in_place = |path: PathBuf, optional| Volume {
+        source: path.clone(),
+        target: path,
+        read_only: false,
+        optional,
+    };
+    let named = asked.volumes.iter().map(|volume| Volume {
+        source: volume.source.clone().into(),
+        target: volume.target.as_ref().unwrap_or(&volume.source).into(),
+        read_only: volume.read_only,
+        optional: false,
+    });
+    let mut volumes: Vec<_> = named.collect();
+    let is_there =
+        |dir: &Path| dir.parent().is_none() || volumes.iter().any(|it| dir.starts_with(&it.target));
+    let workdir = workdir.filter(|dir| !is_there(dir)).map(|dir| in_place(dir.into(), true));
+    volumes.extend(workdir.into_iter().chain([in_place(sandbox, false)]));
+    // Outer ones first, or they would hide those within.
+    volumes.sort_by_key(|volume| volume.target.components().count());
+    volumes
+}
+
+fn add_driver(env: &mut BTreeMap<String, String>, driver: &Driver) {
+    for (name, value) in &driver.env {
+        env.entry(name.clone()).or_insert_with(|| value.clone());
+    }
+    for (name, dir) in [("LD_LIBRARY_PATH", LIBRARY_DIR), ("PATH", PROGRAM_DIR)] {
+        let list = env.entry(name.into()).or_default();
+        if !list.split(':').any(|listed| listed == dir) {
+            *list = if list.is_empty() { dir.into() } else { format!("{list}:{dir}") };
+        }
+    }
+}

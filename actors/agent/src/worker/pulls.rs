@@ -1,0 +1,256 @@
+//! Launches that wait for their images. Each image is fetched on a thread of its own, once for all who wait.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use bus_schema::internal::{Container, Launch, LaunchId};
+use bus_schema::v1::{Reason, split_archive};
+use bus_schema::{AgentName, quote};
+use tender_host::machine::Account;
+use tender_images::driver::Driver;
+use tender_images::{Cache, Error, Image, Kind, Login, Owner, RegistryPolicy, Source, Watch};
+use tracing::warn;
+
+use crate::Config;
+use crate::core::Outcome;
+
+const MAX_THREADS: usize = 32;
+/// So that one user's slow registry leaves threads for the others.
+const MAX_THREADS_PER_USER: usize = 4;
+/// A shorter wait needs no explaining.
+const FIRST_REPORT: Duration = Duration::from_secs(1);
+const REPORT_PERIOD: Duration = Duration::from_secs(2);
+
+/// Launches share a fetch only if they agree on all of this.
+#[derive(Clone, PartialEq)]
+struct Request {
+    owner: Owner,
+    /// Whose rights an archive is read with, if not the agent's.
+    account: Option<Account>,
+    image: String,
+    login: Option<Login>,
+}
+
+/// What a container is made of.
+#[derive(Clone)]
+pub(super) struct Parts {
+    pub(super) image: Image,
+    /// Only a GPU task fails for the lack of it.
+    pub(super) driver: Result<Driver, Error>,
+}
+
+pub(super) struct Waiting {
+    pub(super) launch: Launch,
+    pub(super) account: Account,
+    pub(super) since: Instant,
+    report_at: Instant,
+}
+
+struct Pull {
+    request: Request,
+    watch: Arc<Watch>,
+    thread: Option<JoinHandle<Result<Parts, Error>>>,
+    /// Once it is empty the pull is cancelled, and stays only until its thread ends.
+    waiting: BTreeMap<LaunchId, Waiting>,
+}
+
+pub(super) struct Pulls {
+    agent: AgentName,
+    cache: Arc<Cache>,
+    policy: RegistryPolicy,
+    cdi_dirs: Vec<PathBuf>,
+    /// Oldest first. There are no more than the agent has live launches, and threads.
+    pulls: Vec<Pull>,
+}
+
+impl Pulls {
+    pub(super) fn open(config: &Config, is_live: impl Fn(LaunchId) -> bool) -> Result<Self, Error> {
+        let (dir, policy) = (config.launcher.dir.join("images"), &config.policy);
+        let cache =
+            Cache::open(&dir, policy.image_cache_bytes, |it| it.parse().is_ok_and(&is_live))?;
+        let (insecure, patience) = (policy.insecure_registries.clone(), policy.pull_timeout);
+        Ok(Self {
+            agent: config.name.clone(),
+            cache: Arc::new(cache),
+            policy: RegistryPolicy { insecure, patience },
+            cdi_dirs: policy.cdi_dirs.clone(),
+            pulls: Vec::new(),
+        })
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        !self.pulls.is_empty()
+    }
+
+    pub(super) fn add(
+        &mut self,
+        launch: Launch,
+        container: &Container,
+        account: Account,
+        switches: bool,
+    ) {
+        let request = Request {
+            owner: Owner {
+                user: launch.holding.owner.to_string(),
+                uid: account.uid,
+                gid: account.gid,
+            },
+            account: switches.then(|| account.clone()),
+            image: container.image.clone(),
+            login: container.registry_auth.as_ref().map(|auth| Login {
+                username: auth.username.clone(),
+                password: auth.password.0.clone(),
+            }),
+        };
+        let (id, since) = (launch.holding.launch, Instant::now());
+        let waiting = Waiting { launch, account, since, report_at: since + FIRST_REPORT };
+        match self.pulls.iter_mut().find(|it| it.request == request && !it.waiting.is_empty()) {
+            Some(pull) => drop(pull.waiting.insert(id, waiting)),
+            None => {
+                let watch = Arc::new(Watch::default());
+                watch.say("waiting for other pulls to end");
+                self.pulls.push(Pull {
+                    request,
+                    watch,
+                    thread: None,
+                    waiting: [(id, waiting)].into(),
+                });
+            }
+        }
+    }
+
+    /// Tells whether the launch was waiting.
+    pub(super) fn withdraw(&mut self, launch: LaunchId) -> bool {
+        let Some(pull) = self.pulls.iter_mut().find(|it| it.waiting.contains_key(&launch)) else {
+            return false;
+        };
+        pull.waiting.remove(&launch);
+        if pull.waiting.is_empty() {
+            pull.watch.cancel();
+        }
+        true
+    }
+
+    /// Starts what there is room for, and returns the launches whose wait is over.
+    pub(super) fn advance(&mut self) -> Vec<(Waiting, Result<Parts, Outcome>)> {
+        let is_over = |pull: &mut Pull| {
+            pull.thread.as_ref().map_or(pull.waiting.is_empty(), JoinHandle::is_finished)
+        };
+        let mut over = Vec::new();
+        for mut pull in self.pulls.extract_if(.., is_over) {
+            let panicked = |_| Err(Error::new(Kind::Local, "its pull has panicked"));
+            let result = pull.thread.take().map(|thread| thread.join().unwrap_or_else(panicked));
+            over.extend(result.map(|result| (pull, result)));
+        }
+        while let Some(next) = self.next_to_start() {
+            match self.spawn(&self.pulls[next]) {
+                Ok(thread) => self.pulls[next].thread = Some(thread),
+                Err(cause) => {
+                    let error = Error::new(Kind::Local, format!("no thread starts: {cause}"));
+                    over.push((self.pulls.remove(next), Err(error)));
+                }
+            }
+        }
+        let mut done = Vec::new();
+        for (pull, result) in over {
+            let result = result.map_err(|error| failure(&self.agent, &pull.request.image, &error));
+            for (id, waiting) in pull.waiting {
+                let pinned = result.clone().and_then(|parts| {
+                    let pinned = self.cache.pin(&id.to_string(), &parts.image);
+                    pinned.map(|()| parts).map_err(|it| super::agent_error(&self.agent, it))
+                });
+                done.push((waiting, pinned));
+            }
+        }
+        done
+    }
+
+    /// How far each launch that is due a report has got.
+    pub(super) fn reports(&mut self) -> Vec<(LaunchId, String)> {
+        let (now, mut reports) = (Instant::now(), Vec::new());
+        for Pull { request, watch, waiting, .. } in &mut self.pulls {
+            for (&id, waiting) in waiting.iter_mut().filter(|(_, it)| it.report_at <= now) {
+                waiting.report_at = now + REPORT_PERIOD;
+                let (agent, image) = (&self.agent, quote(&request.image));
+                reports
+                    .push((id, format!("{agent} is pulling image {image}: {}", watch.progress())));
+            }
+        }
+        reports
+    }
+
+    /// The launch has ended, so its image may be evicted.
+    pub(super) fn release(&self, launch: LaunchId) {
+        if let Err(error) = self.cache.unpin(&launch.to_string()) {
+            warn!(%launch, "{error}");
+        }
+    }
+
+    fn next_to_start(&self) -> Option<usize> {
+        let running: Vec<_> = self.pulls.iter().filter(|pull| pull.thread.is_some()).collect();
+        let has_room = |user: &str| {
+            let own = running.iter().filter(|pull| pull.request.owner.user == user);
+            running.len() < MAX_THREADS && own.count() < MAX_THREADS_PER_USER
+        };
+        self.pulls
+            .iter()
+            .position(|pull| pull.thread.is_none() && has_room(&pull.request.owner.user))
+    }
+
+    fn spawn(&self, pull: &Pull) -> std::io::Result<JoinHandle<Result<Parts, Error>>> {
+        let (request, watch, cache) =
+            (pull.request.clone(), pull.watch.clone(), self.cache.clone());
+        let (policy, cdi_dirs) = (self.policy.clone(), self.cdi_dirs.clone());
+        thread::Builder::new().name("image-pull".into()).spawn(move || {
+            let image =
+                tender_images::fetch(&cache, &request.owner, request.source(&policy)?, &watch)?;
+            Ok(Parts { image, driver: Driver::find(&cdi_dirs) })
+        })
+    }
+}
+
+impl Drop for Pulls {
+    fn drop(&mut self) {
+        self.pulls.iter().for_each(|pull| pull.watch.cancel());
+    }
+}
+
+impl Request {
+    fn source<'a>(&'a self, policy: &'a RegistryPolicy) -> Result<Source<'a>, Error> {
+        let Some((_, path)) = split_archive(&self.image) else {
+            return Ok(Source::Registry {
+                reference: &self.image,
+                login: self.login.as_ref(),
+                policy,
+            });
+        };
+        let opened = tender_host::open_as(self.account.as_ref(), path.as_ref());
+        opened.map(Source::Archive).map_err(|cause| {
+            let is_denied = cause.kind() == ErrorKind::PermissionDenied;
+            Error::new(
+                if is_denied { Kind::AccessDenied } else { Kind::NotFound },
+                format!(
+                    "it cannot be opened: {cause}; put it where the task's user can read it there"
+                ),
+            )
+        })
+    }
+}
+
+fn failure(agent: &AgentName, image: &str, error: &Error) -> Outcome {
+    let reason = match error.kind {
+        Kind::NotFound => Reason::ImageNotFound,
+        Kind::AccessDenied => Reason::ImageAccessDenied,
+        Kind::Corrupt => Reason::ImageCorrupt,
+        Kind::TooLarge => Reason::ImageTooLarge,
+        Kind::Unreachable | Kind::Cancelled => Reason::ImagePullFailed,
+        Kind::Local => Reason::AgentError,
+    };
+    let message =
+        format!("the command never ran: {agent} cannot get image {}: {error}", quote(image));
+    Outcome::NotRun { reason, message }
+}

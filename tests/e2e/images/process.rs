@@ -1,0 +1,116 @@
+//! A task in a container is a task like any other.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use super::*;
+
+#[test]
+fn the_images_entrypoint_environment_and_folder_apply() {
+    if !can_run_images() {
+        return;
+    }
+    let cluster = Dev::new().start();
+    let settings = json!({
+        "Entrypoint": ["sh", "-c", "echo $PWD $PATH $A $B ${LD_LIBRARY_PATH-none} $TENDER_AGENT $@", "-"],
+        "Cmd": ["default"],
+        "Env": ["PATH=/opt/bin:/bin", "A=image", "B=image", "TENDER_AGENT=image"],
+        "WorkingDir": "/app",
+    });
+    let image = Image::busybox().archive(&cluster.path("a.tar"), settings);
+    let run = |args: &[&str]| {
+        let mut command = cluster.command(&["run", "--image", &image, "--env", "B=job"]);
+        Output::of(command.args(args).env("A", "shell").env("LD_LIBRARY_PATH", "/shell")).success()
+    };
+    let (here, env) = (
+        cluster.path("").components().as_path().display().to_string(),
+        "/opt/bin:/bin image job none dev-1",
+    );
+    assert_eq!(run(&[]), format!("/app {env} default\n"));
+    assert_eq!(run(&["--", "given"]), format!("{here} {env} given\n"));
+    assert_eq!(run(&["--entrypoint", "echo", "--", "mine"]), "mine\n");
+    let fill = "dd if=/dev/zero of=/dev/shm/a bs=1M count=80; wc -c </dev/shm/a";
+    assert_eq!(run(&["--entrypoint", "", "--", "sh", "-c", fill]), "83886080\n");
+    fs::write(cluster.path("job.toml"), format!("image = '{image}'\nvolumes = ['.:/in:ro']"))
+        .unwrap();
+    assert_contains(&cluster.run(&["run", "job.toml"]).success(), "default");
+}
+
+#[test]
+fn it_ends_and_is_signalled_as_on_the_host() {
+    if !can_run_images() {
+        return;
+    }
+    let cluster = Dev::new().start();
+    let image = Image::busybox().archive(&cluster.path("a.tar"), json!({}));
+    let run = |options: &[&str], script| run_in(&cluster, &image, options, script);
+    assert_eq!(run(&[], "exit 7").code, 7);
+    assert_contains(&run(&[], "kill -SEGV $$").stderr, "signal 11");
+    assert_contains(
+        &run(&[], "dd if=/dev/zero of=/dev/null bs=400M count=1").stderr,
+        "out_of_memory",
+    );
+    let absent = cluster.run(&["run", "--image", &image, "--", "python3"]);
+    assert_eq!(absent.code, 127, "{absent:?}");
+    run(&["--output", "out.%j"], "echo one; echo two >&2").success();
+    assert_eq!(shell(&cluster.path(""), "cat out.*"), "one\ntwo\n");
+    fs::write(cluster.path("in"), "typed").unwrap();
+    let mut cat = cluster.command(&["run", "--image", &image, "--", "cat"]);
+    let stdin = fs::File::open(cluster.path("in")).unwrap();
+    assert_eq!(Process::with_stdin(&mut cat, stdin).wait().success(), "typed");
+
+    let script = "trap 'echo bye; exit' TERM; echo ready; while :; do sleep 0.1; done";
+    let mut polite =
+        cluster.spawn(&["run", "--grace", "10m", "--image", &image, "--", "sh", "-c", script]);
+    wait_until("the task to be ready", || polite.stdout().contains("ready"));
+    polite.press_ctrl_c();
+    assert_eq!(polite.wait().stdout, "ready\nbye\n");
+
+    let mut terminal = Terminal::run(
+        &cluster,
+        &format!("exec $TENDER run --pty --env 'PS1=ready> ' --image {image} -- sh"),
+    );
+    terminal.expect("ready> ");
+    terminal.await_raw();
+    terminal.press("tty; sh -c 'stty size; exec sleep 600'\r");
+    terminal.expect("/dev/console");
+    terminal.expect("30 100");
+    terminal.press("\x03");
+    terminal.expect("ready> ");
+    terminal.press("exit 7\r");
+    assert_eq!(terminal.exit_code(), Some(7));
+}
+
+#[test]
+fn it_outlives_its_agent_keeps_its_image_and_leaves_no_mount() {
+    if !can_run_images() {
+        return;
+    }
+    // Room for one image only.
+    let mut cluster = Dev::new().option("--image-cache", "5M").start();
+    let archive = |name: &str| {
+        Image::busybox()
+            .layer(&format!("touch {name}"), "gzip")
+            .archive(&cluster.path(name), json!({}))
+    };
+    let (first, second) = (archive("first"), archive("second"));
+    let script = "echo inside >/note; touch began; until [ -e /stop ]; do sleep 0.1; done; ls /first && exit 5";
+    cluster.run(&["submit", "--image", &first, "--", "sh", "-c", script]).success();
+    wait_until("the task to begin", || cluster.path("began").exists());
+    let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap();
+    assert!(!mounts.contains(cluster.dir().to_str().unwrap()), "{mounts}");
+
+    cluster.restart(Signal::SIGKILL);
+    assert_fails(
+        &run_in(&cluster, &second, &[], "true"),
+        "image_too_large",
+        "beside the images in use",
+    );
+    assert_eq!(cluster.run(&["exec", "1", "--", "cat", "/note"]).success(), "inside\n");
+    cluster.run(&["exec", "1", "--", "touch", "/stop"]);
+    assert_eq!(cluster.run(&["wait", "1"]).code, 5);
+    run_in(&cluster, &second, &[], "test ! -e /note").success();
+    assert_eq!(shell(&cluster.dir(), "ls agents/dev-1/images/ready | wc -l"), "1\n");
+}
