@@ -65,6 +65,7 @@ impl PreparedAgent {
             );
         }
         config.machine.notices.extend(snapshot.isolation.warning());
+        config.machine.images = crate::worker::image_support(&connection);
         Ok(Self { config, opened, connection })
     }
 

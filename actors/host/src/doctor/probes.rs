@@ -8,8 +8,12 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use super::Check;
 use crate::StepError;
 use crate::cgroup::Limits;
+use crate::error::During;
 use crate::gpu::nodes::{LAST_GPU_MINOR, NVIDIA_MAJOR};
-use crate::launcher::{Connection, Ending, Event, LaunchId, LaunchSpec, Outcome};
+use crate::launcher::{
+    Connection, Container, Ending, Event, LaunchId, LaunchSpec, Outcome, ProcessOptions,
+    container_runtime,
+};
 
 const ROOMY: Limits = Limits { cpu_millis: 1000, mem_mib: 64, max_pids: 64 };
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -28,7 +32,7 @@ impl Prober {
     }
 
     pub fn run_all(&mut self, checks: &mut Vec<Check>) -> Result<(), StepError> {
-        for probe in [Self::devices, Self::memory, Self::processes, Self::cpu] {
+        for probe in [Self::devices, Self::memory, Self::processes, Self::container, Self::cpu] {
             checks.push(probe(self)?);
         }
         Ok(())
@@ -93,12 +97,44 @@ impl Prober {
         Ok(judge("CPU limit", held, "a busy task with 0.1 CPU is throttled", &ending))
     }
 
+    /// In an empty image there is no shell, so getting as far as not finding it is success.
+    fn container(&mut self) -> Result<Check, StepError> {
+        let (step, rootfs) = ("container images", self.dir.join("image"));
+        let runtime = match container_runtime() {
+            Ok(runtime) => runtime,
+            Err(why) => return Ok(Check::warning(step, "an agent here is given no images", why)),
+        };
+        std::fs::create_dir(&rootfs).during_at("make an empty image", &rootfs)?;
+        let claim = format!("{} creates a container inside a task's cgroup", runtime.display());
+        let sandbox = self.dir.join("tasks/container/sandbox");
+        let container =
+            Container { runtime, rootfs, folders: vec![sandbox], ..Container::default() };
+        let options = ProcessOptions { container: Some(Box::new(container)), ..Default::default() };
+        let remedy = "check that runc works, and that the kernel has overlayfs";
+        Ok(match self.run_with("container", "true", ROOMY, &[], options)?.outcome {
+            Outcome::ExecFailed { errno: libc::ENOENT, .. } => Check::ok(step, claim),
+            Outcome::SetupFailed(error) => Check::failure(step, error, remedy),
+            outcome => Check::failure(step, format!("the probe ended as {outcome:?}"), remedy),
+        })
+    }
+
     fn run(
         &mut self,
         name: &str,
         script: &str,
         limits: Limits,
         gpus: &[u32],
+    ) -> Result<Ending, StepError> {
+        self.run_with(name, script, limits, gpus, ProcessOptions::default())
+    }
+
+    fn run_with(
+        &mut self,
+        name: &str,
+        script: &str,
+        limits: Limits,
+        gpus: &[u32],
+        options: ProcessOptions,
     ) -> Result<Ending, StepError> {
         self.connection.sender.launch(LaunchSpec {
             id: LaunchId::new(name)?,
@@ -108,7 +144,7 @@ impl Prober {
             user: None,
             limits,
             gpu_minors: gpus.into(),
-            options: Default::default(),
+            options,
         })?;
         while let Some(event) = self.connection.receiver.recv()? {
             if let Event::Ended { ending, .. } = event {
