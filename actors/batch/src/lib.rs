@@ -9,3 +9,4 @@ mod log;
 mod wire;
 
 pub use actor::start;
+pub use log::STREAM as JOB_STREAM;

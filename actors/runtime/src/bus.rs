@@ -17,13 +17,17 @@ use bytes::Bytes;
 use serde::Serialize;
 use tracing::{debug, error, warn};
 
-use crate::outbox::Outbox;
+use crate::outbox::{Gate, Outbox};
 use crate::peers::{Peer, Peers, Stamp};
 use crate::{QueryReply, ReplyTo, RuntimeError};
 
 /// The client gives up on a link after three pings with no answer.
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(1);
+/// Trying a NATS server that is gone must not outlast a lease.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A request that is sent during an election may never be answered.
+const JETSTREAM_TIMEOUT: Duration = Duration::from_secs(5);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_ERROR_HEADER_CHARS: usize = 500;
@@ -50,6 +54,7 @@ impl Bus {
             // Actors speak for several users, and this inbox may be answered for any.
             .custom_inbox_prefix("_INBOX")
             .ping_interval(PING_INTERVAL)
+            .connection_timeout(CONNECT_TIMEOUT)
             .max_reconnects(None)
             .reconnect_delay_callback(|attempts| {
                 let failures = attempts.saturating_sub(1) as u64;
@@ -67,13 +72,24 @@ impl Bus {
                 }
                 _ => RuntimeError::failed("connect to NATS", cause),
             })?;
-        let outbox = Arc::new(Outbox::start(client.clone()));
+        let outbox = Arc::new(Outbox::start(client.clone(), None));
         Ok(Self { client, outbox, leaving, peers: Arc::default() })
     }
 
     /// For requests. What is sent through it may overtake what the bus still has queued.
     pub fn client(&self) -> &Client {
         &self.client
+    }
+
+    pub fn jetstream(&self) -> async_nats::jetstream::Context {
+        let mut jetstream = async_nats::jetstream::new(self.client.clone());
+        jetstream.set_timeout(JETSTREAM_TIMEOUT);
+        jetstream
+    }
+
+    /// A bus on the same connection, with a queue of its own behind the gate.
+    pub(crate) fn gated(&self, gate: Gate) -> Self {
+        Self { outbox: Arc::new(Outbox::start(self.client.clone(), Some(gate))), ..self.clone() }
     }
 
     pub fn is_connected(&self) -> bool {

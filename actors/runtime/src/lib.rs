@@ -12,16 +12,18 @@ mod outbox;
 mod peers;
 mod service;
 mod store;
+pub mod streams;
 pub mod trace;
 
 pub use bus::Bus;
 pub use clock::Clock;
 pub use error::RuntimeError;
 pub use inbound::{Inbound, Query, QueryReply, ReplyTo, Request, Tick};
-pub use lease::{Lease, LeaseState};
+pub use lease::{Lease, LeaseState, ServerId, Tenure};
 pub use peers::Internal;
 pub use service::{Service, StepDown};
 pub use store::Store;
+pub use streams::Replicas;
 
 /// What a server gives to each of its actors.
 #[derive(Clone)]
@@ -36,8 +38,14 @@ pub struct ServerContext {
 impl ServerContext {
     /// Opens the cluster's store, making it if the cluster is new.
     pub async fn open(bus: Bus, shards: u16) -> Result<Self, RuntimeError> {
-        let jetstream = async_nats::jetstream::new(bus.client().clone());
+        let jetstream = bus.jetstream();
         let store = Store::open(&jetstream).await?;
         Ok(Self { bus, store, clock: Clock::start(), shards, jetstream })
+    }
+
+    /// The same for a lease's holder, which a successor's claim fences off.
+    #[must_use]
+    pub fn during(&self, tenure: Tenure) -> Self {
+        Self { bus: tenure.bus, store: tenure.store, ..self.clone() }
     }
 }

@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Instant;
 
 use async_nats::{Client, HeaderMap};
 use bytes::Bytes;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{debug, error, warn};
 
 const MAX_QUEUED_MESSAGES: usize = 128 * 1024;
 const MAX_QUEUED_BYTES: usize = 256 * 1024 * 1024;
+
+/// Until when messages may leave. After that they wait for a later time, or are dropped if none can come.
+pub(crate) type Gate = watch::Receiver<Instant>;
 
 enum Item {
     Message { subject: String, headers: HeaderMap, payload: Bytes },
@@ -24,10 +28,10 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub(crate) fn start(client: Client) -> Self {
+    pub(crate) fn start(client: Client, gate: Option<Gate>) -> Self {
         let (queue, items) = mpsc::channel(MAX_QUEUED_MESSAGES);
         let queued_bytes = Arc::new(AtomicUsize::new(0));
-        tokio::spawn(drain(client, items, queued_bytes.clone()));
+        tokio::spawn(drain(client, items, queued_bytes.clone(), gate));
         Self { queue, queued_bytes, dropped: AtomicU64::new(0) }
     }
 
@@ -50,8 +54,19 @@ impl Outbox {
     }
 }
 
-async fn drain(client: Client, mut items: mpsc::Receiver<Item>, queued_bytes: Arc<AtomicUsize>) {
+async fn drain(
+    client: Client,
+    mut items: mpsc::Receiver<Item>,
+    queued_bytes: Arc<AtomicUsize>,
+    mut gate: Option<Gate>,
+) {
     while let Some(item) = items.recv().await {
+        if let Some(gate) = &mut gate
+            && gate.wait_for(|&until| Instant::now() < until).await.is_err()
+        {
+            debug!("dropped a message, since its sender's lease is over");
+            continue;
+        }
         match item {
             Item::Message { subject, headers, payload } => {
                 let subject = async_nats::Subject::from(subject);

@@ -56,7 +56,12 @@ impl History {
     }
 
     pub async fn forget_earlier_usage(&self, row: &UsageRow) -> Result<(), RuntimeError> {
-        self.0.purge().filter(usage_subject(row)).keep(1).await.map(drop).map_err(failed("tidy"))
+        // By sequence, so that it removes the same whenever a replica carries it out.
+        let subject = usage_subject(row);
+        let last =
+            self.0.get_last_raw_message_by_subject(&subject).await.map_err(failed("tidy"))?;
+        let earlier = self.0.purge().filter(subject).sequence(last.sequence);
+        earlier.await.map(drop).map_err(failed("tidy"))
     }
 }
 

@@ -9,20 +9,21 @@ use std::time::Duration;
 use async_nats::jetstream::consumer::push::OrderedConfig;
 use async_nats::jetstream::context::PublishErrorKind;
 use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::stream::RawMessageErrorKind;
 use async_nats::jetstream::{Context, stream};
 use bus_schema::internal::Epoch;
 use bus_schema::v1::{JobId, UsageRow};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use serde::Serialize;
-use tender_runtime::RuntimeError;
+use tender_runtime::{Replicas, RuntimeError, Store, streams};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
 
 use crate::core::{Core, Entry};
 pub use history::History;
 
-const STREAM: &str = "tender_jobs";
+pub const STREAM: &str = "tender_jobs";
 const SUBJECTS: &str = "tender.internal.jobs.*";
 /// Each new writer begins with an empty record here, which fences off the one before.
 const OPENED: &str = "tender.internal.jobs.opened";
@@ -30,6 +31,8 @@ const USAGE_PREFIX: &str = "tender.internal.jobs.usage:";
 /// Long enough for JetStream to elect a leader or to restart.
 const APPEND_PATIENCE: Duration = Duration::from_secs(30);
 const APPEND_RETRY_DELAY: Duration = Duration::from_millis(250);
+/// An append that is sent during an election may never be answered, and is safe to repeat.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
 const REPLAY_PATIENCE: Duration = Duration::from_secs(10);
 
 fn subject_of(job: JobId) -> String {
@@ -42,6 +45,12 @@ fn usage_subject(row: &UsageRow) -> String {
 
 fn failed<E: Display>(action: &str) -> impl Fn(E) -> RuntimeError {
     move |cause| RuntimeError::failed(format!("{action} the job log"), cause)
+}
+
+enum Tried {
+    Written,
+    /// Why no try can succeed.
+    Never(&'static str),
 }
 
 /// The log's one writer. Each append names the sequence before it, so none succeeds after a rival's.
@@ -67,7 +76,9 @@ impl JobLog {
             allow_direct: false,
             ..stream::Config::default()
         };
-        let stream = jetstream.get_or_create_stream(config).await.map_err(failed("open"))?;
+        let store = jetstream.get_stream(Store::STREAM).await.map_err(failed("open"))?;
+        let replicas = Replicas::Exactly(store.cached_info().config.num_replicas);
+        let stream = streams::open(jetstream, config, replicas).await?;
         let last_sequence = stream.cached_info().state.last_sequence;
         let mut log = Self { jetstream: jetstream.clone(), stream, epoch, last_sequence };
         log.append_to::<Entry>(OPENED, &[]).await?;
@@ -135,18 +146,12 @@ impl JobLog {
     async fn write(&self, subject: &str, payload: Bytes) -> Result<(), RuntimeError> {
         let deadline = Instant::now() + APPEND_PATIENCE;
         loop {
-            let message = PublishMessage::build()
-                .payload(payload.clone())
-                .expected_last_sequence(self.last_sequence);
-            let sent = self.jetstream.send_publish(subject.to_owned(), message);
-            let error = match async { sent.await?.await }.await {
-                Ok(ack) if ack.sequence == self.last_sequence + 1 => return Ok(()),
-                Ok(_) => return Err(failed("append to")("another server has written to it")),
-                Err(error) => error,
+            let error = match timeout(ANSWER_PATIENCE, self.try_write(subject, &payload)).await {
+                Ok(Ok(Tried::Written)) => return Ok(()),
+                Ok(Ok(Tried::Never(cause))) => return Err(failed("append to")(cause)),
+                Ok(Err(error)) => error,
+                Err(_) => format!("JetStream did not answer within {ANSWER_PATIENCE:?}").into(),
             };
-            if error.kind() == PublishErrorKind::WrongLastSequence {
-                return self.check_written(subject, &payload).await;
-            }
             if Instant::now() >= deadline {
                 return Err(failed("append to")(error));
             }
@@ -155,13 +160,38 @@ impl JobLog {
         }
     }
 
-    /// What stands in the way may be an earlier try whose acknowledgement was lost.
-    async fn check_written(&self, subject: &str, payload: &Bytes) -> Result<(), RuntimeError> {
-        let found = self.stream.get_raw_message(self.last_sequence + 1).await;
-        let found = found.map_err(failed("find our place in"))?;
-        if found.subject.as_str() == subject && found.payload == payload {
-            return Ok(());
+    /// After an error it is worth trying again.
+    async fn try_write(&self, subject: &str, payload: &Bytes) -> Result<Tried, async_nats::Error> {
+        const TAKEN: Tried = Tried::Never("another server has written to it");
+        const LOST: Tried = Tried::Never("JetStream has lost it, and the jobs in it");
+        let message = PublishMessage::build()
+            .payload(payload.clone())
+            .expected_last_sequence(self.last_sequence);
+        let sent = self.jetstream.send_publish(subject.to_owned(), message);
+        let error = match async { sent.await?.await }.await {
+            Ok(ack) if ack.sequence == self.last_sequence + 1 => return Ok(Tried::Written),
+            Ok(_) => return Ok(TAKEN),
+            Err(error) => error,
+        };
+        match error.kind() {
+            // What stands in the way may be an earlier try whose acknowledgement was lost.
+            PublishErrorKind::WrongLastSequence => {
+                match self.stream.get_raw_message(self.last_sequence + 1).await {
+                    Ok(found) if found.subject.as_str() == subject && found.payload == payload => {
+                        Ok(Tried::Written)
+                    }
+                    Err(error) if error.kind() != RawMessageErrorKind::NoMessageFound => {
+                        Err(error.into())
+                    }
+                    _ => Ok(TAKEN),
+                }
+            }
+            PublishErrorKind::StreamNotFound
+                if streams::find(&self.jetstream, STREAM).await?.is_none() =>
+            {
+                Ok(LOST)
+            }
+            _ => Err(error.into()),
         }
-        Err(failed("append to")("another server has written to it"))
     }
 }

@@ -3,7 +3,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bus_schema::internal::Epoch;
-use tender_runtime::{Lease, LeaseState, ServerContext, Service, StepDown};
+use futures_util::StreamExt;
+use tender_runtime::{Lease, LeaseState, ServerContext, Service, StepDown, Tenure};
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 
@@ -12,6 +13,7 @@ use crate::{soon, with_nats};
 struct Candidate {
     state: watch::Receiver<LeaseState>,
     step_down: Rc<RefCell<Option<StepDown>>>,
+    tenure: Rc<RefCell<Option<Tenure>>>,
     shutdown: oneshot::Sender<()>,
     task: JoinHandle<()>,
 }
@@ -22,13 +24,16 @@ impl Candidate {
         let (state, step_down) = (lease.state(), Rc::new(RefCell::new(None)));
         let (shutdown, asked) = oneshot::channel();
         let latest = step_down.clone();
-        let start = async move |_| {
+        let tenure = Rc::new(RefCell::new(None));
+        let current = tenure.clone();
+        let start = async move |given| {
+            current.replace(Some(given));
             let service = Service::new();
             latest.replace(Some(service.step_down()));
             Ok(service)
         };
         let task = actix::spawn(lease.run(start, async { drop(asked.await) }));
-        Self { state, step_down, shutdown, task }
+        Self { state, step_down, tenure, shutdown, task }
     }
 
     async fn reaches(&mut self, wanted: LeaseState) {
@@ -97,5 +102,37 @@ fn a_holder_gives_way_to_a_higher_epoch_and_can_claim_above_one_that_the_store_l
         let beat = serde_json::json!({"epoch": 50, "holder": 1, "released": false});
         context.bus.publish("tender.internal.lease.batch".into(), &beat);
         holder.reaches(LeaseState::Vacant).await;
+    });
+}
+
+#[test]
+fn a_holder_writes_and_says_nothing_once_it_has_a_successor() {
+    with_nats(async |nats| {
+        let context = nats.context().await;
+        let mut heard = context.bus.client().subscribe("news").await.unwrap();
+        let mut holder = Candidate::stand(&context);
+        holder.reaches(LeaseState::Serving(Epoch(1))).await;
+        let stale = holder.tenure.take().unwrap();
+        // Writers of other keys do not get in its way.
+        let other = async |n: u32| context.store.put("other", &n).await.unwrap();
+        for n in 0..20 {
+            tokio::join!(stale.store.put("role.a", &n), other(n)).0.unwrap();
+        }
+        stale.store.put("role.b", &1).await.unwrap();
+        stale.store.delete("role.b").await.unwrap();
+        assert_eq!(context.store.keys("role").await.unwrap(), ["a"]);
+
+        // The successor is never heard, as if it had died at once.
+        let claim = serde_json::json!({"epoch": 7, "holder": 1, "released": false});
+        context.store.create("lease.batch.7", &claim).await.unwrap();
+        for refused in [stale.store.put("role.a", &0).await, stale.store.delete("role.a").await] {
+            assert!(refused.unwrap_err().to_string().contains("taken over batch at epoch 7"));
+        }
+        assert_eq!(context.store.get("role.a").await, Ok(Some(19)));
+        holder.reaches(LeaseState::Vacant).await;
+        stale.bus.publish("news".into(), &1);
+        holder.reaches(LeaseState::Serving(Epoch(8))).await;
+        holder.tenure.take().unwrap().bus.publish("news".into(), &8);
+        assert_eq!(soon(heard.next()).await.unwrap().payload, "8");
     });
 }

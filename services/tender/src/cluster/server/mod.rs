@@ -1,27 +1,30 @@
 //! `tender server`.
 
 mod duty;
+mod sharing;
+mod storage;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use futures_util::StreamExt;
 use futures_util::future::{join_all, try_join_all};
-use serde::{Deserialize, Serialize};
 use tender_client::Connection;
-use tender_runtime::{Bus, Store};
+use tender_runtime::{Bus, Replicas, ServerId};
 use tokio::net::TcpListener;
+use tokio::time::MissedTickBehavior;
 use tracing::{debug, info, warn};
 
 use self::duty::{Candidacy, Duty};
+use self::sharing::{Peers, Presence};
+use self::storage::Storage;
 use super::signals::Stop;
 use super::{connect, health};
 
-const DEFAULT_SHARDS: u16 = 2;
 pub const MAX_SHARDS: i64 = 256;
-const SETTINGS_KEY: &str = "cluster";
-const SETTINGS_CHECK: Duration = Duration::from_secs(2);
+const DEFAULT_HTTP: &str = "127.0.0.1:7480";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -31,24 +34,25 @@ pub struct Options {
     /// How many allocators share the agents [default: as stored with the cluster, at first 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_SHARDS))]
     shards: Option<u16>,
-    /// Serve /healthz at this address, such as 127.0.0.1:7480
+    /// How many NATS servers keep each record; it is never lowered [default: 3 on a NATS cluster, else 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]
+    replicas: Option<u8>,
+    /// Serve the dashboard and /healthz here; beyond loopback the dashboard needs a login [default: 127.0.0.1:7480, if free]
     #[arg(long, value_name = "ADDR")]
     http: Option<SocketAddr>,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     let (stop, connection) = (Stop::on_signals()?, Connection::from_env()?);
-    let mut listener = None;
-    if let Some(address) = options.http {
-        let bound = TcpListener::bind(address).await;
-        listener = Some(bound.with_context(|| format!("cannot listen on {address} for --http"))?);
-    }
-    let Some(server) = stop.unless(Server::start(connection, options.shards)).await else {
+    let listener = listen(options.http).await?;
+    let replicas = options.replicas.map_or(Replicas::Auto, |count| Replicas::Exactly(count.into()));
+    let Some(server) = stop.unless(Server::start_with(connection, options.shards, replicas)).await
+    else {
         return Ok(());
     };
     let mut server = server?;
     if let Some(listener) = listener {
-        info!("serving http://{}/healthz", listener.local_addr()?);
+        info!("the dashboard is at http://{}", listener.local_addr()?);
         tokio::spawn(health::serve(listener, server.bus().clone(), server.connection.clone()));
     }
     let serve = async {
@@ -61,17 +65,23 @@ pub async fn run(options: Options) -> Result<()> {
     outcome.unwrap_or(Ok(()))
 }
 
-/// What all servers of a cluster must agree on.
-#[derive(Serialize, Deserialize)]
-struct Settings {
-    shards: u16,
+async fn listen(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
+    if let Some(address) = address {
+        let bound = TcpListener::bind(address).await;
+        return bound.map(Some).with_context(|| format!("cannot listen on {address} for --http"));
+    }
+    let bound = TcpListener::bind(DEFAULT_HTTP).await.inspect_err(|error| {
+        warn!(%error, "cannot listen on {DEFAULT_HTTP}, so there is no dashboard: pass --http");
+    });
+    Ok(bound.ok())
 }
 
 /// A candidate for every lease of the cluster.
 pub struct Server {
+    id: ServerId,
     connection: Connection,
     bus: Bus,
-    store: Store,
+    storage: Storage,
     shards: u16,
     candidacies: Vec<Candidacy>,
 }
@@ -79,15 +89,19 @@ pub struct Server {
 impl Server {
     /// `shards` replaces the count that is stored with the cluster.
     pub async fn start(connection: Connection, shards: Option<u16>) -> Result<Self> {
+        Self::start_with(connection, shards, Replicas::Auto).await
+    }
+
+    async fn start_with(
+        connection: Connection,
+        shards: Option<u16>,
+        replicas: Replicas,
+    ) -> Result<Self> {
+        let id = getrandom::u64().map_err(|error| anyhow!("cannot draw an id: {error}"))?;
         let bus = connect::server_bus(&connection).await?;
-        let store = Store::open(&async_nats::jetstream::new(bus.client().clone())).await?;
-        super::first_users::begin(&store, &connection).await?;
-        let settings = Settings { shards: shards.unwrap_or(DEFAULT_SHARDS) };
-        if !store.create(SETTINGS_KEY, &settings).await? && shards.is_some() {
-            store.put(SETTINGS_KEY, &settings).await?;
-        }
-        let shards = store.get(SETTINGS_KEY).await?.unwrap_or(settings).shards;
-        let mut server = Self { connection, bus, store, shards, candidacies: Vec::new() };
+        let open = async || Storage::open(&bus, &connection, replicas, shards).await;
+        let (storage, shards) = storage::patiently(&bus, open).await?;
+        let mut server = Self { id, connection, bus, storage, shards, candidacies: Vec::new() };
         server.stand();
         Ok(server)
     }
@@ -105,21 +119,52 @@ impl Server {
         try_join_all(self.candidacies.iter_mut().map(Candidacy::covered)).await.map(drop)
     }
 
-    /// Starts afresh whenever another server changes the shard count. It returns only an error.
+    /// Shares the leases with other servers, and starts afresh whenever one of them changes the
+    /// shard count. It returns only an error.
     pub async fn follow_settings(&mut self) -> Result<()> {
         loop {
-            tokio::time::sleep(SETTINGS_CHECK).await;
-            self.candidacies.iter().try_for_each(Candidacy::check)?;
-            match self.store.get::<Settings>(SETTINGS_KEY).await {
-                Ok(Some(Settings { shards })) if shards != self.shards => {
-                    warn!(from = self.shards, to = shards, "the shard count has changed");
-                    withdraw(&mut self.candidacies).await;
-                    self.shards = shards;
-                    self.stand();
+            let shards = tokio::select! {
+                shards = self.storage.tend_until_changed(self.shards) => shards,
+                failure = self.share_leases() => return failure,
+            };
+            warn!(from = self.shards, to = shards, "the shard count has changed");
+            withdraw(&mut self.candidacies).await;
+            self.shards = shards;
+            self.stand();
+        }
+    }
+
+    async fn share_leases(&self) -> Result<()> {
+        let mut heard = self.bus.client().subscribe(sharing::SUBJECT).await?;
+        let (mut peers, mut ticks) = (Peers::default(), tokio::time::interval(sharing::PERIOD));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                Some(message) = heard.next() => match serde_json::from_slice(&message.payload) {
+                    Ok(presence) => peers.hear(Instant::now(), presence),
+                    Err(error) => debug!(%error, "ignored a server's word that cannot be read"),
+                },
+                _ = ticks.tick() => {
+                    self.candidacies.iter().try_for_each(Candidacy::check)?;
+                    self.take_stock(&mut peers);
                 }
-                Ok(_) => {}
-                Err(error) => debug!(%error, "the shard count will be checked later"),
             }
+        }
+    }
+
+    fn take_stock(&self, peers: &mut Peers) {
+        let mut held = self.candidacies.iter().filter(|it| it.is_serving());
+        let own = Presence {
+            server: self.id,
+            leases: self.candidacies.len(),
+            held: held.clone().count(),
+            fit: self.candidacies.iter().all(Candidacy::is_fit),
+        };
+        if self.bus.is_connected() {
+            self.bus.publish(sharing::SUBJECT.into(), &own);
+        }
+        if let Some((heir, lease)) = peers.heir(Instant::now(), &own).zip(held.next()) {
+            lease.hand_to(heir);
         }
     }
 
@@ -132,7 +177,7 @@ impl Server {
     }
 
     fn stand(&mut self) {
-        let stand = |duty| Candidacy::start(duty, self.connection.clone(), self.shards);
+        let stand = |duty| Candidacy::start(duty, self.id, self.connection.clone(), self.shards);
         self.candidacies = Duty::all(self.shards).map(stand).collect();
     }
 }

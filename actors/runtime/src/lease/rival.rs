@@ -1,0 +1,100 @@
+//! Waiting for a lease to fall vacant, and claiming it.
+
+use std::time::{Duration, Instant};
+
+use async_nats::Subscriber;
+use bus_schema::internal::Epoch;
+use futures_util::StreamExt;
+
+use super::{Claim, Lease, LeaseState, next_claim, ticker};
+use crate::RuntimeError;
+
+const PROBE_PERIOD: Duration = Duration::from_millis(250);
+/// Silence is counted in messages to ourselves that came back, so that our being paused or cut off
+/// adds nothing to it.
+const SILENT_PROBES: u32 = 12;
+const HEAD_START_PROBES: u32 = 4;
+
+impl Lease {
+    /// Returns a time from just before the claim.
+    pub(super) async fn acquire(
+        &mut self,
+        beats: &mut Subscriber,
+    ) -> Result<Instant, RuntimeError> {
+        self.latest = self.newest_stored().await?;
+        loop {
+            self.wait_for_vacancy(beats).await?;
+            // During an election the store answers late, and by then the holder may be back.
+            let newest = tokio::select! {
+                biased;
+                Some(claim) = self.next_word(beats) => {
+                    self.latest = claim;
+                    continue;
+                }
+                stored = self.newest_stored() => stored?,
+            };
+            if std::mem::replace(&mut self.latest, newest) != newest && self.patience() > 0 {
+                continue;
+            }
+            let epoch = Epoch(self.latest.epoch.0.saturating_add(1));
+            let claim = Claim { epoch, holder: fastrand::u64(1..), ..Claim::default() };
+            let claimed = Instant::now();
+            self.held = self.store.create(&self.key(epoch), &claim).await?;
+            self.latest = if self.held { claim } else { Claim { holder: 0, ..claim } };
+            if self.held {
+                return Ok(claimed);
+            }
+        }
+    }
+
+    /// The highest claim that the store or we know of.
+    async fn newest_stored(&self) -> Result<Claim, RuntimeError> {
+        let stored = self.store.list::<Claim>(&format!("lease.{}", self.name)).await?;
+        let higher = |best: Claim, claim: Claim| if claim.outranks(&best) { claim } else { best };
+        Ok(stored.into_values().fold(self.latest, higher))
+    }
+
+    /// How many probes must come back with no word from a holder.
+    fn patience(&self) -> u32 {
+        match self.latest {
+            Claim { released: false, .. } => SILENT_PROBES,
+            Claim { heir: Some(heir), .. } if heir != self.server => HEAD_START_PROBES,
+            Claim { .. } => 0,
+        }
+    }
+
+    async fn next_word(&self, beats: &mut Subscriber) -> Option<Claim> {
+        loop {
+            let claim = next_claim(beats).await?;
+            if !self.latest.outranks(&claim) {
+                return Some(claim);
+            }
+        }
+    }
+
+    async fn wait_for_vacancy(&mut self, beats: &mut Subscriber) -> Result<(), RuntimeError> {
+        let inbox = self.bus.client().new_inbox();
+        let mut echoes = self.bus.subscribe(inbox.clone()).await?;
+        let (mut ticks, mut silent, mut probed) = (ticker(PROBE_PERIOD), 0, false);
+        while self.patience() > 0 && silent <= self.patience() {
+            tokio::select! {
+                biased;
+                Some(claim) = self.next_word(beats) => {
+                    (self.latest, silent) = (claim, 0);
+                    self.state.send_replace(LeaseState::Standby);
+                }
+                // Probes that were held up come back together, and count once.
+                Some(_) = echoes.next() => silent += u32::from(std::mem::take(&mut probed)),
+                _ = ticks.tick() => {
+                    probed = self.bus.is_connected();
+                    if probed {
+                        self.bus.publish(inbox.clone(), &());
+                    } else {
+                        silent = 0;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! The records that cannot be rebuilt, in a JetStream key-value bucket.
+
+mod fence;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use async_nats::jetstream::kv::{self, CreateErrorKind};
+use async_nats::jetstream::{Context, stream};
+use bus_schema::internal::Epoch;
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use self::fence::Fence;
+pub(crate) use self::fence::Keeps;
+use crate::{Replicas, RuntimeError, streams};
+
+const BUCKET: &str = "tender";
+/// Raised only by a change that an older release would misread; a new optional field is not one.
+const FORMAT: u32 = 1;
+const READS_AT_ONCE: usize = 64;
+
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    format: u32,
+    record: T,
+}
+
+/// JSON records under keys made of names and dots, such as `framework.ada.spark`.
+#[derive(Clone)]
+pub struct Store {
+    bucket: kv::Store,
+    stream: stream::Stream,
+    jetstream: Context,
+    /// Set in a lease holder's store, whose `put` and `delete` fail once it has a successor.
+    fence: Option<Arc<Fence>>,
+}
+
+impl Store {
+    /// The stream beneath the bucket.
+    pub const STREAM: &str = "KV_tender";
+
+    pub async fn open(jetstream: &Context) -> Result<Self, RuntimeError> {
+        Self::open_with(jetstream, Replicas::Auto).await
+    }
+
+    /// `replicas` matters only if the store has to be made.
+    pub async fn open_with(jetstream: &Context, replicas: Replicas) -> Result<Self, RuntimeError> {
+        // The client's own way to make a bucket fails against nats-server 2.9.
+        let config = stream::Config {
+            name: Self::STREAM.into(),
+            subjects: vec![format!("$KV.{BUCKET}.>")],
+            max_messages_per_subject: 1,
+            discard: stream::DiscardPolicy::New,
+            allow_rollup: true,
+            // Direct reads may come from a replica that is behind.
+            allow_direct: false,
+            ..stream::Config::default()
+        };
+        let stream = streams::open(jetstream, config, replicas).await?;
+        let bucket = jetstream.get_key_value(BUCKET).await;
+        let bucket = bucket.map_err(|cause| RuntimeError::failed("open the store", cause))?;
+        Ok(Self { bucket, stream, jetstream: jetstream.clone(), fence: None })
+    }
+
+    pub(crate) fn fenced(&self, lease: String, epoch: Epoch, keeps: Keeps) -> Self {
+        Self { fence: Some(Arc::new(Fence::new(lease, epoch, keeps))), ..self.clone() }
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, RuntimeError> {
+        let bytes = self.bucket.get(key).await.map_err(failed("read", key))?;
+        bytes.iter().for_each(|bytes| self.note(key, bytes));
+        bytes.map(|bytes| decode(key, &bytes)).transpose()
+    }
+
+    pub async fn put(&self, key: &str, record: &impl Serialize) -> Result<(), RuntimeError> {
+        let value = encode(key, record)?;
+        match &self.fence {
+            Some(fence) => fence.write(self, key, Some(value)).await.map(drop),
+            None => self.bucket.put(key, value).await.map(drop).map_err(failed("write", key)),
+        }
+    }
+
+    /// Writes only if the key is free, and tells whether it was. Of racing writers, one wins.
+    pub async fn create(&self, key: &str, record: &impl Serialize) -> Result<bool, RuntimeError> {
+        let value = encode(key, record)?;
+        self.note(key, &value);
+        match self.bucket.create(key, value).await {
+            Ok(_) => Ok(true),
+            Err(error) if error.kind() == CreateErrorKind::AlreadyExists => Ok(false),
+            Err(error) => Err(failed("create", key)(error)),
+        }
+    }
+
+    pub async fn delete(&self, key: &str) -> Result<(), RuntimeError> {
+        // A purge cannot be made conditional, so a holder purges only up to a marker that can.
+        let purge = self.stream.purge().filter(self.subject(key));
+        let purged = match &self.fence {
+            Some(fence) => purge.sequence(fence.write(self, key, None).await? + 1).await,
+            None => purge.await,
+        };
+        purged.map(drop).map_err(failed("delete", key))
+    }
+
+    /// The records whose keys begin with `prefix` and a dot, by the rest of their keys.
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        prefix: &str,
+    ) -> Result<BTreeMap<String, T>, RuntimeError> {
+        let prefix = prefix.trim_end_matches('.');
+        // Not through a consumer, which waits in vain for a record that is deleted meanwhile.
+        let read = async |rest: String| {
+            let record = self.get(&format!("{prefix}.{rest}")).await?;
+            Ok(record.map(|record| (rest, record)))
+        };
+        let keys = futures_util::stream::iter(self.keys(prefix).await?);
+        let records = keys.map(read).buffer_unordered(READS_AT_ONCE);
+        records.try_filter_map(async |record| Ok(record)).try_collect().await
+    }
+
+    /// The rest of each key that begins with `prefix` and a dot. Some may have just been deleted.
+    pub async fn keys(&self, prefix: &str) -> Result<Vec<String>, RuntimeError> {
+        Ok(self.survey(prefix).await?.1)
+    }
+
+    /// The bucket's last sequence, and the epochs of a lease's claims as of then or later.
+    pub(crate) async fn epochs(&self, lease: &str) -> Result<(u64, BTreeSet<Epoch>), RuntimeError> {
+        let (last, keys) = self.survey(&format!("lease.{lease}")).await?;
+        Ok((last, keys.iter().filter_map(|key| key.parse().ok().map(Epoch)).collect()))
+    }
+
+    /// Stores again what the lease holder has read or written of its own, and tells how much that is.
+    pub(crate) async fn write_kept_records(&self) -> Result<usize, RuntimeError> {
+        match &self.fence {
+            Some(fence) => fence.write_copies(self).await,
+            None => Ok(0),
+        }
+    }
+
+    async fn survey(&self, prefix: &str) -> Result<(u64, Vec<String>), RuntimeError> {
+        let start = self.subject(&format!("{prefix}."));
+        let subjects = self.stream.info_with_subjects(format!("{start}>")).await;
+        let subjects = subjects.map_err(failed("list", prefix))?;
+        let last = subjects.info.state.last_sequence;
+        let rest = |(subject, _count): (String, usize)| {
+            subject.strip_prefix(&start).unwrap_or(&subject).to_owned()
+        };
+        Ok((last, subjects.map_ok(rest).try_collect().await.map_err(failed("list", prefix))?))
+    }
+
+    fn note(&self, key: &str, value: &Bytes) {
+        self.fence.iter().for_each(|fence| fence.note(key, value));
+    }
+
+    fn subject(&self, key: &str) -> String {
+        format!("{}{key}", self.bucket.prefix)
+    }
+}
+
+fn failed<E: std::fmt::Display>(verb: &str, key: &str) -> impl Fn(E) -> RuntimeError {
+    move |cause| RuntimeError::failed(format!("{verb} {key} in the store"), cause)
+}
+
+fn encode(key: &str, record: &impl Serialize) -> Result<Bytes, RuntimeError> {
+    let stored = Stored { format: FORMAT, record };
+    serde_json::to_vec(&stored).map(Bytes::from).map_err(failed("encode", key))
+}
+
+fn decode<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T, RuntimeError> {
+    let stored: Stored<&RawValue> = serde_json::from_slice(bytes).map_err(failed("decode", key))?;
+    if stored.format > FORMAT {
+        return Err(RuntimeError::NewerFormat {
+            key: key.to_owned(),
+            found: stored.format,
+            known: FORMAT,
+        });
+    }
+    serde_json::from_str(stored.record.get()).map_err(failed("decode", key))
+}

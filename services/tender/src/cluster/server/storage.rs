@@ -1,0 +1,123 @@
+//! A server's care of JetStream: the streams, their replicas and the shard count.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use async_nats::jetstream;
+use serde::{Deserialize, Serialize};
+use tender_client::Connection;
+use tender_runtime::{Bus, Replicas, RuntimeError, Store, streams};
+use tracing::{debug, info, warn};
+
+use crate::cluster::first_users;
+
+const DEFAULT_SHARDS: u16 = 2;
+const SETTINGS_KEY: &str = "cluster";
+const CHECK_PERIOD: Duration = Duration::from_secs(2);
+const COMPLAINT_PERIOD: Duration = Duration::from_secs(300);
+/// A NATS cluster takes connections before it has elected its leaders.
+const OPEN_PATIENCE: Duration = Duration::from_secs(60);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+
+/// What all servers of a cluster must agree on.
+#[derive(Serialize, Deserialize)]
+struct Settings {
+    shards: u16,
+}
+
+pub struct Storage {
+    jetstream: jetstream::Context,
+    store: Store,
+    connection: Connection,
+    replicas: Replicas,
+}
+
+impl Storage {
+    /// Also returns the cluster's shard count, which `shards` replaces.
+    pub async fn open(
+        bus: &Bus,
+        connection: &Connection,
+        replicas: Replicas,
+        shards: Option<u16>,
+    ) -> Result<(Self, u16)> {
+        let jetstream = bus.jetstream();
+        let store = Store::open_with(&jetstream, replicas).await?;
+        first_users::begin(&store, connection).await?;
+        let storage = Self { jetstream, store, connection: connection.clone(), replicas };
+        let stored = storage.shards_or(shards.unwrap_or(DEFAULT_SHARDS)).await?;
+        if let Some(shards) = shards.filter(|&shards| shards != stored) {
+            storage.store.put(SETTINGS_KEY, &Settings { shards }).await?;
+        }
+        Ok((storage, shards.unwrap_or(stored)))
+    }
+
+    /// Keeps the streams in being and replicated, and returns the shard count once it is another.
+    pub async fn tend_until_changed(&self, shards: u16) -> u16 {
+        let mut complained: Option<Instant> = None;
+        loop {
+            for name in [Store::STREAM, tender_batch::JOB_STREAM] {
+                if let Err(error) = self.tend(name).await
+                    && complained.is_none_or(|at| at.elapsed() > COMPLAINT_PERIOD)
+                {
+                    warn!("{error:#}; it will be tried again");
+                    complained = Some(Instant::now());
+                }
+            }
+            tokio::time::sleep(CHECK_PERIOD).await;
+            match self.shards_or(shards).await {
+                Ok(stored) if stored != shards => return stored,
+                Ok(_) => {}
+                Err(error) => debug!(%error, "the shard count will be checked later"),
+            }
+        }
+    }
+
+    async fn tend(&self, name: &str) -> Result<()> {
+        match streams::find(&self.jetstream, name).await? {
+            Some(stream) => {
+                let raised = streams::raise(&self.jetstream, &stream, self.replicas).await?;
+                raised.inspect(|replicas| info!(stream = name, replicas, "raised its replicas"));
+            }
+            None if name == Store::STREAM => {
+                Store::open_with(&self.jetstream, self.replicas).await?;
+                warn!("JetStream has lost its data: the store is made anew, and the jobs are gone");
+                first_users::begin(&self.store, &self.connection).await?;
+            }
+            // The job queue makes its own.
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// The stored shard count, after storing this one if there is none.
+    async fn shards_or(&self, shards: u16) -> Result<u16, RuntimeError> {
+        if let Some(Settings { shards }) = self.store.get(SETTINGS_KEY).await? {
+            return Ok(shards);
+        }
+        self.store.create(SETTINGS_KEY, &Settings { shards }).await?;
+        Ok(self.store.get(SETTINGS_KEY).await?.map_or(shards, |stored: Settings| stored.shards))
+    }
+}
+
+/// Repeats `open` for as long as JetStream may just be starting.
+pub async fn patiently<T>(bus: &Bus, open: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let (deadline, mut warned) = (Instant::now() + OPEN_PATIENCE, false);
+    loop {
+        let (opened, nats) = (open().await, bus.client().server_info());
+        match opened {
+            Err(error) if !nats.jetstream && nats.cluster.is_none() => {
+                return Err(error).context("nats-server seems to run without --jetstream");
+            }
+            Err(error)
+                if matches!(error.downcast_ref(), Some(RuntimeError::Failed { .. }))
+                    && Instant::now() < deadline =>
+            {
+                if !std::mem::replace(&mut warned, true) {
+                    warn!("{error}; trying for {} s", OPEN_PATIENCE.as_secs());
+                }
+                tokio::time::sleep(RETRY_DELAY).await;
+            }
+            other => return other,
+        }
+    }
+}
