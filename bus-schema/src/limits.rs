@@ -30,3 +30,10 @@ pub const MAX_ARRAY_TASKS: u64 = 1_000_000;
 /// Parts between commas in a list of indexes.
 pub const MAX_ARRAY_RANGES: usize = 10_000;
 pub const MAX_RETRIES: u32 = 1000;
+pub const MAX_DRAIN_REASON_BYTES: usize = 256;
+/// Of one framework, or of one user's other requests. A message counts once more for each
+/// [`BYTES_PER_CALL`] in it.
+pub const MAX_CALLS_PER_SECOND: u64 = 20_000;
+pub const BYTES_PER_CALL: usize = 4096;
+/// Of one framework, waiting for their turn, and counted in the same way.
+pub const MAX_QUEUED_CALLS: usize = 4096;

@@ -3,26 +3,32 @@
 use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use bus_schema::AgentName;
 use bus_schema::internal::{
-    ALL_SHARDS, Epoch, RoleTable, ShardId, ShardRun, ToShard, shard_subjects,
+    ALL_SHARDS, Epoch, RoleTable, ShardAnswer, ShardId, ShardQuery, ShardRun, ToShard,
+    shard_subjects,
 };
-use bus_schema::v1::Empty;
+use futures_util::{StreamExt, stream};
 use tender_runtime::{
-    Bus, Clock, Inbound, Query, RuntimeError, ServerContext, Service, StepDown, Store, Tick,
+    Bus, Clock, Inbound, Query, QueryReply, RuntimeError, ServerContext, Service, StepDown, Store,
+    Tick,
 };
 use tracing::warn;
 
-use crate::{Allocator, Input, RosterChange, TICK};
+use crate::{Allocator, Input, RosterChange, RosterRecord, TICK};
 
 const ROSTER_PREFIX: &str = "roster";
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+const WRITES_AT_ONCE: usize = 64;
+/// Their askers have long given up on the oldest.
+const MAX_UNANSWERED: usize = 1024;
 
 struct AllocatorActor {
     core: Allocator,
     bus: Bus,
     store: Store,
-    /// Roster changes that the store refused, to be tried again.
-    unsaved: Vec<RosterChange>,
+    /// Answers that wait until their agent's record is stored.
+    unanswered: Vec<(AgentName, QueryReply, ShardAnswer)>,
     saving: bool,
     clock: Clock,
     step_down: StepDown,
@@ -38,15 +44,15 @@ pub async fn start(
     let roles: RoleTable = store.get(RoleTable::KEY).await?.unwrap_or_default();
     let run = ShardRun { shard, epoch, started: clock.now() };
     let mut core = Allocator::new(run, shards, roles, run.started.0);
-    let roster = store.list::<Empty>(ROSTER_PREFIX).await?;
-    core.expect_agents(roster.into_keys().filter_map(|name| name.parse().ok()));
+    let roster = store.list::<RosterRecord>(ROSTER_PREFIX).await?;
+    core.expect_agents(roster.into_iter().filter_map(|(name, it)| Some((name.parse().ok()?, it))));
 
     let mut service = Service::new();
     let actor = AllocatorActor {
         core,
         bus: bus.clone(),
         store,
-        unsaved: Vec::new(),
+        unanswered: Vec::new(),
         saving: false,
         clock,
         step_down: service.step_down(),
@@ -65,45 +71,43 @@ impl AllocatorActor {
         if let Some(epoch) = self.core.superseded_by() {
             self.step_down.outranked_by(epoch);
         }
+        let (core, bus) = (&self.core, &self.bus);
+        for (_, reply, answer) in self.unanswered.extract_if(.., |(name, ..)| core.is_stored(name))
+        {
+            bus.answer(reply, &answer);
+        }
         if !self.saving {
             self.save_roster(ctx);
         }
     }
 
     fn save_roster(&mut self, ctx: &mut Context<Self>) {
-        let mut changes = std::mem::take(&mut self.unsaved);
-        if changes.is_empty() {
-            changes = self.core.take_roster_changes();
-        }
+        let changes = self.core.take_roster_changes();
         if changes.is_empty() {
             return;
         }
         self.saving = true;
         let store = self.store.clone();
-        let writing = async move {
-            while let Some(change) = changes.last() {
-                let written = match change {
-                    RosterChange::Add(name) => {
-                        store.put(&format!("{ROSTER_PREFIX}.{name}"), &Empty::new()).await
-                    }
-                    RosterChange::Remove(name) => {
-                        store.delete(&format!("{ROSTER_PREFIX}.{name}")).await
-                    }
-                };
-                if let Err(error) = written {
-                    warn!(%error, "the roster is not stored, and will be tried again");
-                    actix::clock::sleep(RETRY_AFTER).await;
-                    break;
-                }
-                changes.pop();
-            }
-            changes
+        let writes = stream::iter(changes).map(move |change| write(store.clone(), change));
+        let writing = writes.buffer_unordered(WRITES_AT_ONCE).collect();
+        ctx.spawn(writing.into_actor(self).map(|names, actor, ctx| {
+            actor.saving = false;
+            actor.step(Input::Stored(names), ctx);
+        }));
+    }
+}
+
+/// Tries for as long as the allocator lives.
+async fn write(store: Store, (name, record): RosterChange) -> AgentName {
+    let key = format!("{ROSTER_PREFIX}.{name}");
+    loop {
+        let written = match &record {
+            Some(record) => store.put(&key, record).await,
+            None => store.delete(&key).await,
         };
-        ctx.spawn(
-            writing
-                .into_actor(self)
-                .map(|left, actor, _| (actor.unsaved, actor.saving) = (left, false)),
-        );
+        let Err(error) = written else { return name };
+        warn!(%error, "the roster is not stored, and will be tried again");
+        actix::clock::sleep(RETRY_AFTER).await;
     }
 }
 
@@ -130,7 +134,14 @@ impl Handler<Tick> for AllocatorActor {
 impl Handler<Query> for AllocatorActor {
     type Result = ();
 
-    fn handle(&mut self, Query { query, reply }: Query, _: &mut Context<Self>) {
-        self.bus.answer(reply, &self.core.answer(query));
+    fn handle(&mut self, Query { query, reply }: Query, ctx: &mut Context<Self>) {
+        let ShardQuery::Maintain(name, _) = &query else {
+            return self.bus.answer(reply, &self.core.answer(query));
+        };
+        if self.unanswered.len() >= MAX_UNANSWERED {
+            self.unanswered.remove(0);
+        }
+        self.unanswered.push((name.clone(), reply, self.core.answer(query)));
+        self.step(Input::Tick { connected: self.bus.is_connected() }, ctx);
     }
 }

@@ -4,4 +4,4 @@ mod actor;
 mod core;
 
 pub use actor::start;
-pub use core::{Allocator, Input, RosterChange, TICK};
+pub use core::{Allocator, Input, RosterChange, RosterRecord, TICK};

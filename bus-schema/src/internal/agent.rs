@@ -69,6 +69,17 @@ pub struct Holding {
     /// Between SIGTERM and SIGKILL, unless a kill says otherwise.
     pub grace: Seconds,
     pub labels: BTreeMap<String, String>,
+    #[serde(default)]
+    pub origin: Origin,
+}
+
+/// Which proxy accepted a launch, and when. Of two launches with one task id, the higher is the later.
+/// It is all zero for a launch that went through a release which did not say.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Origin {
+    /// The proxy's first term.
+    pub proxy: u64,
+    pub serial: u64,
 }
 
 impl Holding {
@@ -134,7 +145,8 @@ pub struct LaunchRef {
 /// Why a task is ended. The first cause to reach the agent is the one reported.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct KillOrder {
-    /// `Reclaimed` ends as `preempted`, `TimeLimit` and `GangFailed` as `failed`, the others as `killed`.
+    /// `Reclaimed` ends as `preempted`, `AgentLost` as `lost`, `TimeLimit` and `GangFailed` as `failed`,
+    /// and the others as `killed`.
     pub reason: Reason,
     pub message: String,
     pub grace: Option<Seconds>,
@@ -162,8 +174,11 @@ pub enum ToAgent {
     Query { framework: FrameworkId, launches: Vec<LaunchRef> },
     /// These final statuses need not be kept any longer.
     Ack { launches: Vec<LaunchId> },
-    /// Broadcast by a proxy that has lost its task table: send the status of all its launches.
+    /// As `Count`, for agents and allocators that know only this. It is broadcast and not confirmed.
     Recount { framework: FrameworkId },
+    /// From a new proxy: send the status of all the framework's launches, in numbered parts, and start
+    /// none that an earlier proxy accepted.
+    Count { framework: FrameworkId, proxy: u64, round: Time },
 }
 
 /// From an agent to its allocator.
@@ -181,6 +196,10 @@ pub struct AgentReport {
     /// With a heartbeat: the latest readings, in the order of the machine's GPUs.
     #[serde(default)]
     pub gpu_use: Vec<GpuUse>,
+    /// With a registration or a heartbeat: whose launches or unacknowledged final statuses it has.
+    /// An agent that leaves it out does not answer [`ToAgent::Count`].
+    #[serde(default)]
+    pub frameworks: Option<Vec<FrameworkId>>,
 }
 
 /// As the fields of these names in [`crate::v1::GpuRow`].

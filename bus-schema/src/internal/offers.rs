@@ -134,6 +134,39 @@ pub struct FrameworkNote {
     pub demand: Option<DemandUpdate>,
     /// Asks for a [`ToProxy::Census`].
     pub census: bool,
+    /// Asks that the census list [`Holders`].
+    #[serde(default)]
+    pub holders: Option<HoldersQuery>,
+    /// Agents of this shard that do not answer. Those that are silent get a [`ToProxy::AgentSilent`].
+    #[serde(default)]
+    pub missing: Vec<AgentName>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct HoldersQuery {
+    /// The answer repeats it, so that a late one is not taken for news.
+    pub round: u64,
+    pub after: Option<AgentName>,
+}
+
+/// A page, by name, of the agents that may have a framework's launches or final statuses.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Holders {
+    pub query: HoldersQuery,
+    pub agents: Vec<AgentName>,
+    pub more: bool,
+    /// Every agent on the roster has registered with this allocator.
+    pub whole: bool,
+    /// Some agent of the shard does not say whose launches it has.
+    pub inexact: bool,
+}
+
+/// Which message of an answer to [`super::ToAgent::Count`] this is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CountPart {
+    pub round: Time,
+    pub index: u32,
+    pub parts: u32,
 }
 
 /// An offer on its way to a proxy.
@@ -167,19 +200,27 @@ pub enum ToProxy {
     Census {
         shard: ShardId,
         all_heard: bool,
+        #[serde(default)]
+        holders: Option<Holders>,
     },
     Statuses {
         agent: AgentName,
         statuses: Vec<Status>,
+        #[serde(default)]
+        part: Option<CountPart>,
     },
     /// These launches have not started and never will.
     NeverStarted {
         launches: Vec<LaunchId>,
         message: String,
     },
-    /// From an allocator, repeated while the agent is silent.
+    /// From an allocator, repeated while the agent is silent. `silence` reaches
+    /// [`super::timing::AGENT_LOST_AFTER`] only once it is stored that the agent is given up.
     AgentSilent {
         agent: AgentName,
         silence: Seconds,
+        /// It was an administrator who gave it up.
+        #[serde(default)]
+        forgotten: bool,
     },
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{RoleTable, Shape};
-use crate::v1::{AgentRow, Cause, Finding};
+use crate::v1::{AgentRow, Cause, Finding, Maintained, Problem};
 use crate::{AgentName, FrameworkId, Resources, RoleName, WantId};
 
 /// A request whose prospects are asked about. It need not be waiting.
@@ -27,6 +27,16 @@ pub enum ShardQuery {
     },
     /// As [`super::ToShard::Roles`], for a sender that waits until they are in force.
     AdoptRoles(RoleTable),
+    /// For the agent's own shard, which answers once the change is stored.
+    Maintain(AgentName, Maintenance),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Maintenance {
+    /// With the reason to show.
+    Drain(String),
+    Undrain,
+    Forget,
 }
 
 /// Agents that one cause rules out.
@@ -65,4 +75,5 @@ pub enum ShardAnswer {
     RoleUsage { total: Resources, roles: Vec<RoleUse> },
     Surveys(Vec<Survey>),
     Adopted,
+    Maintained(Result<Maintained, Problem>),
 }

@@ -35,6 +35,12 @@ words! {
         SetUser = "set_user",
         /// [`super::RemoveUser`].
         RemoveUser = "remove_user",
+        /// [`Maintain`], answered by [`Maintained`]. The agent gets no new tasks until `undrain`.
+        Drain = "drain",
+        /// [`Maintain`], answered by [`Maintained`].
+        Undrain = "undrain",
+        /// [`Maintain`], answered by [`Maintained`]. The tasks of an unreachable agent are lost at once.
+        Forget = "forget",
     }
 }
 
@@ -89,6 +95,24 @@ message! {
         reserved_for: Option<RoleName>,
         /// What its operator should know, such as GPUs that NVML cannot reach.
         notices: Vec<String>,
+    }
+}
+
+message! {
+    pub struct Maintain {
+        agent: AgentName,
+        ;
+        /// For `drain`: what listings and explanations say of it.
+        reason: String,
+    }
+}
+
+message! {
+    #[derive(Default)]
+    pub struct Maintained {
+        ;
+        /// How many the agent was last known to run.
+        tasks: u64,
     }
 }
 

@@ -92,6 +92,10 @@ fn requests_about_the_cluster() {
     examples.check::<Page<RoleRow>>("roles reply");
     examples.check::<SetRole>("set_role");
     examples.check::<RoleSettings>("set_role reply");
+    for operation in ["drain", "undrain", "forget"] {
+        examples.check::<Maintain>(operation);
+    }
+    examples.check::<Maintained>("drain reply");
     examples.check::<Want>("fit");
     examples.check::<Standing>("fit reply");
     examples.check::<WhyFramework>("why");

@@ -30,6 +30,7 @@ fn resources() -> Resources {
 
 fn holding() -> Holding {
     Holding {
+        origin: Origin { proxy: 1, serial: 2 },
         launch: LAUNCH,
         framework: FrameworkId::batch(),
         task: name("t"),
@@ -100,6 +101,7 @@ fn messages_to_shards() {
         clock,
         news,
         gpu_use: vec![GpuUse::default()],
+        frameworks: Some(vec![FrameworkId::batch()]),
     };
     let launched = Outcome::Launched { launches: vec![launch()], hit_headroom: false };
     let note = FrameworkNote {
@@ -109,6 +111,8 @@ fn messages_to_shards() {
         outcomes: vec![(OFFER, launched), (OFFER, Outcome::Lapsed)],
         demand: None,
         census: true,
+        holders: Some(HoldersQuery { round: 1, after: Some(name("a")) }),
+        missing: vec![name("b")],
     };
     let mut settings = RoleSettings::new();
     settings.limit = name("gpus=0,mem=1G,custom.x=0.5");
@@ -127,7 +131,7 @@ fn messages_to_proxies() {
     let statuses = vec![Status::new(holding(), TaskState::Running)];
     check([
         ToProxy::Shard { from: RUN, term: 1, news },
-        ToProxy::Statuses { agent: name("a"), statuses },
+        ToProxy::Statuses { agent: name("a"), statuses, part: None },
     ]);
 }
 

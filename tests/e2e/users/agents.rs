@@ -45,6 +45,7 @@ fn an_agent_speaks_and_listens_only_as_itself() {
     spark.launch(json!({"id": "t", "command": ["sleep", "600"]}), &[]);
     let launch = spark.update("t", "running")["launch"].as_str().unwrap().parse().unwrap();
     let report = ToShard::Agent(AgentReport {
+        frameworks: None,
         agent: "dev-1".parse().unwrap(),
         identity: 1,
         incarnation: Time(1),
@@ -62,7 +63,11 @@ fn an_agent_speaks_and_listens_only_as_itself() {
     wire.publish(
         &to_proxy,
         None,
-        json!(ToProxy::Statuses { agent: "dev-1".parse().unwrap(), statuses: Vec::new() }),
+        json!(ToProxy::Statuses {
+            part: None,
+            agent: "dev-1".parse().unwrap(),
+            statuses: Vec::new()
+        }),
     );
     wire.publish("tender.internal.shard.0.agent.rogue", None, json!(report));
     wait_until("both forgeries to be dropped", || {

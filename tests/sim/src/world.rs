@@ -1,4 +1,4 @@
-//! The clock, the network, and every actor of one simulated cluster.
+//! A simulated cluster in which nothing crashes and no message is late, for studying allocation.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,10 +13,10 @@ use tender_agent::core::{self as agent, Agent, Outcome, Progress, Saved, Setting
 use tender_allocator::{self as allocator, Allocator};
 use tender_framework_proxy::{self as proxy, Answer, Call, Proxy};
 
+use crate::agenda::{Agenda, START};
 use crate::client::Calls;
 use crate::{Checker, Client, Manner, Node, Running, Work};
 
-const START: Time = Time(1_800_000_000_000);
 const LATENCY: Seconds = Seconds::from_millis(1);
 const CLIENT_HEARTBEAT: Seconds = Seconds::new(10);
 
@@ -46,8 +46,7 @@ pub struct World {
     /// Agents to and from which nothing gets through.
     pub cut_off: BTreeSet<AgentName>,
     rng: fastrand::Rng,
-    agenda: BTreeMap<(Time, u64), Happening>,
-    scheduled: u64,
+    agenda: Agenda<Happening>,
     allocators: Vec<Allocator>,
     seats: BTreeMap<FrameworkId, Seat>,
     roles: RoleTable,
@@ -74,8 +73,7 @@ impl World {
             nodes: BTreeMap::new(),
             cut_off: BTreeSet::new(),
             rng,
-            agenda: BTreeMap::new(),
-            scheduled: 0,
+            agenda: Agenda::default(),
             allocators,
             seats: BTreeMap::new(),
             roles: RoleTable::default(),
@@ -89,8 +87,7 @@ impl World {
     }
 
     fn schedule(&mut self, at: Time, happening: Happening) {
-        self.scheduled += 1;
-        self.agenda.insert((at, self.scheduled), happening);
+        self.agenda.add(at, happening);
     }
 
     fn post(&mut self, post: Post) {
@@ -242,14 +239,12 @@ impl World {
     /// at most so many. Tells whether it was done.
     pub fn run_until(&mut self, millis: u64, mut done: impl FnMut(&World) -> bool) -> bool {
         let end = self.now + Seconds::from_millis(millis);
-        while let Some(next) =
-            self.agenda.first_key_value().map(|(&(at, _), _)| at).filter(|&at| at <= end)
-        {
+        while let Some(next) = self.agenda.next_time().filter(|&at| at <= end) {
             if next > self.now && done(self) {
                 return true;
             }
             self.now = self.now.max(next);
-            if let Some((_, happening)) = self.agenda.pop_first() {
+            if let Some((_, happening)) = self.agenda.pop() {
                 self.happen(happening);
             }
         }
@@ -330,11 +325,13 @@ impl World {
     }
 
     fn step_allocator(&mut self, shard: ShardId, input: allocator::Input) {
-        let posts = self
-            .allocators
-            .get_mut(usize::from(shard.0))
-            .map(|allocator| allocator.handle(self.now, input));
-        posts.into_iter().flatten().for_each(|post| self.post(post));
+        let Some(allocator) = self.allocators.get_mut(usize::from(shard.0)) else { return };
+        let posts = allocator.handle(self.now, input);
+        let stored: Vec<_> = allocator.take_roster_changes().into_iter().map(|it| it.0).collect();
+        posts.into_iter().for_each(|post| self.post(post));
+        if !stored.is_empty() {
+            self.step_allocator(shard, allocator::Input::Stored(stored));
+        }
     }
 
     fn step_proxy(&mut self, id: &FrameworkId, input: proxy::Input) {

@@ -8,6 +8,7 @@ use super::Record;
 use crate::GpuState;
 
 #[derive(Debug, Clone, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "inputs are handled at once, and never kept")]
 pub enum Input {
     Message(ToAgent),
     /// News of launches. It may repeat.

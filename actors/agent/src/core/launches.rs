@@ -46,7 +46,9 @@ impl Agent {
                 continue;
             }
             let holds = for_us && self.now <= permit.until;
-            let fresh = holds && !self.tombstones.forbids(id, permit.until);
+            let fresh = holds
+                && !self.tombstones.forbids(id, permit.until)
+                && !self.fences.forbid(&launch.holding);
             if holds {
                 self.tombstones.add(id, permit.until);
             }
@@ -235,16 +237,30 @@ impl Agent {
 
     /// Sends the status of every launch, or of one framework's.
     pub(super) fn report_all(&mut self, framework: Option<&FrameworkId>) {
-        let holdings = self.holdings().chain(self.finals.values().map(|status| &status.holding));
-        let wanted = holdings.filter(|it| framework.is_none_or(|wanted| *wanted == it.framework));
+        let wanted =
+            self.all_holdings().filter(|it| framework.is_none_or(|wanted| *wanted == it.framework));
         for launch in wanted.map(|holding| holding.launch).collect::<Vec<_>>() {
             self.report(launch);
         }
     }
 
-    fn report(&mut self, launch: LaunchId) {
+    /// Of the live launches, and of those whose final statuses are kept.
+    pub(super) fn all_holdings(&self) -> impl Iterator<Item = &Holding> {
+        self.holdings().chain(self.final_holdings())
+    }
+
+    /// Of the launches whose final statuses wait for their acknowledgement.
+    pub fn final_holdings(&self) -> impl Iterator<Item = &Holding> {
+        self.finals.values().map(|status| &status.holding)
+    }
+
+    pub(super) fn status_of(&self, launch: LaunchId) -> Option<Status> {
         let live = self.live.get(&launch).and_then(Live::status);
-        if let Some(status) = live.or_else(|| self.finals.get(&launch).cloned()) {
+        live.or_else(|| self.finals.get(&launch).cloned())
+    }
+
+    fn report(&mut self, launch: LaunchId) {
+        if let Some(status) = self.status_of(launch) {
             self.pending.statuses.entry(status.holding.framework.clone()).or_default().push(status);
         }
     }

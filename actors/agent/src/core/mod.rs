@@ -1,6 +1,7 @@
 //! The agent's decisions: `handle(now, input) -> effects`, with no clock, I/O or randomness.
 
 mod batches;
+mod counts;
 mod ending;
 mod gpus;
 mod io;
@@ -24,6 +25,7 @@ pub use io::{Effect, Ending, Input, Outcome, Progress};
 pub use retention::{MAX_SANDBOXES, SANDBOX_LIFETIME};
 pub use saved::{Record, Saved};
 
+use self::counts::Fences;
 use self::ledger::Ledger;
 use self::registration::Registration;
 use self::retention::Sandboxes;
@@ -80,6 +82,7 @@ pub struct Agent {
     finals: BTreeMap<LaunchId, Status>,
     resends: VecDeque<(Time, LaunchId)>,
     tombstones: Tombstones,
+    fences: Fences,
     sandboxes: Sandboxes,
     closing: bool,
     pending: Pending,
@@ -100,6 +103,7 @@ impl Agent {
             finals: BTreeMap::new(),
             resends: VecDeque::new(),
             tombstones: Tombstones::default(),
+            fences: Fences::default(),
             sandboxes: Sandboxes::default(),
             closing: false,
             pending: Pending::default(),
@@ -123,6 +127,7 @@ impl Agent {
                 self.enforce_time_limits();
                 self.resend_finals();
                 self.tombstones.expire(now);
+                self.fences.expire(now);
                 self.collect_sandboxes();
             }
             Input::Reconnected => self.register(),
@@ -178,6 +183,7 @@ impl Agent {
             ToAgent::Query { framework, launches } => self.on_query(&framework, &launches),
             ToAgent::Ack { launches } => launches.into_iter().for_each(|it| self.on_ack(it)),
             ToAgent::Recount { framework } => self.report_all(Some(&framework)),
+            ToAgent::Count { framework, proxy, round } => self.on_count(&framework, proxy, round),
         }
     }
 
@@ -192,7 +198,7 @@ impl Agent {
         for (framework, statuses) in std::mem::take(&mut self.pending.statuses) {
             for statuses in batches::of_statuses(statuses) {
                 let agent = self.settings.name.clone();
-                self.tell_proxy(&framework, ToProxy::Statuses { agent, statuses });
+                self.tell_proxy(&framework, ToProxy::Statuses { agent, statuses, part: None });
             }
         }
         std::mem::take(&mut self.pending.effects)

@@ -151,9 +151,11 @@ impl Agent {
     }
 
     fn report_to(&mut self, shard: ShardId, news: AgentNews) {
-        if self.closing {
+        // Once it is draining nothing can be offered, and the news takes it off the roster.
+        if self.closing && self.settings.machine.draining.is_none() {
             return;
         }
+        let lists_launches = matches!(news, AgentNews::Register { .. } | AgentNews::Heartbeat(_));
         self.registration.seq += 1;
         let is_heartbeat = matches!(news, AgentNews::Heartbeat(_));
         let report = AgentReport {
@@ -162,6 +164,7 @@ impl Agent {
             incarnation: self.incarnation,
             seq: self.registration.seq,
             clock: self.now,
+            frameworks: lists_launches.then(|| self.frameworks()).flatten(),
             news,
             gpu_use: if is_heartbeat { self.gpu_use.clone() } else { Vec::new() },
         };

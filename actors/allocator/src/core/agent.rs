@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::LAUNCH_WINDOW;
-use bus_schema::internal::{LaunchId, Machine, Permit, Time};
+use bus_schema::internal::{GpuUse, LaunchId, Machine, Permit, Time};
 use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, RoleName, Seconds};
 
 use super::framework::FrameworkKey;
@@ -54,6 +54,16 @@ pub struct Turns {
     pub idle: bool,
 }
 
+/// Why an agent that is willing is not offered.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Hindrance {
+    /// Its record is not stored yet.
+    Unlisted,
+    /// It was given up, and still runs tasks from before.
+    Returned,
+    Drained(String),
+}
+
 #[derive(Debug)]
 pub struct Agent {
     pub name: AgentName,
@@ -66,6 +76,10 @@ pub struct Agent {
     pub reachable: bool,
     /// Launches that its registration announced and that have not come yet.
     pub unreported: u32,
+    pub hindrance: Option<Hindrance>,
+    /// Those whose launches or final statuses it may have, and whether it says so itself.
+    pub frameworks: BTreeSet<FrameworkId>,
+    pub lists_frameworks: bool,
 
     pub machine: Machine,
     /// Each GPU's place in the fleet's list of models.
@@ -75,7 +89,7 @@ pub struct Agent {
     pub free: Resources,
     pub gpu_used: Vec<u64>,
     /// From its last heartbeat.
-    pub gpu_readings: Vec<bus_schema::internal::GpuUse>,
+    pub gpu_readings: Vec<GpuUse>,
     gpu_offered: Vec<u64>,
     /// The part of `gpu_offered` in classic offers. Those may well go to tasks without GPUs, so the
     /// GPUs in them still count as idle.
@@ -101,6 +115,9 @@ impl Agent {
             heard: Time(0),
             reachable: true,
             unreported: 0,
+            hindrance: Some(Hindrance::Unlisted),
+            frameworks: BTreeSet::new(),
+            lists_frameworks: false,
             models,
             used: Resources::default(),
             offered: Resources::default(),
@@ -127,7 +144,35 @@ impl Agent {
     }
 
     pub fn is_available(&self) -> bool {
-        self.is_heard() && self.machine.draining.is_none()
+        self.is_heard() && self.machine.draining.is_none() && self.hindrance.is_none()
+    }
+
+    /// Why it gets no new tasks although it is heard.
+    pub fn reasons_to_drain(&self) -> impl Iterator<Item = &str> {
+        let hindrance = self.hindrance.as_ref().map(|hindrance| match hindrance {
+            Hindrance::Unlisted => "it is offered once JetStream has stored its name",
+            Hindrance::Returned => "it was given up, and its old tasks are being killed",
+            Hindrance::Drained(reason) => reason,
+        });
+        self.machine.draining.as_deref().into_iter().chain(hindrance)
+    }
+
+    pub fn holds_nothing(&self) -> bool {
+        self.lists_frameworks && self.frameworks.is_empty()
+    }
+
+    /// Whether all that launches and offers refer to is the same in `machine`.
+    pub fn has_the_parts_of(&self, machine: &Machine) -> bool {
+        let parts = |machine: &Machine| {
+            machine.gpus.iter().map(|gpu| (gpu.uuid.clone(), gpu.model.clone())).collect::<Vec<_>>()
+        };
+        self.machine.ports == machine.ports && parts(&self.machine) == parts(machine)
+    }
+
+    /// Takes a new description, of the same parts.
+    pub fn change_condition(&mut self, machine: Machine) {
+        self.machine = machine;
+        self.recount_free();
     }
 
     pub fn has_gpus(&self) -> bool {

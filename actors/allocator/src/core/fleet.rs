@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use bus_schema::internal::Capacity;
-use bus_schema::{AgentName, Resources};
+use bus_schema::{AgentName, FrameworkId, Resources};
 use slab::Slab;
 
 use super::agent::Agent;
@@ -54,6 +54,11 @@ pub struct Fleet {
     pub free_by_model: Vec<u64>,
     /// Rises when an agent comes, goes or changes.
     pub edition: u64,
+    /// The reverse of [`Agent::frameworks`].
+    holders: BTreeMap<FrameworkId, BTreeSet<AgentName>>,
+    /// How many agents are not heard, and how many do not list their frameworks.
+    pub unheard: u64,
+    pub inexact: u64,
 }
 
 impl Index<AgentKey> for Fleet {
@@ -89,6 +94,54 @@ impl Fleet {
         &mut self.agents[key].0
     }
 
+    pub fn holders_of(
+        &self,
+        framework: &FrameworkId,
+        after: Option<&AgentName>,
+    ) -> impl Iterator<Item = &AgentName> {
+        use std::ops::Bound::{Excluded, Unbounded};
+        let names = self.holders.get(framework).into_iter();
+        names.flat_map(move |names| names.range((after.map_or(Unbounded, Excluded), Unbounded)))
+    }
+
+    pub fn note_framework(&mut self, key: AgentKey, framework: &FrameworkId) {
+        let agent = &mut self.agents[key].0;
+        if !agent.frameworks.contains(framework) {
+            agent.frameworks.insert(framework.clone());
+            self.holders.entry(framework.clone()).or_default().insert(agent.name.clone());
+        }
+    }
+
+    /// Takes the agent's own list, which lacks the launches that are on their way to it.
+    pub fn note_frameworks(&mut self, key: AgentKey, listed: Option<Vec<FrameworkId>>) {
+        if self[key].lists_frameworks != listed.is_some() {
+            self.occupy(key, |agent| agent.lists_frameworks = listed.is_some());
+        }
+        let listed = listed.unwrap_or_default();
+        listed.iter().for_each(|framework| self.note_framework(key, framework));
+        let agent = &self[key];
+        if agent.frameworks.len() > listed.len() {
+            let placed = agent.launches.values().map(|placed| &placed.framework);
+            let kept: BTreeSet<_> = placed.chain(&listed).collect();
+            let gone = agent.frameworks.iter().filter(|it| !kept.contains(it)).cloned().collect();
+            self.drop_frameworks(key, gone);
+        }
+    }
+
+    fn drop_frameworks(&mut self, key: AgentKey, frameworks: BTreeSet<FrameworkId>) {
+        let agent = &mut self.agents[key].0;
+        for framework in frameworks {
+            agent.frameworks.remove(&framework);
+            if self
+                .holders
+                .get_mut(&framework)
+                .is_some_and(|it| it.remove(&agent.name) && it.is_empty())
+            {
+                self.holders.remove(&framework);
+            }
+        }
+    }
+
     pub fn model_id(&mut self, model: &str) -> usize {
         /// Models past this many share the last place, which only makes packing less exact.
         const MAX_MODELS: usize = 128;
@@ -114,6 +167,7 @@ impl Fleet {
     pub fn remove(&mut self, key: AgentKey) -> Agent {
         self.unlist(key);
         self.lenders.remove(&key);
+        self.drop_frameworks(key, self[key].frameworks.clone());
         let (agent, _) = self.agents.remove(key);
         self.by_name.remove(&agent.name);
         self.edition += 1;
@@ -143,6 +197,8 @@ impl Fleet {
         step: fn(u64, u64) -> u64,
     ) {
         let (agent, capacity) = (&self.agents[key].0, &mut self.capacity);
+        self.unheard = step(self.unheard, u64::from(!agent.is_heard()));
+        self.inexact = step(self.inexact, u64::from(!agent.lists_frameworks));
         if !agent.is_available() {
             return;
         }

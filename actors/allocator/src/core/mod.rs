@@ -25,6 +25,7 @@ mod review;
 mod roster;
 mod schedule;
 mod shares;
+mod silence;
 mod survey;
 mod usage;
 mod window;
@@ -44,7 +45,8 @@ use self::framework::{Framework, FrameworkKey, Request, RequestKey, Turn};
 use self::ledger::Ledger;
 use self::offers::Offers;
 use self::packing::Mix;
-pub use self::roster::RosterChange;
+use self::roster::Roster;
+pub use self::roster::{RosterChange, RosterRecord};
 use self::usage::Accounts;
 
 /// How often [`Input::Tick`] is due. It drives timeouts and digests; offers never wait for it.
@@ -54,6 +56,8 @@ pub const TICK: Seconds = Seconds::from_millis(100);
 #[expect(clippy::large_enum_variant, reason = "nearly every input is a message")]
 pub enum Input {
     Message(ToShard),
+    /// The store has these agents' records, as [`Allocator::take_roster_changes`] last gave them.
+    Stored(Vec<AgentName>),
     Tick {
         /// Whether it can hear the bus.
         connected: bool,
@@ -68,9 +72,7 @@ pub struct Allocator {
     rng: fastrand::Rng,
 
     fleet: Fleet,
-    /// With when each last had a task.
-    roster: BTreeMap<AgentName, Time>,
-    roster_changes: BTreeMap<AgentName, bool>,
+    roster: Roster,
     /// As [`Digest::agents`].
     census: (u32, u32),
     /// The last time at which most agents were silent. Their time to be lost counts from then.
@@ -126,8 +128,7 @@ impl Allocator {
             now: run.started,
             rng: fastrand::Rng::with_seed(seed),
             fleet: Fleet::default(),
-            roster: BTreeMap::new(),
-            roster_changes: BTreeMap::new(),
+            roster: Roster::default(),
             census: (0, 0),
             blackout: Time(0),
             mix: Mix::default(),
@@ -178,6 +179,7 @@ impl Allocator {
             Input::Message(ToShard::BudgetRequest(request)) => self.on_budget_request(request),
             Input::Message(ToShard::BudgetVerdict(verdict)) => self.on_budget_verdict(verdict),
             Input::Message(ToShard::Roles(table)) => self.adopt_roles(table),
+            Input::Stored(names) => self.on_stored(names),
             Input::Tick { .. } => self.on_tick(),
         }
         self.refresh_capacity(ticked);
@@ -202,7 +204,6 @@ impl Allocator {
         if self.now >= self.next_timeouts {
             self.next_timeouts = self.now + Seconds::new(1);
             self.time_out_agents();
-            self.prune_roster();
             self.time_out_frameworks();
             self.time_out_offers();
             self.repeat_evictions();

@@ -1,13 +1,10 @@
-//! What agents report, and what their silence means.
+//! What agents report.
 
 use std::collections::BTreeSet;
 
-use bus_schema::internal::timing::{
-    AGENT_HEARTBEAT, AGENT_LOST_AFTER, AGENT_UNREACHABLE_AFTER, RECOVERY,
-};
+use bus_schema::internal::timing::AGENT_HEARTBEAT;
 use bus_schema::internal::{
-    AgentNews, AgentReport, Epoch, Holding, LaunchId, Machine, Post, ShardId, Time, ToAgent,
-    ToProxy,
+    AgentNews, AgentReport, Holding, LaunchId, Machine, Post, ShardId, Time, ToAgent,
 };
 use bus_schema::limits::MAX_GPUS_PER_AGENT;
 use bus_schema::v1::RescindReason;
@@ -22,7 +19,17 @@ const NAME_KEPT_FOR: Seconds = Seconds::from_millis(3 * AGENT_HEARTBEAT.as_milli
 
 impl Allocator {
     pub(super) fn on_agent_report(&mut self, report: AgentReport) {
-        let AgentReport { agent: name, identity, incarnation, seq, clock, news, gpu_use } = report;
+        let AgentReport {
+            agent: name,
+            identity,
+            incarnation,
+            seq,
+            clock,
+            news,
+            gpu_use,
+            frameworks,
+        } = report;
+        let lists_launches = matches!(news, AgentNews::Register { .. } | AgentNews::Heartbeat(_));
         let roll_call =
             Post::Agent(name.clone(), ToAgent::RollCall { from: self.run, shards: self.shards });
         let welcome = Post::Agent(name.clone(), ToAgent::Welcome { from: self.run, incarnation });
@@ -56,8 +63,11 @@ impl Allocator {
                 self.epoch_to_pass = self.epoch_to_pass.max(Some(highest_epoch));
                 return;
             }
-            (AgentNews::Register { machine, launches, count, .. }, _) if self.owns(&name) => {
-                let key = self.register(name, *machine, (identity, incarnation), count);
+            // An agent that has seen our epoch starts nothing more for our predecessor.
+            (AgentNews::Register { machine, launches, count, highest_epoch }, _)
+                if highest_epoch == self.run.epoch && self.owns(&name) =>
+            {
+                let key = self.register(name.clone(), *machine, (identity, incarnation), count);
                 self.adopt_launches(key, launches);
                 self.posts.push(welcome);
                 key
@@ -78,11 +88,15 @@ impl Allocator {
             let agent = self.fleet.notes(key);
             (agent.seq, agent.clock, agent.heard) = (seq, clock, self.now);
         }
-    }
-
-    /// Whether it took over so lately that some of its agents may not have reported yet.
-    pub(super) fn is_recovering(&self) -> bool {
-        self.run.epoch > Epoch(1) && self.now < self.run.started + RECOVERY
+        if lists_launches {
+            self.fleet.note_frameworks(key, frameworks);
+            if self.roster.is_lost(&name) {
+                self.kill_lost_tasks(key);
+            }
+        }
+        if lists_launches || self.roster.is_lost(&name) {
+            self.update_standing(&name);
+        }
     }
 
     pub(super) fn owns(&self, name: &AgentName) -> bool {
@@ -99,10 +113,15 @@ impl Allocator {
         machine.gpus.truncate(MAX_GPUS_PER_AGENT);
         machine.total.gpus = Milli::whole(machine.gpus.len() as u64);
         machine.total.ports = machine.ports.len();
-        let same =
-            |agent: &Agent| (agent.identity, agent.incarnation) == life && agent.machine == machine;
+        let same = |agent: &Agent| {
+            (agent.identity, agent.incarnation) == life && agent.has_the_parts_of(&machine)
+        };
         let key = match self.fleet.key(&name) {
             Some(key) if same(&self.fleet[key]) => {
+                if self.fleet[key].machine != machine {
+                    self.take_back_offers(key);
+                    self.fleet.occupy(key, |agent| agent.change_condition(machine));
+                }
                 // Launches still on their way are kept, and the others are about to be listed again.
                 let confirmed = self.fleet[key]
                     .launches
@@ -151,7 +170,7 @@ impl Allocator {
         backfilled: bool,
     ) {
         self.release(key, holding.launch);
-        self.note_busy(self.fleet[key].name.clone());
+        self.fleet.note_framework(key, &holding.framework);
         let devices = &self.fleet[key].machine.gpus;
         let places =
             holding.gpus.iter().filter_map(|uuid| devices.iter().position(|gpu| gpu.uuid == *uuid));
@@ -223,16 +242,20 @@ impl Allocator {
         agent.unreported == 0 && live.iter().all(|launch| agent.launches.contains_key(launch))
     }
 
-    fn stop_offering(&mut self, key: AgentKey) {
+    pub(super) fn take_back_offers(&mut self, key: AgentKey) {
         for offer in self.fleet[key].offers.clone() {
             self.revoke(offer, RescindReason::AgentUnavailable);
         }
         self.clear_hold(key);
+    }
+
+    pub(super) fn stop_offering(&mut self, key: AgentKey) {
+        self.take_back_offers(key);
         self.fleet.occupy(key, |agent| agent.reachable = false);
         self.fleet.edition += 1;
     }
 
-    fn remove_agent(&mut self, key: AgentKey) {
+    pub(super) fn remove_agent(&mut self, key: AgentKey) {
         self.stop_offering(key);
         for launch in self.fleet[key].launches.keys().copied().collect::<Vec<_>>() {
             self.release(key, launch);
@@ -242,51 +265,5 @@ impl Allocator {
         self.frameworks.iter_mut().for_each(|(_, framework)| drop(framework.filters.remove(&key)));
         self.passed_on.remove(&key);
         self.fleet.remove(key);
-    }
-
-    pub(super) fn excuse_silence(&mut self, span: Seconds) {
-        for key in self.fleet.iter().map(|(key, _)| key).collect::<Vec<_>>() {
-            let agent = self.fleet.notes(key);
-            (agent.heard, agent.clock) = (agent.heard + span, agent.clock + span);
-        }
-        self.frameworks
-            .iter_mut()
-            .for_each(|(_, framework)| framework.heard = framework.heard + span);
-    }
-
-    pub(super) fn time_out_agents(&mut self) {
-        let silences = self.fleet.iter().map(|(key, agent)| (key, self.now.since(agent.heard)));
-        let silent: Vec<_> =
-            silences.filter(|&(_, silence)| silence >= AGENT_UNREACHABLE_AFTER).collect();
-        // When most are silent, the fault is likelier ours or the network's than theirs.
-        self.census = (self.fleet.len() as u32, silent.len() as u32);
-        let counts = || self.peers.values().map(|digest| digest.agents).chain([self.census]);
-        let may_give_up = counts().map(|(_, silent)| 2 * u64::from(silent)).sum::<u64>()
-            <= counts().map(|(all, _)| u64::from(all)).sum();
-        if !may_give_up {
-            self.blackout = self.now;
-        }
-        for (key, silence) in silent {
-            if self.fleet[key].reachable {
-                self.stop_offering(key);
-            }
-            let agent = &self.fleet[key];
-            let silence = silence.min(self.now.since(self.blackout)).max(AGENT_UNREACHABLE_AFTER);
-            let frameworks: BTreeSet<_> =
-                agent.launches.values().map(|placed| &placed.framework).collect();
-            for framework in frameworks {
-                self.posts.push(Post::Proxy(
-                    framework.clone(),
-                    ToProxy::AgentSilent { agent: agent.name.clone(), silence },
-                ));
-            }
-            // The margin lets the news above be repeated, in case some of it is lost.
-            if silence.as_millis()
-                >= AGENT_LOST_AFTER.as_millis() + AGENT_UNREACHABLE_AFTER.as_millis()
-            {
-                self.roster.insert(self.fleet[key].name.clone(), Time(0));
-                self.remove_agent(key);
-            }
-        }
     }
 }

@@ -24,12 +24,8 @@ const GANG_LAPSE_PENALTY: u64 = 3;
 
 impl Allocator {
     pub(super) fn on_framework_note(&mut self, note: FrameworkNote) {
-        let FrameworkNote { framework: id, term, seq, outcomes, demand, census } = note;
-        if census {
-            let answer =
-                ToProxy::Census { shard: self.run.shard, all_heard: self.hears_every_agent() };
-            self.posts.push(Post::Proxy(id.clone(), answer));
-        }
+        let FrameworkNote { framework: id, term, seq, outcomes, demand, census, holders, missing } =
+            note;
         let key = match self.framework_keys.get(&id).map(|&key| (key, self.frameworks[key].term)) {
             Some((_, current)) if term < current => return,
             Some((key, current)) if term == current => key,
@@ -37,6 +33,8 @@ impl Allocator {
                 earlier.into_iter().for_each(|(key, _)| self.remove_framework(key));
                 let key = self.frameworks.insert(Framework::new(id.clone(), term, self.now));
                 self.framework_keys.insert(id.clone(), key);
+                // Even empty news tells its proxy that an earlier allocator's offers are void.
+                self.news.entry(key).or_default();
                 key
             }
         };
@@ -53,6 +51,11 @@ impl Allocator {
                 self.on_outcome(offer, outcome);
             }
         }
+        // Only now, since the new term has ended the offers from which an earlier proxy could launch.
+        if census {
+            self.answer_census(&id, holders);
+        }
+        self.on_missing(&id, missing);
         if seq > last_seq + 1 && demand.as_ref().is_none_or(|demand| demand.whole.is_none()) {
             self.posts.push(Post::Proxy(id, ToProxy::Resync(self.run.shard)));
         }

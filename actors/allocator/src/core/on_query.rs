@@ -4,18 +4,17 @@ use std::collections::BTreeMap;
 
 use bus_schema::internal::{RoleUse, ShardAnswer, ShardQuery};
 use bus_schema::v1::{AgentRow, AgentState, GpuRow};
-use bus_schema::{Milli, Resources, RoleName};
+use bus_schema::{AgentName, Milli, Resources, RoleName};
 
 use super::Allocator;
-use super::agent::Agent;
+use super::agent::{Agent, Hindrance};
 
 impl Allocator {
     /// Whatever adopting roles makes possible goes out with the next [`Self::handle`].
     pub fn answer(&mut self, query: ShardQuery) -> ShardAnswer {
         match query {
             ShardQuery::Agents { after, limit } => {
-                let agents = self.fleet.named_after(after.as_ref()).take(limit as usize);
-                ShardAnswer::Agents(agents.map(|agent| self.agent_row(agent)).collect())
+                ShardAnswer::Agents(self.agent_rows(after.as_ref(), limit as usize))
             }
             ShardQuery::RoleUsage => ShardAnswer::RoleUsage {
                 total: self.fleet.capacity.total.clone(),
@@ -31,15 +30,35 @@ impl Allocator {
                 self.adopt_roles(table);
                 ShardAnswer::Adopted
             }
+            ShardQuery::Maintain(agent, action) => {
+                ShardAnswer::Maintained(self.maintain(&agent, action))
+            }
         }
+    }
+
+    fn agent_rows(&self, after: Option<&AgentName>, limit: usize) -> Vec<AgentRow> {
+        use std::ops::Bound::{Excluded, Unbounded};
+        let absent = self.roster.absent.range((after.map_or(Unbounded, Excluded), Unbounded));
+        let absent = absent.take(limit).map(|(name, _)| {
+            let (state, none) = (AgentState::Unreachable, Resources::default());
+            let mut row = AgentRow::new(name.clone(), state, self.run.shard.0, none.clone(), none);
+            row.notices.push("it has not reported since its allocator started".into());
+            row.notices.extend(self.roster.drain_reason(name).cloned());
+            row
+        });
+        let registered = self.fleet.named_after(after).take(limit).map(|it| self.agent_row(it));
+        let mut rows: Vec<_> = registered.chain(absent).collect();
+        rows.sort_by(|a, b| a.name.cmp(&b.name));
+        rows.truncate(limit);
+        rows
     }
 
     fn agent_row(&self, agent: &Agent) -> AgentRow {
         let machine = &agent.machine;
-        let state = match machine.draining {
+        let state = match (&machine.draining, &agent.hindrance) {
             _ if !agent.reachable => AgentState::Unreachable,
-            Some(_) => AgentState::Draining,
-            None => AgentState::Active,
+            (None, None | Some(Hindrance::Unlisted)) => AgentState::Active,
+            _ => AgentState::Draining,
         };
         let mut row = AgentRow::new(
             agent.name.clone(),
@@ -54,6 +73,7 @@ impl Allocator {
                 GpuRow::new(gpu.uuid.clone(), gpu.minor, gpu.model.clone(), gpu.fault.is_none());
             (gpu_row.mem_mib, gpu_row.used, gpu_row.fault) =
                 (gpu.mem_mib, Milli(used), gpu.fault.clone());
+
             row.gpus.push(gpu_row);
         }
         for (gpu, read) in row.gpus.iter_mut().zip(&agent.gpu_readings).filter(|_| agent.reachable)
@@ -64,7 +84,8 @@ impl Allocator {
         row.address = machine.address.clone();
         row.attributes = machine.attributes.clone();
         row.reserved_for = machine.reserved_for.clone();
-        row.notices = machine.notices.iter().chain(&machine.draining).cloned().collect();
+        row.notices = machine.notices.clone();
+        row.notices.extend(agent.reasons_to_drain().map(str::to_owned));
         row
     }
 

@@ -103,6 +103,19 @@ impl Allocator {
             group.examples.truncate(EXAMPLES);
         }
         survey.groups = groups.into_values().collect();
+        if !self.roster.absent.is_empty() {
+            // Nothing is known of them, so any might be the one that it fits.
+            survey.slots_ever = survey.slots_ever.max(seeker.shape.gang.unwrap_or(1).into());
+            let verdict =
+                Verdict::new(Cause::Unreachable, HAS, "not reported since a server started");
+            let names = self.roster.absent.keys().take(EXAMPLES);
+            survey.groups.push(AgentGroup {
+                cause: verdict.cause,
+                predicate: verdict.predicate,
+                agents: self.roster.absent.len() as u32,
+                examples: names.map(|name| (0, name.to_string())).collect(),
+            });
+        }
         survey.findings.extend(self.quota_finding(&seeker));
         if let Some(key) = request.filter(|&key| self.requests[key].is_waiting()) {
             survey.findings.extend(self.window_finding(key));
@@ -150,7 +163,7 @@ impl Allocator {
                 format!("not meet the constraint {rule}"),
             ),
             Err(Barrier::Unavailable) if agent.is_heard() => {
-                let why = agent.machine.draining.as_deref().unwrap_or_default();
+                let why = agent.reasons_to_drain().collect::<Vec<_>>().join("; ");
                 Verdict::new(Cause::Draining, IS, "draining").such_as(0, format!("{name} ({why})"))
             }
             Err(Barrier::Unavailable) => Verdict::new(Cause::Unreachable, IS, "unreachable")

@@ -33,8 +33,6 @@ pub struct Live {
     pub unreachable: Option<String>,
     /// How far its agent is with its image. It is not stored.
     pub pulling: Option<String>,
-    /// Since when no agent has known of it, though it had started. It is not stored.
-    pub unknown_since: Option<Time>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -1,6 +1,5 @@
 //! What a task's updates mean for its job.
 
-use bus_schema::internal::timing::AGENT_LOST_AFTER;
 use bus_schema::v1::{Attempt, Reason, TaskState, Update};
 
 use super::task::{TaskKey, agent_failed, never_began};
@@ -33,22 +32,8 @@ impl<C> Core<C> {
     /// Tells whether the task was live.
     pub(super) fn note_update(&mut self, key: TaskKey, update: Update) -> bool {
         let Some(job) = self.queue.jobs.get_mut(&key.job) else { return false };
-        let is_cancelled = job.is_cancelled();
         let live = job.live.get_mut(&key.index).filter(|live| live.tries.launch() == key.launch);
         let Some(live) = live else { return false };
-        if update.reason != Some(Reason::UnknownTask) {
-            live.unknown_since = None;
-        } else if live.started && !is_cancelled && !live.cancelled {
-            // A server that has just started knows nothing of an agent that is down, whose tasks run on.
-            let since = *live.unknown_since.get_or_insert(self.now);
-            if self.now.since(since) < AGENT_LOST_AFTER {
-                live.unreachable = Some(format!(
-                    "its agent has not come back since a server restarted; it may well be running, \
-                     and is queued again after {AGENT_LOST_AFTER}"
-                ));
-                return true;
-            }
-        }
         live.unreachable = (update.state == TaskState::Unreachable).then(|| update.message.clone());
         let is_pulling = update.state == TaskState::Staging && !update.message.is_empty();
         live.pulling = is_pulling.then(|| update.message.clone());

@@ -340,6 +340,7 @@ impl Proxy {
             time_limit,
             grace: task.grace_secs.unwrap_or(DEFAULT_GRACE),
             labels: task.labels,
+            origin: self.next_origin(),
         };
         let traceparent = cutting.traceparent.clone();
         let container = task.image.map(|image| {

@@ -6,7 +6,7 @@ use bus_schema::internal::timing::DEMAND_REFRESH;
 use bus_schema::internal::{
     Ask, DemandUpdate, FrameworkNote, OfferId, Outcome, Post, ShardId, ShardRun, Time, ToShard,
 };
-use bus_schema::{RoleName, Seconds, WantId};
+use bus_schema::{AgentName, RoleName, Seconds, WantId};
 
 use super::{Effect, Proxy};
 
@@ -18,6 +18,11 @@ const FAREWELLS: u32 = 2;
 /// Of one want's slots. One accept can take no more, and a shard places each slot by itself.
 const MOST_ON_OFFER: u32 = bus_schema::limits::MAX_TASKS_PER_ACCEPT as u32;
 
+/// Notes with nothing to settle are merged beyond this rate, so that no flood of calls reaches a shard.
+const NOTES_IN_A_BURST: u32 = 10;
+const BURST: Seconds = Seconds::from_millis(10);
+const MISSING_AT_ONCE: usize = 4096;
+
 #[derive(Default)]
 pub struct Link {
     pub run: Option<ShardRun>,
@@ -25,6 +30,9 @@ pub struct Link {
     pub seen: Option<OfferId>,
     pub outcomes: Vec<(OfferId, Outcome)>,
     pub census: bool,
+    missing: BTreeSet<AgentName>,
+    /// When the current burst of notes began, and how many it has had.
+    burst: (Time, u32),
     /// Wants to send again even if their asks are the same, since the shard has acted on them.
     pub changed: BTreeSet<WantId>,
     seq: u64,
@@ -43,6 +51,11 @@ impl Link {
 impl Proxy {
     pub(super) fn resync(&mut self, shard: ShardId) {
         self.links.get_mut(usize::from(shard.0)).into_iter().for_each(Link::refresh_now);
+    }
+
+    pub(super) fn report_missing(&mut self, agent: &AgentName) {
+        let shard = ShardId::of(agent, self.links.len() as u16);
+        self.links[usize::from(shard.0)].missing.insert(agent.clone());
     }
 
     pub(super) fn announce_launch(&mut self) {
@@ -94,6 +107,7 @@ impl Proxy {
         while let Some(want) = self.stale_wants.pop_first() {
             self.plan_want(want);
         }
+        self.notes_due = None;
         let Some(record) = &self.record else { return };
         let classic =
             record.roles.iter().filter(|role| record.wants.is_none() && self.seeks_offers(role));
@@ -115,8 +129,18 @@ impl Proxy {
             let news = !link.changed.is_empty()
                 || link.told.0 != told.0
                 || (asking && link.told.1 != told.1);
-            if !whole && !news && link.outcomes.is_empty() && !link.census {
-                continue;
+            if self.now >= link.burst.0 + BURST {
+                link.burst = (self.now, 0);
+            }
+            if !whole && link.outcomes.is_empty() {
+                if !news && !link.census && link.missing.is_empty() {
+                    continue;
+                }
+                if link.burst.1 >= NOTES_IN_A_BURST {
+                    self.notes_due = Some(self.now + BURST);
+                    continue;
+                }
+                link.burst.1 += 1;
             }
             let changed = std::mem::take(&mut link.changed);
             let demand = (whole || news).then(|| DemandUpdate {
@@ -154,6 +178,10 @@ impl Proxy {
                 outcomes,
                 demand,
                 census,
+                holders: self.recount.query_for(shard).filter(|_| census),
+                missing: std::iter::from_fn(|| link.missing.pop_first())
+                    .take(MISSING_AT_ONCE)
+                    .collect(),
             };
             self.effects.push(Effect::Post(Post::Shard(shard, ToShard::Framework(note))));
         }

@@ -3,10 +3,12 @@
 mod accept;
 mod carve;
 mod demand;
+mod kills;
 mod links;
 mod offers;
 mod pursuit;
 mod reconcile;
+mod recount;
 mod report;
 mod rights;
 mod session;
@@ -21,8 +23,8 @@ use bus_schema::codec::read_body;
 use bus_schema::internal::{Directory, LaunchId, OfferId, Post, RoleTable, Time, ToProxy};
 use bus_schema::limits::MAX_CALL_BYTES;
 use bus_schema::v1::{
-    Accepted, Code, Demanded, Empty, Envelope, Event, Explain, Problem, Reply, Subscribed, Update,
-    Verb,
+    Accepted, Code, Demanded, Empty, Envelope, Event, Explain, OfferCounts, Problem, Reply,
+    Subscribed, Update, Verb,
 };
 use bus_schema::{AgentName, FrameworkId, Seconds, WantId, quote};
 use serde::Serialize;
@@ -32,6 +34,7 @@ use self::links::Link;
 use self::offers::Held;
 use self::pursuit::Pursuit;
 use self::reconcile::Doubts;
+use self::recount::Recount;
 pub use self::session::Record;
 use self::spent::Spent;
 use self::tasks::Tasks;
@@ -99,6 +102,8 @@ pub struct Proxy {
     /// Outlives the record, so that no session number comes twice.
     last_session: u64,
     term: u64,
+    /// Its first term, which marks the launches that it accepts.
+    born: u64,
     event_seq: u64,
     last_call: Time,
     last_event: Time,
@@ -117,6 +122,8 @@ pub struct Proxy {
     launches: u64,
     launch_announced: Option<Time>,
     links: Vec<Link>,
+    /// When notes that were held back are to be sent.
+    notes_due: Option<Time>,
 
     offers: BTreeMap<OfferId, Held>,
     expiries: BTreeSet<(Time, OfferId)>,
@@ -125,6 +132,8 @@ pub struct Proxy {
     patience: Seconds,
     tasks: Tasks,
     doubts: Doubts,
+    recount: Recount,
+    offer_counts: OfferCounts,
     versions: u64,
 
     next_housekeeping: Time,
@@ -143,6 +152,7 @@ impl Proxy {
             roles: Arc::default(),
             users: Arc::default(),
             term: 0,
+            born: now.0,
             event_seq: 0,
             last_call: now,
             last_event: now,
@@ -156,6 +166,7 @@ impl Proxy {
             revivals: 0,
             launches: 0,
             launch_announced: None,
+            notes_due: None,
             links: (0..shards.max(1)).map(|_| Link::default()).collect(),
             offers: BTreeMap::new(),
             expiries: BTreeSet::new(),
@@ -164,6 +175,8 @@ impl Proxy {
             last_session: 0,
             tasks: Tasks::default(),
             doubts: Doubts::default(),
+            recount: Recount::new(shards.max(1).into(), now.0, now),
+            offer_counts: OfferCounts::new(),
             versions: 0,
             next_housekeeping: now,
             updates: Vec::new(),
@@ -178,8 +191,12 @@ impl Proxy {
     }
 
     pub fn next_tick(&self) -> Time {
-        let alarms =
-            [self.expiries.first().map(|&(at, _)| at), self.want_alarms.first().map(|&(at, _)| at)];
+        let alarms = [
+            self.expiries.first().map(|&(at, _)| at),
+            self.want_alarms.first().map(|&(at, _)| at),
+            self.recount.next_step().filter(|_| !self.is_vacant()),
+            self.notes_due,
+        ];
         alarms.into_iter().flatten().fold(self.next_housekeeping, Time::min)
     }
 
@@ -209,18 +226,21 @@ impl Proxy {
                 self.on_shard_news(from, term, news)
             }
             Input::Message(ToProxy::Resync(shard)) => self.resync(shard),
-            Input::Message(ToProxy::Census { shard, all_heard }) => {
+            Input::Message(ToProxy::Census { shard, all_heard, holders }) => {
+                self.on_holders(shard, all_heard, holders);
                 self.on_census(shard, all_heard)
             }
-            Input::Message(ToProxy::Statuses { agent, mut statuses }) => {
+            Input::Message(ToProxy::Statuses { agent, mut statuses, part }) => {
                 statuses.retain(|status| self.may_report(&agent, status.holding.launch));
+                let found = !statuses.is_empty();
                 statuses.into_iter().for_each(|status| self.on_status(&agent, status));
+                part.into_iter().for_each(|part| self.on_count_part(&agent, part, found));
             }
             Input::Message(ToProxy::NeverStarted { launches, message }) => {
                 launches.into_iter().for_each(|launch| self.on_never_started(launch, &message));
             }
-            Input::Message(ToProxy::AgentSilent { agent, silence }) => {
-                self.on_agent_silent(&agent, silence)
+            Input::Message(ToProxy::AgentSilent { agent, silence, forgotten }) => {
+                self.on_agent_silent(&agent, silence, forgotten)
             }
         }
         self.flush()
@@ -233,11 +253,14 @@ impl Proxy {
         if !connected || elapsed.as_millis() > 4 * HOUSEKEEPING.as_millis() {
             self.last_call = self.last_call + elapsed;
             self.tasks.excused_until = self.now;
+            // A successor may have made and spent offers meanwhile.
+            self.spent.has_gaps = true;
         }
     }
 
     fn on_tick(&mut self) {
         self.expire_offers();
+        self.advance_recount();
         while self.want_alarms.first().is_some_and(|&(at, _)| at <= self.now) {
             self.stale_wants.extend(self.want_alarms.pop_first().map(|(_, want)| want));
         }
@@ -245,6 +268,7 @@ impl Proxy {
             self.next_housekeeping = self.now + HOUSEKEEPING;
             self.keep_session();
             self.chase_tasks();
+            self.prune_kills();
             self.resolve_doubts();
         }
     }
@@ -279,6 +303,11 @@ impl Proxy {
         if verb == Verb::Subscribe {
             let request = self.read(body)?;
             return self.subscribe(request).map(Answer::Subscribed);
+        }
+        if verb == Verb::Teardown && self.is_being_removed() {
+            // The answer to a repeat waits for the store too, which may not have the first yet.
+            self.record_changed = true;
+            return Ok(Answer::Done(Empty::new()));
         }
         self.check_session(session)?;
         match verb {

@@ -30,6 +30,8 @@ impl Proxy {
 
     pub(super) fn on_shard_news(&mut self, from: ShardRun, term: u64, news: ShardNews) {
         let shard = usize::from(from.shard.0);
+        // Those are a successor's offers, which it may spend.
+        self.spent.has_gaps |= term > self.term;
         let Some(link) =
             self.links.get_mut(shard).filter(|link| term == self.term && link.run <= Some(from))
         else {
@@ -145,6 +147,7 @@ impl Proxy {
         fate: &'static str,
     ) -> Option<Held> {
         let (held, lapsed) = (self.offers.remove(&id)?, outcome == Outcome::Lapsed);
+        held.shown.into_iter().for_each(|shown| self.count_outcome(&outcome, shown));
         self.links[usize::from(id.shard.0)].outcomes.push((id, outcome));
         if let Some(shown) = held.shown {
             self.expiries.remove(&(shown + OFFER_LIFETIME, id));
@@ -160,6 +163,18 @@ impl Proxy {
             self.stale_wants.insert(want);
         }
         Some(held)
+    }
+
+    fn count_outcome(&mut self, outcome: &Outcome, shown: Time) {
+        let counts = &mut self.offer_counts;
+        match outcome {
+            Outcome::Launched { .. } => counts.accepted += 1,
+            Outcome::Declined { .. } => counts.declined += 1,
+            Outcome::Lapsed => counts.lapsed += 1,
+            Outcome::Surplus => return,
+        }
+        let held = counts.held_secs.as_millis() + self.now.since(shown).as_millis();
+        counts.held_secs = Seconds::from_millis(held);
     }
 
     /// Returns offers that the framework has not answered, each with the rest of its gang.

@@ -12,7 +12,7 @@ use super::tasks::Entry;
 
 const CENSUS_EVERY: Seconds = Seconds::new(1);
 
-/// An unknown task is lost only once every shard says that it hears all its agents.
+/// An unknown task is lost only once the recount is complete and every shard hears all its agents.
 #[derive(Default)]
 pub struct Doubts {
     /// Each with whether the framework has been told that it is unreachable.
@@ -22,6 +22,10 @@ pub struct Doubts {
 }
 
 impl Doubts {
+    pub fn is_empty(&self) -> bool {
+        self.tasks.is_empty()
+    }
+
     pub fn dismiss(&mut self, task: &TaskId) {
         self.tasks.remove(task);
     }
@@ -54,7 +58,7 @@ impl Proxy {
         Ok(())
     }
 
-    fn take_census(&mut self) {
+    pub(super) fn take_census(&mut self) {
         self.doubts.asked = Some(self.now);
         self.doubts.answers.clear();
         self.links.iter_mut().for_each(|link| link.census = true);
@@ -64,7 +68,7 @@ impl Proxy {
         self.doubts.answers.insert(shard, all_heard);
         if self.doubts.answers.len() >= self.links.len() {
             self.answer_doubts(
-                self.recovering_until.is_none() && self.doubts.answers.values().all(|&heard| heard),
+                self.recount.is_complete() && self.doubts.answers.values().all(|&heard| heard),
             );
         }
     }

@@ -33,6 +33,10 @@ impl Proxy {
         row.waiting =
             self.wants.iter().map(|(id, pursuit)| u64::from(self.unmet(id, pursuit))).sum();
         row.open_offers = self.expiries.len() as u64;
+        for held in self.offers.values().filter(|held| held.shown.is_some()) {
+            row.offered += &held.grant.offer.resources;
+        }
+        row.offers = self.offer_counts.clone();
         Some(row)
     }
 
@@ -88,7 +92,7 @@ impl Proxy {
         }
         if let Some(until) = self.recovering_until {
             let message = format!(
-                "a server has just taken over, and offers resume in {}",
+                "a server has just taken over, and offers resume within {}",
                 until.since(self.now)
             );
             inquest.note(Finding::new(Cause::Failover, message));

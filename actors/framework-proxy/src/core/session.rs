@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use bus_schema::internal::timing::RECOVERY;
-use bus_schema::internal::{KillOrder, Post, Time, ToAgent};
+use bus_schema::internal::{KillOrder, Time};
 use bus_schema::limits::{MAX_ROLE_SETTINGS, MAX_ROLES_PER_FRAMEWORK};
 use bus_schema::v1::{
     Code, DEFAULT_FAILOVER, Empty, Event, Problem, Reason, Roles, Subscribe, Subscribed, Want,
@@ -11,8 +11,10 @@ use bus_schema::v1::{
 use bus_schema::{FrameworkId, RoleName, Seconds, quote};
 use serde::{Deserialize, Serialize};
 
+use super::Proxy;
+use super::kills::StoredKill;
 use super::links::Link;
-use super::{Effect, Proxy};
+use super::recount::Recount;
 
 pub const SILENT_AFTER: Seconds = Seconds::new(30);
 const HEARTBEAT_EVERY: Seconds = Seconds::new(5);
@@ -31,6 +33,11 @@ pub struct Record {
     pub(super) wants: Option<Vec<Want>>,
     /// Why it is being removed, while some of its tasks have yet to end.
     pub(super) removal: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) kills: Vec<StoredKill>,
+    /// A successor's terms are higher, even if its clock is behind.
+    #[serde(default)]
+    term: u64,
 }
 
 impl Record {
@@ -41,18 +48,20 @@ impl Record {
 
 impl Proxy {
     /// Takes over from a proxy that is gone.
-    pub fn restore(id: FrameworkId, shards: u16, now: Time, record: Record) -> Self {
-        let mut proxy = Self::new(id.clone(), shards, now);
+    pub fn restore(id: FrameworkId, shards: u16, now: Time, mut record: Record) -> Self {
+        let mut proxy = Self::new(id, shards, now);
+        record.term = now.0.max(record.term.saturating_add(1));
+        (proxy.term, proxy.born, proxy.record_changed) = (record.term, record.term, true);
+        let first = record.term.saturating_mul(1000);
         // Far above anything that the last proxy can have counted to, and still exact in JSON. The gap
         // in `seq` tells the framework to reconcile.
-        (proxy.event_seq, proxy.versions) = (now.0 * 1000, now.0 * 1000);
-        proxy.term = now.0;
+        (proxy.event_seq, proxy.versions) = (first, first);
+        proxy.recount = Recount::new(proxy.links.len(), record.term, now);
         proxy.recovering_until = Some(now + RECOVERY);
         proxy.follow(record.session);
         let wants = record.wants.clone().unwrap_or_default();
         proxy.record = Some(record);
         proxy.replace_wants(&wants);
-        proxy.effects.push(Effect::Post(Post::AllAgents(ToAgent::Recount { framework: id })));
         proxy.emit(Event::Heartbeat(Empty::new()));
         proxy
     }
@@ -82,6 +91,9 @@ impl Proxy {
         }
         roles.iter().try_for_each(|role| self.users.require_role(&self.id.user, role))?;
         self.drop_demand_and_offers();
+        // Taking the name back does not spare the tasks that were to go with it.
+        self.removal_order().into_iter().for_each(|order| self.store_kill(None, order));
+        let kills = self.record.take().map(|record| record.kills).unwrap_or_default();
         self.last_session += 1;
         let session = self.last_session;
         self.record = Some(Record {
@@ -93,6 +105,8 @@ impl Proxy {
             exceptions: BTreeSet::new(),
             wants: None,
             removal: None,
+            kills,
+            term: self.term,
         });
         (self.record_changed, self.event_seq, self.last_call, self.silent) =
             (true, 0, self.now, false);
@@ -209,16 +223,21 @@ impl Proxy {
         })
     }
 
-    fn forget_if_removed(&mut self) {
-        if self.is_being_removed() && self.tasks.is_empty() && self.recovering_until.is_none() {
-            self.send_notes();
-            (self.record, self.record_changed) = (None, true);
+    pub(super) fn forget_if_removed(&mut self) {
+        if !self.is_being_removed() || !self.tasks.is_empty() || !self.recount.is_complete() {
+            return;
         }
+        // An agent that missed the last acks would keep those statuses for ever.
+        if std::mem::take(&mut self.tasks.closed_lately) || self.recount.found_any() {
+            return self.recount = self.recount.again(self.now);
+        }
+        self.send_notes();
+        (self.record, self.record_changed) = (None, true);
     }
 
     pub(super) fn keep_session(&mut self) {
-        if self.recovering_until.take_if(|until| self.now >= *until).is_some() {
-            self.reconsider_all_wants();
+        if self.recovering_until.is_some_and(|until| self.now >= until) {
+            self.end_recovery();
         }
         self.forget_if_removed();
         let Some(record) = self.record.as_ref().filter(|record| record.removal.is_none()) else {

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use bus_schema::internal::{KillOrder, LaunchId, LaunchRef, OfferId, ShardId, Status, Time};
+use bus_schema::internal::{
+    Holding, KillOrder, LaunchId, LaunchRef, OfferId, Origin, ShardId, Status, Time,
+};
 use bus_schema::v1::{TaskRow, Update};
 use bus_schema::{AgentName, TaskId, WantId};
 
@@ -22,8 +24,6 @@ pub struct Entry {
     pub kill: Option<KillOrder>,
     /// When its agent was first asked something that it has not answered.
     pub unanswered_since: Option<Time>,
-    /// When an allocator last said that it is timing its agent's silence.
-    pub silence_timed: Option<Time>,
     pub repeats: u32,
     due: Time,
 }
@@ -46,7 +46,6 @@ impl Entry {
             has_run: false,
             kill: None,
             unanswered_since: None,
-            silence_timed: None,
             repeats: 0,
             due: now,
         }
@@ -102,13 +101,14 @@ pub struct Tasks {
     by_due: BTreeSet<(Time, TaskId)>,
     /// By launch, oldest first.
     pub history: VecDeque<(LaunchId, TaskRow)>,
-    /// The first offer that this proxy had from each allocator. Launches from that one on are its own,
-    /// so one that is not in the table is over and done with.
+    /// The first offer that this proxy had from each allocator. Launches from that one on are its own
+    /// unless they say otherwise, so one that is not in the table is over and done with.
     first_offers: BTreeMap<(Time, ShardId), u64>,
     /// The same for launches of an earlier proxy, which have to be remembered one by one.
     closed_adoptions: BTreeSet<LaunchId>,
     /// The proxy could not hear until then, so no agent's silence counts from earlier.
     pub excused_until: Time,
+    pub closed_lately: bool,
 
     /// What to tell each agent with the next flush.
     pub kills: Vec<(AgentName, KillOrder, LaunchRef)>,
@@ -176,14 +176,15 @@ impl Tasks {
         self.entries.insert(task, entry);
     }
 
-    pub fn remove(&mut self, task: &TaskId) -> Option<Entry> {
+    pub fn remove(&mut self, task: &TaskId, born: u64) -> Option<Entry> {
         let entry = self.entries.remove(task)?;
         let launch = entry.status.holding.launch;
         self.by_launch.remove(&launch);
         self.by_due.remove(&(entry.due, task.clone()));
         unindex(&mut self.by_agent, &entry.agent, task);
         entry.status.holding.want.iter().for_each(|want| unindex(&mut self.by_want, want, task));
-        if !self.is_own(launch) {
+        self.closed_lately = true;
+        if !self.is_own(&entry.status.holding, born) {
             self.closed_adoptions.insert(launch);
             if self.closed_adoptions.len() > REMEMBERED_ADOPTIONS {
                 self.closed_adoptions.pop_first();
@@ -215,15 +216,18 @@ impl Tasks {
         }
     }
 
-    fn is_own(&self, launch: LaunchId) -> bool {
-        let offer = launch.offer;
+    fn is_own(&self, holding: &Holding, born: u64) -> bool {
+        if holding.origin != Origin::default() {
+            return holding.origin.proxy == born;
+        }
+        let offer = holding.launch.offer;
         self.first_offers
             .get(&(offer.started, offer.shard))
             .is_some_and(|&first| offer.seq >= first)
     }
 
     /// For a launch that is not in the table: whether it was, and its final update was acknowledged.
-    pub fn is_closed(&self, launch: LaunchId) -> bool {
-        self.is_own(launch) || self.closed_adoptions.contains(&launch)
+    pub fn is_closed(&self, holding: &Holding, born: u64) -> bool {
+        self.is_own(holding, born) || self.closed_adoptions.contains(&holding.launch)
     }
 }

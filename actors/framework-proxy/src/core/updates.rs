@@ -3,16 +3,20 @@
 use std::collections::BTreeMap;
 
 use bus_schema::internal::timing::{AGENT_LOST_AFTER, AGENT_UNREACHABLE_AFTER};
-use bus_schema::internal::{KillOrder, Launch, LaunchId, LaunchRef, Post, Status, Time, ToAgent};
-use bus_schema::v1::{Ack, Code, Event, Kill, Reason, TaskState};
+use bus_schema::internal::{
+    Holding, KillOrder, Launch, LaunchId, LaunchRef, Origin, Post, Status, Time, ToAgent,
+};
+use bus_schema::v1::{Ack, Event, Reason, TaskState};
 use bus_schema::{AgentName, Seconds, TaskId, quote};
 
 use super::tasks::Entry;
 use super::{Effect, Proxy};
 
 /// How often an agent is asked about a task that has not started, is being killed or is unreachable.
-const CHASE_EVERY: Seconds = Seconds::new(3);
-/// And about one that runs, in case the agent has lost its journal.
+pub(super) const CHASE_EVERY: Seconds = Seconds::new(3);
+/// Asking about a launch that is still on its way ends it, so a busy allocator gets longer.
+const FIRST_CHASE: Seconds = Seconds::new(8);
+/// How often it is asked about one that runs, in case the agent has lost its journal.
 const CHECK_EVERY: Seconds = Seconds::new(60);
 const FIRST_REPEAT: Seconds = Seconds::new(2);
 const LONGEST_REPEAT: Seconds = Seconds::new(30);
@@ -27,8 +31,13 @@ impl Proxy {
         let mut entry = Entry::new(agent.clone(), status, launch.permit.until, self.now, in_gang);
         entry.version = self.next_version();
         self.tasks.insert(entry);
-        self.tasks.set_due(&launch.holding.task, self.now + CHASE_EVERY);
+        self.tasks.set_due(&launch.holding.task, self.now + FIRST_CHASE);
         self.doubts.dismiss(&launch.holding.task);
+    }
+
+    /// Above that of every launch so far.
+    pub(super) fn next_origin(&self) -> Origin {
+        Origin { proxy: self.born, serial: self.versions + 1 }
     }
 
     pub(super) fn next_version(&mut self) -> u64 {
@@ -68,32 +77,45 @@ impl Proxy {
 
     /// A status for a launch that is not in the table.
     fn on_stranger(&mut self, agent: &AgentName, status: Status) {
-        let (launch, task) = (status.holding.launch, status.holding.task.clone());
-        let closed = self.tasks.is_closed(launch);
-        if !closed && self.tasks.get(&task).is_none() {
-            let want = status.holding.want.as_ref();
-            let in_gang = want
-                .and_then(|want| self.wants.get(want))
-                .is_some_and(|pursuit| pursuit.shape.gang.is_some());
-            self.stale_wants.extend(want.cloned());
-            self.tasks.insert(Entry::new(
-                agent.clone(),
-                status.clone(),
-                Time(0),
-                self.now,
-                in_gang,
-            ));
-            self.doubts.dismiss(&task);
-            self.change(&task, status);
-        } else if status.state.is_final() {
-            self.tasks.acks.entry(agent.clone()).or_default().push(launch);
-        } else if closed {
-            self.disown(agent, launch);
+        let Holding { launch, origin, .. } = status.holding;
+        let task = status.holding.task.clone();
+        let namesake = self.tasks.get(&task).map(|entry| entry.status.holding.origin);
+        // A namesake that is not known to be older keeps the id.
+        if self.tasks.is_closed(&status.holding, self.born) || namesake >= Some(origin) {
+            if status.state.is_final() {
+                self.tasks.acks.entry(agent.clone()).or_default().push(launch);
+            } else if namesake != Some(origin) {
+                self.disown(agent, launch);
+            }
+            return;
         }
+        // A successor's launch is no reason to kill anything, nor to be killed.
+        if origin.proxy > self.born && (namesake.is_some() || self.is_being_removed()) {
+            return;
+        }
+        // Its id may be in use again by a launch that is yet to be reported.
+        if status.state.is_final() && self.recovering_until.is_some() {
+            return self.recount.withhold(agent, status);
+        }
+        if let Some(older) = self.tasks.get(&task) {
+            if !older.is_final() {
+                self.disown(&older.agent.clone(), older.status.holding.launch);
+            }
+            self.close(&task);
+        }
+        let want = status.holding.want.as_ref();
+        let in_gang = want
+            .and_then(|want| self.wants.get(want))
+            .is_some_and(|pursuit| pursuit.shape.gang.is_some());
+        self.stale_wants.extend(want.cloned());
+        self.tasks.insert(Entry::new(agent.clone(), status.clone(), Time(0), self.now, in_gang));
+        self.doubts.dismiss(&task);
+        self.change(&task, status);
+        self.enforce_stored_kills(&task);
     }
 
     fn disown(&mut self, agent: &AgentName, launch: LaunchId) {
-        let message = "killed because it was reported lost while its agent was away".to_owned();
+        let message = "killed because it was reported lost, or its id was used again, while its agent was away".to_owned();
         let order = KillOrder { reason: Reason::AgentLost, message, grace: None };
         self.tasks.kills.push((agent.clone(), order, LaunchRef { launch, until: Time(0) }));
     }
@@ -141,11 +163,11 @@ impl Proxy {
 
     fn fail_gang(&mut self, want: &bus_schema::WantId, message: String) {
         let order = KillOrder { reason: Reason::GangFailed, message, grace: None };
-        for member in self.tasks.of_want(want) {
-            if self.tasks.get(&member).is_some_and(|entry| entry.in_gang && entry.kill.is_none()) {
-                self.order_kill(&member, order.clone());
-            }
-        }
+        let mut members = self.tasks.of_want(want);
+        members.retain(|member| {
+            self.tasks.get(member).is_some_and(|it| it.in_gang && it.kill.is_none())
+        });
+        self.kill_for_good(members, order);
     }
 
     pub(super) fn on_never_started(&mut self, launch: LaunchId, message: &str) {
@@ -162,59 +184,31 @@ impl Proxy {
         }
     }
 
-    pub(super) fn on_agent_silent(&mut self, agent: &AgentName, silence: Seconds) {
-        for task in self.tasks.on_agent(agent) {
-            self.tasks
-                .get_mut(&task)
-                .into_iter()
-                .for_each(|entry| entry.silence_timed = Some(self.now));
-            self.presume_from_silence(&task, agent, silence);
-        }
-    }
-
-    fn presume_from_silence(&mut self, task: &TaskId, agent: &AgentName, silence: Seconds) {
-        if silence >= AGENT_LOST_AFTER {
-            let message = format!(
-                "agent {agent} has been silent for {silence}; the task may still be running, and is killed if the agent returns"
-            );
-            self.presume(task, TaskState::Lost, Reason::AgentLost, message);
-        } else if silence >= AGENT_UNREACHABLE_AFTER {
-            let message = format!(
-                "agent {agent} has been silent for {silence}; the task may well be running, and is lost after {AGENT_LOST_AFTER}"
-            );
-            self.presume(task, TaskState::Unreachable, Reason::AgentSilent, message);
-        }
-    }
-
-    pub(super) fn kill(&mut self, request: Kill) {
-        let order = KillOrder {
-            reason: Reason::KillRequested,
-            message: "killed at its framework's request".into(),
-            grace: request.grace_secs,
-        };
-        for task in &request.tasks {
-            if self.tasks.get(task).is_some() {
-                self.order_kill(task, order.clone());
-            } else {
-                self.warn(
-                    Code::NotFound,
-                    format!(
-                        "task {} is not known: reconcile it to learn its fate",
-                        quote(task.as_str())
-                    ),
-                );
+    pub(super) fn on_agent_silent(&mut self, agent: &AgentName, silence: Seconds, forgotten: bool) {
+        if silence < AGENT_LOST_AFTER {
+            for task in self.tasks.on_agent(agent) {
+                self.presume_unreachable(&task, agent, silence);
             }
+            return;
         }
+        let cause = match forgotten {
+            true => "was forgotten by an administrator".to_owned(),
+            false => format!("has been silent for {silence}"),
+        };
+        let message = format!(
+            "agent {agent} {cause}; the task may still be running, and is killed if the agent returns"
+        );
+        for task in self.tasks.on_agent(agent) {
+            self.presume(&task, TaskState::Lost, Reason::AgentLost, message.clone());
+        }
+        self.strike_from_recount(agent);
     }
 
-    fn order_kill(&mut self, task: &TaskId, order: KillOrder) {
-        let Some(entry) = self.tasks.get_mut(task).filter(|entry| !entry.is_final()) else {
-            return;
-        };
-        entry.kill = Some(order.clone());
-        let kill = (entry.agent.clone(), order, entry.reference());
-        self.tasks.kills.push(kill);
-        self.tasks.set_due(task, self.now + CHASE_EVERY);
+    fn presume_unreachable(&mut self, task: &TaskId, agent: &AgentName, silence: Seconds) {
+        let message = format!(
+            "agent {agent} has been silent for {silence}; the task may well be running, and is lost after {AGENT_LOST_AFTER}"
+        );
+        self.presume(task, TaskState::Unreachable, Reason::AgentSilent, message);
     }
 
     /// Nobody is left to kill or acknowledge the tasks of a framework that is being removed.
@@ -242,7 +236,7 @@ impl Proxy {
     }
 
     fn close(&mut self, task: &TaskId) {
-        let Some(Entry { agent, status, .. }) = self.tasks.remove(task) else { return };
+        let Some(Entry { agent, status, .. }) = self.tasks.remove(task, self.born) else { return };
         self.tasks.acks.entry(agent).or_default().push(status.holding.launch);
         self.stale_wants.extend(status.holding.want);
     }
@@ -280,9 +274,6 @@ impl Proxy {
             let silence = self
                 .now
                 .since((*entry.unanswered_since.get_or_insert(self.now)).max(excused_until));
-            // An allocator that knows the agent is the better judge: it sees whether the rest are silent too.
-            let timed_elsewhere =
-                entry.silence_timed.is_some_and(|at| self.now < at + AGENT_UNREACHABLE_AFTER);
             let late_for_gang =
                 entry.in_gang && !entry.has_run && self.now >= entry.accepted + GANG_START;
             let late_want = entry.status.holding.want.clone().filter(|_| late_for_gang);
@@ -290,8 +281,12 @@ impl Proxy {
             self.tasks.kills.extend(kill.map(|order| (agent.clone(), order, launch)));
             self.tasks.queries.entry(agent.clone()).or_default().push(launch);
             self.tasks.set_due(&task, self.now + CHASE_EVERY);
-            if !timed_elsewhere {
-                self.presume_from_silence(&task, &agent, silence);
+            // Only its allocator gives an agent up: that sees whether the rest are silent too.
+            if silence >= CHASE_EVERY {
+                self.report_missing(&agent);
+            }
+            if silence >= AGENT_UNREACHABLE_AFTER {
+                self.presume_unreachable(&task, &agent, silence);
             }
             if let Some(want) = late_want {
                 self.fail_gang(

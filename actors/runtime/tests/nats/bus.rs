@@ -43,6 +43,7 @@ fn heartbeat(seq: u64) -> ToShard {
         clock,
         news,
         gpu_use: Vec::new(),
+        frameworks: None,
     })
 }
 

@@ -430,6 +430,19 @@ class LogChunk:
 
 
 @dataclass(kw_only=True, slots=True)
+class Maintain:
+    agent: str
+    reason: str = ""
+    """For `drain`: what listings and explanations say of it."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Maintained:
+    tasks: int = 0
+    """How many the agent was last known to run."""
+
+
+@dataclass(kw_only=True, slots=True)
 class Offer:
     """Resources on one agent, kept for one framework until it answers or the offer
     expires."""

@@ -24,6 +24,7 @@ fn framework() -> FrameworkId {
 /// 1 CPU and 1 GiB.
 pub(crate) fn holding(seq: u64) -> Holding {
     Holding {
+        origin: Default::default(),
         launch: id(seq),
         framework: framework(),
         task: format!("t{seq}").parse().unwrap(),

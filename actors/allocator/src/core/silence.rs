@@ -1,0 +1,116 @@
+//! What agents' silence means, and what proxies are told of who is heard.
+
+use std::collections::BTreeMap;
+
+use bus_schema::internal::timing::{AGENT_LOST_AFTER, AGENT_UNREACHABLE_AFTER, RECOVERY};
+use bus_schema::internal::{
+    Epoch, Holders, HoldersQuery, KillOrder, LaunchRef, Post, Time, ToAgent, ToProxy,
+};
+use bus_schema::v1::Reason;
+use bus_schema::{AgentName, FrameworkId, Seconds};
+
+use super::Allocator;
+use super::fleet::AgentKey;
+
+const HOLDERS_AT_ONCE: usize = 4096;
+
+impl Allocator {
+    /// Whether it took over so lately that some of its agents may not have reported yet.
+    pub(super) fn is_recovering(&self) -> bool {
+        let expects_more = self.roster.began_empty || !self.roster.absent.is_empty();
+        self.run.epoch > Epoch(1) && self.now < self.run.started + RECOVERY && expects_more
+    }
+
+    pub(super) fn excuse_silence(&mut self, span: Seconds) {
+        for key in self.fleet.iter().map(|(key, _)| key).collect::<Vec<_>>() {
+            let agent = self.fleet.notes(key);
+            (agent.heard, agent.clock) = (agent.heard + span, agent.clock + span);
+        }
+        self.roster.absent.values_mut().for_each(|since| *since = *since + span);
+        self.blackout = self.blackout + span;
+        self.frameworks
+            .iter_mut()
+            .for_each(|(_, framework)| framework.heard = framework.heard + span);
+    }
+
+    pub(super) fn time_out_agents(&mut self) {
+        let registered = self.fleet.iter().map(|(_, agent)| (&agent.name, &agent.heard));
+        let silent: Vec<(AgentName, Time)> = (registered.chain(&self.roster.absent))
+            .filter(|&(_, &heard)| self.now >= heard + AGENT_UNREACHABLE_AFTER)
+            .map(|(name, &heard)| (name.clone(), heard))
+            .collect();
+        // When most are silent, the fault is likelier ours or the network's than theirs.
+        self.census = ((self.fleet.len() + self.roster.absent.len()) as u32, silent.len() as u32);
+        let counts = || self.peers.values().map(|digest| digest.agents).chain([self.census]);
+        let may_give_up = counts().map(|(_, silent)| 2 * u64::from(silent)).sum::<u64>()
+            <= counts().map(|(all, _)| u64::from(all)).sum();
+        if !may_give_up {
+            self.blackout = self.now;
+        }
+        for (name, heard) in silent {
+            if self.now >= heard.max(self.blackout) + AGENT_LOST_AFTER {
+                self.give_up(&name, false);
+            } else if let Some(key) = self.fleet.key(&name) {
+                if self.fleet[key].reachable {
+                    self.stop_offering(key);
+                }
+                for framework in self.fleet[key].frameworks.clone() {
+                    self.tell_if_silent(&framework, &name);
+                }
+            }
+        }
+    }
+
+    pub(super) fn on_missing(&mut self, framework: &FrameworkId, agents: Vec<AgentName>) {
+        for name in agents.iter().filter(|name| self.owns(name)).collect::<Vec<_>>() {
+            if self.fleet.key(name).is_none() {
+                self.expect_unlisted(name);
+            }
+            self.tell_if_silent(framework, name);
+        }
+    }
+
+    fn tell_if_silent(&mut self, framework: &FrameworkId, name: &AgentName) {
+        let registered = self.fleet.key(name).map(|key| self.fleet[key].heard);
+        let heard = registered.or_else(|| self.roster.absent.get(name).copied());
+        let silence =
+            heard.map(|at| self.now.since(at)).filter(|&it| it >= AGENT_UNREACHABLE_AFTER);
+        let short_of_lost = Seconds::from_millis(AGENT_LOST_AFTER.as_millis() - 1000);
+        let news = self.roster.news_of_loss(name).or_else(|| {
+            let silence = silence?.min(short_of_lost);
+            Some(ToProxy::AgentSilent { agent: name.clone(), silence, forgotten: false })
+        });
+        self.posts.extend(news.map(|news| Post::Proxy(framework.clone(), news)));
+    }
+
+    /// What an agent that was given up still runs must not run beside whatever has replaced it.
+    pub(super) fn kill_lost_tasks(&mut self, key: AgentKey) {
+        let agent = &self.fleet[key];
+        let mut doomed: BTreeMap<&FrameworkId, Vec<LaunchRef>> = BTreeMap::new();
+        for (&launch, placed) in &agent.launches {
+            doomed.entry(&placed.framework).or_default().push(LaunchRef { launch, until: Time(0) });
+        }
+        let message = format!("killed because agent {} was given up while it was away", agent.name);
+        let order = KillOrder { reason: Reason::AgentLost, message, grace: None };
+        for (framework, launches) in doomed {
+            let kill =
+                ToAgent::Kill { framework: framework.clone(), launches, order: order.clone() };
+            self.posts.push(Post::Agent(agent.name.clone(), kill));
+        }
+    }
+
+    pub(super) fn answer_census(&mut self, framework: &FrameworkId, query: Option<HoldersQuery>) {
+        let whole = !self.is_recovering()
+            && self.roster.absent.is_empty()
+            && !self.roster.is_storing_a_loss();
+        let holders = query.map(|query| {
+            let names = self.fleet.holders_of(framework, query.after.as_ref());
+            let agents: Vec<_> = names.take(HOLDERS_AT_ONCE).cloned().collect();
+            let (more, inexact) = (agents.len() == HOLDERS_AT_ONCE, self.fleet.inexact > 0);
+            Holders { query, agents, more, whole, inexact }
+        });
+        let all_heard = whole && self.fleet.unheard == 0;
+        let census = ToProxy::Census { shard: self.run.shard, all_heard, holders };
+        self.posts.push(Post::Proxy(framework.clone(), census));
+    }
+}

@@ -1,0 +1,204 @@
+//! How a new proxy comes to know every launch of its predecessors.
+//!
+//! Each shard lists the agents that may have any, and each of those sends all that it has. Until that
+//! is complete, no unknown task is called lost and no removal ends.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use bus_schema::internal::timing::RECOVERY;
+use bus_schema::internal::{
+    CountPart, Holders, HoldersQuery, LaunchId, Post, ShardId, Status, Time, ToAgent,
+};
+use bus_schema::{AgentName, Seconds};
+
+use super::{Effect, Proxy};
+
+/// Offers wait for the first answers, so it asks often at first.
+const FIRST_PAUSE: Seconds = Seconds::from_millis(100);
+const LONGEST_PAUSE: Seconds = Seconds::new(2);
+/// How long an agent has to answer before it is asked again.
+const ANSWER_TIME: Seconds = Seconds::new(1);
+
+/// The way through one shard's list.
+#[derive(Clone, Default)]
+struct Walk {
+    after: Option<AgentName>,
+    /// Some page came while an agent had yet to register, so the list is to be read again.
+    partial: bool,
+    done: bool,
+}
+
+#[derive(Default)]
+struct Answer {
+    asked: Option<Time>,
+    round: Time,
+    parts: BTreeSet<u32>,
+}
+
+pub struct Recount {
+    round: u64,
+    began: Time,
+    next_step: Time,
+    walks: Vec<Walk>,
+    uncounted: BTreeMap<AgentName, Answer>,
+    counted: BTreeSet<AgentName>,
+    found_any: bool,
+    /// When all agents were asked at once, for the sake of those that no shard can list.
+    broadcast: Option<Time>,
+    withheld: BTreeMap<LaunchId, (AgentName, Status)>,
+}
+
+impl Recount {
+    pub fn new(shards: usize, round: u64, now: Time) -> Self {
+        Self {
+            round,
+            began: now,
+            next_step: now,
+            walks: vec![Walk::default(); shards],
+            uncounted: BTreeMap::new(),
+            counted: BTreeSet::new(),
+            found_any: false,
+            broadcast: None,
+            withheld: BTreeMap::new(),
+        }
+    }
+
+    pub fn again(&self, now: Time) -> Self {
+        let mut next = Self::new(self.walks.len(), now.0.max(self.round + 1), now);
+        // The acks that it is to confirm leave first.
+        next.next_step = now + FIRST_PAUSE;
+        next
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.uncounted.is_empty() && self.walks.iter().all(|walk| walk.done)
+    }
+
+    pub fn found_any(&self) -> bool {
+        self.found_any
+    }
+
+    pub fn next_step(&self) -> Option<Time> {
+        (!self.is_complete()).then_some(self.next_step)
+    }
+
+    pub fn query_for(&self, shard: ShardId) -> Option<HoldersQuery> {
+        let walk = self.walks.get(usize::from(shard.0)).filter(|walk| !walk.done)?;
+        Some(HoldersQuery { round: self.round, after: walk.after.clone() })
+    }
+
+    pub fn withhold(&mut self, agent: &AgentName, status: Status) {
+        self.withheld.insert(status.holding.launch, (agent.clone(), status));
+    }
+}
+
+impl Proxy {
+    pub(super) fn advance_recount(&mut self) {
+        if self.is_vacant() || self.recount.next_step().is_none_or(|at| self.now < at) {
+            return;
+        }
+        let pause = Seconds::from_millis(self.now.since(self.recount.began).as_millis() / 4);
+        self.recount.next_step = self.now + pause.clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        for (link, walk) in self.links.iter_mut().zip(&self.recount.walks) {
+            link.census |= !walk.done;
+        }
+        self.ask_uncounted();
+    }
+
+    fn ask_uncounted(&mut self) {
+        let mut missing = Vec::new();
+        for (agent, answer) in &mut self.recount.uncounted {
+            if answer.asked.is_some_and(|at| self.now < at + ANSWER_TIME) {
+                continue;
+            }
+            missing.extend(answer.asked.replace(self.now).map(|_| agent.clone()));
+            let count =
+                ToAgent::Count { framework: self.id.clone(), proxy: self.born, round: self.now };
+            self.effects.push(Effect::Post(Post::Agent(agent.clone(), count)));
+        }
+        missing.iter().for_each(|agent| self.report_missing(agent));
+    }
+
+    pub(super) fn on_holders(&mut self, shard: ShardId, all_heard: bool, page: Option<Holders>) {
+        let Some(asked) = self.recount.query_for(shard) else { return };
+        if page.as_ref().is_some_and(|page| page.query != asked) {
+            return;
+        }
+        let is_exact = page.as_ref().is_some_and(|page| !page.inexact);
+        let has_waited = is_exact || (self.has_broadcast_for(RECOVERY) && all_heard);
+        let (at, recount) = (usize::from(shard.0), &mut self.recount);
+        let walk = &mut recount.walks[at];
+        walk.partial |= !has_waited || page.as_ref().is_some_and(|page| !page.whole);
+        let Holders { agents, more, .. } = page.unwrap_or(Holders {
+            query: asked,
+            agents: Vec::new(),
+            more: false,
+            whole: false,
+            inexact: true,
+        });
+        walk.after = agents.last().filter(|_| more).cloned();
+        walk.done = !more && !std::mem::take(&mut walk.partial);
+        self.links[at].census |= more;
+        for agent in agents.into_iter().filter(|agent| !recount.counted.contains(agent)) {
+            recount.uncounted.entry(agent).or_default();
+        }
+        self.ask_uncounted();
+        self.conclude_recount();
+    }
+
+    /// Agents and allocators of the first release can only be asked all at once, and waited for.
+    fn has_broadcast_for(&mut self, span: Seconds) -> bool {
+        let at = *self.recount.broadcast.get_or_insert_with(|| {
+            let recount = ToAgent::Recount { framework: self.id.clone() };
+            self.effects.push(Effect::Post(Post::AllAgents(recount)));
+            self.now
+        });
+        self.now >= at + span
+    }
+
+    pub(super) fn on_count_part(&mut self, agent: &AgentName, part: CountPart, found: bool) {
+        let asked = part.round >= self.recount.began;
+        let Some(answer) = self.recount.uncounted.get_mut(agent).filter(|_| asked) else { return };
+        if part.round > answer.round {
+            (answer.round, answer.parts) = (part.round, BTreeSet::new());
+        }
+        if part.round == answer.round {
+            answer.parts.insert(part.index);
+        }
+        self.recount.found_any |= found;
+        if part.round == answer.round && answer.parts.len() >= part.parts as usize {
+            self.strike_from_recount(agent);
+        }
+    }
+
+    pub(super) fn strike_from_recount(&mut self, agent: &AgentName) {
+        if self.recount.uncounted.remove(agent).is_some() {
+            self.recount.counted.insert(agent.clone());
+            self.conclude_recount();
+        }
+    }
+
+    fn conclude_recount(&mut self) {
+        if !self.recount.is_complete() {
+            return;
+        }
+        self.recount.counted.clear();
+        self.end_recovery();
+        if !self.doubts.is_empty() {
+            self.take_census();
+        }
+        self.forget_if_removed();
+    }
+
+    pub(super) fn end_recovery(&mut self) {
+        if self.recovering_until.take().is_none() {
+            return;
+        }
+        let mut withheld: Vec<_> =
+            std::mem::take(&mut self.recount.withheld).into_values().collect();
+        withheld.sort_by_key(|(_, status)| Reverse(status.holding.origin));
+        withheld.into_iter().for_each(|(agent, status)| self.on_status(&agent, status));
+        self.reconsider_all_wants();
+    }
+}

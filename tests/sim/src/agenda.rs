@@ -1,0 +1,33 @@
+//! What is to happen, in the order of its time and then of its adding.
+
+use std::collections::BTreeMap;
+
+use bus_schema::internal::Time;
+
+pub const START: Time = Time(1_800_000_000_000);
+
+pub struct Agenda<T> {
+    items: BTreeMap<(Time, u64), T>,
+    added: u64,
+}
+
+impl<T> Default for Agenda<T> {
+    fn default() -> Self {
+        Self { items: BTreeMap::new(), added: 0 }
+    }
+}
+
+impl<T> Agenda<T> {
+    pub fn add(&mut self, at: Time, item: T) {
+        self.added += 1;
+        self.items.insert((at, self.added), item);
+    }
+
+    pub fn next_time(&self) -> Option<Time> {
+        self.items.first_key_value().map(|(&(at, _), _)| at)
+    }
+
+    pub fn pop(&mut self) -> Option<(Time, T)> {
+        self.items.pop_first().map(|((at, _), item)| (at, item))
+    }
+}
