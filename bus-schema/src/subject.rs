@@ -12,6 +12,8 @@ pub const ERROR_CODE_HEADER: &str = "Nats-Service-Error-Code";
 
 /// Every framework's calls.
 pub const CALLS: &str = "tender.v1.call.>";
+/// Those that make a framework known.
+pub const SUBSCRIBE_CALLS: &str = "tender.v1.call.*.*.subscribe";
 /// Every user's requests about the cluster.
 pub const CLUSTER_REQUESTS: &str = "tender.v1.api.*.*";
 /// Every user's requests about jobs.
@@ -19,6 +21,10 @@ pub const JOB_REQUESTS: &str = "tender.v1.api.*.job.*";
 
 pub fn call(framework: &FrameworkId, verb: &Verb) -> String {
     format!("tender.v1.call.{framework}.{verb}")
+}
+
+pub fn calls_of(framework: &FrameworkId) -> String {
+    format!("tender.v1.call.{framework}.*")
 }
 
 pub fn events(framework: &FrameworkId) -> String {

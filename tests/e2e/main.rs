@@ -9,6 +9,7 @@ mod crashes;
 mod dashboard;
 mod dev;
 mod failover;
+mod floods;
 mod gpu_health;
 mod gpus;
 mod images;

@@ -7,7 +7,8 @@ use actix::{Actor, Context, Handler};
 use bus_schema::codec::Encoding;
 use bus_schema::internal::{DIRECTORY, Directory, Epoch};
 use bus_schema::v1::{Code, Problem};
-use bus_schema::{FrameworkId, subject};
+use bus_schema::{FrameworkId, UserName, subject};
+use tender_runtime::throttle::Throttle;
 use tender_runtime::{
     Bus, Clock, Inbound, ReplyTo, Request, RuntimeError, ServerContext, Service, StepDown, Tick,
 };
@@ -42,6 +43,7 @@ pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeE
         step_down: service.step_down(),
         events: events.clone(),
         inbox: inbox.clone(),
+        throttle: Throttle::default(),
     };
     batch.feed(Input::Users(users));
     let batch = batch.start();
@@ -68,6 +70,7 @@ struct Batch {
     step_down: StepDown,
     events: String,
     inbox: String,
+    throttle: Throttle<UserName>,
 }
 
 impl Batch {
@@ -113,6 +116,7 @@ impl Handler<Request> for Batch {
             }
         } else {
             match self.admit(&mut message) {
+                _ if !self.throttle.lets_through(self.clock.now(), &message, &self.bus) => {}
                 Ok(request) => self.feed(request),
                 Err(problem) => self.bus.refuse(&message.reply, problem),
             }

@@ -1,7 +1,9 @@
 //! Answers requests about the cluster: listings, role settings, users, and why something waits.
 
+mod maintenance;
 mod users;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +20,7 @@ use bus_schema::{FrameworkId, Resources, RoleName, UserName, quote, subject};
 use futures_util::future::join_all;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tender_runtime::throttle::Throttle;
 use tender_runtime::{ReplyTo, Request, ServerContext, Tick};
 
 use crate::actor::{Describe, Inquire, ListTasks};
@@ -29,13 +32,16 @@ pub const REPEAT_ROLES_EVERY: Duration = Duration::from_secs(5);
 const PAGE: usize = 200;
 /// Their rows list every GPU.
 const AGENTS_PAGE: usize = 100;
+/// Of one user, so that nobody can crowd out the rest.
 const MAX_IN_FLIGHT: usize = 1024;
 
 pub struct Desk {
     sources: Sources,
     roles: Arc<RoleTable>,
     users: Arc<Directory>,
-    in_flight: usize,
+    /// Requests that are being answered, by user.
+    in_flight: BTreeMap<UserName, usize>,
+    throttle: Throttle<UserName>,
 }
 
 #[derive(Clone)]
@@ -55,6 +61,11 @@ pub async fn ask_every_shard(
 
 fn unavailable(cause: impl std::fmt::Display) -> Problem {
     Problem::new(Code::Unavailable, format!("{cause}: try again in a few seconds"))
+}
+
+fn caller_of(request: &Request) -> Result<(UserName, &str), Problem> {
+    subject::parse_caller(&request.subject)
+        .map_err(|error| Problem::new(Code::BadRequest, error.to_string()))
 }
 
 fn bad_cursor(after: &str) -> Problem {
@@ -195,7 +206,13 @@ impl Desk {
         roles: Arc<RoleTable>,
         users: Arc<Directory>,
     ) -> Self {
-        Self { sources: Sources { server, hub }, roles, users, in_flight: 0 }
+        Self {
+            sources: Sources { server, hub },
+            roles,
+            users,
+            in_flight: BTreeMap::new(),
+            throttle: Throttle::default(),
+        }
     }
 
     fn serve<
@@ -218,8 +235,12 @@ impl Desk {
         );
         let answering =
             async move { bus.respond(&to, work.await.map(|answer| Reply::new(answer, warnings))) };
-        self.in_flight += 1;
-        ctx.spawn(answering.into_actor(self).map(|(), desk, _| desk.in_flight -= 1));
+        let user = caller_of(request)?.0;
+        *self.in_flight.entry(user.clone()).or_default() += 1;
+        ctx.spawn(answering.into_actor(self).map(|(), desk, _| {
+            desk.in_flight.entry(user).and_modify(|count| *count -= 1);
+            desk.in_flight.retain(|_, count| *count > 0);
+        }));
         Ok(())
     }
 
@@ -276,9 +297,8 @@ impl Desk {
     }
 
     fn dispatch(&mut self, request: &Request, ctx: &mut Context<Self>) -> Result<(), Problem> {
-        let (user, operation) = subject::parse_caller(&request.subject)
-            .map_err(|error| Problem::new(Code::BadRequest, error.to_string()))?;
-        if self.in_flight >= MAX_IN_FLIGHT {
+        let (user, operation) = caller_of(request)?;
+        if self.in_flight.get(&user).is_some_and(|&count| count >= MAX_IN_FLIGHT) {
             return Err(Problem::new(
                 Code::TooFast,
                 format!("{MAX_IN_FLIGHT} requests are still being answered: try again"),
@@ -307,6 +327,10 @@ impl Desk {
                 users.require_admin(&user, "list users")?;
                 self.serve(request, ctx, |_, list| async move { users::rows(&users, &list) })
             }
+            action @ (Operation::Drain | Operation::Undrain | Operation::Forget) => {
+                users.require_admin(&user, &format!("{action} agents"))?;
+                self.serve(request, ctx, |sources, body| sources.maintain(user, action, body))
+            }
             Operation::SetUser => self.set_user(&user, request, ctx),
             Operation::RemoveUser => self.remove_user(&user, request, ctx),
             _ => {
@@ -330,7 +354,10 @@ impl Handler<Request> for Desk {
 
     fn handle(&mut self, mut request: Request, ctx: &mut Context<Self>) {
         let screened = request.screen(&self.users);
-        if let Err(problem) = screened.and_then(|()| self.dispatch(&request, ctx)) {
+        let ServerContext { bus, clock, .. } = &self.sources.server;
+        if self.throttle.lets_through(clock.now(), &request, bus)
+            && let Err(problem) = screened.and_then(|()| self.dispatch(&request, ctx))
+        {
             self.sources.server.bus.refuse(&request.reply, problem);
         }
     }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use actix::prelude::SendError;
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult};
 use bus_schema::internal::{
     DIRECTORY_ASKS, Directory, Epoch, PROXIES, RoleTable, ToProxy, parse_proxy_subject,
@@ -11,18 +10,23 @@ use bus_schema::internal::{
 };
 use bus_schema::limits::MAX_FRAMEWORKS_PER_USER;
 use bus_schema::v1::{Code, Empty, Problem, Verb};
-use bus_schema::{FrameworkId, UserName, subject};
+use bus_schema::{FrameworkId, ParseError, UserName, subject};
+use tender_runtime::throttle::Throttle;
 use tender_runtime::{Inbound, Request, RuntimeError, ServerContext, Service};
 use tracing::{debug, warn};
 
 use crate::actor::{Mail, ProxyActor, RECORD_PREFIX, Vacant};
 use crate::desk::{Desk, REPEAT_ROLES_EVERY};
+use crate::intake::Intake;
+use crate::line::Line;
 use crate::{Input, Proxy, Record};
 
+const REFUSALS_OF_A_FLOOD: usize = 100;
 const REMEMBERED_SESSIONS: usize = 4096;
 
 struct Route {
     proxy: Addr<ProxyActor>,
+    line: Line,
     calls: u64,
 }
 
@@ -30,6 +34,7 @@ pub struct Hub {
     server: ServerContext,
     routes: BTreeMap<FrameworkId, Route>,
     counts: BTreeMap<UserName, usize>,
+    throttle: Throttle<FrameworkId>,
     roles: Arc<RoleTable>,
     users: Arc<Directory>,
     /// The last sessions of frameworks that were torn down lately, oldest first.
@@ -52,12 +57,19 @@ pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeEr
     let mut service = Service::new();
     // First, so that the answers to what the restored proxies ask of agents are heard.
     service.pump::<ToProxy>(&bus, PROXIES, address.clone().recipient()).await?;
-    service.pump_requests(&bus, subject::CALLS, address.clone().recipient()).await?;
+    let (intake, step_down) =
+        (Intake::open(bus.client().clone(), address.clone()).await?, service.step_down());
+    service.spawn(async move {
+        if let Err(error) = intake.run().await {
+            step_down.because(error);
+        }
+    });
 
     let mut hub = Hub {
         server: server.clone(),
         routes: BTreeMap::new(),
         counts: BTreeMap::new(),
+        throttle: Throttle::default(),
         roles: roles.clone(),
         users: users.clone(),
         retired: VecDeque::new(),
@@ -88,14 +100,37 @@ impl Hub {
                 .start();
         proxy.do_send(Mail::Input(Input::Roles(self.roles.clone())));
         proxy.do_send(Mail::Input(Input::Users(self.users.clone())));
-        self.routes.insert(id, Route { proxy, calls: 0 });
+        self.routes.insert(id, Route { line: Line::to(proxy.clone()), proxy, calls: 0 });
     }
 
-    fn route_call(&mut self, request: Request, ctx: &mut Context<Self>) -> Result<(), Problem> {
-        let (id, verb) = subject::parse_call(&request.subject)
-            .map_err(|error| Problem::new(Code::BadRequest, error.to_string()))?;
+    /// Tells whose call it was, if it is refused.
+    fn take_call(&mut self, mut request: Request, ctx: &mut Context<Self>) -> Option<FrameworkId> {
+        let screened = request.screen(&self.users);
+        let (reply, now) = (request.reply.clone(), self.server.clock.now());
+        let unreadable = |error: ParseError| Problem::new(Code::BadRequest, error.to_string());
+        let call = subject::parse_call(&request.subject).map_err(unreadable);
+        let (id, verb) = call.map_err(|problem| self.server.bus.refuse(&reply, problem)).ok()?;
+        let admitted = match id.is_batch() {
+            // It speaks for every user's jobs.
+            true => screened,
+            false => self.throttle.admit(now, &id, request.payload.len()).and(screened),
+        };
+        let problem = admitted.and_then(|()| self.route_call(&id, verb, request, ctx)).err()?;
+        if reply.is_awaited() && self.throttle.may_refuse(now, &id, &problem) {
+            self.server.bus.refuse(&reply, problem);
+        }
+        Some(id)
+    }
+
+    fn route_call(
+        &mut self,
+        id: &FrameworkId,
+        verb: Verb,
+        request: Request,
+        ctx: &mut Context<Self>,
+    ) -> Result<(), Problem> {
         Proxy::screen(&verb, &request.payload)?;
-        if verb == Verb::Subscribe && !self.routes.contains_key(&id) {
+        if verb == Verb::Subscribe && !self.routes.contains_key(id) {
             if self.counts.get(&id.user).is_some_and(|&count| count >= MAX_FRAMEWORKS_PER_USER) {
                 let message = format!(
                     "user {} has {MAX_FRAMEWORKS_PER_USER} frameworks already: tear some down",
@@ -107,21 +142,13 @@ impl Hub {
             core.follow(
                 self.retired
                     .iter()
-                    .rfind(|(retired, _)| *retired == id)
+                    .rfind(|(retired, _)| retired == id)
                     .map_or(0, |&(_, session)| session),
             );
             self.add(id.clone(), core, &ctx.address());
         }
-        let route = self.routes.get_mut(&id).ok_or_else(|| Proxy::not_subscribed(&id))?;
-        route.proxy.try_send(Mail::Call(verb, request)).map_err(|error| match error {
-            SendError::Full(_) => Problem::new(
-                Code::TooFast,
-                "its calls come faster than they are carried out: wait for replies",
-            ),
-            SendError::Closed(_) => {
-                Problem::new(Code::Unavailable, "its proxy is stopping: try again")
-            }
-        })?;
+        let route = self.routes.get_mut(id).ok_or_else(|| Proxy::not_subscribed(id))?;
+        route.line.join(verb, request)?;
         route.calls += 1;
         Ok(())
     }
@@ -135,15 +162,23 @@ impl Actor for Hub {
     }
 }
 
-impl Handler<Request> for Hub {
-    type Result = ();
+/// Oldest first. The answer names a framework of which many were refused.
+pub struct Calls(pub Vec<Request>);
 
-    fn handle(&mut self, mut request: Request, ctx: &mut Context<Self>) {
-        let screened = request.screen(&self.users);
-        let reply = request.reply.clone();
-        if let Err(problem) = screened.and_then(|()| self.route_call(request, ctx)) {
-            self.server.bus.refuse(&reply, problem);
+impl Message for Calls {
+    type Result = Option<FrameworkId>;
+}
+
+impl Handler<Calls> for Hub {
+    type Result = Option<FrameworkId>;
+
+    fn handle(&mut self, Calls(requests): Calls, ctx: &mut Context<Self>) -> Self::Result {
+        let mut refusals = BTreeMap::new();
+        for refused in requests.into_iter().filter_map(|request| self.take_call(request, ctx)) {
+            *refusals.entry(refused).or_insert(0) += 1;
         }
+        let worst = refusals.into_iter().max_by_key(|&(_, count)| count);
+        worst.filter(|(id, count)| *count >= REFUSALS_OF_A_FLOOD && !id.is_batch()).map(|it| it.0)
     }
 }
 

@@ -5,6 +5,8 @@ mod core;
 mod desk;
 mod explain;
 mod hub;
+mod intake;
+mod line;
 mod roles;
 
 pub use core::{Answer, Call, Effect, Input, Proxy, Record};

@@ -85,6 +85,12 @@ impl From<async_nats::Message> for Request {
 #[derive(Debug, Clone, Default)]
 pub struct ReplyTo(pub(crate) Option<Subject>);
 
+impl ReplyTo {
+    pub fn is_awaited(&self) -> bool {
+        self.0.is_some()
+    }
+}
+
 fn may_answer(request: &str, reply: &str) -> bool {
     let allowed = match subject::parse_caller(request) {
         Ok((user, _)) => subject::is_inbox_of(reply, &user),

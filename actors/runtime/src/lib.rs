@@ -13,6 +13,7 @@ mod peers;
 mod service;
 mod store;
 pub mod streams;
+pub mod throttle;
 pub mod trace;
 
 pub use bus::Bus;

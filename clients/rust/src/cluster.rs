@@ -2,8 +2,8 @@
 
 use bus_schema::v1::{
     AgentRow, Empty, Explanation, FrameworkRow, Identity, List, LogChunk, MAX_LOG_WAIT_MS,
-    Operation, ReadLog, RemoveUser, Reply, RoleRow, RoleSettings, SetRole, SetUser, Standing,
-    TaskRow, UserRow, Want, WhyFramework,
+    Maintain, Maintained, Operation, ReadLog, RemoveUser, Reply, RoleRow, RoleSettings, SetRole,
+    SetUser, Standing, TaskRow, UserRow, Want, WhyFramework,
 };
 use bus_schema::{AgentName, UserName, subject};
 use serde::Serialize;
@@ -54,6 +54,22 @@ impl Client {
     pub async fn remove_user(&self, name: &UserName) -> Result<(), Error> {
         let request = RemoveUser::new(name.clone());
         self.about_cluster::<Empty>(Operation::RemoveUser, &request).await.map(drop)
+    }
+
+    /// The agent gets no new tasks until [`Self::undrain`]. This and the next two are for administrators.
+    pub async fn drain(&self, agent: &AgentName, reason: &str) -> Result<Maintained, Error> {
+        let mut request = Maintain::new(agent.clone());
+        request.reason = reason.to_owned();
+        Ok(self.about_cluster(Operation::Drain, &request).await?.body)
+    }
+
+    pub async fn undrain(&self, agent: &AgentName) -> Result<Maintained, Error> {
+        Ok(self.about_cluster(Operation::Undrain, &Maintain::new(agent.clone())).await?.body)
+    }
+
+    /// Gives up an unreachable agent: its tasks are lost at once, and killed if it returns.
+    pub async fn forget(&self, agent: &AgentName) -> Result<Maintained, Error> {
+        Ok(self.about_cluster(Operation::Forget, &Maintain::new(agent.clone())).await?.body)
     }
 
     /// How a want would stand. Nothing is offered.

@@ -56,6 +56,12 @@ impl Framework {
         self.request(&format!("tender.v1.call.{}.{verb}", self.id), headers, body)
     }
 
+    /// The reply to a call with no body, or `None` if nobody answers.
+    pub fn try_request(&self, verb: &str) -> Option<Value> {
+        let request = self.client.request(format!("tender.v1.call.{}.{verb}", self.id), "".into());
+        Some(serde_json::from_slice(&self.runtime.block_on(request).ok()?.payload).unwrap())
+    }
+
     /// The reply, which may be a refusal.
     #[track_caller]
     pub fn try_call(&self, verb: &str, body: Value) -> Value {

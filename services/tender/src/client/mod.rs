@@ -9,6 +9,7 @@ mod interrupts;
 mod job_options;
 mod list;
 mod logs;
+mod maintenance;
 mod ports;
 mod progress;
 mod role;
@@ -22,6 +23,7 @@ mod why;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use bus_schema::AgentName;
 use bus_schema::v1::{JobId, JobRow};
 use tender_client::{Client, Connection};
 
@@ -61,6 +63,12 @@ pub enum Command {
     },
     /// List agents
     Agents(Format),
+    /// Give an agent no new tasks; those that it has run on
+    Drain(maintenance::Drain),
+    /// Give a drained agent tasks again
+    Undrain { agent: AgentName },
+    /// Give up an unreachable agent, so that its tasks are lost now
+    Forget { agent: AgentName },
     /// List GPUs
     Gpus(Format),
     /// List frameworks
@@ -122,6 +130,9 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Jobs(format) => list::jobs(format).await,
         Command::Tasks { all, format } => list::tasks(all, format).await,
         Command::Agents(format) => list::agents(format).await,
+        Command::Drain(args) => maintenance::drain(args).await,
+        Command::Undrain { agent } => maintenance::undrain(agent).await,
+        Command::Forget { agent } => maintenance::forget(agent).await,
         Command::Gpus(format) => list::gpus(format).await,
         Command::Frameworks(format) => list::frameworks(format).await,
         Command::Roles(format) => list::roles(format).await,
