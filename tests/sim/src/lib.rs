@@ -2,8 +2,10 @@
 //!
 //! A seed replays a run exactly. A [`Checker`], which shares no logic with the cores, watches each one.
 
+mod agenda;
 mod checker;
 mod client;
+pub mod faults;
 mod machine;
 pub mod pack;
 mod world;

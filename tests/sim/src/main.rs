@@ -1,16 +1,29 @@
 //! The `tender-sim` command.
 
 use std::io::Write;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use tender_sim::faults::{self, Tally};
 use tender_sim::pack::{Packing, Placement, pack, read_csv};
 
 /// Runs Tender's real cores on a simulated clock and network.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
+    /// Runs clusters through seeded faults and then a quiet phase, and checks the guarantees throughout.
+    Faults {
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        first: u64,
+        /// How many seeds to run.
+        #[arg(long, value_name = "N", default_value_t = 200)]
+        seeds: u64,
+        /// Print every message and fault on stderr.
+        #[arg(long)]
+        trace: bool,
+    },
     /// Places the pods of a GPU trace one by one, and prints how much of the GPUs they got.
     Pack {
         /// With the columns sn, cpu_milli, memory_mib, gpu and model.
@@ -44,8 +57,37 @@ fn write_placements(path: &Path, packing: &Packing<'_>) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    let Command::Pack { nodes, pods, seed, shards, placements } = Command::parse();
-    let (nodes, pods) = (read_csv(&nodes)?, read_csv(&pods)?);
+    match Command::parse() {
+        Command::Faults { first, seeds, trace } => {
+            run_faults(first..first.saturating_add(seeds), trace)
+        }
+        Command::Pack { nodes, pods, seed, shards, placements } => {
+            run_pack(&nodes, &pods, seed, shards, placements)
+        }
+    }
+}
+
+fn run_faults(seeds: Range<u64>, trace: bool) -> Result<()> {
+    let (mut out, mut tally, mut failed) = (std::io::stdout().lock(), Tally::new(), 0);
+    for seed in seeds.clone() {
+        if let Err(violation) = faults::run(seed, trace, &mut tally) {
+            writeln!(out, "seed {seed}: {violation:#}")?;
+            failed += 1;
+        }
+    }
+    tally.iter().try_for_each(|(what, count)| writeln!(out, "{count:>12} {what}"))?;
+    ensure!(failed == 0, "{failed} of {} seeds broke a guarantee", seeds.count());
+    Ok(writeln!(out, "all {} seeds kept every guarantee", seeds.count())?)
+}
+
+fn run_pack(
+    nodes: &Path,
+    pods: &Path,
+    seed: u64,
+    shards: u16,
+    placements: Option<PathBuf>,
+) -> Result<()> {
+    let (nodes, pods) = (read_csv(nodes)?, read_csv(pods)?);
     let packing = pack(&nodes, &pods, shards, seed)?;
     if let Some(path) = placements {
         write_placements(&path, &packing)

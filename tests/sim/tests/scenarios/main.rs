@@ -7,6 +7,7 @@
 
 mod explanations;
 mod fair_share;
+mod faults;
 mod gangs;
 mod headroom;
 mod placement;

@@ -1,0 +1,198 @@
+//! A machine: its agent, its journal, and a launcher whose tasks outlive the agent.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use bus_schema::internal::{LaunchId, Machine, Post, Time};
+use bus_schema::{AgentName, Seconds};
+use tender_agent::core::{Agent, Effect, Input, Outcome, Progress, Record, Saved, Settings, TICK};
+
+use super::cluster::{Cluster, Happening};
+use super::millis;
+use super::network::{Message, Party};
+use crate::Node;
+
+pub struct Host {
+    pub name: AgentName,
+    pub node: Node,
+    /// While the agent is not running: when it starts again.
+    pub down_until: Option<Time>,
+    settings: Settings,
+    /// Its clock has nothing to do with the servers'.
+    skew: Seconds,
+    journal: Saved,
+    /// What the agent's worker has yet to do. A crash loses it.
+    work: Vec<Effect>,
+    /// The ends that the launcher keeps until it is told to forget them.
+    ended: BTreeMap<LaunchId, Outcome>,
+    was_connected: bool,
+}
+
+impl Cluster {
+    pub(super) fn add_machine(&mut self, machine: Machine) -> Result<()> {
+        let (at, name) = (self.machines.len(), machine.hostname.parse::<AgentName>()?);
+        self.referee.add_machine(&name, &machine);
+        let settings =
+            Settings { name: name.clone(), identity: self.rng.u64(..), machine: machine.clone() };
+        let skew = Seconds::new(self.rng.u64(..3600));
+        let (core, effects) = Agent::start(self.now + skew, settings.clone(), Saved::default());
+        self.machines.push(Host {
+            name,
+            node: Node { machine, running: BTreeMap::new(), core },
+            down_until: None,
+            settings,
+            skew,
+            journal: Saved::default(),
+            work: Vec::new(),
+            ended: BTreeMap::new(),
+            was_connected: true,
+        });
+        self.carry_out_for_agent(at, effects);
+        let phase = millis(self.rng.u64(..TICK.as_millis()));
+        self.later(phase, Party::Agent(at), Happening::Tick);
+        Ok(())
+    }
+
+    pub(super) fn machine_named(&self, name: &AgentName) -> Option<usize> {
+        self.machines.iter().position(|host| host.name == *name)
+    }
+
+    pub(super) fn crash_agent(&mut self, at: usize, span: Seconds) {
+        let host = &mut self.machines[at];
+        host.down_until = host.down_until.max(Some(self.now + span));
+        host.work.clear();
+    }
+
+    pub(super) fn reboot(&mut self, at: usize, span: Seconds) {
+        self.crash_agent(at, span);
+        let host = &mut self.machines[at];
+        for launch in std::mem::take(&mut host.node.running).into_keys() {
+            let outcome = Outcome::Unknown("the machine restarted".into());
+            self.referee.on_end(launch, &outcome);
+            host.ended.insert(launch, outcome);
+        }
+    }
+
+    pub(super) fn restart_agents(&mut self) {
+        for at in 0..self.machines.len() {
+            let host = &mut self.machines[at];
+            if host.down_until.take_if(|until| *until <= self.now).is_some() {
+                let (core, effects) =
+                    Agent::start(self.now + host.skew, host.settings.clone(), host.journal.clone());
+                host.node.core = core;
+                self.referee.on_restart(&host.name);
+                self.carry_out_for_agent(at, effects);
+            }
+        }
+    }
+
+    pub(super) fn end_task(&mut self, at: usize, launch: LaunchId) {
+        let host = &mut self.machines[at];
+        if let Some((_, outcome)) = host.node.running.remove(&launch).and_then(|it| it.end) {
+            self.referee.on_end(launch, &outcome);
+            host.ended.insert(launch, outcome);
+        }
+    }
+
+    pub(super) fn step_machine(&mut self, at: usize, happening: Happening) {
+        match happening {
+            Happening::Arrival(message) => {
+                if let Message::Post(Post::Agent(_, message) | Post::AllAgents(message)) = *message
+                    && self.machines[at].down_until.is_none()
+                {
+                    self.referee.on_command(&self.machines[at].name, &message);
+                    self.feed_agent(at, Input::Message(message));
+                }
+            }
+            Happening::Tick => {
+                self.later(TICK, Party::Agent(at), Happening::Tick);
+                let connected = self.network.is_connected(Party::Agent(at), self.now);
+                if !std::mem::replace(&mut self.machines[at].was_connected, connected) && connected
+                {
+                    self.feed_agent(at, Input::Reconnected);
+                }
+                self.feed_agent(at, Input::Tick);
+            }
+            Happening::Written => self.work_off(at),
+            Happening::TaskEnd(launch) => {
+                if let Some(outcome) = self.machines[at].ended.get(&launch).cloned() {
+                    self.feed_agent(
+                        at,
+                        Input::Launcher(vec![(launch, Progress::Ended(outcome.into()))]),
+                    );
+                }
+            }
+        }
+    }
+
+    fn feed_agent(&mut self, at: usize, input: Input) {
+        let host = &mut self.machines[at];
+        if host.down_until.is_none() {
+            let effects = host.node.core.handle(self.now + host.skew, input);
+            self.carry_out_for_agent(at, effects);
+        }
+    }
+
+    fn carry_out_for_agent(&mut self, at: usize, effects: Vec<Effect>) {
+        for effect in effects {
+            let Effect::Post(post) = effect else {
+                self.referee.on_decision(&self.machines[at].name, &effect);
+                if self.machines[at].work.is_empty() {
+                    let slow = self.rng.u8(..10) == 0;
+                    let took = millis(if slow { self.rng.u64(..500) } else { 1 });
+                    self.later(took, Party::Agent(at), Happening::Written);
+                }
+                self.machines[at].work.push(effect);
+                continue;
+            };
+            self.post(Party::Agent(at), post);
+        }
+    }
+
+    fn work_off(&mut self, at: usize) {
+        let (host, mut news) = (&mut self.machines[at], Vec::new());
+        let mut work = std::mem::take(&mut host.work);
+        // Now and then the agent dies between two steps.
+        let dies = self.network.weather.loss > 0 && !work.is_empty() && self.rng.u8(..100) == 0;
+        work.truncate(if dies { self.rng.usize(..work.len()) } else { work.len() });
+        for effect in work {
+            let mut end = None;
+            match effect {
+                Effect::Record(record) => {
+                    if let Record::Kill { launch, order } = &record {
+                        self.referee.on_kill(*launch, order);
+                    }
+                    host.journal.apply(record);
+                }
+                Effect::Start(launch) => {
+                    let id = launch.holding.launch;
+                    self.referee.on_start(&host.name, &launch.holding);
+                    *self.tally.entry("tasks started").or_default() += 1;
+                    news.push((id, Progress::Started));
+                    end = host.node.start(self.now, *launch).zip(Some(id));
+                }
+                Effect::Inquire(id) if host.node.running.contains_key(&id) => {
+                    news.push((id, Progress::Started))
+                }
+                Effect::Inquire(id) => {
+                    let outcome = host.ended.get(&id).cloned().unwrap_or(Outcome::NeverStarted);
+                    news.push((id, Progress::Ended(outcome.into())));
+                }
+                Effect::Kill { launch, grace } => {
+                    end = host.node.signal(self.now, launch, grace).zip(Some(launch))
+                }
+                Effect::Forget(launch) => drop(host.ended.remove(&launch)),
+                _ => {}
+            }
+            if let Some((time, launch)) = end {
+                self.agenda.add(time, (Party::Agent(at), Happening::TaskEnd(launch)));
+            }
+        }
+        if dies {
+            self.count("agents crashed in mid-write");
+            self.crash_agent(at, millis(500));
+        } else if !news.is_empty() {
+            self.feed_agent(at, Input::Launcher(news));
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The batch process, and a user who submits jobs to it.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use anyhow::Result;
+use bus_schema::v1::{JobId, JobRow, JobSpec, List, Problem, Standing, Submit, Verb};
+use bus_schema::{FrameworkId, Milli, Resources};
+use serde_json::{Value, from_value, json};
+use tender_batch::core::{
+    Answer, Call, CallId, CallReply, Caller, Core, Effect, Input, JobRequest,
+};
+
+use super::cluster::{Cluster, Happening};
+use super::millis;
+use super::network::{self, Message, Party};
+use super::servers::{Actor, Duty, Store};
+
+/// A caller is the place of its job in [`Submitter::jobs`].
+pub struct Batch {
+    core: Core<usize>,
+    /// Effects that wait for the log.
+    queue: VecDeque<Effect<usize>>,
+    writing: bool,
+}
+
+impl Batch {
+    pub fn replay(store: &Store) -> Self {
+        let mut core = Core::default();
+        store.jobs.iter().for_each(|(job, entry)| core.replay(*job, entry));
+        Self { core, queue: VecDeque::new(), writing: false }
+    }
+}
+
+pub struct Job {
+    submit: Submit,
+    pub tasks: u32,
+    /// Once it is acknowledged.
+    pub id: Option<JobId>,
+}
+
+#[derive(Default)]
+pub struct Submitter {
+    pub jobs: Vec<Job>,
+    /// As last listed.
+    pub rows: BTreeMap<JobId, JobRow>,
+}
+
+/// Stands for the verb of `fit`, whose answer is always yes.
+const FITS: &str = "fit";
+
+fn as_json(call: Call) -> Option<(Verb, Value)> {
+    Some(match call {
+        Call::Subscribe(body) => (Verb::Subscribe, json!(body)),
+        Call::Revive(body) => (Verb::Revive, json!(body)),
+        Call::Demand(body) => (Verb::Demand, json!(body)),
+        Call::Accept(body) => (Verb::Accept, json!(body)),
+        Call::Decline(body) => (Verb::Decline, json!(body)),
+        Call::Kill(body) => (Verb::Kill, json!(body)),
+        Call::Ack(body) => (Verb::Ack, json!(body)),
+        Call::Reconcile(body) => (Verb::Reconcile, json!(body)),
+        Call::Heartbeat => (Verb::Heartbeat, json!({})),
+        Call::Explain(_) | Call::Fit(..) => return None,
+    })
+}
+
+fn read_reply(verb: &Verb, body: Value) -> Result<CallReply, Problem> {
+    let reply = match verb {
+        Verb::Subscribe => from_value(body).map(CallReply::Subscribed),
+        Verb::Demand => from_value(body).map(CallReply::Demanded),
+        Verb::Accept => from_value(body).map(CallReply::Accepted),
+        _ if verb.as_str() == FITS => Ok(CallReply::Fits(Standing::new(String::new()))),
+        _ => Ok(CallReply::Done),
+    };
+    reply.map_err(|error| Problem::new("unreadable".into(), error.to_string()))
+}
+
+impl Cluster {
+    pub(super) fn add_job(&mut self) -> Result<()> {
+        let (tasks, command) =
+            (self.rng.u32(1..8), vec!["sleep".into(), self.rng.u64(..6000).to_string()]);
+        let gpus = Milli::whole(self.rng.u64(..2));
+        let mut spec = JobSpec::new(command, Resources::new(Milli::ONE, 512).with_gpus(gpus));
+        spec.array = Some(format!("1-{tasks}").parse()?);
+        let mut submit = Submit::new(spec);
+        submit.token = Some(self.submitter.jobs.len().to_string());
+        self.submitter.jobs.push(Job { submit, tasks, id: None });
+        Ok(())
+    }
+
+    /// Submits what has had no answer, and lists the jobs.
+    pub(super) fn pester_batch(&mut self) -> Result<()> {
+        let at = self.holder(Duty::Batch);
+        if self.paused.contains_key(&Party::Server(at)) {
+            return Ok(());
+        }
+        let jobs = self.submitter.jobs.iter().enumerate().filter(|(_, job)| job.id.is_none());
+        let submits =
+            jobs.map(|(number, job)| (number, JobRequest::Submit(Box::new(job.submit.clone()))));
+        for (reply, request) in
+            submits.chain([(0, JobRequest::List(List::new()))]).collect::<Vec<_>>()
+        {
+            let from = Caller { user: "ann".parse()?, reply, warnings: Vec::new() };
+            self.feed_batch(at, Input::Request { from, request });
+        }
+        Ok(())
+    }
+
+    pub(super) fn step_batch(&mut self, at: usize, happening: Happening) {
+        let input = match happening {
+            Happening::Arrival(message) => match *message {
+                Message::Event(envelope) => Input::Event(envelope),
+                Message::Reply(number, verb, outcome) => Input::Answered {
+                    call: CallId(number),
+                    outcome: outcome.and_then(|body| read_reply(&verb, body)),
+                },
+                _ => return,
+            },
+            Happening::Written => return self.carry_out_for_batch(at, true),
+            _ => Input::Tick,
+        };
+        self.feed_batch(at, input);
+    }
+
+    fn feed_batch(&mut self, at: usize, input: Input<usize>) {
+        let clock = self.clock_of(at);
+        let Actor::Batch(batch) = &mut self.servers[at].actor else { return };
+        batch.queue.extend(batch.core.handle(clock, input));
+        if !batch.writing {
+            self.carry_out_for_batch(at, false);
+        }
+    }
+
+    fn carry_out_for_batch(&mut self, at: usize, written: bool) {
+        while let Actor::Batch(batch) = &mut self.servers[at].actor {
+            batch.writing = !written && matches!(batch.queue.front(), Some(Effect::Store(..)));
+            if batch.writing {
+                return self.begin_write(at);
+            }
+            match batch.queue.pop_front() {
+                None => return,
+                Some(Effect::Store(job, entry)) => self.store.jobs.push((job, entry)),
+                Some(Effect::Call { id, session, call }) => {
+                    self.call_for_batch(at, id, session, call)
+                }
+                Some(Effect::Answer(job, Ok(reply))) => match reply.body {
+                    Answer::Submitted(submitted) => {
+                        let earlier = self.submitter.jobs[job].id.replace(submitted.id);
+                        self.referee.expect(earlier.is_none_or(|id| id == submitted.id), 7, || {
+                            format!("one submit made the jobs {earlier:?} and {}", submitted.id)
+                        });
+                    }
+                    Answer::Jobs(page) => {
+                        self.submitter.rows =
+                            page.items.into_iter().map(|row| (row.id, row)).collect()
+                    }
+                    _ => {}
+                },
+                Some(_) => {}
+            }
+        }
+    }
+
+    fn call_for_batch(&mut self, at: usize, id: CallId, session: Option<u64>, call: Call) {
+        let (from, framework) = (Party::Server(at), FrameworkId::batch());
+        match as_json(call) {
+            Some((verb, body)) => self.call_proxy(network::Call {
+                from,
+                number: id.0,
+                framework,
+                session,
+                verb,
+                body,
+            }),
+            None => {
+                let fits = Message::Reply(id.0, FITS.into(), Ok(Value::Null));
+                self.later(millis(1), from, Happening::Arrival(Box::new(fits)));
+            }
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! The process that runs every framework's proxy.
+
+use std::collections::BTreeMap;
+
+use bus_schema::FrameworkId;
+use bus_schema::internal::{Post, Time};
+use bus_schema::v1::Verb;
+use serde_json::json;
+use tender_framework_proxy::{self as proxy, Effect, Input, Proxy, Record};
+
+use super::cluster::{Cluster, Happening};
+use super::network::{Call, Message, Party};
+use super::servers::{Actor, Duty, Store};
+
+/// Records for the store, and the replies that wait until it has them.
+#[derive(Default)]
+struct Write {
+    records: BTreeMap<FrameworkId, Option<Record>>,
+    replies: Vec<(Party, Message)>,
+}
+
+#[derive(Default)]
+pub struct Hub {
+    pub proxies: BTreeMap<FrameworkId, Proxy>,
+    next: Write,
+    writing: Option<Write>,
+}
+
+impl Hub {
+    pub fn restore(store: &Store, shards: u16, now: Time) -> Self {
+        let restore = |(id, record): (FrameworkId, Record)| {
+            (id.clone(), Proxy::restore(id, shards, now, record))
+        };
+        Self {
+            proxies: store.frameworks.clone().into_iter().map(restore).collect(),
+            ..Self::default()
+        }
+    }
+}
+
+impl Cluster {
+    pub(super) fn step_hub(&mut self, at: usize, happening: Happening) {
+        let (party, clock) = (Party::Server(at), self.clock_of(at));
+        let Actor::Hub(hub) = &mut self.servers[at].actor else { return };
+        let mut steps = Vec::new();
+        match happening {
+            Happening::Arrival(message) => match *message {
+                Message::Post(Post::Proxy(id, message)) => {
+                    let effects = hub
+                        .proxies
+                        .get_mut(&id)
+                        .map(|it| it.handle(clock, Input::Message(message)));
+                    steps.extend(effects.map(|effects| (id, effects)));
+                }
+                Message::Call(call) => return self.take_call(at, call),
+                _ => {}
+            },
+            Happening::Written => {
+                let Write { records, replies } = hub.writing.take().unwrap_or_default();
+                for (id, record) in records {
+                    match record {
+                        Some(record) => self.store.frameworks.insert(id, record),
+                        None => self.store.frameworks.remove(&id),
+                    };
+                }
+                replies.into_iter().for_each(|(to, reply)| self.send(party, vec![to], &reply));
+            }
+            _ => {
+                let connected = self.network.is_connected(party, self.now);
+                for (id, proxy) in hub.proxies.iter_mut().filter(|(_, it)| it.next_tick() <= clock)
+                {
+                    steps.push((id.clone(), proxy.handle(clock, Input::Tick { connected })));
+                }
+            }
+        }
+        steps.into_iter().for_each(|(id, effects)| self.carry_out_for_proxy(at, &id, effects));
+        self.save_records(at);
+    }
+
+    fn take_call(&mut self, at: usize, call: Call) {
+        let (Call { from, number, framework: id, session, verb, body }, clock) =
+            (call, self.clock_of(at));
+        let Actor::Hub(hub) = &mut self.servers[at].actor else { return };
+        if verb == Verb::Subscribe {
+            hub.proxies
+                .entry(id.clone())
+                .or_insert_with(|| Proxy::new(id.clone(), self.shards, clock));
+        }
+        let (body, session) = (body.to_string(), session.map(|it| it.to_string()));
+        let call = proxy::Call {
+            verb: verb.clone(),
+            body: body.as_bytes(),
+            session: session.as_deref(),
+            traceparent: None,
+        };
+        let (outcome, effects) = match hub.proxies.get_mut(&id) {
+            Some(proxy) => proxy.call(clock, call),
+            None => (Err(Proxy::not_subscribed(&id)), Vec::new()),
+        };
+        let stores = effects.iter().any(|effect| matches!(effect, Effect::Store(_)));
+        let waits = stores && outcome.is_ok() && !id.is_batch();
+        let reply = Message::Reply(number, verb, outcome.map(|reply| json!(reply)));
+        if waits {
+            hub.next.replies.push((from, reply));
+        } else {
+            self.send(Party::Server(at), vec![from], &reply);
+        }
+        self.carry_out_for_proxy(at, &id, effects);
+        self.save_records(at);
+    }
+
+    fn carry_out_for_proxy(&mut self, at: usize, id: &FrameworkId, effects: Vec<Effect>) {
+        for effect in effects {
+            match effect {
+                Effect::Post(post) => self.post(Party::Server(at), post),
+                Effect::Event(envelope) => {
+                    if self.holds_lease(at) {
+                        self.referee.on_event(id, &envelope.event);
+                    }
+                    let mut to = self.servers_with(|duty| duty == Duty::Batch && id.is_batch());
+                    to.extend(
+                        self.frameworks.iter().position(|it| it.id == *id).map(Party::Framework),
+                    );
+                    self.send(Party::Server(at), to, &Message::Event(envelope));
+                }
+                Effect::Store(record) => {
+                    if let Actor::Hub(hub) = &mut self.servers[at].actor {
+                        hub.next.records.insert(id.clone(), record);
+                    }
+                }
+            }
+        }
+    }
+
+    fn save_records(&mut self, at: usize) {
+        let Actor::Hub(hub) = &mut self.servers[at].actor else { return };
+        if hub.writing.is_none() && !hub.next.records.is_empty() {
+            hub.writing = Some(std::mem::take(&mut hub.next));
+            self.begin_write(at);
+        }
+    }
+
+    pub(super) fn call_proxy(&mut self, call: Call) {
+        self.send(call.from, self.servers_with(|duty| duty == Duty::Proxies), &Message::Call(call));
+    }
+}

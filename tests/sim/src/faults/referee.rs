@@ -1,0 +1,212 @@
+//! Holds what really happens against what was promised. It shares no logic with the cores.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bus_schema::internal::{
+    AgentNews, Epoch, Holding, KillOrder, LaunchId, Machine, Post, ShardId, Time, ToAgent, ToShard,
+};
+use bus_schema::v1::{Event, Reason, TaskState, Update};
+use bus_schema::{AgentName, FrameworkId, Seconds, TaskId};
+use tender_agent::core::{Effect, Outcome};
+use tender_allocator::RosterRecord;
+
+use crate::Checker;
+
+pub const TRY_LABEL: &str = "try";
+const LOST_AFTER: Seconds = Seconds::new(600);
+
+struct Run {
+    agent: AgentName,
+    framework: FrameworkId,
+    /// A framework's label, or a job and index.
+    work: String,
+    outcome: Option<Outcome>,
+}
+
+#[derive(Default)]
+pub struct Referee {
+    resources: Checker,
+    violations: Vec<String>,
+    runs: BTreeMap<LaunchId, Run>,
+    by_work: BTreeMap<String, LaunchId>,
+    /// Tries of which a framework was told that nothing ran, and how.
+    denied: BTreeMap<String, String>,
+    kill_requests: BTreeSet<String>,
+    torn_down: BTreeSet<FrameworkId>,
+    versions: BTreeMap<(FrameworkId, TaskId), u64>,
+    /// The highest that each agent's present life has been sent by each shard.
+    epochs: BTreeMap<(AgentName, ShardId), Epoch>,
+    /// Launches in the last command, if that came from an allocator that was replaced.
+    stale: Vec<LaunchId>,
+    /// Agents that are in a long outage or were forgotten, and from when they may be given up.
+    pub may_be_given_up: BTreeMap<AgentName, Time>,
+    given_up: BTreeSet<AgentName>,
+    pub losses: u64,
+}
+
+impl Referee {
+    pub fn first_violation(&self) -> Option<String> {
+        let resources = self.resources.violations.first();
+        resources
+            .map(|it| format!("guarantee 1 or 4 is broken: {it}"))
+            .or(self.violations.first().cloned())
+    }
+
+    pub fn expect(&mut self, holds: bool, guarantee: u8, how: impl FnOnce() -> String) {
+        if !holds {
+            self.violations.push(format!("guarantee {guarantee} is broken: {}", how()));
+        }
+    }
+
+    pub fn add_machine(&mut self, name: &AgentName, machine: &Machine) {
+        self.resources.add_machine(name, machine);
+    }
+
+    pub fn on_outage(&mut self, now: Time, agent: &AgentName) {
+        // It may have been unheard for a while already.
+        let earliest = Time(now.0 - 120_000) + LOST_AFTER;
+        self.may_be_given_up.entry(agent.clone()).or_insert(earliest);
+    }
+
+    pub fn on_roster(&mut self, now: Time, agent: &AgentName, record: Option<&RosterRecord>) {
+        if record.is_none_or(|record| !serde_json::json!(record)["lost"].is_null()) {
+            let may = self.may_be_given_up.get(agent).is_some_and(|&from| now >= from);
+            self.expect(may, 8, || format!("agent {agent} was given up too soon"));
+            self.given_up.insert(agent.clone());
+            self.losses += 1;
+        }
+    }
+
+    pub fn on_restart(&mut self, agent: &AgentName) {
+        self.epochs.retain(|(name, _), _| name != agent);
+    }
+
+    pub fn on_command(&mut self, agent: &AgentName, command: &ToAgent) {
+        self.stale.clear();
+        if let ToAgent::RollCall { from, .. } | ToAgent::Launch { from, .. } = command {
+            let highest = self.epochs.entry((agent.clone(), from.shard)).or_default();
+            *highest = from.epoch.max(*highest);
+            if let ToAgent::Launch { launches, .. } = command
+                && from.epoch < *highest
+            {
+                self.stale.extend(launches.iter().map(|launch| launch.holding.launch));
+            }
+        }
+    }
+
+    pub fn on_decision(&mut self, agent: &AgentName, effect: &Effect) {
+        match effect {
+            Effect::Start(launch) => {
+                let id = launch.holding.launch;
+                self.expect(!self.stale.contains(&id), 1, || {
+                    format!(
+                        "{agent} took launch {id} from an allocator that it knew to be replaced"
+                    )
+                });
+            }
+            Effect::Exit(why) => self.expect(false, 1, || format!("{agent} stopped: {why}")),
+            _ => {}
+        }
+    }
+
+    pub fn on_post(&mut self, post: &Post) {
+        if let Post::Shard(_, ToShard::Agent(report)) = post
+            && let AgentNews::Released(launches) = &report.news
+        {
+            for launch in launches {
+                let runs = self.runs.get(launch).is_some_and(|run| run.outcome.is_none());
+                self.expect(!runs, 3, || format!("launch {launch} was released while it ran"));
+            }
+        }
+    }
+
+    pub fn on_start(&mut self, agent: &AgentName, holding: &Holding) {
+        self.resources.on_start(agent, holding);
+        let index = holding.task.as_str().rsplit_once('.').map(|(index, _)| index.to_owned());
+        let work = holding.labels.get(TRY_LABEL).cloned().or(index).unwrap_or_default();
+        if let Some(earlier) = self.by_work.insert(work.clone(), holding.launch) {
+            // A job's index is queued again if its agent is given up.
+            let on = self.runs.get(&earlier).map(|run| &run.agent);
+            let given_up = on.into_iter().chain([agent]).any(|it| self.given_up.contains(it));
+            self.expect(holding.framework.is_batch() && given_up, 4, || {
+                format!("{work} ran as launch {earlier}, and again as {}", holding.launch)
+            });
+        }
+        if let Some(denial) =
+            self.denied.get(&work).filter(|_| !self.given_up.contains(agent)).cloned()
+        {
+            self.expect(false, 4, || format!("{work} started after it was told: {denial}"));
+        }
+        let run =
+            Run { agent: agent.clone(), framework: holding.framework.clone(), work, outcome: None };
+        self.runs.insert(holding.launch, run);
+    }
+
+    pub fn on_end(&mut self, launch: LaunchId, outcome: &Outcome) {
+        self.resources.on_end(launch);
+        self.runs.entry(launch).and_modify(|run| run.outcome = Some(outcome.clone()));
+    }
+
+    pub fn on_kill_request(&mut self, work: &str) {
+        self.kill_requests.insert(work.to_owned());
+    }
+
+    pub fn on_teardown(&mut self, framework: &FrameworkId) {
+        self.torn_down.insert(framework.clone());
+    }
+
+    pub fn on_kill(&mut self, launch: LaunchId, order: &KillOrder) {
+        let Some(run) = self.runs.get(&launch).filter(|run| run.outcome.is_none()) else { return };
+        let deserved = match order.reason {
+            Reason::KillRequested if run.framework.is_batch() => self.given_up.contains(&run.agent),
+            Reason::KillRequested => self.kill_requests.contains(&run.work),
+            Reason::FrameworkRemoved => self.torn_down.contains(&run.framework),
+            Reason::AgentLost => self.given_up.contains(&run.agent),
+            Reason::GangFailed => run.outcome.is_none() && !run.framework.is_batch(),
+            _ => false,
+        };
+        let work = run.work.clone();
+        self.expect(deserved, 6, || format!("{work}, launch {launch}, was {}", order.message));
+    }
+
+    pub fn on_event(&mut self, framework: &FrameworkId, event: &Event) {
+        let Event::Updates(updates) = event else { return };
+        for Update { task, version, .. } in updates {
+            let last = self.versions.insert((framework.clone(), task.clone()), *version);
+            self.expect(last <= Some(*version), 5, || {
+                format!("the updates of task {task} of {framework} are out of order")
+            });
+        }
+    }
+
+    pub fn on_refusal(&mut self, work: &str, message: &str) {
+        self.expect(!self.by_work.contains_key(work), 4, || {
+            format!("{work} ran, and was told: {message}")
+        });
+        self.denied.insert(work.to_owned(), message.to_owned());
+    }
+
+    /// The first final update that a framework gets for one try.
+    pub fn on_final(&mut self, work: &str, update: &Update) {
+        let run = self.by_work.get(work).and_then(|launch| self.runs.get(launch));
+        let is_true = match run.map(|run| (&run.agent, &run.outcome)) {
+            None => {
+                self.denied.insert(work.to_owned(), update.message.clone());
+                update.exit_code.is_none()
+            }
+            Some((agent, _)) if update.state == TaskState::Lost => {
+                self.given_up.contains(agent) && update.reason != Some(Reason::NeverStarted)
+            }
+            Some((_, None)) => false,
+            Some((_, Some(Outcome::Exited(code)))) => update.exit_code == Some(*code),
+            Some((_, Some(Outcome::Signaled(signal)))) => update.signal == Some(*signal),
+            Some((_, Some(_))) => update.exit_code.is_none(),
+        };
+        let truth = run.map(|run| run.outcome.clone());
+        self.expect(is_true, 5, || format!("{work} ended as {truth:?}, and was told: {update:?}"));
+    }
+
+    pub fn has_run(&self, work: &str) -> bool {
+        self.by_work.contains_key(work)
+    }
+}

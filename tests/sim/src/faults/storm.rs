@@ -1,0 +1,223 @@
+//! The faults, and the calm after them.
+
+use anyhow::{Context, Result, bail};
+use bus_schema::internal::{Maintenance, ShardAnswer, ShardId, ShardQuery};
+use bus_schema::v1::AgentState;
+use bus_schema::{AgentName, Seconds};
+
+use super::cluster::{Cluster, Happening};
+use super::millis;
+use super::network::{Block, Party, Weather};
+use super::servers::{Actor, Duty};
+
+/// Past the time after which a silent agent is given up.
+const LONG_OUTAGE: Seconds = Seconds::new(700);
+/// For the work that is left, one task after another.
+const QUIET_SECONDS: u64 = 900;
+
+impl Cluster {
+    pub fn weather_storm(&mut self) -> Result<()> {
+        let mut chance = |most| if self.rng.bool() { self.rng.u32(1..=most) } else { 0 };
+        let (loss, doubling, delay) = (chance(150), chance(100), chance(200));
+        let longest_delay_ms = [50, 1000, 5000, 20_000][self.rng.usize(..4)];
+        self.network.weather = Weather { loss, doubling, delay, longest_delay_ms };
+        let calm_ms = [1000, 3000, 8000][self.rng.usize(..3)];
+        let end = self.now + Seconds::new(self.rng.u64(20..90));
+        let mut long_outage = self.rng.u8(..10) == 0;
+        while self.now < end {
+            let calm = millis(self.rng.u64(..calm_ms));
+            self.run_for(calm)?;
+            if self.submitter.jobs.len() < 8 && self.rng.u8(..3) == 0 {
+                self.add_job()?;
+            }
+            self.pester_batch()?;
+            self.strike();
+            if long_outage && self.rng.u8(..5) == 0 {
+                long_outage = false;
+                self.begin_long_outage();
+            }
+        }
+        self.network.weather = Weather::default();
+        Ok(())
+    }
+
+    fn pick_agent(&mut self) -> usize {
+        self.rng.usize(..self.machines.len())
+    }
+
+    fn pick_server(&mut self) -> usize {
+        // The proxies have the most to lose.
+        let duties: Vec<_> = Duty::all(self.shards).chain([Duty::Proxies]).collect();
+        let duty = duties[self.rng.usize(..duties.len())];
+        self.holder(duty)
+    }
+
+    fn pick_party(&mut self) -> Party {
+        match self.rng.u8(..7) {
+            0..3 => Party::Server(self.pick_server()),
+            3..6 => Party::Agent(self.pick_agent()),
+            _ => Party::Framework(self.rng.usize(..self.frameworks.len())),
+        }
+    }
+
+    fn block(&mut self, from: Option<Party>, to: Option<Party>, span: Seconds) {
+        self.network.blocks.push(Block { from, to, since: self.now, until: self.now + span });
+    }
+
+    fn strike(&mut self) {
+        let longest = [2000, 8000, 40_000][self.rng.usize(..3)];
+        let (span, party) = (millis(self.rng.u64(1..longest)), self.pick_party());
+        let fault = match (self.rng.u8(..20), party) {
+            (0..5, Party::Server(at)) => {
+                self.servers[at].actor = Actor::Gone;
+                "crashes of a server"
+            }
+            (0..4, Party::Agent(at)) => {
+                self.crash_agent(at, span);
+                "crashes of an agent"
+            }
+            (4, Party::Agent(at)) => {
+                self.reboot(at, span);
+                "reboots"
+            }
+            (0..4, Party::Framework(at)) => {
+                self.restart_framework(at);
+                "crashes of a framework"
+            }
+            (4, Party::Framework(at)) => {
+                self.tear_down(at);
+                "teardowns"
+            }
+            (5..9, _) => {
+                self.paused.entry(party).or_default().0 = self.now + span;
+                "pauses"
+            }
+            (9..13, _) => {
+                let (from, to) =
+                    if self.rng.bool() { (Some(party), None) } else { (None, Some(party)) };
+                self.block(from, to, span);
+                "one-way partitions from all"
+            }
+            (13..16, _) => {
+                let other = self.pick_party();
+                self.block(Some(party), Some(other), span);
+                "one-way partitions from one"
+            }
+            (16, _) => {
+                self.store.away_until = self.now + span.min(Seconds::new(8));
+                "elections in the store"
+            }
+            (17, _) => {
+                for duty in Duty::all(self.shards) {
+                    let at = self.holder(duty);
+                    self.servers[at].actor = Actor::Gone;
+                }
+                "crashes of all servers"
+            }
+            _ => return self.forget_unreachable(),
+        };
+        self.count(fault);
+        self.trace(|| format!("FAULT {fault}: {party:?}, {span}"));
+    }
+
+    fn begin_long_outage(&mut self) {
+        let at = self.pick_agent();
+        self.referee.on_outage(self.now, &self.machines[at].name);
+        self.block(Some(Party::Agent(at)), None, LONG_OUTAGE);
+        self.count("long outages");
+        self.trace(|| format!("FAULT long outage: Agent({at})"));
+    }
+
+    /// `None` while the shard's allocator cannot be asked.
+    fn ask(&mut self, shard: ShardId, query: ShardQuery) -> Option<ShardAnswer> {
+        let at = self.holder(Duty::Shard(shard));
+        let Actor::Allocator(core, _) = &mut self.servers[at].actor else { return None };
+        let answer = (!self.paused.contains_key(&Party::Server(at))).then(|| core.answer(query))?;
+        self.step_allocator(at, Happening::Tick);
+        Some(answer)
+    }
+
+    /// The allocator refuses for an agent that it hears.
+    fn forget_unreachable(&mut self) {
+        for name in self.machines.iter().map(|host| host.name.clone()).collect::<Vec<AgentName>>() {
+            let query = ShardQuery::Maintain(name.clone(), Maintenance::Forget);
+            if let Some(ShardAnswer::Maintained(Ok(_))) =
+                self.ask(ShardId::of(&name, self.shards), query)
+            {
+                self.trace(|| format!("FAULT forgot {name}"));
+                self.referee.may_be_given_up.insert(name, self.now);
+                self.count("agents forgotten");
+            }
+        }
+    }
+
+    pub fn converge(&mut self) -> Result<()> {
+        let healed = self.network.blocks.iter().map(|block| block.until).max().unwrap_or_default();
+        let deadline = healed.max(self.now) + Seconds::new(QUIET_SECONDS);
+        loop {
+            self.pester_batch()?;
+            self.run_for(Seconds::new(2))?;
+            match self.unsettled() {
+                Ok(()) => break,
+                Err(error) if self.now >= deadline => {
+                    return Err(error.context("it does not converge"));
+                }
+                Err(_) => {}
+            }
+        }
+        *self.tally.entry("agents given up").or_default() += self.referee.losses;
+        for job in &self.submitter.jobs {
+            let id = job.id.context("a job was never acknowledged")?;
+            if let Some(index) =
+                (1..=job.tasks).find(|index| !self.referee.has_run(&format!("{id}.{index}")))
+            {
+                bail!("guarantee 7 is broken: job {id} ended, and index {index} never ran");
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails with the first thing that has yet to come to rest.
+    fn unsettled(&mut self) -> Result<()> {
+        if let Some(waiting) = self.frameworks.iter().find_map(|it| it.unfinished()) {
+            bail!("guarantee 4, 5, 8 or 9 is broken: {waiting}");
+        }
+        for job in &self.submitter.jobs {
+            let row = job.id.and_then(|id| self.submitter.rows.get(&id));
+            if row.is_none_or(|row| row.exit_code.is_none()) {
+                bail!("guarantee 7 is broken: job {:?} is {row:?}", job.id);
+            }
+        }
+        let is_gone = |id| self.frameworks.iter().any(|it| it.is_leaving && it.id == id);
+        for host in &self.machines {
+            if let Some(task) = host.node.running.values().next() {
+                bail!("guarantee 8 is broken: {} still runs {:?}", host.name, task.holding);
+            }
+            // Nobody is left to acknowledge what an agent brings back for a framework that is gone.
+            let mut kept = host.node.core.final_holdings();
+            if let Some(holding) = kept.find(|it| {
+                !(self.referee.may_be_given_up.contains_key(&host.name)
+                    && is_gone(it.framework.clone()))
+            }) {
+                bail!("guarantee 5 is broken: {} still keeps the end of {holding:?}", host.name);
+            }
+        }
+        if let Some(id) = self.store.frameworks.keys().find(|&id| is_gone(id.clone())) {
+            bail!("guarantee 8 is broken: {id} was torn down and is still stored");
+        }
+        let mut active = 0;
+        for shard in ShardId::all(self.shards) {
+            let query = ShardQuery::Agents { after: None, limit: u32::MAX };
+            if let Some(ShardAnswer::Agents(rows)) = self.ask(shard, query) {
+                active += rows
+                    .iter()
+                    .filter(|it| it.state == AgentState::Active && it.used.is_empty())
+                    .count();
+            }
+        }
+        if active != self.machines.len() {
+            bail!("guarantee 9 is broken: {active} agents are listed as active and unused");
+        }
+        Ok(())
+    }
+}
