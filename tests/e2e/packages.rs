@@ -119,6 +119,8 @@ fn the_main_job_runs_after_cargo_install_from_a_git_url() {
     // It reuses the dependencies that are built, but must not replace the binary under test.
     install.arg("--target-dir").arg(home.path().join("target"));
     install.env("CARGO_BUILD_BUILD_DIR", target_dir()).env("CARGO_INCREMENTAL", "0");
+    // Only the simulator needs this crate optimised, which is slow to compile.
+    install.args(["--config", "profile.dev.package.tender-allocator.opt-level=0"]);
     complete(install.current_dir(home.path()));
     drop(snapshot);
 
