@@ -8,6 +8,8 @@ mod attach;
 mod collector;
 mod config;
 pub mod core;
+#[cfg(test)]
+mod damage;
 mod error;
 mod gpus;
 mod health;

@@ -5,6 +5,8 @@
 mod actor;
 pub mod core;
 mod courier;
+#[cfg(test)]
+mod damage;
 mod log;
 mod wire;
 

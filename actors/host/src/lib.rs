@@ -3,6 +3,8 @@
 //! Every call here blocks, and NVML calls can hang, so keep them off an actor's thread.
 
 pub mod cgroup;
+#[cfg(test)]
+mod damage;
 pub mod doctor;
 mod error;
 pub mod gpu;

@@ -84,8 +84,12 @@ fn stat_fields(pid: u32) -> Result<Vec<String>, StepError> {
         Err(error) if error.is(libc::ENOENT) || error.is(libc::ESRCH) => Vec::new(),
         other => other?,
     };
-    let stat = String::from_utf8_lossy(&stat);
+    Ok(fields_of_stat(&stat))
+}
+
+pub(crate) fn fields_of_stat(stat: &[u8]) -> Vec<String> {
+    let stat = String::from_utf8_lossy(stat);
     // The command's name comes before, and may itself hold spaces and brackets.
     let fields = stat.rsplit_once(") ").map_or("", |(_, fields)| fields);
-    Ok(fields.split_whitespace().map(String::from).collect())
+    fields.split_whitespace().map(String::from).collect()
 }

@@ -5,6 +5,8 @@
 
 mod bus;
 mod clock;
+#[cfg(test)]
+mod damage;
 mod error;
 mod inbound;
 mod lease;

@@ -6,6 +6,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::TestRunner;
+use tender_damage::Damage;
 
 use crate::{Message, seeded};
 
@@ -21,6 +22,11 @@ const NASTY: &[&[u8]] = &[
     b"\\u0000",
     b"[[[[[[[[",
 ];
+
+/// bincode believes a length up to its limit of 16 messages, and serde reserves up to 1 MiB for a list.
+const BINCODE_ALLOWANCE: u64 = 20 << 20;
+/// Overlapping ranges of a million indexes are merged one by one.
+const JSON_ALLOWANCE: u64 = 16 << 20;
 
 pub fn survives_damage<T: Message>(value: &T) {
     let patch = prop_oneof![vec(any::<u8>(), 0..3), select(NASTY).prop_map(Vec::from)];
@@ -46,7 +52,20 @@ pub fn survives_damage<T: Message>(value: &T) {
             Ok(())
         });
         outcome.unwrap();
+        let damage = match encoding {
+            Encoding::Bincode => Damage::allowing(BINCODE_ALLOWANCE),
+            _ if has_indexes(&whole) => Damage::allowing(JSON_ALLOWANCE),
+            _ => Damage::default(),
+        };
+        damage.seeds(150).bytes(&[whole], |bytes| {
+            drop(read_body::<T>(bytes));
+            encoding.decode::<T>(bytes).is_ok()
+        });
     }
+}
+
+fn has_indexes(json: &[u8]) -> bool {
+    ["\"array\"", "indexes\""].iter().any(|key| String::from_utf8_lossy(json).contains(key))
 }
 
 #[test]

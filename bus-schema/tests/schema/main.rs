@@ -5,6 +5,7 @@
 mod damage;
 mod golden;
 mod internal;
+mod parsers;
 mod text;
 
 use std::fmt::Debug;

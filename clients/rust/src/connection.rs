@@ -324,6 +324,16 @@ mod tests {
     }
 
     #[test]
+    fn a_damaged_context_is_refused_or_read() {
+        let home = tempfile::tempdir().unwrap();
+        let text = r#"{"url": "nats://ann:pw@127.0.0.1:1", "user": "ann", "creds": "~/c"}"#;
+        tender_damage::Damage::default().seeds(500).text(&[text], |text| {
+            write(home.path().join(".config/nats/context/lab.json"), text);
+            discover(home.path(), &[("NATS_CONTEXT", "lab")]).is_ok_and(|it| it.user().is_ok())
+        });
+    }
+
+    #[test]
     fn a_password_in_the_url_is_used_and_never_shown() {
         let connection = Connection::new("nats://ann:secret@127.0.0.1:1");
         assert_eq!(connection.user().unwrap().as_str(), "ann");

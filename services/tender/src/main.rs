@@ -2,6 +2,8 @@
 
 mod client;
 mod cluster;
+#[cfg(test)]
+mod damage;
 mod tips;
 
 use std::process::ExitCode;

@@ -8,7 +8,6 @@ use super::Record;
 use crate::GpuState;
 
 #[derive(Debug, Clone, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "inputs are handled at once, and never kept")]
 pub enum Input {
     Message(ToAgent),
     /// News of launches. It may repeat.
@@ -27,6 +26,7 @@ pub enum Input {
 
 /// Carry these out in order, except that a post need not wait for the others.
 #[derive(Debug, Clone, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "most effects are posts")]
 pub enum Effect {
     Post(Post),
     /// Write this to the journal.

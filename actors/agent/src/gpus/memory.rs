@@ -11,7 +11,7 @@ use tender_host::gpu::Gpu;
 use super::health::Xids;
 
 const FORMAT: u32 = 1;
-pub(super) const FILE: &str = "gpus.json";
+pub(crate) const FILE: &str = "gpus.json";
 const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

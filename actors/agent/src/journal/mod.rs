@@ -21,6 +21,8 @@ const FILE: &str = "journal";
 const DRAFT: &str = "journal.new";
 /// Far more than a record can have, since its launch came in one message.
 const MAX_LINE_BYTES: u64 = 16 << 20;
+/// The agent's clock goes on from the last start, and near the end of time it would stand still.
+const LATEST_START: Time = Time(u64::MAX / 4 * 3);
 /// The file is rewritten when it holds this many records more than twice those that matter.
 const SLACK_RECORDS: usize = 4096;
 
@@ -220,7 +222,7 @@ fn read(path: &Path, boot_id: &str) -> Result<Option<(Header, Saved)>, AgentErro
     parsed.map(Some).map_err(|problem| AgentError::Journal { path: path.to_owned(), problem })
 }
 
-fn parse(mut input: impl BufRead, boot_id: &str) -> Result<(Header, Saved), String> {
+pub(crate) fn parse(mut input: impl BufRead, boot_id: &str) -> Result<(Header, Saved), String> {
     #[derive(Deserialize)]
     struct Format {
         format: u32,
@@ -246,6 +248,9 @@ fn parse(mut input: impl BufRead, boot_id: &str) -> Result<(Header, Saved), Stri
         ));
     }
     let header: Header = serde_json::from_slice(&line).map_err(|error| damaged(1, error))?;
+    if header.incarnation > LATEST_START {
+        return Err(damaged(1, serde::de::Error::custom("its incarnation is not a time")));
+    }
     let (mut saved, mut line, mut number) = (Saved::default(), next_line()?, 2);
     let mut hole = None;
     while !line.is_empty() {

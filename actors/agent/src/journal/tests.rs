@@ -156,3 +156,9 @@ fn zeros_from_a_power_cut_are_passed_over_only_where_nothing_was_synced() {
     assert!(parse(&ended).unwrap_err().contains("is damaged"));
     assert!(super::parse(&holed(&life(9)[0])[..], "next boot").unwrap_err().contains("is damaged"));
 }
+
+#[test]
+fn a_start_that_would_stop_the_clock_is_damage() {
+    let header = format!(r#"{{"format":1,"identity":7,"incarnation":{},"boot_id":"b"}}"#, u64::MAX);
+    assert!(parse(header.as_bytes()).unwrap_err().contains("line 1 is damaged"));
+}

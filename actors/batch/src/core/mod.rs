@@ -8,7 +8,7 @@ mod faulty;
 mod io;
 mod job;
 mod offers;
-mod output;
+pub(crate) mod output;
 mod queue;
 mod requests;
 mod session;

@@ -1,7 +1,7 @@
 //! The job log: a JetStream stream with a subject for each job, and one for each total of usage.
 
 mod history;
-mod record;
+pub(crate) mod record;
 
 use std::fmt::Display;
 use std::time::Duration;

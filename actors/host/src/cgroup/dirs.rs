@@ -9,7 +9,7 @@ use crate::StepError;
 
 /// On v2, and wherever v1 controllers share a mount, several of these are the same folder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Dirs {
+pub(crate) struct Dirs {
     pub v2: bool,
     /// Created first and removed last, so it is there whenever any of the others is.
     pub pids: PathBuf,

@@ -30,7 +30,7 @@ pub(super) fn number(step: &str, path: &Path) -> Result<Option<u64>, StepError> 
 }
 
 /// The number after `key` in a file of "key value" lines, unless this kernel has no such line.
-pub(super) fn keyed(step: &str, path: &Path, key: &str) -> Result<Option<u64>, StepError> {
+pub(crate) fn keyed(step: &str, path: &Path, key: &str) -> Result<Option<u64>, StepError> {
     let text = if_present(read(step, path))?.unwrap_or_default();
     let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '));
     value.map(|value| parse(step, path, value)).transpose()

@@ -39,7 +39,7 @@ impl Layout {
         Ok(Self::parse(&memberships, &read("/proc/self/mountinfo")?))
     }
 
-    fn parse(memberships: &str, mountinfo: &str) -> Self {
+    pub fn parse(memberships: &str, mountinfo: &str) -> Self {
         let mut layout = Self::default();
         for line in memberships.lines() {
             let mut fields = line.splitn(3, ':').skip(1);

@@ -4,7 +4,7 @@ mod bpf;
 mod devices;
 mod dirs;
 mod extra_devices;
-mod file;
+pub(crate) mod file;
 mod isolation;
 mod layout;
 mod limits;
@@ -16,6 +16,8 @@ pub use extra_devices::{USUAL_DEVICES, check_extra_device};
 pub(crate) use isolation::remedy;
 pub use isolation::{DeviceControl, Isolation, Limits};
 pub(crate) use layout::Layout;
+#[cfg(test)]
+pub(crate) use root::read_record;
 pub(crate) use root::{Root, TASK_PREFIX};
 pub use scope::Scope;
 pub(crate) use task::TaskCgroup;

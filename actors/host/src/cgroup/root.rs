@@ -170,7 +170,7 @@ impl Root {
     }
 }
 
-fn read_record(path: &Path) -> Result<Vec<Dirs>, StepError> {
+pub(crate) fn read_record(path: &Path) -> Result<Vec<Dirs>, StepError> {
     let step = "read where earlier cgroups are";
     match if_present(fs::read(path).during_at(step, path))? {
         // A power cut can leave the file empty, and leaves no cgroup either.

@@ -51,7 +51,7 @@ pub(crate) fn uvm_major() -> Result<Option<u32>, StepError> {
     Ok(character_major(&devices, "nvidia-uvm"))
 }
 
-fn character_major(devices: &str, driver: &str) -> Option<u32> {
+pub(crate) fn character_major(devices: &str, driver: &str) -> Option<u32> {
     devices.lines().take_while(|line| !line.starts_with("Block")).find_map(|line| {
         let (major, name) = line.trim().split_once(' ')?;
         major.parse().into_iter().find(|_| name == driver)

@@ -7,6 +7,8 @@ mod client;
 mod config;
 mod container;
 mod daemon;
+#[cfg(test)]
+mod damage;
 mod event;
 mod files;
 pub mod relay;

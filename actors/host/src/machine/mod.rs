@@ -69,8 +69,12 @@ fn usable_cpus() -> Result<u64, StepError> {
 pub(crate) fn meminfo_bytes(key: &str) -> Result<u64, StepError> {
     let (step, path) = ("read the size of memory", "/proc/meminfo");
     let text = fs::read_to_string(path).during_at(step, path)?;
+    bytes_in_meminfo(&text, key)
+        .map_err(|error| StepError::new(step, error).at(path).with_value(key))
+}
+
+pub(crate) fn bytes_in_meminfo(text: &str, key: &str) -> Result<u64, std::num::ParseIntError> {
     let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
     let kib = value.unwrap_or_default().trim_end_matches("kB").trim().parse::<u64>();
     kib.map(|kib| kib.saturating_mul(1024))
-        .map_err(|error| StepError::new(step, error).at(path).with_value(key))
 }

@@ -31,7 +31,7 @@ pub type ServerId = u64;
 
 /// A holder's word on its lease: stored when it claims and releases, and published as its beat.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct Claim {
+pub(crate) struct Claim {
     epoch: Epoch,
     /// Random. It settles a tie between epochs, which only a lost store can cause.
     holder: u64,

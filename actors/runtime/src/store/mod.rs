@@ -169,7 +169,7 @@ fn encode(key: &str, record: &impl Serialize) -> Result<Bytes, RuntimeError> {
     serde_json::to_vec(&stored).map(Bytes::from).map_err(failed("encode", key))
 }
 
-fn decode<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T, RuntimeError> {
+pub(crate) fn decode<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T, RuntimeError> {
     let stored: Stored<&RawValue> = serde_json::from_slice(bytes).map_err(failed("decode", key))?;
     if stored.format > FORMAT {
         return Err(RuntimeError::NewerFormat {

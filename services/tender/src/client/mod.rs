@@ -6,7 +6,7 @@ mod completions;
 mod describe;
 mod exec;
 mod interrupts;
-mod job_options;
+pub(crate) mod job_options;
 mod list;
 mod logs;
 mod maintenance;

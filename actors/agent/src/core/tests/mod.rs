@@ -41,7 +41,7 @@ pub(crate) fn holding(seq: u64) -> Holding {
     }
 }
 
-fn on_gpu(seq: u64, uuid: &str, share: u64) -> Holding {
+pub(crate) fn on_gpu(seq: u64, uuid: &str, share: u64) -> Holding {
     let holding = holding(seq);
     let resources = holding.resources.clone().with_gpus(Milli(share));
     Holding { resources, gpus: vec![uuid.into()], ..holding }
@@ -58,7 +58,7 @@ fn order(reason: Reason, grace: Option<u64>) -> KillOrder {
 }
 
 /// 4 CPUs, 8 GiB, the GPUs `a` and `b` and the ports 1 and 2.
-fn settings() -> Settings {
+pub(crate) fn settings() -> Settings {
     let gpu = |(uuid, minor): (&str, u32)| Gpu {
         uuid: uuid.into(),
         minor,

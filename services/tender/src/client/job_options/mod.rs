@@ -1,6 +1,6 @@
 //! The options that `run` and `submit` share.
 
-mod file;
+pub(crate) mod file;
 mod image;
 mod inherited;
 mod values;

@@ -32,7 +32,7 @@ pub fn read(path: &Path) -> Result<JobOptions> {
     parse(&bytes).with_context(|| name.to_string())
 }
 
-fn parse(bytes: &[u8]) -> Result<JobOptions> {
+pub fn parse(bytes: &[u8]) -> Result<JobOptions> {
     let text = decode(bytes)?;
     let line = |at: usize| 1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count();
     let table = DeTable::parse(&text).map_err(|cause| {
