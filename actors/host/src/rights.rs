@@ -3,32 +3,42 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
-use nix::unistd::{Gid, Uid, geteuid, getgroups, setfsgid, setfsuid};
+use nix::unistd::{Gid, getegid, geteuid, getgroups};
 
 use crate::machine::Account;
 
-/// Runs `work` with the user's access to files. It affects only this thread. `None` is our own account.
+/// Runs `work` as the user, with no capability. It affects only this thread. `None` is our own account.
+///
+/// The filesystem id alone would not do: with our capabilities, `/proc/PID/cwd` leads anywhere.
 pub(crate) fn as_user<T>(user: Option<&Account>, work: impl FnOnce() -> T) -> Result<T, Errno> {
     let Some(user) = user else { return Ok(work()) };
     let groups: Vec<_> = getgroups()?.into_iter().map(Gid::as_raw).collect();
-    let own = (geteuid(), nix::unistd::getegid());
-    let done =
-        assume(Uid::from_raw(user.uid), Gid::from_raw(user.gid), &user.groups).map(|()| work());
-    assume(own.0, own.1, &groups).and(done)
+    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    let switched = set_groups(user.gid, &user.groups).and_then(|()| set_user(user.uid));
+    let done = switched.map(|()| work());
+    set_user(uid).and_then(|()| set_groups(gid, &groups)).and(done)
 }
 
-fn assume(uid: Uid, gid: Gid, groups: &[u32]) -> Result<(), Errno> {
-    // SAFETY: the pointer and the length are of a live slice. libc's wrapper would change every thread.
-    Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) })?;
-    setfsgid(gid);
-    setfsuid(uid);
-    // These report no error, only the value from before.
-    if (setfsgid(gid), setfsuid(uid)) == (gid, uid) { Ok(()) } else { Err(Errno::EPERM) }
+// These go around libc, whose wrappers would change every thread.
+const UNCHANGED: u32 = u32::MAX;
+
+fn set_user(uid: u32) -> Result<(), Errno> {
+    // SAFETY: this call takes only numbers.
+    Errno::result(unsafe { libc::syscall(libc::SYS_setresuid, UNCHANGED, uid, UNCHANGED) })
+        .map(drop)
+}
+
+fn set_groups(gid: u32, groups: &[u32]) -> Result<(), Errno> {
+    // SAFETY: the pointer and the length are of a live slice, and the rest are numbers.
+    unsafe {
+        Errno::result(libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()))?;
+        Errno::result(libc::syscall(libc::SYS_setresgid, UNCHANGED, gid, UNCHANGED)).map(drop)
+    }
 }
 
 /// Follows no link like `/proc/self/fd/3`, which would lead to what is ours and not the user's.
@@ -47,7 +57,7 @@ pub fn open_as(user: Option<&Account>, path: &Path) -> io::Result<File> {
         if !found.is_file() || found.len() == 0 {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is empty, or not a file"));
         }
-        File::open(format!("/proc/thread-self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&handle)))
+        File::open(format!("/proc/thread-self/fd/{}", handle.as_raw_fd()))
     };
     as_user(user, open)?
 }

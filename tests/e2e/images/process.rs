@@ -61,6 +61,11 @@ fn it_ends_and_is_signalled_as_on_the_host() {
     let stdin = fs::File::open(cluster.path("in")).unwrap();
     assert_eq!(Process::with_stdin(&mut cat, stdin).wait().success(), "typed");
 
+    let warned = "trap 'exit 0' USR1; while :; do sleep 0.1; done";
+    let warned = run(&["--time", "10m", "--signal", "USR1@9m58s"], warned);
+    // On a slow machine the signal comes before the trap is set.
+    assert!([0, 128 + 10].contains(&warned.code), "{warned:?}");
+
     let script = "trap 'echo bye; exit' TERM; echo ready; while :; do sleep 0.1; done";
     let mut polite =
         cluster.spawn(&["run", "--grace", "10m", "--image", &image, "--", "sh", "-c", script]);

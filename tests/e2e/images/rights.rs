@@ -1,3 +1,5 @@
+use std::process::Command;
+
 use serde_json::json;
 
 use super::*;
@@ -12,11 +14,10 @@ fn a_container_has_its_users_rights_and_no_more() {
         "plain",
         &["--run-as", "nobody", "--allow-new-privileges", "--attribute", "as=nobody"],
     );
-    let image = Image::busybox()
-        .layer("ln -s /theirs way", "gzip")
-        .archive(&cluster.path("a.tar"), json!({}));
+    let links = format!("ln -s /theirs way; ln -s {} dev", cluster.path("theirs").display());
+    let image = Image::busybox().layer(&links, "gzip").archive(&cluster.path("a.tar"), json!({}));
     let prepare = "mkdir -p mine theirs closed/open; chown nobody mine; echo data >theirs/file
-        cp a.tar closed/open; chmod 700 closed; ln -s ../closed/open mine/link; chmod 644 a.tar";
+        cp a.tar closed/open; chmod 700 closed; chmod 777 closed/open; ln -s ../closed/open mine/link; chmod 644 a.tar";
     shell(&cluster.path(""), prepare);
     let run = |image: &str, options: &[&str], script| {
         run_in(&cluster, image, &[&["--constraint", "as==nobody"], options].concat(), script)
@@ -37,6 +38,9 @@ fn a_container_has_its_users_rights_and_no_more() {
     refused(&["--volume", "mine/link:/in"], "volume_unusable");
     refused(&["--workdir", "closed/open"], "workdir_unusable");
     refused(&["--output", "theirs/log"], "output_unusable");
+    let insider =
+        Process::spawn(Command::new("sleep").arg("600").current_dir(cluster.path("closed/open")));
+    refused(&["--output", &format!("/proc/{}/cwd/log", insider.pid())], "output_unusable");
     // A mount point in a volume is made on the host.
     refused(&["--volume", "theirs:/theirs", "--volume", "mine:/way/new"], "volume_unusable");
     assert_eq!(shell(&cluster.path(""), "ls theirs"), "file\n");

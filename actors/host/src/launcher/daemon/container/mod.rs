@@ -70,6 +70,7 @@ impl Entrance {
         // Before anything else is mounted, lest a volume above the agent's folder carry it along.
         let volumes = volumes::detach(&container.volumes, user)?;
         mounts::overlay(&container.rootfs, &bundle, user)?;
+        mounts::make_mount_points(&bundle.join("rootfs"))?;
         mounts::seal_cgroups()?;
         bundle::write(self, &bundle, is_terminal)?;
         let namespace = runtime::create(&container.runtime, &bundle)?;

@@ -12,7 +12,7 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
 use crate::StepError;
-use crate::error::During;
+use crate::error::{During, if_present};
 use crate::machine::Account;
 
 pub(super) const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY;
@@ -72,6 +72,19 @@ fn overlay_with(
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
     mount(Some("overlay"), rootfs, Some("overlay"), flags, Some(&*options))
         .during_at(OVERLAY, rootfs)
+}
+
+/// The runtime works beneath these as root, and must not be led away by a link in their place.
+pub(super) fn make_mount_points(rootfs: &Path) -> Result<(), StepError> {
+    for path in ["dev", "proc", "sys"].map(|name| rootfs.join(name)) {
+        match if_present(fs::symlink_metadata(&path).during_at(OVERLAY, &path))? {
+            Some(found) if found.is_dir() => continue,
+            Some(_) => fs::remove_file(&path).during_at(OVERLAY, &path)?,
+            None => {}
+        }
+        fs::create_dir(&path).during_at(OVERLAY, &path)?;
+    }
+    Ok(())
 }
 
 /// With every cgroup read-only, the runtime can neither leave the task's nor change its rules.
