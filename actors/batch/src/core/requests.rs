@@ -155,7 +155,6 @@ impl<C> Core<C> {
                 if self.is_open_to(job, &from.user) {
                     status.spec = with_spec.then(|| job.submission.spec.clone());
                     status.spec.iter_mut().for_each(|spec| spec.registry_auth = None);
-                    status.spec.iter_mut().for_each(|spec| spec.registry_auth = None);
                     status.failures = job.failures.list();
                 }
                 self.answer(from, Ok(Answer::Status(Box::new(status))));
