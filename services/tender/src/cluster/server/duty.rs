@@ -41,7 +41,7 @@ impl Duty {
 
     /// Whether the record under this key is written by the holder of this duty.
     fn keeps(self, key: &str, shards: u16) -> bool {
-        let agent = key.strip_prefix("roster.").or_else(|| key.strip_prefix("drain."));
+        let agent = key.strip_prefix("roster.");
         match self {
             Self::Shard(shard) => agent
                 .and_then(|name| name.parse().ok())
