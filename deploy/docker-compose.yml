@@ -1,0 +1,147 @@
+# Three NATS servers, two Tender servers and three agents on one machine: see docs/deploy.md.
+#
+#   docker compose up -d
+#   docker compose run --rm cli run -- hostname
+#
+# The first start makes the passwords. Each container mounts only its own.
+
+x-tender: &tender
+  image: ${TENDER_IMAGE:-localhost/tender}
+  # The service `init` builds or pulls it.
+  pull_policy: never
+  init: true
+  restart: unless-stopped
+  depends_on: &after-init
+    init:
+      condition: service_completed_successfully
+
+x-nats: &nats
+  image: ${NATS_IMAGE:-nats:2.10-alpine}
+  entrypoint: [nats-server, -c]
+  restart: unless-stopped
+  depends_on: *after-init
+
+x-server: &server
+  <<: *tender
+  command: [server, --http, "0.0.0.0:7480"]
+  environment:
+    TENDER_ENV_FILE: /etc/tender/cluster/servers/default/env
+  volumes:
+    - server-login:/etc/tender/cluster/servers/default:ro
+  read_only: true
+  cap_drop: [ALL]
+
+x-agent: &agent
+  <<: *tender
+  entrypoint: [container-agent, --run-as, task]
+  command: [--resources, "${AGENT_RESOURCES:-cpus=2,mem=4G},gpus=0"]
+  # For making cgroups beneath its own, and for setting and checking their device rules.
+  cap_add: [SYS_ADMIN, NET_ADMIN]
+  security_opt: ["apparmor:unconfined"]
+
+services:
+  init:
+    image: ${TENDER_IMAGE:-localhost/tender}
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      args:
+        BASE_IMAGE: ${BASE_IMAGE:-debian:12-slim}
+        RUST_IMAGE: ${RUST_IMAGE:-rust:1.95-bookworm}
+    command: [init, --nats, "nats-1,nats-2,nats-3", --agent, "agent-a,agent-b,agent-c"]
+    volumes:
+      - secrets:/etc/tender/cluster
+      - nats-1-config:/etc/tender/cluster/nats/nats-1
+      - nats-2-config:/etc/tender/cluster/nats/nats-2
+      - nats-3-config:/etc/tender/cluster/nats/nats-3
+      - server-login:/etc/tender/cluster/servers/default
+      - agent-a-login:/etc/tender/cluster/agents/agent-a
+      - agent-b-login:/etc/tender/cluster/agents/agent-b
+      - agent-c-login:/etc/tender/cluster/agents/agent-c
+      - admin-login:/etc/tender/cluster/users/admin
+
+  cli:
+    <<: *tender
+    profiles: [cli]
+    restart: "no"
+    depends_on: {}
+    environment:
+      TENDER_ENV_FILE: /etc/tender/cluster/users/admin/env
+    volumes:
+      - admin-login:/etc/tender/cluster/users/admin:ro
+
+  nats-1:
+    <<: *nats
+    command: [/etc/tender/cluster/nats/nats-1/nats.conf]
+    ports: ["${PUBLISH_ON:-127.0.0.1}:4222:4222"]
+    volumes:
+      - nats-1-config:/etc/tender/cluster/nats/nats-1:ro
+      - nats-1-data:/var/lib/nats
+
+  nats-2:
+    <<: *nats
+    command: [/etc/tender/cluster/nats/nats-2/nats.conf]
+    ports: ["${PUBLISH_ON:-127.0.0.1}:4223:4222"]
+    volumes:
+      - nats-2-config:/etc/tender/cluster/nats/nats-2:ro
+      - nats-2-data:/var/lib/nats
+
+  nats-3:
+    <<: *nats
+    command: [/etc/tender/cluster/nats/nats-3/nats.conf]
+    ports: ["${PUBLISH_ON:-127.0.0.1}:4224:4222"]
+    volumes:
+      - nats-3-config:/etc/tender/cluster/nats/nats-3:ro
+      - nats-3-data:/var/lib/nats
+
+  server-1:
+    <<: *server
+    ports: ["${PUBLISH_ON:-127.0.0.1}:7480:7480"]
+
+  server-2:
+    <<: *server
+    ports: ["${PUBLISH_ON:-127.0.0.1}:7481:7480"]
+
+  agent-a:
+    <<: *agent
+    hostname: agent-a
+    environment:
+      TENDER_ENV_FILE: /etc/tender/cluster/agents/agent-a/env
+    volumes:
+      - agent-a-login:/etc/tender/cluster/agents/agent-a:ro
+      - agent-a-data:/var/lib/tender
+
+  agent-b:
+    <<: *agent
+    hostname: agent-b
+    environment:
+      TENDER_ENV_FILE: /etc/tender/cluster/agents/agent-b/env
+    volumes:
+      - agent-b-login:/etc/tender/cluster/agents/agent-b:ro
+      - agent-b-data:/var/lib/tender
+
+  agent-c:
+    <<: *agent
+    hostname: agent-c
+    environment:
+      TENDER_ENV_FILE: /etc/tender/cluster/agents/agent-c/env
+    volumes:
+      - agent-c-login:/etc/tender/cluster/agents/agent-c:ro
+      - agent-c-data:/var/lib/tender
+
+volumes:
+  secrets:
+  admin-login:
+  server-login:
+  nats-1-config:
+  nats-1-data:
+  nats-2-config:
+  nats-2-data:
+  nats-3-config:
+  nats-3-data:
+  agent-a-login:
+  agent-a-data:
+  agent-b-login:
+  agent-b-data:
+  agent-c-login:
+  agent-c-data:

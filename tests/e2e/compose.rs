@@ -1,1 +1,0 @@
-//! The cluster of deploy/docker-compose.yml.

@@ -1,1 +1,0 @@
-//! Several servers that share leases.
