@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use crate::support::{PATIENCE, wait_for};
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+const PAGE_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Probe {
     user: String,
@@ -54,6 +55,7 @@ impl Probe {
         let request = self.client.request(subject.to_owned(), body.to_owned().into());
         let answer = self.runtime.block_on(async { timeout(patience, request).await });
         let answer: Value = serde_json::from_slice(&answer.ok()?.ok()?.payload).unwrap();
+        answer.get("error").inspect(|error| eprintln!("{subject}: {error}"));
         answer.get("error").is_none().then_some(answer)
     }
 
@@ -142,7 +144,10 @@ impl Probe {
         let (mut attempts, mut cursor) = (Vec::new(), Value::Null);
         loop {
             let mut page = wait_for(&format!("news of job {job}"), || {
-                let page = self.api("job.follow", json!({"id": job, "cursor": cursor}));
+                // A page takes many reads, and asking again early would only pile them up.
+                let subject = format!("tender.v1.api.{}.job.follow", self.user);
+                let body = json!({"id": job, "cursor": cursor}).to_string();
+                let page = self.request_within(PAGE_PATIENCE, &subject, &body)?;
                 let state = page["job"]["state"].as_str().unwrap();
                 let over = !["queued", "running"].contains(&state) && page["more"] != true;
                 (over || page["cursor"] != cursor).then_some((page, over))
