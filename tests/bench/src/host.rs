@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use actix::{Actor, Context, Handler};
-use bus_schema::internal::{
-    ALL_AGENTS, AgentNews, GpuUse, Launch, LaunchId, Post, Time, ToAgent, ToShard, agent_subject,
-};
+use bus_schema::internal::{ALL_AGENTS, Launch, LaunchId, Time, ToAgent, agent_subject};
+use tender_agent::GpuState;
 use tender_agent::core::{Agent, Effect, Input, Outcome, Progress, Saved, Settings, TICK};
 use tender_runtime::{Bus, Clock, Inbound, RuntimeError, Service, Tick};
 use tokio::sync::watch;
@@ -22,6 +21,7 @@ struct Member {
     core: Agent,
     gpus: Vec<String>,
     tasks: BTreeMap<LaunchId, Task>,
+    has_new_readings: bool,
 }
 
 struct Task {
@@ -67,7 +67,12 @@ impl Host {
         for (at, settings) in agents.into_iter().enumerate() {
             let gpus = settings.machine.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
             let (core, effects) = Agent::start(host.clock.now(), settings, Saved::default());
-            host.members.push(Member { core, gpus, tasks: BTreeMap::new() });
+            host.members.push(Member {
+                core,
+                gpus,
+                tasks: BTreeMap::new(),
+                has_new_readings: true,
+            });
             host.carry_out(at, effects);
         }
         context.run(host);
@@ -91,9 +96,7 @@ impl Host {
         while let Some(effect) = effects.pop_front() {
             let mut news = Vec::new();
             match effect {
-                Effect::Post(post) if self.bus.is_connected() => {
-                    self.bus.post(self.members[at].with_readings(post));
-                }
+                Effect::Post(post) if self.bus.is_connected() => self.bus.post(post),
                 Effect::Start(launch) => news = self.begin(at, &launch),
                 Effect::Kill { launch, .. } => {
                     news.extend(self.end(at, launch, Outcome::Signaled(SIGTERM)));
@@ -114,6 +117,7 @@ impl Host {
         let task =
             Task { ends, gpus: launch.holding.gpus.clone(), utilisation: utilisation(launch) };
         self.members[at].tasks.insert(id, task);
+        self.members[at].has_new_readings = true;
         self.endings.extend(ends.map(|ends| (ends, at, id)));
         let mut news = vec![(id, Progress::Started)];
         if ends == Some(now) {
@@ -126,24 +130,21 @@ impl Host {
         if let Some(ends) = self.members[at].tasks.remove(&id)?.ends {
             self.endings.remove(&(ends, at, id));
         }
+        self.members[at].has_new_readings = true;
         Some((id, Progress::Ended(outcome.into())))
     }
 }
 
 impl Member {
-    fn with_readings(&self, mut post: Post) -> Post {
-        if let Post::Shard(_, ToShard::Agent(report)) = &mut post
-            && matches!(report.news, AgentNews::Heartbeat(_))
-        {
-            let reading = |uuid| {
-                let holders = self.tasks.values().filter(|task| task.gpus.contains(uuid));
-                let percent = holders.map(|task| task.utilisation).max().unwrap_or(0);
-                let mem_used_mib = Some(GPU_MEM_MIB * u64::from(percent) / 100);
-                GpuUse { utilisation: Some(percent), mem_used_mib }
-            };
-            report.gpu_use = self.gpus.iter().map(reading).collect();
-        }
-        post
+    /// Stands in for NVML.
+    fn readings(&self) -> Input {
+        let reading = |uuid: &String| {
+            let holders = self.tasks.values().filter(|task| task.gpus.contains(uuid));
+            let percent = holders.map(|task| task.utilisation).max().unwrap_or(0);
+            let mem_used_mib = Some(GPU_MEM_MIB * u64::from(percent) / 100);
+            GpuState { uuid: uuid.clone(), fault: None, utilisation: Some(percent), mem_used_mib }
+        };
+        Input::Gpus(self.gpus.iter().map(reading).collect())
     }
 }
 
@@ -186,6 +187,9 @@ impl Handler<Tick> for Host {
         }
         self.step = (self.step + 1) % STEPS_PER_TICK;
         for at in (self.step..self.members.len()).step_by(STEPS_PER_TICK) {
+            if std::mem::take(&mut self.members[at].has_new_readings) {
+                self.feed(at, self.members[at].readings());
+            }
             self.feed(at, Input::Tick);
         }
     }
