@@ -5,7 +5,7 @@ const PATIENCE_MS = 10_000;
 /** Throws an Error whose `status` is HTTP's, or 0 if there was no answer. */
 export async function request(path, options = {}) {
   let status = 0;
-  let message = "the server of this page is not answering";
+  let message = "the server of this page is not answering: check that it is running";
   try {
     const response = await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS), ...options });
     if (response.ok) return await response.json();

@@ -47,11 +47,11 @@ function draw(samples, hasGpus) {
     h("p.readout",
       key(tile("busy"), busy(picked), hasGpus ? "busy" : "allocated"),
       hasGpus && key(tile("idle"), picked.gpus_idle, "idle"),
-      key(tile("waiting"), picked.waiting, "tasks waiting"),
-      h("span.soft", pointer === null ? "now" : clock(picked.at_ms))),
+      key(tile("waiting"), picked.waiting, "waiting"),
+      h("span.soft", `at ${clock(picked.at_ms)}`)),
     h("div.chart", { onpointermove: point, onpointerleave: point },
       plot("of-use", counted(top, hasGpus ? "GPU" : "CPU"), top, [["total", total], ["idle", allocated], ["busy", busy]]),
-      plot("of-waits", `Waiting, up to ${number(mostWaiting)}`, mostWaiting, [["waiting", waiting]])),
+      plot("of-waits", `Waiting tasks, up to ${number(mostWaiting)}`, mostWaiting, [["waiting", waiting]])),
     h("p.axis", h("span", clock(first.at_ms)), h("span", clock(last.at_ms))),
   ];
 }

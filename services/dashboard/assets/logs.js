@@ -7,6 +7,7 @@ import { card, choice, empty, facts, loginLink, prose } from "./parts.js";
 
 const ATTEMPTS_KEPT = 500;
 const CHARACTERS_KEPT = 200_000;
+const LINES_KEPT = 2000;
 const CHUNK_BYTES = 256 * 1024;
 /** In one update. A log that grows faster than this is joined again near its end. */
 const CHUNKS_AT_ONCE = 4;
@@ -108,8 +109,9 @@ class Tail {
       if (this.offset === null) Object.assign(this, { text: "", decoder: new TextDecoder(), isCut: offset > 0 });
       const bytes = Uint8Array.from(atob(chunk.data), (letter) => letter.charCodeAt(0));
       const text = this.text + this.decoder.decode(bytes, { stream: !chunk.end });
-      this.isCut ||= text.length > CHARACTERS_KEPT;
-      Object.assign(this, { text: text.slice(-CHARACTERS_KEPT), offset: offset + bytes.length, hasEnded: chunk.end });
+      const kept = text.slice(-CHARACTERS_KEPT).split("\n").slice(-LINES_KEPT).join("\n");
+      this.isCut ||= kept.length < text.length;
+      Object.assign(this, { text: kept, offset: offset + bytes.length, hasEnded: chunk.end });
       if (bytes.length < CHUNK_BYTES) return;
     }
   }

@@ -36,7 +36,7 @@ function queueCard({ waits, queue }) {
   const row = (wait) => {
     const { job, framework, want, waited_secs } = wait;
     const count = job?.tasks.queued > 1 ? `${job.tasks.queued} × ` : "";
-    const about = job ? [`${job.user} in ${job.role}`, waited_secs != null && `, for ${duration(waited_secs)}`] : ["want ", h("bdi", want)];
+    const about = job ? [job.user, job.role !== job.user && ` in ${job.role}`, waited_secs != null && `, for ${duration(waited_secs)}`] : ["want ", h("bdi", want)];
     const who = [job ? jobLink(job) : frameworkLink(framework), h("p", count, resources(wait.resources)), h("p.soft", about)];
     return { key: job?.id ?? `${framework} ${want}`, cells: [who, obstacle(wait)] };
   };

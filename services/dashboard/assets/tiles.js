@@ -25,7 +25,7 @@ export function tilesCard({ gpus, agent_count, tiles: { agents, matching } }) {
   const isDense = agents.length > ROOMY_UP_TO;
   const grid = h("div.agents", { class: isDense && "dense", onkeydown: moveFocus },
     agents.map((agent, at) => agentTiles(agent, at, isDense)));
-  return card(hasGpus ? "GPUs by agent" : "Agents", { id: "tiles", tools: search(`Find among ${counted(agent_count, "agent")}`) },
+  return card(hasGpus ? "GPUs by agent" : "Agents", { id: "tiles", tools: agent_count > 1 && search(`Find among ${counted(agent_count, "agent")}`) },
     hasGpus && legend(gpus),
     agents.length > 0 ? grid : empty(agent_count > 0 ? "No agent matches." : "None yet."),
     firstOf(agents.length, matching, "Pick a state or search to find the others."));

@@ -23,16 +23,16 @@ pub fn of(snapshot: &Snapshot, queue: Queue) -> Headline {
         let (answer, because) = ("No agent has registered.", "Start one with `tender agent`.");
         return Headline { answer: answer.into(), because: because.into(), is_wasteful: false };
     }
-    if census.gpus.is_empty() { of_cpus(snapshot, queue) } else { of_gpus(snapshot, queue) }
+    if census.gpus.is_empty() { of_cpus(snapshot) } else { of_gpus(snapshot, queue) }
 }
 
-fn of_cpus(snapshot: &Snapshot, queue: Queue) -> Headline {
+fn of_cpus(snapshot: &Snapshot) -> Headline {
     let (used, total) = (snapshot.census.used.cpus, snapshot.census.total.cpus);
     let amount = |it: Milli| if it.is_whole() { number(it.0 / 1000) } else { it.to_string() };
     let answer = format!("{} of {} CPUs are allocated.", amount(used), amount(total));
     let chief = commonest(snapshot.waits.iter());
     let because = match chief {
-        Some(wait) => format!("{}: {}.", waiting(queue), reason(wait, snapshot)),
+        Some(wait) => capitalised(reason(wait, snapshot)) + ".",
         None => "Nothing is waiting.".into(),
     };
     let is_wasteful = used < total && chief.is_some_and(|it| it.obstacle.cause != Cause::Busy);
@@ -98,11 +98,13 @@ fn waiting(queue: Queue) -> String {
     }
 }
 
-/// The oldest wait that has the commonest obstacle. Those that wait by their own choice come last.
+/// The oldest wait that has the commonest obstacle. Those that wait by their own choice come last,
+/// after those behind a hold, whose root cause is the holder's.
 fn commonest<'a>(waits: impl Iterator<Item = &'a Wait> + Clone) -> Option<&'a Wait> {
     waits.clone().min_by_key(|wait| {
         let like = waits.clone().filter(|it| it.obstacle.label == wait.obstacle.label).count();
-        (matches!(wait.obstacle.cause, Cause::Dependency | Cause::ArrayLimit), Reverse(like))
+        let is_chosen = matches!(wait.obstacle.cause, Cause::Dependency | Cause::ArrayLimit);
+        (is_chosen, wait.obstacle.cause == Cause::Hold, Reverse(like))
     })
 }
 
@@ -113,4 +115,9 @@ fn reason(wait: &Wait, snapshot: &Snapshot) -> String {
         _ => ", like others,",
     };
     format!("{}{others} waits because {}", wait.who, wait.obstacle.label)
+}
+
+fn capitalised(mut text: String) -> String {
+    text.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
+    text
 }

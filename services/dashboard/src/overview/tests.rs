@@ -78,11 +78,15 @@ fn the_headline_accounts_for_every_gpu() {
 #[test]
 fn the_headline_names_what_keeps_work_from_free_gpus() {
     let because = |agents, gpus, causes: &[Cause]| {
-        let headline = headline(agents, &[(1, &[Cause::Dependency]), (gpus, causes)]);
+        let hold = (1, &[Cause::Hold][..]);
+        let headline = headline(agents, &[(1, &[Cause::Dependency]), (gpus, causes), hold, hold]);
         headline.split_once(" while job 2 waits because ").unwrap().1.to_owned()
     };
     let halves = || vec![agent("a", "bbff"), agent("b", "bbff")];
-    assert_eq!(because(halves(), 1, &[Cause::Fits, Cause::Limit]), "its role is at its limit.");
+    assert_eq!(
+        because(halves(), 1, &[Cause::Fits, Cause::Limit]),
+        "it would exceed its role's limit."
+    );
     assert_eq!(because(halves(), 4, &[Cause::Busy]), "the free GPUs are scattered.");
     let stranded = with(agent("a", "ff"), |it| it.used.cpus = it.total.cpus);
     let short = "the agents with free GPUs are short of CPUs.";

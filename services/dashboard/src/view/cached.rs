@@ -11,6 +11,8 @@ use tracing::debug;
 const FRESH_FOR: Duration = Duration::from_secs(1);
 /// A value stays fresh so many times as long as it took to fetch, which bounds the cluster's load.
 const REST_FACTOR: u32 = 4;
+/// Otherwise one stall of the cluster would freeze the pages long after it had passed.
+const MAX_REST: Duration = Duration::from_secs(5);
 /// Once a fetch has taken so long, callers get the value from before it.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -66,19 +68,6 @@ impl<T: Send + Sync + 'static> Cached<T> {
         self.0.borrow().reading.clone()
     }
 
-    /// Waits for as long as the fetch takes.
-    pub async fn get_fresh(
-        &self,
-        fetch: impl Future<Output = Result<T, Error>> + Send + 'static,
-    ) -> Result<Arc<T>, Error> {
-        self.refresh(fetch);
-        self.settled().await;
-        match self.0.borrow().reading.clone() {
-            Reading { error: Some(error), .. } => Err(error),
-            Reading { value, .. } => value.ok_or_else(no_answer_yet),
-        }
-    }
-
     pub fn is_fetching(&self) -> bool {
         self.0.borrow().fetching_since.is_some()
     }
@@ -118,7 +107,7 @@ impl<T> State<T> {
             Ok(value) => {
                 let (value, took) = (Some(Arc::new(value)), now - began);
                 self.reading = Reading { value, error: None, read_at: now };
-                self.fresh_until = now + FRESH_FOR.max(took * REST_FACTOR);
+                self.fresh_until = now + (took * REST_FACTOR).clamp(FRESH_FOR, MAX_REST);
             }
             Err(error) => self.reading.error = Some(error),
         }
@@ -138,12 +127,18 @@ mod tests {
     #[tokio::test]
     async fn many_callers_share_one_fetch_and_a_failure_keeps_the_old_value() {
         let cached = Cached::default();
-        let asks = (1..=50).map(|number| cached.get_fresh(async move { Ok(number) }));
-        assert!(join_all(asks).await.into_iter().all(|answer| answer == Ok(Arc::new(1))));
+        let asks = (1..=50).map(|number| cached.get(async move { Ok(number) }));
+        assert!(join_all(asks).await.into_iter().all(|answer| answer.value == Some(Arc::new(1))));
 
         cached.0.send_modify(|state| state.fresh_until = Instant::now());
-        assert_eq!(cached.get_fresh(async { Err(no_answer_yet()) }).await, Err(no_answer_yet()));
-        let reading = cached.0.borrow().reading.clone();
+        let reading = cached.get(async { Err(no_answer_yet()) }).await;
         assert_eq!((reading.value, reading.error), (Some(Arc::new(1)), Some(no_answer_yet())));
+    }
+
+    #[test]
+    fn one_slow_fetch_does_not_put_off_the_next_for_long() {
+        let cached = Cached::default();
+        cached.0.send_modify(|state| state.settle(Instant::now() - MAX_REST * 2, Ok(1)));
+        assert!(cached.0.borrow().fresh_until <= Instant::now() + MAX_REST);
     }
 }

@@ -34,8 +34,9 @@ use history::History;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 const SAMPLE_EVERY: Duration = Duration::from_secs(15);
-/// While nobody looks, the cluster is read for at most one part in so many of the time.
+/// A large cluster is sampled less often: the pause is so many times as long as a sample took.
 const SAMPLE_REST_FACTOR: u32 = 100;
+const MAX_SAMPLE_REST: Duration = Duration::from_secs(300);
 const MAX_EXPLANATIONS_KEPT: usize = 256;
 
 /// Who is in the cluster, and what they hold.
@@ -81,7 +82,6 @@ pub struct Snapshot {
 pub struct View {
     connection: Connection,
     client: OnceCell<Client>,
-    census: Cached<Census>,
     snapshot: Cached<Snapshot>,
     tasks: Cached<Vec<TaskRow>>,
     jobs: Mutex<BTreeMap<JobId, Arc<Cached<JobExplanation>>>>,
@@ -96,7 +96,6 @@ impl View {
         let view = Arc::new(Self {
             connection,
             client: OnceCell::new(),
-            census: Cached::default(),
             snapshot: Cached::default(),
             tasks: Cached::default(),
             jobs: Mutex::default(),
@@ -156,14 +155,10 @@ impl View {
         self.client.get_or_try_init(connect).await
     }
 
-    async fn census(self: &Arc<Self>) -> Result<Arc<Census>, Error> {
-        let view = self.clone();
-        let fetch = async move {
-            let census = view.read_census().await;
-            lock(&view.history).record(now_ms(), census.as_ref().ok());
-            census
-        };
-        self.census.get_fresh(fetch).await
+    async fn census(&self) -> Result<Arc<Census>, Error> {
+        let census = self.read_census().await;
+        lock(&self.history).record(now_ms(), census.as_ref().ok());
+        census.map(Arc::new)
     }
 
     async fn read_census(&self) -> Result<Census, Error> {
@@ -187,7 +182,9 @@ async fn keep_sampling(view: Weak<View>) {
         tokio::time::sleep(pause).await;
         let (Some(view), began) = (view.upgrade(), tokio::time::Instant::now()) else { return };
         match view.census().await {
-            Ok(_) => pause = SAMPLE_EVERY.max(began.elapsed() * SAMPLE_REST_FACTOR),
+            Ok(_) => {
+                pause = (began.elapsed() * SAMPLE_REST_FACTOR).clamp(SAMPLE_EVERY, MAX_SAMPLE_REST)
+            }
             Err(error) => debug!(%error, "the chart of use will have a gap"),
         }
     }

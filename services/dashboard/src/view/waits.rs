@@ -56,7 +56,7 @@ impl fmt::Display for Waiter {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Obstacle {
     pub cause: Cause,
-    /// A few words, such as "its role is at its limit".
+    /// A few words, such as "it would exceed its role's limit".
     pub label: String,
     /// The particulars.
     pub message: String,
@@ -237,7 +237,7 @@ fn label(cause: &Cause) -> String {
         Cause::Hold => "what is free is held for work that is ahead",
         Cause::OpenOffer => "what is free is in unanswered offers",
         Cause::Filtered => "its framework declined what is free",
-        Cause::Limit => "its role is at its limit",
+        Cause::Limit => "it would exceed its role's limit",
         Cause::Guarantee => "what is free is guaranteed to another role",
         Cause::FairShare => "others are ahead by fair share",
         Cause::NextInLine => "it is next in line",
