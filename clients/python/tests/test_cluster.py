@@ -142,3 +142,14 @@ async def test_heartbeats_go_on_while_the_framework_is_busy(cluster):
         await client._bus.subscribe(subject, heard.put)
         async with await client.driver("busy"):
             assert (await heard.get()).headers == {"Tender-Session": "1"}
+
+
+async def test_a_job_is_in_the_trace_of_its_submit_or_else_of_its_client(cluster):
+    ours, its_own = (f"00-{digit * 32}-{digit * 16}-01" for digit in "12")
+    async with await tender.connect(cluster, traceparent=ours) as client:
+        for given, expected in ((None, ours), (its_own, its_own)):
+            id = await client.submit(job("echo $TRACEPARENT"), traceparent=given)
+            [line] = [it.data async for it in client.logs(id, follow=True)]
+            assert line.decode().strip() == expected
+        with pytest.raises(tender.Refused, match="no traceparent"):
+            await client.submit(job("true"), traceparent=ours + "\n")

@@ -22,6 +22,7 @@ const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
 const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const DENIALS_KEPT: usize = 64;
+const MAX_TRACEPARENT_BYTES: usize = 512;
 pub(crate) const SERVER: &str = "the Tender server";
 
 /// Clones share the connection, which is made again for as long as one of them lives.
@@ -34,6 +35,7 @@ pub struct Client {
     /// NATS has turned the login away since it last accepted it.
     revoked: watch::Sender<bool>,
     patience: Duration,
+    traceparent: Option<String>,
 }
 
 /// One request, which can be sent more than once.
@@ -106,7 +108,7 @@ impl Client {
             };
             Error::Connect { address: connection.address(), cause: cause.to_string(), remedy }
         })?;
-        Ok(Self { nats, user, denials, revoked, patience: DEFAULT_PATIENCE })
+        Ok(Self { nats, user, denials, revoked, patience: DEFAULT_PATIENCE, traceparent: None })
     }
 
     pub fn user(&self) -> &UserName {
@@ -117,6 +119,21 @@ impl Client {
     #[must_use]
     pub fn with_patience(self, patience: Duration) -> Self {
         Self { patience, ..self }
+    }
+
+    /// Puts the jobs that it submits, and the tasks that its frameworks launch, into a W3C trace.
+    /// Use a clone for each trace.
+    pub fn with_traceparent(self, traceparent: &str) -> Result<Self, Error> {
+        let lengths = traceparent.split('-').take(4).map(|field| {
+            field.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f')).then_some(field.len())
+        });
+        let fits = traceparent.len() <= MAX_TRACEPARENT_BYTES
+            && traceparent.bytes().all(|byte| byte.is_ascii_graphic());
+        if !(fits && lengths.eq([2, 32, 16, 2].map(Some))) {
+            let message = "a traceparent is 00-<32 hex digits>-<16 hex digits>-01, in lower case";
+            return Err(Problem::new(Code::BadRequest, message).into());
+        }
+        Ok(Self { traceparent: Some(traceparent.to_owned()), ..self })
     }
 
     /// Completes when NATS denies one of these subjects, our inbox or our login.
@@ -165,8 +182,12 @@ impl Client {
     pub(crate) async fn ask_once<T: DeserializeOwned>(&self, ask: &Ask) -> Result<Reply<T>, Error> {
         let no_answer = |cause: String| Error::NoAnswer { who: ask.who.clone(), cause };
         let denial = self.denial_of(vec![ask.subject.clone()]);
+        let mut headers = ask.headers.clone();
+        if let Some(traceparent) = &self.traceparent {
+            headers.insert("traceparent", traceparent.as_str());
+        }
         let request = async_nats::Request::new()
-            .headers(ask.headers.clone())
+            .headers(headers)
             .payload(ask.payload.clone().into())
             .timeout(None);
         // This timeout, unlike the library's, also covers waiting for room to send.

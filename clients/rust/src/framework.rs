@@ -67,6 +67,11 @@ impl Framework {
         self.session
     }
 
+    /// As [`Client::with_traceparent`], for the accepts of this handle.
+    pub fn with_traceparent(self, traceparent: &str) -> Result<Self, Error> {
+        Ok(Self { client: self.client.with_traceparent(traceparent)?, ..self })
+    }
+
     pub async fn demand(&self, demand: &Demand) -> Result<Reply<Demanded>, Error> {
         self.call(Verb::Demand, demand).await
     }

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -28,6 +29,7 @@ OUTAGE_PATIENCE = 600.0
 POLL_MS = 2000
 """Short, since a request that a dying server took with it is repeated only after this."""
 SERVER = "the Tender server"
+TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]*)?")
 
 
 def check_name(what: str, name: str) -> str:
@@ -36,6 +38,15 @@ def check_name(what: str, name: str) -> str:
         rule = "use 1 to 64 letters, digits, `_` or `-`"
         raise Refused("bad_request", f"{name!r:.80} is not a valid {what}: {rule}")
     return name
+
+
+def trace_headers(traceparent: str | None) -> dict[str, str]:
+    if not traceparent:
+        return {}
+    if not TRACEPARENT.fullmatch(traceparent):
+        rule = "write 00-<32 hex digits>-<16 hex digits>-01, in lower case"
+        raise Refused("bad_request", f"{traceparent!r:.80} is no traceparent: {rule}")
+    return {"traceparent": traceparent}
 
 
 async def persist(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
@@ -55,8 +66,9 @@ async def persist(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
 
 
 class Bus:
-    def __init__(self, user: str) -> None:
+    def __init__(self, user: str, traceparent: str | None = None) -> None:
         self.user = user
+        self._headers = trace_headers(traceparent)
         self._nats = Client()
         self._last_error: Exception | None = None
         # NATS answers a denied request with silence, and tells why only out of band.
@@ -193,6 +205,7 @@ class Bus:
     ) -> T:
         """It is tried once."""
         payload, timeout = codec.encode(body), ANSWER_TIMEOUT + wait_ms / 1000
+        headers = {**self._headers, **(headers or {})} or None
         message = await self._send(
             subject,
             who,

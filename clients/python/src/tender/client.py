@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self, TypeVar
 
 from . import messages as m
-from .bus import OUTAGE_PATIENCE, POLL_MS, Bus, check_name, persist
+from .bus import OUTAGE_PATIENCE, POLL_MS, Bus, check_name, persist, trace_headers
 from .connection import Connection
 from .driver import Driver
 from .errors import BadMessage
@@ -16,14 +16,18 @@ FINAL_JOB_STATES = ("finished", "failed", "cancelled")
 
 
 async def connect(
-    connection: Connection | None = None, *, patience: float = 10
+    connection: Connection | None = None,
+    *,
+    patience: float = 10,
+    traceparent: str | None = None,
 ) -> "Client":
     """Connects as the `tender` command does, unless given a `connection`.
 
     A request is repeated for `patience` seconds while the cluster cannot answer it.
+    With a W3C `traceparent`, its jobs and its drivers' tasks are in that trace.
     """
     connection = connection or Connection.from_env()
-    bus = Bus(connection.speaker())
+    bus = Bus(connection.speaker(), traceparent)
     await bus.connect(connection)
     return Client(bus, patience)
 
@@ -74,10 +78,20 @@ class Client:
         await driver._start(self._patience)
         return driver
 
-    async def submit(self, job: m.JobSpec, *, token: str | None = None) -> str:
-        """Returns the job's id once it is stored. Submits with one token make one job."""
+    async def submit(
+        self,
+        job: m.JobSpec,
+        *,
+        token: str | None = None,
+        traceparent: str | None = None,
+    ) -> str:
+        """Returns the job's id once it is stored. Submits with one token make one job.
+
+        With a W3C `traceparent`, the job is in that trace.
+        """
         submit = m.Submit(job=job, token=token or uuid.uuid4().hex)
-        return (await self._ask("job.submit", submit, m.Submitted)).id
+        headers = trace_headers(traceparent)
+        return (await self._ask("job.submit", submit, m.Submitted, headers=headers)).id
 
     async def status(self, job: str, *, with_spec: bool = False) -> m.JobStatus:
         get = m.GetJob(id=job, with_spec=with_spec)
@@ -147,11 +161,18 @@ class Client:
         return await self._list("roles", m.RoleRowPage)
 
     async def _ask(
-        self, operation: str, body: object, reply: type[T], wait_ms: int = 0
+        self,
+        operation: str,
+        body: object,
+        reply: type[T],
+        wait_ms: int = 0,
+        headers: dict[str, str] | None = None,
     ) -> T:
         subject = f"tender.v1.api.{self.user}.{operation}"
         return await persist(
-            lambda: self._bus.request(subject, body, reply, wait_ms=wait_ms),
+            lambda: self._bus.request(
+                subject, body, reply, wait_ms=wait_ms, headers=headers
+            ),
             max(OUTAGE_PATIENCE, self._patience) if wait_ms else self._patience,
         )
 
