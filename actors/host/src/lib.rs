@@ -12,6 +12,8 @@ pub mod launcher;
 pub mod machine;
 mod process;
 mod rights;
+mod steps;
 
 pub use error::StepError;
 pub use rights::open_as;
+pub use steps::Step;

@@ -10,6 +10,7 @@ use super::{
     DeviceControl, Isolation, Layout, Limits, Scope, TaskCgroup, extra_devices, file, limits, scope,
 };
 use crate::error::{During, if_present};
+use crate::steps::Stopwatch;
 use crate::{StepError, gpu, machine};
 
 pub(crate) const TASK_PREFIX: &str = "task-";
@@ -79,8 +80,8 @@ impl Root {
         self.active = dirs;
         let trial = TaskCgroup { dirs: self.active.child("trial") };
         trial.remove()?;
-        let confined =
-            self.confine(&trial, Limits { cpu_millis: 100, mem_mib: 64, max_pids: 8 }, &[], &[]);
+        let limits = Limits { cpu_millis: 100, mem_mib: 64, max_pids: 8 };
+        let confined = self.confine(&trial, limits, &[], &[], &mut Stopwatch::default());
         let removed = trial.remove().map(drop);
         match confined {
             Ok(()) => removed,
@@ -117,6 +118,7 @@ impl Root {
         limits: Limits,
         gpu_minors: &[u32],
         extra_devices: &[PathBuf],
+        watch: &mut Stopwatch,
     ) -> Result<(), StepError> {
         let numbers = gpu::nodes::needed_for(gpu_minors)?;
         let gpus: Vec<_> = numbers.iter().map(|&(major, minor)| Rule::one(major, minor)).collect();
@@ -126,15 +128,15 @@ impl Root {
         granted.dedup();
 
         let dirs = &cgroup.dirs;
-        for dir in dirs.distinct() {
-            fs::create_dir(dir).during_at("create the task's cgroup", dir)?;
-        }
-        limits::apply(dirs, limits, self.cpu_ceiling)?;
-        match (&dirs.devices, &dirs.unified) {
+        let create = |dir: &Path| fs::create_dir(dir).during_at("create the task's cgroup", dir);
+        watch.lap("cgroup.create", dirs.distinct().into_iter().try_for_each(create))?;
+        watch.lap("cgroup.limits", limits::apply(dirs, limits, self.cpu_ceiling))?;
+        let denied = match (&dirs.devices, &dirs.unified) {
             (Some(dir), _) => devices::write_rules(dir, &granted, &gpus),
             (None, Some(dir)) => self.filters.attach(dir, &granted),
             (None, None) => Err(StepError::new("deny the cgroup all devices", "no hierarchy can")),
-        }
+        };
+        watch.lap("cgroup.devices", denied)
     }
 
     /// The task cgroups that exist now, by launch. At start-up these are a dead launcher's.

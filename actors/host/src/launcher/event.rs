@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::LaunchId;
-use crate::StepError;
 use crate::cgroup::{Isolation, Usage};
+use crate::{Step, StepError};
 
 /// The launcher's state when a client connected. Events continue from exactly here.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,7 +37,13 @@ pub enum LaunchState {
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     /// Exec succeeded. A launch that fails or is killed before then goes straight to `Ended`.
-    Started { id: LaunchId, pid: u32 },
+    Started {
+        id: LaunchId,
+        pid: u32,
+        /// Of a timed launch, and told only once.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        steps: Vec<Step>,
+    },
     /// Nothing of the task is left, so its resources are free. Kept until it is released.
     Ended { id: LaunchId, ending: Ending },
     /// SIGKILL has not emptied the cgroup in time. `Ended` follows if it ever does.
@@ -60,6 +66,9 @@ pub struct Ending {
     pub stderr_bytes: u64,
     /// The last 2 KiB of stderr, the terminal or the output file, with invalid UTF-8 replaced.
     pub stderr_tail: String,
+    /// Of a timed launch that was never announced as started.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<Step>,
 }
 
 /// What became of the task's first process.

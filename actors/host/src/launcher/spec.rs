@@ -94,6 +94,8 @@ pub struct ProcessOptions {
     pub allow_new_privileges: bool,
     /// A launcher of an earlier release would pass over this, so it is never sent one.
     pub container: Option<Box<Container>>,
+    /// Report when each step before the command ran.
+    pub timed: bool,
 }
 
 /// A signal to every process of the task, once, so long after its launch.

@@ -165,7 +165,7 @@ impl Rig {
         let name = spec.id.clone();
         self.launch(spec);
         match self.event() {
-            Event::Started { id, pid } if id == name => pid,
+            Event::Started { id, pid, .. } if id == name => pid,
             other => panic!("expected {name} to start, not {other:?}"),
         }
     }

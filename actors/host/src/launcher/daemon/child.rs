@@ -20,6 +20,7 @@ use crate::error::During;
 use crate::launcher::Outcome;
 use crate::machine::Account;
 use crate::rights::as_user;
+use crate::steps::Stopwatch;
 
 const PIPE_FD: i32 = 3;
 
@@ -34,22 +35,29 @@ impl Child<'_> {
     /// Returns at once. Whatever might hang, such as entering a folder on NFS, happens in the child.
     pub fn spawn(&self) -> Result<(u32, Handshake), StepError> {
         let step = "create the task's process in its cgroup";
+        let watch = Stopwatch::start(self.plan.timed);
         let unified = self.cgroup.and_then(TaskCgroup::unified);
         let unified = unified.map(|dir| File::open(dir).during_at(step, dir)).transpose()?;
         let (handshake, pipe) = Handshake::new()?;
         match sys::fork_into(unified.as_ref().map(File::as_fd)).during(step)? {
             Fork::Parent { child } => Ok((child, handshake)),
-            Fork::Child { in_cgroup } => self.become_task(in_cgroup, pipe.into()),
+            Fork::Child { in_cgroup } => self.become_task(in_cgroup, pipe.into(), watch),
         }
     }
 
-    fn become_task(&self, in_unified: bool, mut pipe: File) -> ! {
-        let prepared = self
-            .join_cgroups(in_unified)
-            .and_then(|()| self.replace_descriptors(&mut pipe))
-            .and_then(|()| self.shed_the_launcher())
-            .and_then(|()| self.settle_in())
-            .and_then(|()| handshake::announce_exec(&pipe).during("report to the launcher"));
+    fn become_task(&self, in_unified: bool, mut pipe: File, mut watch: Stopwatch) -> ! {
+        let birth = if self.cgroup.is_some() { "cgroup.join" } else { "process.create" };
+        let prepared = watch.lap(birth, self.join_cgroups(in_unified)).and_then(|()| {
+            let settled = self
+                .replace_descriptors(&mut pipe)
+                .and_then(|()| self.shed_the_launcher())
+                .and_then(|()| self.settle_in());
+            watch.lap("process.prepare", settled)
+        });
+        let step = "report to the launcher";
+        let prepared = prepared
+            .and(handshake::announce_steps(&pipe, &watch.steps).during(step))
+            .and_then(|()| handshake::announce_exec(&pipe).during(step));
         let failure = match prepared {
             Ok(()) => self.exec(),
             Err(error) => Outcome::SetupFailed(error),

@@ -8,11 +8,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::fcntl::OFlag;
 
-use crate::StepError;
 use crate::error::During;
 use crate::launcher::Outcome;
+use crate::{Step, StepError};
 
 const ABOUT_TO_EXEC: &[u8] = b"\n";
+/// Ends the timed steps, which come first if there are any. JSON never holds it.
+const END_OF_STEPS: u8 = 0;
 const STEP: &str = "hear from the new process";
 
 pub(super) enum Report {
@@ -32,9 +34,20 @@ impl Handshake {
     }
 
     /// Blocks unless the pipe has hung up or the child has been reaped.
-    pub fn finish(mut self) -> Result<Report, StepError> {
+    pub fn finish(self) -> Result<Report, StepError> {
+        self.finish_timed(&mut Vec::new())
+    }
+
+    /// The same, and adds the steps that the child timed, with exec as the last.
+    pub fn finish_timed(mut self, steps: &mut Vec<Step>) -> Result<Report, StepError> {
         let mut said = Vec::new();
         self.0.read_to_end(&mut said).during(STEP)?;
+        if let Some(end) = said.iter().position(|&byte| byte == END_OF_STEPS) {
+            steps.extend(serde_json::from_slice::<Vec<Step>>(&said[..end]).during(STEP)?);
+            said.drain(..=end);
+            let last = steps.last().filter(|_| said.starts_with(ABOUT_TO_EXEC));
+            steps.extend(last.map(|last| last.followed_by("exec", said != ABOUT_TO_EXEC)));
+        }
         Ok(match said.as_slice() {
             [] => Report::DiedEarly,
             ABOUT_TO_EXEC => Report::Executed,
@@ -47,6 +60,13 @@ impl AsFd for Handshake {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+pub(super) fn announce_steps(mut pipe: &File, steps: &[Step]) -> io::Result<()> {
+    if steps.is_empty() {
+        return Ok(());
+    }
+    pipe.write_all(&[serde_json::to_vec(steps)?, vec![END_OF_STEPS]].concat())
 }
 
 pub(super) fn announce_exec(mut pipe: &File) -> io::Result<()> {

@@ -10,12 +10,13 @@ use super::plan::{Inheritance, Plan};
 use super::sys::Reaped;
 use super::task::{Leaders, Task};
 use super::{relay, stdio};
-use crate::StepError;
 use crate::cgroup::{Root, TaskCgroup};
 use crate::launcher::wire::Known;
 use crate::launcher::{
     Config, Ending, Event, LaunchId, LaunchSpec, LaunchState, Outcome, TaskFiles, Usage,
 };
+use crate::steps::Stopwatch;
+use crate::{Step, StepError};
 
 /// Live ones and unreleased ended ones together.
 const MAX_LAUNCHES: usize = 32_768;
@@ -31,6 +32,8 @@ pub(super) struct Launches {
     ended: BTreeMap<LaunchId, Ending>,
     /// The only descriptor that a running launch costs, and only until its exec.
     handshakes: BTreeMap<LaunchId, Handshake>,
+    /// Of timed launches, until their start or end is announced.
+    steps: BTreeMap<LaunchId, Vec<Step>>,
     leaders: Leaders,
     /// By pid, until they are reaped.
     relays: BTreeMap<u32, LaunchId>,
@@ -55,6 +58,7 @@ impl Launches {
             live: BTreeMap::new(),
             ended: BTreeMap::new(),
             handshakes: BTreeMap::new(),
+            steps: BTreeMap::new(),
             leaders: Leaders::new(),
             relays: BTreeMap::new(),
             checks: BTreeSet::new(),
@@ -88,11 +92,17 @@ impl Launches {
         }
         let files = self.config.files(id);
         let cgroup = self.root.as_ref().map(|root| root.task(id.as_str()));
+        let mut watch = Stopwatch::start(spec.options.timed);
         let spawned = match files.claim() {
-            Ok(true) => self.spawn(spec, &files, cgroup.as_ref()).map_err(Outcome::SetupFailed),
+            Ok(true) => {
+                self.spawn(spec, &files, cgroup.as_ref(), &mut watch).map_err(Outcome::SetupFailed)
+            }
             Ok(false) => Err(Outcome::ExitUnknown),
             Err(error) => Err(Outcome::SetupFailed(error)),
         };
+        if spec.options.timed {
+            self.steps.insert(id.clone(), watch.steps);
+        }
         let task = match spawned {
             Ok((pid, handshake)) => {
                 self.or_warn(id, files.record_pid(pid));
@@ -133,7 +143,7 @@ impl Launches {
             return;
         };
         let before = task.state();
-        let report = handshake.finish();
+        let report = handshake.finish_timed(self.steps.get_mut(id).unwrap_or(&mut Vec::new()));
         task.on_report(report.unwrap_or_else(|error| Report::Failed(Outcome::SetupFailed(error))));
         if task.state() != before {
             self.announce(id);
@@ -205,16 +215,18 @@ impl Launches {
         spec: &LaunchSpec,
         files: &TaskFiles,
         cgroup: Option<&TaskCgroup>,
+        watch: &mut Stopwatch,
     ) -> Result<(u32, Handshake), StepError> {
         let (plan, options) = (Plan::new(spec, files)?, &spec.options);
-        let output = files.populate(plan.user.as_ref())?;
+        let output = watch.lap("sandbox.create", files.populate(plan.user.as_ref()))?;
         if let (Some(root), Some(cgroup)) = (&mut self.root, cgroup) {
-            root.confine(cgroup, spec.limits, &spec.gpu_minors, &options.extra_devices)?;
+            root.confine(cgroup, spec.limits, &spec.gpu_minors, &options.extra_devices, watch)?;
         }
         let (stdio, ends) = stdio::connect(options.stdin, options.pty, plan.user.as_ref())?;
         let inheritance = &self.inheritance;
         let task = relay::Task { spec, plan: &plan, files, cgroup, inheritance };
-        self.relays.insert(relay::spawn(task, ends, output)?, spec.id.clone());
+        self.relays
+            .insert(watch.lap("relay.start", relay::spawn(task, ends, output))?, spec.id.clone());
         Child { plan: &plan, stdio: &stdio, cgroup, inheritance }.spawn()
     }
 
@@ -259,7 +271,8 @@ impl Launches {
         let files = self.config.files(id);
         let (stdout_bytes, stderr_bytes) = self.or_warn(id, files.sizes());
         let stderr_tail = self.or_warn(id, files.tail());
-        Ending { outcome, usage, run_time, stdout_bytes, stderr_bytes, stderr_tail }
+        let steps = self.steps.remove(id).unwrap_or_default();
+        Ending { outcome, usage, run_time, stdout_bytes, stderr_bytes, stderr_tail, steps }
     }
 
     fn state(&self, id: &LaunchId) -> Option<LaunchState> {
@@ -271,7 +284,9 @@ impl Launches {
         let (state, id) = (self.state(id), id.clone());
         self.events.push(match state {
             Some(LaunchState::Starting) => return,
-            Some(LaunchState::Running { pid }) => Event::Started { id, pid },
+            Some(LaunchState::Running { pid }) => {
+                Event::Started { steps: self.steps.remove(&id).unwrap_or_default(), id, pid }
+            }
             Some(LaunchState::Stuck { pids }) => Event::Stuck { id, pids },
             Some(LaunchState::Ended(ending)) => Event::Ended { id, ending },
             None => Event::NotFound { id },

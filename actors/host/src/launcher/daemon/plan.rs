@@ -51,6 +51,7 @@ pub(super) struct Plan {
     pub locked_memory: LockedMemory,
     pub allow_new_privileges: bool,
     pub container: Option<Entrance>,
+    pub timed: bool,
 }
 
 impl Plan {
@@ -92,6 +93,7 @@ impl Plan {
             umask: Mode::from_bits_truncate(options.umask.unwrap_or(0o022)),
             output: options.output.as_ref().map(|path| workdir.join(path)),
             locked_memory: options.locked_memory,
+            timed: options.timed,
             allow_new_privileges: options.allow_new_privileges && options.container.is_none(),
             container: Entrance::of(spec, files),
             program: format!("{program:.4096}").into(),
