@@ -11,11 +11,11 @@ use bus_schema::internal::{
 use futures_util::{StreamExt, stream};
 use tender_runtime::{
     Bus, Clock, Inbound, Query, QueryReply, RuntimeError, ServerContext, Service, StepDown, Store,
-    Tick,
+    Tick, trace,
 };
 use tracing::warn;
 
-use crate::{Allocator, Input, RosterChange, RosterRecord, TICK};
+use crate::{Allocator, Input, RosterChange, RosterRecord, TICK, spans};
 
 const ROSTER_PREFIX: &str = "roster";
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -67,7 +67,13 @@ pub async fn start(
 
 impl AllocatorActor {
     fn step(&mut self, input: Input, ctx: &mut Context<Self>) {
-        self.core.handle(self.clock.now(), input).into_iter().for_each(|post| self.bus.post(post));
+        let traced_since = trace::now();
+        for mut post in self.core.handle(self.clock.now(), input) {
+            if let Some(since) = traced_since {
+                spans::trace_launches(&mut post, since);
+            }
+            self.bus.post(post);
+        }
         if let Some(epoch) = self.core.superseded_by() {
             self.step_down.outranked_by(epoch);
         }

@@ -2,6 +2,7 @@
 
 mod actor;
 mod core;
+mod spans;
 
 pub use actor::start;
 pub use core::{Allocator, Input, RosterChange, RosterRecord, TICK};

@@ -10,7 +10,7 @@ use bus_schema::v1::{Code, Problem};
 use bus_schema::{FrameworkId, UserName, subject};
 use tender_runtime::throttle::Throttle;
 use tender_runtime::{
-    Bus, Clock, Inbound, ReplyTo, Request, RuntimeError, ServerContext, Service, StepDown, Tick,
+    Bus, Clock, Inbound, Request, RuntimeError, ServerContext, Service, StepDown, Tick,
 };
 use tokio::sync::mpsc;
 use tracing::warn;
@@ -18,6 +18,7 @@ use tracing::warn;
 use crate::core::{Core, Effect, Input};
 use crate::courier::Courier;
 use crate::log::JobLog;
+use crate::spans::{self, Asker};
 use crate::wire;
 
 const TICK_PERIOD: Duration = Duration::from_millis(100);
@@ -62,9 +63,9 @@ pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeE
 }
 
 struct Batch {
-    core: Core<ReplyTo>,
+    core: Core<Asker>,
     users: Arc<Directory>,
-    effects: mpsc::Sender<Effect<ReplyTo>>,
+    effects: mpsc::Sender<Effect<Asker>>,
     bus: Bus,
     clock: Clock,
     step_down: StepDown,
@@ -74,8 +75,9 @@ struct Batch {
 }
 
 impl Batch {
-    fn feed(&mut self, input: Input<ReplyTo>) {
-        let effects = self.core.handle(self.clock.now(), input);
+    fn feed(&mut self, input: Input<Asker>) {
+        let mut effects = self.core.handle(self.clock.now(), input);
+        effects.iter_mut().for_each(|effect| spans::observe(&self.core, effect));
         if effects
             .into_iter()
             .try_for_each(|effect| self.effects.try_send(effect).map_err(drop))
@@ -87,7 +89,7 @@ impl Batch {
         }
     }
 
-    fn admit(&self, request: &mut Request) -> Result<Input<ReplyTo>, Problem> {
+    fn admit(&self, request: &mut Request) -> Result<Input<Asker>, Problem> {
         request.screen(&self.users)?;
         if self.effects.max_capacity() - self.effects.capacity() > BUSY_EFFECTS {
             return Err(Problem::new(Code::Unavailable, "the job log is behind: try again"));

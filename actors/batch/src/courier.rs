@@ -6,19 +6,20 @@ use async_nats::HeaderMap;
 use bus_schema::subject::SESSION_HEADER;
 use bus_schema::v1::{Code, JobId, Problem, Reply};
 use futures_util::{StreamExt, stream};
-use tender_runtime::{Bus, ReplyTo, RuntimeError};
+use tender_runtime::{Bus, RuntimeError};
 use tokio::sync::mpsc;
 use tracing::warn;
 
 use crate::core::{Call, CallId, Effect, Entry};
 use crate::log::{History, JobLog};
+use crate::spans::{self, Asker};
 use crate::wire::write_call;
 
 const EFFECTS_PER_BATCH: usize = 2048;
 const MAX_QUEUED_ERRANDS: usize = 32 * 1024;
 const ERRANDS_AT_ONCE: usize = 32;
 
-type Effects = mpsc::Receiver<Effect<ReplyTo>>;
+type Effects = mpsc::Receiver<Effect<Asker>>;
 
 pub struct Courier {
     pub bus: Bus,
@@ -41,7 +42,7 @@ impl Courier {
     async fn deliver(
         mut self,
         mut effects: Effects,
-        errands: mpsc::Sender<Effect<ReplyTo>>,
+        errands: mpsc::Sender<Effect<Asker>>,
     ) -> Result<(), RuntimeError> {
         let mut batch = Vec::new();
         while effects.recv_many(&mut batch, EFFECTS_PER_BATCH).await > 0 {
@@ -61,7 +62,10 @@ impl Courier {
             for effect in others {
                 match effect {
                     Effect::Call { id, session, call } => self.call(id, session, &call).await?,
-                    Effect::Answer(to, outcome) => self.bus.respond(&to, outcome),
+                    Effect::Answer(to, outcome) => {
+                        spans::end_request(to.span, &outcome);
+                        self.bus.respond(&to.reply, outcome);
+                    }
                     errand => {
                         if let Err(refused) = errands.try_send(errand) {
                             self.put_off(refused.into_inner());
@@ -99,10 +103,10 @@ impl Courier {
         sent.await.map_err(|cause| RuntimeError::failed(ACTION, cause))
     }
 
-    fn put_off(&self, errand: Effect<ReplyTo>) {
+    fn put_off(&self, errand: Effect<Asker>) {
         if let Effect::AnswerFromLog { to, .. } = errand {
             let message = "the job log is busy with other readers: try again";
-            self.bus.refuse(&to.reply, Problem::new(Code::TooFast, message));
+            self.bus.refuse(&to.reply.reply, Problem::new(Code::TooFast, message));
         } else {
             warn!("the job log is busy, so old records stay in it until later");
         }
@@ -112,9 +116,12 @@ impl Courier {
 /// Reads and removals, which must not hold up launches.
 async fn run_errands(bus: &Bus, history: &History, mut errands: Effects) {
     let run = async |errand| match errand {
-        Effect::<ReplyTo>::AnswerFromLog { to, job, cursor, logged } => {
+        Effect::<Asker>::AnswerFromLog { to, job, cursor, logged } => {
             let progress = history.read(*job, cursor, logged).await;
-            bus.respond(&to.reply, progress.map(|progress| Reply::new(progress, to.warnings)));
+            bus.respond(
+                &to.reply.reply,
+                progress.map(|progress| Reply::new(progress, to.warnings)),
+            );
         }
         Effect::Forget(job) => {
             if let Err(error) = history.forget(job).await {

@@ -4,11 +4,13 @@ use bus_schema::codec::{CodecError, Encoding, read_body};
 use bus_schema::v1::{Code, Empty, JobOperation, Operation, Problem, Reply, Submit, Verb};
 use bus_schema::{FrameworkId, quote, subject};
 use serde::de::DeserializeOwned;
-use tender_runtime::{ReplyTo, Request};
+use tender_runtime::Request;
+use tender_runtime::trace::Span;
 
 use crate::core::{Call, CallId, CallReply, Caller, Input, JobRequest};
+use crate::spans::{self, Asker};
 
-pub fn read_request(request: &Request) -> Result<Input<ReplyTo>, Problem> {
+pub fn read_request(request: &Request) -> Result<Input<Asker>, Problem> {
     fn body<T: DeserializeOwned>(bytes: &[u8], unknown: &mut Vec<String>) -> Result<T, Problem> {
         let body = read_body(bytes)?;
         *unknown = body.unknown_fields;
@@ -38,7 +40,15 @@ pub fn read_request(request: &Request) -> Result<Input<ReplyTo>, Problem> {
         return Err(Problem::new(Code::UnknownField, message));
     }
     let warnings = unknown.iter().map(|field| Problem::ignored_field(field)).collect();
-    let from = Caller { user, reply: request.reply.clone(), warnings };
+    let span = match &parsed {
+        JobRequest::Submit(submit) => {
+            spans::start_submit(request, submit).text("tender.user", &user)
+        }
+        _ => Span::default(),
+    };
+    let traceparent = span.traceparent();
+    let reply = Asker { reply: request.reply.clone(), span };
+    let from = Caller { user, reply, warnings, traceparent };
     Ok(Input::Request { from, request: parsed })
 }
 
@@ -73,7 +83,7 @@ pub fn write_call(inbox: &str, id: CallId, call: &Call) -> Result<Outgoing, Code
     Ok(Outgoing { subject, reply: format!("{inbox}.{verb}.{}", id.0), payload })
 }
 
-pub fn read_answer(message: &Request) -> Option<Input<ReplyTo>> {
+pub fn read_answer(message: &Request) -> Option<Input<Asker>> {
     fn body<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
         let unreadable = |cause| {
             Problem::new(Code::OutcomeUnknown, format!("an answer cannot be read: {cause}"))

@@ -9,9 +9,10 @@ use bus_schema::subject::{self, SESSION_HEADER};
 use bus_schema::v1::{Code, FrameworkRow, Problem, Reply, TaskRow, Verb};
 use bus_schema::{FrameworkId, WantId};
 use tender_runtime::{ReplyTo, Request, ServerContext, trace};
-use tracing::{info_span, warn};
+use tracing::warn;
 
 use crate::desk::ask_every_shard;
+use crate::spans::{self, LaunchSpans};
 use crate::{Answer, Call, Effect, Input, Inquest, Proxy, Record};
 
 pub const RECORD_PREFIX: &str = "framework";
@@ -77,6 +78,7 @@ pub struct ProxyActor {
     /// Replies that go out once `unsaved` is stored, so that what they confirm survives a failover.
     deferred: Vec<(ReplyTo, Reply<Answer>)>,
     inquests: usize,
+    spans: LaunchSpans,
 }
 
 impl ProxyActor {
@@ -97,23 +99,21 @@ impl ProxyActor {
             saving: false,
             deferred: Vec::new(),
             inquests: 0,
+            spans: LaunchSpans::default(),
         }
     }
 
     fn on_call(&mut self, verb: Verb, request: &Request, ctx: &mut Context<Self>) {
         self.calls += 1;
-        let traced = request
-            .traceparent()
-            .map(|parent| (info_span!("call", framework = %self.id, %verb), parent));
-        let traceparent =
-            traced.as_ref().and_then(|(span, parent)| trace::continue_in(span, parent));
+        let span = spans::start_call(&verb, request);
         let call = Call {
             verb,
             body: &request.payload,
             session: request.header(SESSION_HEADER),
-            traceparent,
+            traceparent: span.traceparent(),
         };
         let (answer, effects) = self.core.call(self.server.clock.now(), call);
+        spans::end_call(span, &answer);
         // Batch declares its demand again after any gap, so it need not wait for the store.
         let stores =
             !self.id.is_batch() && effects.iter().any(|effect| matches!(effect, Effect::Store(_)));
@@ -152,7 +152,11 @@ impl ProxyActor {
     }
 
     fn carry_out(&mut self, effects: Vec<Effect>, ctx: &mut Context<Self>) {
-        for effect in effects {
+        let traced_since = trace::now();
+        for mut effect in effects {
+            if let Some(since) = traced_since {
+                self.spans.observe(&mut effect, since);
+            }
             match effect {
                 Effect::Post(post) => self.server.bus.post(post),
                 Effect::Event(envelope) => {

@@ -18,7 +18,7 @@ fn stored_records() {
 fn a_traceparent() {
     let sample = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
     Damage::default().text(&[sample], |text| {
-        let passed_on = trace::continue_in(&tracing::Span::none(), text);
+        let passed_on = trace::Context::parse(text).map(|context| context.to_string());
         passed_on.inspect(|header| assert_eq!(header.len(), sample.len())).is_some()
     });
 }

@@ -15,7 +15,8 @@ use super::wait_for;
 pub fn tender(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tender"));
     for (name, _) in std::env::vars_os() {
-        if name.to_string_lossy().starts_with("NATS_") || name == "TENDER_USER" {
+        let is_under = |prefix| name.to_string_lossy().starts_with(prefix);
+        if is_under("NATS_") || is_under("OTEL_") || name == "TENDER_USER" {
             command.env_remove(name);
         }
     }

@@ -19,7 +19,7 @@ impl Agent {
     pub(super) fn recover(&mut self, saved: Saved) {
         for record in saved.records().cloned() {
             match record {
-                Record::Intent { holding, at } => {
+                Record::Intent { holding, at, .. } => {
                     self.emit(Effect::Inquire(holding.launch));
                     self.ledger.take(&holding);
                     let live =
@@ -67,7 +67,9 @@ impl Agent {
             return self.conclude(status);
         }
         self.ledger.take(&holding);
-        let intent = Record::Intent { holding: Box::new(holding.clone()), at: self.now };
+        let traceparent = launch.traceparent.clone();
+        let intent =
+            Record::Intent { holding: Box::new(holding.clone()), at: self.now, traceparent };
         self.emit(Effect::Record(intent));
         self.emit(Effect::Start(Box::new(launch)));
         let live = Live { holding, since: self.now, stage: Stage::Staging, kill: None };

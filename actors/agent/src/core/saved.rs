@@ -14,6 +14,8 @@ pub enum Record {
     Intent {
         holding: Box<Holding>,
         at: Time,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        traceparent: Option<String>,
     },
     Kill {
         launch: LaunchId,

@@ -8,6 +8,7 @@ use tender_host::StepError;
 use tender_host::launcher::{self, Event, Receiver, Sender};
 use tracing::{debug, error, warn};
 
+use super::spans::Spans;
 use super::{News, news};
 use crate::core::Progress;
 
@@ -26,9 +27,13 @@ impl Link {
         receiver: Receiver,
         agent: AgentName,
         news: News,
+        spans: Spans,
     ) -> std::io::Result<Self> {
         let thread = thread::Builder::new().name("launcher-events".into());
-        Ok(Self { sender, listener: thread.spawn(move || listen(receiver, &agent, &news))? })
+        Ok(Self {
+            sender,
+            listener: thread.spawn(move || listen(receiver, &agent, &news, &spans))?,
+        })
     }
 
     pub(super) fn is_broken(&self) -> bool {
@@ -50,13 +55,16 @@ impl Link {
     }
 }
 
-fn listen(mut receiver: Receiver, agent: &AgentName, news: &News) {
+fn listen(mut receiver: Receiver, agent: &AgentName, news: &News, spans: &Spans) {
     loop {
-        let (id, progress) = match receiver.recv() {
+        let event = receiver.recv();
+        event.iter().flatten().for_each(|event| spans.on_event(event));
+        let (id, progress) = match event {
             Ok(Some(Event::Started { id, .. })) => (id, Progress::Started),
             Ok(Some(Event::Ended { id, ending })) => (id, news::ended(ending, agent)),
             Ok(Some(Event::Stuck { id, pids })) => {
-                error!(%agent, launch = %id, ?pids, "SIGKILL has not ended a task");
+                let trace_id = id.as_str().parse().ok().and_then(|id| spans.trace_id(id));
+                error!(%agent, launch = %id, ?pids, trace_id, "SIGKILL has not ended a task");
                 (id, Progress::Stuck)
             }
             Ok(Some(Event::NotFound { id })) => {

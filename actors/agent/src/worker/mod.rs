@@ -5,6 +5,7 @@ mod container;
 mod link;
 mod news;
 mod pulls;
+mod spans;
 mod spec;
 
 use std::collections::BTreeSet;
@@ -28,8 +29,9 @@ pub(crate) use spec::host_size;
 use self::accounts::Accounts;
 use self::link::Link;
 use self::pulls::Pulls;
+use self::spans::Spans;
 use crate::collector::Collector;
-use crate::core::{Effect, Outcome, Progress};
+use crate::core::{Effect, Outcome, Progress, Record};
 use crate::journal::Journal;
 use crate::{AgentError, Config, Departure, RunAs};
 
@@ -75,6 +77,7 @@ pub(crate) struct Worker {
     /// Or why there can be none.
     pulls: Result<Pulls, String>,
     news: News,
+    spans: Spans,
     link: Option<Link>,
     reconnect_at: Instant,
     /// Launches that the launcher may have, and whose end is not in the journal yet.
@@ -96,6 +99,7 @@ impl Worker {
         };
         Ok(Self {
             pulls,
+            spans: Spans::recover(journal.saved()),
             collector: Collector::start(&config.launcher.tasks_dir, journal.saved())?,
             config,
             journal,
@@ -146,7 +150,14 @@ impl Worker {
 
     fn carry_out(&mut self, effects: Vec<Effect>) {
         let mut rest = Vec::new();
-        for effect in effects {
+        for mut effect in effects {
+            match &mut effect {
+                Effect::Start(launch) => self.spans.on_admitted(launch, &self.config.name),
+                Effect::Record(Record::Ended { status }) => {
+                    self.spans.on_ended(status, &self.config.name)
+                }
+                _ => {}
+            }
             match effect {
                 Effect::Record(record) => self.journal.add(record),
                 other => rest.push(other),
@@ -210,7 +221,8 @@ impl Worker {
             {
                 refuse(container::OLD_LAUNCHER);
             }
-            (Ok(spec), Some(_)) => {
+            (Ok(mut spec), Some(_)) => {
+                spec.options.timed = self.spans.on_handed_over(id);
                 self.outstanding.insert(id);
                 self.ask(|launcher| launcher.launch(spec));
             }
@@ -269,6 +281,7 @@ impl Worker {
         for (id, state) in snapshot.launches {
             match id.as_str().parse().ok().filter(|launch| missing.remove(launch)) {
                 Some(launch) => {
+                    self.spans.on_snapshot(launch, &state);
                     let progress = news::progress(state, &self.config.name);
                     progress.into_iter().for_each(|progress| self.news.tell(launch, progress));
                 }
@@ -279,7 +292,13 @@ impl Worker {
         for launch in missing {
             self.news.end(launch, self.fate_of_missing(launch, rebooted));
         }
-        match Link::new(sender, receiver, self.config.name.clone(), self.news.clone()) {
+        match Link::new(
+            sender,
+            receiver,
+            self.config.name.clone(),
+            self.news.clone(),
+            self.spans.clone(),
+        ) {
             Ok(link) => self.link = Some(link),
             Err(error) => error!(%error, "cannot start a thread to listen to the launcher"),
         }

@@ -10,8 +10,7 @@ use bus_schema::{AgentName, Seconds};
 use tender_host::cgroup::Limits;
 use tender_host::launcher::{self, LaunchSpec, ProcessOptions};
 use tender_host::machine::Account;
-use tender_runtime::trace;
-use tracing::info_span;
+use tender_runtime::trace::TRACEPARENT_VARIABLE;
 
 use super::accounts::Accounts;
 use super::{agent_error, host_id};
@@ -73,6 +72,7 @@ fn options(launch: &Launch, policy: &TaskPolicy) -> ProcessOptions {
         locked_memory: policy.locked_memory,
         allow_new_privileges: policy.allow_new_privileges,
         container: None,
+        timed: false,
     }
 }
 
@@ -109,10 +109,7 @@ fn environment(
         ("TENDER_SANDBOX", sandbox.display().to_string()),
         ("CUDA_VISIBLE_DEVICES", holding.gpus.join(",")),
     ];
-    let trace = launch.traceparent.as_deref().and_then(|parent| {
-        let span = info_span!("launch", %agent, launch = %holding.launch);
-        Some(("TRACEPARENT", trace::continue_in(&span, parent)?))
-    });
+    let trace = launch.traceparent.clone().map(|own| (TRACEPARENT_VARIABLE, own));
     let owned = |(name, value): (&str, String)| (name.to_owned(), value);
     let own = launch.env.clone();
     base.into_iter().map(owned).chain(own).chain(ours.into_iter().chain(trace).map(owned)).collect()

@@ -46,4 +46,6 @@ pub struct Submission {
     /// With its name and role filled in.
     #[serde(with = "stored_spec")]
     pub spec: JobSpec,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub traceparent: Option<String>,
 }

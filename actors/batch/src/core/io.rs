@@ -38,6 +38,8 @@ pub struct Caller<C> {
     pub reply: C,
     /// These go out with the answer.
     pub warnings: Vec<Problem>,
+    /// For the job that it submits.
+    pub traceparent: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -49,7 +49,7 @@ pub struct Job {
     pub ended_at: Option<Time>,
     /// It waits for the jobs that it is to run after.
     pub is_held: bool,
-    submitted_at: Time,
+    pub submitted_at: Time,
     started_at: Option<Time>,
     total: u64,
     /// The lowest `taken` of these have been launched, and the rest never.

@@ -17,6 +17,7 @@ mod submit;
 mod task;
 #[cfg(test)]
 mod tests;
+mod traces;
 mod updates;
 mod usage;
 mod wants;
@@ -34,6 +35,7 @@ pub use io::{Answer, Call, CallId, CallReply, Caller, Cursor, Effect, Input, Job
 use queue::Queue;
 use requests::Waiter;
 use session::Session;
+pub(crate) use task::TaskKey;
 
 /// So that forgetting a backlog never holds up other work.
 const FORGOTTEN_PER_TICK: usize = 100;

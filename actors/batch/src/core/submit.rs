@@ -62,6 +62,7 @@ impl<C> Core<C> {
             user: from.user.clone(),
             token: submit.token,
             spec: submit.job,
+            traceparent: from.traceparent.clone(),
         };
         self.record(id, Change::Submitted(Box::new(submission)));
         Answer::Submitted(Submitted::new(id))

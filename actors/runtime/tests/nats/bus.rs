@@ -4,7 +4,7 @@ use bus_schema::internal::*;
 use bus_schema::v1::{Code, Problem};
 use bus_schema::{AgentName, subject};
 use futures_util::StreamExt;
-use tender_runtime::{Inbound, Query, Request, Service, trace};
+use tender_runtime::{Inbound, Query, Request, Service};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::{soon, with_nats};
@@ -131,14 +131,4 @@ fn a_shard_answers_queries_and_a_missing_one_is_an_error() {
         let error = bus.query(ShardId(1), &ShardQuery::RoleUsage).await.unwrap_err();
         assert!(error.to_string().contains("shard 1"));
     });
-}
-
-#[test]
-fn a_trace_keeps_its_id_and_gets_a_new_span() {
-    trace::init("off").unwrap();
-    let parent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
-    let span = || tracing::info_span!(target: "tender", "launch");
-    let child = trace::continue_in(&span(), parent).unwrap();
-    assert!(child[..36] == parent[..36] && child != parent && child.ends_with("-01"), "{child}");
-    assert_eq!(trace::continue_in(&span(), "00-nonsense"), None);
 }

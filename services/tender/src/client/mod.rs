@@ -16,6 +16,7 @@ mod role;
 mod run;
 mod submit;
 mod terminal;
+mod traced;
 mod user;
 mod wait;
 mod why;
@@ -103,7 +104,7 @@ pub fn run(command: Command) -> ExitCode {
         }
     };
     let code = runtime.block_on(async {
-        match carry_out(command).await {
+        let code = match carry_out(command).await {
             Ok(code) => code,
             // The reader has all that it wanted.
             Err(error) if error.is::<PipeClosed>() => 0,
@@ -111,7 +112,9 @@ pub fn run(command: Command) -> ExitCode {
                 say(format!("{error:#}")).await;
                 failed
             }
-        }
+        };
+        traced::finish(code).await;
+        code
     });
     // A write to a pipe that nobody reads would hold up an orderly shutdown for ever.
     runtime.shutdown_background();

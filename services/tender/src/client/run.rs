@@ -13,7 +13,7 @@ use super::describe::{self, Stderr};
 use super::interrupts::Interrupts;
 use super::logs::stream;
 use super::terminal::{PipeClosed, Unwritable, say};
-use super::{JobOptions, TENDER_FAILED, connect, exit_code, progress};
+use super::{JobOptions, TENDER_FAILED, connect, exit_code, progress, traced};
 use crate::cluster::LocalCluster;
 
 pub const CANCELLED: u8 = 130;
@@ -53,7 +53,7 @@ async fn run_on(client: Client, mut spec: JobSpec, mut interrupts: Interrupts) -
     let stderr = if spec.output.is_some() { Stderr::Quote } else { Stderr::Omit };
     let has_image = spec.image.is_some();
     // An interrupt waits for the id, since the job may already be stored and has to be cancelled.
-    let job = client.submit(spec).await?;
+    let job = traced::submit("tender run", &client, spec).await?;
     let outcome = tokio::select! {
         outcome = watch(&client, job, stderr) => outcome,
         outcome = cancel_on_interrupt(&client, job, &mut interrupts) => return outcome,

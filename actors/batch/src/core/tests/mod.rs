@@ -32,7 +32,7 @@ fn array(text: &str) -> JobSpec {
 }
 
 fn caller(user: &str) -> Caller<()> {
-    Caller { user: user.parse().unwrap(), reply: (), warnings: Vec::new() }
+    Caller { user: user.parse().unwrap(), reply: (), warnings: Vec::new(), traceparent: None }
 }
 
 fn offer(want: &Want, id: &str, slots: u32) -> Offer {

@@ -1,0 +1,46 @@
+//! The span of a command that submits a job, which lasts until the command exits.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use bus_schema::v1::{JobId, JobSpec};
+use tender_client::Client;
+use tender_runtime::trace::{self, Context, Lifetime, Span, TRACEPARENT_VARIABLE};
+
+use super::terminal::say;
+
+static COMMAND: Mutex<Option<Span>> = Mutex::new(None);
+
+fn command() -> MutexGuard<'static, Option<Span>> {
+    COMMAND.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Submits the job in a span of this name, in the caller's trace if there is one.
+pub async fn submit(name: &'static str, client: &Client, spec: JobSpec) -> Result<JobId> {
+    if let Err(why) = trace::start("tender-cli", Lifetime::Command) {
+        say(why).await;
+    }
+    let given = std::env::var(TRACEPARENT_VARIABLE).unwrap_or_default();
+    let parent = Context::parse(&given);
+    if parent.is_none() && !given.is_empty() {
+        say("TRACEPARENT is not a W3C trace context, so the job is not in that trace").await;
+    }
+    let span = Span::start(name, parent).text("tender.user", client.user());
+    let client = match span.traceparent() {
+        Some(traceparent) => client.clone().with_traceparent(&traceparent)?,
+        None => client.clone(),
+    };
+    let job = client.submit(spec).await;
+    *command() = Some(span.text_if("tender.job.id", job.as_ref().ok()));
+    Ok(job?)
+}
+
+pub async fn finish(code: u8) {
+    let Some(span) = command().take() else { return };
+    span.number("process.exit.code", Some(code))
+        .failed_if((code != 0).then_some("exit_code"))
+        .end();
+    if let Err(why) = trace::flush() {
+        say(why).await;
+    }
+}
