@@ -25,4 +25,5 @@ mod pure_v2;
 mod support;
 mod task_failures;
 mod task_process;
+mod traces;
 mod users;

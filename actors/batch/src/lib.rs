@@ -8,6 +8,7 @@ mod courier;
 #[cfg(test)]
 mod damage;
 mod log;
+mod spans;
 mod wire;
 
 pub use actor::start;

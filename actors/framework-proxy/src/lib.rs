@@ -8,6 +8,7 @@ mod hub;
 mod intake;
 mod line;
 mod roles;
+mod spans;
 
 pub use core::{Answer, Call, Effect, Input, Proxy, Record};
 pub use explain::Inquest;

@@ -1,8 +1,8 @@
 //! The connection to NATS, as actors use it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use async_nats::connection::State;
 use async_nats::{
@@ -19,6 +19,7 @@ use tracing::{debug, error, warn};
 
 use crate::outbox::{Gate, Outbox};
 use crate::peers::{Peer, Peers, Stamp};
+use crate::trace::Seldom;
 use crate::{QueryReply, ReplyTo, RuntimeError};
 
 /// The client gives up on a link after three pings with no answer.
@@ -30,6 +31,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const JETSTREAM_TIMEOUT: Duration = Duration::from_secs(5);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const LOSS_WARNING_PERIOD: Duration = Duration::from_secs(10);
 const MAX_ERROR_HEADER_CHARS: usize = 500;
 
 /// Everything that is sent through one bus and its clones leaves in the order of the calls, and arrives
@@ -50,6 +52,7 @@ impl Bus {
     ) -> Result<Self, RuntimeError> {
         let leaving = Arc::new(AtomicBool::new(false));
         let is_leaving = leaving.clone();
+        let losses = Mutex::new(Seldom::new(LOSS_WARNING_PERIOD));
         let client = options
             // Actors speak for several users, and this inbox may be answered for any.
             .custom_inbox_prefix("_INBOX")
@@ -61,7 +64,7 @@ impl Bus {
                 Duration::from_millis(failures.saturating_mul(100)).min(MAX_RECONNECT_DELAY)
             })
             .event_callback(move |event| {
-                log_event(&event, is_leaving.load(Ordering::Relaxed));
+                log_event(&event, is_leaving.load(Ordering::Relaxed), &losses);
                 std::future::ready(())
             })
             .connect(servers)
@@ -201,11 +204,17 @@ impl Bus {
 }
 
 /// A denied publish or subscription, and a dropped message, show up here and nowhere else.
-fn log_event(event: &Event, leaving: bool) {
+fn log_event(event: &Event, leaving: bool, losses: &Mutex<Seldom>) {
     match event {
         Event::ServerError(error) => error!(%error, "NATS refused something"),
         Event::SlowConsumer(subscription) => {
-            warn!(subscription, "messages arrive faster than they are handled, so some were lost");
+            let mut losses = losses.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(lost) = losses.count(Instant::now(), 1) {
+                warn!(
+                    subscription,
+                    lost, "messages arrive faster than they are handled, so some were lost"
+                );
+            }
         }
         Event::Disconnected if !leaving => {
             warn!("lost the connection to NATS, and will keep trying")

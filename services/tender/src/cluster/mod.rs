@@ -20,6 +20,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use tender_host::launcher::LauncherCommand;
+use tender_runtime::trace::{self, Lifetime};
 
 pub use local::LocalCluster;
 
@@ -50,9 +51,11 @@ pub fn run(command: Command) -> ExitCode {
     let outcome = match command {
         Command::Dev(options) => dev::run(options),
         Command::Init(options) => setup::init::run(options),
-        Command::Server(options) => in_system(DAEMON_LOG, server::run(options)),
-        Command::Agent(options) => in_system(DAEMON_LOG, agent::run(options)),
-        Command::Doctor(options) => in_system("off", doctor::run(options)),
+        Command::Server(options) => {
+            in_system(Some("tender-server"), DAEMON_LOG, server::run(options))
+        }
+        Command::Agent(options) => in_system(Some("tender-agent"), DAEMON_LOG, agent::run(options)),
+        Command::Doctor(options) => in_system(None, "off", doctor::run(options)),
         Command::Tether(tether) => tether.exec(),
         Command::Launcher => return tender_host::launcher::main(),
     };
@@ -65,9 +68,21 @@ pub fn run(command: Command) -> ExitCode {
     )
 }
 
-fn in_system(log_filter: &str, command: impl Future<Output = Result<()>>) -> Result<()> {
-    tender_runtime::trace::init(log_filter)?;
-    actix::System::new().block_on(command)
+/// `service` is its name in traces, if it has any.
+fn in_system(
+    service: Option<&'static str>,
+    log_filter: &str,
+    command: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    trace::init(log_filter)?;
+    if let Some(Err(why)) = service.map(|name| trace::start(name, Lifetime::Daemon)) {
+        tracing::warn!("{why}");
+    }
+    let outcome = actix::System::new().block_on(command);
+    if let Err(why) = trace::flush() {
+        tracing::warn!("{why}");
+    }
+    outcome
 }
 
 /// Tells the person something on stderr. Unlike `eprintln!` it survives their having gone.

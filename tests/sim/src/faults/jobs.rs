@@ -99,7 +99,8 @@ impl Cluster {
         for (reply, request) in
             submits.chain([(0, JobRequest::List(List::new()))]).collect::<Vec<_>>()
         {
-            let from = Caller { user: "ann".parse()?, reply, warnings: Vec::new() };
+            let from =
+                Caller { user: "ann".parse()?, reply, warnings: Vec::new(), traceparent: None };
             self.feed_batch(at, Input::Request { from, request });
         }
         Ok(())

@@ -66,7 +66,7 @@ pub struct Options {
 pub fn run(options: Options) -> Result<()> {
     systemd::enter_own_scope();
     let filter = if options.private { "error,async_nats=off" } else { "warn,async_nats=off" };
-    in_system(filter, async {
+    in_system(Some("tender-dev"), filter, async {
         let stop = Stop::on_signals()?;
         let dir = options.dir.clone().map_or_else(tender_client::default_dev_dir, Ok)?;
         let mut folder = Folder::open(absolute(dir)?, options.private)?;
