@@ -10,7 +10,7 @@ use bus_schema::internal::{
     directory_ask_subject, directory_subject,
 };
 use bus_schema::v1::{Code, Empty, Problem, Reply};
-use bus_schema::{AgentName, UserName, subject};
+use bus_schema::{AgentName, Milli, Resources, UserName, subject};
 use tender_host::launcher::{self, TaskFiles};
 use tender_runtime::{Bus, Clock, Inbound, Request, RuntimeError, Service, Tick};
 use tokio::sync::{Semaphore, watch};
@@ -28,7 +28,10 @@ const MAX_ATTACHERS: usize = 384;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Condition {
     pub(crate) welcome: bool,
+    pub(crate) answered: bool,
     pub(crate) running: usize,
+    pub(crate) used: Resources,
+    pub(crate) gpu_shares: Vec<Milli>,
     pub(crate) unacknowledged: usize,
     /// For each GPU, whether a launch holds any of it.
     pub(crate) gpus_held: Vec<bool>,
@@ -127,8 +130,12 @@ impl AgentActor {
             // Going on would leave the journal behind what we tell others.
             failure = Some("the agent's disk or its launcher has stopped responding".into());
         }
+        let (used, gpu_shares) = self.core.held();
         let condition = Condition {
             welcome: self.core.is_welcome(),
+            answered: self.core.is_answered(),
+            used,
+            gpu_shares,
             running: self.core.holdings().len(),
             unacknowledged: self.core.unacknowledged(),
             gpus_held: self.core.gpus_held(),

@@ -16,6 +16,7 @@ mod health;
 mod journal;
 mod logs;
 pub mod machine;
+mod probe;
 mod running;
 mod worker;
 
@@ -23,4 +24,5 @@ pub use config::{Config, RunAs, TaskPolicy};
 pub use error::AgentError;
 pub use gpus::{GpuPolicy, GpuState, GpuWatch, Strangers};
 pub use health::HealthScript;
+pub use probe::{Probe, Vitals};
 pub use running::{Departure, PreparedAgent, RunningAgent};

@@ -20,7 +20,7 @@ use crate::gpus::Monitor;
 use crate::health::HealthCheck;
 use crate::journal::{Journal, Opened};
 use crate::worker::{News, Work, Worker};
-use crate::{AgentError, Config, GpuState};
+use crate::{AgentError, Config, GpuState, Probe};
 
 const MAX_QUEUED_WORK: usize = 64 * 1024;
 const MAX_QUEUED_NEWS: usize = 1024;
@@ -98,6 +98,13 @@ impl PreparedAgent {
         let actor = AgentActor::new(&config, core, bus.clone(), clock, work.clone());
         let (condition, actor) = (actor.condition(), actor.start());
         monitor.follow(condition.clone());
+        let probe = Probe {
+            name: name.clone(),
+            machine: config.machine.clone(),
+            bus: bus.clone(),
+            condition: condition.clone(),
+            gpus: monitor.states(),
+        };
         let dir = config.launcher.dir.clone();
         let worker = Worker::new(config, journal, News(news))?;
         let worker = thread::Builder::new()
@@ -131,7 +138,16 @@ impl PreparedAgent {
             {
             }
         });
-        Ok(RunningAgent { bus: bus.clone(), actor, condition, monitor, service, work, worker })
+        Ok(RunningAgent {
+            bus: bus.clone(),
+            actor,
+            condition,
+            probe,
+            monitor,
+            service,
+            work,
+            worker,
+        })
     }
 }
 
@@ -157,6 +173,7 @@ pub struct RunningAgent {
     bus: Bus,
     actor: Addr<AgentActor>,
     condition: watch::Receiver<Condition>,
+    probe: Probe,
     monitor: Monitor,
     service: Service,
     work: SyncSender<Work>,
@@ -172,6 +189,10 @@ impl RunningAgent {
     /// The latest readings and faults of its GPUs, in the machine's order.
     pub fn gpus(&self) -> watch::Receiver<Vec<GpuState>> {
         self.monitor.states()
+    }
+
+    pub fn probe(&self) -> Probe {
+        self.probe.clone()
     }
 
     /// Waits until the agent cannot go on, and tells why.

@@ -8,6 +8,7 @@ use bus_schema::v1::Problem;
 use bytes::Bytes;
 use tracing::warn;
 
+use crate::metrics::Receipt;
 use crate::trace::TRACEPARENT_HEADER;
 
 /// A message from another actor.
@@ -76,14 +77,15 @@ impl Request {
 
 impl From<async_nats::Message> for Request {
     fn from(message: async_nats::Message) -> Self {
-        let reply = ReplyTo(message.reply.filter(|reply| may_answer(&message.subject, reply)));
+        let inbox = message.reply.filter(|reply| may_answer(&message.subject, reply));
+        let reply = ReplyTo(inbox, Receipt::issue(&message.subject));
         Self { subject: message.subject, payload: message.payload, reply, headers: message.headers }
     }
 }
 
 /// Where a request's answer goes: the caller's inbox, or nowhere if it named none or any other subject.
 #[derive(Debug, Clone, Default)]
-pub struct ReplyTo(pub(crate) Option<Subject>);
+pub struct ReplyTo(pub(crate) Option<Subject>, pub(crate) Receipt);
 
 impl ReplyTo {
     pub fn is_awaited(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use bus_schema::internal::{GpuUse, Status};
 use bus_schema::v1::TaskState;
+use bus_schema::{Milli, Resources};
 
 use super::Agent;
 use crate::GpuState;
@@ -10,6 +11,12 @@ impl Agent {
     /// For each of the machine's GPUs, whether a launch holds any of it.
     pub fn gpus_held(&self) -> Vec<bool> {
         self.settings.machine.gpus.iter().map(|gpu| self.ledger.holds_gpu(&gpu.uuid)).collect()
+    }
+
+    /// What launches hold in all, and of each of the machine's GPUs.
+    pub fn held(&self) -> (Resources, Vec<Milli>) {
+        let gpus = self.settings.machine.gpus.iter();
+        (self.ledger.used.clone(), gpus.map(|gpu| self.ledger.share_of_gpu(&gpu.uuid)).collect())
     }
 
     pub(super) fn on_gpus(&mut self, states: Vec<GpuState>) {

@@ -7,7 +7,7 @@ use bus_schema::{Milli, Resources, quote};
 
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
-    used: Resources,
+    pub(super) used: Resources,
     gpu_shares: BTreeMap<String, Milli>,
     ports: BTreeSet<u16>,
 }
@@ -34,7 +34,11 @@ impl Ledger {
     }
 
     pub(super) fn holds_gpu(&self, uuid: &str) -> bool {
-        self.gpu_shares.get(uuid).is_some_and(|share| share.0 > 0)
+        self.share_of_gpu(uuid) > Milli::ZERO
+    }
+
+    pub(super) fn share_of_gpu(&self, uuid: &str) -> Milli {
+        self.gpu_shares.get(uuid).copied().unwrap_or_default()
     }
 
     /// Why this launch cannot be given what it names, if it cannot.
@@ -70,7 +74,7 @@ impl Ledger {
             if let Some(fault) = fault_of(gpu) {
                 return Some(format!("GPU {uuid} is out of service: {fault}"));
             }
-            let held = self.gpu_shares.get(uuid).copied().unwrap_or_default();
+            let held = self.share_of_gpu(uuid);
             let share = holding.share_of_each_gpu();
             (held.0 + share.0 > Milli::ONE.0)
                 .then(|| format!("it needs {share} of GPU {uuid}, and {held} of that is in use"))

@@ -42,6 +42,11 @@ impl Registration {
 }
 
 impl Agent {
+    /// Whether it is welcome, and an allocator still answers its heartbeats.
+    pub fn is_answered(&self) -> bool {
+        self.is_welcome() && self.registration.unanswered <= UNANSWERED_BEFORE_ASKING_FIRST
+    }
+
     pub(super) fn on_roll_call(&mut self, from: ShardRun, shards: u16) {
         // One with a low epoch is answered too: that is how it learns of the higher.
         self.registration.is_current(from);

@@ -1,5 +1,6 @@
 //! `tender agent`.
 
+use std::net::SocketAddr;
 use std::path::{PathBuf, absolute};
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use tracing::{info, warn};
 
 use super::signals::Stop;
 use super::task_options::TaskOptions;
-use super::{connect, launcher_command};
+use super::{connect, launcher_command, metrics};
 
 /// Tasks' ports begin here, below those that Linux gives to outgoing connections.
 pub const FIRST_PORT: u16 = 31000;
@@ -71,12 +72,16 @@ pub struct Options {
     /// How long NVML may take over a GPU before that is out of service [default: 20s]
     #[arg(long, value_name = "TIME", value_parser = gpu_time)]
     gpu_timeout: Option<Duration>,
+    /// Serve /metrics and /healthz here, with no login [default: off]
+    #[arg(long, value_name = "ADDR")]
+    http: Option<SocketAddr>,
     #[command(flatten)]
     tasks: TaskOptions,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     let (stop, connection) = (Stop::on_signals()?, Connection::from_env()?);
+    let probe = options.http.map(metrics::agent::serve).transpose()?.unwrap_or_default();
     let config = options.into_config()?;
     let (name, total) = (config.name.clone(), config.machine.total.clone());
     let Some(bus) = stop.unless(connect::agent_bus(&connection, &name)).await else {
@@ -93,6 +98,7 @@ pub async fn run(options: Options) -> Result<()> {
     })?;
     prepared.isolation().warning().inspect(|warning| warn!("{warning}"));
     let agent = prepared.start(&bus).await?;
+    probe.get_or_init(|| agent.probe());
     info!("agent {name} has {total}, and is waiting for a server");
     let serve = async {
         agent.registered().await?;

@@ -3,10 +3,12 @@
 mod agent;
 mod connect;
 mod dev;
+mod discovery;
 mod doctor;
 mod first_users;
 mod health;
 mod local;
+mod metrics;
 mod nats;
 mod server;
 pub mod setup;

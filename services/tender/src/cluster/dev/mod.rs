@@ -24,7 +24,7 @@ use super::nats::{self, NatsServer};
 use super::server::{MAX_SHARDS, Server};
 use super::signals::Stop;
 use super::task_options::TaskOptions;
-use super::{connect, health, in_system, say};
+use super::{connect, in_system, say};
 
 const DEFAULT_PORT: u16 = 4222;
 const DEFAULT_HTTP_PORT: u16 = 7480;
@@ -120,7 +120,7 @@ impl Cluster {
 
         users::store(&nats_dir, &connection).await?;
         let server = self.server.insert(Server::start(connection.clone(), options.shards).await?);
-        tokio::spawn(health::serve(http, server.bus().clone(), connection.clone()));
+        server.serve_http(http);
         for config in configs {
             let bus = connect::bus(&connection, &format!("agent {}", config.name)).await?;
             let prepared = PreparedAgent::open(config)?;
