@@ -3,6 +3,8 @@
 #   docker compose up -d
 #   docker compose run --rm cli run -- hostname
 #
+# `--profile monitoring` adds Prometheus, Grafana and Jaeger: see docs/metrics.md.
+#
 # The first start makes the passwords. Each container mounts only its own.
 
 x-tender: &tender
@@ -15,6 +17,15 @@ x-tender: &tender
     init:
       condition: service_completed_successfully
 
+# Empty means off. With the profile `monitoring`, set it to http://jaeger:4318.
+x-traces: &traces
+  OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
+
+x-monitoring: &monitoring
+  profiles: [monitoring]
+  restart: unless-stopped
+  cap_drop: [ALL]
+
 x-nats: &nats
   image: ${NATS_IMAGE:-nats:2.10-alpine}
   entrypoint: [nats-server, -c]
@@ -25,6 +36,7 @@ x-server: &server
   <<: *tender
   command: [server, --http, "0.0.0.0:7480"]
   environment:
+    <<: *traces
     TENDER_ENV_FILE: /etc/tender/cluster/servers/default/env
   volumes:
     - server-login:/etc/tender/cluster/servers/default:ro
@@ -33,7 +45,7 @@ x-server: &server
 
 x-agent: &agent
   <<: *tender
-  entrypoint: [container-agent, --run-as, task]
+  entrypoint: [container-agent, --run-as, task, --http, "0.0.0.0:7482"]
   command: [--resources, "${AGENT_RESOURCES:-cpus=2,mem=4G},gpus=0"]
   # For making cgroups beneath its own, and for setting and checking their device rules.
   cap_add: [SYS_ADMIN, NET_ADMIN]
@@ -66,6 +78,7 @@ services:
     restart: "no"
     depends_on: {}
     environment:
+      <<: *traces
       TENDER_ENV_FILE: /etc/tender/cluster/users/admin/env
     volumes:
       - admin-login:/etc/tender/cluster/users/admin:ro
@@ -106,6 +119,7 @@ services:
     <<: *agent
     hostname: agent-a
     environment:
+      <<: *traces
       TENDER_ENV_FILE: /etc/tender/cluster/agents/agent-a/env
     volumes:
       - agent-a-login:/etc/tender/cluster/agents/agent-a:ro
@@ -115,6 +129,7 @@ services:
     <<: *agent
     hostname: agent-b
     environment:
+      <<: *traces
       TENDER_ENV_FILE: /etc/tender/cluster/agents/agent-b/env
     volumes:
       - agent-b-login:/etc/tender/cluster/agents/agent-b:ro
@@ -124,12 +139,55 @@ services:
     <<: *agent
     hostname: agent-c
     environment:
+      <<: *traces
       TENDER_ENV_FILE: /etc/tender/cluster/agents/agent-c/env
     volumes:
       - agent-c-login:/etc/tender/cluster/agents/agent-c:ro
       - agent-c-data:/var/lib/tender
 
+  prometheus:
+    <<: *monitoring
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v2.55.1}
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./prometheus:/etc/prometheus:ro
+      - prometheus-data:/prometheus
+
+  grafana:
+    <<: *monitoring
+    image: ${GRAFANA_IMAGE:-grafana/grafana:11.3.0}
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      # There are no accounts, and so no password: every visitor is a viewer.
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/tender.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_NEWS_NEWS_FEED_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+      GF_PLUGINS_PUBLIC_KEY_RETRIEVAL_DISABLED: "true"
+      GF_SECURITY_DISABLE_GRAVATAR: "true"
+      GF_SNAPSHOTS_EXTERNAL_ENABLED: "false"
+    volumes:
+      - ./grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./grafana/dashboards:/etc/grafana/dashboards:ro
+
+  jaeger:
+    <<: *monitoring
+    image: ${JAEGER_IMAGE:-jaegertracing/all-in-one:1.62.0}
+    ports: ["127.0.0.1:16686:16686", "127.0.0.1:4318:4318"]
+    environment:
+      COLLECTOR_OTLP_ENABLED: "true"
+      COLLECTOR_OTLP_HTTP_HOST_PORT: 0.0.0.0:4318
+      MEMORY_MAX_TRACES: "50000"
+
 volumes:
+  prometheus-data:
   secrets:
   admin-login:
   server-login:

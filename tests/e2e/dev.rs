@@ -21,7 +21,7 @@ fn get(cluster: &Cluster, path: &str) -> String {
     response
 }
 
-fn nats_pid(cluster: &Cluster) -> i32 {
+pub fn nats_pid(cluster: &Cluster) -> i32 {
     let names = fs::read_dir(cluster.dir().join("nats")).unwrap();
     let mut names = names.map(|entry| entry.unwrap().file_name().into_string().unwrap());
     names.find_map(|name| name.strip_suffix(".ports")?.rsplit_once('_')?.1.parse().ok()).unwrap()

@@ -78,6 +78,9 @@ impl Batch {
     fn feed(&mut self, input: Input<Asker>) {
         let mut effects = self.core.handle(self.clock.now(), input);
         effects.iter_mut().for_each(|effect| spans::observe(&self.core, effect));
+        for (has_gpus, time) in effects.iter().filter_map(|it| self.core.wait_ended_by(it)) {
+            tender_runtime::metrics::counts().job_waited(has_gpus, time);
+        }
         if effects
             .into_iter()
             .try_for_each(|effect| self.effects.try_send(effect).map_err(drop))

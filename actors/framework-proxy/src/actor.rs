@@ -12,6 +12,7 @@ use tender_runtime::{ReplyTo, Request, ServerContext, trace};
 use tracing::warn;
 
 use crate::desk::ask_every_shard;
+use crate::meter::Meter;
 use crate::spans::{self, LaunchSpans};
 use crate::{Answer, Call, Effect, Input, Inquest, Proxy, Record};
 
@@ -79,6 +80,7 @@ pub struct ProxyActor {
     deferred: Vec<(ReplyTo, Reply<Answer>)>,
     inquests: usize,
     spans: LaunchSpans,
+    meter: Meter,
 }
 
 impl ProxyActor {
@@ -100,6 +102,7 @@ impl ProxyActor {
             deferred: Vec::new(),
             inquests: 0,
             spans: LaunchSpans::default(),
+            meter: Meter::default(),
         }
     }
 
@@ -152,6 +155,7 @@ impl ProxyActor {
     }
 
     fn carry_out(&mut self, effects: Vec<Effect>, ctx: &mut Context<Self>) {
+        self.meter.observe(self.server.clock.now(), &effects, tender_runtime::metrics::counts());
         let traced_since = trace::now();
         for mut effect in effects {
             if let Some(since) = traced_since {

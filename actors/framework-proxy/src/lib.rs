@@ -7,6 +7,7 @@ mod explain;
 mod hub;
 mod intake;
 mod line;
+mod meter;
 mod roles;
 mod spans;
 

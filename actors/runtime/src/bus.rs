@@ -128,12 +128,16 @@ impl Bus {
                 );
                 self.refuse(to, Problem::new(Code::TooLarge, message));
             }
-            encoded => self.send(subject.to_string(), HeaderMap::new(), encoded),
+            encoded => {
+                to.1.answered();
+                self.send(subject.to_string(), HeaderMap::new(), encoded);
+            }
         }
     }
 
     /// Answers a public request with a refusal, in its body and in the headers that NATS tools read.
     pub fn refuse(&self, to: &ReplyTo, problem: Problem) {
+        to.1.refused(&problem.code);
         let Some(subject) = &to.0 else { return };
         let printable = |c: char| if c.is_control() { ' ' } else { c };
         let line: String =

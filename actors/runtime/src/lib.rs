@@ -10,6 +10,7 @@ mod damage;
 mod error;
 mod inbound;
 mod lease;
+pub mod metrics;
 mod outbox;
 mod peers;
 mod service;

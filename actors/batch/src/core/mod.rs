@@ -20,6 +20,7 @@ mod tests;
 mod traces;
 mod updates;
 mod usage;
+mod waits;
 mod wants;
 mod why;
 

@@ -1,4 +1,4 @@
-//! What a server serves over HTTP: the dashboard, and `GET /healthz`, which needs no login.
+//! What a server serves over HTTP: the dashboard, and `/healthz` and `/metrics`, which need no login.
 
 pub mod listener;
 
@@ -9,20 +9,31 @@ use tender_client::Connection;
 use tender_dashboard::view::View;
 use tender_runtime::Bus;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tracing::error;
 
+use super::metrics;
+use super::metrics::server::Leases;
+
 /// Returns at once. A thread of its own serves, so that no page holds up an actor.
-pub async fn serve(socket: TcpListener, bus: Bus, connection: Connection) {
+pub async fn serve(
+    socket: TcpListener,
+    bus: Bus,
+    connection: Connection,
+    leases: watch::Receiver<Leases>,
+) {
     let socket = socket.into_std();
     actix::Arbiter::new().spawn(async move {
         let serving = async {
             let socket = TcpListener::from_std(socket?)?;
-            let dashboard = tender_dashboard::router(View::start(connection), socket.local_addr()?);
-            listener::serve(socket, healthz(bus).merge(dashboard)).await;
+            let view = View::start(connection);
+            let metrics = metrics::server::routes(bus.clone(), view.clone(), leases);
+            let dashboard = tender_dashboard::router(view, socket.local_addr()?);
+            listener::serve(socket, healthz(bus).merge(metrics).merge(dashboard)).await;
             std::io::Result::Ok(())
         };
         if let Err(error) = serving.await {
-            error!(%error, "cannot serve /healthz or the dashboard");
+            error!(%error, "cannot serve /healthz, /metrics or the dashboard");
         }
     });
 }

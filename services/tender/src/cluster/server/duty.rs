@@ -111,6 +111,11 @@ impl Candidacy {
         Self { duty, state: state.1, failed_start: failed_start.1, heirs: heirs.0, withdrawal }
     }
 
+    /// The lease's name and state.
+    pub fn watch(&self) -> (String, watch::Receiver<LeaseState>) {
+        (self.duty.lease(), self.state.clone())
+    }
+
     pub fn is_serving(&self) -> bool {
         matches!(*self.state.borrow(), LeaseState::Serving(_))
     }

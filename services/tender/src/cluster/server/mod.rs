@@ -14,14 +14,16 @@ use futures_util::future::{join_all, try_join_all};
 use tender_client::Connection;
 use tender_runtime::{Bus, Replicas, ServerId};
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 use tracing::{debug, info, warn};
 
 use self::duty::{Candidacy, Duty};
 use self::sharing::{Peers, Presence};
 use self::storage::Storage;
+use super::metrics::server::Leases;
 use super::signals::Stop;
-use super::{connect, health};
+use super::{connect, discovery, health};
 
 pub const MAX_SHARDS: i64 = 256;
 const DEFAULT_HTTP: &str = "127.0.0.1:7480";
@@ -37,7 +39,7 @@ pub struct Options {
     /// How many NATS servers keep each record; it is never lowered [default: 3 on a NATS cluster, else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]
     replicas: Option<u8>,
-    /// Serve the dashboard and /healthz here; beyond loopback the dashboard needs a login [default: 127.0.0.1:7480, if free]
+    /// Serve the dashboard, /healthz and /metrics here; beyond loopback the dashboard needs a login [default: 127.0.0.1:7480, if free]
     #[arg(long, value_name = "ADDR")]
     http: Option<SocketAddr>,
 }
@@ -53,7 +55,7 @@ pub async fn run(options: Options) -> Result<()> {
     let mut server = server?;
     if let Some(listener) = listener {
         info!("the dashboard is at http://{}", listener.local_addr()?);
-        tokio::spawn(health::serve(listener, server.bus().clone(), server.connection.clone()));
+        server.serve_http(listener);
     }
     let serve = async {
         server.ready().await?;
@@ -84,6 +86,7 @@ pub struct Server {
     storage: Storage,
     shards: u16,
     candidacies: Vec<Candidacy>,
+    leases: watch::Sender<Leases>,
 }
 
 impl Server {
@@ -101,13 +104,16 @@ impl Server {
         let bus = connect::server_bus(&connection).await?;
         let open = async || Storage::open(&bus, &connection, replicas, shards).await;
         let (storage, shards) = storage::patiently(&bus, open).await?;
-        let mut server = Self { id, connection, bus, storage, shards, candidacies: Vec::new() };
+        discovery::start(&bus, id).await?;
+        let (candidacies, leases) = Default::default();
+        let mut server = Self { id, connection, bus, storage, shards, candidacies, leases };
         server.stand();
         Ok(server)
     }
 
-    pub fn bus(&self) -> &Bus {
-        &self.bus
+    pub fn serve_http(&self, socket: TcpListener) {
+        let (bus, connection) = (self.bus.clone(), self.connection.clone());
+        tokio::spawn(health::serve(socket, bus, connection, self.leases.subscribe()));
     }
 
     pub fn shards(&self) -> u16 {
@@ -179,6 +185,7 @@ impl Server {
     fn stand(&mut self) {
         let stand = |duty| Candidacy::start(duty, self.id, self.connection.clone(), self.shards);
         self.candidacies = Duty::all(self.shards).map(stand).collect();
+        self.leases.send_replace(self.candidacies.iter().map(Candidacy::watch).collect());
     }
 }
 
