@@ -10,8 +10,9 @@ mod rights;
 
 use std::path::PathBuf;
 
-use self::building::{Image, shell};
-use self::registry::Registry;
+pub use self::building::Image;
+use self::building::shell;
+pub use self::registry::Registry;
 use crate::support::*;
 
 fn tool(path: &str) -> PathBuf {
@@ -20,7 +21,7 @@ fn tool(path: &str) -> PathBuf {
 
 /// Whether containers can run here. If not, it has said so.
 #[track_caller]
-fn can_run_images() -> bool {
+pub fn can_run_images() -> bool {
     let missing = tender_host::launcher::container_runtime()
         .err()
         .or_else(|| (!tool("bin/busybox").exists()).then(|| "run tests/tools/images first".into()));
