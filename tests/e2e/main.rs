@@ -18,6 +18,7 @@ mod jobs;
 mod libraries;
 mod local;
 mod maintenance;
+mod mesos;
 mod metrics;
 mod operator;
 mod packages;

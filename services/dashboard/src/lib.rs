@@ -7,4 +7,4 @@ mod overview;
 pub mod view;
 mod web;
 
-pub use web::router;
+pub use web::{is_loopback, router};

@@ -53,8 +53,8 @@ pub async fn require_login(
     }
 }
 
-/// The port is not looked at, since a tunnel may change it.
-fn is_loopback(host: &str) -> bool {
+/// Of a `Host` header. The port is not looked at, since a tunnel may change it.
+pub fn is_loopback(host: &str) -> bool {
     let is_port = |port: &str| port.parse::<u16>().is_ok();
     let name = host.rsplit_once(':').filter(|(_, port)| is_port(port)).map_or(host, |it| it.0);
     let address = name.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>();

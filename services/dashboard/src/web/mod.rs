@@ -16,6 +16,7 @@ use axum::extract::DefaultBodyLimit;
 use axum::middleware::from_fn_with_state;
 use axum::routing::get;
 
+pub use self::guard::is_loopback;
 use self::sessions::Sessions;
 use crate::view::View;
 

@@ -8,6 +8,7 @@ mod doctor;
 mod first_users;
 mod health;
 mod local;
+mod mesos;
 mod metrics;
 mod nats;
 mod server;
@@ -39,6 +40,8 @@ pub enum Command {
     Server(server::Options),
     /// Offer this machine to a cluster and run its tasks
     Agent(agent::Options),
+    /// Serve the Mesos scheduler API, so that Mesos frameworks run unchanged
+    MesosGateway(mesos::Options),
     /// Check NVML, devices, cgroups and NATS step by step
     Doctor(doctor::Options),
     /// The parent of an agent's tasks. The agent starts it
@@ -57,6 +60,7 @@ pub fn run(command: Command) -> ExitCode {
             in_system(Some("tender-server"), DAEMON_LOG, server::run(options))
         }
         Command::Agent(options) => in_system(Some("tender-agent"), DAEMON_LOG, agent::run(options)),
+        Command::MesosGateway(options) => in_system(None, DAEMON_LOG, mesos::run(options)),
         Command::Doctor(options) => in_system(None, "off", doctor::run(options)),
         Command::Tether(tether) => tether.exec(),
         Command::Launcher => return tender_host::launcher::main(),

@@ -43,6 +43,9 @@ pub struct Options {
     /// The dashboard's port; 0 picks a free one [default: as last time, at first 7480 if free]
     #[arg(long, value_name = "P")]
     http_port: Option<u16>,
+    /// Also serve Mesos frameworks on this port, with no credentials needed; 0 picks a free one
+    #[arg(long, value_name = "P")]
+    mesos_port: Option<u16>,
     /// How many allocators share the agents [default: as last time, at first 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_SHARDS))]
     shards: Option<u16>,
@@ -135,6 +138,13 @@ impl Cluster {
             let registered = try_join_all(self.agents.iter().map(RunningAgent::registered));
             let registered = tokio::time::timeout(REGISTRATION_PATIENCE, registered).await;
             registered.context("the agents have not registered")??;
+            if let Some(port) = options.mesos_port {
+                let socket = listen("--mesos-port", Some(port), None, port).await?;
+                let address = super::mesos::start_open(socket, connection.clone())?;
+                say(format_args!(
+                    "the Mesos gateway is at http://{address} and needs no credentials: anyone on this machine can run tasks as you"
+                ));
+            }
             let env = folder.write_env(&connection.url, &kept, &http_url)?;
             announce(options, &connection, &http_url, server.shards(), &env)?;
             let failures = self.agents.iter().map(|agent| Box::pin(agent.failure()));
