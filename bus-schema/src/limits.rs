@@ -35,5 +35,6 @@ pub const MAX_DRAIN_REASON_BYTES: usize = 256;
 /// [`BYTES_PER_CALL`] in it.
 pub const MAX_CALLS_PER_SECOND: u64 = 20_000;
 pub const BYTES_PER_CALL: usize = 4096;
-/// Of one framework, waiting for their turn, and counted in the same way.
-pub const MAX_QUEUED_CALLS: usize = 4096;
+/// Of one framework, waiting for their turn: so many, with so many bytes in all.
+pub const MAX_QUEUED_CALLS: usize = 2 * MAX_CALLS_PER_SECOND as usize;
+pub const MAX_QUEUED_CALL_BYTES: usize = 32 << 20;

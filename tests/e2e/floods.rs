@@ -83,3 +83,18 @@ fn a_flood_of_calls_stops_no_other_framework_and_silences_no_agent() {
         reply.is_some_and(|reply| reply["error"]["code"] == "not_subscribed")
     });
 }
+
+#[test]
+fn ten_thousand_calls_at_once_are_no_flood() {
+    let cluster = Dev::new().start();
+    cluster.declared_framework("sweep");
+    let subject = format!("tender.v1.call.{}.sweep.kill", cluster.user());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let replies = runtime.block_on(async {
+        let options = cluster.connection().options().unwrap().request_timeout(Some(PATIENCE));
+        let client = options.connect(&cluster.env["NATS_URL"]).await.unwrap();
+        let call = |_| client.request(subject.clone(), r#"{"tasks": []}"#.into());
+        futures_util::future::try_join_all((0..10_000).map(call)).await.unwrap()
+    });
+    assert!(replies.iter().all(|reply| reply.payload == "{}"));
+}

@@ -55,6 +55,7 @@ impl Courier {
                         self.log.append_usage(row).await?;
                         others.push(effect);
                     }
+                    Effect::Fence => self.log.fence().await?,
                     other => others.push(other),
                 }
             }
@@ -133,7 +134,7 @@ async fn run_errands(bus: &Bus, history: &History, mut errands: Effects) {
                 warn!(%error, "an outdated total stays in the log until the next one");
             }
         }
-        Effect::Store(..) | Effect::Call { .. } | Effect::Answer(..) => {}
+        Effect::Store(..) | Effect::Fence | Effect::Call { .. } | Effect::Answer(..) => {}
     };
     stream::poll_fn(|context| errands.poll_recv(context))
         .for_each_concurrent(ERRANDS_AT_ONCE, run)

@@ -32,6 +32,7 @@ struct Route {
 
 pub struct Hub {
     server: ServerContext,
+    epoch: Epoch,
     routes: BTreeMap<FrameworkId, Route>,
     counts: BTreeMap<UserName, usize>,
     throttle: Throttle<FrameworkId>,
@@ -42,7 +43,7 @@ pub struct Hub {
 }
 
 /// Runs every framework's proxy, and answers requests about the cluster, for as long as the service lives.
-pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeError> {
+pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, RuntimeError> {
     let records: BTreeMap<String, Record> = server.store.list(RECORD_PREFIX).await?;
     let roles: Arc<RoleTable> = server.store.get(RoleTable::KEY).await?.unwrap_or_default();
     let users: Arc<Directory> = server.store.get(Directory::KEY).await?.unwrap_or_default();
@@ -66,6 +67,7 @@ pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeEr
     });
 
     let mut hub = Hub {
+        epoch,
         server: server.clone(),
         routes: BTreeMap::new(),
         counts: BTreeMap::new(),
@@ -94,6 +96,7 @@ pub async fn start(server: ServerContext, _: Epoch) -> Result<Service, RuntimeEr
 
 impl Hub {
     fn add(&mut self, id: FrameworkId, core: Proxy, hub: &Addr<Hub>) {
+        let core = core.under_lease(self.epoch);
         *self.counts.entry(id.user.clone()).or_default() += 1;
         let proxy =
             ProxyActor::new(id.clone(), core, self.server.clone(), hub.downgrade().recipient())

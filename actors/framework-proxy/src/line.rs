@@ -6,9 +6,9 @@
 use std::sync::Arc;
 
 use actix::Addr;
-use bus_schema::limits::MAX_QUEUED_CALLS;
+use bus_schema::limits::{MAX_QUEUED_CALL_BYTES, MAX_QUEUED_CALLS};
 use bus_schema::v1::{Code, Problem, Verb};
-use tender_runtime::{Request, throttle};
+use tender_runtime::Request;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::actor::{Mail, ProxyActor};
@@ -26,11 +26,12 @@ impl Line {
                 && proxy.send(call).await.is_ok()
             {}
         });
-        Self { queue, room: Arc::new(Semaphore::new(MAX_QUEUED_CALLS)) }
+        Self { queue, room: Arc::new(Semaphore::new(MAX_QUEUED_CALL_BYTES)) }
     }
 
     pub fn join(&self, verb: Verb, request: Request) -> Result<(), Problem> {
-        let weight = throttle::weight(request.payload.len()) as u32;
+        let weight =
+            request.payload.len().max(MAX_QUEUED_CALL_BYTES.div_ceil(MAX_QUEUED_CALLS)) as u32;
         let room = self.room.clone().try_acquire_many_owned(weight).map_err(|_| {
             let message = "its calls come faster than they are carried out: wait for replies";
             Problem::new(Code::TooFast, message)

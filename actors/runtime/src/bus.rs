@@ -220,6 +220,12 @@ fn log_event(event: &Event, leaving: bool, losses: &Mutex<Seldom>) {
                 );
             }
         }
+        Event::ClientError(error) if error.to_string().to_lowercase().contains("authoriz") => {
+            let mut refusals = losses.lock().unwrap_or_else(PoisonError::into_inner);
+            if refusals.count(Instant::now(), 1).is_some() {
+                warn!(%error, "NATS refuses our credentials: were they revoked or replaced?");
+            }
+        }
         Event::Disconnected if !leaving => {
             warn!("lost the connection to NATS, and will keep trying")
         }

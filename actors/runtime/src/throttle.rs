@@ -11,11 +11,11 @@ use crate::{Bus, Request};
 
 const MICROS: u64 = 1_000_000;
 /// Answering every call of a flood would crowd out what is sent to others.
-const REFUSALS_PER_SECOND: u64 = 1000;
+const REFUSALS_PER_SECOND: u64 = 10_000;
 const MAX_CALLERS: usize = 16_384;
 
 /// How many calls a message of this size counts as.
-pub fn weight(bytes: usize) -> usize {
+fn weight(bytes: usize) -> usize {
     1 + bytes / BYTES_PER_CALL
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Launch, LaunchId, OfferId, Permit, ShardId, ShardRun, Status, Time};
+use super::{Epoch, Launch, LaunchId, OfferId, Permit, ShardId, ShardRun, Status, Time};
 use crate::v1::{Offer, RescindReason};
 use crate::{AgentName, Constraint, FrameworkId, Resources, RoleName, Seconds, WantId};
 
@@ -128,6 +128,10 @@ pub struct FrameworkNote {
     pub framework: FrameworkId,
     /// Rises with each session and each life of the proxy, and voids what an earlier term asked or held.
     pub term: u64,
+    /// Of the proxies' lease, or 0 if that is not said. It counts before `term`, which a proxy that was
+    /// replaced can still raise.
+    #[serde(default)]
+    pub epoch: Epoch,
     /// Rises with each note of a term.
     pub seq: u64,
     pub outcomes: Vec<(OfferId, Outcome)>,

@@ -107,6 +107,7 @@ fn messages_to_shards() {
     let note = FrameworkNote {
         framework: FrameworkId::batch(),
         term: 1,
+        epoch: RUN.epoch,
         seq: 2,
         outcomes: vec![(OFFER, launched), (OFFER, Outcome::Lapsed)],
         demand: None,

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::internal::{Orders, Outlook, Shape, Time};
+use bus_schema::internal::{Epoch, Orders, Outlook, Shape, Time};
 use bus_schema::{FrameworkId, Milli, Resources, RoleName, WantId};
 
 use super::Allocator;
@@ -41,6 +41,7 @@ pub enum Topic {
 pub struct Framework {
     pub id: FrameworkId,
     pub term: u64,
+    pub epoch: Epoch,
     pub seq: u64,
     pub heard: Time,
     /// The proxy's counts of changes, revivals and launches.
@@ -59,6 +60,7 @@ impl Framework {
         Self {
             id,
             term,
+            epoch: Epoch(0),
             seq: 0,
             heard: now,
             counters: (0, 0, 0),

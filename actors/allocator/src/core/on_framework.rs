@@ -1,11 +1,12 @@
 //! What proxies say: the outcomes of offers, and changes in demand.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::DEMAND_REFRESH;
 use bus_schema::internal::{
-    Ask, DemandUpdate, FrameworkNote, Launch, OfferId, Orders, Outcome, Post, Shape, ToAgent,
-    ToProxy,
+    Ask, DemandUpdate, Epoch, FrameworkNote, Launch, OfferId, Orders, Outcome, Post, Shape,
+    ToAgent, ToProxy,
 };
 use bus_schema::v1::{DEFAULT_GRACE, RescindReason};
 use bus_schema::{Milli, Seconds};
@@ -24,14 +25,29 @@ const GANG_LAPSE_PENALTY: u64 = 3;
 
 impl Allocator {
     pub(super) fn on_framework_note(&mut self, note: FrameworkNote) {
-        let FrameworkNote { framework: id, term, seq, outcomes, demand, census, holders, missing } =
-            note;
-        let key = match self.framework_keys.get(&id).map(|&key| (key, self.frameworks[key].term)) {
-            Some((_, current)) if term < current => return,
-            Some((key, current)) if term == current => key,
+        let FrameworkNote {
+            framework: id,
+            term,
+            epoch,
+            seq,
+            outcomes,
+            demand,
+            census,
+            holders,
+            missing,
+        } = note;
+        let rank = |known: &Framework| match epoch.min(known.epoch) {
+            Epoch(0) => term.cmp(&known.term),
+            _ => (epoch, term).cmp(&(known.epoch, known.term)),
+        };
+        let key = match self.framework_keys.get(&id).map(|&key| (key, rank(&self.frameworks[key])))
+        {
+            Some((_, Ordering::Less)) => return,
+            Some((key, Ordering::Equal)) => key,
             earlier => {
                 earlier.into_iter().for_each(|(key, _)| self.remove_framework(key));
                 let key = self.frameworks.insert(Framework::new(id.clone(), term, self.now));
+                self.frameworks[key].epoch = epoch;
                 self.framework_keys.insert(id.clone(), key);
                 // Even empty news tells its proxy that an earlier allocator's offers are void.
                 self.news.entry(key).or_default();

@@ -1,7 +1,7 @@
 //! Cancelling a job, or some indexes of an array.
 
 use bus_schema::limits::MAX_ARRAY_RANGES;
-use bus_schema::v1::{CancelJob, Code, Problem};
+use bus_schema::v1::{CancelJob, Code, JobId, Problem};
 use bus_schema::{Indexes, UserName};
 
 use super::job::Job;
@@ -19,7 +19,23 @@ impl<C> Core<C> {
         }
     }
 
+    /// There is no job left to answer with, so this is told as a refusal.
+    fn cancel_orphans(&mut self, user: &UserName, id: JobId) -> Result<(), Problem> {
+        let tasks: Vec<_> = self.orphans.iter().copied().filter(|key| key.job == id).collect();
+        if tasks.is_empty() {
+            return Ok(());
+        }
+        self.users.require_admin(user, "end the tasks of a job whose record is lost")?;
+        self.kill(&tasks);
+        let message = format!(
+            "the record of job {id} is lost; its {} live task(s) are being killed",
+            tasks.len()
+        );
+        Err(Problem::new(Code::NotFound, message))
+    }
+
     pub(super) fn cancel(&mut self, user: &UserName, cancel: CancelJob) -> Result<Answer, Problem> {
+        self.cancel_orphans(user, cancel.id)?;
         let job = self.own_job(user, cancel.id, "cancel")?;
         if let Some(indexes) = &cancel.indexes {
             check(job, indexes)?;

@@ -61,6 +61,8 @@ pub enum Effect<C> {
     Store(JobId, Entry),
     /// Stores a total, which holds every earlier [`Effect::Store`] and no later one.
     StoreUsage(UsageRow),
+    /// Stores nothing, but fails as a store would if another server has taken over the log.
+    Fence,
     /// Removes a job's records.
     Forget(JobId),
     Call {

@@ -53,6 +53,8 @@ pub struct Core<C> {
     touched: BTreeSet<JobId>,
     /// Jobs that were forgotten, and whose records were only partly removed.
     leftovers: BTreeSet<JobId>,
+    /// Live tasks of jobs that the log has lost.
+    orphans: BTreeSet<task::TaskKey>,
     effects: Vec<Effect<C>>,
 }
 
@@ -68,6 +70,7 @@ impl<C> Default for Core<C> {
             waiter_count: 0,
             touched: BTreeSet::new(),
             leftovers: BTreeSet::new(),
+            orphans: BTreeSet::new(),
             effects: Vec::new(),
         }
     }

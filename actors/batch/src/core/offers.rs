@@ -138,8 +138,6 @@ impl<C> Core<C> {
     fn on_rejected(&mut self, key: TaskKey, code: &Code, message: &str) {
         let (state, reason) = match code {
             Code::StaleOffer
-            | Code::StaleSession
-            | Code::NotSubscribed
             | Code::TooFast
             | Code::ExceedsOffer
             | Code::GpuHeadroom
@@ -149,7 +147,7 @@ impl<C> Core<C> {
             | Code::NotPermitted
             | Code::Unsupported
             | Code::TooLarge => (TaskState::Failed, code.as_str().into()),
-            // It may be running. The next sweep asks about every task that is not known to have started.
+            // It may be running, also if a replaced proxy was the first to answer. The next sweep asks about every task that is not known to have started.
             _ => return,
         };
         let mut update = Update::new(key.id(), 0, state, true);

@@ -16,6 +16,7 @@ use super::{Call, CallId, CallReply, Caller, Core, Effect};
 const CALL_PATIENCE: Seconds = Seconds::new(4);
 /// How often to show a sign of life, and to repeat kills and questions that are still open.
 const SWEEP_PERIOD: Seconds = Seconds::new(2);
+const MENDING_PAUSE: Seconds = Seconds::from_millis(500);
 const IDS_PER_CALL: usize = 5000;
 const MAX_CALLS_FOR_CALLERS: usize = 4096;
 
@@ -57,6 +58,9 @@ pub struct Session<C> {
     /// Results that are stored, and wait for the demand that no longer counts them.
     pub acks: BTreeMap<TaskId, u64>,
     missed_updates: bool,
+    has_gap: bool,
+    /// Each mending moves this on, and none is done while it is far ahead.
+    mended_until: Time,
     next_sweep: Time,
 }
 
@@ -72,6 +76,8 @@ impl<C> Default for Session<C> {
             demand_failed: false,
             acks: BTreeMap::new(),
             missed_updates: false,
+            has_gap: false,
+            mended_until: Time::default(),
             next_sweep: Time::default(),
         }
     }
@@ -118,7 +124,8 @@ impl<C> Core<C> {
                 self.call(Call::Subscribe(subscribe), Pending::Subscribe);
             }
             Link::Up { .. } if self.session.next_sweep <= self.now => self.sweep(),
-            _ => {}
+            Link::Up { .. } => self.mend_gap(),
+            Link::Subscribing => {}
         }
     }
 
@@ -161,11 +168,8 @@ impl<C> Core<C> {
             return;
         }
         if std::mem::replace(last_seq, envelope.seq).checked_add(1) != Some(envelope.seq) {
-            self.reconcile(&self.queue.live_tasks().collect::<Vec<_>>());
-            // A proxy answers before it stores, so its successor may have missed any of these.
-            self.session.declared = None;
-            self.declare_demand_then_ack();
-            self.call(Call::Revive(Roles::new()), Pending::Revive);
+            self.session.has_gap = true;
+            self.mend_gap();
         }
         match envelope.event {
             Event::Offers(offers) => self.on_offers(offers),
@@ -173,6 +177,20 @@ impl<C> Core<C> {
             // Offers are answered as they come, so there are none to rescind.
             _ => {}
         }
+    }
+
+    /// While two proxies overlap every event is a gap, and mending each would multiply them.
+    fn mend_gap(&mut self) {
+        let may_mend = self.session.mended_until <= self.now + SWEEP_PERIOD;
+        if !may_mend || !std::mem::take(&mut self.session.has_gap) {
+            return;
+        }
+        self.session.mended_until = self.session.mended_until.max(self.now) + MENDING_PAUSE;
+        self.reconcile(&self.queue.live_tasks().collect::<Vec<_>>());
+        // A proxy answers before it stores, so its successor may have missed any of these.
+        self.session.declared = None;
+        self.declare_demand_then_ack();
+        self.call(Call::Revive(Roles::new()), Pending::Revive);
     }
 
     pub(super) fn on_answer(&mut self, call: CallId, outcome: Result<CallReply, Problem>) {
@@ -205,6 +223,8 @@ impl<C> Core<C> {
 
     fn begin(&mut self, session: u64) {
         info!(session, jobs = self.queue.jobs.len(), "the job queue is subscribed");
+        // A server that was replaced would acknowledge and kill tasks of which it knows nothing.
+        self.effects.push(Effect::Fence);
         self.session.link = Link::Up { session, last_seq: 0 };
         self.session.missed_updates = true;
         (self.session.declared, self.session.demand_failed) = (None, false);

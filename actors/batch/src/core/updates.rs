@@ -21,6 +21,11 @@ impl<C> Core<C> {
             if !self.queue.jobs.contains_key(&key.job) {
                 // The log may have been lost, and a missing record kills nothing.
                 self.queue.reserve(key.job);
+                if update.is_final {
+                    self.orphans.remove(&key);
+                } else {
+                    self.orphans.insert(key);
+                }
             } else if !self.note_update(key, update) && runs {
                 // It was given up for lost, and its index has moved on.
                 strays.push(key);

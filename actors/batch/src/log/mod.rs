@@ -81,7 +81,7 @@ impl JobLog {
         let stream = streams::open(jetstream, config, replicas).await?;
         let last_sequence = stream.cached_info().state.last_sequence;
         let mut log = Self { jetstream: jetstream.clone(), stream, epoch, last_sequence };
-        log.append_to::<Entry>(OPENED, &[]).await?;
+        log.fence().await?;
         if last_sequence > 0 {
             log.replay(core).await?;
             let earlier_openings = log.stream.purge().filter(OPENED).sequence(log.last_sequence);
@@ -125,6 +125,11 @@ impl JobLog {
     /// After an error the log may or may not hold the entries, and must be opened again.
     pub async fn append(&mut self, job: JobId, entries: &[Entry]) -> Result<(), RuntimeError> {
         self.append_to(&subject_of(job), entries).await
+    }
+
+    /// Fails if another writer has opened the log since.
+    pub async fn fence(&mut self) -> Result<(), RuntimeError> {
+        self.append_to::<Entry>(OPENED, &[]).await
     }
 
     pub async fn append_usage(&mut self, row: &UsageRow) -> Result<(), RuntimeError> {

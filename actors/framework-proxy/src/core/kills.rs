@@ -27,7 +27,9 @@ pub struct StoredKill {
 
 impl StoredKill {
     fn covers(&self, task: &TaskId, origin: Origin) -> bool {
-        origin < self.before && self.tasks.as_ref().is_none_or(|tasks| tasks.contains(task))
+        // A launch of unknown origin may be a later one, so only its id can doom it.
+        let is_known = origin != Origin::default();
+        origin < self.before && self.tasks.as_ref().map_or(is_known, |tasks| tasks.contains(task))
     }
 }
 
@@ -94,6 +96,14 @@ impl Proxy {
         self.tasks.set_due(task, self.now + CHASE_EVERY);
     }
 
+    /// The id is in use again, by a launch whose origin an older agent may not keep.
+    pub(super) fn spare(&mut self, task: &TaskId) {
+        let kills = self.record.iter_mut().flat_map(|record| &mut record.kills);
+        for tasks in kills.filter_map(|kill| kill.tasks.as_mut()) {
+            self.record_changed |= tasks.remove(task);
+        }
+    }
+
     pub(super) fn enforce_stored_kills(&mut self, task: &TaskId) {
         let (Some(record), Some(entry)) = (&self.record, self.tasks.get(task)) else { return };
         let kills =
@@ -112,7 +122,9 @@ impl Proxy {
             let before = kill.before;
             let is_open = |it: &Entry| !it.is_final() && it.status.holding.origin < before;
             let Some(tasks) = &mut kill.tasks else {
-                return self.tasks.launched_after(None).any(is_open);
+                let is_doomed =
+                    |it: &Entry| kill.covers(&it.status.holding.task, it.status.holding.origin);
+                return self.tasks.launched_after(None).any(|it| is_open(it) && is_doomed(it));
             };
             tasks.retain(|task| self.tasks.get(task).is_some_and(is_open));
             !tasks.is_empty()

@@ -174,6 +174,7 @@ impl Proxy {
             let note = FrameworkNote {
                 framework: self.id.clone(),
                 term: self.term,
+                epoch: self.epoch,
                 seq: link.seq,
                 outcomes,
                 demand,

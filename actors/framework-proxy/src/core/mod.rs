@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bus_schema::codec::read_body;
-use bus_schema::internal::{Directory, LaunchId, OfferId, Post, RoleTable, Time, ToProxy};
+use bus_schema::internal::{Directory, Epoch, LaunchId, OfferId, Post, RoleTable, Time, ToProxy};
 use bus_schema::limits::MAX_CALL_BYTES;
 use bus_schema::v1::{
     Accepted, Code, Demanded, Empty, Envelope, Event, Explain, OfferCounts, Problem, Reply,
@@ -104,6 +104,8 @@ pub struct Proxy {
     term: u64,
     /// Its first term, which marks the launches that it accepts.
     born: u64,
+    epoch: Epoch,
+    is_restored: bool,
     event_seq: u64,
     last_call: Time,
     last_event: Time,
@@ -153,6 +155,8 @@ impl Proxy {
             users: Arc::default(),
             term: 0,
             born: now.0,
+            epoch: Epoch(0),
+            is_restored: false,
             event_seq: 0,
             last_call: now,
             last_event: now,
@@ -183,6 +187,12 @@ impl Proxy {
             warnings: Vec::new(),
             effects: Vec::new(),
         }
+    }
+
+    /// Shards then ignore any proxy of an earlier lease that still runs.
+    #[must_use]
+    pub fn under_lease(self, epoch: Epoch) -> Self {
+        Self { epoch, ..self }
     }
 
     /// It has no framework, and can be dropped.
@@ -253,8 +263,7 @@ impl Proxy {
         if !connected || elapsed.as_millis() > 4 * HOUSEKEEPING.as_millis() {
             self.last_call = self.last_call + elapsed;
             self.tasks.excused_until = self.now;
-            // A successor may have made and spent offers meanwhile.
-            self.spent.has_gaps = true;
+            self.suspect_successor();
         }
     }
 

@@ -30,8 +30,9 @@ impl Proxy {
 
     pub(super) fn on_shard_news(&mut self, from: ShardRun, term: u64, news: ShardNews) {
         let shard = usize::from(from.shard.0);
-        // Those are a successor's offers, which it may spend.
-        self.spent.has_gaps |= term > self.term;
+        if term > self.term {
+            self.suspect_successor();
+        }
         let Some(link) =
             self.links.get_mut(shard).filter(|link| term == self.term && link.run <= Some(from))
         else {

@@ -86,7 +86,7 @@ impl Proxy {
         let (state, message) = if certain {
             (
                 TaskState::Lost,
-                "no agent knows of this task: it never started, or its final update was acknowledged",
+                "no agent knows of this task: it never started, its final update was acknowledged, or its agent was given up",
             )
         } else {
             (

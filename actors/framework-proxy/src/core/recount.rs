@@ -44,6 +44,8 @@ pub struct Recount {
     uncounted: BTreeMap<AgentName, Answer>,
     counted: BTreeSet<AgentName>,
     found_any: bool,
+    /// It does not wait for agents that have yet to register with their allocators.
+    pub skips_absent: bool,
     /// When all agents were asked at once, for the sake of those that no shard can list.
     broadcast: Option<Time>,
     withheld: BTreeMap<LaunchId, (AgentName, Status)>,
@@ -59,16 +61,20 @@ impl Recount {
             uncounted: BTreeMap::new(),
             counted: BTreeSet::new(),
             found_any: false,
+            skips_absent: false,
             broadcast: None,
             withheld: BTreeMap::new(),
         }
     }
 
-    pub fn again(&self, now: Time) -> Self {
-        let mut next = Self::new(self.walks.len(), now.0.max(self.round + 1), now);
-        // The acks that it is to confirm leave first.
-        next.next_step = now + FIRST_PAUSE;
-        next
+    pub fn start_again(&mut self, now: Time, skips_absent: bool) {
+        *self = Self {
+            // Any acks that it is to confirm leave first.
+            next_step: now + FIRST_PAUSE,
+            withheld: std::mem::take(&mut self.withheld),
+            skips_absent,
+            ..Self::new(self.walks.len(), now.0.max(self.round + 1), now)
+        };
     }
 
     pub fn is_complete(&self) -> bool {
@@ -94,6 +100,12 @@ impl Recount {
 }
 
 impl Proxy {
+    /// A successor may have spent offers and launched tasks, and then no shard will answer us again.
+    pub(super) fn suspect_successor(&mut self) {
+        self.spent.has_gaps = true;
+        self.recount.start_again(self.now, false);
+    }
+
     pub(super) fn advance_recount(&mut self) {
         if self.is_vacant() || self.recount.next_step().is_none_or(|at| self.now < at) {
             return;
@@ -129,7 +141,8 @@ impl Proxy {
         let has_waited = is_exact || (self.has_broadcast_for(RECOVERY) && all_heard);
         let (at, recount) = (usize::from(shard.0), &mut self.recount);
         let walk = &mut recount.walks[at];
-        walk.partial |= !has_waited || page.as_ref().is_some_and(|page| !page.whole);
+        walk.partial |=
+            !has_waited || page.as_ref().is_some_and(|page| !page.whole && !recount.skips_absent);
         let Holders { agents, more, .. } = page.unwrap_or(Holders {
             query: asked,
             agents: Vec::new(),

@@ -57,6 +57,7 @@ impl Proxy {
         // in `seq` tells the framework to reconcile.
         (proxy.event_seq, proxy.versions) = (first, first);
         proxy.recount = Recount::new(proxy.links.len(), record.term, now);
+        proxy.is_restored = true;
         proxy.recovering_until = Some(now + RECOVERY);
         proxy.follow(record.session);
         let wants = record.wants.clone().unwrap_or_default();
@@ -92,7 +93,13 @@ impl Proxy {
         roles.iter().try_for_each(|role| self.users.require_role(&self.id.user, role))?;
         self.drop_demand_and_offers();
         // Taking the name back does not spare the tasks that were to go with it.
-        self.removal_order().into_iter().for_each(|order| self.store_kill(None, order));
+        if let Some(order) = self.removal_order() {
+            self.store_kill(Some(self.tasks.ids().into_iter().collect()), order.clone());
+            if self.is_restored {
+                self.store_kill(None, order);
+            }
+            self.recount.start_again(self.now, false);
+        }
         let kills = self.record.take().map(|record| record.kills).unwrap_or_default();
         self.last_session += 1;
         let session = self.last_session;
@@ -224,12 +231,20 @@ impl Proxy {
     }
 
     pub(super) fn forget_if_removed(&mut self) {
-        if !self.is_being_removed() || !self.tasks.is_empty() || !self.recount.is_complete() {
+        if !self.is_being_removed() || !self.tasks.is_empty() {
+            return;
+        }
+        // A framework's first proxy knows all its tasks, so an absent agent has none of them.
+        let skips_absent = !self.is_restored;
+        if !self.recount.is_complete() {
+            if skips_absent && !self.recount.skips_absent {
+                self.recount.start_again(self.now, true);
+            }
             return;
         }
         // An agent that missed the last acks would keep those statuses for ever.
         if std::mem::take(&mut self.tasks.closed_lately) || self.recount.found_any() {
-            return self.recount = self.recount.again(self.now);
+            return self.recount.start_again(self.now, skips_absent);
         }
         self.send_notes();
         (self.record, self.record_changed) = (None, true);

@@ -33,6 +33,7 @@ impl Proxy {
         self.tasks.insert(entry);
         self.tasks.set_due(&launch.holding.task, self.now + FIRST_CHASE);
         self.doubts.dismiss(&launch.holding.task);
+        self.spare(&launch.holding.task);
     }
 
     /// Above that of every launch so far.
@@ -79,7 +80,11 @@ impl Proxy {
     fn on_stranger(&mut self, agent: &AgentName, status: Status) {
         let Holding { launch, origin, .. } = status.holding;
         let task = status.holding.task.clone();
-        let namesake = self.tasks.get(&task).map(|entry| entry.status.holding.origin);
+        let age = |entry: &Entry| match entry.status.holding.origin {
+            unknown if unknown == Origin::default() && !entry.is_final() => origin,
+            known => known,
+        };
+        let namesake = self.tasks.get(&task).map(age);
         // A namesake that is not known to be older keeps the id.
         if self.tasks.is_closed(&status.holding, self.born) || namesake >= Some(origin) {
             if status.state.is_final() {

@@ -29,15 +29,17 @@ fn tasks(count: u64) -> String {
 pub async fn drain(Drain { agent, reason, wait }: Drain) -> Result<()> {
     let client = connect().await?;
     let left = client.drain(&agent, &reason.unwrap_or_default()).await?.tasks;
-    let left = tasks(left);
-    print(format!("{agent} has {left}, and gets no new ones until `tender undrain {agent}`"))
-        .await?;
+    let find = async || anyhow::Ok(client.agents().await?.into_iter().find(|it| it.name == agent));
+    let has = match find().await? {
+        Some(row) if row.state != AgentState::Unreachable => format!("has {}", tasks(left)),
+        _ => "is unreachable and may still run tasks".to_owned(),
+    };
+    print(format!("{agent} {has}, and gets no new ones until `tender undrain {agent}`")).await?;
     if !wait {
         return Ok(());
     }
     loop {
-        let row = client.agents().await?.into_iter().find(|row| row.name == agent);
-        let row = row.with_context(|| format!("{agent} is no longer listed"))?;
+        let row = find().await?.with_context(|| format!("{agent} is no longer listed"))?;
         ensure!(row.state != AgentState::Active, "{agent} was undrained meanwhile");
         // An agent that its allocator has yet to hear of is listed with nothing.
         if row.used.is_empty() && !row.total.is_empty() {

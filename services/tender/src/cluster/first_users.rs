@@ -18,6 +18,11 @@ pub async fn begin(store: &Store, connection: &Connection) -> Result<()> {
         let name: UserName = name.trim().parse().context("TENDER_ADMINS")?;
         directory.users.insert(name, UserSettings { admin: true, ..UserSettings::default() });
     }
-    store.create(Directory::KEY, &directory).await?;
+    if store.create(Directory::KEY, &directory).await? && login.starts_with(SERVER_LOGIN_PREFIX) {
+        tracing::warn!(
+            "no users are stored. If this cluster is not new, JetStream has lost its data: users \
+             have their default roles and Unix accounts until `tender user set` is repeated"
+        );
+    }
     Ok(())
 }

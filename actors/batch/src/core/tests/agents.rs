@@ -17,7 +17,7 @@ fn unconfined(task: &str) -> Update {
 }
 
 #[test]
-fn a_started_task_that_nobody_knows_gets_as_long_as_a_silent_agent() {
+fn a_started_task_that_nobody_knows_is_queued_again_only_once_it_is_lost() {
     let mut bench = Bench::new();
     let job = bench.submit(array("1-3"));
     let tasks = bench.offer(&[3]);
@@ -29,7 +29,7 @@ fn a_started_task_that_nobody_knows_gets_as_long_as_a_silent_agent() {
     let unknown = |id| update(id, TaskState::Lost, Some(Reason::UnknownTask));
     bench.event(all(TaskState::Running, None));
     bench.restart();
-    bench.event(all(TaskState::Lost, Some(Reason::UnknownTask)));
+    bench.event(all(TaskState::Unreachable, Some(Reason::UnknownTask)));
     assert!(bench.offer(&[3]).is_empty());
 
     assert_eq!(bench.update(update("1.1.1", TaskState::Running, None)), []);
@@ -37,7 +37,8 @@ fn a_started_task_that_nobody_knows_gets_as_long_as_a_silent_agent() {
     bench.update(unknown("1.2.1"));
     assert_eq!(bench.status(job).job.tasks.cancelled, 1);
     assert!(outline(&bench.pass(AGENT_LOST_AFTER)).contains(&r#"Reconcile ["1.3.1"]"#.into()));
-    bench.event(Event::Updates(vec![unknown("1.1.1"), unknown("1.3.1")]));
+    assert!(bench.offer(&[3]).is_empty());
+    bench.update(unknown("1.3.1"));
     let again = bench.offer(&[3]);
     assert_eq!((ids(&again), &*again[0].env["TENDER_ATTEMPT"]), (vec!["1.3.2"], "2"));
 }
@@ -70,4 +71,14 @@ fn the_failure_of_the_only_agent_is_reported_at_once() {
         bench.update(unconfined(ids(&tasks)[0]));
     }
     assert_eq!(bench.status(job).job.exit_code, Some(125));
+}
+
+#[test]
+fn the_tasks_of_a_job_that_the_log_has_lost_run_on_until_it_is_cancelled() {
+    let mut bench = Bench::new();
+    assert_eq!(bench.update(update("7.1.1", TaskState::Running, None)), []);
+    let refusal = bench.cancel(JobId(7), None).unwrap_err();
+    assert!(refusal.message.contains("1 live task(s) are being killed"), "{refusal}");
+    bench.update(update("7.1.1", TaskState::Killed, None));
+    assert!(bench.cancel(JobId(7), None).unwrap_err().message.contains("no longer kept"));
 }
