@@ -3,6 +3,7 @@
 //! A seed replays a run exactly. A [`Checker`], which shares no logic with the cores, watches each one.
 
 mod agenda;
+pub mod batch_wire;
 mod checker;
 mod client;
 pub mod faults;

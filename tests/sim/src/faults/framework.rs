@@ -24,7 +24,6 @@ struct Task {
     /// Its accept has had an answer.
     settled: bool,
     runs: bool,
-    version: u64,
     kill_sent: bool,
 }
 
@@ -46,6 +45,10 @@ pub struct Framework {
     open_calls: BTreeMap<u64, (Time, Call)>,
     calls: u64,
     last_reconcile: u64,
+    /// It reconciles at its next tick.
+    is_in_doubt: bool,
+    /// So that an event which comes twice is answered once.
+    offers_seen: BTreeSet<String>,
     pub is_leaving: bool,
 }
 
@@ -100,6 +103,8 @@ impl Cluster {
             open_calls: BTreeMap::new(),
             calls: 0,
             last_reconcile: 0,
+            is_in_doubt: false,
+            offers_seen: BTreeSet::new(),
             is_leaving: false,
         });
         self.later(millis(0), Party::Framework(at), Happening::Tick);
@@ -177,6 +182,7 @@ impl Cluster {
         if framework.session.is_none() {
             return self.call(at, Verb::Subscribe, json!({}));
         }
+        let is_in_doubt = std::mem::take(&mut framework.is_in_doubt);
         let mut doomed = Vec::new();
         for (id, task) in &mut framework.tasks {
             if task.is_endless && task.runs && !task.kill_sent && self.rng.u8(..8) == 0 {
@@ -187,6 +193,9 @@ impl Cluster {
         }
         if !doomed.is_empty() {
             self.call(at, Verb::Kill, json!({ "tasks": doomed }));
+        }
+        if is_in_doubt {
+            self.reconcile(at);
         }
         self.declare(at);
     }
@@ -253,11 +262,14 @@ impl Cluster {
 
     fn on_event(&mut self, at: usize, envelope: Envelope) {
         let Some((session, seq)) = &mut self.frameworks[at].session else { return };
-        if envelope.session != *session || envelope.seq == *seq {
+        if envelope.session != *session {
             return;
         }
-        if std::mem::replace(seq, envelope.seq) + 1 != envelope.seq {
-            self.reconcile(at);
+        let last = std::mem::replace(seq, envelope.seq.max(*seq));
+        self.frameworks[at].is_in_doubt |= last + 1 != envelope.seq;
+        // A replaced proxy may speak of an earlier task of the same id.
+        if self.frameworks[at].reuses_ids && envelope.seq <= last {
+            return;
         }
         match envelope.event {
             Event::Offers(offers) => self.on_offers(at, &offers),
@@ -268,6 +280,9 @@ impl Cluster {
 
     fn on_offers(&mut self, at: usize, offers: &[Offer]) {
         let (framework, mut tasks) = (&mut self.frameworks[at], Vec::new());
+        if !offers.iter().all(|offer| framework.offers_seen.insert(offer.id.clone())) {
+            return;
+        }
         let may_launch = !framework.gang || framework.tasks.is_empty();
         for offer in offers.iter().filter(|_| may_launch) {
             let plain = offer.without_gpus.as_ref().filter(|_| framework.shape.gpus == Milli::ZERO);
@@ -286,14 +301,8 @@ impl Cluster {
                     "id": id, "offer": offer.id, "command": command, "resources": framework.shape,
                     "labels": { TRY_LABEL: label },
                 }));
-                let task = Task {
-                    label,
-                    is_endless,
-                    settled: false,
-                    runs: false,
-                    version: 0,
-                    kill_sent: false,
-                };
+                let task =
+                    Task { label, is_endless, settled: false, runs: false, kill_sent: false };
                 framework.tasks.insert(id, task);
                 framework.left = framework.left.saturating_sub(1);
             }
@@ -319,10 +328,12 @@ impl Cluster {
             }
             // After a failover it may hear again of a launch that is over.
             let is_over = update.launch.as_ref().is_some_and(|it| framework.ended.contains(it));
-            let task =
-                framework.tasks.get_mut(&id).filter(|it| !is_over && update.version >= it.version);
-            let Some(task) = task else { continue };
-            (task.version, task.settled) = (update.version, true);
+            let Some(task) = framework.tasks.get_mut(&id) else { continue };
+            if is_over {
+                framework.is_in_doubt = true;
+                continue;
+            }
+            task.settled = true;
             task.runs |= update.state == TaskState::Running;
             if update.is_final {
                 self.referee.on_final(&task.label, update);

@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use anyhow::Result;
-use bus_schema::v1::{JobId, JobRow, JobSpec, List, Problem, Standing, Submit, Verb};
+use bus_schema::v1::{JobId, JobRow, JobSpec, List, Submit};
 use bus_schema::{FrameworkId, Milli, Resources};
-use serde_json::{Value, from_value, json};
-use tender_batch::core::{
-    Answer, Call, CallId, CallReply, Caller, Core, Effect, Input, JobRequest,
-};
+use serde_json::Value;
+use tender_batch::core::{Answer, Call, CallId, Caller, Core, Effect, Input, JobRequest};
 
 use super::cluster::{Cluster, Happening};
 use super::millis;
 use super::network::{self, Message, Party};
 use super::servers::{Actor, Duty, Store};
+use crate::batch_wire;
 
 /// A caller is the place of its job in [`Submitter::jobs`].
 pub struct Batch {
@@ -43,35 +42,6 @@ pub struct Submitter {
     pub jobs: Vec<Job>,
     /// As last listed.
     pub rows: BTreeMap<JobId, JobRow>,
-}
-
-/// Stands for the verb of `fit`, whose answer is always yes.
-const FITS: &str = "fit";
-
-fn as_json(call: Call) -> Option<(Verb, Value)> {
-    Some(match call {
-        Call::Subscribe(body) => (Verb::Subscribe, json!(body)),
-        Call::Revive(body) => (Verb::Revive, json!(body)),
-        Call::Demand(body) => (Verb::Demand, json!(body)),
-        Call::Accept(body) => (Verb::Accept, json!(body)),
-        Call::Decline(body) => (Verb::Decline, json!(body)),
-        Call::Kill(body) => (Verb::Kill, json!(body)),
-        Call::Ack(body) => (Verb::Ack, json!(body)),
-        Call::Reconcile(body) => (Verb::Reconcile, json!(body)),
-        Call::Heartbeat => (Verb::Heartbeat, json!({})),
-        Call::Explain(_) | Call::Fit(..) => return None,
-    })
-}
-
-fn read_reply(verb: &Verb, body: Value) -> Result<CallReply, Problem> {
-    let reply = match verb {
-        Verb::Subscribe => from_value(body).map(CallReply::Subscribed),
-        Verb::Demand => from_value(body).map(CallReply::Demanded),
-        Verb::Accept => from_value(body).map(CallReply::Accepted),
-        _ if verb.as_str() == FITS => Ok(CallReply::Fits(Standing::new(String::new()))),
-        _ => Ok(CallReply::Done),
-    };
-    reply.map_err(|error| Problem::new("unreadable".into(), error.to_string()))
 }
 
 impl Cluster {
@@ -112,7 +82,7 @@ impl Cluster {
                 Message::Event(envelope) => Input::Event(envelope),
                 Message::Reply(number, verb, outcome) => Input::Answered {
                     call: CallId(number),
-                    outcome: outcome.and_then(|body| read_reply(&verb, body)),
+                    outcome: outcome.and_then(|body| batch_wire::read(&verb, body)),
                 },
                 _ => return,
             },
@@ -133,7 +103,8 @@ impl Cluster {
 
     fn carry_out_for_batch(&mut self, at: usize, written: bool) {
         while let Actor::Batch(batch) = &mut self.servers[at].actor {
-            batch.writing = !written && matches!(batch.queue.front(), Some(Effect::Store(..)));
+            batch.writing =
+                !written && matches!(batch.queue.front(), Some(Effect::Store(..) | Effect::Fence));
             if batch.writing {
                 return self.begin_write(at);
             }
@@ -163,7 +134,7 @@ impl Cluster {
 
     fn call_for_batch(&mut self, at: usize, id: CallId, session: Option<u64>, call: Call) {
         let (from, framework) = (Party::Server(at), FrameworkId::batch());
-        match as_json(call) {
+        match batch_wire::write(call) {
             Some((verb, body)) => self.call_proxy(network::Call {
                 from,
                 number: id.0,
@@ -173,7 +144,7 @@ impl Cluster {
                 body,
             }),
             None => {
-                let fits = Message::Reply(id.0, FITS.into(), Ok(Value::Null));
+                let fits = Message::Reply(id.0, batch_wire::FITS.into(), Ok(Value::Null));
                 self.later(millis(1), from, Happening::Arrival(Box::new(fits)));
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bus_schema::FrameworkId;
-use bus_schema::internal::{Post, Time};
+use bus_schema::internal::{Epoch, Post, Time};
 use bus_schema::v1::Verb;
 use serde_json::json;
 use tender_framework_proxy::{self as proxy, Effect, Input, Proxy, Record};
@@ -22,17 +22,19 @@ struct Write {
 #[derive(Default)]
 pub struct Hub {
     pub proxies: BTreeMap<FrameworkId, Proxy>,
+    epoch: Epoch,
     next: Write,
     writing: Option<Write>,
 }
 
 impl Hub {
-    pub fn restore(store: &Store, shards: u16, now: Time) -> Self {
+    pub fn restore(store: &Store, shards: u16, now: Time, epoch: Epoch) -> Self {
         let restore = |(id, record): (FrameworkId, Record)| {
-            (id.clone(), Proxy::restore(id, shards, now, record))
+            (id.clone(), Proxy::restore(id, shards, now, record).under_lease(epoch))
         };
         Self {
             proxies: store.frameworks.clone().into_iter().map(restore).collect(),
+            epoch,
             ..Self::default()
         }
     }
@@ -82,9 +84,9 @@ impl Cluster {
             (call, self.clock_of(at));
         let Actor::Hub(hub) = &mut self.servers[at].actor else { return };
         if verb == Verb::Subscribe {
-            hub.proxies
-                .entry(id.clone())
-                .or_insert_with(|| Proxy::new(id.clone(), self.shards, clock));
+            hub.proxies.entry(id.clone()).or_insert_with(|| {
+                Proxy::new(id.clone(), self.shards, clock).under_lease(hub.epoch)
+            });
         }
         let (body, session) = (body.to_string(), session.map(|it| it.to_string()));
         let call = proxy::Call {

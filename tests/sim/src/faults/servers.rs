@@ -83,7 +83,7 @@ impl Cluster {
                 core.expect_agents(self.store.roster.clone().into_iter());
                 Actor::Allocator(Box::new(core), Vec::new())
             }
-            Duty::Proxies => Actor::Hub(Hub::restore(&self.store, self.shards, started)),
+            Duty::Proxies => Actor::Hub(Hub::restore(&self.store, self.shards, started, epoch)),
             Duty::Batch => Actor::Batch(Box::new(Batch::replay(&self.store))),
         };
         self.trace(|| format!("Server({at}) takes {duty:?} at {epoch:?}"));

@@ -145,7 +145,7 @@ impl Cluster {
                 self.ask(ShardId::of(&name, self.shards), query)
             {
                 self.trace(|| format!("FAULT forgot {name}"));
-                self.referee.may_be_given_up.insert(name, self.now);
+                self.referee.on_forget(self.now, name);
                 self.count("agents forgotten");
             }
         }
