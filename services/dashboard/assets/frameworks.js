@@ -18,7 +18,7 @@ const CONDUCT = {
     advice: "It has declined every recent offer. If it has no work, that is harmless. If it has, no offer suits it, and it should declare its demand.",
   },
 };
-const OUTCOMES = [["accepted", "busy"], ["declined", "draining"], ["lapsed", "idle"]];
+const OUTCOMES = [["accepted", "busy"], ["declined", "waiting"], ["lapsed", "idle"]];
 
 const idOf = ({ user, framework }) => `${user}.${framework}`;
 const answered = (counts) => counts.accepted + counts.declined + counts.lapsed;
@@ -74,8 +74,8 @@ export const framework = (id) => ({
         card("Holdings", { id: "holdings" }, facts([
           ["Roles", it.roles.join(", ")],
           ["Gets", it.declared ? "offers for its wants" : "classic offers"],
-          [`In ${counted(it.tasks, "task")}`, resources(it.used)],
-          [`In ${counted(it.open_offers, "open offer")}`, resources(it.offered)],
+          [`In ${it.tasks > 0 ? counted(it.tasks, "task") : "tasks"}`, resources(it.used)],
+          [`In ${it.open_offers > 0 ? counted(it.open_offers, "open offer") : "offers"}`, resources(it.offered)],
           ["Waiting", it.waiting > 0 && counted(it.waiting, "task")],
         ])),
         card("Offers", { id: "offers" }, facts([

@@ -50,14 +50,17 @@ async function load() {
 /** The cluster has answered, and the answer is no. */
 const isFinal = (error) => [400, 401, 404].includes(error?.status);
 
+/** The first reading of a large cluster takes some seconds, which is no outage. */
+const isFailing = () => Boolean(problem) && !isFinal(problem) && (data !== null || performance.now() > LIVE_MS);
+
 function draw() {
   drawFrame();
-  const instead = isFinal(problem) ? h("h1.missing", prose(capitalised(problem.message))) : !problem && empty("Loading…");
+  const instead = isFinal(problem) ? h("h1.missing", prose(capitalised(problem.message))) : !isFailing() && empty("Loading…");
   patch(document.getElementById("page"), data ? page.draw(data) : instead);
 }
 
 function drawFrame() {
-  const isCutOff = Boolean(problem) && !isFinal(problem);
+  const isCutOff = isFailing();
   const age = Date.now() - trueAt;
   const isLive = !isCutOff && age < LIVE_MS;
   const link = ([path, text]) => h("a", { href: `/${path}`, "aria-current": path === section && "page" }, text);

@@ -44,7 +44,7 @@ function queueCard({ waits, queue }) {
   const tools = h("span.soft", counts.map(([count, noun]) => counted(count, noun)).join(", "));
   const frameworksLeft = queue.frameworks - new Set(waits.map((wait) => wait.framework).filter(Boolean)).size;
   return card("Queue", { id: "queue", tools },
-    waits.length > 0 ? table(["Waiting", "Why"], waits.map(row)) : empty("Nothing is waiting."),
+    waits.length > 0 ? table(["Waiting", "Why"], waits.map(row)) : counts.length === 0 && empty("Nothing is waiting."),
     queue.unexplained_jobs > 0 && h("p.foot", h("a", { href: "/jobs?state=queued" }, counted(queue.unexplained_jobs, "more job"))),
     frameworksLeft > 0 && h("p.foot", h("a", { href: "/frameworks" }, counted(frameworksLeft, "more framework"))));
 }
