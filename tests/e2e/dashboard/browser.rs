@@ -27,8 +27,21 @@ const FLAGS: [&str; 12] = [
     "--disable-domain-reliability",
     "--disable-breakpad",
     "--disable-sync",
-    "--disable-features=AutofillServerCommunication,OptimizationHints,PasswordLeakDetection",
+    // The last four would each start a renderer that shows no page of ours.
+    "--disable-features=AutofillServerCommunication,OptimizationHints,PasswordLeakDetection,\
+     InitialWebUI,WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess",
 ];
+
+/// As root Chromium raises its own priority, and starves the servers of every test beside it.
+fn chromedriver() -> Command {
+    let humbly = |program| {
+        let mut command = Command::new("setpriv");
+        command.args(["--bounding-set=-sys_nice", "--inh-caps=-sys_nice", program]);
+        command
+    };
+    let is_possible = humbly("true").output().is_ok_and(|it| it.status.success());
+    if is_possible { humbly("chromedriver") } else { Command::new("chromedriver") }
+}
 
 pub struct Browser {
     site: String,
@@ -47,7 +60,7 @@ impl Browser {
             cannot_run("it needs chromedriver: run tests/tools/dashboard");
             return None;
         }
-        let (home, mut command) = (scratch(), Command::new("chromedriver"));
+        let (home, mut command) = (scratch(), chromedriver());
         command.arg("--port=0").env("HOME", home.path()).env("TMPDIR", home.path());
         let driver = Process::spawn(&mut command);
         let port: u16 = wait_for("chromedriver to listen", || {

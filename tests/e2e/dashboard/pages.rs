@@ -14,9 +14,14 @@ use crate::support::*;
 fn emulated(agents: u32) -> (Cluster, Fleet) {
     let cluster = Dev::new().option("--agents", 0).start();
     let options = FleetOptions { prefix: "gpu".into(), ..FleetOptions::new(agents) };
-    let mut fleet = Fleet::start(&cluster.connection(), &options).unwrap();
-    fleet.registered().unwrap();
+    let fleet = registered(&cluster, &options);
     (cluster, fleet)
+}
+
+fn registered(cluster: &Cluster, options: &FleetOptions) -> Fleet {
+    let mut fleet = Fleet::start(&cluster.connection(), options).unwrap();
+    fleet.registered().unwrap();
+    fleet
 }
 
 #[test]
@@ -153,7 +158,14 @@ fn markup_stays_text_and_logs_are_live_on_a_cluster_without_gpus() {
 
 #[test]
 fn the_first_page_stays_usable_with_a_thousand_agents() {
-    let (cluster, _fleet) = emulated(1000);
+    let cluster = Dev::new().option("--agents", 0).start();
+    // A rack at a time. Agents repeat their registration until it is answered, so a thousand at once
+    // can bury an unoptimised server that has only part of a core.
+    let rack = |number| {
+        let prefix = format!("rack{number}");
+        registered(&cluster, &FleetOptions { prefix, connections: 1, ..FleetOptions::new(100) })
+    };
+    let _racks: Vec<Fleet> = (0..10).map(rack).collect();
     let Some(browser) = Browser::start(&cluster.env["TENDER_HTTP"]) else { return };
     submit(&cluster, "--name train --gpus 8 --array 1-600 -- sleep 600");
     browser.open("/");
@@ -166,16 +178,16 @@ fn the_first_page_stays_usable_with_a_thousand_agents() {
     browser.press(".agent", ARROW_RIGHT);
     submit(&cluster, "--name idle --gpus 8 --env EMULATED_UTILISATION=0 -- sleep 600");
     browser.sees_exactly(8, ".agent .gpu.idle");
-    assert_eq!(browser.evaluate("document.activeElement.pathname"), "/agents/gpu-0002");
+    assert_eq!(browser.evaluate("document.activeElement.pathname"), "/agents/rack0-002");
     browser.inspect("thousand");
 
     browser.resize(360, 740);
     browser.click("[data-state=idle]");
     browser.sees_exactly(1, ".agent");
     browser.click("[data-state=idle]");
-    browser.press("input[type=search]", "gpu-0777");
-    browser.sees(".agents", "gpu-0777");
+    browser.press("input[type=search]", "rack7-077");
+    browser.sees(".agents", "rack7-077");
     browser.sees_exactly(1, ".agent");
     browser.press(".agent", ENTER);
-    browser.sees("h1", "gpu-0777");
+    browser.sees("h1", "rack7-077");
 }
