@@ -43,7 +43,7 @@ fn the_main_job_runs_from_the_installed_deb() {
     let field = |name| complete(Command::new("dpkg-deb").args(["--field", package.trim(), name]));
     assert_contains(&field("Depends"), "libc6 (>= ");
     assert_contains(&field("Depends"), "nats-server");
-    assert_eq!(field("Recommends"), "crun | runc\n");
+    assert_eq!(field("Recommends"), "runc\n");
 
     // In a mount namespace of its own, where what dpkg writes goes to memory and the checkout is gone.
     let script = format!(
