@@ -66,6 +66,27 @@ def test_what_a_new_server_repeats_is_not_told_again():
         assert (chores.acks[0].version, chores.asks) == (version, ["b"])
 
 
+def test_lower_numbers_are_ignored_while_the_higher_ones_go_on():
+    scene = Scene("a")
+    scene.launch()
+    scene.fail_over()
+    assert scene.ledger.take_chores().ask_all
+    for _ in range(4):
+        scene.ledger.on_beat()
+        scene.seq -= 1000
+        scene.update("a", None, "lost")
+        scene.seq += 999
+        scene.update("a", "1", "running")
+        assert scene.ledger.take_chores() == Chores()
+    assert scene.told() == ["a running"]
+    scene.ledger.on_beat()
+    scene.ledger.on_beat()
+    scene.seq -= 1000
+    scene.update("a", "1", "finished")
+    assert scene.ledger.take_chores().ask_all
+    assert scene.told() == ["a finished"]
+
+
 def test_after_an_unknown_outcome_only_what_never_started_is_launched_again():
     scene = Scene("a", "b")
     accept = scene.offer()

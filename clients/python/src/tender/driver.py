@@ -260,6 +260,7 @@ class Driver:
             nonlocal heartbeat
             if loop.time() >= heartbeat:
                 await self._session.call("heartbeat", m.Empty(), m.Empty)
+                self._ledger.on_beat()
                 heartbeat = loop.time() + HEARTBEAT_EVERY
 
         try:

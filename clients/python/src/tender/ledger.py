@@ -17,6 +17,8 @@ MAX_TASKS_PER_ACCEPT = 1000
 FULL_ACCEPT_BYTES = 128 * 1024
 MAX_FALSE_STARTS = 10
 CLOSED_LAUNCHES_KEPT = 100_000
+BEATS_UNTIL_GONE = 2
+"""A server that lives sends an event between any two of our heartbeats."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +103,8 @@ class Ledger:
     def __init__(self, classic_offers: bool = False, manual_acks: bool = False) -> None:
         self._manual_acks = manual_acks
         self._seq = 0
+        # Our heartbeats since the event of that `seq`.
+        self._beats_unheard = 0
         self._notices: deque[Notice] = deque()
         self._due = Chores(ask_all=True)
         # The wants whose offers the framework answers; None while it gets classic offers.
@@ -160,10 +164,18 @@ class Ledger:
 
     # Events
 
+    def on_beat(self) -> None:
+        self._beats_unheard += 1
+
     def on_event(self, envelope: m.Envelope) -> None:
-        last, self._seq = self._seq, envelope.seq
-        if envelope.seq == last:
+        # A replaced server may still be sending, and would answer a reconcile with more
+        # of the same. But if only lower numbers come, they are of a successor whose
+        # clock is behind.
+        last = self._seq
+        is_replaced = envelope.seq < last and self._beats_unheard < BEATS_UNTIL_GONE
+        if is_replaced or envelope.seq == last:
             return
+        self._seq, self._beats_unheard = envelope.seq, 0
         if envelope.seq != last + 1:
             self._on_gap()
         self._on_offers(envelope.event.offers or ())

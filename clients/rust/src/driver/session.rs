@@ -124,6 +124,7 @@ impl Session {
                 biased;
                 () = sleep_until(heartbeat) => {
                     self.caller.call(|| framework.heartbeat()).await?;
+                    self.caller.shared.ledger().on_beat();
                     heartbeat = Instant::now() + HEARTBEAT_EVERY;
                 }
                 order = self.orders.recv() => self.current = Some(order.ok_or_else(closed)?),

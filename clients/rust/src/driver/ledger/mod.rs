@@ -20,6 +20,8 @@ use crate::Error;
 
 /// Past this, a framework that does not read is told only of ends, of which each task has one.
 const MAX_NOTICES: usize = 100_000;
+/// A server that lives sends an event between any two of our heartbeats.
+const BEATS_UNTIL_GONE: u32 = 2;
 
 /// The calls that are due, in the order in which they must be made.
 #[derive(Debug, Default, PartialEq)]
@@ -41,6 +43,8 @@ pub struct Ledger {
     pub exceptions: BTreeSet<RoleName>,
     manual_acks: bool,
     seq: u64,
+    /// Our heartbeats since the event of that `seq`.
+    beats_unheard: u32,
     notices: VecDeque<Notice>,
 
     /// The wants whose offers the framework answers. `None` while it gets classic offers.
@@ -136,11 +140,19 @@ impl Ledger {
         }
     }
 
+    pub fn on_beat(&mut self) {
+        self.beats_unheard = self.beats_unheard.saturating_add(1);
+    }
+
     pub fn on_event(&mut self, envelope: Envelope) {
-        let last = std::mem::replace(&mut self.seq, envelope.seq);
-        if envelope.seq == last {
+        // A replaced server may still be sending, and would answer a reconcile with more of the same.
+        // But if only lower numbers come, they are of a successor whose clock is behind.
+        let is_replaced = envelope.seq < self.seq && self.beats_unheard < BEATS_UNTIL_GONE;
+        if is_replaced || envelope.seq == self.seq {
             return;
         }
+        self.beats_unheard = 0;
+        let last = std::mem::replace(&mut self.seq, envelope.seq);
         if envelope.seq != last.wrapping_add(1) {
             self.on_gap();
         }

@@ -91,6 +91,25 @@ fn what_a_new_server_repeats_is_not_told_again() {
 }
 
 #[test]
+fn lower_numbers_are_ignored_while_the_higher_ones_go_on() {
+    let mut ledger = Ledger::with_queued(&["a"]);
+    ledger.launch(1);
+    ledger.fail_over();
+    assert!(ledger.take_chores(true).ask_all);
+    for seq in 2..6 {
+        ledger.on_beat();
+        ledger.on_event(Envelope::new(1, seq, update("a", None, seq, TaskState::Lost)));
+        ledger.hear(update("a", Some("1"), 1000, TaskState::Running));
+        assert_eq!(ledger.take_chores(true), Chores::default());
+    }
+    assert_eq!(ledger.told(), ["a running"]);
+    (0..2).for_each(|_| ledger.on_beat());
+    ledger.on_event(Envelope::new(1, 6, update("a", Some("1"), 6, TaskState::Finished)));
+    assert!(ledger.take_chores(true).ask_all);
+    assert_eq!(ledger.told(), ["a finished"]);
+}
+
+#[test]
 fn after_an_unknown_outcome_only_what_never_started_is_launched_again() {
     let mut ledger = Ledger::with_queued(&["a", "b"]);
     let accept = ledger.offer(2).unwrap();
