@@ -10,6 +10,7 @@ use tracing::warn;
 use super::Framework;
 use super::outbox::End;
 use super::placing::Placing;
+use super::tasks::MAX_OPEN_QUESTIONS;
 use crate::lock;
 use crate::wire::call::Call;
 use crate::wire::status::{Refusal, Status};
@@ -120,7 +121,7 @@ impl Framework {
         (kill.tasks, kill.grace_secs) = (vec![task.clone()], grace);
         // As in Mesos, a kill of an unknown task is answered like its reconciliation.
         if !lock(&self.tasks).knows(&task) {
-            self.driver.reconcile(vec![task]);
+            self.ask_about(vec![task]);
         }
         self.driver.kill(kill).await
     }
@@ -130,12 +131,22 @@ impl Framework {
             // Those that are not known yet are on their way: a driver begins by asking for all.
             lock(&self.tasks).reconcile_all();
         }
-        let tasks = tasks.into_iter().filter_map(|task| self.task_id(task)).collect();
-        let unknown = lock(&self.tasks).reconcile(tasks);
+        self.ask_about(tasks.into_iter().filter_map(|task| self.task_id(task)).collect());
+        self.tell_due();
+    }
+
+    fn ask_about(&self, tasks: Vec<TaskId>) {
+        let (unknown, left_out) = lock(&self.tasks).reconcile(tasks);
         if !unknown.is_empty() {
             self.driver.reconcile(unknown);
         }
-        self.tell_due();
+        // Mesos promises no answer either, and tells frameworks to ask again.
+        if left_out > 0 {
+            warn!(
+                framework = %self.tender_id(),
+                "{left_out} tasks are not reconciled, since {MAX_OPEN_QUESTIONS} answers are still due"
+            );
+        }
     }
 
     async fn set_suppressed(&self, named: &[String], suppressed: bool) -> Result<(), Error> {

@@ -49,6 +49,12 @@ impl Placing {
         }
         let (mut task, chosen) = (task.clone(), self.choose(launch, task, ports)?);
         match chosen {
+            Some(at) if task.image.is_some() && !self.left[at].runs_images => {
+                return Err(Refusal::Dropped(format!(
+                    "agent {} cannot run images: launch it on another, and run `tender doctor` there",
+                    self.left[at].agent
+                )));
+            }
             Some(at) => {
                 task.offer = Some(self.left[at].id.clone());
                 task.port_numbers = ports.iter().collect();
@@ -160,5 +166,22 @@ mod tests {
         }
         let offers = placing.accept.tasks.iter().map(|task| task.offer.as_deref().unwrap());
         assert_eq!(offers.collect::<Vec<_>>(), ["1", "3", "1"]);
+    }
+
+    #[test]
+    fn an_image_on_an_agent_that_runs_none_may_be_tried_elsewhere() {
+        let add = |runs_images| {
+            let (agent, role) = ("a".parse().unwrap(), "r".parse().unwrap());
+            let mut offer = Offer::new("1".into(), agent, role, Resources::new(Milli::ONE, 1));
+            offer.runs_images = runs_images;
+            let one = |name: &str| json!({"name": name, "scalar": {"value": 1}});
+            let info = json!({
+                "task_id": {"value": "t"}, "resources": [one("cpus"), one("mem")],
+                "container": {"type": "DOCKER", "docker": {"image": "app"}},
+            });
+            Placing::new(vec![offer.id.clone()], vec![offer]).add(&Launch::read(info).unwrap())
+        };
+        assert!(matches!(add(false), Err(Refusal::Dropped(_))));
+        assert_eq!(add(true), Ok(Some("a".into())));
     }
 }

@@ -10,6 +10,8 @@ use crate::wire::status::{RECONCILIATION, Status};
 
 const FIRST_REPEAT: Duration = Duration::from_secs(10);
 const SLOWEST_REPEAT: Duration = Duration::from_secs(600);
+/// The driver holds each until its answer is read, and a scheduler can ask faster than it reads.
+pub const MAX_OPEN_QUESTIONS: usize = 50_000;
 
 struct Entry {
     update: Update,
@@ -25,6 +27,8 @@ pub struct Tasks {
     repeats: BTreeSet<(Duration, TaskId)>,
     /// Answers to a reconciliation, which go out as fast as they are read.
     asked: BTreeSet<TaskId>,
+    /// Unknown tasks that the cluster was asked about.
+    open_questions: BTreeSet<TaskId>,
 }
 
 impl Tasks {
@@ -70,6 +74,7 @@ impl Tasks {
             return None;
         }
         let (task, mut status) = (update.task.clone(), Status::of(&update, self.partition_aware));
+        self.open_questions.remove(&task);
         let is_news = self.remove(&task).is_some();
         if !is_news && !update.is_final {
             status.reason = Some(RECONCILIATION);
@@ -103,11 +108,16 @@ impl Tasks {
         self.asked.extend(self.entries.keys().cloned());
     }
 
-    /// Returns those that only the cluster can answer for.
-    pub fn reconcile(&mut self, tasks: Vec<TaskId>) -> Vec<TaskId> {
-        let (known, unknown): (Vec<_>, _) = tasks.into_iter().partition(|task| self.knows(task));
+    /// Returns those to ask the cluster about, and how many more there is no room for.
+    pub fn reconcile(&mut self, tasks: Vec<TaskId>) -> (Vec<TaskId>, usize) {
+        let (known, mut unknown): (Vec<_>, _) = tasks.into_iter().partition(|it| self.knows(it));
         self.asked.extend(known);
-        unknown
+        let (named, open) = (unknown.len(), &mut self.open_questions);
+        unknown.retain(|task| {
+            open.contains(task) || (open.len() < MAX_OPEN_QUESTIONS && open.insert(task.clone()))
+        });
+        let left_out = named - unknown.len();
+        (unknown, left_out)
     }
 
     pub fn next_due(&mut self, now: Duration) -> Option<Status> {
@@ -150,6 +160,17 @@ mod tests {
         assert_eq!((0..100).filter(told).collect::<Vec<_>>(), [11, 31, 71]);
         assert!(tasks.acknowledge(&task, &end.uuid.unwrap()));
         assert!(tasks.next_due(at(9999)).is_none() && !tasks.knows(&task));
+    }
+
+    #[test]
+    fn questions_about_unknown_tasks_are_bounded_until_their_answers_are_told() {
+        let (mut tasks, id) = (Tasks::new(false), |text: &str| text.parse::<TaskId>().unwrap());
+        let many = (0..MAX_OPEN_QUESTIONS + 2).map(|it| id(&it.to_string())).collect();
+        let (asked, left_out) = tasks.reconcile(many);
+        assert_eq!((asked.len(), left_out), (MAX_OPEN_QUESTIONS, 2));
+        assert_eq!(tasks.reconcile(vec![id("late"), id("0")]), (vec![id("0")], 1));
+        tasks.on_update(Update::new(id("0"), 1, TaskState::Lost, true), FIRST_REPEAT).unwrap();
+        assert_eq!(tasks.reconcile(vec![id("late")]), (vec![id("late")], 0));
     }
 
     #[test]
