@@ -5,6 +5,8 @@
 mod archive;
 mod cache;
 mod compression;
+#[cfg(test)]
+mod damage;
 mod digest;
 pub mod driver;
 mod error;

@@ -202,7 +202,15 @@ impl<'a> Repository<'a> {
                     _ => "wants a login, and none was given".into(),
                 };
                 let remedy = "check the image's name, run `docker login`, and submit it again";
-                Error::new(Kind::AccessDenied, format!("registry {registry} {refusal}; {remedy}"))
+                // The client reports any failure of a token service so, an outage too.
+                let said = match failure {
+                    Failure::AuthenticationFailure(said) => {
+                        format!(" (its token service said \"{:.200}\")", said.trim())
+                    }
+                    _ => String::new(),
+                };
+                let message = format!("registry {registry} {refusal}{said}; {remedy}");
+                Error::new(Kind::AccessDenied, message)
             }
             (_, Some(Code::BlobUnknown)) => {
                 Error::corrupt(format!("registry {registry} has lost one of its blobs"))
@@ -246,7 +254,50 @@ fn with_causes(failure: &Failure) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::net::TcpListener;
+
     use super::*;
+
+    /// As the public registries do it: a token for the login `ann:pw`, and nothing without a token.
+    fn registry_with_tokens() -> String {
+        let socket = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = socket.local_addr().unwrap().to_string();
+        let challenge =
+            format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{address}/token\"");
+        std::thread::spawn(move || {
+            for mut peer in socket.incoming().map(Result::unwrap) {
+                let mut reader = BufReader::new(&peer);
+                // TLS is tried first.
+                if !reader.fill_buf().unwrap().starts_with(b"GET") {
+                    continue;
+                }
+                let lines = reader.lines().map(Result::unwrap);
+                let head: String = lines.take_while(|line| !line.is_empty()).collect();
+                let (status, body) = match head.starts_with("GET /token") {
+                    true if head.contains("Basic YW5uOnB3") => ("200 OK", r#"{"token":"t"}"#),
+                    true => ("503 Busy", "try later"),
+                    false if head.contains("Bearer t") => ("200 OK", "{}"),
+                    false => (challenge.as_str(), ""),
+                };
+                let headers = format!("Connection: close\r\nContent-Length: {}", body.len());
+                write!(peer, "HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").unwrap();
+            }
+        });
+        address
+    }
+
+    #[test]
+    fn a_login_buys_a_token_and_a_failing_token_service_is_quoted() {
+        let reference = parse_reference(&format!("{}/app", registry_with_tokens())).unwrap();
+        let policy = RegistryPolicy { insecure: Vec::new(), patience: Duration::from_secs(60) };
+        let watch = Watch::default();
+        let open = |login| Repository::open(&reference, login, &policy, &watch);
+        let login = Login { username: "ann".into(), password: "pw".into() };
+        assert_eq!(open(Some(&login)).unwrap().manifest(&Digest::of(b"{}")).unwrap(), b"{}");
+        let error = open(None).err().unwrap();
+        assert!(error.message.contains("try later"), "{error}");
+    }
 
     #[test]
     fn plain_http_is_for_loopback_and_listed_registries() {

@@ -22,6 +22,7 @@ const VALUES: &[(&str, &str)] = &[
     ("run --gpu-model", "h100|a100"),
     ("run --env", "A=1"),
     ("run --after", "4,5"),
+    ("run --image app --volume", "/data/set-1:/data:ro"),
     ("role set a --weight", "2.5"),
     ("role set a --max-time", "90m"),
     ("why --framework", "ada.sweep-1"),
