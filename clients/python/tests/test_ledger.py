@@ -125,6 +125,14 @@ def test_a_rejected_task_waits_for_the_next_offer_or_fails():
     assert (scene.launch(), scene.told()) == (["a"], ["b failed"])
 
 
+def test_a_task_that_is_too_long_for_a_call_goes_alone():
+    scene = Scene("a")
+    commands = {"long": ["x" * 600_000], "b": ["true"]}
+    tasks = [m.Task(id=it, command=commands[it], resources=NEEDS) for it in commands]
+    scene.ledger.queue(m.Want(id="w", resources=NEEDS), tasks, resumed=False)
+    assert [scene.launch() for _ in range(3)] == [["a"], ["long"], ["b"]]
+
+
 def test_a_kill_is_repeated_to_a_new_server_and_ends_a_queued_task_at_once():
     scene = Scene("a", "b", "c", "d")
     scene.launch()

@@ -413,9 +413,13 @@ class Ledger:
             while waiting and len(accept.tasks) < room and size < FULL_ACCEPT_BYTES:
                 entry = self._in_phase(waiting.popleft(), Phase.WAITING)
                 if entry and entry.plan and entry.plan.queue is queue:
-                    entry.phase = Phase.ACCEPTING
                     task = dataclasses.replace(entry.plan.task, offer=offer.id)
                     size += len(codec.encode(task))
+                    # One that is too long for any call must fail alone.
+                    if size > FULL_ACCEPT_BYTES and accept.tasks:
+                        waiting.appendleft(task.id)
+                        break
+                    entry.phase = Phase.ACCEPTING
                     accept.tasks.append(task)
             # One that the call has no room for returns with it, and so is not filtered.
             used = is_needed and accept.tasks

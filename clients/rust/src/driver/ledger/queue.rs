@@ -9,7 +9,7 @@ use bus_schema::{TaskId, WantId};
 use super::Ledger;
 use super::tasks::{Entry, Phase};
 
-/// An accept takes no more tasks once it is this long, so that one more still fits a call.
+/// An accept is no longer than this, unless it has just one task, which then fails alone.
 const FULL_ACCEPT_BYTES: usize = MAX_CALL_BYTES / 4;
 
 #[derive(Debug)]
@@ -162,6 +162,10 @@ impl Ledger {
                     task.offer = Some(offer.id.clone());
                     // One that cannot be encoded fails in the call, with the cause.
                     bytes += serde_json::to_vec(&task).map_or(0, |json| json.len());
+                    if bytes > FULL_ACCEPT_BYTES && !accept.tasks.is_empty() {
+                        queue.iter_mut().for_each(|queue| queue.waiting.push_front(id.clone()));
+                        break;
+                    }
                     entry.phase = Phase::Accepting;
                     accept.tasks.push(task);
                 }

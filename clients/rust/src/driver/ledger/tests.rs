@@ -154,6 +154,14 @@ fn a_rejected_task_waits_for_the_next_offer_or_fails() {
 }
 
 #[test]
+fn a_task_that_is_too_long_for_a_call_goes_alone() {
+    let (mut ledger, mut long) = (Ledger::with_queued(&["a"]), task("long"));
+    long.command.push("x".repeat(600_000));
+    ledger.queue(&want(), &[long, task("b")], false);
+    assert_eq!([3; 3].map(|slots| ledger.launch(slots)), [["a"], ["long"], ["b"]]);
+}
+
+#[test]
 fn a_kill_is_repeated_to_a_new_server_and_ends_a_queued_task_at_once() {
     let mut ledger = Ledger::with_queued(&["a", "b"]);
     ledger.launch(1);
