@@ -77,6 +77,8 @@ pub struct Allocator {
     census: (u32, u32),
     /// The last time at which most agents were silent. Their time to be lost counts from then.
     blackout: Time,
+    /// It was paused or cut off, and may have a successor that knows of more launches.
+    doubted_until: Time,
     mix: Mix,
     accounts: Accounts,
     offers: Offers,
@@ -131,6 +133,7 @@ impl Allocator {
             roster: Roster::default(),
             census: (0, 0),
             blackout: Time(0),
+            doubted_until: Time(0),
             mix: Mix::default(),
             accounts: Accounts::default(),
             offers: Offers::default(),

@@ -6,14 +6,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::internal::timing::AGENT_LOST_AFTER;
+use bus_schema::internal::timing::{AGENT_LOST_AFTER, LAUNCH_WINDOW};
 use bus_schema::internal::{Maintenance, Post, Time, ToProxy};
 use bus_schema::v1::{Code, Maintained, Problem};
 use bus_schema::{AgentName, FrameworkId, Seconds};
 use serde::{Deserialize, Serialize};
 
 use super::Allocator;
-use super::agent::Hindrance;
+use super::agent::{Agent, Hindrance};
 
 /// Of one shard. Past this, the one that was given up first is no longer remembered.
 const MAX_LOST: usize = 100_000;
@@ -34,6 +34,15 @@ pub struct RosterRecord {
 struct Loss {
     at_ms: Time,
     forgotten: bool,
+}
+
+impl Loss {
+    /// Whether the agent runs nothing from before, and can no longer start anything that was on its way.
+    fn is_over(self, agent: &Agent, now: Time) -> bool {
+        let since = now.since(self.at_ms);
+        let has_restarted = agent.clock.since(agent.incarnation) < since;
+        agent.is_heard() && agent.launches.is_empty() && (has_restarted || since >= LAUNCH_WINDOW)
+    }
 }
 
 /// What to store for an agent; `None` removes its record.
@@ -151,7 +160,7 @@ impl Allocator {
         if agent.machine.draining.is_some() && agent.holds_nothing() && drained.is_none() {
             // Nobody need wait for an agent that was stopped with nothing to report.
             roster.set(name, None);
-        } else if !roster.is_lost(name) || (agent.is_heard() && agent.launches.is_empty()) {
+        } else if roster.loss(name).is_none_or(|loss| loss.is_over(agent, self.now)) {
             roster.change(name, |record| record.lost = None);
         }
         let hindrance = match drained {

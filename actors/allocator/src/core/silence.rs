@@ -28,6 +28,7 @@ impl Allocator {
         }
         self.roster.absent.values_mut().for_each(|since| *since = *since + span);
         self.blackout = self.blackout + span;
+        self.doubted_until = self.now + RECOVERY;
         self.frameworks
             .iter_mut()
             .for_each(|(_, framework)| framework.heard = framework.heard + span);
@@ -101,6 +102,7 @@ impl Allocator {
 
     pub(super) fn answer_census(&mut self, framework: &FrameworkId, query: Option<HoldersQuery>) {
         let whole = !self.is_recovering()
+            && self.now >= self.doubted_until
             && self.roster.absent.is_empty()
             && !self.roster.is_storing_a_loss();
         let holders = query.map(|query| {

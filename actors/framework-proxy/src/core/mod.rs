@@ -313,7 +313,7 @@ impl Proxy {
             let request = self.read(body)?;
             return self.subscribe(request).map(Answer::Subscribed);
         }
-        if verb == Verb::Teardown && self.is_being_removed() {
+        if verb == Verb::Teardown && (self.is_being_removed() || self.is_vacant()) {
             // The answer to a repeat waits for the store too, which may not have the first yet.
             self.record_changed = true;
             return Ok(Answer::Done(Empty::new()));

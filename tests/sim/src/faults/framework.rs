@@ -37,7 +37,7 @@ pub struct Framework {
     /// How many more tasks it will launch.
     pub left: u32,
     tasks: BTreeMap<String, Task>,
-    /// Launches that are over.
+    /// Launches that are over, and the ids of lost tasks, which are not to be used again.
     ended: BTreeSet<String>,
     tries: u64,
     /// With the last `seq`.
@@ -75,8 +75,11 @@ impl Framework {
         // A call that is repeated must not reach a later task of the same id.
         let open: String =
             self.open_calls.values().map(|(_, call)| call.body.to_string()).collect();
-        let is_free =
-            |id: &String| !self.tasks.contains_key(id) && !open.contains(&format!("\"{id}\""));
+        let is_free = |id: &String| {
+            !self.tasks.contains_key(id)
+                && !self.ended.contains(id)
+                && !open.contains(&format!("\"{id}\""))
+        };
         (first..).map(|number| format!("t{number}")).find(is_free).unwrap_or_default()
     }
 }
@@ -338,6 +341,7 @@ impl Cluster {
             if update.is_final {
                 self.referee.on_final(&task.label, update);
                 framework.ended.extend(update.launch.clone());
+                framework.ended.extend((update.state == TaskState::Lost).then(|| id.clone()));
                 framework.tasks.remove(&id);
             }
         }

@@ -104,6 +104,12 @@ impl Cluster {
     }
 
     pub(super) fn send(&mut self, from: Party, to: Vec<Party>, message: &Message) {
+        // The real bus holds back all that a server says while its lease is in doubt. Only replies need
+        // that, so the rest goes through, to try the cores' own fencing.
+        if matches!((from, message), (Party::Server(at), Message::Reply(..)) if !self.holds_lease(at))
+        {
+            return;
+        }
         let Weather { loss, doubling, delay, longest_delay_ms } = self.network.weather;
         for to in to {
             if !self.network.passes(from, to, self.now) || self.rng.u32(..1000) < loss {

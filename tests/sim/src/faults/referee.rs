@@ -197,12 +197,7 @@ impl Referee {
         let is_true = match run.map(|run| (&run.agent, &run.outcome)) {
             None => {
                 self.denied.insert(work.to_owned(), update.message.clone());
-                // A stated limit: the end of a lost namesake, which its agent has brought back.
-                let is_from_lost =
-                    update.agent.as_ref().is_some_and(|it| self.given_up.contains(it));
-                let has_run = |id: &String| id.parse().is_ok_and(|id| self.runs.contains_key(&id));
                 update.exit_code.is_none()
-                    || (is_from_lost && update.launch.as_ref().is_some_and(has_run))
             }
             Some((agent, _)) if update.state == TaskState::Lost => {
                 self.given_up.contains(agent) && update.reason != Some(Reason::NeverStarted)
