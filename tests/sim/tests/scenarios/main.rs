@@ -16,3 +16,4 @@ mod quotas;
 mod silence;
 mod starvation;
 mod support;
+mod upgrades;
