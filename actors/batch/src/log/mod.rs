@@ -84,8 +84,6 @@ impl JobLog {
         log.fence().await?;
         if last_sequence > 0 {
             log.replay(core).await?;
-            let earlier_openings = log.stream.purge().filter(OPENED).sequence(log.last_sequence);
-            earlier_openings.await.map_err(failed("tidy"))?;
         }
         Ok(log)
     }
@@ -129,7 +127,12 @@ impl JobLog {
 
     /// Fails if another writer has opened the log since.
     pub async fn fence(&mut self) -> Result<(), RuntimeError> {
-        self.append_to::<Entry>(OPENED, &[]).await
+        self.append_to::<Entry>(OPENED, &[]).await?;
+        let earlier_fences = self.stream.purge().filter(OPENED).sequence(self.last_sequence);
+        if let Err(error) = earlier_fences.await {
+            warn!(%error, "empty records stay in the job log until the next session");
+        }
+        Ok(())
     }
 
     pub async fn append_usage(&mut self, row: &UsageRow) -> Result<(), RuntimeError> {

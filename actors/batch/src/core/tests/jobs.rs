@@ -264,7 +264,8 @@ fn demand_is_declared_again_after_any_gap_and_in_each_new_session() {
     }
     bench.refuse(Code::StaleSession, |call| *call == Call::Heartbeat);
     bench.pass(Seconds::new(2));
-    assert_eq!(outline(&bench.pass(Seconds::new(1)))[..3], ["Subscribe", "Demand", "Revive"]);
+    let effects = outline(&bench.pass(Seconds::new(1)));
+    assert_eq!(effects[..4], ["Subscribe", "Fence", "Demand", "Revive"]);
 }
 
 #[test]
