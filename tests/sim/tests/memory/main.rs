@@ -42,12 +42,12 @@ fn memory_is_flat_over_100_000_finished_tasks() {
     rig.submit(125_000);
     let mut finish = |tasks: u64| {
         let finished = (0..100_000).any(|_| {
-            rig.pass(250);
+            rig.pass(1000);
             rig.finished >= tasks
         });
         assert!(finished, "only {} tasks have finished", rig.finished);
     };
-    // An agent remembers the sandboxes of its last 20,000.
+    // An agent remembers its last 20,000 sandboxes, and its launches of the last 45 s, which are fewer.
     finish(24_000);
     let grown = growth(|| finish(124_000));
     assert!(grown < 400_000, "100,000 tasks left {grown} more bytes allocated");
