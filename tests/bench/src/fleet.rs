@@ -10,11 +10,11 @@ use bus_schema::{AgentName, Milli, ResourceSpec, Resources};
 use tender_agent::core::Settings;
 use tender_client::Connection;
 use tender_runtime::Bus;
-use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
 use crate::host::Host;
 use crate::machine::machine;
+use crate::runtime;
 
 const DEFAULT_PREFIX: &str = "emulated";
 const DEFAULT_MODEL: &str = "Emulated GPU 80GB";
@@ -134,10 +134,6 @@ impl Drop for Fleet {
             }
         }
     }
-}
-
-fn runtime() -> Result<Runtime> {
-    Ok(Builder::new_current_thread().enable_time().build()?)
 }
 
 async fn host(

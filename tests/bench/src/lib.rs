@@ -1,7 +1,16 @@
-//! Emulated agents: the real agent core on a real NATS, with no processes and no machine behind it.
+//! Tender's benchmarks, and the emulated agents that they and the tests use.
 
+mod daemon;
 mod fleet;
 mod host;
 mod machine;
+mod nats;
+pub mod node;
+pub mod placement;
+mod report;
 
 pub use fleet::{Fleet, FleetOptions};
+
+fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_all().build()?)
+}

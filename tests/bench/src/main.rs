@@ -2,22 +2,35 @@
 
 use anyhow::Result;
 use clap::Parser;
-use tender_bench::{Fleet, FleetOptions};
+use tender_bench::{Fleet, FleetOptions, node, placement};
 use tender_client::Connection;
 
-/// Puts load on the cluster that the NATS_* variables name, or else on that of `tender dev`.
+/// Measures Tender. Build it, and `tender`, with --release.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
-    /// Runs emulated agents until Ctrl-C. They take any task and run nothing, so never give them
-    /// a cluster that has real work.
+    /// Runs emulated agents until Ctrl-C, in the cluster that the NATS_* variables name, or else in
+    /// that of `tender dev`. They take any task and run nothing, so never give them a cluster that
+    /// has real work.
     Agents(FleetOptions),
+    /// Submits to a running cluster through the Rust client, for the comparison with other schedulers
+    Node(node::Options),
+    /// What a placement costs in the allocator's core, in small and large clusters
+    Placement(placement::Options),
 }
 
 fn main() -> Result<()> {
-    let Command::Agents(options) = Command::parse();
+    let command = Command::parse();
     tender_runtime::trace::init("info,async_nats=off")?;
-    let mut fleet = Fleet::start(&Connection::from_env()?, &options)?;
+    match command {
+        Command::Agents(options) => agents(&options),
+        Command::Node(options) => node::run(&options),
+        Command::Placement(options) => placement::run(&options),
+    }
+}
+
+fn agents(options: &FleetOptions) -> Result<()> {
+    let mut fleet = Fleet::start(&Connection::from_env()?, options)?;
     fleet.registered()?;
     tracing::info!(agents = options.count, "all are registered");
     Err(fleet.failure())
