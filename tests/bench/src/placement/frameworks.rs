@@ -1,0 +1,256 @@
+//! Stands in for a framework and its proxy: it declares wants, and accepts what it is offered.
+
+use anyhow::{Context, Result};
+use bus_schema::internal::{
+    Ask, DemandUpdate, FrameworkNote, Grant, Holding, Launch, LaunchId, OfferId, Orders, Outcome,
+    Outlook, Post, Shape, ShardId, ShardNews, Time, ToShard,
+};
+use bus_schema::{FrameworkId, Milli, Seconds, WantId};
+
+use super::shards::EPOCH;
+
+/// The most tasks that a want lacks.
+const BACKLOG: u32 = 4;
+
+struct Want {
+    id: WantId,
+    shape: Shape,
+    lacks: u32,
+    /// Another task joins it for each that is launched.
+    endless: bool,
+    since: Time,
+    round: u64,
+    /// The shard that is asked first. Once that has no room, all are.
+    first: ShardId,
+    spilled: bool,
+    /// A shard that could run it, and so may hold an agent for it.
+    holder: Option<ShardId>,
+}
+
+impl Want {
+    fn ask(&self, shard: ShardId) -> Option<Ask> {
+        let orders = Orders {
+            take: self.lacks,
+            hold: u32::from(self.holder == Some(shard)),
+            spilled: self.spilled,
+            feasible: self.holder.is_some(),
+            ..Orders::default()
+        };
+        (self.lacks > 0 && (self.spilled || shard == self.first)).then(|| Ask {
+            want: self.id.clone(),
+            shape: self.shape.clone(),
+            since: self.since,
+            running: 0,
+            round: self.round,
+            orders,
+        })
+    }
+}
+
+/// What one shard has been told.
+#[derive(Clone, Default)]
+struct Link {
+    seq: u64,
+    seen: Option<OfferId>,
+}
+
+pub struct Framework {
+    pub id: FrameworkId,
+    wants: Vec<Want>,
+    links: Vec<Link>,
+    rounds: u64,
+}
+
+impl Framework {
+    pub fn new(id: FrameworkId, shapes: Vec<Shape>, endless: bool, shards: u16) -> Result<Self> {
+        let want = |(number, shape)| {
+            Ok(Want {
+                id: format!("want-{number}").parse()?,
+                shape,
+                lacks: 0,
+                endless,
+                since: Time(0),
+                round: 0,
+                first: ShardId::FIRST,
+                spilled: false,
+                holder: None,
+            })
+        };
+        let wants = shapes.into_iter().enumerate().map(want).collect::<Result<_>>()?;
+        Ok(Self { id, wants, links: vec![Link::default(); shards.into()], rounds: 0 })
+    }
+
+    pub fn wants(&self) -> usize {
+        self.wants.len()
+    }
+
+    pub fn shape(&self, want: usize) -> &Shape {
+        &self.wants[want].shape
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.wants.iter().filter(|want| want.lacks > 0).count()
+    }
+
+    pub fn add_task(&mut self, now: Time, want: usize, first: ShardId) -> Vec<Post> {
+        self.rounds += 1;
+        let round = self.rounds;
+        self.change(want, None, |want| {
+            if want.lacks == 0 {
+                (want.since, want.round, want.first) = (now, round, first);
+                (want.spilled, want.holder) = (false, None);
+            }
+            want.lacks = if want.endless { BACKLOG } else { BACKLOG.min(want.lacks + 1) };
+        })
+    }
+
+    pub fn repeat_demand(&mut self) -> Vec<Post> {
+        let whole = |shard| {
+            let asks = self.wants.iter().filter_map(|want| want.ask(shard)).collect();
+            let demand = DemandUpdate { asks, whole: Some(Vec::new()), ..self.no_demand(shard) };
+            self.note(shard, Vec::new(), Some(demand))
+        };
+        ShardId::all(self.links.len() as u16).collect::<Vec<_>>().into_iter().map(whole).collect()
+    }
+
+    pub fn on_news(&mut self, shard: ShardId, news: ShardNews) -> Result<Vec<Post>> {
+        let mut posts = Vec::new();
+        for grant in news.grants {
+            posts.extend(self.on_grant(shard, grant)?);
+        }
+        for (id, Outlook { round, ever, .. }) in news.outlooks {
+            self.rounds += 1;
+            let next_round = self.rounds;
+            posts.extend(self.change(self.want(Some(&id))?, None, |want| {
+                if round == want.round {
+                    want.holder = want.holder.or((ever > 0).then_some(shard));
+                    if !std::mem::replace(&mut want.spilled, true) {
+                        want.round = next_round;
+                    }
+                }
+            }));
+        }
+        Ok(posts)
+    }
+
+    /// As from a real proxy, the new demand goes first and the accept follows.
+    fn on_grant(&mut self, shard: ShardId, grant: Grant) -> Result<Vec<Post>> {
+        let (number, offer) = (self.want(grant.offer.want.as_ref())?, &grant.offer);
+        self.links[usize::from(shard.0)].seen = Some(grant.id);
+        let slots = offer.slots.unwrap_or(0).min(self.wants[number].lacks);
+        let mut posts = self.change(number, Some(shard), |want| {
+            want.lacks -= if want.endless { 0 } else { slots };
+        });
+        let (shape, mut ports) = (&self.wants[number].shape, offer.port_ranges.iter());
+        let asked = shape.resources.gpus;
+        // Whole GPUs are left to the allocator.
+        let is_fraction = asked > Milli::ZERO && asked < Milli::ONE;
+        let mut fractions = (offer.gpu_devices.iter().filter(|_| is_fraction))
+            .flat_map(|gpu| std::iter::repeat_n(&gpu.uuid, (gpu.free.0 / asked.0) as usize));
+        let launch = |index| {
+            let mut holding = self.holding(number, LaunchId { offer: grant.id, index })?;
+            holding.gpus.extend(fractions.next().cloned());
+            holding.ports.extend(ports.by_ref().take(shape.resources.ports as usize));
+            Ok(Launch {
+                holding,
+                permit: grant.permit,
+                command: vec!["true".into()],
+                env: Default::default(),
+                workdir: None,
+                process: Default::default(),
+                traceparent: None,
+            })
+        };
+        let launches = (0..slots).map(launch).collect::<Result<_>>()?;
+        let outcome = match slots {
+            0 => Outcome::Surplus,
+            _ => Outcome::Launched { launches, hit_headroom: false },
+        };
+        posts.push(self.note(shard, vec![(grant.id, outcome)], None));
+        Ok(posts)
+    }
+
+    /// It names no GPU and no port.
+    pub fn holding(&self, want: usize, launch: LaunchId) -> Result<Holding> {
+        let Want { id, shape, .. } = &self.wants[want];
+        Ok(Holding {
+            launch,
+            framework: self.id.clone(),
+            task: launch.to_string().parse()?,
+            owner: self.id.user.clone(),
+            role: shape.role.clone(),
+            want: Some(id.clone()),
+            resources: shape.resources.clone(),
+            gpus: Vec::new(),
+            ports: Vec::new(),
+            preemptible: shape.preemptible,
+            time_limit: shape.time_limit,
+            grace: Seconds::new(10),
+            labels: Default::default(),
+            origin: Default::default(),
+        })
+    }
+
+    fn want(&self, id: Option<&WantId>) -> Result<usize> {
+        let found = self.wants.iter().position(|want| Some(&want.id) == id);
+        found.context("news of a want that was never declared")
+    }
+
+    /// Changes a want, and tells the shards whose asks that changes, and one that has acted on it.
+    fn change(
+        &mut self,
+        want: usize,
+        acted: Option<ShardId>,
+        change: impl FnOnce(&mut Want),
+    ) -> Vec<Post> {
+        let shards = ShardId::all(self.links.len() as u16);
+        let before: Vec<_> = shards.map(|shard| (shard, self.wants[want].ask(shard))).collect();
+        change(&mut self.wants[want]);
+        let tell = |(shard, before): (ShardId, Option<Ask>)| {
+            let (ask, mut demand) = (self.wants[want].ask(shard), self.no_demand(shard));
+            match ask {
+                _ if ask == before && acted != Some(shard) => return None,
+                Some(ask) => demand.asks.push(ask),
+                None => demand.withdrawn.push(self.wants[want].id.clone()),
+            }
+            Some(self.note(shard, Vec::new(), Some(demand)))
+        };
+        before.into_iter().filter_map(tell).collect()
+    }
+
+    fn no_demand(&self, shard: ShardId) -> DemandUpdate {
+        DemandUpdate {
+            classic: Vec::new(),
+            preemptible: false,
+            asks: Vec::new(),
+            withdrawn: Vec::new(),
+            whole: None,
+            seen: self.links[usize::from(shard.0)].seen,
+            changes: self.rounds,
+            revivals: 0,
+            launches: 0,
+        }
+    }
+
+    fn note(
+        &mut self,
+        shard: ShardId,
+        outcomes: Vec<(OfferId, Outcome)>,
+        demand: Option<DemandUpdate>,
+    ) -> Post {
+        let link = &mut self.links[usize::from(shard.0)];
+        link.seq += 1;
+        let note = FrameworkNote {
+            framework: self.id.clone(),
+            term: 1,
+            epoch: EPOCH,
+            seq: link.seq,
+            outcomes,
+            demand,
+            census: false,
+            holders: None,
+            missing: Vec::new(),
+        };
+        Post::Shard(shard, ToShard::Framework(note))
+    }
+}
