@@ -61,7 +61,7 @@ impl fmt::Display for Kind<'_> {
 }
 
 /// What a task needs, an offer holds or an agent has. Arithmetic saturates.
-#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Resources {
@@ -76,7 +76,16 @@ pub struct Resources {
     pub custom: BTreeMap<String, Milli>,
 }
 
+impl Clone for Resources {
+    #[inline]
+    fn clone(&self) -> Self {
+        let custom = if self.custom.is_empty() { BTreeMap::new() } else { self.custom.clone() };
+        Self { custom, ..*self }
+    }
+}
+
 impl Resources {
+    #[inline]
     pub fn new(cpus: Milli, mem_mib: u64) -> Self {
         Self { cpus, mem_mib, ..Self::default() }
     }
@@ -86,6 +95,7 @@ impl Resources {
         Self { gpus, ..self }
     }
 
+    #[inline]
     pub fn get(&self, kind: Kind<'_>) -> u64 {
         match kind {
             Kind::Gpus => self.gpus.0,
@@ -97,6 +107,7 @@ impl Resources {
         }
     }
 
+    #[inline]
     pub fn set(&mut self, kind: Kind<'_>, amount: u64) {
         match kind {
             Kind::Gpus => self.gpus.0 = amount,
@@ -110,26 +121,53 @@ impl Resources {
     }
 
     /// The kinds that there is some of.
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (Kind<'_>, u64)> {
         let built_in = Kind::BUILT_IN.into_iter().map(|kind| (kind, self.get(kind)));
         let custom = self.custom.iter().map(|(name, amount)| (Kind::Custom(name), amount.0));
         built_in.chain(custom).filter(|&(_, amount)| amount > 0)
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
-        self.iter().next().is_none()
+        (self.cpus.0 | self.mem_mib | self.gpus.0 | self.disk_mib | self.ports) == 0
+            && self.custom.values().all(|amount| amount.0 == 0)
     }
 
+    #[inline]
     pub fn fits_in(&self, available: &Resources) -> bool {
         self.cpus <= available.cpus
             && self.gpus <= available.gpus
             && self.mem_mib <= available.mem_mib
             && self.disk_mib <= available.disk_mib
             && self.ports <= available.ports
-            && self
-                .custom
-                .iter()
-                .all(|(name, amount)| amount.0 <= available.get(Kind::Custom(name)))
+            && (self.custom.is_empty()
+                || self.custom_amounts().all(|(kind, amount)| amount <= available.get(kind)))
+    }
+
+    fn custom_amounts(&self) -> impl Iterator<Item = (Kind<'_>, u64)> {
+        let amounts = self.custom.iter().map(|(name, amount)| (Kind::Custom(name), amount.0));
+        amounts.filter(|&(_, amount)| amount > 0)
+    }
+
+    /// Field by field, since this is the inner loop of allocation.
+    #[inline]
+    fn combine(&mut self, other: &Resources, step: impl Fn(u64, u64) -> u64) {
+        self.cpus.0 = step(self.cpus.0, other.cpus.0);
+        self.mem_mib = step(self.mem_mib, other.mem_mib);
+        self.gpus.0 = step(self.gpus.0, other.gpus.0);
+        self.disk_mib = step(self.disk_mib, other.disk_mib);
+        self.ports = step(self.ports, other.ports);
+        if !other.custom.is_empty() {
+            self.combine_custom(other, &step);
+        }
+    }
+
+    #[cold]
+    fn combine_custom(&mut self, other: &Resources, step: &dyn Fn(u64, u64) -> u64) {
+        other
+            .custom_amounts()
+            .for_each(|(kind, amount)| self.set(kind, step(self.get(kind), amount)));
     }
 
     /// The first kind of which `available` holds too little.
@@ -138,24 +176,44 @@ impl Resources {
     }
 
     /// How many of this fit into `available`, by sums alone.
+    #[inline]
     pub fn times_in(&self, available: &Resources) -> u64 {
-        self.iter().map(|(kind, amount)| available.get(kind) / amount).min().unwrap_or(u64::MAX)
+        let times = |kind| available.get(kind).checked_div(self.get(kind)).unwrap_or(u64::MAX);
+        let built_in = times(Kind::Gpus)
+            .min(times(Kind::Cpus))
+            .min(times(Kind::Mem))
+            .min(times(Kind::Disk))
+            .min(times(Kind::Ports));
+        self.custom.keys().map(|name| times(Kind::Custom(name))).fold(built_in, u64::min)
     }
 
     /// Changes the amount of each kind that there is some of.
     #[must_use]
+    #[inline]
     pub fn map(&self, mut change: impl FnMut(Kind<'_>, u64) -> u64) -> Resources {
-        let mut changed = Resources::default();
-        self.iter().for_each(|(kind, amount)| changed.set(kind, change(kind, amount)));
+        let mut some = |kind, amount| if amount > 0 { change(kind, amount) } else { 0 };
+        let mut changed = Resources {
+            gpus: Milli(some(Kind::Gpus, self.gpus.0)),
+            cpus: Milli(some(Kind::Cpus, self.cpus.0)),
+            mem_mib: some(Kind::Mem, self.mem_mib),
+            disk_mib: some(Kind::Disk, self.disk_mib),
+            ports: some(Kind::Ports, self.ports),
+            custom: BTreeMap::new(),
+        };
+        if !self.custom.is_empty() {
+            self.custom_amounts().for_each(|(kind, amount)| changed.set(kind, some(kind, amount)));
+        }
         changed
     }
 
     #[must_use]
+    #[inline]
     pub fn times(&self, count: u64) -> Resources {
         self.map(|_, amount| amount.saturating_mul(count))
     }
 
     #[must_use]
+    #[inline]
     pub fn plus(&self, other: &Resources) -> Resources {
         let mut sum = self.clone();
         sum += other;
@@ -163,6 +221,7 @@ impl Resources {
     }
 
     #[must_use]
+    #[inline]
     pub fn minus(&self, other: &Resources) -> Resources {
         let mut rest = self.clone();
         rest -= other;
@@ -190,18 +249,16 @@ impl Resources {
 }
 
 impl AddAssign<&Resources> for Resources {
+    #[inline]
     fn add_assign(&mut self, other: &Resources) {
-        other
-            .iter()
-            .for_each(|(kind, amount)| self.set(kind, self.get(kind).saturating_add(amount)));
+        self.combine(other, u64::saturating_add);
     }
 }
 
 impl SubAssign<&Resources> for Resources {
+    #[inline]
     fn sub_assign(&mut self, other: &Resources) {
-        other
-            .iter()
-            .for_each(|(kind, amount)| self.set(kind, self.get(kind).saturating_sub(amount)));
+        self.combine(other, u64::saturating_sub);
     }
 }
 

@@ -60,7 +60,9 @@ impl Internal for ToShard {
         match self {
             Self::Agent(report) => Some(Peer::Agent(report.agent.clone())),
             Self::Framework(_) => Some(Peer::Proxies),
-            Self::Digest(digest) => Some(Peer::Shard(digest.from.shard)),
+            Self::Digest(digest) | Self::DigestChange(digest) => {
+                Some(Peer::Shard(digest.from.shard))
+            }
             _ => None,
         }
     }

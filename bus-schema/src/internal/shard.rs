@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::ser::SerializeMap;
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{AgentReport, FrameworkNote, ShardRun};
 use crate::v1::RoleSettings;
-use crate::{FrameworkId, Resources, RoleName, Seconds};
+use crate::{FrameworkId, Milli, Resources, RoleName, Seconds};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RoleTable {
@@ -39,9 +40,34 @@ impl RoleTable {
 /// Tasks and open offers.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
+    #[serde(serialize_with = "without_zeros")]
     pub all: Resources,
     /// The part that cannot be preempted.
+    #[serde(serialize_with = "without_zeros")]
     pub firm: Resources,
+}
+
+/// A digest is JSON and has thousands of these. Every release reads a missing amount as zero.
+fn without_zeros<S: Serializer>(resources: &Resources, serializer: S) -> Result<S::Ok, S::Error> {
+    if !serializer.is_human_readable() {
+        return resources.serialize(serializer);
+    }
+    let Resources { cpus, mem_mib, gpus, disk_mib, ports, custom } = resources;
+    let mut map = serializer.serialize_map(None)?;
+    for (name, amount) in [("cpus", cpus), ("gpus", gpus)] {
+        if *amount > Milli::ZERO {
+            map.serialize_entry(name, amount)?;
+        }
+    }
+    for (name, amount) in [("mem_mib", mem_mib), ("disk_mib", disk_mib), ("ports", ports)] {
+        if *amount > 0 {
+            map.serialize_entry(name, amount)?;
+        }
+    }
+    if !custom.is_empty() {
+        map.serialize_entry("custom", custom)?;
+    }
+    map.end()
 }
 
 /// A shard's capacity, as far as the others need to know it.
@@ -65,6 +91,9 @@ pub struct Digest {
     pub agents: (u32, u32),
     pub gpu_work_waits: bool,
     pub launching: bool,
+    /// Its sender understands [`ToShard::DigestChange`].
+    #[serde(default)]
+    pub reads_changes: bool,
 }
 
 /// Asks the ledger whether offers may go out. A shard heeds only the answer to its latest request.
@@ -85,6 +114,9 @@ pub struct BudgetVerdict {
     pub seq: u64,
     /// The other offers of the request are denied.
     pub granted: Vec<u64>,
+    /// The ledger understands [`ToShard::BudgetChange`].
+    #[serde(default)]
+    pub reads_changes: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -95,4 +127,12 @@ pub enum ToShard {
     BudgetRequest(BudgetRequest),
     BudgetVerdict(BudgetVerdict),
     Roles(RoleTable),
+    /// Its usage is only what has changed since the digest before. It is a message of its own so that
+    /// no earlier release can take it for the whole.
+    DigestChange(Digest),
+    /// Likewise, its usage is only of the roles that have changed since an earlier request.
+    BudgetChange {
+        since: u64,
+        request: BudgetRequest,
+    },
 }

@@ -7,6 +7,7 @@ use super::agent::{Agent, Lot};
 use super::fleet::AgentKey;
 use super::framework::{FrameworkKey, RequestKey};
 use super::gpus::{self, WHOLE};
+use super::quota::Nearest;
 use super::{Allocator, headroom};
 
 /// A request, or one that is only being asked about.
@@ -14,6 +15,7 @@ pub struct Seeker<'a> {
     pub request: Option<RequestKey>,
     pub framework: Option<FrameworkKey>,
     pub shape: &'a Shape,
+    pub account: Nearest,
     pub orders: Orders,
     pub idle: bool,
 }
@@ -124,11 +126,10 @@ impl Space {
 }
 
 fn may_use_gpu(agent: &Agent, shape: &Shape, gpu: usize) -> bool {
-    let gpu = &agent.machine.gpus[gpu];
-    gpu.fault.is_none() && allows_model(shape, &gpu.model)
+    agent.is_healthy(gpu) && allows_model(shape, &agent.machine.gpus[gpu].model)
 }
 
-fn allows_model(shape: &Shape, model: &str) -> bool {
+pub fn allows_model(shape: &Shape, model: &str) -> bool {
     let mut on_model = shape.constraints.iter().filter(|rule| rule.key() == Constraint::GPU_MODEL);
     on_model.all(|rule| rule.allows(Some(model)))
 }
@@ -164,6 +165,7 @@ impl Allocator {
             request: Some(key),
             framework: Some(request.framework),
             shape: &request.shape,
+            account: self.accounts[request.tenant].account,
             orders: request.orders,
             idle: self.is_idle(request),
         }

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::LAUNCH_WINDOW;
 use bus_schema::internal::{GpuUse, LaunchId, Machine, Permit, Time};
-use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, RoleName, Seconds};
+use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, Seconds};
 
 use super::framework::FrameworkKey;
 use super::gpus::WHOLE;
 use super::holds::Hold;
+use super::maps::SmallMap;
 use super::offers::OfferKey;
+use super::usage::TenantKey;
 
 /// Resources of one agent, down to the particular GPUs and ports.
 #[derive(Debug, Clone, Default)]
@@ -31,8 +33,7 @@ impl Lot {
 /// A launch that holds resources.
 #[derive(Debug)]
 pub struct Placed {
-    pub framework: FrameworkId,
-    pub role: RoleName,
+    pub tenant: TenantKey,
     pub lot: Lot,
     pub preemptible: bool,
     /// It was let into resources that were held for another.
@@ -64,6 +65,20 @@ pub enum Hindrance {
     Drained(String),
 }
 
+/// Thousandths of one GPU.
+#[derive(Debug, Clone, Copy, Default)]
+struct Taken {
+    used: u64,
+    offered: u64,
+    /// The part of `offered` in classic offers. Those may well go to tasks without GPUs, so the GPUs
+    /// in them still count as idle.
+    in_classic: u64,
+}
+
+fn healthy_gpus(machine: &Machine) -> u64 {
+    machine.gpus.iter().rev().fold(0, |bits, gpu| bits << 1 | u64::from(gpu.fault.is_none()))
+}
+
 #[derive(Debug)]
 pub struct Agent {
     pub name: AgentName,
@@ -77,8 +92,8 @@ pub struct Agent {
     /// Launches that its registration announced and that have not come yet.
     pub unreported: u32,
     pub hindrance: Option<Hindrance>,
-    /// Those whose launches or final statuses it may have, and whether it says so itself.
-    pub frameworks: BTreeSet<FrameworkId>,
+    /// Those whose launches or final statuses it may have, in order, and whether it says so itself.
+    pub frameworks: Vec<FrameworkId>,
     pub lists_frameworks: bool,
 
     pub machine: Machine,
@@ -87,25 +102,25 @@ pub struct Agent {
     pub used: Resources,
     pub offered: Resources,
     pub free: Resources,
-    pub gpu_used: Vec<u64>,
+    /// A bit for each GPU that is in service.
+    healthy: u64,
+    gpu_taken: Vec<Taken>,
     /// From its last heartbeat.
     pub gpu_readings: Vec<GpuUse>,
-    gpu_offered: Vec<u64>,
-    /// The part of `gpu_offered` in classic offers. Those may well go to tasks without GPUs, so the
-    /// GPUs in them still count as idle.
-    gpu_in_classic: Vec<u64>,
     pub gpu_free: Vec<u64>,
+    pub beside_idle_gpus: Resources,
     pub free_ports: PortSet,
 
-    pub launches: BTreeMap<LaunchId, Placed>,
-    pub offers: BTreeSet<OfferKey>,
+    pub launches: SmallMap<LaunchId, Box<Placed>>,
+    /// Some of those may be unconfirmed.
+    pub awaits_launches: bool,
+    pub offers: SmallMap<OfferKey, ()>,
     pub hold: Option<Hold>,
     pub turns: Turns,
 }
 
 impl Agent {
     pub fn new(name: AgentName, machine: Machine, models: Vec<usize>) -> Self {
-        let none = vec![0; machine.gpus.len()];
         let mut agent = Self {
             name,
             identity: 0,
@@ -116,21 +131,22 @@ impl Agent {
             reachable: true,
             unreported: 0,
             hindrance: Some(Hindrance::Unlisted),
-            frameworks: BTreeSet::new(),
+            frameworks: Vec::new(),
             lists_frameworks: false,
             models,
             used: Resources::default(),
             offered: Resources::default(),
             free: Resources::default(),
-            gpu_used: none.clone(),
+            healthy: healthy_gpus(&machine),
+            gpu_taken: vec![Taken::default(); machine.gpus.len()],
             gpu_readings: Vec::new(),
-            gpu_offered: none.clone(),
-            gpu_in_classic: none.clone(),
-            gpu_free: none,
+            gpu_free: vec![0; machine.gpus.len()],
+            beside_idle_gpus: Resources::default(),
             free_ports: machine.ports.clone(),
             machine,
-            launches: BTreeMap::new(),
-            offers: BTreeSet::new(),
+            launches: SmallMap::default(),
+            awaits_launches: false,
+            offers: SmallMap::default(),
             hold: None,
             turns: Turns::default(),
         };
@@ -171,7 +187,7 @@ impl Agent {
 
     /// Takes a new description, of the same parts.
     pub fn change_condition(&mut self, machine: Machine) {
-        self.machine = machine;
+        (self.healthy, self.machine) = (healthy_gpus(&machine), machine);
         self.recount_free();
     }
 
@@ -186,23 +202,23 @@ impl Agent {
         }
     }
 
-    fn healthy_gpus(&self) -> impl Iterator<Item = usize> {
-        self.machine
-            .gpus
-            .iter()
-            .enumerate()
-            .filter(|(_, gpu)| gpu.fault.is_none())
-            .map(|(at, _)| at)
+    pub fn is_healthy(&self, gpu: usize) -> bool {
+        self.healthy >> gpu & 1 == 1
     }
 
     pub fn healthy_gpu_count(&self) -> u64 {
-        self.healthy_gpus().count() as u64
+        self.healthy.count_ones().into()
     }
 
     pub fn idle_gpu_count(&self) -> u64 {
-        let idle =
-            |&at: &usize| self.gpu_used[at] == 0 && self.gpu_offered[at] == self.gpu_in_classic[at];
-        self.healthy_gpus().filter(idle).count() as u64
+        let is_idle = |&(at, gpu): &(usize, &Taken)| {
+            self.is_healthy(at) && gpu.used == 0 && gpu.offered == gpu.in_classic
+        };
+        self.gpu_taken.iter().enumerate().filter(is_idle).count() as u64
+    }
+
+    pub fn gpus_used(&self) -> impl Iterator<Item = u64> {
+        self.gpu_taken.iter().map(|gpu| gpu.used)
     }
 
     /// The pro-rata part of its CPUs, memory and disk that goes with so many GPUs.
@@ -218,20 +234,22 @@ impl Agent {
 
     pub fn add_launch(&mut self, id: LaunchId, placed: Placed) {
         self.used += &placed.lot.resources;
-        placed.lot.gpus.iter().for_each(|(&gpu, share)| self.gpu_used[gpu] += share);
+        placed.lot.gpus.iter().for_each(|(&gpu, share)| self.gpu_taken[gpu].used += share);
         self.take_ports(&placed.lot.ports);
-        self.launches.insert(id, placed);
+        self.awaits_launches |= placed.unconfirmed_until.is_some();
+        self.launches.insert(id, Box::new(placed));
         self.recount_free();
     }
 
-    pub fn remove_launch(&mut self, id: LaunchId) -> Option<Placed> {
+    pub fn remove_launch(&mut self, id: LaunchId) -> Option<Box<Placed>> {
         let placed = self.launches.remove(&id)?;
         self.used -= &placed.lot.resources;
-        placed.lot.gpus.iter().for_each(|(&gpu, share)| self.gpu_used[gpu] -= share);
-        // An agent can come back with another port range while its tasks keep their old ports.
-        let own: PortSet =
-            placed.lot.ports.iter().filter(|&port| self.machine.ports.contains(port)).collect();
-        self.free_ports.add(&own);
+        placed.lot.gpus.iter().for_each(|(&gpu, share)| self.gpu_taken[gpu].used -= share);
+        if !placed.lot.ports.is_empty() {
+            // An agent can come back with another port range while its tasks keep their old ports.
+            let own = placed.lot.ports.iter().filter(|&port| self.machine.ports.contains(port));
+            self.free_ports.add(&own.collect());
+        }
         self.recount_free();
         Some(placed)
     }
@@ -247,8 +265,8 @@ impl Agent {
         lot.ports = self.free_ports.take(lot.resources.ports);
         self.offered += &lot.resources;
         for (&gpu, &share) in &lot.gpus {
-            self.gpu_offered[gpu] += share;
-            self.gpu_in_classic[gpu] += if classic { share } else { 0 };
+            self.gpu_taken[gpu].offered += share;
+            self.gpu_taken[gpu].in_classic += if classic { share } else { 0 };
         }
         self.recount_free();
     }
@@ -257,19 +275,22 @@ impl Agent {
         self.free_ports.add(&lot.ports);
         self.offered -= &lot.resources;
         for (&gpu, &share) in &lot.gpus {
-            self.gpu_offered[gpu] -= share;
-            self.gpu_in_classic[gpu] -= if classic { share } else { 0 };
+            self.gpu_taken[gpu].offered -= share;
+            self.gpu_taken[gpu].in_classic -= if classic { share } else { 0 };
         }
         self.recount_free();
     }
 
     fn recount_free(&mut self) {
-        for (at, gpu) in self.machine.gpus.iter().enumerate() {
-            let capacity = if gpu.fault.is_none() { WHOLE } else { 0 };
-            self.gpu_free[at] = capacity.saturating_sub(self.gpu_used[at] + self.gpu_offered[at]);
+        for (at, gpu) in self.gpu_taken.iter().enumerate() {
+            let capacity = if self.is_healthy(at) { WHOLE } else { 0 };
+            self.gpu_free[at] = capacity.saturating_sub(gpu.used + gpu.offered);
         }
         self.free = self.machine.total.minus(&self.used).minus(&self.offered);
         self.free.gpus = Milli(self.gpu_free.iter().sum());
         self.free.ports = self.free_ports.len();
+        if self.has_gpus() {
+            self.beside_idle_gpus = self.beside_gpus(self.idle_gpu_count());
+        }
     }
 }

@@ -141,7 +141,8 @@ impl Allocator {
             request.cursor + usize::from(!self.offers.drafts.contains_key(&(key, request.cursor)));
         let found = self
             .fleet
-            .open_from(start)
+            .openings
+            .keys_from(start)
             .find_map(|agent| Some((agent, self.turn_space(&seeker, agent)?)));
         let Some((agent_key, space)) = found else { return Resources::default() };
         let agent = &self.fleet[agent_key];

@@ -1,61 +1,47 @@
-//! A shard's agents, indexed so that finding room does not mean visiting them all.
+//! A shard's agents, indexed so that no common question means visiting them all.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use bus_schema::internal::Capacity;
+use bus_schema::internal::{Capacity, LaunchId, Machine, Time};
 use bus_schema::{AgentName, FrameworkId, Resources};
 use slab::Slab;
 
-use super::agent::Agent;
-use super::gpus::WHOLE;
+use super::agent::{Agent, Placed};
+use super::glance::Glance;
+use super::maps::Lookup;
+use super::openings::{Openings, bucket_of};
 
 pub type AgentKey = usize;
+pub type ClassKey = usize;
 
-/// Agents that have roughly as much free: the first field is about GPUs, and the second is the
-/// logarithm of the CPUs.
-type Bucket = (u32, u32);
-
-const NO_GPUS: u32 = 0;
-const NO_GPU_FREE: u32 = 1;
-const FRACTION_FREE: u32 = 2;
-
-fn gpu_grade(whole: u64, any: bool) -> u32 {
-    match whole.checked_ilog2() {
-        Some(log) => FRACTION_FREE + 1 + log,
-        None if any => FRACTION_FREE,
-        None => NO_GPU_FREE,
-    }
-}
-
-/// Where an agent that has something free stands in the indexes.
-#[derive(Clone, Copy)]
-struct Listing {
-    bucket: Bucket,
-    place: usize,
-    stamp: u64,
-}
+/// Models past this many share the last place, which only makes packing less exact.
+pub const MAX_MODELS: usize = 128;
 
 #[derive(Default)]
 pub struct Fleet {
-    agents: Slab<(Agent, Option<Listing>)>,
+    /// Each with its class, while it is available.
+    agents: Slab<(Agent, Option<ClassKey>)>,
+    keys: Lookup<AgentName, AgentKey>,
     by_name: BTreeMap<AgentName, AgentKey>,
-    buckets: BTreeMap<Bucket, Vec<AgentKey>>,
-    open: BTreeSet<AgentKey>,
-    /// Open agents by when they last gained something. A request that was tried at one stamp need
-    /// only look at the later ones.
-    by_stamp: BTreeMap<u64, AgentKey>,
-    stamps: u64,
+    pub openings: Openings,
+    /// The available agents, by what they have in all.
+    classes: Slab<(Resources, BTreeSet<AgentKey>)>,
+    class_keys: BTreeMap<Resources, ClassKey>,
+    /// The launches that have time limits.
+    endings: BTreeSet<(Time, AgentKey, LaunchId)>,
     /// Agents that run preemptible tasks.
     pub lenders: BTreeSet<AgentKey>,
     /// Of the available agents.
     pub capacity: Capacity,
+    /// Set whenever `capacity` may have changed.
+    pub resized: bool,
     pub models: Vec<String>,
     pub free_by_model: Vec<u64>,
     /// Rises when an agent comes, goes or changes.
     pub edition: u64,
-    /// The reverse of [`Agent::frameworks`].
-    holders: BTreeMap<FrameworkId, BTreeSet<AgentName>>,
+    /// The reverse of [`Agent::frameworks`], each with the copy of its name that agents share.
+    holders: Lookup<FrameworkId, (FrameworkId, BTreeSet<AgentKey>)>,
     /// How many agents are not heard, and how many do not list their frameworks.
     pub unheard: u64,
     pub inexact: u64,
@@ -71,7 +57,7 @@ impl Index<AgentKey> for Fleet {
 
 impl Fleet {
     pub fn key(&self, name: &AgentName) -> Option<AgentKey> {
-        self.by_name.get(name).copied()
+        self.keys.get(name).copied()
     }
 
     pub fn len(&self) -> usize {
@@ -89,62 +75,101 @@ impl Fleet {
             .map(|(_, &key)| &self[key])
     }
 
-    /// For the fields that no index depends on: liveness counters, the hold and the turns.
+    pub fn total_of(&self, class: ClassKey) -> &Resources {
+        &self.classes[class].0
+    }
+
+    /// The available agents that have as much as `shape` in all, with those that have no GPUs first.
+    pub fn big_enough<'a>(&'a self, shape: &'a Resources) -> impl Iterator<Item = AgentKey> {
+        let of_kind = move |gpus: bool| {
+            let classes = self.classes.iter().map(|(_, class)| class);
+            classes.filter(move |(total, _)| (total.gpus.0 > 0) == gpus && shape.fits_in(total))
+        };
+        of_kind(false).chain(of_kind(true)).flat_map(|(_, members)| members.iter().copied())
+    }
+
+    /// The agent of each launch whose time limit ends by then, the soonest first.
+    pub fn ending_by(&self, by: Time) -> impl Iterator<Item = AgentKey> {
+        self.endings.iter().take_while(move |&&(ends, ..)| ends <= by).map(|&(_, agent, _)| agent)
+    }
+
+    /// For the fields that no index depends on, such as liveness counters.
     pub fn notes(&mut self, key: AgentKey) -> &mut Agent {
         &mut self.agents[key].0
     }
 
+    /// For the hold and the turns.
+    pub fn mark(&mut self, key: AgentKey, change: impl FnOnce(&mut Agent)) {
+        let (agent, class) = &mut self.agents[key];
+        change(agent);
+        if let Some(class) = *class {
+            self.openings.refresh(Glance::of(key, class, agent));
+        }
+    }
+
+    /// The first so many, by name.
     pub fn holders_of(
         &self,
         framework: &FrameworkId,
         after: Option<&AgentName>,
-    ) -> impl Iterator<Item = &AgentName> {
-        use std::ops::Bound::{Excluded, Unbounded};
-        let names = self.holders.get(framework).into_iter();
-        names.flat_map(move |names| names.range((after.map_or(Unbounded, Excluded), Unbounded)))
+        most: usize,
+    ) -> Vec<AgentName> {
+        let keys = self.holders.get(framework).into_iter().flat_map(|(_, keys)| keys);
+        let mut names: Vec<&AgentName> =
+            keys.map(|&key| &self[key].name).filter(|&name| Some(name) > after).collect();
+        if names.len() > most {
+            names.select_nth_unstable(most);
+            names.truncate(most);
+        }
+        names.sort_unstable();
+        names.into_iter().cloned().collect()
     }
 
     pub fn note_framework(&mut self, key: AgentKey, framework: &FrameworkId) {
         let agent = &mut self.agents[key].0;
-        if !agent.frameworks.contains(framework) {
-            agent.frameworks.insert(framework.clone());
-            self.holders.entry(framework.clone()).or_default().insert(agent.name.clone());
+        if let Err(at) = agent.frameworks.binary_search(framework) {
+            let first = || (framework.clone(), BTreeSet::new());
+            let (shared, keys) = self.holders.or_insert_with(framework.clone(), first);
+            keys.insert(key);
+            agent.frameworks.insert(at, shared.clone());
         }
     }
 
     /// Takes the agent's own list, which lacks the launches that are on their way to it.
-    pub fn note_frameworks(&mut self, key: AgentKey, listed: Option<Vec<FrameworkId>>) {
+    pub fn note_frameworks<'a>(
+        &mut self,
+        key: AgentKey,
+        listed: Option<Vec<FrameworkId>>,
+        framework_of: impl Fn(&Placed) -> &'a FrameworkId,
+    ) {
         if self[key].lists_frameworks != listed.is_some() {
             self.occupy(key, |agent| agent.lists_frameworks = listed.is_some());
         }
         let listed = listed.unwrap_or_default();
+        if self[key].frameworks == listed {
+            return;
+        }
         listed.iter().for_each(|framework| self.note_framework(key, framework));
         let agent = &self[key];
         if agent.frameworks.len() > listed.len() {
-            let placed = agent.launches.values().map(|placed| &placed.framework);
-            let kept: BTreeSet<_> = placed.chain(&listed).collect();
-            let gone = agent.frameworks.iter().filter(|it| !kept.contains(it)).cloned().collect();
-            self.drop_frameworks(key, gone);
+            let mut kept: BTreeSet<&FrameworkId> = listed.iter().collect();
+            for placed in agent.launches.values() {
+                kept.insert(framework_of(placed));
+            }
+            self.keep_frameworks(key, |framework| kept.contains(framework));
         }
     }
 
-    fn drop_frameworks(&mut self, key: AgentKey, frameworks: BTreeSet<FrameworkId>) {
-        let agent = &mut self.agents[key].0;
-        for framework in frameworks {
-            agent.frameworks.remove(&framework);
-            if self
-                .holders
-                .get_mut(&framework)
-                .is_some_and(|it| it.remove(&agent.name) && it.is_empty())
-            {
+    fn keep_frameworks(&mut self, key: AgentKey, keeps: impl Fn(&FrameworkId) -> bool) {
+        for framework in self.agents[key].0.frameworks.extract_if(.., |it| !keeps(it)) {
+            let holders = self.holders.get_mut(&framework);
+            if holders.is_some_and(|(_, keys)| keys.remove(&key) && keys.is_empty()) {
                 self.holders.remove(&framework);
             }
         }
     }
 
     pub fn model_id(&mut self, model: &str) -> usize {
-        /// Models past this many share the last place, which only makes packing less exact.
-        const MAX_MODELS: usize = 128;
         let known = self.models.iter().position(|known| known == model);
         known.unwrap_or_else(|| {
             if self.models.len() < MAX_MODELS {
@@ -158,145 +183,113 @@ impl Fleet {
     pub fn insert(&mut self, agent: Agent) -> AgentKey {
         let name = agent.name.clone();
         let key = self.agents.insert((agent, None));
+        self.keys.insert(name.clone(), key);
         self.by_name.insert(name, key);
-        self.list(key, None);
+        self.list(key, true);
         self.edition += 1;
         key
     }
 
+    /// It must have no launches.
     pub fn remove(&mut self, key: AgentKey) -> Agent {
-        self.unlist(key);
+        self.count(key, false);
+        self.leave_class(key);
+        self.openings.update(key, None, false);
         self.lenders.remove(&key);
-        self.drop_frameworks(key, self[key].frameworks.clone());
+        self.keep_frameworks(key, |_| false);
         let (agent, _) = self.agents.remove(key);
+        self.keys.remove(&agent.name);
         self.by_name.remove(&agent.name);
         self.edition += 1;
         agent
     }
 
-    /// Changes an agent in a way that frees nothing.
+    /// Changes an agent, but not its machine, in a way that frees nothing.
     pub fn occupy<T>(&mut self, key: AgentKey, change: impl FnOnce(&mut Agent) -> T) -> T {
-        let stamp = self.unlist(key);
+        self.count(key, false);
         let result = change(&mut self.agents[key].0);
-        self.list(key, stamp);
+        self.list(key, false);
         result
     }
 
-    /// Changes an agent in a way that waiting requests should notice.
+    /// Changes an agent, but not its machine, in a way that waiting requests should notice.
     pub fn vacate<T>(&mut self, key: AgentKey, change: impl FnOnce(&mut Agent) -> T) -> T {
-        self.unlist(key);
+        self.count(key, false);
         let result = change(&mut self.agents[key].0);
-        self.list(key, None);
+        self.list(key, true);
         result
     }
 
-    fn count(
-        &mut self,
-        key: AgentKey,
-        apply: fn(&mut Resources, &Resources),
-        step: fn(u64, u64) -> u64,
-    ) {
-        let (agent, capacity) = (&self.agents[key].0, &mut self.capacity);
+    pub fn change_condition(&mut self, key: AgentKey, machine: Machine) {
+        self.count(key, false);
+        self.leave_class(key);
+        self.agents[key].0.change_condition(machine);
+        self.list(key, false);
+    }
+
+    pub fn note_ending(&mut self, key: AgentKey, launch: LaunchId, ends_by: Option<Time>) {
+        self.endings.extend(ends_by.map(|ends| (ends, key, launch)));
+    }
+
+    pub fn forget_ending(&mut self, key: AgentKey, launch: LaunchId, ends_by: Option<Time>) {
+        ends_by.map(|ends| self.endings.remove(&(ends, key, launch)));
+    }
+
+    /// Adds the agent to the sums that its launches and offers bear on, or takes it out of them.
+    fn count(&mut self, key: AgentKey, adds: bool) {
+        let step = if adds { u64::saturating_add } else { u64::saturating_sub };
+        let agent = &self.agents[key].0;
         self.unheard = step(self.unheard, u64::from(!agent.is_heard()));
         self.inexact = step(self.inexact, u64::from(!agent.lists_frameworks));
-        if !agent.is_available() {
+        if !agent.has_gpus() || !agent.is_available() {
             return;
         }
-        apply(&mut capacity.total, &agent.machine.total);
-        if !agent.has_gpus() {
-            capacity.agents_without_gpus = step(capacity.agents_without_gpus.into(), 1) as u32;
-            return;
+        self.resized = true;
+        if adds {
+            self.capacity.beside_idle_gpus += &agent.beside_idle_gpus;
+        } else {
+            self.capacity.beside_idle_gpus -= &agent.beside_idle_gpus;
         }
-        apply(&mut capacity.beside_gpus, &agent.beside_gpus(agent.healthy_gpu_count()));
-        apply(&mut capacity.beside_idle_gpus, &agent.beside_gpus(agent.idle_gpu_count()));
         for (&model, &free) in agent.models.iter().zip(&agent.gpu_free) {
             self.free_by_model[model] = step(self.free_by_model[model], free);
         }
     }
 
-    fn unlist(&mut self, key: AgentKey) -> Option<u64> {
-        self.count(key, |sum, part| *sum -= part, u64::saturating_sub);
-        let listing = self.agents[key].1.take()?;
-        self.open.remove(&key);
-        self.by_stamp.remove(&listing.stamp);
-        let bucket = self.buckets.get_mut(&listing.bucket)?;
-        bucket.swap_remove(listing.place);
-        if let Some(moved) =
-            bucket.get(listing.place).and_then(|&moved| self.agents[moved].1.as_mut())
-        {
-            moved.place = listing.place;
+    fn join_class(&mut self, key: AgentKey) {
+        let (agent, class @ None) = &mut self.agents[key] else { return };
+        let total = &agent.machine.total;
+        let first = || self.classes.insert((total.clone(), BTreeSet::new()));
+        let class = *class.insert(*self.class_keys.entry(total.clone()).or_insert_with(first));
+        self.classes[class].1.insert(key);
+        self.capacity.total += total;
+        self.capacity.beside_gpus += &agent.beside_gpus(agent.healthy_gpu_count());
+        self.capacity.agents_without_gpus += u32::from(!agent.has_gpus());
+        self.resized = true;
+    }
+
+    fn leave_class(&mut self, key: AgentKey) {
+        let (agent, class) = &mut self.agents[key];
+        let Some(class) = class.take() else { return };
+        self.classes[class].1.remove(&key);
+        if self.classes[class].1.is_empty() {
+            self.class_keys.remove(&self.classes.remove(class).0);
         }
-        Some(listing.stamp)
+        self.capacity.total -= &agent.machine.total;
+        self.capacity.beside_gpus -= &agent.beside_gpus(agent.healthy_gpu_count());
+        self.capacity.agents_without_gpus -= u32::from(!agent.has_gpus());
+        self.resized = true;
     }
 
-    fn list(&mut self, key: AgentKey, stamp: Option<u64>) {
-        self.count(key, |sum, part| *sum += part, u64::saturating_add);
-        let (agent, listing) = &mut self.agents[key];
-        if !agent.is_available() || agent.free.cpus.0 == 0 || agent.free.mem_mib == 0 {
-            return;
+    fn list(&mut self, key: AgentKey, gained: bool) {
+        self.count(key, true);
+        if self[key].is_available() {
+            self.join_class(key);
+        } else {
+            self.leave_class(key);
         }
-        let whole = agent.gpu_free.iter().filter(|&&free| free == WHOLE).count() as u64;
-        let grade =
-            if agent.has_gpus() { gpu_grade(whole, agent.free.gpus.0 > 0) } else { NO_GPUS };
-        let bucket = (grade, agent.free.cpus.0.ilog2());
-        let members = self.buckets.entry(bucket).or_default();
-        let stamp = stamp.unwrap_or_else(|| {
-            self.stamps += 1;
-            self.stamps
-        });
-        *listing = Some(Listing { bucket, place: members.len(), stamp });
-        members.push(key);
-        self.open.insert(key);
-        self.by_stamp.insert(stamp, key);
+        let (agent, class) = &self.agents[key];
+        let state =
+            bucket_of(agent).zip(*class).map(|(it, class)| (it, Glance::of(key, class, agent)));
+        self.openings.update(key, state, gained);
     }
-
-    /// The stamp of the open agent that gained something last; 0 if none is open.
-    pub fn newest(&self) -> u64 {
-        self.by_stamp.last_key_value().map_or(0, |(&stamp, _)| stamp)
-    }
-
-    pub fn gained_since(&self, stamp: u64) -> impl Iterator<Item = AgentKey> {
-        self.by_stamp.range(stamp + 1..).map(|(_, &key)| key)
-    }
-
-    /// Every open agent once, from `start` round to the one before it.
-    pub fn open_from(&self, start: AgentKey) -> impl Iterator<Item = AgentKey> {
-        self.open.range(start..).chain(self.open.range(..start)).copied()
-    }
-
-    /// Every agent that might have room for `shape`, once each, in an order that `seed` shuffles. A
-    /// caller that stops early has a fair sample, and one that goes on cannot miss the only fit.
-    pub fn candidates(
-        &self,
-        shape: &Resources,
-        machines: Machines,
-        seed: u64,
-    ) -> impl Iterator<Item = AgentKey> {
-        let grades = match machines {
-            Machines::WithoutGpus => NO_GPUS..=NO_GPUS,
-            Machines::WithGpus => gpu_grade(shape.gpus.0 / WHOLE, shape.gpus.0 > 0)..=u32::MAX,
-        };
-        let cpus = shape.cpus.0.checked_ilog2().unwrap_or(0);
-        let roomy = |&(&(grade, log), _): &(&Bucket, _)| grades.contains(&grade) && log >= cpus;
-        let buckets: Vec<&Vec<AgentKey>> =
-            self.buckets.iter().filter(roomy).map(|(_, keys)| keys).collect();
-        let count = buckets.iter().map(|keys| keys.len() as u64).sum::<u64>();
-        // A prime above any count is coprime to it, so the walk visits each place once.
-        const PRIMES: [u64; 4] = [2_654_435_761, 2_246_822_519, 3_266_489_917, 4_294_967_291];
-        let (start, stride) = (seed >> 32, PRIMES[(seed % 4) as usize]);
-        (0..count).filter_map(move |step| {
-            let mut place = ((start + step * stride) % count) as usize;
-            buckets.iter().find_map(|keys| {
-                let found = keys.get(place).copied();
-                place = place.saturating_sub(keys.len());
-                found
-            })
-        })
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Machines {
-    WithoutGpus,
-    WithGpus,
 }

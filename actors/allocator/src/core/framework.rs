@@ -4,12 +4,14 @@ use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::{Epoch, Orders, Outlook, Shape, Time};
-use bus_schema::{FrameworkId, Milli, Resources, RoleName, WantId};
+use bus_schema::{FrameworkId, Kind, Milli, Resources, RoleName, WantId};
 
 use super::Allocator;
+use super::attention::Attention;
 use super::fleet::AgentKey;
 use super::offers::OfferKey;
 use super::shares::{Lane, NodeKey};
+use super::usage::TenantKey;
 use super::window::Window;
 
 pub type FrameworkKey = usize;
@@ -81,6 +83,7 @@ impl Framework {
 /// How a request is counted, so that [`Allocator::requeue`] can undo it.
 #[derive(Default, Clone, Copy)]
 struct Standing {
+    queued: bool,
     in_rotation: Option<Turn>,
     busy_classic: bool,
     waits_for_gpus: bool,
@@ -98,10 +101,12 @@ pub struct Request {
     pub left: u32,
     pub running: u32,
     pub since: Time,
+    pub tenant: TenantKey,
     pub node: NodeKey,
     pub lane: Lane,
     /// It fits on no agent with a stamp up to this.
     pub searched: u64,
+    pub attention: Attention,
     pub denied_until: Time,
     /// At its last review, free resources would not have helped it.
     pub barred: bool,
@@ -116,6 +121,8 @@ pub struct Request {
     pub turn: i64,
     /// Where its classic offers go on from.
     pub cursor: AgentKey,
+    /// Where the search for offers to recall for it goes on from.
+    pub recall_from: OfferKey,
     standing: Standing,
 }
 
@@ -127,6 +134,15 @@ impl Request {
     /// A gang waits also while this shard is only asked how it would fare.
     pub fn is_waiting(&self) -> bool {
         self.is_classic() || self.left > 0 || (self.shape.gang.is_some() && self.orders.take == 0)
+    }
+
+    /// In the fair queue.
+    pub fn is_queued(&self) -> bool {
+        self.standing.queued
+    }
+
+    pub fn at_once_of(&self, kind: Kind<'_>) -> u64 {
+        self.shape.resources.get(kind).saturating_mul(self.shape.gang.unwrap_or(1).into())
     }
 
     /// The least that is of use to it, over the whole cluster.
@@ -146,6 +162,8 @@ impl Allocator {
         let (key, owner) = (entry.key(), &mut self.frameworks[framework]);
         owner.requests.insert(topic.clone(), key);
         self.turns_given += 1;
+        let tenant = self.accounts.tenant(&shape.role, &owner.id);
+        let parent = self.accounts[tenant].node;
         entry.insert(Request {
             framework,
             topic,
@@ -154,10 +172,12 @@ impl Allocator {
             left: 0,
             running: 0,
             since: self.now,
-            node: self.accounts.shares.add_request(&shape, &owner.id, key),
+            tenant,
+            node: self.accounts.shares.add_request(parent, key, shape.priority),
             lane: Lane::of(&shape.resources, &self.accounts.cluster.total),
             shape,
             searched: 0,
+            attention: Attention::Woken,
             denied_until: Time(0),
             barred: false,
             next_review: None,
@@ -168,6 +188,7 @@ impl Allocator {
             // A newcomer goes to the front: it is likelier to have work than those that had a turn.
             turn: -self.turns_given,
             cursor: 0,
+            recall_from: 0,
             standing: Standing::default(),
         });
         key
@@ -176,10 +197,12 @@ impl Allocator {
     pub(super) fn remove_request(&mut self, key: RequestKey) {
         self.release_holds(key);
         self.forget_quota_waiter(key);
+        self.set_attention(key, Attention::Woken);
         self.set_standing(key, Standing::default());
         let request = self.requests.remove(key);
         request.next_review.map(|at| self.reviews.remove(&(at, key)));
         self.accounts.shares.remove_request(request.node);
+        self.accounts.let_go(request.tenant);
         self.frameworks[request.framework].requests.remove(&request.topic);
     }
 
@@ -199,6 +222,7 @@ impl Allocator {
             (classic || idle) && framework.open_offers() >= framework.window.most_open();
         let ready = waiting && framework.window.paused_until.is_none() && !window_full;
         let standing = Standing {
+            queued: ready && !idle,
             in_rotation: (ready && idle).then_some((framework.window.slow, request.turn)),
             busy_classic: classic && !idle,
             waits_for_gpus: waiting
@@ -207,22 +231,18 @@ impl Allocator {
                 && !request.barred
                 && request.shape.resources.gpus > Milli::ZERO,
         };
-        let typical = framework
-            .habits
-            .last_task
-            .as_ref()
-            .filter(|_| classic)
-            .unwrap_or(&request.shape.resources);
-        let lane = Lane::of(typical, &self.accounts.cluster.total);
-        let place = (ready && !idle).then_some((lane, request.since));
-        self.accounts.shares.queue(
-            request.node,
-            request.shape.resources.times(request.running.into()),
-            place,
-        );
+        let typical = framework.habits.last_task.as_ref().filter(|_| classic);
+        let lane =
+            Lane::of(typical.unwrap_or(&request.shape.resources), &self.accounts.cluster.total);
+        let place = standing.queued.then(|| (lane, request.since, request.needs()));
+        let usage = request.shape.resources.times(request.running.into());
+        self.accounts.shares.queue(request.node, usage, place);
         self.accounts
             .shares
             .set_contending(request.node, waiting && !framework.window.is_shrunken());
+        if !standing.queued {
+            self.set_attention(key, Attention::Woken);
+        }
         self.requests[key].lane = lane;
         self.set_standing(key, standing);
         if !waiting || idle {
@@ -259,12 +279,6 @@ impl Allocator {
             self.requeue(request);
             self.stirred = true;
         }
-    }
-
-    /// Has the request tried on every agent again, and not only on those that gain something.
-    pub(super) fn wake(&mut self, key: RequestKey) {
-        self.requests[key].searched = 0;
-        self.stirred = true;
     }
 
     pub(super) fn wake_all_requests(&mut self) {

@@ -16,12 +16,21 @@ pub fn slots(free: &[u64], asked: u64) -> u64 {
     }
 }
 
+/// The whole GPUs, or else the largest fraction.
+pub fn most_for_one_task(free: &[u64]) -> u64 {
+    let whole = free.iter().filter(|&&free| free == WHOLE).count() as u64;
+    free.iter().copied().fold(whole * WHOLE, u64::max)
+}
+
 /// The best-connected `count` of the wholly free GPUs: by weakest link, then by all links. Of equally
 /// good sets it takes the one least tied to the GPUs left over, so small tasks use up one island of
 /// NVLink before they break another.
 pub fn best_connected(gpus: &[Gpu], free: &[u64], count: usize) -> Option<Vec<usize>> {
     let link = |a: usize, b: usize| u64::from(gpus[a].closeness.get(b).copied().unwrap_or(0));
     let idle: Vec<usize> = (0..free.len()).filter(|&gpu| free[gpu] == WHOLE).collect();
+    if count > 0 && idle.len() <= count {
+        return (idle.len() == count).then_some(idle);
+    }
     let ties = |gpu: usize, others: &[usize]| -> (u64, u64) {
         let links = others.iter().filter(|&&other| other != gpu).map(|&other| link(gpu, other));
         (links.clone().min().unwrap_or(u64::MAX), links.sum())

@@ -11,12 +11,21 @@ use super::access::{Seeker, Space};
 use super::agent::{Agent, Placed};
 use super::fleet::AgentKey;
 use super::framework::RequestKey;
+use super::glance::Glance;
+use super::room::size_of;
 use super::{Allocator, headroom};
 
 /// Each holder leaves resources idle, so only the first few in line on a shard get to hold any.
 const MAX_HOLDERS: usize = 4;
 /// An agent whose time limits make room within this is chosen over one that only has more free.
 const SOON: Seconds = Seconds::new(600);
+
+/// A shard with up to so many agents compares them all for a hold.
+const ALL_COMPARED: usize = 64;
+const GLANCED_AT: usize = 32;
+
+/// Whether it would strand GPUs, when time limits make room, and its [`shortfall`]. Lower is better.
+type Closeness = (bool, Time, u64);
 
 #[derive(Debug, Clone)]
 pub struct Hold {
@@ -45,10 +54,12 @@ impl Allocator {
         seeker: &Seeker<'_>,
     ) -> Option<&'a Hold> {
         let hold = agent.hold.as_ref().filter(|hold| seeker.request != Some(hold.request))?;
-        let binds = hold.reclaiming
-            || (self.goes_before(hold.request, seeker)
-                && self.slots_when_drained(&self.seeker(hold.request), agent) > 0);
-        binds.then_some(hold)
+        let is_ahead = hold.reclaiming || self.goes_before(hold.request, seeker);
+        (is_ahead && self.is_in_force(hold, agent)).then_some(hold)
+    }
+
+    pub(super) fn is_in_force(&self, hold: &Hold, agent: &Agent) -> bool {
+        hold.reclaiming || self.slots_when_drained(&self.seeker(hold.request), agent) > 0
     }
 
     /// With the headroom of today: holding an agent that it still could not use would strand it.
@@ -110,7 +121,7 @@ impl Allocator {
             } else {
                 placed.ends_by
             };
-            ending.extend(ends.map(|ends| (ends, placed)));
+            ending.extend(ends.map(|ends| (ends, &**placed)));
         }
         ending.sort_by_key(|&(ends, _)| ends);
         let (mut space, mut ready) = (Space::free(agent, shape), Time(0));
@@ -123,11 +134,68 @@ impl Allocator {
         Some(ready)
     }
 
+    /// All the agents of a small shard. Of a large one, those that seem closest to having room: some
+    /// that lack least, and some where time limits end first.
+    fn promising_agents(&self, seeker: &Seeker<'_>, wanted: usize) -> Vec<AgentKey> {
+        if self.fleet.len() <= ALL_COMPARED {
+            return self.fleet.iter().map(|(key, _)| key).collect();
+        }
+        let (shape, openings) = (&seeker.shape.resources, &self.fleet.openings);
+        let (looked_at, compared) = (GLANCED_AT + 4 * wanted, wanted + 1);
+        let fresh = openings.gained_since(self.settled).take(GLANCED_AT);
+        let glances = fresh.chain(openings.closest_to(shape).take(looked_at));
+        let needed = size_of(shape).0;
+        let lacks = |glance: &Glance| {
+            let pairs = needed.into_iter().zip(glance.size().0);
+            let parts = pairs.map(|(needed, free)| {
+                u64::from(needed.saturating_sub(free)) * 1000 / u64::from(needed.max(1))
+            });
+            (glance.has_gpus() && shape.gpus == Milli::ZERO, parts.max(), glance.key())
+        };
+        let mut closest: Vec<_> = (glances
+            .filter(|glance| shape.fits_in(self.fleet.total_of(glance.class()))))
+        .map(lacks)
+        .collect();
+        if closest.len() > compared {
+            closest.select_nth_unstable(compared);
+            closest.truncate(compared);
+        }
+        let ending = self.fleet.ending_by(self.now + SOON).take(looked_at);
+        let ending = ending.filter(|&agent| shape.fits_in(&self.fleet[agent].machine.total));
+        closest.into_iter().map(|(.., agent)| agent).chain(ending.take(compared)).collect()
+    }
+
+    /// Adds each number of slots, up to `wanted` more, that the request could hold on this agent.
+    fn add_options(
+        &self,
+        seeker: &Seeker<'_>,
+        key: AgentKey,
+        wanted: u32,
+        options: &mut Vec<(Closeness, AgentKey, u32)>,
+    ) {
+        let agent = &self.fleet[key];
+        if self.binding_hold(agent, seeker).is_some() || self.admits(seeker, key).is_err() {
+            return;
+        }
+        let own = agent.hold.as_ref().filter(|hold| Some(hold.request) == seeker.request);
+        let own = own.map_or(0, |hold| hold.slots);
+        let most = self
+            .slots_when_drained(seeker, agent)
+            .min((own + wanted).min(seeker.orders.hold).into());
+        let strands_gpus = agent.has_gpus() && seeker.shape.resources.gpus == Milli::ZERO;
+        for slots in own + 1..=most as u32 {
+            let ready =
+                self.ready_by(agent, seeker.shape, slots).filter(|&ready| ready <= self.now + SOON);
+            let lacking = shortfall(agent, seeker.shape, slots.into());
+            options.push(((strands_gpus, ready.unwrap_or(Time(u64::MAX)), lacking), key, slots));
+        }
+    }
+
     /// Holds the agents that are closest to having room, until the request has the slots that it may hold.
     pub(super) fn seek_holds(&mut self, key: RequestKey) {
         self.requests[key].hold_sought = true;
         let seeker = self.seeker(key);
-        if !self.quota_admits(&seeker, &self.requests[key].at_once()) {
+        if self.quota_bar(&seeker, &self.requests[key].at_once()).is_some() {
             return;
         }
         let others =
@@ -142,28 +210,18 @@ impl Allocator {
 
         let wanted = self.most_held(key).saturating_sub(self.held_slots(key, |_| true));
         let mut options = Vec::new();
-        for (agent_key, agent) in self.fleet.iter() {
-            if self.binding_hold(agent, &seeker).is_some()
-                || self.admits(&seeker, agent_key).is_err()
-            {
-                continue;
+        let mut tried = self.promising_agents(&seeker, wanted as usize);
+        tried.extend(&self.requests[key].held);
+        tried.sort_unstable();
+        tried.dedup();
+        tried.iter().for_each(|&agent| self.add_options(&seeker, agent, wanted, &mut options));
+        // So that the only agent that could be held is not missed.
+        for agent in self.fleet.big_enough(&seeker.shape.resources) {
+            if options.len() >= wanted as usize {
+                break;
             }
-            let own =
-                agent.hold.as_ref().filter(|hold| hold.request == key).map_or(0, |hold| hold.slots);
-            let most = self
-                .slots_when_drained(&seeker, agent)
-                .min((own + wanted).min(seeker.orders.hold).into());
-            let strands_gpus = agent.has_gpus() && seeker.shape.resources.gpus == Milli::ZERO;
-            for slots in own + 1..=most as u32 {
-                let ready = self
-                    .ready_by(agent, seeker.shape, slots)
-                    .filter(|&ready| ready <= self.now + SOON);
-                let closeness = (
-                    strands_gpus,
-                    ready.unwrap_or(Time(u64::MAX)),
-                    shortfall(agent, seeker.shape, slots.into()),
-                );
-                options.push((closeness, agent_key, slots));
+            if tried.binary_search(&agent).is_err() {
+                self.add_options(&seeker, agent, wanted, &mut options);
             }
         }
         options.sort_unstable();
@@ -191,12 +249,9 @@ impl Allocator {
         }
         if slots > 0 {
             let ready_by = self.ready_by(&self.fleet[agent], &self.requests[key].shape, slots);
-            self.fleet.notes(agent).hold = Some(Hold {
-                request: key,
-                slots,
-                ready_by,
-                reclaiming: reclaiming || was_reclaiming,
-            });
+            let hold =
+                Hold { request: key, slots, ready_by, reclaiming: reclaiming || was_reclaiming };
+            self.fleet.mark(agent, |agent| agent.hold = Some(hold));
             self.requests[key].held.insert(agent);
             self.holders.insert(key);
         }
@@ -215,6 +270,9 @@ impl Allocator {
     }
 
     pub(super) fn release_holds(&mut self, key: RequestKey) {
+        if self.requests[key].held.is_empty() {
+            return;
+        }
         for agent in self.requests[key].held.clone() {
             self.clear_hold(agent);
         }

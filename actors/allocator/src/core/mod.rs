@@ -5,49 +5,64 @@
 
 mod access;
 mod agent;
+mod attention;
 mod budget;
 mod classic;
 mod fleet;
 mod framework;
+mod glance;
 mod gpus;
 mod headroom;
 mod holds;
 mod ledger;
+mod maps;
 mod offers;
 mod on_agent;
 mod on_framework;
 mod on_peer;
 mod on_query;
+mod openings;
 mod packing;
+mod places;
+mod queue;
 mod quota;
 mod reclaim;
 mod review;
+mod room;
 mod roster;
 mod schedule;
 mod shares;
 mod silence;
 mod survey;
 mod usage;
+mod waiters;
 mod window;
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::internal::timing::AGENT_HEARTBEAT;
+use bus_schema::internal::timing::{AGENT_HEARTBEAT, RECOVERY};
 use bus_schema::internal::{
-    Digest, Epoch, Post, RoleTable, ShardId, ShardNews, ShardRun, Time, ToAgent, ToProxy, ToShard,
+    Capacity, Digest, Epoch, Post, RoleTable, ShardId, ShardNews, ShardRun, Time, ToAgent, ToProxy,
+    ToShard,
 };
-use bus_schema::{AgentName, FrameworkId, RoleName, Seconds};
+use bus_schema::{AgentName, FrameworkId, Seconds};
 use slab::Slab;
 
 use self::budget::Budget;
 use self::fleet::{AgentKey, Fleet};
 use self::framework::{Framework, FrameworkKey, Request, RequestKey, Turn};
 use self::ledger::Ledger;
+use self::maps::Lookup;
 use self::offers::Offers;
+use self::on_peer::Digested;
 use self::packing::Mix;
+use self::quota::Scope;
+use self::room::{Frontier, Room};
 use self::roster::Roster;
 pub use self::roster::{RosterChange, RosterRecord};
 use self::usage::Accounts;
+use self::waiters::QuotaLine;
 
 /// How often [`Input::Tick`] is due. It drives timeouts and digests; offers never wait for it.
 pub const TICK: Seconds = Seconds::from_millis(100);
@@ -79,12 +94,16 @@ pub struct Allocator {
     blackout: Time,
     /// It was paused or cut off, and may have a successor that knows of more launches.
     doubted_until: Time,
+    /// Until when the agents that it expects may still be reporting in.
+    recovers_until: Time,
+    /// No agent can have been silent for too long before this.
+    next_silence: Time,
     mix: Mix,
     accounts: Accounts,
     offers: Offers,
 
     frameworks: Slab<Framework>,
-    framework_keys: BTreeMap<FrameworkId, FrameworkKey>,
+    framework_keys: Lookup<FrameworkId, FrameworkKey>,
     requests: Slab<Request>,
     /// Requests of frameworks that are not launching, by whose turn it is. They stay out of the fair
     /// queue, where their empty shares would put them all ahead of every busy framework.
@@ -94,24 +113,29 @@ pub struct Allocator {
     reviews: BTreeSet<(Time, RequestKey)>,
     /// Requests for which agents are held.
     holders: BTreeSet<RequestKey>,
-    /// Requests that wait for room under a role's limit, or (`None`) beside others' guarantees.
-    quota_waiters: BTreeMap<Option<RoleName>, BTreeSet<RequestKey>>,
+    quota_lines: BTreeMap<Scope, QuotaLine>,
     filter_ends: BTreeSet<(Time, FrameworkKey, AgentKey)>,
     pause_ends: BTreeSet<(Time, FrameworkKey)>,
     /// Agents that came back declined and have not been through the scheduler since.
     passed_on: BTreeSet<AgentKey>,
     /// Something other than freed resources may have made an offer possible.
     stirred: bool,
-    /// Every waiting request has been tried on what was freed up to this [`Fleet::newest`].
+    /// Every waiting request has been tried on what was freed up to this stamp.
     settled: u64,
+    /// The room on those agents. Headroom moves, so it is kept only until the next tick.
+    frontier: OnceCell<Frontier>,
+    /// While many agents have gained something at once: the most room on any, up to a stamp.
+    windfall: Option<(u64, Room)>,
 
     last_launch: Option<Time>,
     last_lapse: Option<Time>,
     busy_classic_requests: usize,
     waiting_gpu_requests: usize,
 
+    /// Their usage is in `accounts`.
     peers: BTreeMap<ShardId, Digest>,
-    digest_sent: Option<(Time, Digest)>,
+    peers_capacity: Capacity,
+    digest_sent: Digested,
     budget: Budget,
     /// Kept by the first shard only.
     ledger: Ledger,
@@ -119,6 +143,7 @@ pub struct Allocator {
     epoch_to_pass: Option<Epoch>,
 
     news: BTreeMap<FrameworkKey, ShardNews>,
+    news_has_outlooks: bool,
     posts: Vec<Post>,
 }
 
@@ -134,33 +159,39 @@ impl Allocator {
             census: (0, 0),
             blackout: Time(0),
             doubted_until: Time(0),
+            recovers_until: run.started + RECOVERY,
+            next_silence: Time(0),
             mix: Mix::default(),
             accounts: Accounts::default(),
             offers: Offers::default(),
             frameworks: Slab::new(),
-            framework_keys: BTreeMap::new(),
+            framework_keys: Lookup::default(),
             requests: Slab::new(),
             rotation: BTreeSet::new(),
             turns_given: 0,
             reviews: BTreeSet::new(),
             holders: BTreeSet::new(),
-            quota_waiters: BTreeMap::new(),
+            quota_lines: BTreeMap::new(),
             filter_ends: BTreeSet::new(),
             pause_ends: BTreeSet::new(),
             passed_on: BTreeSet::new(),
             stirred: false,
             settled: 0,
+            frontier: OnceCell::new(),
+            windfall: None,
             last_launch: None,
             last_lapse: None,
             busy_classic_requests: 0,
             waiting_gpu_requests: 0,
             peers: BTreeMap::new(),
-            digest_sent: None,
+            peers_capacity: Capacity::default(),
+            digest_sent: Digested::default(),
             budget: Budget::default(),
             ledger: Ledger::default(),
             next_timeouts: run.started,
             epoch_to_pass: None,
             news: BTreeMap::new(),
+            news_has_outlooks: false,
             posts: vec![Post::AllAgents(ToAgent::RollCall { from: run, shards })],
         };
         allocator.adopt_roles(roles);
@@ -168,6 +199,29 @@ impl Allocator {
     }
 
     pub fn handle(&mut self, now: Time, input: Input) -> Vec<Post> {
+        self.handle_all(now, [input])
+    }
+
+    /// As [`Self::handle`] for each in turn, but what is for one proxy or the ledger goes together.
+    pub fn handle_all(&mut self, now: Time, inputs: impl IntoIterator<Item = Input>) -> Vec<Post> {
+        let mut ticked = false;
+        for input in inputs {
+            // A proxy reads a message's outlooks last, and would take them to allow for later offers.
+            if self.news_has_outlooks {
+                self.post_news();
+            }
+            ticked |= matches!(input, Input::Tick { .. });
+            self.take_in(now, input);
+        }
+        self.request_budget(ticked);
+        if ticked {
+            self.send_digest();
+        }
+        self.post_news();
+        std::mem::take(&mut self.posts)
+    }
+
+    fn take_in(&mut self, now: Time, input: Input) {
         let elapsed = now.since(self.now);
         self.now = self.now.max(now);
         // Nobody can be heard by an allocator that is itself paused or cut off.
@@ -178,8 +232,14 @@ impl Allocator {
         match input {
             Input::Message(ToShard::Agent(report)) => self.on_agent_report(report),
             Input::Message(ToShard::Framework(note)) => self.on_framework_note(note),
-            Input::Message(ToShard::Digest(digest)) => self.on_digest(digest),
-            Input::Message(ToShard::BudgetRequest(request)) => self.on_budget_request(request),
+            Input::Message(ToShard::Digest(digest)) => self.on_digest(digest, true),
+            Input::Message(ToShard::DigestChange(digest)) => self.on_digest(digest, false),
+            Input::Message(ToShard::BudgetRequest(request)) => {
+                self.on_budget_request(request, None)
+            }
+            Input::Message(ToShard::BudgetChange { since, request }) => {
+                self.on_budget_request(request, Some(since))
+            }
             Input::Message(ToShard::BudgetVerdict(verdict)) => self.on_budget_verdict(verdict),
             Input::Message(ToShard::Roles(table)) => self.adopt_roles(table),
             Input::Stored(names) => self.on_stored(names),
@@ -187,13 +247,9 @@ impl Allocator {
         }
         self.refresh_capacity(ticked);
         self.schedule();
-        self.review_due_requests();
-        self.schedule();
-        self.request_budget(ticked);
-        if ticked {
-            self.send_digest();
+        if self.review_due_requests() {
+            self.schedule();
         }
-        self.take_posts()
     }
 
     /// An epoch, higher than this allocator's, that its agents have seen. They refuse its launches.
@@ -202,6 +258,7 @@ impl Allocator {
     }
 
     fn on_tick(&mut self) {
+        self.frontier.take();
         self.end_filters_and_pauses();
         self.recall_idle_excess();
         if self.now >= self.next_timeouts {
@@ -213,10 +270,11 @@ impl Allocator {
         }
     }
 
-    fn take_posts(&mut self) -> Vec<Post> {
+    fn post_news(&mut self) {
         /// Offers list an agent's GPUs and attributes, and a batch of them must fit one message.
         const GRANTS_AT_ONCE: usize = 100;
-        for (key, mut news) in std::mem::take(&mut self.news) {
+        self.news_has_outlooks = false;
+        while let Some((key, mut news)) = self.news.pop_first() {
             let Framework { id, term, .. } = &self.frameworks[key];
             let post = |news| {
                 Post::Proxy(id.clone(), ToProxy::Shard { from: self.run, term: *term, news })
@@ -227,7 +285,6 @@ impl Allocator {
             }
             self.posts.push(post(news));
         }
-        std::mem::take(&mut self.posts)
     }
 }
 

@@ -12,10 +12,15 @@ use super::Allocator;
 use super::agent::Lot;
 use super::fleet::AgentKey;
 use super::framework::{FrameworkKey, RequestKey, Topic};
+use super::usage::TenantKey;
 use super::window::PROMPT;
 
 /// Rises with age, and is never used twice.
 pub type OfferKey = u64;
+
+/// A shard makes no more offers while so many that are younger than [`PROMPT`] are open. More would
+/// only queue at their proxies until they seemed to be ignored.
+const MOST_YOUNG: usize = 1024;
 
 pub struct Offer {
     pub framework: FrameworkKey,
@@ -23,6 +28,7 @@ pub struct Offer {
     pub round: u64,
     pub agent: AgentKey,
     pub role: RoleName,
+    pub tenant: TenantKey,
     pub lot: Lot,
     pub slots: u32,
     /// The part that tasks without GPUs may use.
@@ -43,6 +49,10 @@ pub struct Offers {
     /// Offers that this run of the scheduler may still add to.
     pub drafts: BTreeMap<(RequestKey, AgentKey), OfferKey>,
     pub held_by_idle: Resources,
+    /// How many offers from `young_from` on are open: to busy frameworks, and to idle ones. They are
+    /// counted apart so that idle frameworks delay only each other.
+    young: [usize; 2],
+    young_from: OfferKey,
     made: u64,
     sent: u64,
 }
@@ -60,9 +70,28 @@ impl Offers {
         self.open.iter().map(|(&key, offer)| (key, offer))
     }
 
-    /// Those that their frameworks have had long enough to answer.
-    pub fn unanswered(&self, now: Time) -> impl Iterator<Item = (OfferKey, &Offer)> {
-        let old = self.oldest_first().take_while(move |(_, offer)| now >= offer.made + PROMPT);
+    /// Whether further offers to idle frameworks, or to the others, must wait for answers.
+    pub fn are_paced(&mut self, now: Time, to_idle: bool) -> bool {
+        while self.young[usize::from(to_idle)] >= MOST_YOUNG
+            && let Some((key, oldest)) = self.open.range(self.young_from..).next()
+        {
+            if now < oldest.made + PROMPT {
+                return true;
+            }
+            self.young[usize::from(oldest.to_idle)] -= 1;
+            self.young_from = key + 1;
+        }
+        false
+    }
+
+    /// Those from `first` on that their frameworks have had long enough to answer.
+    pub fn unanswered(
+        &self,
+        now: Time,
+        first: OfferKey,
+    ) -> impl Iterator<Item = (OfferKey, &Offer)> {
+        let offers = self.open.range(first..).map(|(&key, offer)| (key, offer));
+        let old = offers.take_while(move |(_, offer)| now >= offer.made + PROMPT);
         old.filter(|(_, offer)| offer.number.is_some())
     }
 }
@@ -80,11 +109,12 @@ impl Allocator {
         let request = &self.requests[key];
         let to_idle = self.is_idle(request);
         let offer_key = *self.offers.drafts.entry((key, agent)).or_insert_with(|| {
+            self.offers.young[usize::from(to_idle)] += 1;
             self.offers.made += 1;
             self.offers.made
         });
         self.fleet.occupy(agent, |agent| {
-            agent.offers.insert(offer_key);
+            agent.offers.insert(offer_key, ());
             agent.add_offered(&mut lot, request.is_classic());
         });
         let (framework, shape) = (&mut self.frameworks[request.framework], &request.shape);
@@ -95,6 +125,7 @@ impl Allocator {
             round: request.round,
             agent,
             role: shape.role.clone(),
+            tenant: self.accounts.keep(request.tenant),
             lot: Lot::default(),
             slots: 0,
             plain: Resources::default(),
@@ -117,11 +148,15 @@ impl Allocator {
     }
 
     pub(super) fn finish_drafts(&mut self) {
+        if self.offers.drafts.is_empty() {
+            return;
+        }
         let mut drafts: Vec<OfferKey> =
             std::mem::take(&mut self.offers.drafts).into_values().collect();
         drafts.sort_unstable();
         for key in drafts {
-            if self.accounts.quotas.governs(&self.offers[key].role, self.offers[key].preemptible) {
+            let Offer { tenant, preemptible, .. } = self.offers[key];
+            if self.accounts.quotas.governs(self.accounts[tenant].account, preemptible) {
                 self.budget.pending.insert(key);
             } else {
                 self.send_offer(key);
@@ -182,6 +217,7 @@ impl Allocator {
     /// Frees what an offer held.
     pub(super) fn close_offer(&mut self, key: OfferKey) -> Option<Offer> {
         let offer = self.offers.open.remove(&key)?;
+        self.offers.young[usize::from(offer.to_idle)] -= usize::from(key >= self.offers.young_from);
         self.budget.pending.remove(&key);
         self.vacate(offer.agent, |agent| {
             agent.offers.remove(&key);
@@ -190,7 +226,8 @@ impl Allocator {
         let framework = &mut self.frameworks[offer.framework];
         framework.unsent.remove(&key);
         offer.number.map(|number| framework.sent.remove(&number));
-        self.accounts.refund(&offer.role, &framework.id, &offer.lot.resources, offer.preemptible);
+        self.accounts.refund(offer.tenant, &offer.lot.resources, offer.preemptible);
+        self.accounts.let_go(offer.tenant);
         if offer.to_idle {
             self.offers.held_by_idle -= &offer.lot.resources;
             self.stirred = true;
@@ -260,7 +297,7 @@ impl Allocator {
             return;
         }
         let mut held = self.offers.held_by_idle.clone();
-        let unanswered = self.offers.unanswered(self.now).filter(|(_, offer)| offer.to_idle);
+        let unanswered = self.offers.unanswered(self.now, 0).filter(|(_, offer)| offer.to_idle);
         let excess = unanswered.take_while(|(_, offer)| {
             let over = queue || (!held.fits_in(&allowance) && held != offer.lot.resources);
             held -= &offer.lot.resources;

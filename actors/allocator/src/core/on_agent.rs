@@ -1,7 +1,5 @@
 //! What agents report.
 
-use std::collections::BTreeSet;
-
 use bus_schema::internal::timing::AGENT_HEARTBEAT;
 use bus_schema::internal::{
     AgentNews, AgentReport, Holding, LaunchId, Machine, Post, ShardId, Time, ToAgent,
@@ -30,9 +28,9 @@ impl Allocator {
             frameworks,
         } = report;
         let lists_launches = matches!(news, AgentNews::Register { .. } | AgentNews::Heartbeat(_));
-        let roll_call =
-            Post::Agent(name.clone(), ToAgent::RollCall { from: self.run, shards: self.shards });
-        let welcome = Post::Agent(name.clone(), ToAgent::Welcome { from: self.run, incarnation });
+        let roll_call = ToAgent::RollCall { from: self.run, shards: self.shards };
+        let welcome = ToAgent::Welcome { from: self.run, incarnation };
+        let (registers, mut reply) = (matches!(news, AgentNews::Register { .. }), None);
         let known = self.fleet.key(&name).map(|key| (key, &self.fleet[key]));
         if let Some((_, rival)) = known.filter(|(_, agent)| {
             agent.identity != identity && self.now < agent.heard + NAME_KEPT_FOR
@@ -69,7 +67,7 @@ impl Allocator {
             {
                 let key = self.register(name.clone(), *machine, (identity, incarnation), count);
                 self.adopt_launches(key, launches);
-                self.posts.push(welcome);
+                reply = Some(welcome);
                 key
             }
             (AgentNews::MoreLaunches(launches), Some(key)) => {
@@ -78,23 +76,32 @@ impl Allocator {
             }
             (AgentNews::Heartbeat(launches), Some(key)) => {
                 self.fleet.notes(key).gpu_readings = gpu_use;
-                let in_step = self.compare_launches(key, launches.into_iter().collect(), clock);
-                self.posts.push(if in_step { welcome } else { roll_call });
+                let in_step = self.compare_launches(key, launches, clock);
+                reply = Some(if in_step { welcome } else { roll_call });
                 key
             }
-            _ => return self.posts.push(roll_call),
+            _ => return self.posts.push(Post::Agent(name, roll_call)),
         };
         if !stale {
             let agent = self.fleet.notes(key);
             (agent.seq, agent.clock, agent.heard) = (seq, clock, self.now);
         }
         if lists_launches {
-            self.fleet.note_frameworks(key, frameworks);
-            if self.roster.is_lost(&name) {
-                self.kill_lost_tasks(key);
-            }
+            let accounts = &self.accounts;
+            self.fleet
+                .note_frameworks(key, frameworks, |placed| &accounts[placed.tenant].framework);
         }
-        if lists_launches || self.roster.is_lost(&name) {
+        // Whatever the roster has to say of an agent, it has made a hindrance of.
+        let agent = &self.fleet[key];
+        if !registers && agent.hindrance.is_none() && agent.machine.draining.is_none() {
+            return self.posts.extend(reply.map(|reply| Post::Agent(name, reply)));
+        }
+        self.posts.extend(reply.map(|reply| Post::Agent(name.clone(), reply)));
+        let is_lost = self.roster.is_lost(&name);
+        if lists_launches && is_lost {
+            self.kill_lost_tasks(key);
+        }
+        if lists_launches || is_lost {
             self.update_standing(&name);
         }
     }
@@ -120,7 +127,7 @@ impl Allocator {
             Some(key) if same(&self.fleet[key]) => {
                 if self.fleet[key].machine != machine {
                     self.take_back_offers(key);
-                    self.fleet.occupy(key, |agent| agent.change_condition(machine));
+                    self.fleet.change_condition(key, machine);
                 }
                 // Launches still on their way are kept, and the others are about to be listed again.
                 let confirmed = self.fleet[key]
@@ -133,7 +140,11 @@ impl Allocator {
                 key
             }
             known => {
-                known.into_iter().for_each(|key| self.remove_agent(key));
+                match known {
+                    Some(key) => self.remove_agent(key),
+                    None => self.prolong_recovery(),
+                }
+
                 let models =
                     machine.gpus.iter().map(|gpu| self.fleet.model_id(&gpu.model)).collect();
                 self.fleet.insert(Agent::new(name, machine, models))
@@ -180,8 +191,7 @@ impl Allocator {
             ports: holding.ports.iter().copied().collect(),
         };
         let placed = Placed {
-            framework: holding.framework.clone(),
-            role: holding.role.clone(),
+            tenant: self.accounts.tenant(&holding.role, &holding.framework),
             lot,
             preemptible: holding.preemptible,
             backfilled,
@@ -191,12 +201,8 @@ impl Allocator {
             unconfirmed_until: until,
             evicted: None,
         };
-        self.accounts.charge(
-            &holding.role,
-            &holding.framework,
-            &holding.resources,
-            holding.preemptible,
-        );
+        self.accounts.charge(placed.tenant, &holding.resources, holding.preemptible);
+        self.fleet.note_ending(key, holding.launch, placed.ends_by);
         self.fleet.occupy(key, |agent| agent.add_launch(holding.launch, placed));
         if holding.preemptible {
             self.fleet.lenders.insert(key);
@@ -204,15 +210,12 @@ impl Allocator {
     }
 
     fn release(&mut self, key: AgentKey, launch: LaunchId) {
-        if self.fleet[key].launches.contains_key(&launch)
+        if self.fleet[key].launches.get(&launch).is_some()
             && let Some(placed) = self.vacate(key, |agent| agent.remove_launch(launch))
         {
-            self.accounts.refund(
-                &placed.role,
-                &placed.framework,
-                &placed.lot.resources,
-                placed.preemptible,
-            );
+            self.accounts.refund(placed.tenant, &placed.lot.resources, placed.preemptible);
+            self.accounts.let_go(placed.tenant);
+            self.fleet.forget_ending(key, launch, placed.ends_by);
         }
     }
 
@@ -228,22 +231,30 @@ impl Allocator {
     }
 
     /// Releases what the agent no longer runs, and tells whether it runs nothing that is unknown here.
-    fn compare_launches(&mut self, key: AgentKey, live: BTreeSet<LaunchId>, clock: Time) -> bool {
+    fn compare_launches(&mut self, key: AgentKey, mut live: Vec<LaunchId>, clock: Time) -> bool {
+        live.sort_unstable();
+        let agent = self.fleet.notes(key);
+        if !agent.awaits_launches && agent.launches.keys().eq(&live) {
+            return agent.unreported == 0;
+        }
         let mut gone = Vec::new();
-        for (launch, placed) in &mut self.fleet.notes(key).launches {
-            if live.contains(launch) {
+        agent.awaits_launches = false;
+        for (launch, placed) in agent.launches.iter_mut() {
+            if live.binary_search(launch).is_ok() {
                 placed.unconfirmed_until = None;
             } else if placed.unconfirmed_until.is_none_or(|until| clock > until) {
                 gone.push(*launch);
+            } else {
+                agent.awaits_launches = true;
             }
         }
         gone.into_iter().for_each(|launch| self.release(key, launch));
         let agent = &self.fleet[key];
-        agent.unreported == 0 && live.iter().all(|launch| agent.launches.contains_key(launch))
+        agent.unreported == 0 && live.iter().all(|launch| agent.launches.get(launch).is_some())
     }
 
     pub(super) fn take_back_offers(&mut self, key: AgentKey) {
-        for offer in self.fleet[key].offers.clone() {
+        for offer in self.fleet[key].offers.keys().copied().collect::<Vec<_>>() {
             self.revoke(offer, RescindReason::AgentUnavailable);
         }
         self.clear_hold(key);
@@ -261,8 +272,9 @@ impl Allocator {
             self.release(key, launch);
         }
         // Its key will be used again.
-        self.filter_ends.retain(|&(_, _, agent)| agent != key);
-        self.frameworks.iter_mut().for_each(|(_, framework)| drop(framework.filters.remove(&key)));
+        for (_, framework, _) in self.filter_ends.extract_if(.., |&(_, _, agent)| agent == key) {
+            self.frameworks[framework].filters.remove(&key);
+        }
         self.passed_on.remove(&key);
         self.fleet.remove(key);
     }

@@ -124,30 +124,33 @@ impl Allocator {
             }
             self.filter_ends.insert(end);
         }
-        let turns = &mut self.fleet.notes(offer.agent).turns;
-        turns.declined_by.insert(offer.framework);
-        turns.idle |= offer.to_idle;
+        self.fleet.mark(offer.agent, |agent| {
+            agent.turns.declined_by.insert(offer.framework);
+            agent.turns.idle |= offer.to_idle;
+        });
         self.passed_on.insert(offer.agent);
     }
 
     fn launch(&mut self, offer: &Offer, mut launches: Vec<Launch>) {
-        let devices = self.fleet[offer.agent].machine.gpus.clone();
+        let devices = &self.fleet[offer.agent].machine.gpus;
         let mut free: Vec<u64> =
             (0..devices.len()).map(|gpu| offer.lot.gpus.get(&gpu).copied().unwrap_or(0)).collect();
         for uuid in launches.iter().flat_map(|launch| &launch.holding.gpus) {
-            devices
-                .iter()
-                .position(|gpu| gpu.uuid == *uuid)
-                .into_iter()
-                .for_each(|gpu| free[gpu] = 0);
+            offer
+                .lot
+                .gpus
+                .keys()
+                .filter(|&&gpu| devices[gpu].uuid == *uuid)
+                .for_each(|&gpu| free[gpu] = 0);
         }
         // The tasks with the most GPUs have the most to gain from good links.
         launches.sort_by_key(|launch| std::cmp::Reverse(launch.holding.resources.gpus));
         for Launch { holding, permit, .. } in &mut launches {
             let count = (holding.resources.gpus.0 / WHOLE) as usize;
             if count > 0 {
+                let devices = &self.fleet[offer.agent].machine.gpus;
                 // The proxy has checked the count, and the agent refuses a launch that lacks its GPUs.
-                for gpu in gpus::best_connected(&devices, &free, count).unwrap_or_default() {
+                for gpu in gpus::best_connected(devices, &free, count).unwrap_or_default() {
                     free[gpu] = 0;
                     holding.gpus.push(devices[gpu].uuid.clone());
                 }
@@ -158,10 +161,12 @@ impl Allocator {
             }
             self.place(offer.agent, holding, self.now, Some(permit.until), offer.backfills);
         }
-        let agent = self.fleet.notes(offer.agent);
-        agent.turns = Default::default();
+        let agent = &self.fleet[offer.agent];
         self.posts
             .push(Post::Agent(agent.name.clone(), ToAgent::Launch { from: self.run, launches }));
+        if agent.turns.idle || !agent.turns.declined_by.is_empty() {
+            self.fleet.mark(offer.agent, |agent| agent.turns = Default::default());
+        }
     }
 
     fn on_demand(&mut self, key: FrameworkKey, demand: DemandUpdate) {
@@ -274,6 +279,7 @@ impl Allocator {
         }
         let unreviewed = request.next_review.is_none();
         self.requeue(key);
+        self.note_reordering(key);
         if !count_only || unreviewed {
             self.wake(key);
             self.review_at(key, self.now);

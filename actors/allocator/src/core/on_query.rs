@@ -12,6 +12,7 @@ use super::agent::{Agent, Hindrance};
 impl Allocator {
     /// Whatever adopting roles makes possible goes out with the next [`Self::handle`].
     pub fn answer(&mut self, query: ShardQuery) -> ShardAnswer {
+        self.accounts.shares.rerank_changed();
         match query {
             ShardQuery::Agents { after, limit } => {
                 ShardAnswer::Agents(self.agent_rows(after.as_ref(), limit as usize))
@@ -68,7 +69,7 @@ impl Allocator {
             agent.used.clone(),
         );
         row.offered = agent.offered.clone();
-        for (gpu, &used) in machine.gpus.iter().zip(&agent.gpu_used) {
+        for (gpu, used) in machine.gpus.iter().zip(agent.gpus_used()) {
             let mut gpu_row =
                 GpuRow::new(gpu.uuid.clone(), gpu.minor, gpu.model.clone(), gpu.fault.is_none());
             (gpu_row.mem_mib, gpu_row.used, gpu_row.fault) =
@@ -94,8 +95,8 @@ impl Allocator {
         for (_, request) in &self.requests {
             roles.entry(&request.shape.role).or_default();
         }
-        for ((role, _), usage) in &self.accounts.own {
-            roles.entry(role).or_default().0 += &usage.all;
+        for tenant in self.accounts.own() {
+            roles.entry(&tenant.role).or_default().0 += &tenant.own.all;
         }
         for (_, offer) in self.offers.oldest_first() {
             roles.entry(&offer.role).or_default().1 += &offer.lot.resources;

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bus_schema::Constraint;
 use bus_schema::internal::Shape;
+use bus_schema::limits::MAX_GPUS_PER_AGENT;
 
 use super::agent::Agent;
 use super::fleet::Fleet;
@@ -50,6 +51,19 @@ pub struct Mix {
     /// For each model: its part of the demand that names models, over its part of the free GPUs.
     pressure: Vec<f64>,
     cpus_per_gpu: f64,
+}
+
+/// What is free on one agent.
+pub struct Stock<'a> {
+    pub cpus: u64,
+    pub gpus: &'a [u64],
+    pub models: &'a [usize],
+}
+
+impl<'a> Stock<'a> {
+    pub fn of(agent: &'a Agent) -> Self {
+        Self { cpus: agent.free.cpus.0, gpus: &agent.gpu_free, models: &agent.models }
+    }
 }
 
 /// Lower is better.
@@ -153,21 +167,21 @@ impl Mix {
 
     /// The free GPU capacity that the next arrival is expected to be unable to use, plus that which
     /// lacks CPUs to go with it.
-    fn unusable(&self, agent: &Agent, cpus: u64, free: &[u64]) -> f64 {
+    fn unusable(&self, models: u128, cpus: u64, free: &[u64]) -> f64 {
         let all: u64 = free.iter().sum();
         if all == 0 {
             return 0.0;
         }
-        let models = agent.models.iter().fold(0u128, |models, id| models | 1 << id);
+        let whole = free.iter().filter(|&&free| free == WHOLE).count() as u64 * WHOLE;
         let waste = |shape: &Common| {
             if shape.gpus == 0 || shape.cpus > cpus || shape.models & models == 0 {
                 return all;
             }
-            let each = shape.gpus.min(WHOLE);
-            let big_enough = free.iter().filter(|&&free| free >= each);
-            let (count, usable) =
-                big_enough.fold((0, 0), |(count, sum), free| (count + 1, sum + free));
-            if count * each >= shape.gpus { all - usable } else { all }
+            let usable = match shape.gpus {
+                ..WHOLE => free.iter().map(|&free| if free >= shape.gpus { free } else { 0 }).sum(),
+                _ => whole,
+            };
+            if usable >= shape.gpus { all - usable } else { all }
         };
         let fragments: f64 =
             self.common.iter().map(|shape| shape.frequency * waste(shape) as f64).sum();
@@ -177,22 +191,27 @@ impl Mix {
 
     /// The cost of one task of `shape` on this agent and, for a fraction, the GPU to put it on.
     /// `usable` is the part of each free GPU that the task may have.
-    pub fn cost(&self, agent: &Agent, usable: &[u64], shape: &Shape) -> (Cost, Option<usize>) {
+    pub fn cost(&self, stock: &Stock<'_>, usable: &[u64], shape: &Shape) -> (Cost, Option<usize>) {
         let (asked, cpus_left) =
-            (shape.resources.gpus.0, agent.free.cpus.0.saturating_sub(shape.resources.cpus.0));
-        let before = self.unusable(agent, agent.free.cpus.0, &agent.gpu_free);
-        let gpus_left = agent.free.gpus.0.saturating_sub(asked);
+            (shape.resources.gpus.0, stock.cpus.saturating_sub(shape.resources.cpus.0));
+        if stock.gpus.is_empty() && asked == 0 {
+            return (Cost { steps: 0, left_over: cpus_left }, None);
+        }
+        let models = stock.models.iter().fold(0u128, |models, id| models | 1 << id);
+        let before = self.unusable(models, stock.cpus, stock.gpus);
+        let gpus_left = stock.gpus.iter().sum::<u64>().saturating_sub(asked);
         let cpus_per_gpu = self.cpus_per_gpu.max(1.0);
         let left_over = (gpus_left as f64 * cpus_per_gpu) as u64 + cpus_left;
         let cost_on = |gpus: &mut dyn Iterator<Item = usize>| {
-            let (mut free, mut scarcity) = (agent.gpu_free.clone(), 0.0);
+            let (free, mut scarcity) = (&mut [0; MAX_GPUS_PER_AGENT][..stock.gpus.len()], 0.0);
+            free.copy_from_slice(stock.gpus);
             for gpu in gpus {
                 free[gpu] -= asked.min(WHOLE);
                 scarcity +=
-                    asked.min(WHOLE) as f64 * self.pressure.get(agent.models[gpu]).unwrap_or(&0.0);
+                    asked.min(WHOLE) as f64 * self.pressure.get(stock.models[gpu]).unwrap_or(&0.0);
             }
             let growth =
-                self.unusable(agent, cpus_left, &free) - before + MODEL_PRESSURE_WEIGHT * scarcity;
+                self.unusable(models, cpus_left, free) - before + MODEL_PRESSURE_WEIGHT * scarcity;
             Cost { steps: (growth / STEP).ceil() as i64, left_over }
         };
         let roomy = (0..usable.len()).filter(|&gpu| usable[gpu] >= asked.min(WHOLE));

@@ -5,8 +5,17 @@ use std::collections::BTreeMap;
 use bus_schema::internal::{RoleTable, Usage};
 use bus_schema::{Kind, ResourceSpec, Resources, RoleName};
 
+use super::maps::Lookup;
+
+pub type AccountKey = usize;
+/// The account that a role counts in first: its own, or the nearest above.
+pub type Nearest = Option<AccountKey>;
+/// An account's limit, or with `None` the guarantees of others.
+pub type Scope = Option<AccountKey>;
+
 #[derive(Debug, Clone, Default)]
 struct Account {
+    parent: Nearest,
     limit: ResourceSpec,
     guarantee: Resources,
     all: Resources,
@@ -24,8 +33,7 @@ impl Account {
 /// Why a role may not take an amount.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Obstacle<'a> {
-    /// The role whose limit it is, or `None` for the guarantees of others.
-    pub scope: Option<RoleName>,
+    pub scope: Scope,
     pub kind: Kind<'a>,
     pub room: u64,
 }
@@ -33,8 +41,11 @@ pub struct Obstacle<'a> {
 /// An account for each role that has a limit or a guarantee. Usage elsewhere counts in the nearest above.
 #[derive(Debug, Clone, Default)]
 pub struct Quotas {
-    accounts: BTreeMap<RoleName, Account>,
-    cluster: Account,
+    /// In the order of their names.
+    accounts: Vec<(RoleName, Account)>,
+    keys: Lookup<String, AccountKey>,
+    /// As an account's, of the whole cluster.
+    claims: Resources,
     guaranteed: Resources,
     pub total: Resources,
 }
@@ -49,15 +60,13 @@ impl Quotas {
             }
             let guarantee = settings.guarantee.over(Resources::default());
             quotas.guaranteed += &guarantee;
-            quotas.change(
-                role,
-                &Usage::default(),
-                &Usage { all: Resources::default(), firm: guarantee.clone() },
-            );
-            quotas.accounts.insert(
-                role.clone(),
-                Account { limit: settings.limit.clone(), guarantee, ..Account::default() },
-            );
+            let parent = quotas.nearest(role);
+            let claim = Usage { all: Resources::default(), firm: guarantee.clone() };
+            quotas.change(parent, &Usage::default(), &claim);
+            let account =
+                Account { parent, limit: settings.limit.clone(), guarantee, ..Account::default() };
+            quotas.keys.insert(role.to_string(), quotas.accounts.len());
+            quotas.accounts.push((role.clone(), account));
         }
         quotas
     }
@@ -66,60 +75,77 @@ impl Quotas {
         self.accounts.is_empty()
     }
 
-    /// The accounts that a role counts in, nearest first.
-    fn above(&self, role: &RoleName) -> impl Iterator<Item = (&RoleName, &Account)> {
-        let start = (!self.is_empty()).then(|| role.clone());
-        std::iter::successors(start, RoleName::parent)
-            .filter_map(|role| self.accounts.get_key_value(&role))
+    pub fn nearest(&self, role: &RoleName) -> Nearest {
+        let start = (!self.is_empty()).then_some(role.as_str());
+        std::iter::successors(start, |role| Some(role.rsplit_once('/')?.0))
+            .find_map(|role| self.keys.get(role).copied())
     }
 
-    pub fn change(&mut self, role: &RoleName, less: &Usage, more: &Usage) {
+    pub fn name(&self, key: AccountKey) -> &RoleName {
+        &self.accounts[key].0
+    }
+
+    fn lineage(&self, role: Nearest) -> impl Iterator<Item = AccountKey> {
+        std::iter::successors(role, |&key| self.accounts[key].1.parent)
+    }
+
+    /// The accounts that a role counts in, nearest first.
+    fn above(&self, role: Nearest) -> impl Iterator<Item = &(RoleName, Account)> {
+        self.lineage(role).map(|key| &self.accounts[key])
+    }
+
+    pub fn change(&mut self, role: Nearest, less: &Usage, more: &Usage) {
         let (mut old_claim, mut new_claim) = (less.firm.clone(), more.firm.clone());
-        let mut apply = |account: &mut Account| {
+        let mut next = role;
+        while let Some((_, account)) = next.map(|key| &mut self.accounts[key]) {
             let before = account.claim();
             account.all += &more.all;
             account.all -= &less.all;
             account.claims += &new_claim;
             account.claims -= &old_claim;
-            (old_claim, new_claim) = (before, account.claim());
-        };
-        for role in std::iter::successors(Some(role.clone()), RoleName::parent) {
-            self.accounts.get_mut(&role).map(&mut apply);
+            (old_claim, new_claim, next) = (before, account.claim(), account.parent);
         }
-        apply(&mut self.cluster);
+        self.claims += &new_claim;
+        self.claims -= &old_claim;
     }
 
     /// Whether offers to this role need the ledger's consent.
-    pub fn governs(&self, role: &RoleName, preemptible: bool) -> bool {
+    pub fn governs(&self, role: Nearest, preemptible: bool) -> bool {
         (!preemptible && !self.guaranteed.is_empty())
             || self.above(role).any(|(_, account)| !account.limit.is_empty())
     }
 
-    pub fn limit(&self, role: &RoleName, kind: Kind<'_>) -> Option<u64> {
-        self.accounts
-            .get(role)?
-            .limit
-            .iter()
-            .find(|&(limited, _)| limited == kind)
-            .map(|(_, limit)| limit)
+    pub fn limit(&self, key: AccountKey, kind: Kind<'_>) -> Option<u64> {
+        let limit = &self.accounts[key].1.limit;
+        match kind {
+            Kind::Cpus => limit.cpus.map(|cpus| cpus.0),
+            Kind::Mem => limit.mem_mib,
+            _ => limit.iter().find(|&(limited, _)| limited == kind).map(|(_, limit)| limit),
+        }
     }
 
-    pub fn used(&self, role: &RoleName, kind: Kind<'_>) -> u64 {
-        self.accounts.get(role).map_or(0, |account| account.all.get(kind))
+    pub fn used(&self, key: AccountKey, kind: Kind<'_>) -> u64 {
+        self.accounts[key].1.all.get(kind)
     }
 
-    fn own_unused_guarantee(&self, role: &RoleName, kind: Kind<'_>) -> u64 {
+    fn own_unused_guarantee(&self, role: Nearest, kind: Kind<'_>) -> u64 {
         let unused = |account: &Account| {
             account.guarantee.get(kind).saturating_sub(account.claims.get(kind))
         };
         self.above(role).map(|(_, account)| unused(account)).sum()
     }
 
+    /// What is left beside all guarantees; `None` if nobody is guaranteed this kind.
+    pub fn unclaimed(&self, kind: Kind<'_>) -> Option<u64> {
+        (self.guaranteed.get(kind) > 0)
+            .then(|| self.total.get(kind).saturating_sub(self.claims.get(kind)))
+    }
+
     /// How much more of a kind `scope` lets this role take; `None` if it sets no bound.
     pub fn room(
         &self,
-        scope: Option<&RoleName>,
-        role: &RoleName,
+        scope: Scope,
+        role: Nearest,
         preemptible: bool,
         kind: Kind<'_>,
     ) -> Option<u64> {
@@ -127,22 +153,21 @@ impl Quotas {
             Some(limited) => {
                 Some(self.limit(limited, kind)?.saturating_sub(self.used(limited, kind)))
             }
-            None if preemptible || self.guaranteed.get(kind) == 0 => None,
+            None if preemptible => None,
             None => {
-                let unclaimed = self.total.get(kind).saturating_sub(self.cluster.claims.get(kind));
-                Some(unclaimed.saturating_add(self.own_unused_guarantee(role, kind)))
+                Some(self.unclaimed(kind)?.saturating_add(self.own_unused_guarantee(role, kind)))
             }
         }
     }
 
     /// The limits above a role, and then the guarantees of others.
-    pub fn scopes(&self, role: &RoleName) -> impl Iterator<Item = Option<&RoleName>> {
-        self.above(role).map(|(name, _)| Some(name)).chain((!self.is_empty()).then_some(None))
+    pub fn scopes(&self, role: Nearest) -> impl Iterator<Item = Scope> {
+        self.lineage(role).map(Some).chain((!self.is_empty()).then_some(None))
     }
 
     pub fn obstacle<'a>(
         &self,
-        role: &RoleName,
+        role: Nearest,
         preemptible: bool,
         wanted: &'a Resources,
     ) -> Option<Obstacle<'a>> {
@@ -150,13 +175,13 @@ impl Quotas {
             wanted.iter().find_map(|(kind, amount)| {
                 let room =
                     self.room(scope, role, preemptible, kind).filter(|&room| room < amount)?;
-                Some(Obstacle { scope: scope.cloned(), kind, room })
+                Some(Obstacle { scope, kind, room })
             })
         })
     }
 
     /// How many tasks of a shape the role is still guaranteed, and by which role's guarantee.
-    pub fn guaranteed_slots(&self, role: &RoleName, shape: &Resources) -> Option<(&RoleName, u64)> {
+    pub fn guaranteed_slots(&self, role: Nearest, shape: &Resources) -> Option<(&RoleName, u64)> {
         self.above(role).find_map(|(name, account)| {
             let promised = shape.iter().filter(|&(kind, _)| account.guarantee.get(kind) > 0);
             let unused = account.guarantee.minus(&account.all);
@@ -169,7 +194,7 @@ impl Quotas {
     /// borrowed nothing from it, once what is `leaving` each role has gone.
     pub fn is_covered(
         &self,
-        role: &RoleName,
+        role: Nearest,
         task: &Resources,
         claimant: &RoleName,
         leaving: &BTreeMap<RoleName, Resources>,

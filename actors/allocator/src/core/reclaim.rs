@@ -12,6 +12,7 @@ use super::access::{Seeker, Space};
 use super::agent::{Agent, Placed};
 use super::fleet::AgentKey;
 use super::framework::RequestKey;
+use super::glance::Glance;
 use super::{Allocator, clamp, headroom};
 
 /// The borrower does not get to choose how long the owner waits.
@@ -36,11 +37,12 @@ pub struct Eviction {
 /// By role, what its tasks hold that are being evicted or are about to be.
 type Leaving = BTreeMap<RoleName, Resources>;
 
-fn note_leaving(leaving: &mut Leaving, placed: &Placed) {
-    *leaving.entry(placed.role.clone()).or_default() += &placed.lot.resources;
-}
-
 impl Allocator {
+    fn note_leaving(&self, leaving: &mut Leaving, placed: &Placed) {
+        let role = self.accounts[placed.tenant].role.clone();
+        *leaving.entry(role).or_default() += &placed.lot.resources;
+    }
+
     /// What this task has borrowed that the request may ask back.
     fn loan(
         &self,
@@ -76,10 +78,11 @@ impl Allocator {
             .gang
             .map_or(1, |size| if seeker.orders.take > 0 { seeker.orders.take } else { size });
         let (owner, _) = quotas
-            .guaranteed_slots(&shape.role, &shape.resources)
+            .guaranteed_slots(seeker.account, &shape.resources)
             .filter(|&(_, slots)| slots >= needed.into())?;
-        let borrowed = !placed.role.is_within(owner)
-            && !quotas.is_covered(&placed.role, task, &shape.role, leaving);
+        let tenant = &self.accounts[placed.tenant];
+        let borrowed = !tenant.role.is_within(owner)
+            && !quotas.is_covered(tenant.account, task, &shape.role, leaving);
         borrowed.then_some(Loan::Guarantee(owner))
     }
 
@@ -95,7 +98,8 @@ impl Allocator {
         if self.admits(seeker, key).is_err() || self.binding_hold(agent, seeker).is_some() {
             return None;
         }
-        let mut youngest_first: Vec<_> = agent.launches.iter().collect();
+        let mut youngest_first: Vec<_> =
+            agent.launches.iter().map(|(id, placed)| (id, &**placed)).collect();
         youngest_first.sort_by_key(|&(&id, placed)| {
             (placed.evicted.is_none(), Reverse((placed.started, id)))
         });
@@ -103,7 +107,7 @@ impl Allocator {
         for (&id, placed) in youngest_first {
             let Some(loan) = self.loan(seeker, agent, placed, &leaving) else { continue };
             if !matches!(loan, Loan::Returning) {
-                note_leaving(&mut leaving, placed);
+                self.note_leaving(&mut leaving, placed);
             }
             victims.push((id, placed, loan));
         }
@@ -152,19 +156,31 @@ impl Allocator {
     /// How the request could have up to `wanted` slots, by what is free and what can be taken back,
     /// with the least harm first.
     pub(super) fn plan_evictions(&self, key: RequestKey, wanted: u64) -> Vec<Eviction> {
+        if self.fleet.lenders.is_empty()
+            && self.requests[key].shape.gang.is_none()
+            && self.requests[key].held.is_empty()
+        {
+            return Vec::new();
+        }
         let (seeker, request) = (self.seeker(key), &self.requests[key]);
         let quotas = &self.accounts.quotas;
         let guaranteed = quotas
-            .guaranteed_slots(&request.shape.role, &request.shape.resources)
+            .guaranteed_slots(seeker.account, &request.shape.resources)
             .map(|(_, slots)| slots);
         let lenders = self.fleet.lenders.iter().copied();
         // Room that is free counts for a gang, which cannot take it until there is enough.
-        let open = request.shape.gang.map(|_| self.places(&seeker, 0, 0)).into_iter().flatten();
+        let open = request
+            .shape
+            .gang
+            .map(|_| self.places(&seeker, 0, 0))
+            .into_iter()
+            .flatten()
+            .map(Glance::key);
         let agents = lenders.chain(open.filter(|agent| !self.fleet.lenders.contains(agent)));
         let mut evicted = Leaving::new();
         let lent = self.fleet.lenders.iter().flat_map(|&agent| self.fleet[agent].launches.values());
         lent.filter(|placed| placed.evicted.is_some())
-            .for_each(|placed| note_leaving(&mut evicted, placed));
+            .for_each(|placed| self.note_leaving(&mut evicted, placed));
         let harm = |agent: AgentKey| {
             let harm = self.eviction(&seeker, agent, 1, evicted.clone())?.victims.len();
             Some((!request.held.contains(&agent), harm, agent))
@@ -192,9 +208,9 @@ impl Allocator {
             }
             let mut leaving = evicted.clone();
             for other in plan.values().filter(|other| other.agent != agent) {
-                other.victims.iter().for_each(|(launch, _)| {
-                    note_leaving(&mut leaving, &self.fleet[other.agent].launches[launch])
-                });
+                let launches = &self.fleet[other.agent].launches;
+                let victims = other.victims.iter().filter_map(|(launch, _)| launches.get(launch));
+                victims.for_each(|placed| self.note_leaving(&mut leaving, placed));
             }
             if let Some(eviction) = self.eviction(&seeker, agent, most.min(had + left), leaving) {
                 left = had + left - eviction.slots;
@@ -222,7 +238,7 @@ impl Allocator {
 
     fn send_evictions(&mut self, key: AgentKey) {
         let agent = &self.fleet[key];
-        for (&launch, placed) in &agent.launches {
+        for (&launch, placed) in agent.launches.iter() {
             let Some(message) = placed.evicted.clone() else { continue };
             let launches =
                 vec![LaunchRef { launch, until: placed.unconfirmed_until.unwrap_or(Time(0)) }];
@@ -231,7 +247,8 @@ impl Allocator {
                 message,
                 grace: Some(placed.grace.min(LONGEST_GRACE)),
             };
-            let kill = ToAgent::Kill { framework: placed.framework.clone(), launches, order };
+            let framework = self.accounts[placed.tenant].framework.clone();
+            let kill = ToAgent::Kill { framework, launches, order };
             self.posts.push(Post::Agent(agent.name.clone(), kill));
         }
     }

@@ -1,21 +1,25 @@
 //! Looks after the requests that still wait: tells their proxies how they stand, recalls offers and
 //! takes back loans for them, and catches slow changes such as shares and headroom moving.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use bus_schema::Seconds;
 use bus_schema::internal::{Outlook, Time};
 use bus_schema::v1::RescindReason;
 
 use super::access::Space;
-use super::fleet::AgentKey;
+
 use super::framework::{RequestKey, Topic};
-use super::offers::OfferKey;
+use super::offers::Offer;
+use super::window::PROMPT;
 use super::{Allocator, TICK, clamp};
 
 const REVIEW_EVERY: Seconds = Seconds::from_millis(500);
 /// Bounds the work that one event can cause; the rest are next in line.
 const REVIEWS_AT_ONCE: usize = 256;
+
+/// One review looks at so many unanswered offers, and the next goes on from there.
+const OFFERS_A_REVIEW: usize = 128;
 
 impl Allocator {
     pub(super) fn review_at(&mut self, key: RequestKey, at: Time) {
@@ -23,10 +27,11 @@ impl Allocator {
         self.reviews.insert((at, key));
     }
 
-    pub(super) fn review_due_requests(&mut self) {
-        for _ in 0..REVIEWS_AT_ONCE {
+    /// Tells whether any was due.
+    pub(super) fn review_due_requests(&mut self) -> bool {
+        for done in 0..REVIEWS_AT_ONCE {
             let Some(&(at, key)) = self.reviews.first().filter(|&&(at, _)| at <= self.now) else {
-                return;
+                return done > 0;
             };
             self.reviews.remove(&(at, key));
             self.requests[key].next_review = None;
@@ -37,11 +42,17 @@ impl Allocator {
             let interval =
                 if self.requests[key].shape.gang.is_some() { TICK } else { REVIEW_EVERY };
             self.review_at(key, self.now + interval);
-            self.wake(key);
+            if self.awaits_pace(key) {
+                // An outlook would say that there is no room, and have tasks preempted for it.
+                self.wake(key);
+                continue;
+            }
             if let Topic::Want(_) = self.requests[key].topic {
                 self.review_want(key);
             }
+            self.wake_after_review(key);
         }
+        true
     }
 
     fn review_want(&mut self, key: RequestKey) {
@@ -51,8 +62,10 @@ impl Allocator {
         let paused = self.frameworks[request.framework].window.paused_until.is_some();
         let wanted = if request.left > 0 { request.left } else { gang.unwrap_or(0) };
         let shape = &request.shape.resources;
-        let allowed = shape.times_in(&self.within_quota(&seeker, &shape.times(wanted.into())));
-        let blocked = paused || allowed < if gang.is_some() { wanted.into() } else { 1 };
+        let least = shape.times(if gang.is_some() { wanted.into() } else { 1 });
+        let blocked = paused || self.quota_bar(&seeker, &least).is_some();
+        let all = shape.times(wanted.into());
+        let allowed = if blocked { 0 } else { shape.times_in(&self.within_quota(&seeker, &all)) };
 
         if std::mem::replace(&mut self.requests[key].barred, blocked) != blocked {
             self.requeue(key);
@@ -88,7 +101,7 @@ impl Allocator {
     fn free_slots(&self, key: RequestKey, enough: u64) -> u64 {
         let seeker = self.seeker(key);
         let spaces =
-            self.places(&seeker, 0, 0).filter_map(|agent| self.access(&seeker, agent).ok());
+            self.places(&seeker, 0, 0).filter_map(|glance| self.access(&seeker, glance.key()).ok());
         let slots = spaces.map(|space| space.slots(&seeker.shape.resources));
         slots.take(enough as usize).sum::<u64>().min(enough)
     }
@@ -104,8 +117,8 @@ impl Allocator {
             .filter(|offer| offer.gang && offer.topic == request.topic)
             .map(|offer| offer.slots)
             .sum();
-        let guaranteed =
-            self.accounts.quotas.guaranteed_slots(&request.shape.role, &request.shape.resources);
+        let account = self.accounts[request.tenant].account;
+        let guaranteed = self.accounts.quotas.guaranteed_slots(account, &request.shape.resources);
         let outlook = Outlook {
             round: request.round,
             ready_by,
@@ -117,6 +130,7 @@ impl Allocator {
         };
         if request.outlook_sent.replace(outlook) != Some(outlook) {
             self.news.entry(request.framework).or_default().outlooks.push((want.clone(), outlook));
+            self.news_has_outlooks = true;
         }
     }
 
@@ -131,8 +145,8 @@ impl Allocator {
         }
         let enough = u64::from(request.shape.gang.unwrap_or(1));
         let (mut plain, mut with_headroom) = (0, 0);
-        for (_, agent) in self.fleet.iter().filter(|(_, agent)| agent.is_available()) {
-            let slots = self.slots_ever(&request.shape, agent);
+        for agent in self.fleet.big_enough(&request.shape.resources) {
+            let slots = self.slots_ever(&request.shape, &self.fleet[agent]);
             (plain, with_headroom) =
                 (plain + slots.0.min(enough), with_headroom + slots.1.min(enough));
             if plain >= enough {
@@ -145,18 +159,31 @@ impl Allocator {
     }
 
     /// Recalls offers that other frameworks sit on, where that would give this want up to `wanted` slots.
+    /// The oldest go first, so those that are being recalled already are counted before any is added.
     fn recall_for(&mut self, key: RequestKey, mut wanted: u64) {
         let seeker = self.seeker(key);
-        let mut stale: BTreeMap<AgentKey, Vec<OfferKey>> = BTreeMap::new();
-        for (offer_key, offer) in self.offers.unanswered(self.now) {
-            if Some(offer.framework) != seeker.framework {
-                stale.entry(offer.agent).or_default().push(offer_key);
+        let is_stale = |offer: &Offer| {
+            Some(offer.framework) != seeker.framework
+                && offer.number.is_some()
+                && self.now >= offer.made + PROMPT
+        };
+        let (mut recalled, mut seen, mut next) = (Vec::new(), BTreeSet::new(), 0);
+        let unanswered = self.offers.unanswered(self.now, self.requests[key].recall_from);
+        for (count, (offer_key, offer)) in unanswered.enumerate() {
+            if wanted == 0 {
+                break;
             }
-        }
-        let mut recalled = Vec::new();
-        for (agent_key, offers) in
-            stale.into_iter().filter(|&(agent, _)| self.admits(&seeker, agent).is_ok())
-        {
+            if count == OFFERS_A_REVIEW {
+                next = offer_key;
+                break;
+            }
+            let agent_key = offer.agent;
+            if !is_stale(offer)
+                || !seen.insert(agent_key)
+                || self.admits(&seeker, agent_key).is_err()
+            {
+                continue;
+            }
             let agent = &self.fleet[agent_key];
             let slots = |space: &Space| {
                 self.narrow(&seeker, agent, space.clone())
@@ -164,7 +191,7 @@ impl Allocator {
             };
             let mut space = Space::free(agent, seeker.shape);
             let (mut had, mut tried) = (slots(&space), Vec::new());
-            for offer in offers {
+            for offer in agent.offers.keys().copied().filter(|&it| is_stale(&self.offers[it])) {
                 if wanted == 0 {
                     break;
                 }
@@ -177,6 +204,7 @@ impl Allocator {
                 }
             }
         }
+        self.requests[key].recall_from = next;
         for offer in recalled {
             self.recall(offer, RescindReason::WantedElsewhere);
         }

@@ -20,6 +20,9 @@ const MAX_LOST: usize = 100_000;
 /// Long enough for a live agent to have answered a new allocator.
 const ABSENT_BEFORE_FORGETTING: Seconds = Seconds::new(3);
 
+/// The agents of one batch are all offered in one step, which should be short.
+const CHANGES_AT_ONCE: usize = 1024;
+
 /// Later releases must go on reading this.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -129,7 +132,7 @@ impl Allocator {
 
     /// Store these, and say so with [`super::Input::Stored`] before taking more.
     pub fn take_roster_changes(&mut self) -> Vec<RosterChange> {
-        let names = std::mem::take(&mut self.roster.unsent).into_iter();
+        let names = std::iter::from_fn(|| self.roster.unsent.pop_first()).take(CHANGES_AT_ONCE);
         names.map(|name| (name.clone(), self.roster.records.get(&name).cloned())).collect()
     }
 

@@ -1,36 +1,38 @@
 //! Hands out free resources, one slot at a time, to whoever is next by fair share and can use them.
 
-use std::collections::BTreeMap;
-
-use bus_schema::Milli;
+use bus_schema::{Milli, Resources};
 
 use super::Allocator;
-use super::access::{Seeker, Space};
-use super::agent::Lot;
-use super::fleet::{AgentKey, Machines};
+use super::attention::Attention;
 use super::framework::RequestKey;
-use super::gpus::{self, WHOLE};
+use super::room::{Amounts, Room, SIZED, Size, Supply, capped, size_of};
+use super::shares::{Fences, Lane};
 
-/// Scoring this many agents that fit packs as well as scoring them all.
-const SAMPLE: usize = 32;
 /// In each lane, so many of the requests that are passed over are considered for a hold.
 const OVERTAKEN: usize = 8;
 
 enum Prospect {
-    Servable,
+    /// It fits on an agent with a stamp after this.
+    Servable(u64),
     /// It fits on none of the open agents.
     NoRoom,
-    /// Something other than room stops it.
-    Barred,
+    /// Something other than room stops it: how it is to wait, and for whom, with what that one needs
+    /// of what guarantees leave unclaimed.
+    Barred(Attention, Option<(RequestKey, Size)>),
 }
 
 impl Allocator {
     pub(super) fn schedule(&mut self) {
         loop {
-            while self.fleet.newest() > if self.stirred { 0 } else { self.settled }
-                && self.serve_next()
-            {}
-            (self.stirred, self.settled) = (false, self.settled.max(self.fleet.newest()));
+            if self.may_serve() {
+                if self.offers.are_paced(self.now, false) {
+                    break;
+                }
+                if self.serve_next() {
+                    continue;
+                }
+            }
+            self.settle();
             if !self.restart_turns() {
                 break;
             }
@@ -38,10 +40,22 @@ impl Allocator {
         self.finish_drafts();
     }
 
+    /// Whether all that it waits for is that other offers be answered.
+    pub(super) fn awaits_pace(&mut self, key: RequestKey) -> bool {
+        self.offers.are_paced(self.now, self.is_idle(&self.requests[key]))
+            && matches!(self.prospect(key), Prospect::Servable(_))
+    }
+
+    fn may_serve(&mut self) -> bool {
+        self.accounts.shares.rerank_changed();
+        self.unpark();
+        self.fleet.openings.newest() > if self.stirred { 0 } else { self.settled }
+    }
+
     /// What every other candidate has now passed over may go back to those that declined it.
     fn restart_turns(&mut self) -> bool {
         let mut restarted = false;
-        for key in std::mem::take(&mut self.passed_on) {
+        while let Some(key) = self.passed_on.pop_first() {
             if self.fleet[key].free.cpus > Milli::ZERO && self.fleet[key].free.mem_mib > 0 {
                 self.fleet.vacate(key, |agent| agent.turns = Default::default());
                 restarted = true;
@@ -52,44 +66,96 @@ impl Allocator {
 
     /// Serves one request, or holds an agent for one that is about to be overtaken. False if neither.
     fn serve_next(&mut self) -> bool {
-        let (mut without_room, mut overtaken, mut heads) = (Vec::new(), Vec::new(), Vec::new());
-        let mut consider = |key: RequestKey, passed: &mut usize| {
-            let prospect = self.prospect(key);
-            if matches!(prospect, Prospect::NoRoom) {
-                without_room.push(key);
-                *passed += 1;
-                if *passed <= OVERTAKEN {
-                    overtaken.push(key);
-                }
-            }
-            matches!(prospect, Prospect::Servable)
-        };
-        for lane in self.accounts.shares.lanes() {
-            let mut passed = 0;
-            heads.extend(self.accounts.shares.find(lane, &mut |key| consider(key, &mut passed)));
-        }
-        if self.idle_may_have_offer()
-            && self.fleet.open_from(0).any(|key| !self.fleet[key].turns.idle)
-        {
-            let mut passed = 0;
-            heads.extend(
-                self.rotation.iter().map(|&(_, key)| key).find(|&key| consider(key, &mut passed)),
-            );
-        }
-        for key in without_room {
-            self.requests[key].searched = self.requests[key].searched.max(self.fleet.newest());
-        }
-        let Some(next) = heads.into_iter().min_by(|&a, &b| self.order(a, b)) else { return false };
+        let (heads, mut overtaken) = self.find_heads();
+        let by_order = |a: &RequestKey, b: &RequestKey| self.order(*a, *b);
+        let Some(next) = heads.iter().copied().min_by(by_order) else { return false };
 
+        for lane in self.accounts.shares.lanes() {
+            self.find_overtaken(lane, &heads, &mut overtaken);
+        }
         overtaken.retain(|&key| self.wants_hold(key) && self.order(key, next).is_lt());
-        if let Some(first) = overtaken.into_iter().min_by(|&a, &b| self.order(a, b)) {
+        if let Some(first) = overtaken.into_iter().min_by(by_order) {
             self.seek_holds(first);
             return true;
         }
         if !self.serve(next) {
-            self.requests[next].searched = self.fleet.newest();
+            self.requests[next].searched = self.fleet.openings.newest();
         }
         true
+    }
+
+    /// The first request that can be served in each lane and in the rotation, and the first few in
+    /// the rotation that have no room.
+    fn find_heads(&mut self) -> (Vec<RequestKey>, Vec<RequestKey>) {
+        let (mut heads, mut overtaken, mut tried) = (Vec::new(), Vec::new(), Vec::new());
+        if self.accounts.shares.lanes().next().is_some() {
+            let (supply, hold) = self.supply();
+            let mut fences: Fences = [hold, None];
+            let mut consider = |key: RequestKey, fences: &mut Fences| {
+                let prospect = self.prospect(key);
+                if let Prospect::Barred(_, Some((waiter, needed))) = prospect {
+                    let less = |size: Size| {
+                        Amounts([0, 1, 2].map(|at| size.0[at].saturating_sub(needed.0[at])))
+                    };
+                    let left = Supply { unclaimed: supply.unclaimed.map(less), ..supply };
+                    fences[1] = Some(self.fence(waiter, left));
+                }
+                let is_head = matches!(prospect, Prospect::Servable(_));
+                tried.push((key, prospect));
+                is_head
+            };
+            for lane in self.accounts.shares.lanes() {
+                heads.extend(self.accounts.shares.find(lane, &supply, &mut fences, &mut consider));
+            }
+        }
+        if self.idle_may_have_offer()
+            && !self.offers.are_paced(self.now, true)
+            && self.fleet.openings.keys_from(0).any(|key| !self.fleet[key].turns.idle)
+        {
+            for &(_, key) in &self.rotation {
+                match self.prospect(key) {
+                    Prospect::Barred(..) => {}
+                    Prospect::NoRoom => {
+                        overtaken.extend((overtaken.len() < OVERTAKEN).then_some(key));
+                        tried.push((key, Prospect::NoRoom));
+                    }
+                    servable => {
+                        heads.push(key);
+                        tried.push((key, servable));
+                        break;
+                    }
+                }
+            }
+        }
+        tried.into_iter().for_each(|(key, prospect)| self.note_prospect(key, prospect));
+        (heads, overtaken)
+    }
+
+    fn note_prospect(&mut self, key: RequestKey, prospect: Prospect) {
+        let request = &mut self.requests[key];
+        let (attention, searched) = match prospect {
+            Prospect::Servable(since) if request.attention == Attention::NoRoom => {
+                (Attention::NoRoom, since)
+            }
+            Prospect::Servable(since) => (Attention::Woken, since),
+            Prospect::NoRoom => (Attention::NoRoom, self.fleet.openings.newest()),
+            Prospect::Barred(attention, _) => (attention, 0),
+        };
+        request.searched = request.searched.max(searched);
+        self.set_attention(key, attention);
+    }
+
+    /// Adds the first few requests of a lane that are ahead of its head for want of room.
+    fn find_overtaken(&self, lane: Lane, heads: &[RequestKey], overtaken: &mut Vec<RequestKey>) {
+        let most = overtaken.len() + OVERTAKEN;
+        let any = Supply { room: Room::AMPLE, backfill: (Room::ZERO, 0), unclaimed: None };
+        self.accounts.shares.find(lane, &any, &mut Fences::default(), &mut |key, _| {
+            let is_head = heads.contains(&key);
+            if !is_head && self.requests[key].attention == Attention::NoRoom {
+                overtaken.push(key);
+            }
+            is_head || overtaken.len() == most
+        });
     }
 
     /// The slots that one serving gives: a gang's part comes all together or not at all.
@@ -98,69 +164,50 @@ impl Allocator {
         if request.shape.gang.is_some() { request.left } else { 1 }
     }
 
+    pub(super) fn least_served(&self, key: RequestKey) -> Resources {
+        let request = &self.requests[key];
+        if request.is_classic() {
+            Resources::new(Milli(1), 1)
+        } else {
+            request.shape.resources.times(self.serving(key).into())
+        }
+    }
+
     fn prospect(&self, key: RequestKey) -> Prospect {
-        let (request, seeker, serving) = (&self.requests[key], self.seeker(key), self.serving(key));
-        if request.searched >= self.fleet.newest() || serving == 0 {
+        let (request, serving) = (&self.requests[key], self.serving(key));
+        let mut since = self.tried_until(request);
+        if since >= self.fleet.openings.newest() || serving == 0 {
             return Prospect::NoRoom;
         }
-        let least = if request.is_classic() {
-            bus_schema::Resources::new(Milli(1), 1)
-        } else {
-            request.shape.resources.times(serving.into())
-        };
-        if self.now < request.denied_until
-            || !self.quota_admits(&seeker, &least)
-            || !self.idle_may_take(&seeker, &least)
-        {
-            return Prospect::Barred;
+        let (seeker, least) = (self.seeker(key), self.least_served(key));
+        if self.now < request.denied_until || !self.idle_may_take(&seeker, &least) {
+            return Prospect::Barred(Attention::Barred(Size::ZERO), None);
         }
-        let mut slots = 0;
-        let since = if request.shape.gang.is_some() { 0 } else { request.searched };
-        let mut spaces =
-            self.places(&seeker, since, 0).filter_map(|agent| self.turn_space(&seeker, agent));
-        let enough = spaces.any(|space| {
-            slots += space.slots(&request.shape.resources);
-            slots >= serving.into()
-        });
-        if enough { Prospect::Servable } else { Prospect::NoRoom }
-    }
-
-    /// Work without GPUs stays off GPU machines until every shard has found its other machines full.
-    pub(super) fn avoids_gpu_machines(&self, seeker: &Seeker<'_>) -> bool {
-        let shape = &seeker.shape.resources;
-        !shape.is_empty()
-            && shape.gpus == Milli::ZERO
-            && !seeker.orders.spilled
-            && self.accounts.cluster.agents_without_gpus > 0
-    }
-
-    /// The open agents worth trying for a request that fitted nowhere at the stamp `since`, with
-    /// machines without GPUs first.
-    pub(super) fn places(
-        &self,
-        seeker: &Seeker<'_>,
-        since: u64,
-        seed: u64,
-    ) -> impl Iterator<Item = AgentKey> {
-        let shape = &seeker.shape.resources;
-        let mut recent: Vec<AgentKey> = self.fleet.gained_since(since).take(SAMPLE + 1).collect();
-        let search = recent.len() > SAMPLE;
-        let (plain, gpu) = (shape.gpus == Milli::ZERO, !self.avoids_gpu_machines(seeker));
-        recent.retain(|&key| !search && if self.fleet[key].has_gpus() { gpu } else { plain });
-        recent.sort_by_key(|&key| self.fleet[key].has_gpus());
-        let kinds = [(Machines::WithoutGpus, plain), (Machines::WithGpus, gpu)].into_iter();
-        let searched = kinds.filter(move |&(_, wanted)| search && wanted);
-        recent.into_iter().chain(
-            searched.flat_map(move |(machines, _)| self.fleet.candidates(shape, machines, seed)),
-        )
-    }
-
-    /// As [`Self::access`], unless others are to have their turn at this agent first.
-    pub(super) fn turn_space(&self, seeker: &Seeker<'_>, key: AgentKey) -> Option<Space> {
-        let turns = &self.fleet[key].turns;
-        let had_turn =
-            seeker.framework.is_some_and(|framework| turns.declined_by.contains(&framework));
-        if had_turn || (seeker.idle && turns.idle) { None } else { self.access(seeker, key).ok() }
+        if let Some(bar) = self.quota_bar(&seeker, &least) {
+            if let Some(limit) = bar.scope {
+                return Prospect::Barred(Attention::Parked(limit), None);
+            }
+            let waiter = bar.waiter.map(|(waiter, needed)| {
+                let of = |kind| if kind == bar.kind { capped(needed) } else { 0 };
+                (waiter, Amounts(SIZED.map(of)))
+            });
+            // One that reclaims gives way to no waiter.
+            let size = if request.held.is_empty() { size_of(&least) } else { Size::ZERO };
+            return Prospect::Barred(Attention::Barred(size), waiter);
+        }
+        if request.shape.gang.is_some() {
+            since = 0;
+        }
+        if since < self.settled && self.is_known_not_to_fit(key) {
+            since = self.settled;
+        }
+        if self.has_slots(&seeker, since, serving) {
+            return Prospect::Servable(since);
+        }
+        if since < self.settled {
+            self.map_frontier();
+        }
+        Prospect::NoRoom
     }
 
     fn serve(&mut self, key: RequestKey) -> bool {
@@ -173,14 +220,8 @@ impl Allocator {
             self.requests[key].shape.resources.times(slots as u64)
         };
         // Only now, or a gang's first members would put it behind a rival, whose hold then bars the rest.
-        let (request, framework) =
-            (&self.requests[key], &self.frameworks[self.requests[key].framework]);
-        self.accounts.charge(
-            &request.shape.role,
-            &framework.id,
-            &served,
-            request.shape.preemptible,
-        );
+        let request = &self.requests[key];
+        self.accounts.charge(request.tenant, &served, request.shape.preemptible);
         self.turns_given += 1;
         self.requests[key].turn = self.turns_given;
         self.requeue_framework(self.requests[key].framework, window);
@@ -188,48 +229,5 @@ impl Allocator {
         self.stirred = stirred;
         self.requeue(key);
         !served.is_empty()
-    }
-
-    fn serve_slot(&mut self, key: RequestKey) -> bool {
-        let seed = self.rng.u64(..);
-        let (seeker, request) = (self.seeker(key), &self.requests[key]);
-        let since = if request.shape.gang.is_some() { 0 } else { request.searched };
-        let mut fitting = self
-            .places(&seeker, since, seed)
-            .filter_map(|agent| Some((agent, self.turn_space(&seeker, agent)?)))
-            .peekable();
-        let Some(on_gpus) = fitting.peek().map(|&(agent, _)| self.fleet[agent].has_gpus()) else {
-            return false;
-        };
-        let sample =
-            fitting.take(SAMPLE).take_while(|&(agent, _)| self.fleet[agent].has_gpus() == on_gpus);
-        let scored = sample.map(|(agent, space)| {
-            (self.mix.cost(&self.fleet[agent], &space.gpus, seeker.shape), agent, space)
-        });
-        let rank = |((cost, _), agent, space): &(_, AgentKey, Space)| {
-            (!request.held.contains(agent), space.backfills, *cost)
-        };
-        let Some(((_, shared_gpu), agent, space)) = scored.min_by_key(rank) else { return false };
-
-        let (resources, devices) =
-            (request.shape.resources.clone(), &self.fleet[agent].machine.gpus);
-        let asked = resources.gpus.0;
-        let chosen = match shared_gpu {
-            _ if asked == 0 => Some(Vec::new()),
-            Some(gpu) if space.gpus[gpu] < WHOLE => Some(vec![gpu]),
-            _ => gpus::best_connected(devices, &space.gpus, asked.div_ceil(WHOLE) as usize),
-        };
-        let Some(chosen) = chosen else { return false };
-        let gpus: BTreeMap<usize, u64> =
-            chosen.into_iter().map(|gpu| (gpu, asked.min(WHOLE))).collect();
-
-        self.draft(key, agent, Lot { resources, gpus, ..Lot::default() }, space.backfills, None);
-        let request = &mut self.requests[key];
-        request.left -= 1;
-        request.orders.reclaim = request.orders.reclaim.saturating_sub(1);
-        request.running = request.running.saturating_add(1);
-        self.mix.record(&request.shape, &self.fleet);
-        self.use_hold(key, agent);
-        true
     }
 }

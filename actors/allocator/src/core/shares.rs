@@ -6,13 +6,16 @@
 //! that fills the CPUs from costing its sibling GPUs.
 
 use std::cmp::{Ordering, Reverse};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use bus_schema::internal::{RoleTable, Shape, Time};
+use bus_schema::internal::{RoleTable, Time, Usage};
 use bus_schema::{FrameworkId, Kind, Milli, ResourceSpec, Resources, RoleName};
 use slab::Slab;
 
 use super::framework::RequestKey;
+use super::queue::Queue;
+use super::room::{Needs, Size, Supply};
+use super::usage::apply;
 
 pub type NodeKey = usize;
 
@@ -22,8 +25,8 @@ pub const FULL_SHARE: u64 = 1 << 32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lane {
-    /// `None` stands for any custom resource.
-    dominant: Option<Kind<'static>>,
+    /// Its place in [`Kind::BUILT_IN`]. `None` stands for any custom resource.
+    dominant: Option<u8>,
     /// GPUs that a role holds weigh only on its requests for GPUs.
     gpus: bool,
 }
@@ -35,7 +38,7 @@ impl Lane {
         let dominant = shape.iter().filter(|(kind, _)| *kind != Kind::Ports).max_by_key(part);
         let dominant = dominant.map_or(Kind::Cpus, |(kind, _)| kind);
         Self {
-            dominant: Kind::BUILT_IN.into_iter().find(|&kind| kind == dominant),
+            dominant: (0..).zip(Kind::BUILT_IN).find(|&(_, kind)| kind == dominant).map(|it| it.0),
             gpus: shape.gpus > Milli::ZERO,
         }
     }
@@ -69,6 +72,28 @@ pub enum Holder {
     Request(RequestKey),
 }
 
+/// A request, and all that it leaves for those that are behind it.
+#[derive(Clone, Copy)]
+pub struct Fence {
+    pub request: (NodeKey, Lane),
+    pub supply: Supply,
+}
+
+/// One for a holder, and one for a request that waits beside guarantees.
+pub type Fences = [Option<Fence>; 2];
+
+/// Where a node stands among its siblings.
+type Place = (Rank, Time, NodeKey);
+
+/// A node's part in one lane.
+struct InLane {
+    lane: Lane,
+    /// Its children that have a request queued.
+    queue: Queue<Place>,
+    /// Its own entry in its parent's queue.
+    entry: Option<(Place, Needs)>,
+}
+
 struct Node {
     holder: Holder,
     parent: NodeKey,
@@ -77,15 +102,37 @@ struct Node {
     /// Only a request has any but 0.
     priority: i32,
     weight: Milli,
-    guarantee: ResourceSpec,
-    usage: Resources,
-    /// Its children that have a request queued, by lane.
-    queues: BTreeMap<Lane, BTreeSet<(Rank, Time, NodeKey)>>,
-    /// Its own entries in its parent's queues.
-    entries: BTreeMap<Lane, (Rank, Time)>,
+    guarantee: Option<Box<ResourceSpec>>,
+    usage: Usage,
+    /// In order.
+    lanes: Vec<InLane>,
     /// The weights of its children that contend for resources, and whether it does itself.
     contending_weight: u64,
     contends: bool,
+}
+
+impl Node {
+    fn lane(&self, lane: Lane) -> Option<&InLane> {
+        self.lanes.iter().find(|it| it.lane == lane)
+    }
+
+    fn join(&mut self, lane: Lane) -> usize {
+        self.lanes.binary_search_by_key(&lane, |it| it.lane).unwrap_or_else(|at| {
+            self.lanes.reserve_exact(1);
+            self.lanes.insert(at, InLane { lane, queue: Queue::default(), entry: None });
+            at
+        })
+    }
+
+    fn promised(&self) -> impl Iterator<Item = (Kind<'_>, u64)> {
+        self.guarantee.iter().flat_map(|it| it.iter()).filter(|&(_, amount)| amount > 0)
+    }
+
+    /// Whether requests beneath it might draw on its guarantee.
+    fn has_unused_guarantee(&self, lane: Lane) -> bool {
+        let mut promised = self.promised().filter(|&(kind, _)| lane.gpus || kind != Kind::Gpus);
+        promised.any(|(kind, amount)| self.usage.firm.get(kind) < amount)
+    }
 }
 
 pub struct Shares {
@@ -93,6 +140,8 @@ pub struct Shares {
     keys: BTreeMap<Holder, NodeKey>,
     roles: RoleTable,
     total: Resources,
+    /// Frameworks whose usage has changed since they and their roles were ranked.
+    changed: Vec<NodeKey>,
 }
 
 impl Default for Shares {
@@ -102,6 +151,7 @@ impl Default for Shares {
             keys: BTreeMap::new(),
             roles: RoleTable::default(),
             total: Resources::default(),
+            changed: Vec::new(),
         };
         shares.nodes.insert(shares.blank(Holder::Root, ROOT));
         shares
@@ -123,19 +173,19 @@ impl Shares {
             priority: 0,
             weight,
             guarantee,
-            usage: Resources::default(),
-            queues: BTreeMap::new(),
-            entries: BTreeMap::new(),
+            usage: Usage::default(),
+            lanes: Vec::new(),
             contending_weight: 0,
             contends: false,
         }
     }
 
-    fn settings(&self, holder: &Holder) -> (Milli, ResourceSpec) {
+    fn settings(&self, holder: &Holder) -> (Milli, Option<Box<ResourceSpec>>) {
         let settings =
             if let Holder::Role(role) = holder { self.roles.roles.get(role) } else { None };
         let weight = settings.and_then(|settings| settings.weight).unwrap_or(Milli::ONE);
-        (weight, settings.map(|settings| settings.guarantee.clone()).unwrap_or_default())
+        let guarantee = settings.map(|settings| &settings.guarantee).filter(|it| !it.is_empty());
+        (weight, guarantee.cloned().map(Box::new))
     }
 
     fn attach(&mut self, holder: Holder, parent: NodeKey) -> NodeKey {
@@ -161,9 +211,12 @@ impl Shares {
         key
     }
 
-    /// Removes a node that holds nothing and has no children, and its ancestors likewise.
+    /// Removes a node that has no children, and its ancestors likewise.
     fn prune(&mut self, mut key: NodeKey) {
-        while key != ROOT && self.nodes[key].children == 0 && self.nodes[key].usage.is_empty() {
+        while key != ROOT && self.nodes[key].children == 0 {
+            if !matches!(self.nodes[key].holder, Holder::Request(_)) {
+                self.rerank_changed();
+            }
             let node = self.nodes.remove(key);
             self.keys.remove(&node.holder);
             key = node.parent;
@@ -178,33 +231,47 @@ impl Shares {
             .take_while(|&key| key != ROOT)
     }
 
-    pub fn change_usage(
-        &mut self,
-        role: &RoleName,
-        framework: &FrameworkId,
-        less: &Resources,
-        more: &Resources,
-    ) {
-        let leaf = self.node(Holder::Framework(role.clone(), framework.clone()));
-        let mut key = leaf;
+    /// A framework's node in a role, which stays until [`Self::unpin`].
+    pub fn pin(&mut self, role: &RoleName, framework: &FrameworkId) -> NodeKey {
+        let key = self.node(Holder::Framework(role.clone(), framework.clone()));
+        self.nodes[key].children += 1;
+        key
+    }
+
+    pub fn unpin(&mut self, key: NodeKey) {
+        self.nodes[key].children -= 1;
+        self.prune(key);
+    }
+
+    /// The queues follow at [`Self::rerank_changed`], so an offer that becomes a launch moves nothing.
+    pub fn change_usage(&mut self, framework: NodeKey, less: &Usage, more: &Usage) {
+        let mut key = framework;
         while key != ROOT {
-            self.nodes[key].usage += more;
-            self.nodes[key].usage -= less;
-            self.rerank(key);
+            apply(&mut self.nodes[key].usage, less, more);
             key = self.nodes[key].parent;
         }
-        self.prune(leaf);
+        if self.changed.last() != Some(&framework) {
+            self.changed.push(framework);
+        }
+    }
+
+    pub fn rerank_changed(&mut self) {
+        while let Some(mut key) = self.changed.pop() {
+            while key != ROOT {
+                self.rerank(key);
+                key = self.nodes[key].parent;
+            }
+        }
     }
 
     pub fn add_request(
         &mut self,
-        shape: &Shape,
-        framework: &FrameworkId,
+        framework: NodeKey,
         request: RequestKey,
+        priority: i32,
     ) -> NodeKey {
-        let parent = self.node(Holder::Framework(shape.role.clone(), framework.clone()));
-        let key = self.attach(Holder::Request(request), parent);
-        self.nodes[key].priority = shape.priority;
+        let key = self.attach(Holder::Request(request), framework);
+        self.nodes[key].priority = priority;
         key
     }
 
@@ -215,58 +282,81 @@ impl Shares {
     }
 
     /// Puts a request in line, or with `None` takes it out. `usage` ranks it within its framework only.
-    pub fn queue(&mut self, key: NodeKey, usage: Resources, place: Option<(Lane, Time)>) {
-        self.nodes[key].usage = usage;
-        let entries =
-            place.into_iter().map(|(lane, since)| (lane, (self.rank(key, lane), since))).collect();
-        let mut changed = self.enter(key, entries);
-        let mut key = self.nodes[key].parent;
-        while changed && key != ROOT {
-            changed = self.rerank(key);
+    pub fn queue(&mut self, key: NodeKey, usage: Resources, place: Option<(Lane, Time, Needs)>) {
+        self.nodes[key].usage.all = usage;
+        place.map(|(lane, ..)| self.nodes[key].join(lane));
+        let mut changed = false;
+        for at in 0..self.nodes[key].lanes.len() {
+            let own = place.filter(|&(lane, ..)| lane == self.nodes[key].lanes[at].lane);
+            let entry = own.map(|(lane, since, needs)| ((self.rank(key, lane), since, key), needs));
+            changed |= self.enter(key, at, entry);
+        }
+        self.pass_up(key, changed);
+    }
+
+    pub fn set_needs(&mut self, request: NodeKey, needs: Needs) {
+        for at in 0..self.nodes[request].lanes.len() {
+            let entry = self.nodes[request].lanes[at].entry.map(|(place, _)| (place, needs));
+            let changed = self.enter(request, at, entry);
+            self.pass_up(request, changed);
+        }
+    }
+
+    fn pass_up(&mut self, mut key: NodeKey, mut changed: bool) {
+        while changed && self.nodes[key].parent != ROOT {
             key = self.nodes[key].parent;
+            changed = self.rerank(key);
         }
     }
 
     /// Brings a node's entries in its parent's queues up to date, and tells whether they changed.
     fn rerank(&mut self, key: NodeKey) -> bool {
-        let head = |(&lane, queue): (&Lane, &BTreeSet<(Rank, Time, NodeKey)>)| {
-            queue.first().map(|&(_, since, _)| (lane, (self.rank(key, lane), since)))
-        };
-        self.enter(key, self.nodes[key].queues.iter().filter_map(head).collect())
+        let mut changed = false;
+        for at in 0..self.nodes[key].lanes.len() {
+            let node = &self.nodes[key];
+            let InLane { lane, queue, .. } = &node.lanes[at];
+            let entry = queue.first().zip(queue.least()).map(|(&(_, since, _), &needs)| {
+                let mut needs = needs;
+                if needs.unclaimed != Size::UNMEETABLE && node.has_unused_guarantee(*lane) {
+                    needs.unclaimed = Size::ZERO;
+                }
+                ((self.rank(key, *lane), since, key), needs)
+            });
+            changed |= self.enter(key, at, entry);
+        }
+        changed
     }
 
-    fn enter(&mut self, key: NodeKey, entries: BTreeMap<Lane, (Rank, Time)>) -> bool {
-        if self.nodes[key].entries == entries {
+    fn enter(&mut self, key: NodeKey, at: usize, entry: Option<(Place, Needs)>) -> bool {
+        let node = &mut self.nodes[key];
+        let (parent, lane) = (node.parent, node.lanes[at].lane);
+        if node.lanes[at].entry == entry {
             return false;
         }
-        let (parent, old) = (self.nodes[key].parent, std::mem::take(&mut self.nodes[key].entries));
-        let queues = &mut self.nodes[parent].queues;
-        for (lane, (rank, since)) in old {
-            queues.entry(lane).or_default().remove(&(rank, since, key));
+        let old = std::mem::replace(&mut node.lanes[at].entry, entry);
+        let at = self.nodes[parent].join(lane);
+        let queue = &mut self.nodes[parent].lanes[at].queue;
+        match (old, entry) {
+            (Some((old, _)), Some((place, needs))) => queue.replace(&old, place, needs),
+            (Some((old, _)), None) => queue.remove(&old),
+            (None, Some((place, needs))) => queue.insert(place, needs, key),
+            (None, None) => {}
         }
-        for (&lane, &(rank, since)) in &entries {
-            queues.entry(lane).or_default().insert((rank, since, key));
-        }
-        self.nodes[key].entries = entries;
         true
     }
 
     fn rank(&self, key: NodeKey, lane: Lane) -> Rank {
         let node = &self.nodes[key];
         let weighs = |kind: Kind<'_>| match lane.dominant {
-            Some(dominant) if node.sub_roles > 0 => kind == dominant,
+            Some(dominant) if node.sub_roles > 0 => kind == Kind::BUILT_IN[usize::from(dominant)],
             _ => lane.weighs(kind),
         };
-        let parts = node.usage.iter().filter(|&(kind, _)| weighs(kind));
+        let parts = node.usage.all.iter().filter(|&(kind, _)| weighs(kind));
         let share =
             parts.map(|(kind, amount)| share_of(amount, self.total.get(kind), node.weight)).max();
-        let mut promised = node
-            .guarantee
-            .iter()
-            .filter(|&(kind, amount)| amount > 0 && lane.weighs(kind))
-            .peekable();
+        let mut promised = node.promised().filter(|&(kind, _)| lane.weighs(kind)).peekable();
         let within = promised.peek().is_some()
-            && promised.all(|(kind, amount)| node.usage.get(kind) < amount);
+            && promised.all(|(kind, amount)| node.usage.all.get(kind) < amount);
         Rank {
             priority: Reverse(node.priority),
             past_guarantee: !within,
@@ -293,13 +383,15 @@ impl Shares {
                     self.nodes[parent].contending_weight - old.0 + weight.0;
             }
             if matches!(self.nodes[key].holder, Holder::Request(_)) {
-                let entries = self.nodes[key].entries.iter();
-                self.enter(
-                    key,
-                    entries
-                        .map(|(&lane, &(_, since))| (lane, (self.rank(key, lane), since)))
-                        .collect(),
-                );
+                for at in 0..self.nodes[key].lanes.len() {
+                    let InLane { lane, entry, .. } = self.nodes[key].lanes[at];
+                    let rank = self.rank(key, lane);
+                    self.enter(
+                        key,
+                        at,
+                        entry.map(|((_, since, _), needs)| ((rank, since, key), needs)),
+                    );
+                }
             } else {
                 self.rerank(key);
             }
@@ -307,32 +399,112 @@ impl Shares {
     }
 
     pub fn lanes(&self) -> impl Iterator<Item = Lane> {
-        self.nodes[ROOT].queues.iter().filter(|(_, queue)| !queue.is_empty()).map(|(&lane, _)| lane)
+        self.nodes[ROOT].lanes.iter().filter(|it| it.queue.least().is_some()).map(|it| it.lane)
     }
 
-    /// The first request of a lane, in fair order, that `accept` takes.
+    /// The first request of a lane, in fair order, that `accept` takes. It is not asked about those
+    /// whose needs the supply does not meet, nor the supply of a fence that they are behind.
     pub fn find(
         &self,
         lane: Lane,
-        accept: &mut impl FnMut(RequestKey) -> bool,
+        supply: &Supply,
+        fences: &mut Fences,
+        accept: &mut impl FnMut(RequestKey, &mut Fences) -> bool,
     ) -> Option<RequestKey> {
-        self.find_under(ROOT, lane, accept)
+        debug_assert!(self.changed.is_empty());
+        self.find_under((ROOT, false), lane, supply, fences, accept)
     }
 
+    /// Beneath an unused guarantee, the supply is more than what is unclaimed.
     fn find_under(
+        &self,
+        (key, mut guaranteed): (NodeKey, bool),
+        lane: Lane,
+        supply: &Supply,
+        fences: &mut Fences,
+        accept: &mut impl FnMut(RequestKey, &mut Fences) -> bool,
+    ) -> Option<RequestKey> {
+        let node = &self.nodes[key];
+        if let Holder::Request(request) = node.holder {
+            return accept(request, fences).then_some(request);
+        }
+        let queue = &node.lane(lane)?.queue;
+        guaranteed |=
+            queue.least()?.unclaimed != Size::UNMEETABLE && node.has_unused_guarantee(lane);
+        let mut after = None;
+        loop {
+            let mut supply_here = *supply;
+            for fence in fences.iter().flatten() {
+                if self.is_rest_behind(fence.request, (key, lane), after) {
+                    supply_here = supply_here.least(&fence.supply);
+                }
+            }
+            if guaranteed {
+                supply_here.unclaimed = supply_here.unclaimed.map(|_| Size::AMPLE);
+            }
+            let place = queue.next(after, &|needs| supply_here.meets(needs))?;
+            let found = self.find_under((place.2, guaranteed), lane, supply, fences, accept);
+            if found.is_some() {
+                return found;
+            }
+            after = Some(place);
+        }
+    }
+
+    /// Whether a request is ahead, by rank alone, of all in a node's queue that come after a place.
+    fn is_rest_behind(
+        &self,
+        request: (NodeKey, Lane),
+        queue: (NodeKey, Lane),
+        after: Option<&Place>,
+    ) -> bool {
+        let Some(own) = self.lineage(request.0).find(|&key| self.nodes[key].parent == queue.0)
+        else {
+            return self.compare(request, queue).is_lt();
+        };
+        let entry = self.nodes[own].lane(queue.1).and_then(|it| it.entry.as_ref());
+        after.is_some_and(|after| {
+            entry.is_none_or(|(place, _)| place <= after) && self.rank(own, request.1) < after.0
+        })
+    }
+
+    /// A queued request that `accept` takes, of those in any lane whose rank is not behind this one's.
+    pub fn find_ahead(
+        &self,
+        (request, lane): (NodeKey, Lane),
+        accept: &impl Fn(RequestKey) -> bool,
+    ) -> Option<RequestKey> {
+        debug_assert!(self.changed.is_empty());
+        let among_siblings = |own: NodeKey| {
+            let rank = self.rank(own, lane);
+            self.nodes[self.nodes[own].parent].lanes.iter().find_map(
+                |InLane { lane, queue, .. }| {
+                    let ahead = queue.iter().take_while(|place| place.0 <= rank);
+                    ahead
+                        .filter(|place| place.2 != own)
+                        .find_map(|place| self.find_any(place.2, *lane, accept))
+                },
+            )
+        };
+        // From the top, since the further ahead a request is, the more it stands in front of.
+        let lineage: Vec<NodeKey> = self.lineage(request).collect();
+        lineage.into_iter().rev().find_map(among_siblings)
+    }
+
+    fn find_any(
         &self,
         key: NodeKey,
         lane: Lane,
-        accept: &mut impl FnMut(RequestKey) -> bool,
+        accept: &impl Fn(RequestKey) -> bool,
     ) -> Option<RequestKey> {
         if let Holder::Request(request) = self.nodes[key].holder {
             return accept(request).then_some(request);
         }
         self.nodes[key]
-            .queues
-            .get(&lane)?
+            .lane(lane)?
+            .queue
             .iter()
-            .find_map(|&(_, _, child)| self.find_under(child, lane, accept))
+            .find_map(|place| self.find_any(place.2, lane, accept))
     }
 
     /// The two requests' ancestors that are siblings, each with its rank.
@@ -374,6 +546,6 @@ impl Shares {
         };
         let part: f64 = self.lineage(framework).map(part_of_parent).product();
         let entitled = self.total.map(|_, total| (total as f64 * part).round() as u64);
-        (part < 1.0).then_some((entitled, &self.nodes[framework].usage))
+        (part < 1.0).then_some((entitled, &self.nodes[framework].usage.all))
     }
 }

@@ -14,11 +14,23 @@ use super::fleet::AgentKey;
 
 const HOLDERS_AT_ONCE: usize = 4096;
 
+/// Recovery goes on until agents have stopped arriving for so long, or else ends after the second.
+const ARRIVALS_END_AFTER: Seconds = Seconds::new(1);
+const LONGEST_RECOVERY: Seconds = Seconds::new(60);
+
 impl Allocator {
     /// Whether it took over so lately that some of its agents may not have reported yet.
     pub(super) fn is_recovering(&self) -> bool {
         let expects_more = self.roster.began_empty || !self.roster.absent.is_empty();
-        self.run.epoch > Epoch(1) && self.now < self.run.started + RECOVERY && expects_more
+        self.run.epoch > Epoch(1) && self.now < self.recovers_until && expects_more
+    }
+
+    /// At an agent's first registration. Tens of thousands take longer than a few to report in.
+    pub(super) fn prolong_recovery(&mut self) {
+        if self.is_recovering() {
+            let until = (self.now + ARRIVALS_END_AFTER).min(self.run.started + LONGEST_RECOVERY);
+            self.recovers_until = self.recovers_until.max(until);
+        }
     }
 
     pub(super) fn excuse_silence(&mut self, span: Seconds) {
@@ -35,11 +47,17 @@ impl Allocator {
     }
 
     pub(super) fn time_out_agents(&mut self) {
-        let registered = self.fleet.iter().map(|(_, agent)| (&agent.name, &agent.heard));
-        let silent: Vec<(AgentName, Time)> = (registered.chain(&self.roster.absent))
-            .filter(|&(_, &heard)| self.now >= heard + AGENT_UNREACHABLE_AFTER)
-            .map(|(name, &heard)| (name.clone(), heard))
-            .collect();
+        let (mut silent, mut earliest) = (Vec::<(AgentName, Time)>::new(), self.now);
+        if self.now >= self.next_silence {
+            let registered = self.fleet.iter().map(|(_, agent)| (&agent.name, &agent.heard));
+            for (name, &heard) in registered.chain(&self.roster.absent) {
+                earliest = earliest.min(heard);
+                if self.now >= heard + AGENT_UNREACHABLE_AFTER {
+                    silent.push((name.clone(), heard));
+                }
+            }
+            self.next_silence = earliest + AGENT_UNREACHABLE_AFTER;
+        }
         // When most are silent, the fault is likelier ours or the network's than theirs.
         self.census = ((self.fleet.len() + self.roster.absent.len()) as u32, silent.len() as u32);
         let counts = || self.peers.values().map(|digest| digest.agents).chain([self.census]);
@@ -88,8 +106,11 @@ impl Allocator {
     pub(super) fn kill_lost_tasks(&mut self, key: AgentKey) {
         let agent = &self.fleet[key];
         let mut doomed: BTreeMap<&FrameworkId, Vec<LaunchRef>> = BTreeMap::new();
-        for (&launch, placed) in &agent.launches {
-            doomed.entry(&placed.framework).or_default().push(LaunchRef { launch, until: Time(0) });
+        for (&launch, placed) in agent.launches.iter() {
+            doomed
+                .entry(&self.accounts[placed.tenant].framework)
+                .or_default()
+                .push(LaunchRef { launch, until: Time(0) });
         }
         let message = format!("killed because agent {} was given up while it was away", agent.name);
         let order = KillOrder { reason: Reason::AgentLost, message, grace: None };
@@ -106,8 +127,7 @@ impl Allocator {
             && self.roster.absent.is_empty()
             && !self.roster.is_storing_a_loss();
         let holders = query.map(|query| {
-            let names = self.fleet.holders_of(framework, query.after.as_ref());
-            let agents: Vec<_> = names.take(HOLDERS_AT_ONCE).cloned().collect();
+            let agents = self.fleet.holders_of(framework, query.after.as_ref(), HOLDERS_AT_ONCE);
             let (more, inexact) = (agents.len() == HOLDERS_AT_ONCE, self.fleet.inexact > 0);
             Holders { query, agents, more, whole, inexact }
         });

@@ -77,6 +77,7 @@ impl Allocator {
             request: None,
             framework,
             shape: &shape,
+            account: self.accounts.quotas.nearest(&shape.role),
             orders: Orders::default(),
             idle: false,
         };
@@ -203,9 +204,9 @@ impl Allocator {
         let mut space = Space::free(agent, seeker.shape);
         agent
             .offers
-            .iter()
+            .keys()
             .for_each(|&offer| space.add(agent, seeker.shape, &self.offers[offer].lot));
-        if let Some(&oldest) = agent.offers.first().filter(|_| space.slots(shape) > 0) {
+        if let Some(&oldest) = agent.offers.keys().next().filter(|_| space.slots(shape) > 0) {
             let offer = &self.offers[oldest];
             let (framework, age) =
                 (&self.frameworks[offer.framework].id, self.now.since(offer.made));
@@ -268,13 +269,13 @@ impl Allocator {
         } else {
             shape.resources.times(shape.gang.unwrap_or(1).into())
         };
-        let Some(obstacle) = quotas.obstacle(&shape.role, shape.preemptible, &wanted) else {
+        let Some(obstacle) = quotas.obstacle(seeker.account, shape.preemptible, &wanted) else {
             let allowed = self.within_quota(seeker, &wanted);
             let kind = wanted.shortage_in(&allowed)?;
             let waiting = |scope| Some((scope, self.quota_waiter_ahead(seeker, scope, kind)?));
-            let (scope, (waiter, needed)) = quotas.scopes(&shape.role).find_map(waiting)?;
-            let room = scope.map_or("beside other roles' guarantees".to_owned(), |role| {
-                format!("under the limit of role {role}")
+            let (scope, (waiter, needed)) = quotas.scopes(seeker.account).find_map(waiting)?;
+            let room = scope.map_or("beside other roles' guarantees".to_owned(), |limit| {
+                format!("under the limit of role {}", quotas.name(limit))
             });
             let (waiter, needed) = (self.describe_request(waiter), kind.describe(needed));
             return Some(Finding::new(
@@ -288,9 +289,12 @@ impl Allocator {
         } else {
             format!(", and it needs {}", kind.number(asked))
         };
-        if let Some(role) = obstacle.scope {
-            let (limit, used) =
-                (kind.describe(quotas.limit(&role, kind)?), kind.number(quotas.used(&role, kind)));
+        if let Some(account) = obstacle.scope {
+            let role = quotas.name(account);
+            let (limit, used) = (
+                kind.describe(quotas.limit(account, kind)?),
+                kind.number(quotas.used(account, kind)),
+            );
             return Some(Finding::new(
                 Cause::Limit,
                 format!("role {role} has a limit of {limit} and holds {used}{more}"),

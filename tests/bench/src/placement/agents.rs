@@ -51,7 +51,14 @@ impl Agents {
         let (number, gpus, free) = (self.agents.len(), machine.gpus.len(), machine.total.clone());
         self.total += &free;
         self.numbers.insert(name.clone(), number);
-        self.agents.push(Agent { name: name.clone(), shard, seq: 0, gpus, free, tasks: Vec::new() });
+        self.agents.push(Agent {
+            name: name.clone(),
+            shard,
+            seq: 0,
+            gpus,
+            free,
+            tasks: Vec::new(),
+        });
         holdings.iter().try_for_each(|holding| self.start(&name, holding))?;
         let news = AgentNews::Register {
             machine: Box::new(machine),

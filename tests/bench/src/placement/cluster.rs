@@ -4,11 +4,12 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use bus_schema::codec::Encoding;
 use bus_schema::internal::timing::AGENT_HEARTBEAT;
 use bus_schema::internal::{
     Holding, LaunchId, Machine, OfferId, Post, Shape, ShardId, Time, ToAgent, ToProxy, ToShard,
 };
-use bus_schema::{AgentName, Encoding, FrameworkId, Milli};
+use bus_schema::{AgentName, FrameworkId, Milli};
 use tender_allocator::{Input, TICK};
 
 use super::agents::Agents;
@@ -247,7 +248,8 @@ impl Cluster {
                 self.placements += launches.len() as u64;
                 launches.iter().try_for_each(|it| self.agents.start(&name, &it.holding))?;
             }
-            Post::Agent(_, ToAgent::Welcome { .. }) | Post::AllAgents(ToAgent::RollCall { .. }) => {}
+            Post::Agent(_, ToAgent::Welcome { .. }) | Post::AllAgents(ToAgent::RollCall { .. }) => {
+            }
             other => bail!("the allocator is out of step, and sent {other:?}"),
         }
         Ok((posts, work))
@@ -255,5 +257,5 @@ impl Cluster {
 }
 
 fn seeks_approval(message: &ToShard) -> bool {
-    matches!(message, ToShard::BudgetRequest(request) if !request.offers.is_empty())
+    matches!(message, ToShard::BudgetRequest(request) | ToShard::BudgetChange { request, .. } if !request.offers.is_empty())
 }

@@ -105,12 +105,13 @@ impl Framework {
     }
 
     pub fn repeat_demand(&mut self) -> Vec<Post> {
+        let shards = ShardId::all(self.links.len() as u16);
         let whole = |shard| {
             let asks = self.wants.iter().filter_map(|want| want.ask(shard)).collect();
             let demand = DemandUpdate { asks, whole: Some(Vec::new()), ..self.no_demand(shard) };
             self.note(shard, Vec::new(), Some(demand))
         };
-        ShardId::all(self.links.len() as u16).collect::<Vec<_>>().into_iter().map(whole).collect()
+        shards.map(whole).collect()
     }
 
     pub fn on_news(&mut self, shard: ShardId, news: ShardNews) -> Result<Vec<Post>> {

@@ -90,7 +90,8 @@ fn report(results: &[(Case, Vec<Round>)], round_trip: f64) {
     println!("\nA bare NATS round trip takes {round_trip:.0} µs.");
     for [(_, small), (case, large)] in results.as_chunks().0 {
         let cost = |rounds: &[Round]| median(rounds.iter().map(Round::micros_a_placement));
-        let what = |other| format!("{}: a placement in the large cluster, over {other}", case.name());
+        let what =
+            |other| format!("{}: a placement in the large cluster, over {other}", case.name());
         let (small, large) = (cost(small), cost(large));
         println!("{}", verdict(&what("one in the small"), large / small, Bound::AtMost(2.0)));
         println!("{}", verdict(&what("a round trip"), large / round_trip, Bound::Under(0.25)));

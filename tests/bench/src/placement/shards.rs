@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use bus_schema::Encoding;
+use bus_schema::codec::Encoding;
 use bus_schema::internal::{Epoch, Post, RoleTable, ShardId, ShardRun, Time, ToShard};
 use tender_allocator::{Allocator, Input};
 

@@ -1,0 +1,190 @@
+//! A sorted queue that can skip, in logarithmic time, the entries whose needs are not met.
+//!
+//! It is a treap in which each entry knows the least needs beneath it.
+
+use std::cmp::Ordering;
+
+use super::room::Needs;
+
+pub struct Queue<K>(Option<Box<Entry<K>>>);
+
+struct Entry<K> {
+    key: K,
+    /// Higher is nearer the root.
+    height: u32,
+    before: Queue<K>,
+    after: Queue<K>,
+    least: Needs,
+    needs: Needs,
+}
+
+impl<K> Default for Queue<K> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<K: Ord + Copy> Entry<K> {
+    fn recount(&mut self) {
+        let sides = [&self.before, &self.after].into_iter().filter_map(Queue::least);
+        self.least = sides.fold(self.needs, |least, side| least.least(side));
+    }
+}
+
+impl<K: Ord + Copy> Queue<K> {
+    pub fn least(&self) -> Option<&Needs> {
+        self.0.as_ref().map(|entry| &entry.least)
+    }
+
+    pub fn first(&self) -> Option<&K> {
+        let lefts = std::iter::successors(self.0.as_deref(), |entry| entry.before.0.as_deref());
+        lefts.last().map(|entry| &entry.key)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &K> {
+        let mut last = None;
+        std::iter::from_fn(move || {
+            last = Some(self.next(last, &|_| true)?);
+            last
+        })
+    }
+
+    /// The first key past `after` whose needs are met. What meets some needs must meet all lesser ones.
+    pub fn next(&self, after: Option<&K>, meets: &impl Fn(&Needs) -> bool) -> Option<&K> {
+        let entry = self.0.as_deref().filter(|entry| meets(&entry.least))?;
+        if after.is_some_and(|after| entry.key <= *after) {
+            return entry.after.next(after, meets);
+        }
+        (entry.before.next(after, meets))
+            .or_else(|| meets(&entry.needs).then_some(&entry.key))
+            .or_else(|| entry.after.next(None, meets))
+    }
+
+    /// `id` should differ between entries, and only keeps the tree balanced.
+    pub fn insert(&mut self, key: K, needs: Needs, id: usize) {
+        let mixed = (id as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let height = ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32;
+        let (before, after) = Default::default();
+        self.put(Box::new(Entry { key, height, before, after, least: needs, needs }));
+    }
+
+    pub fn remove(&mut self, key: &K) {
+        self.take(key);
+    }
+
+    pub fn replace(&mut self, old: &K, key: K, needs: Needs) {
+        if let Some(mut entry) = self.take(old) {
+            (entry.key, entry.needs) = (key, needs);
+            self.put(entry);
+        }
+    }
+
+    fn put(&mut self, mut new: Box<Entry<K>>) {
+        match &mut self.0 {
+            Some(entry) if entry.height >= new.height => {
+                entry.least = entry.least.least(&new.needs);
+                if new.key < entry.key { entry.before.put(new) } else { entry.after.put(new) }
+            }
+            _ => {
+                (new.before, new.after) = std::mem::take(self).split(&new.key);
+                new.recount();
+                self.0 = Some(new);
+            }
+        }
+    }
+
+    fn take(&mut self, key: &K) -> Option<Box<Entry<K>>> {
+        let entry = self.0.as_mut()?;
+        let taken = match key.cmp(&entry.key) {
+            Ordering::Less => entry.before.take(key)?,
+            Ordering::Greater => entry.after.take(key)?,
+            Ordering::Equal => {
+                let rest = std::mem::take(&mut entry.before).join(std::mem::take(&mut entry.after));
+                return std::mem::replace(self, rest).0;
+            }
+        };
+        entry.recount();
+        Some(taken)
+    }
+
+    fn split(self, key: &K) -> (Self, Self) {
+        let Some(mut entry) = self.0 else { return Default::default() };
+        let other;
+        if entry.key < *key {
+            (entry.after, other) = std::mem::take(&mut entry.after).split(key);
+            entry.recount();
+            (Self(Some(entry)), other)
+        } else {
+            (other, entry.before) = std::mem::take(&mut entry.before).split(key);
+            entry.recount();
+            (other, Self(Some(entry)))
+        }
+    }
+
+    fn join(self, later: Self) -> Self {
+        let mut top = match (self.0, later.0) {
+            (Some(mut first), Some(second)) if first.height >= second.height => {
+                first.after = std::mem::take(&mut first.after).join(Self(Some(second)));
+                first
+            }
+            (Some(first), Some(mut second)) => {
+                second.before = Self(Some(first)).join(std::mem::take(&mut second.before));
+                second
+            }
+            (first, second) => return Self(first.or(second)),
+        };
+        top.recount();
+        Self(Some(top))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+    use crate::core::room::{Amounts, Room};
+
+    fn depth(queue: &Queue<u32>) -> u32 {
+        queue.0.as_ref().map_or(0, |entry| 1 + depth(&entry.before).max(depth(&entry.after)))
+    }
+
+    #[test]
+    fn it_finds_what_a_scan_finds() {
+        for seed in 0..20 {
+            let rng = &mut fastrand::Rng::with_seed(seed);
+            let room =
+                |rng: &mut fastrand::Rng| -> Room { Amounts([(); 5].map(|()| rng.u32(..6))) };
+            let (mut queue, mut model) = (Queue::default(), BTreeMap::new());
+            for id in 0..1000 {
+                let (key, other) = (rng.u32(..200), rng.u32(..200));
+                let needs = Needs { room: room(rng), ..Needs::UNMEETABLE };
+                if model.remove(&key).is_none() {
+                    queue.insert(key, needs, id);
+                    model.insert(key, needs);
+                } else if model.contains_key(&other) {
+                    queue.remove(&key);
+                } else {
+                    queue.replace(&key, other, needs);
+                    model.insert(other, needs);
+                }
+                let (free, after) = (room(rng), rng.bool().then(|| rng.u32(..200)));
+                let meets = |needs: &Needs| needs.room.fits_in(&free);
+                let scanned = model.iter().find(|&(&key, needs)| Some(key) > after && meets(needs));
+                assert_eq!(queue.next(after.as_ref(), &meets), scanned.map(|(key, _)| key));
+                assert_eq!(queue.first(), model.keys().next());
+                assert_eq!(
+                    queue.least().copied(),
+                    model.values().copied().reduce(|a, b| a.least(&b))
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn it_stays_shallow_when_filled_in_order() {
+        let mut queue = Queue::default();
+        (0..50_000).for_each(|key| queue.insert(key, Needs::NOTHING, key as usize));
+        assert!(depth(&queue) < 60, "{}", depth(&queue));
+    }
+}

@@ -1,0 +1,145 @@
+//! Rough sizes, by which many requests or agents can be ruled out at once. They only ever err
+//! towards a fit, and [`super::access`] has the last word.
+
+use bus_schema::{Kind, Resources};
+
+/// Amounts stop here, so that one value is left for what nothing satisfies.
+pub const MOST: u32 = u32::MAX - 1;
+
+pub fn capped(amount: u64) -> u32 {
+    amount.min(MOST.into()) as u32
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Amounts<const N: usize>(pub [u32; N]);
+
+impl<const N: usize> Amounts<N> {
+    pub const ZERO: Self = Self([0; N]);
+    pub const AMPLE: Self = Self([MOST; N]);
+    pub const UNMEETABLE: Self = Self([u32::MAX; N]);
+
+    pub fn fits_in(&self, other: &Self) -> bool {
+        (0..N).fold(true, |fits, at| fits & (self.0[at] <= other.0[at]))
+    }
+
+    pub fn least(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at].min(other.0[at])))
+    }
+
+    pub fn most(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at].max(other.0[at])))
+    }
+}
+
+/// What one task could have on one agent, or needs: CPUs, memory and GPUs, and then CPUs and memory
+/// outside headroom.
+pub type Room = Amounts<5>;
+
+/// Of the kinds in [`SIZED`].
+pub type Size = Amounts<3>;
+pub const SIZED: [Kind<'static>; 3] = [Kind::Cpus, Kind::Mem, Kind::Gpus];
+
+pub fn size_of(resources: &Resources) -> Size {
+    Amounts(SIZED.map(|kind| capped(resources.get(kind))))
+}
+
+/// What would make a request worth trying again. Of several requests, the least of each amount.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Needs {
+    /// An agent that has gained something, with this much.
+    pub room: Room,
+    /// For how many seconds it would keep a hold from its holder.
+    pub lasts: u32,
+    /// Or else this much that no guarantee lays claim to.
+    pub unclaimed: Size,
+}
+
+impl Needs {
+    pub const NOTHING: Self = Self { room: Room::ZERO, ..Self::UNMEETABLE };
+    pub const UNMEETABLE: Self =
+        Self { room: Room::UNMEETABLE, lasts: u32::MAX, unclaimed: Size::UNMEETABLE };
+
+    pub fn least(&self, other: &Self) -> Self {
+        Self {
+            room: self.room.least(&other.room),
+            lasts: self.lasts.min(other.lasts),
+            unclaimed: self.unclaimed.least(&other.unclaimed),
+        }
+    }
+}
+
+/// What there is to meet [`Needs`] with.
+#[derive(Debug, Clone, Copy)]
+pub struct Supply {
+    pub room: Room,
+    /// The room with what is held, and for how many seconds that may be backfilled.
+    pub backfill: (Room, u32),
+    /// `None` rules out all that wait for it.
+    pub unclaimed: Option<Size>,
+}
+
+impl Supply {
+    /// Only the room beside holds, and what is unclaimed, can be less in `other`.
+    pub fn least(&self, other: &Self) -> Self {
+        Self {
+            room: self.room.least(&other.room),
+            backfill: (self.backfill.0, self.backfill.1.max(other.backfill.1)),
+            unclaimed: self.unclaimed.zip(other.unclaimed).map(|(a, b)| a.least(&b)),
+        }
+    }
+
+    pub fn meets(&self, needs: &Needs) -> bool {
+        needs.room.fits_in(&self.room)
+            || self.unclaimed.is_some_and(|unclaimed| needs.unclaimed.fits_in(&unclaimed))
+            || (needs.lasts <= self.backfill.1 && needs.room.fits_in(&self.backfill.0))
+    }
+}
+
+/// The roomiest of a set of agents: what fits none of these fits no agent of the set.
+#[derive(Debug, Default)]
+pub struct Frontier(Vec<Room>);
+
+impl Frontier {
+    const MOST_POINTS: usize = 32;
+
+    pub fn admits(&self, need: &Room) -> bool {
+        self.0.iter().any(|point| need.fits_in(point))
+    }
+
+    pub fn add(&mut self, room: Room) {
+        if self.admits(&room) {
+            return;
+        }
+        self.0.retain(|point| !point.fits_in(&room));
+        let is_full = self.0.len() >= Self::MOST_POINTS;
+        let distance =
+            |point: &&mut Room| (point.0[2] != room.0[2], point.0[0].abs_diff(room.0[0]));
+        match self.0.iter_mut().filter(|_| is_full).min_by_key(distance) {
+            Some(nearest) => *nearest = nearest.most(&room),
+            None => self.0.push(room),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frontier_admits_all_that_fits_and_while_it_is_short_nothing_else() {
+        for seed in 0..50 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut any = || Amounts([(); 5].map(|()| rng.u32(..20)));
+            let (mut frontier, mut rooms) = (Frontier::default(), Vec::new());
+            for _ in 0..300 {
+                rooms.push(any());
+                frontier.add(rooms[rooms.len() - 1]);
+                let need = any();
+                let fits = rooms.iter().any(|room| need.fits_in(room));
+                let is_exact = rooms.len() <= Frontier::MOST_POINTS;
+                assert!(frontier.admits(&need) == fits || !(fits || is_exact), "seed {seed}");
+                assert!(frontier.0.len() <= Frontier::MOST_POINTS);
+            }
+        }
+    }
+}
