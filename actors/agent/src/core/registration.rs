@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use bus_schema::Seconds;
 use bus_schema::internal::timing::AGENT_HEARTBEAT;
 use bus_schema::internal::{
     AgentNews, AgentReport, Epoch, Gpu, Holding, LaunchId, Machine, Post, ShardId, ShardRun, Time,
@@ -47,6 +48,11 @@ impl Agent {
         self.is_welcome() && self.registration.unanswered <= UNANSWERED_BEFORE_ASKING_FIRST
     }
 
+    /// When a tick will next send a heartbeat or a registration.
+    pub fn next_report(&self) -> Time {
+        self.registration.next_beat
+    }
+
     pub(super) fn on_roll_call(&mut self, from: ShardRun, shards: u16) {
         // One with a low epoch is answered too: that is how it learns of the higher.
         self.registration.is_current(from);
@@ -65,6 +71,7 @@ impl Agent {
         (registration.welcomed, registration.home, registration.unanswered) = (true, from.shard, 0);
         let repeated = std::mem::take(&mut registration.releases_repeated);
         if std::mem::take(&mut registration.open) {
+            self.registration.next_beat = self.registration.next_beat.min(self.next_turn());
             self.send_releases(self.registration.releases.clone());
             self.report_all(None);
         } else {
@@ -105,11 +112,19 @@ impl Agent {
         if self.registration.open {
             return self.register();
         }
-        self.registration.next_beat = self.now + AGENT_HEARTBEAT;
+        self.registration.next_beat = self.next_turn();
         self.registration.releases_repeated = self.registration.releases.len();
         self.send_releases(self.registration.releases.clone());
         let live = self.live.keys().copied().collect();
         self.report_to(self.registration.home, AgentNews::Heartbeat(live));
+    }
+
+    /// Each agent beats at its own point of the period, or all that answered one roll call would
+    /// beat together ever after.
+    fn next_turn(&self) -> Time {
+        let period = AGENT_HEARTBEAT.as_millis();
+        let into_period = (self.now.0 % period + self.settings.identity % period) % period;
+        self.now + Seconds::from_millis(period - into_period)
     }
 
     pub(super) fn register(&mut self) {
