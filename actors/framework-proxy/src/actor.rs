@@ -17,14 +17,15 @@ use crate::spans::{self, LaunchSpans};
 use crate::{Answer, Call, Effect, Input, Inquest, Proxy, Record};
 
 pub const RECORD_PREFIX: &str = "framework";
-const MAILBOX: usize = 4096;
+/// Each may be a heap of messages.
+const MAILBOX: usize = 256;
 const MAX_DEFERRED_REPLIES: usize = 1024;
 const MAX_INQUESTS: usize = 16;
 
 #[derive(Debug)]
 pub enum Mail {
     Call(Verb, Request),
-    Input(Input),
+    Inputs(Vec<Input>),
     Stop,
 }
 
@@ -248,8 +249,8 @@ impl Handler<Mail> for ProxyActor {
     fn handle(&mut self, mail: Mail, ctx: &mut Context<Self>) {
         match mail {
             Mail::Call(verb, request) => self.on_call(verb, &request, ctx),
-            Mail::Input(input) => {
-                let effects = self.core.handle(self.server.clock.now(), input);
+            Mail::Inputs(inputs) => {
+                let effects = self.core.handle_all(self.server.clock.now(), inputs);
                 self.carry_out(effects, ctx);
             }
             Mail::Stop => ctx.stop(),

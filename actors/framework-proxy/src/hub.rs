@@ -12,7 +12,7 @@ use bus_schema::limits::MAX_FRAMEWORKS_PER_USER;
 use bus_schema::v1::{Code, Empty, Problem, Verb};
 use bus_schema::{FrameworkId, ParseError, UserName, subject};
 use tender_runtime::throttle::Throttle;
-use tender_runtime::{Inbound, Request, RuntimeError, ServerContext, Service};
+use tender_runtime::{Heap, Inbound, Request, RuntimeError, ServerContext, Service};
 use tracing::{debug, warn};
 
 use crate::actor::{Mail, ProxyActor, RECORD_PREFIX, Vacant};
@@ -57,7 +57,7 @@ pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, Runti
     let address = context.address();
     let mut service = Service::new();
     // First, so that the answers to what the restored proxies ask of agents are heard.
-    service.pump::<ToProxy>(&bus, PROXIES, address.clone().recipient()).await?;
+    service.pump_heaps::<ToProxy>(&bus, PROXIES, address.clone().recipient()).await?;
     let (intake, step_down) =
         (Intake::open(bus.client().clone(), address.clone()).await?, service.step_down());
     service.spawn(async move {
@@ -101,9 +101,13 @@ impl Hub {
         let proxy =
             ProxyActor::new(id.clone(), core, self.server.clone(), hub.downgrade().recipient())
                 .start();
-        proxy.do_send(Mail::Input(Input::Roles(self.roles.clone())));
-        proxy.do_send(Mail::Input(Input::Users(self.users.clone())));
+        let settings = vec![Input::Roles(self.roles.clone()), Input::Users(self.users.clone())];
+        proxy.do_send(Mail::Inputs(settings));
         self.routes.insert(id, Route { line: Line::to(proxy.clone()), proxy, calls: 0 });
+    }
+
+    fn tell_all(&self, input: impl Fn() -> Input) {
+        self.routes.values().for_each(|route| route.proxy.do_send(Mail::Inputs(vec![input()])));
     }
 
     /// Tells whose call it was, if it is refused.
@@ -185,25 +189,41 @@ impl Handler<Calls> for Hub {
     }
 }
 
-impl Handler<Inbound<ToProxy>> for Hub {
+impl Handler<Heap<ToProxy>> for Hub {
     type Result = ();
 
-    fn handle(&mut self, Inbound { subject, message }: Inbound<ToProxy>, _: &mut Context<Self>) {
-        // Agents keep what no proxy acknowledges, so a framework that subscribes later still gets it.
-        let Some(route) = parse_proxy_subject(&subject).and_then(|id| self.routes.get(&id)) else {
-            return debug!(%subject, "no framework of that name is subscribed");
-        };
-        let input = match (sending_agent(&subject), message) {
-            (Some(agent), ToProxy::NeverStarted { launches, message }) => match agent.parse() {
-                Ok(agent) => Input::NeverStartedOn { agent, launches, message },
-                Err(error) => return warn!(%subject, %error, "ignored a message"),
-            },
-            (_, message) => Input::Message(message),
-        };
-        if let Err(error) = route.proxy.try_send(Mail::Input(input)) {
-            warn!(%subject, %error, "a proxy is behind, and has missed a message");
+    fn handle(&mut self, Heap(heap): Heap<ToProxy>, _: &mut Context<Self>) {
+        let mut sorted: BTreeMap<FrameworkId, Vec<Input>> = BTreeMap::new();
+        for (id, input) in heap.into_iter().filter_map(addressed) {
+            sorted.entry(id).or_default().push(input);
+        }
+        for (framework, inputs) in sorted {
+            match self.routes.get(&framework).map(|it| it.proxy.try_send(Mail::Inputs(inputs))) {
+                // Agents keep what no proxy acknowledges, so one that subscribes later still gets it.
+                None => debug!(%framework, "no framework of that name is subscribed"),
+                Some(Err(error)) => {
+                    warn!(%framework, %error, "its proxy is behind, and has missed messages")
+                }
+                Some(Ok(())) => {}
+            }
         }
     }
+}
+
+fn addressed(Inbound { subject, message }: Inbound<ToProxy>) -> Option<(FrameworkId, Input)> {
+    let input = match message {
+        ToProxy::NeverStarted { launches, message }
+            if let Some(agent) = sending_agent(&subject) =>
+        {
+            agent.parse().ok().map(|agent| Input::NeverStartedOn { agent, launches, message })
+        }
+        message => Some(Input::Message(message)),
+    };
+    let addressed = parse_proxy_subject(&subject).zip(input);
+    if addressed.is_none() {
+        warn!(%subject, "ignored a message whose subject holds a name that is not valid");
+    }
+    addressed
 }
 
 impl Handler<Vacant> for Hub {
@@ -234,9 +254,7 @@ impl Handler<NewRoles> for Hub {
     type Result = ();
 
     fn handle(&mut self, NewRoles(roles): NewRoles, _: &mut Context<Self>) {
-        self.routes
-            .values()
-            .for_each(|route| route.proxy.do_send(Mail::Input(Input::Roles(roles.clone()))));
+        self.tell_all(|| Input::Roles(roles.clone()));
         self.roles = roles;
     }
 }
@@ -251,9 +269,7 @@ impl Handler<NewUsers> for Hub {
     type Result = ();
 
     fn handle(&mut self, NewUsers(users): NewUsers, _: &mut Context<Self>) {
-        self.routes
-            .values()
-            .for_each(|route| route.proxy.do_send(Mail::Input(Input::Users(users.clone()))));
+        self.tell_all(|| Input::Users(users.clone()));
         self.users = users;
     }
 }

@@ -22,6 +22,14 @@ impl<T> actix::Message for Inbound<T> {
     type Result = ();
 }
 
+/// The messages that were waiting on one subscription, oldest first.
+#[derive(Debug)]
+pub struct Heap<T>(pub Vec<Inbound<T>>);
+
+impl<T> actix::Message for Heap<T> {
+    type Result = ();
+}
+
 /// A question to a shard. Answer it with [`crate::Bus::answer`].
 #[derive(Debug)]
 pub struct Query {

@@ -22,7 +22,7 @@ pub mod trace;
 pub use bus::Bus;
 pub use clock::Clock;
 pub use error::RuntimeError;
-pub use inbound::{Inbound, Query, QueryReply, ReplyTo, Request, Tick};
+pub use inbound::{Heap, Inbound, Query, QueryReply, ReplyTo, Request, Tick};
 pub use lease::{Lease, LeaseState, ServerId, Tenure};
 pub use peers::Internal;
 pub use service::{Service, StepDown};

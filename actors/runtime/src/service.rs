@@ -1,18 +1,22 @@
 //! The tasks that feed an actor.
 
+use std::future::ready;
 use std::time::Duration;
 
 use actix::Recipient;
 use bus_schema::codec::Encoding;
 use bus_schema::internal::{Epoch, ShardId, sending_agent, shard_query_subject};
-use futures_util::StreamExt;
+use futures_util::{Stream, StreamExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::MissedTickBehavior;
 use tracing::{debug, warn};
 
-use crate::peers::Stamp;
-use crate::{Bus, Inbound, Internal, Query, QueryReply, Request, RuntimeError, Tick};
+use crate::peers::{Peers, Stamp};
+use crate::{Bus, Heap, Inbound, Internal, Query, QueryReply, Request, RuntimeError, Tick};
+
+/// Tokio makes a task yield after about as many anyway.
+const MAX_HEAP: usize = 128;
 
 /// Pumps and tickers. Each waits until its last message is handled, so none can flood the mailbox and
 /// starve the others. Dropping the service ends them, and an actor stops once nothing holds its address.
@@ -79,18 +83,24 @@ impl Service {
         to: Recipient<Inbound<T>>,
     ) -> Result<(), RuntimeError> {
         let peers = bus.peers.clone();
-        self.forward(bus, subject.into(), to, move |raw| {
-            let stamp = Stamp::of(&raw);
-            let message: T = stamp.decode(&raw.payload)?;
-            if sending_agent(&raw.subject).is_some_and(|agent| !message.may_come_from(agent)) {
-                return Err("the agent in its subject speaks for someone else".into());
-            }
-            if let Some(sender) = message.sender() {
-                peers.heard(sender, stamp);
-            }
-            Ok(Inbound { subject: raw.subject, message })
-        })
-        .await
+        self.forward(bus, subject.into(), to, move |raw| read_internal(&peers, raw)).await
+    }
+
+    /// As [`Self::pump`], for an actor that saves work by taking together all that has queued up.
+    /// Nothing waits for a heap to fill.
+    pub async fn pump_heaps<T: Internal>(
+        &mut self,
+        bus: &Bus,
+        subject: impl Into<String>,
+        to: Recipient<Heap<T>>,
+    ) -> Result<(), RuntimeError> {
+        let (subject, peers) = (subject.into(), bus.peers.clone());
+        let heaps = bus.subscribe(subject.clone()).await?.ready_chunks(MAX_HEAP).map(move |raws| {
+            let read = |raw| readable(raw, |raw| read_internal(&peers, raw));
+            Heap(raws.into_iter().filter_map(read).collect())
+        });
+        self.deliver(heaps, subject, to);
+        Ok(())
     }
 
     /// Delivers the messages on a public subject, undecoded.
@@ -143,28 +153,54 @@ impl Service {
         to: Recipient<M>,
         read: impl Fn(async_nats::Message) -> Result<M, String> + 'static,
     ) -> Result<(), RuntimeError> {
-        let mut subscription = bus.subscribe(subject.clone()).await?;
+        let subscription = bus.subscribe(subject.clone()).await?;
+        self.deliver(subscription.filter_map(move |raw| ready(readable(raw, &read))), subject, to);
+        Ok(())
+    }
+
+    fn deliver<M: actix::Message<Result = ()> + Send + 'static>(
+        &mut self,
+        mut messages: impl Stream<Item = M> + Unpin + 'static,
+        subject: String,
+        to: Recipient<M>,
+    ) {
         let step_down = self.step_down();
         self.spawn(async move {
-            while let Some(raw) = subscription.next().await {
-                let subject = raw.subject.clone();
-                match read(raw) {
-                    Ok(message) => {
-                        if to.send(message).await.is_err() {
-                            return step_down.because("its actor has stopped");
-                        }
-                    }
-                    Err(error) => warn!(%subject, error, "ignored a message that cannot be read"),
+            while let Some(message) = messages.next().await {
+                if to.send(message).await.is_err() {
+                    return step_down.because("its actor has stopped");
                 }
             }
             step_down.because(format!("its subscription to {subject} has ended"));
         });
-        Ok(())
     }
 
     pub(crate) async fn departure(&mut self) -> Option<Departure> {
         self.departures.recv().await
     }
+}
+
+fn readable<M>(
+    raw: async_nats::Message,
+    read: impl FnOnce(async_nats::Message) -> Result<M, String>,
+) -> Option<M> {
+    let subject = raw.subject.clone();
+    read(raw).map_err(|error| warn!(%subject, error, "ignored a message that cannot be read")).ok()
+}
+
+fn read_internal<T: Internal>(
+    peers: &Peers,
+    raw: async_nats::Message,
+) -> Result<Inbound<T>, String> {
+    let stamp = Stamp::of(&raw);
+    let message: T = stamp.decode(&raw.payload)?;
+    if sending_agent(&raw.subject).is_some_and(|agent| !message.may_come_from(agent)) {
+        return Err("the agent in its subject speaks for someone else".into());
+    }
+    if let Some(sender) = message.sender() {
+        peers.heard(sender, stamp);
+    }
+    Ok(Inbound { subject: raw.subject, message })
 }
 
 impl Drop for Service {

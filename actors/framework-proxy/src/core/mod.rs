@@ -222,6 +222,20 @@ impl Proxy {
     }
 
     pub fn handle(&mut self, now: Time, input: Input) -> Vec<Effect> {
+        self.handle_all(now, [input])
+    }
+
+    /// What they lead to leaves in fewer messages than if each were handled alone.
+    pub fn handle_all(
+        &mut self,
+        now: Time,
+        inputs: impl IntoIterator<Item = Input>,
+    ) -> Vec<Effect> {
+        inputs.into_iter().for_each(|input| self.take_in(now, input));
+        self.flush()
+    }
+
+    fn take_in(&mut self, now: Time, input: Input) {
         self.advance(now, !matches!(input, Input::Tick { connected: false }));
         match input {
             Input::Tick { .. } => self.on_tick(),
@@ -253,7 +267,6 @@ impl Proxy {
                 self.on_agent_silent(&agent, silence, forgotten)
             }
         }
-        self.flush()
     }
 
     /// Time in which the proxy was paused or cut off counts against nobody.
