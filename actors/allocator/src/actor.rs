@@ -1,6 +1,6 @@
 //! Connects an [`Allocator`] to the bus.
 
-use std::time::Duration;
+mod roster;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use bus_schema::AgentName;
@@ -8,18 +8,13 @@ use bus_schema::internal::{
     ALL_SHARDS, Epoch, RoleTable, ShardAnswer, ShardId, ShardQuery, ShardRun, ToShard,
     shard_subjects,
 };
-use futures_util::{StreamExt, stream};
 use tender_runtime::{
-    Bus, Clock, Inbound, Query, QueryReply, RuntimeError, ServerContext, Service, StepDown, Store,
+    Bus, Clock, Heap, Query, QueryReply, RuntimeError, ServerContext, Service, StepDown, Store,
     Tick, trace,
 };
-use tracing::warn;
 
-use crate::{Allocator, Input, RosterChange, RosterRecord, TICK, spans};
+use crate::{Allocator, Input, TICK, spans};
 
-const ROSTER_PREFIX: &str = "roster";
-const RETRY_AFTER: Duration = Duration::from_secs(1);
-const WRITES_AT_ONCE: usize = 64;
 /// Their askers have long given up on the oldest.
 const MAX_UNANSWERED: usize = 1024;
 
@@ -42,10 +37,11 @@ pub async fn start(
 ) -> Result<Service, RuntimeError> {
     let ServerContext { bus, store, clock, shards, .. } = server;
     let roles: RoleTable = store.get(RoleTable::KEY).await?.unwrap_or_default();
+    let roster = roster::load(&store, shard, shards).await?;
+    // Only now, since agents have their time to report from here.
     let run = ShardRun { shard, epoch, started: clock.now() };
     let mut core = Allocator::new(run, shards, roles, run.started.0);
-    let roster = store.list::<RosterRecord>(ROSTER_PREFIX).await?;
-    core.expect_agents(roster.into_iter().filter_map(|(name, it)| Some((name.parse().ok()?, it))));
+    core.expect_agents(roster);
 
     let mut service = Service::new();
     let actor = AllocatorActor {
@@ -58,17 +54,18 @@ pub async fn start(
         step_down: service.step_down(),
     }
     .start();
-    service.pump::<ToShard>(&bus, shard_subjects(shard), actor.clone().recipient()).await?;
-    service.pump::<ToShard>(&bus, ALL_SHARDS, actor.clone().recipient()).await?;
+    service.pump_heaps::<ToShard>(&bus, shard_subjects(shard), actor.clone().recipient()).await?;
+    service.pump_heaps::<ToShard>(&bus, ALL_SHARDS, actor.clone().recipient()).await?;
     service.pump_queries(&bus, shard, actor.clone().recipient()).await?;
     service.tick(TICK.into(), actor.recipient());
     Ok(service)
 }
 
 impl AllocatorActor {
-    fn step(&mut self, input: Input, ctx: &mut Context<Self>) {
+    fn step(&mut self, inputs: impl IntoIterator<Item = Input>, ctx: &mut Context<Self>) {
         let traced_since = trace::now();
-        for mut post in self.core.handle(self.clock.now(), input) {
+        let now = self.clock.now();
+        for mut post in inputs.into_iter().flat_map(|input| self.core.handle(now, input)) {
             if let Some(since) = traced_since {
                 spans::trace_launches(&mut post, since);
             }
@@ -93,27 +90,11 @@ impl AllocatorActor {
             return;
         }
         self.saving = true;
-        let store = self.store.clone();
-        let writes = stream::iter(changes).map(move |change| write(store.clone(), change));
-        let writing = writes.buffer_unordered(WRITES_AT_ONCE).collect();
+        let writing = roster::store(self.store.clone(), changes);
         ctx.spawn(writing.into_actor(self).map(|names, actor, ctx| {
             actor.saving = false;
-            actor.step(Input::Stored(names), ctx);
+            actor.step([Input::Stored(names)], ctx);
         }));
-    }
-}
-
-/// Tries for as long as the allocator lives.
-async fn write(store: Store, (name, record): RosterChange) -> AgentName {
-    let key = format!("{ROSTER_PREFIX}.{name}");
-    loop {
-        let written = match &record {
-            Some(record) => store.put(&key, record).await,
-            None => store.delete(&key).await,
-        };
-        let Err(error) = written else { return name };
-        warn!(%error, "the roster is not stored, and will be tried again");
-        actix::clock::sleep(RETRY_AFTER).await;
     }
 }
 
@@ -121,11 +102,11 @@ impl Actor for AllocatorActor {
     type Context = Context<Self>;
 }
 
-impl Handler<Inbound<ToShard>> for AllocatorActor {
+impl Handler<Heap<ToShard>> for AllocatorActor {
     type Result = ();
 
-    fn handle(&mut self, inbound: Inbound<ToShard>, ctx: &mut Context<Self>) {
-        self.step(Input::Message(inbound.message), ctx);
+    fn handle(&mut self, Heap(heap): Heap<ToShard>, ctx: &mut Context<Self>) {
+        self.step(heap.into_iter().map(|it| Input::Message(it.message)), ctx);
     }
 }
 
@@ -133,7 +114,7 @@ impl Handler<Tick> for AllocatorActor {
     type Result = ();
 
     fn handle(&mut self, _: Tick, ctx: &mut Context<Self>) {
-        self.step(Input::Tick { connected: self.bus.is_connected() }, ctx);
+        self.step([Input::Tick { connected: self.bus.is_connected() }], ctx);
     }
 }
 
@@ -148,6 +129,6 @@ impl Handler<Query> for AllocatorActor {
             self.unanswered.remove(0);
         }
         self.unanswered.push((name.clone(), reply, self.core.answer(query)));
-        self.step(Input::Tick { connected: self.bus.is_connected() }, ctx);
+        self.step([Input::Tick { connected: self.bus.is_connected() }], ctx);
     }
 }

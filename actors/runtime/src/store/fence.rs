@@ -112,7 +112,8 @@ impl Fence {
         }
     }
 
-    async fn clear(&self, store: &Store, key: &str) -> Result<u64, RuntimeError> {
+    /// The bucket's last sequence, unless there is a successor.
+    pub async fn clear(&self, store: &Store, key: &str) -> Result<u64, RuntimeError> {
         let (last, epochs) = store.epochs(&self.lease).await?;
         match epochs.last() {
             Some(&later) if later > self.epoch => {

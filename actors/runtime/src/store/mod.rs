@@ -5,7 +5,9 @@ mod fence;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use async_nats::jetstream::context::PublishErrorKind;
 use async_nats::jetstream::kv::{self, CreateErrorKind};
+use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::{Context, stream};
 use bus_schema::internal::Epoch;
 use bytes::Bytes;
@@ -21,7 +23,7 @@ use crate::{Replicas, RuntimeError, streams};
 const BUCKET: &str = "tender";
 /// Raised only by a change that an older release would misread; a new optional field is not one.
 const FORMAT: u32 = 1;
-const READS_AT_ONCE: usize = 64;
+const REQUESTS_AT_ONCE: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 struct Stored<T> {
@@ -95,6 +97,44 @@ impl Store {
         }
     }
 
+    /// Writes the record under each of these keys that is free, much faster than `put` could, and
+    /// returns the keys that were not. It is for records that do no harm by being there: a holder
+    /// that has a successor gets an error, but may have left some behind.
+    pub async fn add_all(
+        &self,
+        keys: Vec<String>,
+        record: &impl Serialize,
+    ) -> Result<Vec<String>, RuntimeError> {
+        let Some(first) = keys.first().cloned() else { return Ok(keys) };
+        let value = encode(&first, record)?;
+        let add = async |key: String| {
+            let message = PublishMessage::build().expected_last_subject_sequence(0);
+            let sent =
+                self.jetstream.send_publish(self.subject(&key), message.payload(value.clone()));
+            match async { sent.await?.await }.await {
+                Ok(_) => self.note(&key, &value),
+                Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => {
+                    return Ok(Some(key));
+                }
+                Err(error) => return Err(failed("create", &key)(error)),
+            }
+            Ok(None)
+        };
+        self.require_tenure(&first).await?;
+        let added = futures_util::stream::iter(keys).map(add).buffer_unordered(REQUESTS_AT_ONCE);
+        let taken = added.try_filter_map(async |key| Ok(key)).try_collect().await?;
+        // No claim by now means that a successor's listing will come after all these writes.
+        self.require_tenure(&first).await?;
+        Ok(taken)
+    }
+
+    async fn require_tenure(&self, key: &str) -> Result<(), RuntimeError> {
+        match &self.fence {
+            Some(fence) => fence.clear(self, key).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
     pub async fn delete(&self, key: &str) -> Result<(), RuntimeError> {
         // A purge cannot be made conditional, so a holder purges only up to a marker that can.
         let purge = self.stream.purge().filter(self.subject(key));
@@ -110,14 +150,24 @@ impl Store {
         &self,
         prefix: &str,
     ) -> Result<BTreeMap<String, T>, RuntimeError> {
+        self.list_some(prefix, |_| true).await
+    }
+
+    /// As [`Self::list`], without the cost of reading those that are not wanted.
+    pub async fn list_some<T: DeserializeOwned>(
+        &self,
+        prefix: &str,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<BTreeMap<String, T>, RuntimeError> {
         let prefix = prefix.trim_end_matches('.');
         // Not through a consumer, which waits in vain for a record that is deleted meanwhile.
         let read = async |rest: String| {
             let record = self.get(&format!("{prefix}.{rest}")).await?;
             Ok(record.map(|record| (rest, record)))
         };
-        let keys = futures_util::stream::iter(self.keys(prefix).await?);
-        let records = keys.map(read).buffer_unordered(READS_AT_ONCE);
+        let keys = self.keys(prefix).await?.into_iter().filter(|rest| is_wanted(rest));
+        let keys = futures_util::stream::iter(keys);
+        let records = keys.map(read).buffer_unordered(REQUESTS_AT_ONCE);
         records.try_filter_map(async |record| Ok(record)).try_collect().await
     }
 
