@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::DEMAND_REFRESH;
 use bus_schema::internal::{
-    Ask, DemandUpdate, FrameworkNote, OfferId, Outcome, Post, ShardId, ShardRun, Time, ToShard,
+    Ask, DemandUpdate, FrameworkNote, OfferId, Orders, Outcome, Post, ShardId, ShardRun, Time,
+    ToShard,
 };
 use bus_schema::{AgentName, RoleName, Seconds, WantId};
 
@@ -21,6 +22,10 @@ const MOST_ON_OFFER: u32 = bus_schema::limits::MAX_TASKS_PER_ACCEPT as u32;
 /// Notes with nothing to settle are merged beyond this rate, so that no flood of calls reaches a shard.
 const NOTES_IN_A_BURST: u32 = 10;
 const BURST: Seconds = Seconds::from_millis(10);
+/// A shard that is asked for so many slots of a want does the same if they are a few more or fewer,
+/// so it hears of that with the next note, or after a while.
+const PLENTY: u32 = 64;
+const SMALL_CHANGES_WAIT: Seconds = Seconds::from_millis(250);
 const MISSING_AT_ONCE: usize = 4096;
 
 #[derive(Default)]
@@ -34,7 +39,9 @@ pub struct Link {
     /// When the current burst of notes began, and how many it has had.
     burst: (Time, u32),
     /// Wants to send again even if their asks are the same, since the shard has acted on them.
-    pub changed: BTreeSet<WantId>,
+    changed: BTreeSet<WantId>,
+    /// By how many slots the shard's picture of those may be wrong, and since when.
+    drift: Option<(u32, Time)>,
     seq: u64,
     asks: BTreeMap<WantId, Ask>,
     told: (Vec<RoleName>, [u64; 3]),
@@ -46,6 +53,51 @@ impl Link {
     pub fn refresh_now(&mut self) {
         (self.refreshed, self.quiet_refreshes) = (None, 0);
     }
+
+    /// Its shard has offered so many slots for this want.
+    pub fn note_offer(&mut self, now: Time, want: &WantId, slots: u32) {
+        let is_small = self.asks.get(want).is_some_and(asks_plenty);
+        self.note_change(now, want, if is_small { slots } else { PLENTY });
+    }
+
+    fn set_ask(&mut self, now: Time, want: &WantId, ask: Option<Ask>) {
+        let drift = match (self.asks.get(want), &ask) {
+            (old, new) if old == new.as_ref() => return,
+            (Some(old), Some(new))
+                if asks_plenty(old) && asks_plenty(new) && differ_in_count(old, new) =>
+            {
+                old.orders.take.abs_diff(new.orders.take).max(old.running.abs_diff(new.running))
+            }
+            _ => PLENTY,
+        };
+        self.note_change(now, want, drift);
+        match ask {
+            Some(ask) => self.asks.insert(want.clone(), ask),
+            None => self.asks.remove(want),
+        };
+    }
+
+    fn note_change(&mut self, now: Time, want: &WantId, slots: u32) {
+        self.changed.insert(want.clone());
+        let (drift, _) = self.drift.get_or_insert((0, now));
+        *drift = drift.saturating_add(slots);
+    }
+
+    /// When the shard must hear of the wants that have changed.
+    fn changes_due(&self) -> Option<Time> {
+        self.drift.map(
+            |(slots, since)| if slots < PLENTY / 2 { since + SMALL_CHANGES_WAIT } else { since },
+        )
+    }
+}
+
+fn asks_plenty(ask: &Ask) -> bool {
+    ask.orders.take >= PLENTY && ask.orders.reclaim == 0 && ask.shape.gang.is_none()
+}
+
+fn differ_in_count(old: &Ask, new: &Ask) -> bool {
+    (old.round, &old.shape) == (new.round, &new.shape)
+        && Orders { take: new.orders.take, ..old.orders } == new.orders
 }
 
 impl Proxy {
@@ -93,13 +145,7 @@ impl Proxy {
             asks = plan.orders.into_iter().map(|orders| orders.map(ask)).collect();
         }
         for (link, ask) in self.links.iter_mut().zip(asks) {
-            if link.asks.get(&id) != ask.as_ref() {
-                link.changed.insert(id.clone());
-                match ask {
-                    Some(ask) => link.asks.insert(id.clone(), ask),
-                    None => link.asks.remove(&id),
-                };
-            }
+            link.set_ask(self.now, &id, ask);
         }
     }
 
@@ -126,22 +172,26 @@ impl Proxy {
             }
             let whole = due && link.quiet_refreshes < FAREWELLS;
             // Counters mean nothing to a shard that is asked for nothing, so they wait until it is.
-            let news = !link.changed.is_empty()
-                || link.told.0 != told.0
-                || (asking && link.told.1 != told.1);
+            let is_untold = link.told.0 != told.0 || (asking && link.told.1 != told.1);
+            let news = is_untold || !link.changed.is_empty();
             if self.now >= link.burst.0 + BURST {
                 link.burst = (self.now, 0);
             }
             if !whole && link.outcomes.is_empty() {
-                if !news && !link.census && link.missing.is_empty() {
+                let is_urgent = is_untold || link.census || !link.missing.is_empty();
+                let Some(mut due) = is_urgent.then_some(self.now).or(link.changes_due()) else {
                     continue;
-                }
+                };
                 if link.burst.1 >= NOTES_IN_A_BURST {
-                    self.notes_due = Some(self.now + BURST);
+                    due = due.max(self.now + BURST);
+                }
+                if due > self.now {
+                    self.notes_due = Some(self.notes_due.map_or(due, |other| other.min(due)));
                     continue;
                 }
                 link.burst.1 += 1;
             }
+            link.drift = None;
             let changed = std::mem::take(&mut link.changed);
             let demand = (whole || news).then(|| DemandUpdate {
                 classic: told.0.clone(),

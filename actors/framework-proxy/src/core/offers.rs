@@ -2,11 +2,16 @@
 
 use bus_schema::internal::timing::OFFER_LIFETIME;
 use bus_schema::internal::{Grant, OfferId, Outcome, ShardNews, ShardRun, Time};
-use bus_schema::v1::{Code, DEFAULT_REFUSE, Decline, Event, Offer, Rescind, RescindReason};
+use bus_schema::v1::{
+    Code, DEFAULT_REFUSE, Decline, Envelope, Event, Offer, Rescind, RescindReason,
+};
 use bus_schema::{Seconds, WantId, quote};
 
-use super::Proxy;
 use super::pursuit::Pursuit;
+use super::{Effect, Proxy};
+
+/// As many as a shard puts in one message.
+const OFFERS_MERGED: usize = 100;
 
 pub struct Held {
     pub grant: Grant,
@@ -47,9 +52,7 @@ impl Proxy {
         }
         let mut shown = Vec::new();
         news.grants.into_iter().for_each(|grant| self.on_grant(shard, grant, &mut shown));
-        if !shown.is_empty() {
-            self.emit(Event::Offers(shown));
-        }
+        self.show(shown);
         let mut patience = self.patience.as_millis();
         for (offer, reason) in news.recalls {
             let wanted = reason == RescindReason::WantedElsewhere;
@@ -70,13 +73,24 @@ impl Proxy {
         }
     }
 
+    fn show(&mut self, offers: Vec<Offer>) {
+        if let Some(Effect::Event(Envelope { event: Event::Offers(earlier), .. })) =
+            self.effects.last_mut()
+            && earlier.len() + offers.len() <= OFFERS_MERGED
+        {
+            earlier.extend(offers);
+        } else if !offers.is_empty() {
+            self.emit(Event::Offers(offers));
+        }
+    }
+
     fn on_grant(&mut self, shard: usize, mut grant: Grant, shown: &mut Vec<Offer>) {
         let (id, link) = (grant.id, &mut self.links[shard]);
         if link.seen >= Some(id) {
             return;
         }
         link.seen = Some(id);
-        link.changed.extend(grant.offer.want.clone());
+        grant.offer.want.iter().for_each(|want| link.note_offer(self.now, want, slots(&grant)));
         self.tasks.note_own_offer(id);
 
         let room = match (&grant.offer.want, self.pursuit_of(&grant)) {
