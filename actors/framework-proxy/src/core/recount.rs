@@ -17,7 +17,7 @@ use super::{Effect, Proxy};
 /// Offers wait for the first answers, so it asks often at first.
 const FIRST_PAUSE: Seconds = Seconds::from_millis(100);
 const LONGEST_PAUSE: Seconds = Seconds::new(2);
-/// How long an agent has to answer before it is asked again.
+/// Agents are asked again once none has answered for so long. Asking sooner would add to a backlog.
 const ANSWER_TIME: Seconds = Seconds::new(1);
 
 /// The way through one shard's list.
@@ -44,6 +44,7 @@ pub struct Recount {
     uncounted: BTreeMap<AgentName, Answer>,
     counted: BTreeSet<AgentName>,
     found_any: bool,
+    last_answer: Time,
     /// It does not wait for agents that have yet to register with their allocators.
     pub skips_absent: bool,
     /// When all agents were asked at once, for the sake of those that no shard can list.
@@ -61,6 +62,7 @@ impl Recount {
             uncounted: BTreeMap::new(),
             counted: BTreeSet::new(),
             found_any: false,
+            last_answer: Time(0),
             skips_absent: false,
             broadcast: None,
             withheld: BTreeMap::new(),
@@ -119,9 +121,9 @@ impl Proxy {
     }
 
     fn ask_uncounted(&mut self) {
-        let mut missing = Vec::new();
+        let (mut missing, last_answer) = (Vec::new(), self.recount.last_answer);
         for (agent, answer) in &mut self.recount.uncounted {
-            if answer.asked.is_some_and(|at| self.now < at + ANSWER_TIME) {
+            if answer.asked.is_some_and(|at| self.now < at.max(last_answer) + ANSWER_TIME) {
                 continue;
             }
             missing.extend(answer.asked.replace(self.now).map(|_| agent.clone()));
@@ -188,6 +190,10 @@ impl Proxy {
     pub(super) fn strike_from_recount(&mut self, agent: &AgentName) {
         if self.recount.uncounted.remove(agent).is_some() {
             self.recount.counted.insert(agent.clone());
+            self.recount.last_answer = self.now;
+            // While a large cluster is still answering, offers would run past the wants' counts.
+            self.recovering_until =
+                self.recovering_until.map(|until| until.max(self.now + ANSWER_TIME));
             self.conclude_recount();
         }
     }
