@@ -45,6 +45,10 @@ impl Daemon {
         }
     }
 
+    pub fn kill(&mut self) -> Result<()> {
+        Ok(self.child.kill().and_then(|()| self.child.wait().map(drop))?)
+    }
+
     pub fn resident_kib(&self) -> Result<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
         let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
@@ -74,7 +78,7 @@ pub fn threads_of(pid: u32) -> Result<Vec<(String, Duration)>> {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        if let Err(error) = self.child.kill().and_then(|()| self.child.wait()) {
+        if let Err(error) = self.kill() {
             tracing::error!(%error, pid = self.child.id(), "cannot end a process");
         }
     }

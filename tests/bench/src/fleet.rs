@@ -1,6 +1,8 @@
 //! Starting and stopping many emulated agents.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -14,8 +16,10 @@ use tokio::sync::watch;
 
 use crate::host::Host;
 use crate::machine::machine;
+use crate::recorder::Recorder;
 use crate::runtime;
 
+pub(crate) const THREAD: &str = "agents";
 const DEFAULT_PREFIX: &str = "emulated";
 const DEFAULT_MODEL: &str = "Emulated GPU 80GB";
 const DEFAULT_CONNECTIONS: u16 = 2;
@@ -73,32 +77,52 @@ pub(crate) struct Condition {
     is_stopping: bool,
 }
 
+/// The tasks of a whole fleet.
+#[derive(Debug, Default)]
+pub(crate) struct Slots {
+    pub started: AtomicU64,
+    pub ended: AtomicU64,
+    /// In seconds: from when a task was due to end until its agent starts another in its place.
+    pub gaps: Recorder,
+}
+
+impl Slots {
+    pub fn busy(&self) -> u64 {
+        self.started.load(Ordering::Relaxed).saturating_sub(self.ended.load(Ordering::Relaxed))
+    }
+}
+
 /// Its methods block. Dropping it silences its agents, as a power cut would.
 pub struct Fleet {
     count: u32,
     condition: watch::Sender<Condition>,
+    slots: Arc<Slots>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Fleet {
     pub fn start(connection: &Connection, options: &FleetOptions) -> Result<Self> {
         let (count, connections) = (options.count, u32::from(options.connections.max(1)));
-        let mut fleet = Self { count, condition: watch::Sender::default(), threads: Vec::new() };
+        let (condition, slots, threads) = Default::default();
+        let mut fleet = Self { count, condition, slots, threads };
         for first in 1..=connections.min(count) {
             let numbers = (first..=count).step_by(connections as usize);
             let agents = numbers.map(|number| options.agent(number)).collect::<Result<_>>()?;
             let (connection, condition) = (connection.clone(), fleet.condition.clone());
-            fleet.threads.push(thread::Builder::new().name("emulated".into()).spawn(
-                move || {
-                    let outcome =
-                        actix::System::new().block_on(host(&connection, agents, &condition));
-                    if let Err(error) = outcome {
-                        condition.send_modify(|it| it.failure = Some(format!("{error:#}")));
-                    }
-                },
-            )?);
+            let slots = fleet.slots.clone();
+            fleet.threads.push(thread::Builder::new().name(THREAD.into()).spawn(move || {
+                let outcome =
+                    actix::System::new().block_on(host(&connection, agents, &condition, slots));
+                if let Err(error) = outcome {
+                    condition.send_modify(|it| it.failure = Some(format!("{error:#}")));
+                }
+            })?);
         }
         Ok(fleet)
+    }
+
+    pub(crate) fn slots(&self) -> &Slots {
+        &self.slots
     }
 
     /// Waits until an allocator has accepted each agent.
@@ -140,10 +164,11 @@ async fn host(
     connection: &Connection,
     agents: Vec<Settings>,
     condition: &watch::Sender<Condition>,
+    slots: Arc<Slots>,
 ) -> Result<()> {
     let options = connection.options()?.name("tender-bench agents");
     let bus = Bus::connect(options, connection.servers()?).await?;
-    let _service = Host::serve(bus, agents, condition.clone()).await?;
+    let _service = Host::serve(bus, agents, condition.clone(), slots).await?;
     condition.subscribe().wait_for(|condition| condition.is_stopping).await?;
     Ok(())
 }

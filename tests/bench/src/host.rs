@@ -1,6 +1,8 @@
 //! One actor for all the emulated agents that share a connection.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use actix::{Actor, Context, Handler};
@@ -10,17 +12,19 @@ use tender_agent::core::{Agent, Effect, Input, Outcome, Progress, Saved, Setting
 use tender_runtime::{Bus, Clock, Inbound, RuntimeError, Service, Tick};
 use tokio::sync::watch;
 
-use crate::fleet::Condition;
+use crate::fleet::{Condition, Slots};
 use crate::machine::{GPU_MEM_MIB, run_time, utilisation};
 
-/// The cores' ticks are spread over so many steps, which also sets how late a task may end.
-const STEPS_PER_TICK: usize = 25;
+/// How late a task may end.
+const STEP: Duration = Duration::from_millis(10);
 const SIGTERM: i32 = 15;
 
 struct Member {
     core: Agent,
     gpus: Vec<String>,
     tasks: BTreeMap<LaunchId, Task>,
+    /// When tasks ended whose places no other has taken, oldest first.
+    vacated: VecDeque<Time>,
     has_new_readings: bool,
 }
 
@@ -36,8 +40,10 @@ pub struct Host {
     members: Vec<Member>,
     by_subject: HashMap<String, usize>,
     endings: BTreeSet<(Time, usize, LaunchId)>,
-    step: usize,
+    /// When each member next has something to do. Ticking them all would cost more than the server.
+    alarms: Vec<Time>,
     was_connected: bool,
+    slots: Arc<Slots>,
     condition: watch::Sender<Condition>,
 }
 
@@ -47,6 +53,7 @@ impl Host {
         bus: Bus,
         agents: Vec<Settings>,
         condition: watch::Sender<Condition>,
+        slots: Arc<Slots>,
     ) -> Result<Service, RuntimeError> {
         let (context, mut service) = (Context::<Self>::new(), Service::new());
         let mailbox = actix::AsyncContext::address(&context);
@@ -60,8 +67,9 @@ impl Host {
             members: Vec::new(),
             by_subject: subjects.into_iter().zip(0..).collect(),
             endings: BTreeSet::new(),
-            step: 0,
+            alarms: vec![Time(0); agents.len()],
             was_connected: true,
+            slots,
             condition,
         };
         for (at, settings) in agents.into_iter().enumerate() {
@@ -71,23 +79,30 @@ impl Host {
                 core,
                 gpus,
                 tasks: BTreeMap::new(),
+                vacated: VecDeque::new(),
                 has_new_readings: true,
             });
             host.carry_out(at, effects);
         }
         context.run(host);
-        service.tick(Duration::from(TICK) / STEPS_PER_TICK as u32, mailbox.recipient());
+        service.tick(STEP, mailbox.recipient());
         Ok(service)
     }
 
     fn feed(&mut self, at: usize, input: Input) {
         let core = &mut self.members[at].core;
-        let was_welcome = core.is_welcome();
-        let effects = core.handle(self.clock.now(), input);
+        let (was_welcome, now) = (core.is_welcome(), self.clock.now());
+        let effects = core.handle(now, input);
         if core.is_welcome() && !was_welcome {
             self.condition.send_modify(|condition| condition.welcomed += 1);
         }
         self.carry_out(at, effects);
+        let member = &self.members[at];
+        let is_busy =
+            member.has_new_readings || member.core.holdings().any(|it| it.time_limit.is_some());
+        let report = member.core.next_report();
+        self.alarms[at] =
+            self.alarms[at].min(if is_busy { report.min(now + TICK) } else { report });
     }
 
     /// Stands in for the launcher. There is no journal, and no sandbox to collect.
@@ -117,7 +132,11 @@ impl Host {
         let task =
             Task { ends, gpus: launch.holding.gpus.clone(), utilisation: utilisation(launch) };
         self.members[at].tasks.insert(id, task);
-        self.members[at].has_new_readings = true;
+        self.slots.started.fetch_add(1, Relaxed);
+        if let Some(vacated) = self.members[at].vacated.pop_front() {
+            self.slots.gaps.add(Duration::from(now.since(vacated)).as_secs_f64());
+        }
+        self.members[at].has_new_readings = !self.members[at].gpus.is_empty();
         self.endings.extend(ends.map(|ends| (ends, at, id)));
         let mut news = vec![(id, Progress::Started)];
         if ends == Some(now) {
@@ -127,10 +146,13 @@ impl Host {
     }
 
     fn end(&mut self, at: usize, id: LaunchId, outcome: Outcome) -> Option<(LaunchId, Progress)> {
-        if let Some(ends) = self.members[at].tasks.remove(&id)?.ends {
+        let (ends, now) = (self.members[at].tasks.remove(&id)?.ends, self.clock.now());
+        if let Some(ends) = ends {
             self.endings.remove(&(ends, at, id));
         }
-        self.members[at].has_new_readings = true;
+        self.slots.ended.fetch_add(1, Relaxed);
+        self.members[at].vacated.push_back(ends.map_or(now, |ends| ends.min(now)));
+        self.members[at].has_new_readings = !self.members[at].gpus.is_empty();
         Some((id, Progress::Ended(outcome.into())))
     }
 }
@@ -185,11 +207,14 @@ impl Handler<Tick> for Host {
             let news = self.end(at, launch, Outcome::Exited(0));
             self.feed(at, Input::Launcher(news.into_iter().collect()));
         }
-        self.step = (self.step + 1) % STEPS_PER_TICK;
-        for at in (self.step..self.members.len()).step_by(STEPS_PER_TICK) {
+        for at in 0..self.members.len() {
+            if self.alarms[at] > now {
+                continue;
+            }
             if std::mem::take(&mut self.members[at].has_new_readings) {
                 self.feed(at, self.members[at].readings());
             }
+            self.alarms[at] = Time(u64::MAX);
             self.feed(at, Input::Tick);
         }
     }

@@ -7,7 +7,9 @@ mod machine;
 mod nats;
 pub mod node;
 pub mod placement;
+mod recorder;
 mod report;
+pub mod scale;
 
 pub use fleet::{Fleet, FleetOptions};
 

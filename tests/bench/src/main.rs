@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use clap::Parser;
+use tender_bench::scale::{full, throughput};
 use tender_bench::{Fleet, FleetOptions, node, placement};
 use tender_client::Connection;
 
@@ -13,6 +14,10 @@ enum Command {
     /// that of `tender dev`. They take any task and run nothing, so never give them a cluster that
     /// has real work.
     Agents(FleetOptions),
+    /// Task lifecycles per second over NATS, and where the CPU time goes, at several shard counts
+    Throughput(throughput::Options),
+    /// Delays, memory and a failover in a large cluster that is kept full
+    Full(full::Options),
     /// Submits to a running cluster through the Rust client, for the comparison with other schedulers
     Node(node::Options),
     /// What a placement costs in the allocator's core, in small and large clusters
@@ -24,6 +29,8 @@ fn main() -> Result<()> {
     tender_runtime::trace::init("info,async_nats=off")?;
     match command {
         Command::Agents(options) => agents(&options),
+        Command::Throughput(options) => throughput::run(&options),
+        Command::Full(options) => full::run(&options),
         Command::Node(options) => node::run(&options),
         Command::Placement(options) => placement::run(&options),
     }

@@ -1,6 +1,7 @@
 //! One lease and its actor, with a thread and a NATS connection to themselves, so that a busy one
 //! delays no other.
 
+use std::ffi::CString;
 use std::time::{Duration, Instant};
 
 use actix::Arbiter;
@@ -101,6 +102,11 @@ impl Candidacy {
             withdrawn,
         };
         Arbiter::new().spawn_fn(move || {
+            // So that `top -H` shows which duty is busy.
+            let name = CString::new(duty.lease()).unwrap_or_default();
+            if let Err(error) = nix::sys::prctl::set_name(&name) {
+                debug!(lease = duty.lease(), %error, "its thread keeps the default name");
+            }
             actix::spawn(async move {
                 if let Err(error) = candidate.stand(&connection, shards).await {
                     error!(lease = duty.lease(), "{error:#}");

@@ -1,0 +1,196 @@
+//! A large cluster that frameworks keep full, after the experiment in the Mesos paper (Hindman and
+//! others, NSDI 2011, section 6.5), and then a failover under that load.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::cluster::Cluster;
+use super::load::{Load, Plan};
+use super::{Common, median_parts, wait_until};
+use crate::Fleet;
+use crate::report::{Bound, median, percentile, verdict};
+
+/// The part of the slots that run a task in a cluster which counts as full.
+const FULL: f64 = 0.98;
+const IDLE_SECS: u64 = 5;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    common: Common,
+    /// Of two slots each
+    #[arg(long, value_name = "N", default_value_t = 50_000)]
+    agents: u32,
+    /// Each wants twice its share
+    #[arg(long, value_name = "N", default_value_t = 200)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=1000))]
+    frameworks: u32,
+    /// The mean length of a task
+    #[arg(long, value_name = "SECONDS", default_value_t = 30.0)]
+    task_secs: f64,
+    #[arg(long, value_name = "N", default_value_t = 2)]
+    shards: u16,
+    /// How long each run is measured
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    secs: u64,
+    #[arg(long)]
+    no_failover: bool,
+}
+
+/// Each figure with its name, and its target if it has one.
+#[derive(Default)]
+struct Run {
+    figures: Vec<(&'static str, f64, Option<Bound>)>,
+    cpu: Vec<(String, f64)>,
+}
+
+impl Run {
+    fn note(&mut self, what: &'static str, figure: f64, target: impl Into<Option<Bound>>) {
+        eprintln!("  {what}: {figure:.3}");
+        self.figures.push((what, figure, target.into()));
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let runs = (1..=options.common.runs).map(|number| {
+        eprintln!("run {number}");
+        measure(options)
+    });
+    let runs = runs.collect::<Result<Vec<_>>>()?;
+    let Options { agents, frameworks, .. } = options;
+    println!(
+        "{agents} agents, {frameworks} frameworks, median of {} runs [least, most]",
+        runs.len()
+    );
+    for (at, &(what, _, target)) in runs.iter().take(1).flat_map(|it| it.figures.iter().enumerate())
+    {
+        let samples = || runs.iter().map(|run| run.figures[at].1);
+        let figure = median(samples());
+        let line = target.map_or(format!("{what}: {figure:.2}"), |it| verdict(what, figure, it));
+        println!("  {line} [{:.2}, {:.2}]", percentile(samples(), 0), percentile(samples(), 100));
+    }
+    println!("  percent of a core: {}", median_parts(runs.iter().map(|it| &it.cpu)));
+    Ok(())
+}
+
+fn measure(options: &Options) -> Result<Run> {
+    let Options { agents, frameworks, task_secs, .. } = *options;
+    let mut run = Run::default();
+    let mut cluster = Cluster::start(&options.common.tender()?, options.shards)?;
+    let resident = |cluster: &Cluster| -> Result<[f64; 2]> {
+        Ok([cluster.server.resident_kib()? as f64, cluster.nats.daemon.resident_kib()? as f64])
+    };
+    let (began, empty) = (Instant::now(), resident(&cluster)?);
+    let fleet = cluster.add_agents(agents)?;
+    run.note("seconds until all new agents are listed", began.elapsed().as_secs_f64(), None);
+    let idle = resident(&cluster)?;
+    let each = |part: usize| (idle[part] - empty[part]) / f64::from(agents);
+    run.note("server KiB for each idle agent", each(0), Bound::Under(10.0));
+    run.note("NATS KiB for each idle agent", each(1), None);
+
+    let (began, cpu) = (Instant::now(), cluster.cpu_times()?);
+    std::thread::sleep(Duration::from_secs(options.secs.min(IDLE_SECS)));
+    let percent = |part: &str, cpu: &[(String, f64)]| {
+        let secs = cpu.iter().filter(|(name, _)| name.contains(part)).map(|(_, secs)| secs);
+        100.0 * secs.sum::<f64>() / began.elapsed().as_secs_f64()
+    };
+    let cpu = cluster.cpu_since(&cpu)?;
+    run.note("percent of a core for all shards when idle", percent("shard", &cpu), None);
+    run.note("percent of a core for NATS when idle", percent("NATS", &cpu), None);
+
+    let share = (2 * agents).div_ceil(frameworks);
+    let plan = Plan { frameworks, wants: 2 * share, task_secs, under_way: share };
+    let (began, load) = (Instant::now(), Load::start(&cluster.connection, plan)?);
+    let load = wait_until(load, "the cluster is full", || fullness(&fleet, options) >= FULL)?;
+    run.note("seconds to fill", began.elapsed().as_secs_f64(), None);
+    let mut load = keep_full(&mut run, &cluster, &fleet, load, options)?;
+    cluster.show_warnings()?;
+    if !options.no_failover {
+        load = fail_over(&mut run, &mut cluster, &fleet, load, options)?;
+        cluster.show_warnings()?;
+    }
+    load.stop()?;
+    Ok(run)
+}
+
+fn fullness(fleet: &Fleet, options: &Options) -> f64 {
+    fleet.slots().busy() as f64 / f64::from(2 * options.agents)
+}
+
+fn keep_full(
+    run: &mut Run,
+    cluster: &Cluster,
+    fleet: &Fleet,
+    load: Load,
+    options: &Options,
+) -> Result<Load> {
+    let (tally, slots) = (load.tally.clone(), fleet.slots());
+    let (began, started, cpu) = (Instant::now(), slots.started.load(Relaxed), cluster.cpu_times()?);
+    slots.gaps.start();
+    tally.overheads.start();
+    tally.is_probing.store(true, Relaxed);
+    let mut emptiest = 1f64;
+    while began.elapsed() < Duration::from_secs(options.secs) {
+        emptiest = emptiest.min(fullness(fleet, options));
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    tally.is_probing.store(false, Relaxed);
+    let (took, gaps) = (began.elapsed().as_secs_f64(), slots.gaps.stop());
+    run.note("tasks a second", (slots.started.load(Relaxed) - started) as f64 / took, None);
+    run.cpu = cluster.cpu_since(&cpu)?;
+    run.cpu.iter_mut().for_each(|(_, secs)| *secs *= 100.0 / took);
+    let load = wait_until(load, "every probe has ended", || tally.open_probes.load(Relaxed) == 0)?;
+    let overheads = tally.overheads.stop();
+
+    let under_a_second = Bound::Under(1000.0);
+    let millis = |samples: &[f64], percent| 1e3 * percentile(samples.iter().copied(), percent);
+    run.note("least percent of slots in use", 100.0 * emptiest, None);
+    run.note("ms from a task's end to the next in its slot, p50", millis(&gaps, 50), None);
+    run.note(
+        "ms from a task's end to the next in its slot, p99",
+        millis(&gaps, 99),
+        under_a_second,
+    );
+    run.note("ms of overhead for a new framework's task, p50", millis(&overheads, 50), None);
+    run.note(
+        "ms of overhead for a new framework's task, p99",
+        millis(&overheads, 99),
+        under_a_second,
+    );
+    let none = Bound::AtMost(0.0);
+    run.note("tasks called unreachable", tally.unreachable.swap(0, Relaxed) as f64, none);
+    run.note("tasks that did not finish", tally.failed.swap(0, Relaxed) as f64, none);
+    run.note("calls that failed", tally.failed_calls.swap(0, Relaxed) as f64, none);
+    run.note(
+        "agents not listed as active",
+        f64::from(options.agents) - cluster.active_agents()? as f64,
+        none,
+    );
+    run.note("server MiB when full", cluster.server.resident_kib()? as f64 / 1024.0, None);
+    Ok(load)
+}
+
+fn fail_over(
+    run: &mut Run,
+    cluster: &mut Cluster,
+    fleet: &Fleet,
+    load: Load,
+    options: &Options,
+) -> Result<Load> {
+    let (tally, killed) = (load.tally.clone(), Instant::now());
+    cluster.replace_server()?;
+    // Not before, since answers of the old server may still be on their way.
+    cluster.server.says("took the lease")?;
+    let accepted = tally.accepted.load(Relaxed);
+    let load = wait_until(load, "offers resume", || tally.accepted.load(Relaxed) > accepted)?;
+    run.note("failover: seconds until offers resume", killed.elapsed().as_secs_f64(), None);
+    let load = wait_until(load, "the cluster is full again", || fullness(fleet, options) >= FULL)?;
+    run.note("failover: seconds until full again", killed.elapsed().as_secs_f64(), None);
+    let missing = f64::from(options.agents) - cluster.active_agents()? as f64;
+    run.note("failover: agents not active by then", missing, None);
+    run.note("failover: tasks called unreachable", tally.unreachable.load(Relaxed) as f64, None);
+    run.note("failover: tasks that did not finish", tally.failed.load(Relaxed) as f64, None);
+    Ok(load)
+}
