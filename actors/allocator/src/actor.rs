@@ -64,8 +64,7 @@ pub async fn start(
 impl AllocatorActor {
     fn step(&mut self, inputs: impl IntoIterator<Item = Input>, ctx: &mut Context<Self>) {
         let traced_since = trace::now();
-        let now = self.clock.now();
-        for mut post in inputs.into_iter().flat_map(|input| self.core.handle(now, input)) {
+        for mut post in self.core.handle_all(self.clock.now(), inputs) {
             if let Some(since) = traced_since {
                 spans::trace_launches(&mut post, since);
             }

@@ -161,7 +161,13 @@ pub enum ToAgent {
     /// Answers each registration and heartbeat. Until the first, an agent takes no launch and says
     /// nothing to proxies, since it may be a second agent of its name. After several heartbeats with
     /// no welcome it registers with the first shard.
-    Welcome { from: ShardRun, incarnation: Time },
+    Welcome {
+        from: ShardRun,
+        incarnation: Time,
+        /// Between heartbeats. It is kept within the bounds in [`super::timing`].
+        #[serde(default)]
+        pause: Seconds,
+    },
     /// Another live agent has this name.
     Refused { identity: u64, message: String },
     /// A launch that is known is ignored. One with a lower epoch than the agent has seen from that

@@ -170,7 +170,9 @@ impl Agent {
     fn on_message(&mut self, message: ToAgent) {
         match message {
             ToAgent::RollCall { from, shards } => self.on_roll_call(from, shards),
-            ToAgent::Welcome { from, incarnation } => self.on_welcome(from, incarnation),
+            ToAgent::Welcome { from, incarnation, pause } => {
+                self.on_welcome(from, incarnation, pause)
+            }
             ToAgent::Refused { identity, message } => {
                 if identity == self.settings.identity {
                     self.emit(Effect::Exit(message));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bus_schema::Seconds;
-use bus_schema::internal::timing::AGENT_HEARTBEAT;
+use bus_schema::internal::timing::{AGENT_HEARTBEAT, SLOWEST_HEARTBEAT};
 use bus_schema::internal::{
     AgentNews, AgentReport, Epoch, Gpu, Holding, LaunchId, Machine, Post, ShardId, ShardRun, Time,
     ToShard,
@@ -23,6 +23,7 @@ pub(super) struct Registration {
     /// The last registration has had no welcome yet.
     open: bool,
     unanswered: u32,
+    last_beat: Time,
     next_beat: Time,
     seq: u64,
     epochs: BTreeMap<ShardId, Epoch>,
@@ -63,15 +64,15 @@ impl Agent {
         }
     }
 
-    pub(super) fn on_welcome(&mut self, from: ShardRun, incarnation: Time) {
+    pub(super) fn on_welcome(&mut self, from: ShardRun, incarnation: Time, pause: Seconds) {
         if incarnation != self.incarnation || !self.registration.is_current(from) {
             return;
         }
+        self.registration.next_beat = self.next_turn(pause);
         let registration = &mut self.registration;
         (registration.welcomed, registration.home, registration.unanswered) = (true, from.shard, 0);
         let repeated = std::mem::take(&mut registration.releases_repeated);
         if std::mem::take(&mut registration.open) {
-            self.registration.next_beat = self.registration.next_beat.min(self.next_turn());
             self.send_releases(self.registration.releases.clone());
             self.report_all(None);
         } else {
@@ -112,7 +113,7 @@ impl Agent {
         if self.registration.open {
             return self.register();
         }
-        self.registration.next_beat = self.next_turn();
+        self.await_answer();
         self.registration.releases_repeated = self.registration.releases.len();
         self.send_releases(self.registration.releases.clone());
         let live = self.live.keys().copied().collect();
@@ -121,15 +122,21 @@ impl Agent {
 
     /// Each agent beats at its own point of the period, or all that answered one roll call would
     /// beat together ever after.
-    fn next_turn(&self) -> Time {
-        let period = AGENT_HEARTBEAT.as_millis();
-        let into_period = (self.now.0 % period + self.settings.identity % period) % period;
-        self.now + Seconds::from_millis(period - into_period)
+    fn next_turn(&self, pause: Seconds) -> Time {
+        let period = pause.clamp(AGENT_HEARTBEAT, SLOWEST_HEARTBEAT).as_millis();
+        let last = self.registration.last_beat;
+        let into_period = (last.0 % period + self.settings.identity % period) % period;
+        last + Seconds::from_millis(period - into_period)
+    }
+
+    fn await_answer(&mut self) {
+        self.registration.last_beat = self.now;
+        self.registration.next_beat = self.now + AGENT_HEARTBEAT;
     }
 
     pub(super) fn register(&mut self) {
         self.registration.open = true;
-        self.registration.next_beat = self.now + AGENT_HEARTBEAT;
+        self.await_answer();
         self.register_with(self.registration.home);
     }
 

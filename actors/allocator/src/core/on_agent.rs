@@ -1,6 +1,6 @@
 //! What agents report.
 
-use bus_schema::internal::timing::AGENT_HEARTBEAT;
+use bus_schema::internal::timing::{AGENT_HEARTBEAT, SLOWEST_HEARTBEAT};
 use bus_schema::internal::{
     AgentNews, AgentReport, Holding, LaunchId, Machine, Post, ShardId, Time, ToAgent,
 };
@@ -13,7 +13,9 @@ use super::agent::{Agent, Lot, Placed};
 use super::fleet::AgentKey;
 
 /// An agent that has missed this many heartbeats no longer defends its name.
-const NAME_KEPT_FOR: Seconds = Seconds::from_millis(3 * AGENT_HEARTBEAT.as_millis());
+const NAME_KEPT_FOR_BEATS: u64 = 3;
+/// A shard with more agents than this rate allows for has them beat more slowly.
+const HEARTBEATS_A_SECOND: u64 = 2500;
 
 impl Allocator {
     pub(super) fn on_agent_report(&mut self, report: AgentReport) {
@@ -29,11 +31,14 @@ impl Allocator {
         } = report;
         let lists_launches = matches!(news, AgentNews::Register { .. } | AgentNews::Heartbeat(_));
         let roll_call = ToAgent::RollCall { from: self.run, shards: self.shards };
-        let welcome = ToAgent::Welcome { from: self.run, incarnation };
+        let pause = Seconds::new((self.fleet.len() as u64).div_ceil(HEARTBEATS_A_SECOND));
+        let pause = pause.clamp(AGENT_HEARTBEAT, SLOWEST_HEARTBEAT);
+        let name_kept_for = Seconds::from_millis(NAME_KEPT_FOR_BEATS * pause.as_millis());
+        let welcome = ToAgent::Welcome { from: self.run, incarnation, pause };
         let (registers, mut reply) = (matches!(news, AgentNews::Register { .. }), None);
         let known = self.fleet.key(&name).map(|key| (key, &self.fleet[key]));
         if let Some((_, rival)) = known.filter(|(_, agent)| {
-            agent.identity != identity && self.now < agent.heard + NAME_KEPT_FOR
+            agent.identity != identity && self.now < agent.heard + name_kept_for
         }) {
             let message = format!(
                 "a live agent named {name} already runs on {}: stop that one, or choose another --name",

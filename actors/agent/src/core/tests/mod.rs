@@ -176,7 +176,7 @@ impl Rig {
     }
 
     fn welcome(&mut self) -> Seen {
-        self.tell(ToAgent::Welcome { from: SHARD, incarnation: self.incarnation })
+        self.tell(welcome(SHARD, self.incarnation))
     }
 
     fn pass(&mut self, seconds: u64) -> Seen {
@@ -230,4 +230,9 @@ impl Rig {
     fn end(&mut self, seq: u64, outcome: Outcome) -> Seen {
         self.progress(seq, Progress::Ended(outcome.into()))
     }
+}
+
+/// As the first release words it, with no pause.
+fn welcome(from: ShardRun, incarnation: Time) -> ToAgent {
+    ToAgent::Welcome { from, incarnation, pause: Seconds::new(0) }
 }

@@ -16,7 +16,7 @@ fn it_asks_the_first_shard_and_follows_its_redirection() {
     assert_eq!(rig.tell(from_first.clone()).registered_with(), [home.shard]);
     assert_eq!(rig.tell(from_first).0, []);
     assert_eq!(rig.pass(2).registered_with(), [home.shard]);
-    rig.tell(ToAgent::Welcome { from: home, incarnation: rig.incarnation });
+    rig.tell(welcome(home, rig.incarnation));
     assert_eq!(rig.pass(2).reports(), [(home.shard, &AgentNews::Heartbeat(vec![]))]);
     rig.pass(2);
     rig.pass(2);
@@ -37,7 +37,7 @@ fn it_tells_an_allocator_with_a_lower_epoch_of_the_higher() {
 #[test]
 fn before_its_welcome_it_starts_nothing_and_answers_no_proxy() {
     let (mut rig, _) = Rig::unwelcomed(settings());
-    rig.tell(ToAgent::Welcome { from: SHARD, incarnation: Time(5) });
+    rig.tell(welcome(SHARD, Time(5)));
     assert_eq!(rig.launch(holding(1)).started(), []);
     assert_eq!(rig.query(2).0, []);
     let permit = Permit { incarnation: Time(5), until: Time(u64::MAX) };
@@ -82,4 +82,43 @@ fn it_registers_again_only_when_its_health_changes() {
         assert_eq!(rig.feed(Input::Health(health.clone())).registered_with(), [ShardId::FIRST]);
         assert_eq!(rig.feed(Input::Health(health)).0, []);
     }
+}
+
+/// When it reports in the next minute, if all is answered with this pause, or nothing is.
+fn beats(identity: u64, pause: Option<u64>) -> Vec<u64> {
+    let settings = Settings { identity, ..settings() };
+    let (mut agent, _) = Agent::start(Time(0), settings, Saved::default());
+    let welcome = |secs| {
+        Input::Message(ToAgent::Welcome {
+            from: SHARD,
+            incarnation: Time(0),
+            pause: Seconds::new(secs),
+        })
+    };
+    drop(agent.handle(Time(0), welcome(pause.unwrap_or(5))));
+    let beats = (1..600).map(|tenths| Time(100 * tenths)).filter(|&now| {
+        let has_reported = !agent.handle(now, Input::Tick).is_empty();
+        if let Some(secs) = pause.filter(|_| has_reported) {
+            drop(agent.handle(now, welcome(secs)));
+        }
+        has_reported
+    });
+    beats.map(|at| at.0).collect()
+}
+
+#[test]
+fn it_pauses_as_it_is_told_within_bounds_and_only_while_it_is_answered() {
+    for (told, expected) in [(Some(0), 2000), (Some(4), 4000), (Some(900), 5000), (None, 2000)] {
+        let beats = beats(300, told);
+        assert!(beats.len() > 10 && beats[0] <= 5000, "{beats:?}");
+        assert!(beats.windows(2).all(|pair| pair[1] - pair[0] == expected), "{told:?}: {beats:?}");
+    }
+}
+
+#[test]
+fn agents_that_registered_together_do_not_beat_together() {
+    assert_eq!(
+        [300, 1100, u64::MAX].map(|identity| beats(identity, Some(2))[1]),
+        [3700, 2900, 2400]
+    );
 }
