@@ -5,11 +5,13 @@
     reason = "a test fails by panicking, in its helpers too"
 )]
 
+mod crowds;
 mod explanations;
 mod fair_share;
 mod faults;
 mod gangs;
 mod headroom;
+mod peers;
 mod placement;
 mod properties;
 mod quotas;
