@@ -47,9 +47,19 @@ impl Space {
         resources: Resources,
         gpus: impl Iterator<Item = u64>,
     ) -> Self {
-        let gpus = gpus
-            .enumerate()
-            .map(|(gpu, free)| if may_use_gpu(agent, shape, gpu) { free } else { 0 });
+        // Matching a model's name is slow, and an agent's GPUs are nearly always of one.
+        let mut last = None;
+        let usable = |(gpu, free): (usize, u64)| {
+            if free == 0 || !agent.is_healthy(gpu) || shape.constraints.is_empty() {
+                return if agent.is_healthy(gpu) { free } else { 0 };
+            }
+            let model = agent.machine.gpus[gpu].model.as_str();
+            let known = last.filter(|&(other, _)| other == model).map(|(_, allowed)| allowed);
+            let allowed =
+                last.insert((model, known.unwrap_or_else(|| allows_model(shape, model)))).1;
+            if allowed { free } else { 0 }
+        };
+        let gpus = gpus.enumerate().map(usable);
         let mut space = Self { resources, gpus: gpus.collect(), backfills: false };
         space.recount();
         space
@@ -139,7 +149,8 @@ fn meets(agent: &Agent, rule: &Constraint) -> bool {
     match rule.key() {
         Constraint::HOSTNAME => rule.allows(Some(&machine.hostname)),
         Constraint::GPU_MODEL if agent.has_gpus() => {
-            machine.gpus.iter().any(|gpu| rule.allows(Some(&gpu.model)))
+            let mut models = machine.gpus.chunk_by(|a, b| a.model == b.model);
+            models.any(|alike| rule.allows(Some(&alike[0].model)))
         }
         Constraint::IMAGES => rule.allows((machine.images == ImageSupport::Ready).then_some("yes")),
         key => rule.allows(machine.attributes.get(key).map(String::as_str)),

@@ -92,7 +92,7 @@ pub struct Agent {
     /// Launches that its registration announced and that have not come yet.
     pub unreported: u32,
     pub hindrance: Option<Hindrance>,
-    /// Those whose launches or final statuses it may have, in order, and whether it says so itself.
+    /// Those whose launches or final statuses it may have, and whether it says so itself.
     pub frameworks: Vec<FrameworkId>,
     pub lists_frameworks: bool,
 
@@ -150,7 +150,7 @@ impl Agent {
             hold: None,
             turns: Turns::default(),
         };
-        agent.recount_free();
+        agent.recount_free(true);
         agent
     }
 
@@ -188,7 +188,7 @@ impl Agent {
     /// Takes a new description, of the same parts.
     pub fn change_condition(&mut self, machine: Machine) {
         (self.healthy, self.machine) = (healthy_gpus(&machine), machine);
-        self.recount_free();
+        self.recount_free(true);
     }
 
     pub fn has_gpus(&self) -> bool {
@@ -236,9 +236,9 @@ impl Agent {
         self.used += &placed.lot.resources;
         placed.lot.gpus.iter().for_each(|(&gpu, share)| self.gpu_taken[gpu].used += share);
         self.take_ports(&placed.lot.ports);
+        self.recount_free(!placed.lot.ports.is_empty());
         self.awaits_launches |= placed.unconfirmed_until.is_some();
         self.launches.insert(id, Box::new(placed));
-        self.recount_free();
     }
 
     pub fn remove_launch(&mut self, id: LaunchId) -> Option<Box<Placed>> {
@@ -250,7 +250,7 @@ impl Agent {
             let own = placed.lot.ports.iter().filter(|&port| self.machine.ports.contains(port));
             self.free_ports.add(&own.collect());
         }
-        self.recount_free();
+        self.recount_free(!placed.lot.ports.is_empty());
         Some(placed)
     }
 
@@ -268,7 +268,7 @@ impl Agent {
             self.gpu_taken[gpu].offered += share;
             self.gpu_taken[gpu].in_classic += if classic { share } else { 0 };
         }
-        self.recount_free();
+        self.recount_free(!lot.ports.is_empty());
     }
 
     pub fn remove_offered(&mut self, lot: &Lot, classic: bool) {
@@ -278,17 +278,20 @@ impl Agent {
             self.gpu_taken[gpu].offered -= share;
             self.gpu_taken[gpu].in_classic -= if classic { share } else { 0 };
         }
-        self.recount_free();
+        self.recount_free(!lot.ports.is_empty());
     }
 
-    fn recount_free(&mut self) {
+    /// The ports lie elsewhere in memory, and most tasks have none.
+    fn recount_free(&mut self, ports_changed: bool) {
         for (at, gpu) in self.gpu_taken.iter().enumerate() {
             let capacity = if self.is_healthy(at) { WHOLE } else { 0 };
             self.gpu_free[at] = capacity.saturating_sub(gpu.used + gpu.offered);
         }
-        self.free = self.machine.total.minus(&self.used).minus(&self.offered);
+        let ports = self.free.ports;
+        self.free = self.machine.total.minus(&self.used);
+        self.free -= &self.offered;
         self.free.gpus = Milli(self.gpu_free.iter().sum());
-        self.free.ports = self.free_ports.len();
+        self.free.ports = if ports_changed { self.free_ports.len() } else { ports };
         if self.has_gpus() {
             self.beside_idle_gpus = self.beside_gpus(self.idle_gpu_count());
         }

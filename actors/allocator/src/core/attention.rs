@@ -34,7 +34,7 @@ impl Request {
     }
 
     pub fn needs(&self) -> Needs {
-        match self.attention {
+        let needs = match self.attention {
             Attention::Woken => Needs::NOTHING,
             Attention::NoRoom => {
                 let limit = self.shape.time_limit.map(|limit| capped(limit.as_millis() / 1000));
@@ -43,7 +43,11 @@ impl Request {
             }
             Attention::Barred(unclaimed) => Needs { unclaimed, ..Needs::UNMEETABLE },
             Attention::Parked(_) => Needs::UNMEETABLE,
+        };
+        if !self.is_owed_room {
+            return needs;
         }
+        Needs { owed: Amounts(SIZED.map(|kind| u32::MAX - capped(self.at_once_of(kind)))), ..needs }
     }
 }
 

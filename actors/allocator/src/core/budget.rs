@@ -46,6 +46,7 @@ impl Allocator {
         self.accounts.adopt(table);
         (self.budget.asked, self.budget.sent, self.budget.agreed) = (None, None, None);
         self.quota_lines.clear();
+        self.requests.iter_mut().for_each(|(_, request)| request.is_owed_room = false);
         self.wake_all_requests();
     }
 
@@ -75,10 +76,10 @@ impl Allocator {
             self.now >= *agreed.unanswered_since.get_or_insert(self.now) + ASK_AGAIN_AFTER
                 || accounts.quotas.is_empty()
         });
-        let mut changed = std::mem::take(&mut accounts.changed_roles);
+        let changed = std::mem::take(&mut accounts.changed_roles);
         let mut usage: BTreeMap<RoleName, Usage> = BTreeMap::new();
         if let Some(agreed) = &mut budget.agreed {
-            agreed.roles.append(&mut changed);
+            agreed.roles.extend(changed);
             agreed.roles.extend(budget.pending.iter().map(|&key| self.offers[key].role.clone()));
             usage
                 .extend(agreed.roles.iter().map(|role| (role.clone(), accounts.own_in_role(role))));

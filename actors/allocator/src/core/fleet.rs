@@ -127,11 +127,10 @@ impl Fleet {
 
     pub fn note_framework(&mut self, key: AgentKey, framework: &FrameworkId) {
         let agent = &mut self.agents[key].0;
-        if let Err(at) = agent.frameworks.binary_search(framework) {
-            let first = || (framework.clone(), BTreeSet::new());
-            let (shared, keys) = self.holders.or_insert_with(framework.clone(), first);
-            keys.insert(key);
-            agent.frameworks.insert(at, shared.clone());
+        let first = || (framework.clone(), BTreeSet::new());
+        let (shared, keys) = self.holders.or_insert_with(framework.clone(), first);
+        if keys.insert(key) {
+            agent.frameworks.push(shared.clone());
         }
     }
 
@@ -146,10 +145,14 @@ impl Fleet {
             self.occupy(key, |agent| agent.lists_frameworks = listed.is_some());
         }
         let listed = listed.unwrap_or_default();
-        if self[key].frameworks == listed {
+        let known = &mut self.agents[key].0.frameworks;
+        if *known == listed {
             return;
         }
-        listed.iter().for_each(|framework| self.note_framework(key, framework));
+        // Agents list them in order, so that the next comparison can end above.
+        known.sort();
+        let unknown: Vec<_> = listed.iter().filter(|it| known.binary_search(it).is_err()).collect();
+        unknown.into_iter().for_each(|framework| self.note_framework(key, framework));
         let agent = &self[key];
         if agent.frameworks.len() > listed.len() {
             let mut kept: BTreeSet<&FrameworkId> = listed.iter().collect();

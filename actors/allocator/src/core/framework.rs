@@ -107,6 +107,8 @@ pub struct Request {
     /// It fits on no agent with a stamp up to this.
     pub searched: u64,
     pub attention: Attention,
+    /// It is one of the waiters for room beside guarantees.
+    pub is_owed_room: bool,
     pub denied_until: Time,
     /// At its last review, free resources would not have helped it.
     pub barred: bool,
@@ -178,6 +180,7 @@ impl Allocator {
             shape,
             searched: 0,
             attention: Attention::Woken,
+            is_owed_room: false,
             denied_until: Time(0),
             barred: false,
             next_review: None,
@@ -231,9 +234,13 @@ impl Allocator {
                 && !request.barred
                 && request.shape.resources.gpus > Milli::ZERO,
         };
-        let typical = framework.habits.last_task.as_ref().filter(|_| classic);
-        let lane =
-            Lane::of(typical.unwrap_or(&request.shape.resources), &self.accounts.cluster.total);
+        let lane = match &framework.habits.last_task {
+            _ if !classic => request.lane,
+            task => Lane::of(
+                task.as_ref().unwrap_or(&request.shape.resources),
+                &self.accounts.cluster.total,
+            ),
+        };
         let place = standing.queued.then(|| (lane, request.since, request.needs()));
         let usage = request.shape.resources.times(request.running.into());
         self.accounts.shares.queue(request.node, usage, place);
@@ -283,6 +290,8 @@ impl Allocator {
 
     pub(super) fn wake_all_requests(&mut self) {
         for key in self.requests.iter().map(|(key, _)| key).collect::<Vec<_>>() {
+            let request = &mut self.requests[key];
+            request.lane = Lane::of(&request.shape.resources, &self.accounts.cluster.total);
             self.requeue(key);
             self.wake(key);
         }

@@ -4,13 +4,13 @@
 use std::collections::BTreeMap;
 
 use bus_schema::internal::{Capacity, ImageSupport};
-use bus_schema::{Constraint, Kind};
+use bus_schema::{Constraint, Kind, Resources};
 
 use super::access::{Seeker, allows_model};
 use super::agent::Agent;
 use super::fleet::{AgentKey, ClassKey, MAX_MODELS};
 use super::framework::Filter;
-use super::gpus::{self, WHOLE};
+use super::gpus::WHOLE;
 use super::room::{Amounts, MOST, Room, Size, capped};
 use super::{Allocator, headroom};
 
@@ -43,10 +43,14 @@ enum Detail {
     Held,
 }
 
+fn amounts(it: &Resources) -> Amounts<4> {
+    Amounts([capped(it.cpus.0), capped(it.mem_mib), capped(it.disk_mib), capped(it.ports)])
+}
+
 impl Glance {
     pub fn of(key: AgentKey, class: ClassKey, agent: &Agent) -> Self {
-        let free = Amounts(KINDS.map(|kind| capped(agent.free.get(kind))));
-        let beside_idle = [0, 1, 2].map(|at| capped(agent.beside_idle_gpus.get(KINDS[at])));
+        let free = amounts(&agent.free);
+        let [beside_idle @ .., _] = amounts(&agent.beside_idle_gpus).0;
         let model = agent.models.first().copied().unwrap_or(0);
         let is_whole = agent.models.len() <= MOST_GPUS
             && model < MAX_MODELS - 1
@@ -103,7 +107,14 @@ impl Glance {
     fn gpus_for_one_task(&self) -> u32 {
         match usize::from(self.gpus) {
             0 => 0,
-            1..=MOST_GPUS => capped(gpus::most_for_one_task(&self.gpu_free.map(u64::from))),
+            1..=MOST_GPUS => {
+                let (mut whole, mut largest) = (0, 0);
+                for free in self.gpu_free {
+                    whole += if u64::from(free) == WHOLE { free } else { 0 };
+                    largest = largest.max(free);
+                }
+                whole.max(largest).into()
+            }
             _ => MOST,
         }
     }
@@ -176,7 +187,7 @@ impl Allocator {
             allowed.enumerate().fold(0, |models, (id, allowed)| models | u128::from(allowed) << id)
         };
         Probe {
-            least: Amounts(KINDS.map(|kind| capped(resources.get(kind)))),
+            least: amounts(resources),
             gpus: resources.gpus.0,
             is_ordinary: !resources.is_empty()
                 && resources.custom.is_empty()

@@ -45,7 +45,7 @@ pub struct Offer {
 
 #[derive(Default)]
 pub struct Offers {
-    open: BTreeMap<OfferKey, Offer>,
+    open: BTreeMap<OfferKey, Box<Offer>>,
     /// Offers that this run of the scheduler may still add to.
     pub drafts: BTreeMap<(RequestKey, AgentKey), OfferKey>,
     pub held_by_idle: Resources,
@@ -67,7 +67,7 @@ impl Index<OfferKey> for Offers {
 
 impl Offers {
     pub fn oldest_first(&self) -> impl Iterator<Item = (OfferKey, &Offer)> {
-        self.open.iter().map(|(&key, offer)| (key, offer))
+        self.open.iter().map(|(&key, offer)| (key, &**offer))
     }
 
     /// Whether further offers to idle frameworks, or to the others, must wait for answers.
@@ -90,7 +90,7 @@ impl Offers {
         now: Time,
         first: OfferKey,
     ) -> impl Iterator<Item = (OfferKey, &Offer)> {
-        let offers = self.open.range(first..).map(|(&key, offer)| (key, offer));
+        let offers = self.open.range(first..).map(|(&key, offer)| (key, &**offer));
         let old = offers.take_while(move |(_, offer)| now >= offer.made + PROMPT);
         old.filter(|(_, offer)| offer.number.is_some())
     }
@@ -119,23 +119,25 @@ impl Allocator {
         });
         let (framework, shape) = (&mut self.frameworks[request.framework], &request.shape);
         framework.unsent.insert(offer_key);
-        let offer = self.offers.open.entry(offer_key).or_insert_with(|| Offer {
-            framework: request.framework,
-            topic: request.topic.clone(),
-            round: request.round,
-            agent,
-            role: shape.role.clone(),
-            tenant: self.accounts.keep(request.tenant),
-            lot: Lot::default(),
-            slots: 0,
-            plain: Resources::default(),
-            preemptible: shape.preemptible,
-            backfills: false,
-            gang: shape.gang.is_some(),
-            to_idle,
-            made: self.now,
-            number: None,
-            recalled: None,
+        let offer = self.offers.open.entry(offer_key).or_insert_with(|| {
+            Box::new(Offer {
+                framework: request.framework,
+                topic: request.topic.clone(),
+                round: request.round,
+                agent,
+                role: shape.role.clone(),
+                tenant: self.accounts.keep(request.tenant),
+                lot: Lot::default(),
+                slots: 0,
+                plain: Resources::default(),
+                preemptible: shape.preemptible,
+                backfills: false,
+                gang: shape.gang.is_some(),
+                to_idle,
+                made: self.now,
+                number: None,
+                recalled: None,
+            })
         });
         offer.lot.add(&lot);
         offer.slots += 1;
@@ -152,7 +154,7 @@ impl Allocator {
             return;
         }
         let mut drafts: Vec<OfferKey> =
-            std::mem::take(&mut self.offers.drafts).into_values().collect();
+            std::iter::from_fn(|| self.offers.drafts.pop_first()).map(|(_, key)| key).collect();
         drafts.sort_unstable();
         for key in drafts {
             let Offer { tenant, preemptible, .. } = self.offers[key];
@@ -215,7 +217,7 @@ impl Allocator {
     }
 
     /// Frees what an offer held.
-    pub(super) fn close_offer(&mut self, key: OfferKey) -> Option<Offer> {
+    pub(super) fn close_offer(&mut self, key: OfferKey) -> Option<Box<Offer>> {
         let offer = self.offers.open.remove(&key)?;
         self.offers.young[usize::from(offer.to_idle)] -= usize::from(key >= self.offers.young_from);
         self.budget.pending.remove(&key);

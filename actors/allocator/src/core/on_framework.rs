@@ -64,7 +64,7 @@ impl Allocator {
                 .and_then(|number| self.frameworks[key].sent.get(&number).copied());
             // Launches from an offer that is gone are dropped; their proxy learns that from the agent.
             if let Some(offer) = open.and_then(|offer| self.close_offer(offer)) {
-                self.on_outcome(offer, outcome);
+                self.on_outcome(&offer, outcome);
             }
         }
         // Only now, since the new term has ended the offers from which an earlier proxy could launch.
@@ -81,7 +81,7 @@ impl Allocator {
         self.requeue_framework(key, window);
     }
 
-    fn on_outcome(&mut self, offer: Offer, outcome: Outcome) {
+    fn on_outcome(&mut self, offer: &Offer, outcome: Outcome) {
         let held = self.now.since(offer.made);
         let framework = &mut self.frameworks[offer.framework];
         let refuse = match outcome {
@@ -96,7 +96,7 @@ impl Allocator {
                 framework.habits =
                     Habits { last_task, declined_since_launch: false, ignores_headroom };
                 self.last_launch = Some(self.now);
-                return self.launch(&offer, launches);
+                return self.launch(offer, launches);
             }
             Outcome::Declined { refuse, hit_headroom } => {
                 framework.window.on_decline(self.now, held, self.shards);
@@ -177,7 +177,8 @@ impl Allocator {
         }
 
         let framework = &self.frameworks[key];
-        let mut unwanted: BTreeSet<Topic> = demand.withdrawn.into_iter().map(Topic::Want).collect();
+        let mut unwanted = BTreeSet::new();
+        unwanted.extend(demand.withdrawn.into_iter().map(Topic::Want));
         let replaced = framework
             .requests
             .keys()

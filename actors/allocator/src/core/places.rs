@@ -100,12 +100,23 @@ impl Allocator {
         // Gathered before any is scored, so that they are fetched from memory together.
         let mut sample = Vec::with_capacity(SAMPLE);
         sample.extend(fitting.take(SAMPLE).take_while(|(glance, _)| glance.has_gpus() == on_gpus));
+        if let [(only, _)] = sample[..]
+            && seeker.shape.resources.gpus.is_whole()
+        {
+            return Some((only.key(), None));
+        }
         let scored = sample.into_iter().map(|(glance, space)| {
             let agent = glance.key();
             let in_full =
                 |usable| self.mix.cost(&Stock::of(&self.fleet[agent]), usable, seeker.shape);
             let (cost, shared_gpu) = if let Some(space) = &space {
                 in_full(&space.gpus)
+            } else if !on_gpus {
+                self.mix.cost(
+                    &Stock { cpus: glance.cpus(), gpus: &[], models: &[] },
+                    &[],
+                    seeker.shape,
+                )
             } else {
                 let (free, models, count) = glance.gpus();
                 let stock =

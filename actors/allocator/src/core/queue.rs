@@ -41,10 +41,11 @@ impl<K: Ord + Copy> Queue<K> {
         lefts.last().map(|entry| &entry.key)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &K> {
+    /// In order, the keys whose needs are met.
+    pub fn meeting(&self, meets: &impl Fn(&Needs) -> bool) -> impl Iterator<Item = &K> {
         let mut last = None;
         std::iter::from_fn(move || {
-            last = Some(self.next(last, &|_| true)?);
+            last = Some(self.next(last, meets)?);
             last
         })
     }
@@ -73,7 +74,12 @@ impl<K: Ord + Copy> Queue<K> {
     }
 
     pub fn replace(&mut self, old: &K, key: K, needs: Needs) {
-        if let Some(mut entry) = self.take(old) {
+        if let Some(entry) = &mut self.0
+            && entry.before.0.is_none()
+            && entry.after.0.is_none()
+        {
+            (entry.key, entry.needs, entry.least) = (key, needs, needs);
+        } else if let Some(mut entry) = self.take(old) {
             (entry.key, entry.needs) = (key, needs);
             self.put(entry);
         }

@@ -19,7 +19,11 @@ impl<const N: usize> Amounts<N> {
     pub const UNMEETABLE: Self = Self([u32::MAX; N]);
 
     pub fn fits_in(&self, other: &Self) -> bool {
-        (0..N).fold(true, |fits, at| fits & (self.0[at] <= other.0[at]))
+        let mut fits = true;
+        for at in 0..N {
+            fits &= self.0[at] <= other.0[at];
+        }
+        fits
     }
 
     pub fn least(&self, other: &Self) -> Self {
@@ -40,7 +44,7 @@ pub type Size = Amounts<3>;
 pub const SIZED: [Kind<'static>; 3] = [Kind::Cpus, Kind::Mem, Kind::Gpus];
 
 pub fn size_of(resources: &Resources) -> Size {
-    Amounts(SIZED.map(|kind| capped(resources.get(kind))))
+    Amounts([capped(resources.cpus.0), capped(resources.mem_mib), capped(resources.gpus.0)])
 }
 
 /// What would make a request worth trying again. Of several requests, the least of each amount.
@@ -52,18 +56,32 @@ pub struct Needs {
     pub lasts: u32,
     /// Or else this much that no guarantee lays claim to.
     pub unclaimed: Size,
+    /// If room is left for it beside guarantees: how far short of `u32::MAX` that is, so that the
+    /// least of these is of the largest.
+    pub owed: Size,
 }
 
 impl Needs {
+    /// Whether room might be left for it of more than `spare` of a kind.
+    pub fn is_owed_more(&self, kind: Kind<'_>, spare: u64) -> bool {
+        let owed = SIZED.iter().position(|&it| it == kind).map(|at| u32::MAX - self.owed.0[at]);
+        owed.is_none_or(|owed| owed == MOST || u64::from(owed) > spare)
+    }
+
     pub const NOTHING: Self = Self { room: Room::ZERO, ..Self::UNMEETABLE };
-    pub const UNMEETABLE: Self =
-        Self { room: Room::UNMEETABLE, lasts: u32::MAX, unclaimed: Size::UNMEETABLE };
+    pub const UNMEETABLE: Self = Self {
+        room: Room::UNMEETABLE,
+        lasts: u32::MAX,
+        unclaimed: Size::UNMEETABLE,
+        owed: Size::UNMEETABLE,
+    };
 
     pub fn least(&self, other: &Self) -> Self {
         Self {
             room: self.room.least(&other.room),
             lasts: self.lasts.min(other.lasts),
             unclaimed: self.unclaimed.least(&other.unclaimed),
+            owed: self.owed.least(&other.owed),
         }
     }
 }

@@ -14,7 +14,7 @@ use slab::Slab;
 
 use super::framework::RequestKey;
 use super::queue::Queue;
-use super::room::{Needs, Size, Supply};
+use super::room::{MOST, Needs, SIZED, Size, Supply};
 use super::usage::apply;
 
 pub type NodeKey = usize;
@@ -49,6 +49,9 @@ impl Lane {
 }
 
 fn share_of(amount: u64, total: u64, weight: Milli) -> u64 {
+    if weight == Milli::ONE && amount < FULL_SHARE {
+        return (amount * FULL_SHARE).checked_div(total).unwrap_or(0);
+    }
     let scaled = u128::from(amount) * u128::from(FULL_SHARE) * u128::from(Milli::ONE.0);
     let share = scaled.checked_div(u128::from(total) * u128::from(weight.0)).unwrap_or(0);
     u64::try_from(share).unwrap_or(u64::MAX)
@@ -97,6 +100,7 @@ struct InLane {
 struct Node {
     holder: Holder,
     parent: NodeKey,
+    depth: u8,
     children: u32,
     sub_roles: u32,
     /// Only a request has any but 0.
@@ -128,11 +132,27 @@ impl Node {
         self.guarantee.iter().flat_map(|it| it.iter()).filter(|&(_, amount)| amount > 0)
     }
 
-    /// Whether requests beneath it might draw on its guarantee.
-    fn has_unused_guarantee(&self, lane: Lane) -> bool {
-        let mut promised = self.promised().filter(|&(kind, _)| lane.gpus || kind != Kind::Gpus);
-        promised.any(|(kind, amount)| self.usage.firm.get(kind) < amount)
+    /// For each kind of a [`Size`], whether its guarantee might give requests beneath it more than is
+    /// unclaimed. Those that it covers whole also give way to no waiter, whatever the kind.
+    fn exempts(&self, lane: Lane) -> [bool; 3] {
+        let (mut unused, mut any_unused, mut covers) = ([false; 3], false, true);
+        for (kind, amount) in self.promised().filter(|&(kind, _)| lane.gpus || kind != Kind::Gpus) {
+            let is_unused = self.usage.firm.get(kind) < amount;
+            SIZED
+                .iter()
+                .position(|&it| it == kind)
+                .into_iter()
+                .for_each(|at| unused[at] = is_unused);
+            any_unused |= is_unused;
+            // Every task has these.
+            covers &= is_unused || !matches!(kind, Kind::Cpus | Kind::Mem);
+        }
+        if any_unused && covers { [true; 3] } else { unused }
     }
+}
+
+fn set_where(size: &mut Size, kinds: [bool; 3], amount: u32) {
+    size.0.iter_mut().zip(kinds).filter(|(_, chosen)| *chosen).for_each(|(it, _)| *it = amount);
 }
 
 pub struct Shares {
@@ -140,7 +160,7 @@ pub struct Shares {
     keys: BTreeMap<Holder, NodeKey>,
     roles: RoleTable,
     total: Resources,
-    /// Frameworks whose usage has changed since they and their roles were ranked.
+    /// Nodes whose usage or sub-roles have changed since they and their ancestors were ranked.
     changed: Vec<NodeKey>,
 }
 
@@ -168,6 +188,7 @@ impl Shares {
         Node {
             holder,
             parent,
+            depth: self.nodes.get(parent).map_or(0, |parent| parent.depth + 1),
             children: 0,
             sub_roles: 0,
             priority: 0,
@@ -190,7 +211,10 @@ impl Shares {
 
     fn attach(&mut self, holder: Holder, parent: NodeKey) -> NodeKey {
         self.nodes[parent].children += 1;
-        self.nodes[parent].sub_roles += u32::from(matches!(holder, Holder::Role(_)));
+        if matches!(holder, Holder::Role(_)) {
+            self.nodes[parent].sub_roles += 1;
+            self.changed.push(parent);
+        }
         self.nodes.insert(self.blank(holder, parent))
     }
 
@@ -221,7 +245,10 @@ impl Shares {
             self.keys.remove(&node.holder);
             key = node.parent;
             self.nodes[key].children -= 1;
-            self.nodes[key].sub_roles -= u32::from(matches!(node.holder, Holder::Role(_)));
+            if matches!(node.holder, Holder::Role(_)) {
+                self.nodes[key].sub_roles -= 1;
+                self.changed.push(key);
+            }
         }
     }
 
@@ -317,8 +344,8 @@ impl Shares {
             let InLane { lane, queue, .. } = &node.lanes[at];
             let entry = queue.first().zip(queue.least()).map(|(&(_, since, _), &needs)| {
                 let mut needs = needs;
-                if needs.unclaimed != Size::UNMEETABLE && node.has_unused_guarantee(*lane) {
-                    needs.unclaimed = Size::ZERO;
+                if needs.unclaimed != Size::UNMEETABLE {
+                    set_where(&mut needs.unclaimed, node.exempts(*lane), 0);
                 }
                 ((self.rank(key, *lane), since, key), needs)
             });
@@ -343,6 +370,17 @@ impl Shares {
             (None, None) => {}
         }
         true
+    }
+
+    /// As [`Self::rank`], from its entry if it has one that is up to date.
+    fn known_rank(&self, key: NodeKey, lane: Lane) -> Rank {
+        match self.nodes[key].lane(lane).and_then(|it| it.entry.as_ref()) {
+            Some(((rank, ..), _)) if self.changed.is_empty() => {
+                debug_assert_eq!(*rank, self.rank(key, lane));
+                *rank
+            }
+            _ => self.rank(key, lane),
+        }
     }
 
     fn rank(&self, key: NodeKey, lane: Lane) -> Rank {
@@ -412,13 +450,13 @@ impl Shares {
         accept: &mut impl FnMut(RequestKey, &mut Fences) -> bool,
     ) -> Option<RequestKey> {
         debug_assert!(self.changed.is_empty());
-        self.find_under((ROOT, false), lane, supply, fences, accept)
+        self.find_under((ROOT, [false; 3]), lane, supply, fences, accept)
     }
 
     /// Beneath an unused guarantee, the supply is more than what is unclaimed.
     fn find_under(
         &self,
-        (key, mut guaranteed): (NodeKey, bool),
+        (key, mut exempt): (NodeKey, [bool; 3]),
         lane: Lane,
         supply: &Supply,
         fences: &mut Fences,
@@ -429,21 +467,22 @@ impl Shares {
             return accept(request, fences).then_some(request);
         }
         let queue = &node.lane(lane)?.queue;
-        guaranteed |=
-            queue.least()?.unclaimed != Size::UNMEETABLE && node.has_unused_guarantee(lane);
+        if node.guarantee.is_some() && queue.least()?.unclaimed != Size::UNMEETABLE {
+            exempt.iter_mut().zip(node.exempts(lane)).for_each(|(exempt, here)| *exempt |= here);
+        }
+        let mut behind = [None; 2];
         let mut after = None;
         loop {
             let mut supply_here = *supply;
-            for fence in fences.iter().flatten() {
-                if self.is_rest_behind(fence.request, (key, lane), after) {
-                    supply_here = supply_here.least(&fence.supply);
+            for (fence, behind) in fences.iter().zip(&mut behind) {
+                let Some(Fence { request, supply }) = fence else { continue };
+                if *behind == Some(request.0) || self.is_rest_behind(*request, (key, lane), after) {
+                    (supply_here, *behind) = (supply_here.least(supply), Some(request.0));
                 }
             }
-            if guaranteed {
-                supply_here.unclaimed = supply_here.unclaimed.map(|_| Size::AMPLE);
-            }
+            supply_here.unclaimed.iter_mut().for_each(|it| set_where(it, exempt, MOST));
             let place = queue.next(after, &|needs| supply_here.meets(needs))?;
-            let found = self.find_under((place.2, guaranteed), lane, supply, fences, accept);
+            let found = self.find_under((place.2, exempt), lane, supply, fences, accept);
             if found.is_some() {
                 return found;
             }
@@ -464,25 +503,27 @@ impl Shares {
         };
         let entry = self.nodes[own].lane(queue.1).and_then(|it| it.entry.as_ref());
         after.is_some_and(|after| {
-            entry.is_none_or(|(place, _)| place <= after) && self.rank(own, request.1) < after.0
+            entry.is_none_or(|(place, _)| place <= after)
+                && self.known_rank(own, request.1) < after.0
         })
     }
 
-    /// A queued request that `accept` takes, of those in any lane whose rank is not behind this one's.
+    /// A queued request that `accept` takes, of those in any lane whose needs `meets` and whose rank is not behind this one's.
     pub fn find_ahead(
         &self,
         (request, lane): (NodeKey, Lane),
+        meets: &impl Fn(&Needs) -> bool,
         accept: &impl Fn(RequestKey) -> bool,
     ) -> Option<RequestKey> {
         debug_assert!(self.changed.is_empty());
         let among_siblings = |own: NodeKey| {
-            let rank = self.rank(own, lane);
+            let rank = self.known_rank(own, lane);
             self.nodes[self.nodes[own].parent].lanes.iter().find_map(
                 |InLane { lane, queue, .. }| {
-                    let ahead = queue.iter().take_while(|place| place.0 <= rank);
+                    let ahead = queue.meeting(meets).take_while(|place| place.0 <= rank);
                     ahead
                         .filter(|place| place.2 != own)
-                        .find_map(|place| self.find_any(place.2, *lane, accept))
+                        .find_map(|place| self.find_any(place.2, *lane, meets, accept))
                 },
             )
         };
@@ -495,6 +536,7 @@ impl Shares {
         &self,
         key: NodeKey,
         lane: Lane,
+        meets: &impl Fn(&Needs) -> bool,
         accept: &impl Fn(RequestKey) -> bool,
     ) -> Option<RequestKey> {
         if let Holder::Request(request) = self.nodes[key].holder {
@@ -503,24 +545,25 @@ impl Shares {
         self.nodes[key]
             .lane(lane)?
             .queue
-            .iter()
-            .find_map(|place| self.find_any(place.2, lane, accept))
+            .meeting(meets)
+            .find_map(|place| self.find_any(place.2, lane, meets, accept))
     }
 
     /// The two requests' ancestors that are siblings, each with its rank.
-    pub fn rivals(&self, a: (NodeKey, Lane), b: (NodeKey, Lane)) -> Option<[(&Holder, Rank); 2]> {
-        let sibling_of = |mine: NodeKey| {
-            let theirs = self
-                .lineage(b.0)
-                .find(|&theirs| self.nodes[theirs].parent == self.nodes[mine].parent)?;
-            Some([(mine, a.1), (theirs, b.1)])
-        };
-        let pair = self.lineage(a.0).find_map(sibling_of)?;
-        Some(pair.map(|(key, lane)| (&self.nodes[key].holder, self.rank(key, lane))))
+    pub fn rivals(&self, a: (NodeKey, Lane), b: (NodeKey, Lane)) -> [(&Holder, Rank); 2] {
+        let (mut mine, mut theirs) = (a.0, b.0);
+        while self.nodes[mine].parent != self.nodes[theirs].parent {
+            let is_deeper = self.nodes[mine].depth > self.nodes[theirs].depth;
+            let deeper = if is_deeper { &mut mine } else { &mut theirs };
+            *deeper = self.nodes[*deeper].parent;
+        }
+        let rival = |key: NodeKey, lane| (&self.nodes[key].holder, self.known_rank(key, lane));
+        [rival(mine, a.1), rival(theirs, b.1)]
     }
 
     pub fn compare(&self, a: (NodeKey, Lane), b: (NodeKey, Lane)) -> Ordering {
-        self.rivals(a, b).map_or(Ordering::Equal, |[(_, mine), (_, theirs)]| mine.cmp(&theirs))
+        let [(_, mine), (_, theirs)] = self.rivals(a, b);
+        mine.cmp(&theirs)
     }
 
     pub fn set_contending(&mut self, mut key: NodeKey, mut contends: bool) {

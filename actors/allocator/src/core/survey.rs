@@ -406,7 +406,7 @@ impl Allocator {
             .shares
             .rivals((rival.node, rival.lane), (request.node, request.lane))
         {
-            Some([(_, their), (_, my)]) if their.priority < my.priority => {
+            [(_, their), (_, my)] if their.priority < my.priority => {
                 rule = "priority";
                 format!(
                     "{} has priority {} and this one has {}",
@@ -415,7 +415,7 @@ impl Allocator {
                     my.priority.0
                 )
             }
-            Some([(theirs, their), (mine, my)]) if their.share < my.share => {
+            [(theirs, their), (mine, my)] if their.share < my.share => {
                 format!(
                     "{} has a weighted share of {} and {} has {}",
                     name(theirs, first),
@@ -424,7 +424,7 @@ impl Allocator {
                     percent(my)
                 )
             }
-            Some([(theirs, their), (_, my)]) if their < my => {
+            [(theirs, their), (_, my)] if their < my => {
                 format!("{} is below its guarantee", name(theirs, first))
             }
             _ => format!(

@@ -10,6 +10,7 @@ use super::access::Seeker;
 use super::attention::Attention;
 use super::framework::RequestKey;
 use super::quota::Scope;
+use super::room::Needs;
 
 /// Up to so many, it is quicker to try each waiter than to go through the requests that are ahead.
 const FEW_WAITERS: usize = 16;
@@ -72,13 +73,14 @@ impl Allocator {
         let scan = || line.waiters.iter().copied().find(|&key| bars(key));
         let walk = |own: RequestKey| {
             let own = (self.requests[own].node, self.requests[own].lane);
-            self.accounts.shares.find_ahead(own, &|key| bars(key) && line.waiters.contains(&key))
+            let may_bar = |needs: &Needs| needs.is_owed_more(kind, spare);
+            self.accounts
+                .shares
+                .find_ahead(own, &may_bar, &|key| self.requests[key].is_owed_room && bars(key))
         };
-        debug_assert!(seeker.request.is_none_or(|own| walk(own).is_some() == scan().is_some()));
-        let found = match seeker.request {
-            Some(own) if scope.is_none() && line.waiters.len() > FEW_WAITERS => walk(own),
-            _ => scan(),
-        };
+        let own = seeker.request.filter(|_| scope.is_none());
+        debug_assert!(own.is_none_or(|own| walk(own).is_some() == scan().is_some()));
+        let found = own.filter(|_| line.waiters.len() > FEW_WAITERS).map_or_else(scan, walk);
         found.map(|key| (key, needed(key)))
     }
 
@@ -114,8 +116,9 @@ impl Allocator {
         if let Some(obstacle) = quotas.obstacle(seeker.account, preemptible, wanted) {
             return Some(Bar { scope: obstacle.scope, kind: obstacle.kind, waiter: None });
         }
-        let scopes = quotas.scopes(seeker.account);
-        scopes.filter(|scope| self.quota_lines.contains_key(scope)).find_map(|scope| {
+        let has_waiters =
+            |scope: &Scope| self.quota_lines.get(scope).is_some_and(|it| !it.waiters.is_empty());
+        quotas.scopes(seeker.account).filter(has_waiters).find_map(|scope| {
             wanted.iter().find_map(|(kind, amount)| {
                 let spare =
                     quotas.room(scope, seeker.account, preemptible, kind)?.saturating_sub(amount);
@@ -138,10 +141,21 @@ impl Allocator {
             let line = self.quota_lines.entry(obstacle.scope).or_default();
             line.waiters.insert(key);
             line.most += &wanted.minus(&line.most);
+            if obstacle.scope.is_none() {
+                self.set_owed_room(key, true);
+            }
+        }
+    }
+
+    fn set_owed_room(&mut self, key: RequestKey, is_owed: bool) {
+        let request = &mut self.requests[key];
+        if std::mem::replace(&mut request.is_owed_room, is_owed) != is_owed {
+            self.accounts.shares.set_needs(request.node, request.needs());
         }
     }
 
     pub(super) fn forget_quota_waiter(&mut self, key: RequestKey) {
+        self.set_owed_room(key, false);
         let account = self.accounts[self.requests[key].tenant].account;
         for scope in self.accounts.quotas.scopes(account) {
             if let Some(line) = self.quota_lines.get_mut(&scope)
