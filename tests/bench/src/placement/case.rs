@@ -22,7 +22,7 @@ const MACHINES: [(&str, &str); 10] = [
     ("cpus=32,mem=128G,disk=500G", ""),
     ("cpus=16,mem=64G,disk=500G", ""),
     ("cpus=64,mem=512G,disk=1000G", ""),
-    ("cpus=32,mem=128G,disk=500G", ""),
+    ("cpus=96,mem=1024G,disk=2000G,gpus=8", "H100"),
     ("cpus=16,mem=64G,disk=500G", ""),
     ("cpus=96,mem=1024G,disk=2000G,gpus=8", "H100"),
 ];

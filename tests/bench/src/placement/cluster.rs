@@ -21,7 +21,7 @@ const START: Time = Time(1_700_000_000_000);
 /// On each agent a task ends this often: 3,333 a second among 50,000 agents.
 const TASK_EVERY_MS: u64 = 15_000;
 /// An agent is taken to be full once so many tasks have not fitted.
-const MISFITS: u32 = 30;
+const MISFITS: u32 = 40;
 
 /// What one round measured.
 pub struct Round {
@@ -48,8 +48,8 @@ pub struct Cluster {
     agents: Agents,
     frameworks: Vec<Framework>,
     numbers: HashMap<FrameworkId, usize>,
-    /// A cluster that is not full keeps to the number of tasks that it began with.
-    usual_tasks: usize,
+    /// A cluster that is not full keeps to the CPUs in use that it began with.
+    usual_cpus: Milli,
     heartbeats: u64,
     placements: u64,
 }
@@ -84,7 +84,7 @@ impl Cluster {
             agents: Agents::default(),
             numbers: frameworks.iter().map(|it| it.id.clone()).zip(0..).collect(),
             frameworks,
-            usual_tasks: 0,
+            usual_cpus: Milli::ZERO,
             heartbeats: 0,
             placements: 0,
         };
@@ -95,7 +95,7 @@ impl Cluster {
             let post = cluster.agents.register(START, (name, shard), machine, holdings)?;
             cluster.send([post], Work::Periodic)?;
         }
-        cluster.usual_tasks = cluster.agents.tasks();
+        cluster.usual_cpus = cluster.agents.used.cpus;
         let roles = ToShard::Roles(case.role_table(&cluster.agents.used)?);
         cluster.send([Post::AllShards(roles)], Work::Periodic)?;
         cluster.tick()?;
@@ -120,6 +120,10 @@ impl Cluster {
         while misfits < MISFITS {
             let (framework, want) = self.any_want();
             let shape = self.frameworks[framework].shape(want);
+            if !shape.resources.fits_in(&free) {
+                misfits += 1;
+                continue;
+            }
             let mut needed = shape.resources.clone();
             needed.gpus = Milli::whole(needed.gpus.0.div_ceil(Milli::ONE.0));
             let model = machine.gpus.first().map(|gpu| gpu.model.as_str());
@@ -196,15 +200,19 @@ impl Cluster {
         if tasks_by(self.heartbeats) == tasks_by(self.heartbeats - 1) {
             return Ok(());
         }
-        if self.case.full || self.agents.tasks() >= self.usual_tasks {
-            let post = self.agents.end_any_task(self.now, &mut self.rng)?;
-            self.send([post], Work::Placing)?;
+        if self.case.full {
+            return self.end_task();
         }
-        if !self.case.full {
-            let (framework, want) = self.any_want();
-            self.add_task(framework, want)?;
+        while self.agents.used.cpus > self.usual_cpus {
+            self.end_task()?;
         }
-        Ok(())
+        let (framework, want) = self.any_want();
+        self.add_task(framework, want)
+    }
+
+    fn end_task(&mut self) -> Result<()> {
+        let post = self.agents.end_any_task(self.now, &mut self.rng)?;
+        self.send([post], Work::Placing)
     }
 
     fn add_task(&mut self, framework: usize, want: usize) -> Result<()> {

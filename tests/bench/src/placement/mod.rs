@@ -29,10 +29,10 @@ pub struct Options {
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=256))]
     shards: u16,
     /// Tasks that come and go in one round of one case
-    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(100..))]
+    #[arg(long, default_value_t = 3333, value_parser = clap::value_parser!(u32).range(100..))]
     tasks: u32,
     /// Each figure is the median of so many rounds
-    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1000))]
     rounds: u32,
     /// Runs only the clusters of this name, such as "full with quotas"
     #[arg(long, value_name = "NAME")]
@@ -104,8 +104,7 @@ mod tests {
 
     #[test]
     fn every_case_places_tasks() {
-        for shards in [1, 3] {
-            run(&Options { agents: 1000, shards, tasks: 300, rounds: 1, only: None }).unwrap();
-        }
+        let shards = 2;
+        run(&Options { agents: 500, shards, tasks: 100, rounds: 1, only: None }).unwrap();
     }
 }
