@@ -1,0 +1,55 @@
+"""What Tender aims for."""
+
+from report import Target
+
+RATE = ("tender", "tasks_per_s.array")
+AGAINST_PEERS = [
+    Target(
+        "tasks/s, to HyperQueue's",
+        RATE,
+        ("hyperqueue", "tasks_per_s.job"),
+        "at least",
+        1,
+    ),
+    Target(
+        "tasks/s, to Slurm's better",
+        RATE,
+        ("slurm", "tasks_per_s.array", "tasks_per_s.steps"),
+        "at least",
+        10,
+    ),
+    Target(
+        "ms to start through the library, to HyperQueue's",
+        ("tender", "p50_ms.library"),
+        ("hyperqueue", "p50_ms.library"),
+        "at most",
+        1.25,
+    ),
+    Target(
+        "ms to start through tender run, to srun's",
+        ("tender", "p50_ms.run"),
+        ("slurm", "p50_ms.srun"),
+        "under",
+        1 / 3,
+    ),
+    Target(
+        "idle MiB, to Nomad's",
+        ("tender", "idle_rss_mib"),
+        ("nomad", "idle_rss_mib"),
+        "under",
+        1 / 3,
+    ),
+]
+
+
+def of_scale(small: str, large: str) -> list[Target]:
+    """For ten times the tasks."""
+    what = f"of {large} tasks, to those of {small}"
+    return [
+        Target(
+            f"seconds {what}", (large, "seconds"), (small, "seconds"), "at most", 11
+        ),
+        Target(
+            f"peak MiB {what}", (large, "peak_mib"), (small, "peak_mib"), "at most", 2
+        ),
+    ]
