@@ -29,7 +29,7 @@ impl Step {
 }
 
 /// Times steps that follow one another. The default one is off, and reads no clock.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Stopwatch {
     last: Option<u64>,
     pub steps: Vec<Step>,

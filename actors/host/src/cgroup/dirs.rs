@@ -57,6 +57,7 @@ impl Dirs {
     /// Drops the optional hierarchies in which this cgroup was never created.
     pub fn existing(self) -> Self {
         Self {
+            cpuacct: self.cpuacct.filter(|dir| dir.exists()),
             devices: self.devices.filter(|dir| dir.exists()),
             unified: self.unified.filter(|dir| dir.exists()),
             ..self
@@ -65,9 +66,10 @@ impl Dirs {
 
     pub fn distinct(&self) -> Vec<&Path> {
         let optional = [&self.cpuacct, &self.devices, &self.unified].into_iter().flatten();
-        let mut distinct = Vec::new();
+        let mut distinct = Vec::<&Path>::new();
         for dir in [&self.pids, &self.memory, &self.cpu].into_iter().chain(optional) {
-            if !distinct.contains(&dir.as_path()) {
+            // As text, which is many times faster, and the same for paths that we built alike.
+            if !distinct.iter().any(|known| known.as_os_str() == dir.as_os_str()) {
                 distinct.push(dir.as_path());
             }
         }

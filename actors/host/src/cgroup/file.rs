@@ -2,15 +2,22 @@
 
 use std::fmt::Display;
 use std::fs::{self, OpenOptions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::StepError;
 use crate::error::{During, if_present};
 
+const USUAL_BYTES: usize = 512;
+
 pub(super) fn read(step: &str, path: &Path) -> Result<String, StepError> {
-    Ok(fs::read_to_string(path).during_at(step, path)?.trim_end().to_owned())
+    // Through `take`, so that the file is not first asked for a size that it does not know.
+    let mut text = String::with_capacity(USUAL_BYTES);
+    let read = fs::File::open(path).and_then(|file| file.take(u64::MAX).read_to_string(&mut text));
+    read.during_at(step, path)?;
+    text.truncate(text.trim_end().len());
+    Ok(text)
 }
 
 pub(super) fn write(step: &str, path: &Path, value: impl Display) -> Result<(), StepError> {

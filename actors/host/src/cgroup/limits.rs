@@ -53,7 +53,12 @@ fn limit_cpu(dirs: &Dirs, millis: u64) -> Result<(), StepError> {
         ("cpu.shares", shares, "cpu.cfs_quota_us", quota.to_string())
     };
     confirm("set the cgroup's CPU weight", &dir.join(weight_file), weight, cpu.set_shares(weight))?;
-    let written = cpu.set_cfs_quota_and_period(Some(quota as i64), Some(CPU_PERIOD_MICROS));
+    // Each write of either makes the kernel check every CPU cgroup, and the period is the default.
+    let step = "read the cgroup's CPU period";
+    let has_period =
+        !dirs.v2 && file::number(step, &dir.join("cpu.cfs_period_us"))? == Some(CPU_PERIOD_MICROS);
+    let period = (!has_period).then_some(CPU_PERIOD_MICROS);
+    let written = cpu.set_cfs_quota_and_period(Some(quota as i64), period);
     confirm("set the cgroup's CPU quota", &dir.join(quota_file), quota_text, written)
 }
 

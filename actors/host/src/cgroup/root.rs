@@ -3,9 +3,11 @@
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use super::devices::{self, Filters, Rule};
 use super::dirs::Dirs;
+use super::spares::{self, Spares};
 use super::{
     DeviceControl, Isolation, Layout, Limits, Scope, TaskCgroup, extra_devices, file, limits, scope,
 };
@@ -23,6 +25,7 @@ pub(crate) struct Root {
     record: PathBuf,
     cpu_ceiling: Option<u64>,
     filters: Filters,
+    spares: Spares,
 }
 
 impl Root {
@@ -41,8 +44,10 @@ impl Root {
             record,
             cpu_ceiling: layout.cpu_ceiling_millis()?,
             filters: Filters::default(),
+            spares: Spares::default(),
         };
         root.write_record()?;
+        root.known.iter().try_for_each(spares::sweep)?;
         match root.choose_device_control(&everywhere, wanted) {
             Ok(()) => Ok(root),
             Err(error) => Err(error.then(everywhere.remove().map(drop))),
@@ -54,7 +59,9 @@ impl Root {
         all: &Dirs,
         wanted: DeviceControl,
     ) -> Result<(), StepError> {
-        let filter = all.unified.is_some().then(|| Dirs { devices: None, ..all.clone() });
+        // A v2 cgroup counts CPU time, so no hierarchy is joined for that alone.
+        let cpuacct = all.cpuacct.clone().filter(|dir| [&all.cpu, &all.pids].contains(&dir));
+        let filter = all.unified.is_some().then(|| Dirs { devices: None, cpuacct, ..all.clone() });
         let unified = all.unified.clone().filter(|_| all.v2);
         let rules = all.devices.is_some().then(|| Dirs { unified, ..all.clone() });
         match (wanted, filter, rules) {
@@ -128,8 +135,7 @@ impl Root {
         granted.dedup();
 
         let dirs = &cgroup.dirs;
-        let create = |dir: &Path| fs::create_dir(dir).during_at("create the task's cgroup", dir);
-        watch.lap("cgroup.create", dirs.distinct().into_iter().try_for_each(create))?;
+        watch.lap("cgroup.create", self.spares.create(dirs))?;
         watch.lap("cgroup.limits", limits::apply(dirs, limits, self.cpu_ceiling))?;
         let denied = match (&dirs.devices, &dirs.unified) {
             (Some(dir), _) => devices::write_rules(dir, &granted, &gpus),
@@ -137,6 +143,19 @@ impl Root {
             (None, None) => Err(StepError::new("deny the cgroup all devices", "no hierarchy can")),
         };
         watch.lap("cgroup.devices", denied)
+    }
+
+    /// Gets rid of a whole cgroup of this root in the cheapest way. After `false`, remove what is left.
+    pub fn retire(&mut self, cgroup: &TaskCgroup, now: Instant) -> Result<bool, StepError> {
+        self.spares.retire(&cgroup.dirs, now)
+    }
+
+    pub fn next_check(&self) -> Option<Instant> {
+        self.spares.next_check()
+    }
+
+    pub fn on_time(&mut self, now: Instant) -> Result<(), StepError> {
+        self.spares.expire(&self.active, now)
     }
 
     /// The task cgroups that exist now, by launch. At start-up these are a dead launcher's.
@@ -156,6 +175,7 @@ impl Root {
 
     pub fn remove(self) -> Result<(), StepError> {
         for root in &self.known {
+            spares::sweep(root)?;
             if !root.remove()? {
                 let cause = "a task that cannot be killed is still in it";
                 return Err(StepError::new("remove the root cgroup", cause).at(&root.pids));

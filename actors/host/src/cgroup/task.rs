@@ -20,7 +20,7 @@ pub struct Usage {
 }
 
 /// It may not exist yet, or exist only in part; every method copes with that.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct TaskCgroup {
     pub(super) dirs: Dirs,
 }
@@ -67,16 +67,19 @@ impl TaskCgroup {
 
     pub fn usage(&self) -> Result<Usage, StepError> {
         let step = "read the cgroup's usage";
-        let Dirs { memory, cpu, cpuacct, v2, .. } = &self.dirs;
+        let Dirs { memory, cpuacct, unified, v2, .. } = &self.dirs;
         let (events, peak) = match v2 {
             true => ("memory.events", "memory.peak"),
             false => ("memory.oom_control", "memory.max_usage_in_bytes"),
         };
-        let cpu_time = match cpuacct {
-            Some(dir) => file::number(step, &dir.join("cpuacct.usage"))?.map(Duration::from_nanos),
-            None => {
-                file::keyed(step, &cpu.join("cpu.stat"), "usage_usec")?.map(Duration::from_micros)
+        let cpu_time = match (cpuacct, unified) {
+            (Some(dir), _) => {
+                file::number(step, &dir.join("cpuacct.usage"))?.map(Duration::from_nanos)
             }
+            (None, Some(dir)) => {
+                file::keyed(step, &dir.join("cpu.stat"), "usage_usec")?.map(Duration::from_micros)
+            }
+            (None, None) => None,
         };
         Ok(Usage {
             oom_kills: file::keyed(step, &memory.join(events), "oom_kill")?.unwrap_or(0),
@@ -88,6 +91,9 @@ impl TaskCgroup {
     /// The only proof that the task is gone: a dying process leaves `cgroup.procs` before it has
     /// closed its GPUs, but the kernel refuses the removal until then.
     pub fn remove(&self) -> Result<bool, StepError> {
+        if self.dirs.remove()? {
+            return Ok(true);
+        }
         for dir in self.dirs.distinct() {
             for nested in file::subtree(dir)?.iter().skip(1).rev() {
                 if !file::remove_dir(nested)? {

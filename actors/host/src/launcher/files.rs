@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 
+use super::LaunchId;
 use crate::StepError;
 use crate::error::{During, if_present};
 use crate::machine::Account;
@@ -37,6 +38,11 @@ impl TaskFiles {
         }
     }
 
+    /// Those of another launch of the same launcher.
+    pub(super) fn beside(&self, other: &LaunchId) -> Self {
+        Self::new(self.folder.with_file_name(other.as_str()))
+    }
+
     /// Deletes the sandbox and the output of an ended launch, following no symlink.
     pub fn remove(&self) -> Result<(), StepError> {
         let removal = fs::remove_dir_all(&self.folder);
@@ -56,12 +62,16 @@ impl TaskFiles {
         let (uid, gid) = owner.map(|owner| (owner.uid, owner.gid)).unzip();
         let sandbox = &self.sandbox;
         DirBuilder::new().mode(0o700).create(sandbox).during_at("create the sandbox", sandbox)?;
-        chown(sandbox, uid, gid).during_at("give the sandbox to the task's user", sandbox)?;
+        if owner.is_some() {
+            chown(sandbox, uid, gid).during_at("give the sandbox to the task's user", sandbox)?;
+        }
         let capture = |path: &Path| {
             let step = "create the task's output file";
             let file = OpenOptions::new().append(true).create_new(true).mode(0o600).open(path);
             let file = file.during_at(step, path)?;
-            fchown(&file, uid, gid).during_at(step, path)?;
+            if owner.is_some() {
+                fchown(&file, uid, gid).during_at(step, path)?;
+            }
             Ok(file)
         };
         Ok(Output { stdout: capture(&self.stdout)?, stderr: capture(&self.stderr)? })
@@ -73,10 +83,18 @@ impl TaskFiles {
         fs::write(&path, pid.to_string()).during_at("record the task's pid", path)
     }
 
+    /// Of an ended task. A short one's pid then never takes a block of the disk.
+    pub(super) fn forget_pid(&self) -> Result<(), StepError> {
+        let path = self.folder.join("pid");
+        let emptied = OpenOptions::new().write(true).truncate(true).open(&path);
+        if_present(emptied.during_at("forget the task's pid", path)).map(drop)
+    }
+
     pub(super) fn recorded_pid(&self) -> Result<Option<u32>, StepError> {
         let (step, path) = ("read the task's pid", self.folder.join("pid"));
         let text = if_present(fs::read_to_string(&path).during_at(step, &path))?;
-        text.map(|text| text.parse().map_err(|error| StepError::new(step, error).at(&path)))
+        text.filter(|text| !text.is_empty())
+            .map(|text| text.parse().map_err(|error| StepError::new(step, error).at(&path)))
             .transpose()
     }
 
@@ -96,13 +114,14 @@ impl TaskFiles {
         file.during_at("record the end of the task's output", path)
     }
 
-    pub(super) fn tail(&self) -> Result<String, StepError> {
+    pub(super) fn tail(&self, stderr_bytes: u64) -> Result<String, StepError> {
         let read = |path: &Path| {
             let tail = File::open(path).and_then(|file| read_tail(&file));
             if_present(tail.during_at("read the end of stderr", path))
         };
         let tail = match read(&self.folder.join(TAIL_NAME))? {
             Some(tail) => tail,
+            None if stderr_bytes == 0 => Vec::new(),
             None => read(&self.stderr)?.unwrap_or_default(),
         };
         let cut_character = tail.iter().take(3).take_while(|&&byte| byte & 0xc0 == 0x80).count();

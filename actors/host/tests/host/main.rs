@@ -10,6 +10,7 @@ mod limits;
 mod pure_v2;
 mod recovery;
 mod relays;
+mod reuse;
 mod roles;
 mod speed;
 mod support;

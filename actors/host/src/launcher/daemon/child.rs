@@ -1,8 +1,12 @@
 //! Creates a process of a task, and is everything that it does between fork and exec.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions};
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use nix::errno::Errno;
 use nix::sys::prctl;
@@ -14,6 +18,7 @@ use super::handshake::{self, Handshake};
 use super::plan::{Inheritance, OOM_SCORE, OPEN_OUTPUT, Plan};
 use super::stdio::ProcessEnds;
 use super::sys::{self, Fork};
+use super::vfork::{self, ExecArguments};
 use crate::StepError;
 use crate::cgroup::TaskCgroup;
 use crate::error::During;
@@ -23,6 +28,7 @@ use crate::rights::as_user;
 use crate::steps::Stopwatch;
 
 const PIPE_FD: i32 = 3;
+const CREATE: &str = "create the task's process in its cgroup";
 
 pub(super) struct Child<'a> {
     pub plan: &'a Plan,
@@ -31,39 +37,76 @@ pub(super) struct Child<'a> {
     pub inheritance: &'a Inheritance,
 }
 
+/// What a new process shares with its maker, if they share memory.
+struct Passage<'a> {
+    arguments: ExecArguments<'a>,
+    is_in_exec: AtomicBool,
+}
+
 impl Child<'_> {
     /// Returns at once. Whatever might hang, such as entering a folder on NFS, happens in the child.
     pub fn spawn(&self) -> Result<(u32, Handshake), StepError> {
-        let step = "create the task's process in its cgroup";
-        let watch = Stopwatch::start(self.plan.timed);
-        let unified = self.cgroup.and_then(TaskCgroup::unified);
-        let unified = unified.map(|dir| File::open(dir).during_at(step, dir)).transpose()?;
+        let (watch, unified) = (Stopwatch::start(self.plan.timed), self.open_unified()?);
         let (handshake, pipe) = Handshake::new()?;
-        match sys::fork_into(unified.as_ref().map(File::as_fd)).during(step)? {
+        match sys::fork_into(unified.as_ref().map(File::as_fd)).during(CREATE)? {
             Fork::Parent { child } => Ok((child, handshake)),
-            Fork::Child { in_cgroup } => self.become_task(in_cgroup, pipe.into(), watch),
+            Fork::Child { in_cgroup } => {
+                self.become_task(in_cgroup, &pipe.into(), watch, &self.passage())
+            }
         }
     }
 
-    fn become_task(&self, in_unified: bool, mut pipe: File, mut watch: Stopwatch) -> ! {
+    /// Creates the process as our parent's child, and returns once it is past exec. If it ends before,
+    /// `never_ran` gets its pid, and must exit without allocating: see [`vfork::sibling`].
+    pub fn spawn_sibling(&self, pipe: &File, never_ran: impl Fn(u32)) -> Result<u32, StepError> {
+        let (watch, unified) = (Stopwatch::start(self.plan.timed), self.open_unified()?);
+        let passage = self.passage();
+        let child = |in_cgroup| self.become_task(in_cgroup, pipe, watch.clone(), &passage);
+        let pid = vfork::sibling(unified.as_ref().map(File::as_fd), &child).during(CREATE)?;
+        if !passage.is_in_exec.load(SeqCst) {
+            never_ran(pid);
+        }
+        Ok(pid)
+    }
+
+    fn open_unified(&self) -> Result<Option<File>, StepError> {
+        let unified = self.cgroup.and_then(TaskCgroup::unified);
+        unified.map(|dir| File::open(dir).during_at(CREATE, dir)).transpose()
+    }
+
+    fn passage(&self) -> Passage<'_> {
+        let arguments = ExecArguments::new(&self.plan.argv, &self.plan.env);
+        Passage { arguments, is_in_exec: AtomicBool::new(false) }
+    }
+
+    fn become_task(
+        &self,
+        in_unified: bool,
+        pipe: &File,
+        mut watch: Stopwatch,
+        passage: &Passage,
+    ) -> ! {
+        let mut moved = None;
         let birth = if self.cgroup.is_some() { "cgroup.join" } else { "process.create" };
         let prepared = watch.lap(birth, self.join_cgroups(in_unified)).and_then(|()| {
             let settled = self
-                .replace_descriptors(&mut pipe)
+                .replace_descriptors(pipe, &mut moved)
                 .and_then(|()| self.shed_the_launcher())
                 .and_then(|()| self.settle_in());
             watch.lap("process.prepare", settled)
         });
+        let pipe = moved.as_ref().unwrap_or(pipe);
         let step = "report to the launcher";
         let prepared = prepared
-            .and(handshake::announce_steps(&pipe, &watch.steps).during(step))
-            .and_then(|()| handshake::announce_exec(&pipe).during(step));
+            .and(handshake::announce_steps(pipe, &watch.steps).during(step))
+            .and_then(|()| handshake::announce_exec(pipe).during(step));
+        drop(watch);
         let failure = match prepared {
-            Ok(()) => self.exec(),
+            Ok(()) => self.exec(passage),
             Err(error) => Outcome::SetupFailed(error),
         };
         // If the launcher cannot be told why, the code at least says that the command never ran.
-        sys::exit_now(if handshake::announce_failure(&pipe, &failure).is_ok() { 127 } else { 126 })
+        sys::exit_now(if handshake::announce_failure(pipe, &failure).is_ok() { 127 } else { 126 })
     }
 
     fn join_cgroups(&self, in_unified: bool) -> Result<(), StepError> {
@@ -79,13 +122,12 @@ impl Child<'_> {
     }
 
     /// Closing now, not at exec, keeps a child that hangs from holding the launcher's lock and sockets.
-    fn replace_descriptors(&self, pipe: &mut File) -> Result<(), StepError> {
+    fn replace_descriptors(&self, pipe: &File, moved: &mut Option<File>) -> Result<(), StepError> {
         let step = "set up the task's stdin, stdout and stderr";
         unistd::dup2_stdin(&self.stdio.stdin).during(step)?;
         unistd::dup2_stdout(&self.stdio.stdout).during(step)?;
         unistd::dup2_stderr(&self.stdio.stderr).during(step)?;
-        // The pipe's other end got a lower number, so this one is not there already.
-        *pipe = sys::duplicate_to(pipe.as_fd(), PIPE_FD).during(step)?.into();
+        *moved = Some(sys::duplicate_to(pipe.as_fd(), PIPE_FD).during(step)?.into());
         sys::close_all_but(vec![PIPE_FD]).during("close the launcher's descriptors")
     }
 
@@ -96,7 +138,7 @@ impl Child<'_> {
         }
         nix::sys::stat::umask(self.plan.umask);
         self.plan.locked_memory.apply()?;
-        sys::default_signal_actions().during("reset the task's signals")?;
+        // The launcher gave every signal its default action, and only blocks some.
         SigSet::empty().thread_set_mask().during("reset the task's signals")?;
         let (soft, hard) = self.inheritance.open_files;
         setrlimit(Resource::RLIMIT_NOFILE, soft, hard).during("restore the limit on open files")?;
@@ -152,25 +194,31 @@ impl Child<'_> {
     }
 
     /// Searches as a shell does: a refusal does not end the search, but beats "not found".
-    fn exec(&self) -> Outcome {
-        let Plan { program, candidates, argv, env, .. } = self.plan;
-        let mut failure = Outcome::ExecFailed { errno: libc::ENOENT, path: program.clone() };
+    fn exec(&self, passage: &Passage) -> Outcome {
+        let Plan { program, candidates, .. } = self.plan;
+        let mut failure = None;
         for candidate in candidates {
-            let Err(errno) = unistd::execve(candidate, argv, env);
+            passage.is_in_exec.store(true, SeqCst);
+            let errno = passage.arguments.exec(candidate);
+            passage.is_in_exec.store(false, SeqCst);
             if matches!(errno, Errno::ENOENT | Errno::ENOTDIR) {
                 continue;
             }
-            let path = format!("{:.4096}", candidate.to_string_lossy());
+            let path = Path::new(OsStr::from_bytes(candidate.to_bytes()));
             // A folder on PATH that the user cannot search also gives EACCES.
-            if errno == Errno::EACCES && candidates.len() > 1 && !Path::new(&path).exists() {
+            if errno == Errno::EACCES && candidates.len() > 1 && !path.exists() {
                 continue;
             }
-            failure = Outcome::ExecFailed { errno: errno as i32, path: path.into() };
+            failure = Some((errno, candidate));
             if errno != Errno::EACCES {
                 break;
             }
         }
-        failure
+        let Some((errno, path)) = failure else {
+            return Outcome::ExecFailed { errno: libc::ENOENT, path: program.clone() };
+        };
+        let path = format!("{:.4096}", path.to_string_lossy());
+        Outcome::ExecFailed { errno: errno as i32, path: path.into() }
     }
 }
 

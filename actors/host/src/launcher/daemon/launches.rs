@@ -1,16 +1,21 @@
 //! Every launch that the launcher knows, and what each request, exit and timer does to them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags};
+
 use super::child::Child;
+use super::early::EarlyExits;
 use super::handshake::{Handshake, Report};
 use super::plan::{Inheritance, Plan};
-use super::sys::Reaped;
+use super::relay::{Birth, Relays};
+use super::sys::{self, Reaped};
 use super::task::{Leaders, Task};
 use super::{relay, stdio};
 use crate::cgroup::{Root, TaskCgroup};
+use crate::error::During;
 use crate::launcher::wire::Known;
 use crate::launcher::{
     Config, Ending, Event, LaunchId, LaunchSpec, LaunchState, Outcome, TaskFiles, Usage,
@@ -30,13 +35,13 @@ pub(super) struct Launches {
     inheritance: Inheritance,
     live: BTreeMap<LaunchId, Task>,
     ended: BTreeMap<LaunchId, Ending>,
-    /// The only descriptor that a running launch costs, and only until its exec.
+    /// Each costs a descriptor, until its exec.
     handshakes: BTreeMap<LaunchId, Handshake>,
     /// Of timed launches, until their start or end is announced.
     steps: BTreeMap<LaunchId, Vec<Step>>,
     leaders: Leaders,
-    /// By pid, until they are reaped.
-    relays: BTreeMap<u32, LaunchId>,
+    relays: Relays,
+    early_exits: EarlyExits,
     checks: BTreeSet<(Instant, LaunchId)>,
     closing: bool,
     /// The server drains this at every turn.
@@ -54,13 +59,14 @@ impl Launches {
         let mut launches = Self {
             config,
             root,
+            relays: Relays::new(inheritance.open_files.1),
             inheritance,
             live: BTreeMap::new(),
             ended: BTreeMap::new(),
             handshakes: BTreeMap::new(),
             steps: BTreeMap::new(),
             leaders: Leaders::new(),
-            relays: BTreeMap::new(),
+            early_exits: EarlyExits::default(),
             checks: BTreeSet::new(),
             closing: false,
             events: Vec::new(),
@@ -104,7 +110,8 @@ impl Launches {
             self.steps.insert(id.clone(), watch.steps);
         }
         let task = match spawned {
-            Ok((pid, handshake)) => {
+            Ok(None) => Task::new(cgroup, None),
+            Ok(Some((pid, handshake))) => {
                 self.or_warn(id, files.record_pid(pid));
                 self.leaders.insert(pid, id.clone());
                 self.handshakes.insert(id.clone(), handshake);
@@ -137,7 +144,46 @@ impl Launches {
         }
     }
 
-    pub fn on_handshake_closed(&mut self, id: &LaunchId) {
+    /// One of [`Self::awaited`] is ready.
+    pub fn on_ready(&mut self, id: &LaunchId) {
+        if self.handshakes.contains_key(id) {
+            return self.on_handshake_closed(id);
+        }
+        let birth = self.relays.birth(id).unwrap_or_else(|error| {
+            self.warn(format!("launch {id}: {error}"));
+            Some(Birth::Unknown)
+        });
+        birth.into_iter().for_each(|birth| self.on_birth(id, birth));
+        if !self.relays.is_creating() {
+            self.early_exits.clear();
+        }
+        self.advance(id);
+    }
+
+    fn on_birth(&mut self, id: &LaunchId, birth: Birth) {
+        let Birth::Told(pid, handshake) = birth else { return self.on_lost_sight(id) };
+        self.handshakes.insert(id.clone(), handshake);
+        let Some(pid) = pid else {
+            self.on_handshake_closed(id);
+            return self.live.get_mut(id).into_iter().for_each(Task::on_unborn);
+        };
+        self.live.entry(id.clone()).and_modify(|task| task.pid = Some(pid));
+        self.leaders.insert(pid, id.clone());
+        let is_unreaped = sys::is_unreaped(pid).during("look for the task's process");
+        if !self.or_warn(id, is_unreaped) {
+            match self.early_exits.take(pid) {
+                Some(reaped) => self.on_reaped(reaped),
+                None => self.on_lost_sight(id),
+            }
+        }
+    }
+
+    fn on_lost_sight(&mut self, id: &LaunchId) {
+        self.handshakes.remove(id);
+        self.live.get_mut(id).into_iter().for_each(Task::on_lost_sight);
+    }
+
+    fn on_handshake_closed(&mut self, id: &LaunchId) {
         let (Some(handshake), Some(task)) = (self.handshakes.remove(id), self.live.get_mut(id))
         else {
             return;
@@ -151,14 +197,21 @@ impl Launches {
     }
 
     pub fn on_reaped(&mut self, reaped: Reaped) {
-        if let Some(id) = self.relays.remove(&reaped.pid) {
+        if let Some(task) = self.relays.on_reaped(reaped.pid) {
             if reaped.outcome != (Outcome::Exited { code: 0 }) {
-                self.warn(format!("launch {id}: its relay ended as {:?}", reaped.outcome));
+                let whose =
+                    task.as_ref().map_or("an idle".into(), |id| format!("launch {id}: its"));
+                self.warn(format!("{whose} relay ended as {:?}", reaped.outcome));
             }
-            return self.advance(&id);
+            return task.iter().for_each(|id| self.advance(id));
         }
-        // Anything else is an orphan that came to us as subreaper.
-        let Some(id) = self.leaders.get(&reaped.pid).cloned() else { return };
+        let Some(id) = self.leaders.get(&reaped.pid).cloned() else {
+            // Unless a relay has yet to tell us of it, it is an orphan that came to us as subreaper.
+            if self.relays.is_creating() {
+                self.early_exits.keep(reaped);
+            }
+            return;
+        };
         self.on_handshake_closed(&id);
         if let Some(task) = self.live.get_mut(&id) {
             task.on_reaped(reaped);
@@ -167,6 +220,10 @@ impl Launches {
     }
 
     pub fn on_time(&mut self, now: Instant) {
+        self.relays.on_time(now);
+        if let Some(Err(error)) = self.root.as_mut().map(|root| root.on_time(now)) {
+            self.warn(error.to_string());
+        }
         let due = self.checks.iter().take_while(|(at, _)| *at <= now);
         for id in due.map(|(_, id)| id.clone()).collect::<Vec<_>>() {
             self.advance(&id);
@@ -174,16 +231,27 @@ impl Launches {
     }
 
     pub fn next_check(&self) -> Option<Instant> {
-        self.checks.first().map(|(at, _)| *at)
+        let own = self.checks.first().map(|(at, _)| *at);
+        [own, self.relays.next_check(), self.root.as_ref().and_then(Root::next_check)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
-    pub fn handshakes(&self) -> impl Iterator<Item = (&LaunchId, BorrowedFd<'_>)> {
-        self.handshakes.iter().map(|(id, handshake)| (id, handshake.as_fd()))
+    pub fn awaited(&self) -> impl Iterator<Item = (&LaunchId, PollFd<'_>)> {
+        // Asking for no event still reports a hang-up.
+        let pipes = self.handshakes.iter().map(|(id, it)| (id, it.as_fd(), PollFlags::empty()));
+        let lines = self.relays.awaited().map(|(id, line)| (id, line, PollFlags::POLLIN));
+        pipes.chain(lines).map(|(id, fd, events)| (id, PollFd::new(fd, events)))
     }
 
     /// A shutdown has killed everything that can be killed.
     pub fn is_finished(&self) -> bool {
         self.closing && self.live.values().all(Task::is_stuck)
+    }
+
+    pub fn dismiss_relays(&mut self) -> Result<(), StepError> {
+        self.relays.dismiss()
     }
 
     pub fn remove_root(&mut self) -> Result<(), StepError> {
@@ -201,7 +269,9 @@ impl Launches {
             Some("the launcher is shutting down".into())
         } else if self.live.len() + self.ended.len() >= MAX_LAUNCHES {
             Some(format!("the launcher already holds {MAX_LAUNCHES} launches"))
-        } else if starting > open_files.saturating_sub(SPARE_DESCRIPTORS) {
+        } else if starting
+            > open_files.saturating_sub(SPARE_DESCRIPTORS + self.relays.descriptors() as u64)
+        {
             Some(format!(
                 "{starting} tasks are still starting; raise the limit of {open_files} open files"
             ))
@@ -210,24 +280,27 @@ impl Launches {
         }
     }
 
+    /// `None` means that a relay is creating the process.
     fn spawn(
         &mut self,
         spec: &LaunchSpec,
         files: &TaskFiles,
         cgroup: Option<&TaskCgroup>,
         watch: &mut Stopwatch,
-    ) -> Result<(u32, Handshake), StepError> {
+    ) -> Result<Option<(u32, Handshake)>, StepError> {
         let (plan, options) = (Plan::new(spec, files)?, &spec.options);
         let output = watch.lap("sandbox.create", files.populate(plan.user.as_ref()))?;
         if let (Some(root), Some(cgroup)) = (&mut self.root, cgroup) {
             root.confine(cgroup, spec.limits, &spec.gpu_minors, &options.extra_devices, watch)?;
         }
-        let (stdio, ends) = stdio::connect(options.stdin, options.pty, plan.user.as_ref())?;
         let inheritance = &self.inheritance;
         let task = relay::Task { spec, plan: &plan, files, cgroup, inheritance };
-        self.relays
-            .insert(watch.lap("relay.start", relay::spawn(task, ends, output))?, spec.id.clone());
-        Child { plan: &plan, stdio: &stdio, cgroup, inheritance }.spawn()
+        if self.relays.can_take(task) {
+            return watch.lap("relay.start", self.relays.delegate(task, output)).map(|()| None);
+        }
+        let (stdio, ends) = stdio::connect(options.stdin, options.pty, plan.user.as_ref())?;
+        watch.lap("relay.start", self.relays.start_single(task, ends, output))?;
+        Child { plan: &plan, stdio: &stdio, cgroup, inheritance }.spawn().map(Some)
     }
 
     fn advance(&mut self, id: &LaunchId) {
@@ -236,7 +309,8 @@ impl Launches {
             self.checks.remove(&(at, id.clone()));
         }
         let (now, was_stuck, mut problems) = (Instant::now(), task.is_stuck(), Vec::new());
-        let result = task.advance(now, &self.config.files(id), &self.leaders, &mut problems);
+        let relay = relay::Handle { relays: &mut self.relays, id, files: &self.config.files(id) };
+        let result = task.advance(now, relay, self.root.as_mut(), &self.leaders, &mut problems);
         if result.is_none() {
             problems.extend(task.check_stuck(now, self.config.stuck_after, &self.leaders).err());
             task.check_at = task.next_check(now);
@@ -250,6 +324,7 @@ impl Launches {
         }
         if let Some((outcome, usage)) = result {
             self.live.remove(id);
+            self.relays.give_up(id);
             if let Some(pid) = pid.filter(|pid| self.leaders.get(pid) == Some(id)) {
                 self.leaders.remove(&pid);
             }
@@ -270,7 +345,7 @@ impl Launches {
     ) -> Ending {
         let files = self.config.files(id);
         let (stdout_bytes, stderr_bytes) = self.or_warn(id, files.sizes());
-        let stderr_tail = self.or_warn(id, files.tail());
+        let stderr_tail = self.or_warn(id, files.tail(stderr_bytes));
         let steps = self.steps.remove(id).unwrap_or_default();
         Ending { outcome, usage, run_time, stdout_bytes, stderr_bytes, stderr_tail, steps }
     }

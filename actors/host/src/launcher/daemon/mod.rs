@@ -2,6 +2,7 @@
 
 mod child;
 mod container;
+mod early;
 mod handshake;
 mod launches;
 mod peer;
@@ -11,6 +12,7 @@ mod server;
 mod stdio;
 mod sys;
 mod task;
+mod vfork;
 
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Write};

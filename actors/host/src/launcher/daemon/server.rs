@@ -23,8 +23,10 @@ use crate::launcher::{Event, LaunchId};
 use crate::{StepError, process};
 
 const MAX_PEERS: usize = 8;
-/// So that a flood of launches does not hold up news of exits.
-const REQUESTS_PER_TURN: usize = 16;
+/// So that a flood of launches does not hold up news of exits, and the cluster can refill some slots
+/// while we start others.
+const LAUNCHES_PER_TURN: usize = 8;
+const REQUESTS_PER_TURN: usize = 64;
 const OWNER_CHECK: Duration = Duration::from_millis(100);
 
 /// The process whose end is also ours.
@@ -94,10 +96,11 @@ impl Server {
     pub fn serve(mut self) -> Result<(), StepError> {
         while !self.launches.is_finished() {
             for id in self.wait()? {
-                self.launches.on_handshake_closed(&id);
+                self.launches.on_ready(&id);
             }
             self.handle_signals()?;
             self.watch_owner()?;
+            self.broadcast()?;
             self.handle_requests();
             self.launches.on_time(Instant::now());
             // A newcomer's snapshot already covers the events so far.
@@ -111,7 +114,7 @@ impl Server {
         self.launches.warn(message.to_string());
     }
 
-    /// Sleeps until there may be work, and returns the launches whose handshakes have closed.
+    /// Sleeps until there may be work, and returns the launches that have news.
     fn wait(&self) -> Result<Vec<LaunchId>, StepError> {
         let now = Instant::now();
         let busy = self.more_requests || !self.launches.events.is_empty();
@@ -122,10 +125,8 @@ impl Server {
             u16::try_from(millis).unwrap_or(u16::MAX)
         });
 
-        // Asking for no event still reports a hang-up.
-        let pipes = self.launches.handshakes().map(|(_, fd)| PollFd::new(fd, PollFlags::empty()));
         let ours = [self.signals.as_fd(), self.listener.as_fd()];
-        let mut fds: Vec<_> = pipes
+        let mut fds: Vec<_> = (self.launches.awaited().map(|(_, fd)| fd))
             .chain(ours.map(|fd| PollFd::new(fd, PollFlags::POLLIN)))
             .chain(self.peers.iter().map(Peer::poll_fd))
             .collect();
@@ -133,8 +134,8 @@ impl Server {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(StepError::os("wait for work", errno)),
         }
-        let closed = self.launches.handshakes().zip(&fds).filter(|(_, fd)| fd.any() == Some(true));
-        Ok(closed.map(|((id, _), _)| id.clone()).collect())
+        let ready = self.launches.awaited().zip(&fds).filter(|(_, fd)| fd.any() == Some(true));
+        Ok(ready.map(|((id, _), _)| id.clone()).collect())
     }
 
     fn handle_signals(&mut self) -> Result<(), StepError> {
@@ -169,13 +170,20 @@ impl Server {
     fn handle_requests(&mut self) {
         self.more_requests = false;
         self.for_each_peer(|server, peer| {
+            let mut launches = 0;
             for _ in 0..REQUESTS_PER_TURN {
                 match peer.next_request()? {
-                    Some(Request::Launch(spec)) => server.launches.on_launch(&spec),
+                    Some(Request::Launch(spec)) => {
+                        server.launches.on_launch(&spec);
+                        launches += 1;
+                    }
                     Some(Request::Kill { id, grace }) => server.launches.on_kill(&id, grace),
                     Some(Request::Release { id }) => server.launches.on_release(&id),
                     Some(Request::Shutdown) => server.launches.on_shutdown(),
                     None => return Ok(()),
+                }
+                if launches == LAUNCHES_PER_TURN {
+                    break;
                 }
             }
             server.more_requests = true;
@@ -244,7 +252,11 @@ impl Server {
     /// Clients are parted from last, so the end of their stream means that the clean-up is done.
     fn close(mut self) -> Result<(), StepError> {
         let unlinked = fs::remove_file(&self.socket).during_at("remove the socket", &self.socket);
-        let mut results = vec![if_present(unlinked).map(drop), self.launches.remove_root()];
+        let mut results = vec![
+            if_present(unlinked).map(drop),
+            self.launches.dismiss_relays(),
+            self.launches.remove_root(),
+        ];
         if self.owner_has_ended()? {
             results.push(Scope::leave_abandoned());
         }

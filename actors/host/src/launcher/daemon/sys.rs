@@ -1,13 +1,17 @@
 //! The system calls that nix lacks, or wraps too narrowly.
 #![allow(unsafe_code)]
 
+use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 use std::{fs, io, mem, ptr};
 
 use nix::errno::Errno;
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
 use crate::launcher::{Outcome, TerminalSize, Usage};
+
+pub(super) const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 pub(super) enum Fork {
     Parent { child: u32 },
@@ -18,7 +22,6 @@ pub(super) enum Fork {
 ///
 /// The launcher checks at start-up that it has one thread, so the child may run ordinary code.
 pub(super) fn fork_into(cgroup: Option<BorrowedFd>) -> Result<Fork, Errno> {
-    const CLONE_INTO_CGROUP: u64 = 1 << 33;
     let side = |pid, in_cgroup| match pid {
         0 => Fork::Child { in_cgroup },
         child => Fork::Parent { child },
@@ -31,13 +34,17 @@ pub(super) fn fork_into(cgroup: Option<BorrowedFd>) -> Result<Fork, Errno> {
         let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw const args, size_of_val(&args)) };
         match Errno::result(pid) {
             Ok(pid) => return Ok(side(pid as u32, true)),
-            // A kernel before 5.7, or a container's seccomp filter.
-            Err(Errno::ENOSYS | Errno::E2BIG | Errno::EINVAL | Errno::EPERM) => {}
+            Err(errno) if lacks_clone3(errno) => {}
             Err(errno) => return Err(errno),
         }
     }
     // SAFETY: there is no other thread whose locks the child could inherit.
     Errno::result(unsafe { libc::fork() }).map(|pid| side(pid as u32, false))
+}
+
+/// A kernel before 5.7, or a container's seccomp filter.
+pub(super) fn lacks_clone3(errno: Errno) -> bool {
+    matches!(errno, Errno::ENOSYS | Errno::E2BIG | Errno::EINVAL | Errno::EPERM)
 }
 
 /// Closes every descriptor but the standard three and these. Whatever owned the others must never
@@ -62,6 +69,31 @@ pub(super) fn close_all_but(mut kept: Vec<RawFd>) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Sends one message with copies of these descriptors, and never blocks.
+pub(super) fn send_with(socket: BorrowedFd, bytes: &[u8], fds: &[RawFd]) -> Result<(), Errno> {
+    let (bytes, rights) = ([IoSlice::new(bytes)], [ControlMessage::ScmRights(fds)]);
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+    sendmsg::<()>(socket.as_raw_fd(), &bytes, &rights, flags, None).map(drop)
+}
+
+/// Blocks for one message, and returns its length and up to eight descriptors.
+pub(super) fn receive_with(
+    socket: BorrowedFd,
+    buffer: &mut [u8],
+) -> Result<(usize, Vec<OwnedFd>), Errno> {
+    let (mut bytes, mut rights) = ([IoSliceMut::new(buffer)], nix::cmsg_space!([RawFd; 8]));
+    let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut bytes, Some(&mut rights), flags)?;
+    let mut owned = Vec::new();
+    for control in message.cmsgs()? {
+        if let ControlMessageOwned::ScmRights(fds) = control {
+            // SAFETY: the kernel has just made these for us, so nobody else owns them.
+            owned.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        }
+    }
+    Ok((message.bytes, owned))
 }
 
 /// The kernel tells the terminal's foreground processes with SIGWINCH.
@@ -119,6 +151,16 @@ pub(super) struct Reaped {
     pub outcome: Outcome,
     /// Covers only the process and the children that it waited for.
     pub usage: Usage,
+}
+
+/// Whether this is a child of ours, alive or not, that we have yet to reap.
+pub(super) fn is_unreaped(pid: u32) -> Result<bool, Errno> {
+    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: all zeroes is a valid `siginfo_t`, and it outlives the call.
+    match Errno::result(unsafe { libc::waitid(libc::P_PID, pid, &mut mem::zeroed(), flags) }) {
+        Err(Errno::ECHILD) => Ok(false),
+        other => other.map(|_| true),
+    }
 }
 
 /// Reaps one child, if any has ended. nix would lose the status of a real-time signal.

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 
 use super::handshake::Report;
-use super::relay::Farewell;
+use super::relay::{self, Farewell};
 use super::sys::Reaped;
-use crate::cgroup::TaskCgroup;
-use crate::launcher::{LaunchId, LaunchState, Outcome, TaskFiles, Usage};
+use crate::cgroup::{Root, TaskCgroup};
+use crate::launcher::{LaunchId, LaunchState, Outcome, Usage};
 use crate::{StepError, process};
 
 const FASTEST_CHECK: Duration = Duration::from_millis(1);
@@ -76,6 +76,16 @@ impl Task {
         Self { adopted: true, started: true, ..Self::new(Some(cgroup), pid) }
     }
 
+    /// Its process may exist, but nothing will tell us how it ends, so whatever there is gets killed.
+    pub fn on_lost_sight(&mut self) {
+        self.outcome.get_or_insert(Outcome::ExitUnknown);
+    }
+
+    /// No process was created.
+    pub fn on_unborn(&mut self) {
+        self.outcome = Some(self.failure.take().unwrap_or(Outcome::ExitUnknown));
+    }
+
     pub fn state(&self) -> LaunchState {
         match &self.stop {
             Stop::Stuck { pids } => LaunchState::Stuck { pids: pids.clone() },
@@ -130,7 +140,8 @@ impl Task {
     pub fn advance(
         &mut self,
         now: Instant,
-        files: &TaskFiles,
+        relay: relay::Handle,
+        root: Option<&mut Root>,
         leaders: &Leaders,
         problems: &mut Vec<StepError>,
     ) -> Option<(Outcome, Usage)> {
@@ -144,13 +155,13 @@ impl Task {
             _ => {}
         }
         if self.outcome.is_some() && self.cleared.is_none() {
-            match self.clear_away(leaders, &mut note) {
+            match self.clear_away(now, root, leaders, &mut note) {
                 Ok(true) => self.cleared = Some((now, Farewell::new(now))),
                 other => note(other.map(drop)),
             }
         }
         if let Some((_, farewell)) = &mut self.cleared {
-            match farewell.is_done(now, files) {
+            match farewell.is_done(now, relay) {
                 Ok(false) => return None,
                 other => note(other.map(drop)),
             }
@@ -203,6 +214,8 @@ impl Task {
 
     fn clear_away(
         &mut self,
+        now: Instant,
+        root: Option<&mut Root>,
         leaders: &Leaders,
         note: &mut impl FnMut(Result<(), StepError>),
     ) -> Result<bool, StepError> {
@@ -219,6 +232,12 @@ impl Task {
                     cpu_time: usage.cpu_time.or(self.usage.cpu_time),
                 };
             }));
+            // Only the cgroup of a task that we started is sure to be whole, and in our root.
+            if let Some(root) = root.filter(|_| self.started && !self.adopted)
+                && root.retire(cgroup, now)?
+            {
+                return Ok(true);
+            }
         }
         cgroup.remove()
     }

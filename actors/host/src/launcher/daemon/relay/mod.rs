@@ -2,12 +2,16 @@
 //! stdin, stdout and stderr.
 //!
 //! It stays outside the task's cgroups and outlives both the agent and the launcher, so a task's
-//! output, terminal and warning signal do too.
+//! output, terminal and warning signal do too. For a plain task it also creates the process, as the
+//! launcher's child.
 
 mod capture;
 mod exec;
 mod feed;
 mod handle;
+mod life;
+mod line;
+mod pool;
 mod requests;
 mod source;
 mod tail;
@@ -15,21 +19,23 @@ mod tail;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::Write;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Pid, getppid};
+use nix::sys::signal::Signal;
+use nix::unistd::getppid;
 
-pub(super) use handle::{Farewell, announce_termination, spawn};
+pub(super) use handle::{Farewell, Handle, announce_termination};
+pub(super) use pool::{Birth, Relays};
 
 use self::capture::Capture;
 use self::exec::Exec;
 use self::feed::Feed;
+use self::life::Life;
+use self::line::Heard;
 use self::requests::Waiting;
 use super::plan::{Inheritance, Plan};
 use super::stdio::RelayEnds;
@@ -37,7 +43,8 @@ use super::sys;
 use crate::cgroup::TaskCgroup;
 use crate::error::During;
 use crate::launcher::files::Output;
-use crate::launcher::{LaunchSpec, TaskFiles};
+use crate::launcher::relay::SOCKET_NAME;
+use crate::launcher::{LaunchSpec, TaskFiles, wire};
 use crate::{StepError, process};
 
 const BUFFER_BYTES: usize = 64 << 10;
@@ -54,11 +61,30 @@ pub(super) struct Task<'a> {
     pub inheritance: &'a Inheritance,
 }
 
+/// The descriptors that a relay holds for one task.
+struct Gear {
+    listener: UnixListener,
+    output: Output,
+}
+
+impl Gear {
+    fn new(files: &TaskFiles, output: Output) -> Result<Self, StepError> {
+        // Connecting needs write permission, which our umask keeps from everyone else.
+        let listener =
+            wire::with_socket_path(life::START, &files.folder, SOCKET_NAME, UnixListener::bind)?;
+        listener.set_nonblocking(true).during(life::START)?;
+        Ok(Self { listener, output })
+    }
+
+    fn descriptors(&self) -> [RawFd; 3] {
+        [self.listener.as_raw_fd(), self.output.stdout.as_raw_fd(), self.output.stderr.as_raw_fd()]
+    }
+}
+
 struct Relay<'a> {
     task: Task<'a>,
-    parent: Pid,
+    life: &'a mut Life,
     listener: UnixListener,
-    exits: SignalFd,
     feed: Feed,
     writer_heard: Option<Instant>,
     stdout: Capture,
@@ -68,29 +94,22 @@ struct Relay<'a> {
     warn_at: Option<Instant>,
     next_idle_check: Instant,
     finish_by: Option<Instant>,
-    /// Held until our exit, which the launcher is waiting for.
+    /// Held until we are done, which the launcher is waiting for.
     launcher: Option<UnixStream>,
-    buffer: Vec<u8>,
 }
 
 impl<'a> Relay<'a> {
     fn new(
         task: Task<'a>,
-        parent: Pid,
-        listener: UnixListener,
+        Gear { listener, output }: Gear,
         ends: RelayEnds,
-        output: Output,
-    ) -> Result<Self, StepError> {
-        // So that whoever kills the launcher by its name spares the tasks' output.
-        process::rename(c"task-relay").unwrap_or_else(log);
-        let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
-        let exits = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags);
+        life: &'a mut Life,
+    ) -> Self {
         let (now, options) = (Instant::now(), &task.spec.options);
-        Ok(Self {
+        Self {
             task,
-            parent,
+            life,
             listener,
-            exits: exits.during("watch for the end of commands")?,
             feed: Feed::new(ends.stdin, ends.terminal),
             writer_heard: options.stdin.then_some(now),
             stdout: Capture::new("stdout", Some(ends.stdout), output.stdout, options.log_cap_bytes),
@@ -101,29 +120,55 @@ impl<'a> Relay<'a> {
             next_idle_check: now + IDLE_CHECK,
             finish_by: None,
             launcher: None,
-            buffer: vec![0; BUFFER_BYTES],
-        })
+        }
     }
 
     fn run(mut self) -> Result<(), StepError> {
         while !self.finish_by.is_some_and(|by| self.execs.is_empty() || Instant::now() >= by) {
-            self.wait()?;
-            self.stdout.pump(&mut self.buffer);
-            self.stderr.pump(&mut self.buffer);
+            let [has_caller, has_exits, has_word] = self.wait()?;
+            self.stdout.pump(&mut self.life.buffer);
+            self.stderr.pump(&mut self.life.buffer);
             self.feed.pump();
-            self.reap().unwrap_or_else(log);
-            self.execs.values_mut().for_each(|exec| exec.pump(&mut self.buffer));
-            self.accept().during("take a request").unwrap_or_else(log);
+            if has_exits {
+                self.reap().unwrap_or_else(log);
+            }
+            self.execs.values_mut().for_each(|exec| exec.pump(&mut self.life.buffer));
+            if has_caller {
+                self.accept().during("take a request").unwrap_or_else(log);
+            }
+            if has_word {
+                self.hear_launcher().unwrap_or_else(log);
+            }
             self.answer_waiting();
             self.execs.retain(|_, exec| !exec.is_over());
             self.on_time(Instant::now()).unwrap_or_else(log);
         }
-        self.stdout.drain(&mut self.buffer);
-        self.stderr.drain(&mut self.buffer);
-        self.record_tail()
+        self.stdout.drain(&mut self.life.buffer);
+        self.stderr.drain(&mut self.life.buffer);
+        // Only a relay with nothing left over serves another task.
+        let is_drained = self.stdout.source.is_closed() && self.stderr.source.is_closed();
+        let is_spent = !is_drained || !self.execs.is_empty() || self.needs_tail();
+        if self.life.line.is_some() {
+            self.task.files.forget_pid().unwrap_or_else(log);
+        }
+        let recorded = self.record_tail();
+        self.life.line.take_if(|_| is_spent || self.launcher.is_some());
+        recorded
     }
 
-    fn wait(&self) -> Result<(), StepError> {
+    fn hear_launcher(&mut self) -> Result<(), StepError> {
+        let Some(line) = self.life.line.take() else { return Ok(()) };
+        match line.listen().during("hear from the launcher")? {
+            Heard::Nothing | Heard::Born(_) => {}
+            Heard::Finished => self.finish(),
+            Heard::HungUp => return Ok(()),
+        }
+        self.life.line = Some(line);
+        Ok(())
+    }
+
+    /// Whether there is a caller, a child that has ended, and word from the launcher.
+    fn wait(&self) -> Result<[bool; 3], StepError> {
         let own = [self.warn_at, self.finish_by, self.feed.next_check()].into_iter().flatten();
         let wake = own
             .chain(self.execs.values().filter_map(Exec::next_check))
@@ -132,21 +177,24 @@ impl<'a> Relay<'a> {
         let millis = wake.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
         let streams =
             [self.stdout.source.poll_fd(), self.stderr.source.poll_fd(), self.feed.poll_fd()];
-        let mut fds: Vec<_> = [self.listener.as_fd(), self.exits.as_fd()]
+        let line = self.life.line.as_ref().map(AsFd::as_fd);
+        let watched = [Some(self.listener.as_fd()), Some(self.life.exits.as_fd()), line];
+        let mut fds: Vec<_> = (watched.into_iter().flatten())
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-            .into_iter()
             .chain(streams.into_iter().flatten())
             .chain(self.execs.values().flat_map(Exec::poll_fds))
             .collect();
         match poll(&mut fds, u16::try_from(millis).unwrap_or(u16::MAX)) {
-            Ok(_) | Err(Errno::EINTR) => Ok(()),
+            Ok(_) | Err(Errno::EINTR) => {
+                Ok([0, 1, 2].map(|at| watched[at].is_some() && fds[at].any() != Some(false)))
+            }
             Err(errno) => Err(StepError::os("wait for the task's output", errno)),
         }
     }
 
     fn reap(&mut self) -> Result<(), StepError> {
         let step = "collect a command's exit status";
-        if self.exits.read_signal().during(step)?.is_some() {
+        if self.life.exits.read_signal().during(step)?.is_some() {
             while let Some(reaped) = sys::reap().during(step)? {
                 self.execs
                     .values_mut()
@@ -172,7 +220,7 @@ impl<'a> Relay<'a> {
             }
         }
         // With the launcher dead, nobody may ever tell us that the task has ended.
-        if getppid() != self.parent && !self.task_lives()? {
+        if getppid() != self.life.parent && !self.task_lives()? {
             self.execs.values().for_each(Exec::kill);
             self.finish_by.get_or_insert(now);
         }

@@ -37,8 +37,7 @@ impl Relay<'_> {
         let Some((request, bytes)) = relay::receive::<Request>(&stream)? else { return Ok(()) };
         let now = Instant::now();
         if request == Request::Finish {
-            self.execs.values().for_each(Exec::kill);
-            self.finish_by.get_or_insert(now + LINGER);
+            self.finish();
             self.launcher = Some(stream);
         } else {
             let has_room = self.waiting.len() < MAX_WAITING;
@@ -46,6 +45,12 @@ impl Relay<'_> {
             self.waiting.push(Waiting { stream, request, bytes, until: now + wait });
         }
         Ok(())
+    }
+
+    /// Nothing of the task is left.
+    pub(super) fn finish(&mut self) {
+        self.execs.values().for_each(Exec::kill);
+        self.finish_by.get_or_insert(Instant::now() + LINGER);
     }
 
     pub(super) fn answer_waiting(&mut self) {
@@ -73,7 +78,7 @@ impl Relay<'_> {
             }
             Request::Read { exec, offsets, .. } => {
                 match self.execs.get_mut(exec).and_then(Exec::hear_caller) {
-                    Some(exec) => return exec.read(*offsets, may_wait, &mut self.buffer),
+                    Some(exec) => return exec.read(*offsets, may_wait, &mut self.life.buffer),
                     None => Answer::Gone,
                 }
             }

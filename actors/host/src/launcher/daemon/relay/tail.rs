@@ -17,14 +17,17 @@ const STEP: &str = "record the end of the task's output";
 const READ_PATIENCE_SECS: u32 = 3;
 
 impl Relay<'_> {
-    /// The relay's last act, since it may give up its privileges.
+    pub(super) fn needs_tail(&self) -> bool {
+        self.task.plan.output.is_some() || self.feed.is_terminal() || self.stderr.is_cut()
+    }
+
+    /// If it has anything to do, the relay's last act, since it may give up its privileges.
     pub(super) fn record_tail(&self) -> Result<(), StepError> {
-        let output = self.task.plan.output.as_ref();
-        if output.is_none() && !self.feed.is_terminal() && !self.stderr.is_cut() {
+        if !self.needs_tail() {
             return Ok(());
         }
         let mut file = self.task.files.create_tail()?;
-        let tail = match output {
+        let tail = match &self.task.plan.output {
             Some(path) => self.tail_as_user(path).unwrap_or_else(|error| error.to_string().into()),
             None if self.feed.is_terminal() => self.stdout.tail.clone(),
             None => self.stderr.tail.clone(),
