@@ -1,10 +1,13 @@
 //! Deletes old sandboxes, on a thread of its own because a large one can take minutes.
 
+use std::fs::OpenOptions;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, SyncSender};
 use std::{fs, io, thread};
 
 use bus_schema::internal::LaunchId;
+use nix::fcntl::OFlag;
 use tracing::warn;
 
 use crate::AgentError;
@@ -49,7 +52,11 @@ fn strays(tasks_dir: &Path, saved: &Saved) -> io::Result<Vec<PathBuf>> {
 
 /// This follows no symlink, so a task cannot steer it elsewhere.
 fn remove(folder: &Path) {
-    match fs::remove_dir_all(folder) {
+    // A disk may be slow to free the folder. Held open, that happens once the lock on its parent is
+    // given back, which every launch needs.
+    let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW;
+    let held = OpenOptions::new().read(true).custom_flags(flags.bits()).open(folder);
+    match held.and_then(|_held| fs::remove_dir_all(folder)) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => {
             warn!(folder = %folder.display(), %error, "cannot remove an old sandbox");
         }

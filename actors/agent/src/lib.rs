@@ -4,6 +4,7 @@
 //! block: the journal, account look-ups and the launcher.
 
 mod actor;
+mod arrivals;
 mod attach;
 mod collector;
 mod config;

@@ -20,10 +20,9 @@ use crate::gpus::Monitor;
 use crate::health::HealthCheck;
 use crate::journal::{Journal, Opened};
 use crate::worker::{News, Work, Worker};
-use crate::{AgentError, Config, GpuState, Probe};
+use crate::{AgentError, Config, GpuState, Probe, arrivals};
 
 const MAX_QUEUED_WORK: usize = 64 * 1024;
-const MAX_QUEUED_NEWS: usize = 1024;
 const CLOSING_GRACE: Seconds = Seconds::new(2);
 const CLOSING_PATIENCE: Duration = Duration::from_secs(5);
 /// Time for frameworks to hear how their tasks ended. The journal keeps what they do not.
@@ -94,7 +93,7 @@ impl PreparedAgent {
             effects.into_iter().partition(|effect| matches!(effect, Effect::Post(_)));
 
         let (work, queue) = mpsc::sync_channel(MAX_QUEUED_WORK);
-        let (news, mut arrivals) = tokio::sync::mpsc::channel(MAX_QUEUED_NEWS);
+        let (news, mut arrivals) = tokio::sync::mpsc::channel(arrivals::MAX_QUEUED);
         let actor = AgentActor::new(&config, core, bus.clone(), clock, work.clone());
         let (condition, actor) = (actor.condition(), actor.start());
         monitor.follow(condition.clone());
@@ -132,11 +131,9 @@ impl PreparedAgent {
         service.tick(TICK.into(), actor.clone().recipient());
         let mailbox = actor.clone();
         service.spawn(async move {
-            let mut batch = Vec::new();
-            while arrivals.recv_many(&mut batch, MAX_QUEUED_NEWS).await > 0
-                && mailbox.send(Input::Launcher(std::mem::take(&mut batch))).await.is_ok()
-            {
-            }
+            while let Some(batch) = arrivals::next_batch(&mut arrivals).await
+                && mailbox.send(Input::Launcher(batch)).await.is_ok()
+            {}
         });
         Ok(RunningAgent {
             bus: bus.clone(),
