@@ -1,6 +1,7 @@
-//! Carries out the core's effects, each only after the changes before it are stored.
+//! Carries out the core's effects, each but a demand only after the changes before it are stored.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use async_nats::HeaderMap;
 use bus_schema::subject::SESSION_HEADER;
@@ -8,6 +9,7 @@ use bus_schema::v1::{Code, JobId, Problem, Reply};
 use futures_util::{StreamExt, stream};
 use tender_runtime::{Bus, RuntimeError};
 use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
 use crate::core::{Call, CallId, Effect, Entry};
@@ -16,6 +18,8 @@ use crate::spans::{self, Asker};
 use crate::wire::write_call;
 
 const EFFECTS_PER_BATCH: usize = 2048;
+/// How long changes that nothing waits for are kept back, to share an append with later ones.
+const LINGER: Duration = Duration::from_millis(20);
 const MAX_QUEUED_ERRANDS: usize = 32 * 1024;
 const ERRANDS_AT_ONCE: usize = 32;
 
@@ -46,6 +50,7 @@ impl Courier {
     ) -> Result<(), RuntimeError> {
         let mut batch = Vec::new();
         while effects.recv_many(&mut batch, EFFECTS_PER_BATCH).await > 0 {
+            linger(&mut effects, &mut batch).await;
             let (mut changes, mut others) = (BTreeMap::<JobId, Vec<Entry>>::new(), Vec::new());
             for effect in batch.drain(..) {
                 match effect {
@@ -56,6 +61,13 @@ impl Courier {
                         others.push(effect);
                     }
                     Effect::Fence => self.log.fence().await?,
+                    // It starts and acknowledges nothing, and a successor declares its own. So the
+                    // offers can be on their way while a new job is being stored.
+                    Effect::Call { id, session, call: call @ Call::Demand(_) }
+                        if !others.iter().any(|it| matches!(it, Effect::Call { .. })) =>
+                    {
+                        self.call(id, session, &call).await?
+                    }
                     other => others.push(other),
                 }
             }
@@ -110,6 +122,18 @@ impl Courier {
             self.bus.refuse(&to.reply.reply, Problem::new(Code::TooFast, message));
         } else {
             warn!("the job log is busy, so old records stay in it until later");
+        }
+    }
+}
+
+/// Adds to a batch until something in it waits for its changes. Until then nobody has been told of them.
+async fn linger<C>(effects: &mut mpsc::Receiver<Effect<C>>, batch: &mut Vec<Effect<C>>) {
+    let (deadline, mut seen) = (Instant::now() + LINGER, 0);
+    while batch[seen..].iter().all(|effect| matches!(effect, Effect::Store(..))) {
+        seen = batch.len();
+        let more = effects.recv_many(batch, EFFECTS_PER_BATCH.saturating_sub(seen));
+        if !matches!(timeout_at(deadline, more).await, Ok(1..)) {
+            break;
         }
     }
 }

@@ -55,7 +55,7 @@ pub enum JobRequest {
 
 /// Effects take place in order, and none before every earlier [`Effect::Store`] is durable. That one
 /// rule is what stores a job before its id is told, a launch before its accept and a result before
-/// its ack.
+/// its ack. Only a [`Call::Demand`], which commits to nothing, may go before the stores that precede it.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Effect<C> {
     Store(JobId, Entry),

@@ -9,6 +9,7 @@ mod io;
 mod job;
 mod offers;
 pub(crate) mod output;
+mod pace;
 mod queue;
 mod requests;
 mod session;
@@ -91,6 +92,7 @@ impl<C> Core<C> {
 
     pub fn handle(&mut self, now: Time, input: Input<C>) -> Vec<Effect<C>> {
         self.now = now;
+        let is_urgent = matches!(input, Input::Tick) || self.has_urgent_news();
         // The log may stop between a job's end and what that means for its dependants.
         self.settle_dependants();
         match input {
@@ -108,7 +110,10 @@ impl<C> Core<C> {
             }
         }
         self.settle_dependants();
-        self.declare_demand_then_ack();
+        self.session.is_put_off = !is_urgent && self.may_put_off();
+        if !self.session.is_put_off {
+            self.declare_demand_then_ack();
+        }
         for job in std::mem::take(&mut self.touched) {
             self.wake_waiters(job);
         }

@@ -7,11 +7,14 @@ use bus_schema::v1::{Code, JobId, JobStatus, List, MAX_JOB_WAIT_MS, Page, Proble
 use bus_schema::{Seconds, UserName};
 
 use super::job::Job;
+use super::pace::WORTH_A_MESSAGE;
 use super::queue::ENDED_JOBS_KEPT;
 use super::spec::{CALL_BUDGET, json_bytes};
 use super::{Answer, Caller, Core, Cursor, Effect, JobRequest};
 
 const MAX_WAITERS: usize = 20_000;
+/// How long the attempts of a job with a long queue gather before a follower is told.
+const GATHERING: Seconds = Seconds::from_millis(50);
 const JOBS_PER_PAGE: usize = 500;
 
 /// A caller who is answered when there is news, or at the deadline.
@@ -28,10 +31,17 @@ enum Watch {
 }
 
 impl<C> Waiter<C> {
-    fn is_due(&self, job: &Job, now: Time) -> bool {
-        let has_news =
-            matches!(self.watch, Watch::Attempts(at) if at.attempts < job.attempts_logged);
-        has_news || job.ended_at.is_some() || self.deadline <= now
+    /// News that can wait brings the deadline forward.
+    fn is_due(&mut self, job: &Job, now: Time) -> bool {
+        let news = match self.watch {
+            Watch::Attempts(at) => job.attempts_logged.saturating_sub(at.attempts),
+            Watch::End { .. } => 0,
+        };
+        if news > 0 {
+            let can_wait = job.has_long_queue() && news < WORTH_A_MESSAGE as u64;
+            self.deadline = self.deadline.min(if can_wait { now + GATHERING } else { now });
+        }
+        job.ended_at.is_some() || self.deadline <= now
     }
 }
 
@@ -113,7 +123,7 @@ impl<C> Core<C> {
 
     fn watch(&mut self, from: Caller<C>, id: JobId, watch: Watch, wait_ms: u64) {
         let deadline = self.now + Seconds::from_millis(wait_ms.min(MAX_JOB_WAIT_MS));
-        let waiter = Waiter { from, watch, deadline };
+        let mut waiter = Waiter { from, watch, deadline };
         if self.queue.jobs.get(&id).is_none_or(|job| waiter.is_due(job, self.now)) {
             return self.tell(id, waiter);
         }
@@ -132,10 +142,10 @@ impl<C> Core<C> {
     }
 
     pub(super) fn wake_waiters(&mut self, id: JobId) {
-        let Some(waiters) = self.waiters.remove(&id) else { return };
+        let Some(mut waiting) = self.waiters.remove(&id) else { return };
         let job = self.queue.jobs.get(&id);
-        let is_due = |waiter: &Waiter<C>| job.is_none_or(|job| waiter.is_due(job, self.now));
-        let (due, waiting): (Vec<_>, Vec<_>) = waiters.into_iter().partition(is_due);
+        let is_due = |waiter: &mut Waiter<C>| job.is_none_or(|job| waiter.is_due(job, self.now));
+        let due: Vec<_> = waiting.extract_if(.., is_due).collect();
         if !waiting.is_empty() {
             self.waiters.insert(id, waiting);
         }

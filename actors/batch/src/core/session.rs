@@ -57,6 +57,8 @@ pub struct Session<C> {
     demand_failed: bool,
     /// Results that are stored, and wait for the demand that no longer counts them.
     pub acks: BTreeMap<TaskId, u64>,
+    /// Those, and that demand, wait for the next tick.
+    pub is_put_off: bool,
     missed_updates: bool,
     has_gap: bool,
     /// Each mending moves this on, and none is done while it is far ahead.
@@ -75,6 +77,7 @@ impl<C> Default for Session<C> {
             demand_in_flight: false,
             demand_failed: false,
             acks: BTreeMap::new(),
+            is_put_off: false,
             missed_updates: false,
             has_gap: false,
             mended_until: Time::default(),

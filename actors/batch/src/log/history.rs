@@ -1,17 +1,24 @@
 //! Reading and removing what the log holds of one job. Attempts that have ended live only there.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
 use bus_schema::v1::{Code, JobId, JobRow, Problem, Progress, UsageRow};
+use bytes::Bytes;
 use tender_runtime::RuntimeError;
 
-use super::{failed, record, subject_of, usage_subject};
+use super::{Recent, failed, record, subject_of, usage_subject};
 use crate::core::{Change, Cursor, Entry};
 
 /// With the record that crosses it, this stays within one message.
 const PAGE_BYTES: usize = 256 * 1024;
 const RECORDS_PER_PAGE: usize = 256;
 
-pub struct History(pub(super) Stream);
+pub struct History {
+    pub(super) stream: Stream,
+    pub(super) recent: Rc<RefCell<Recent>>,
+}
 
 impl History {
     /// The next page of a job of which `logged` attempts are stored.
@@ -26,20 +33,10 @@ impl History {
             if at.attempts >= logged || bytes >= PAGE_BYTES {
                 break;
             }
-            let next = self.0.raw_message_builder().sequence(at.sequence.saturating_add(1));
-            let message = match next.next_by_subject(subject_of(job.id)).send().await {
-                Ok(message) => message,
-                Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => {
-                    let message = format!("the log of job {} has nothing past that cursor", job.id);
-                    return Err(Problem::new(Code::NotFound, message));
-                }
-                Err(error) => return Err(unavailable(failed("read")(error))),
-            };
-            bytes += message.payload.len();
-            at.sequence = message.sequence;
-            for entry in
-                record::decode::<Entry>(at.sequence, &message.payload).map_err(unavailable)?
-            {
+            let (sequence, payload) = self.next_record(job.id, at.sequence).await?;
+            bytes += payload.len();
+            at.sequence = sequence;
+            for entry in record::decode::<Entry>(sequence, &payload).map_err(unavailable)? {
                 if let Change::Attempt(attempt) = entry.change {
                     at.attempts += 1;
                     attempts.push(*attempt);
@@ -51,16 +48,36 @@ impl History {
         Ok(progress)
     }
 
+    async fn next_record(&self, job: JobId, after: u64) -> Result<(u64, Bytes), Problem> {
+        if let Some(record) = self.recent.borrow().next(job, after) {
+            return Ok(record);
+        }
+        let next = self.stream.raw_message_builder().sequence(after.saturating_add(1));
+        match next.next_by_subject(subject_of(job)).send().await {
+            Ok(message) => Ok((message.sequence, message.payload)),
+            Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => {
+                let message = format!("the log of job {job} has nothing past that cursor");
+                Err(Problem::new(Code::NotFound, message))
+            }
+            Err(error) => Err(unavailable(failed("read")(error))),
+        }
+    }
+
     pub async fn forget(&self, job: JobId) -> Result<(), RuntimeError> {
-        self.0.purge().filter(subject_of(job)).await.map(drop).map_err(failed("remove a job from"))
+        self.stream
+            .purge()
+            .filter(subject_of(job))
+            .await
+            .map(drop)
+            .map_err(failed("remove a job from"))
     }
 
     pub async fn forget_earlier_usage(&self, row: &UsageRow) -> Result<(), RuntimeError> {
         // By sequence, so that it removes the same whenever a replica carries it out.
         let subject = usage_subject(row);
         let last =
-            self.0.get_last_raw_message_by_subject(&subject).await.map_err(failed("tidy"))?;
-        let earlier = self.0.purge().filter(subject).sequence(last.sequence);
+            self.stream.get_last_raw_message_by_subject(&subject).await.map_err(failed("tidy"))?;
+        let earlier = self.stream.purge().filter(subject).sequence(last.sequence);
         earlier.await.map(drop).map_err(failed("tidy"))
     }
 }

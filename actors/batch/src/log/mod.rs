@@ -1,9 +1,12 @@
 //! The job log: a JetStream stream with a subject for each job, and one for each total of usage.
 
 mod history;
+mod recent;
 pub(crate) mod record;
 
+use std::cell::RefCell;
 use std::fmt::Display;
+use std::rc::Rc;
 use std::time::Duration;
 
 use async_nats::jetstream::consumer::push::OrderedConfig;
@@ -22,6 +25,7 @@ use tracing::{debug, warn};
 
 use crate::core::{Core, Entry};
 pub use history::History;
+use recent::Recent;
 
 pub const STREAM: &str = "tender_jobs";
 const SUBJECTS: &str = "tender.internal.jobs.*";
@@ -60,6 +64,7 @@ pub struct JobLog {
     stream: stream::Stream,
     epoch: Epoch,
     last_sequence: u64,
+    recent: Rc<RefCell<Recent>>,
 }
 
 impl JobLog {
@@ -80,7 +85,8 @@ impl JobLog {
         let replicas = Replicas::Exactly(store.cached_info().config.num_replicas);
         let stream = streams::open(jetstream, config, replicas).await?;
         let last_sequence = stream.cached_info().state.last_sequence;
-        let mut log = Self { jetstream: jetstream.clone(), stream, epoch, last_sequence };
+        let recent = Rc::default();
+        let mut log = Self { jetstream: jetstream.clone(), stream, epoch, last_sequence, recent };
         log.fence().await?;
         if last_sequence > 0 {
             log.replay(core).await?;
@@ -89,7 +95,7 @@ impl JobLog {
     }
 
     pub fn history(&self) -> History {
-        History(self.stream.clone())
+        History { stream: self.stream.clone(), recent: self.recent.clone() }
     }
 
     async fn replay<C>(&self, core: &mut Core<C>) -> Result<(), RuntimeError> {
@@ -122,12 +128,12 @@ impl JobLog {
 
     /// After an error the log may or may not hold the entries, and must be opened again.
     pub async fn append(&mut self, job: JobId, entries: &[Entry]) -> Result<(), RuntimeError> {
-        self.append_to(&subject_of(job), entries).await
+        self.append_to(&subject_of(job), Some(job), entries).await
     }
 
     /// Fails if another writer has opened the log since.
     pub async fn fence(&mut self) -> Result<(), RuntimeError> {
-        self.append_to::<Entry>(OPENED, &[]).await?;
+        self.append_to::<Entry>(OPENED, None, &[]).await?;
         let earlier_fences = self.stream.purge().filter(OPENED).sequence(self.last_sequence);
         if let Err(error) = earlier_fences.await {
             warn!(%error, "empty records stay in the job log until the next session");
@@ -136,17 +142,19 @@ impl JobLog {
     }
 
     pub async fn append_usage(&mut self, row: &UsageRow) -> Result<(), RuntimeError> {
-        self.append_to(&usage_subject(row), &[row]).await
+        self.append_to(&usage_subject(row), None, &[row]).await
     }
 
     async fn append_to<T: Serialize>(
         &mut self,
         subject: &str,
+        job: Option<JobId>,
         entries: &[T],
     ) -> Result<(), RuntimeError> {
         for payload in record::encode(self.epoch, entries)? {
-            self.write(subject, payload).await?;
+            self.write(subject, payload.clone()).await?;
             self.last_sequence += 1;
+            self.recent.borrow_mut().push(self.last_sequence, job, payload);
         }
         Ok(())
     }

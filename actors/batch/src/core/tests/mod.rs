@@ -7,6 +7,7 @@ mod faults;
 mod gangs;
 mod jobs;
 mod options;
+mod pace;
 mod usage;
 
 use bus_schema::v1::{
