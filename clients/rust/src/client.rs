@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use async_nats::{ClientError, ConnectErrorKind, Event, HeaderMap, RequestErrorKind, ServerError};
+use async_nats::{
+    ClientError, ConnectErrorKind, Event, HeaderMap, ReconnectToServer, RequestErrorKind, Server,
+    ServerError,
+};
 use bus_schema::codec::Encoding;
 use bus_schema::v1::{Code, List, Operation, Page, Problem, Reply};
 use bus_schema::{UserName, subject};
@@ -59,6 +62,13 @@ impl Ask {
     }
 }
 
+/// Left to choose, the library sleeps for a tick of its timer even before its first try.
+fn first_try(servers: &[Server]) -> Option<ReconnectToServer> {
+    let [only] = servers else { return None };
+    let is_untried = !only.did_connect && only.failed_attempts == 0;
+    is_untried.then(|| ReconnectToServer { addr: only.addr.clone(), delay: Some(Duration::ZERO) })
+}
+
 impl Client {
     pub async fn connect(connection: &Connection) -> Result<Self, Error> {
         let (options, servers) = (connection.options()?, connection.servers()?);
@@ -74,6 +84,7 @@ impl Client {
                 let failures = attempts.saturating_sub(1).min(100) as u32;
                 (FIRST_RETRY_DELAY * 5 * failures).min(MAX_RETRY_DELAY)
             })
+            .reconnect_to_server_callback(|servers, _| std::future::ready(first_try(&servers)))
             .event_callback(move |event| {
                 match event {
                     Event::ServerError(ServerError::Other(text))

@@ -20,10 +20,20 @@ enum Command {
     Cluster(cluster::Command),
 }
 
+/// Describing every command to clap would add half a millisecond to each job's start.
+#[derive(Parser)]
+enum OnlyRun {
+    Run(client::RunArgs),
+}
+
 // No thread may exist before a command starts its own, because the launcher forks.
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
-    let command = Command::try_parse_from(&arguments);
+    // Help and mistakes are left to the whole parser.
+    let command = match OnlyRun::try_parse_from(&arguments) {
+        Ok(OnlyRun::Run(args)) => Ok(Command::Client(client::Command::Run(args))),
+        Err(_) => Command::try_parse_from(&arguments),
+    };
     match command.unwrap_or_else(|error| tips::improve(error, &arguments).exit()) {
         Command::Client(command) => client::run(command),
         Command::Cluster(command) => cluster::run(command),

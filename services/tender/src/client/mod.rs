@@ -30,6 +30,7 @@ use tender_client::{Client, Connection};
 
 use job_options::JobOptions;
 use list::Format;
+pub use run::Args as RunArgs;
 use terminal::{PipeClosed, say};
 
 /// From `run`, `exec` and `wait`, whose other codes are the job's.
