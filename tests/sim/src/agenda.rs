@@ -27,6 +27,11 @@ impl<T> Agenda<T> {
         self.items.first_key_value().map(|(&(at, _), _)| at)
     }
 
+    /// Takes out those that are due by `now` and that `picks`.
+    pub fn take_due(&mut self, now: Time, picks: impl Fn(&T) -> bool) -> Vec<T> {
+        self.items.extract_if(..=(now, u64::MAX), |_, item| picks(item)).map(|it| it.1).collect()
+    }
+
     pub fn pop(&mut self) -> Option<(Time, T)> {
         self.items.pop_first().map(|((at, _), item)| (at, item))
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-use bus_schema::internal::{LaunchId, Time};
+use bus_schema::internal::{LaunchId, Post, Time};
 use bus_schema::{Milli, Resources, Seconds};
 use fastrand::Rng;
 
@@ -117,6 +117,28 @@ impl Cluster {
             }
         }
         Ok(())
+    }
+
+    /// Half of the time, the other posts that have reached a server, which takes them in with the first.
+    pub fn posts_queued_for(&mut self, party: Party) -> Vec<Post> {
+        if self.rng.bool() {
+            return Vec::new();
+        }
+        let queued = self.agenda.take_due(self.now, |(to, happening)| {
+            *to == party
+                && matches!(happening, Happening::Arrival(it) if matches!(**it, Message::Post(_)))
+        });
+        let mut posts = Vec::new();
+        for (_, happening) in queued {
+            self.trace(|| format!("-> {party:?} {happening:?}, with the last"));
+            self.count("messages taken in together");
+            if let Happening::Arrival(message) = happening
+                && let Message::Post(post) = *message
+            {
+                posts.push(post);
+            }
+        }
+        posts
     }
 
     fn thaw(&mut self) {

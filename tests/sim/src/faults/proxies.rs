@@ -43,16 +43,25 @@ impl Hub {
 impl Cluster {
     pub(super) fn step_hub(&mut self, at: usize, happening: Happening) {
         let (party, clock) = (Party::Server(at), self.clock_of(at));
+        let is_post =
+            matches!(&happening, Happening::Arrival(it) if matches!(**it, Message::Post(_)));
+        let queued = if is_post { self.posts_queued_for(party) } else { Vec::new() };
         let Actor::Hub(hub) = &mut self.servers[at].actor else { return };
         let mut steps = Vec::new();
         match happening {
             Happening::Arrival(message) => match *message {
-                Message::Post(Post::Proxy(id, message)) => {
-                    let effects = hub
-                        .proxies
-                        .get_mut(&id)
-                        .map(|it| it.handle(clock, Input::Message(message)));
-                    steps.extend(effects.map(|effects| (id, effects)));
+                Message::Post(first) => {
+                    let mut inputs: BTreeMap<FrameworkId, Vec<Input>> = BTreeMap::new();
+                    for post in [first].into_iter().chain(queued) {
+                        if let Post::Proxy(id, message) = post {
+                            inputs.entry(id).or_default().push(Input::Message(message));
+                        }
+                    }
+                    for (id, inputs) in inputs {
+                        let effects =
+                            hub.proxies.get_mut(&id).map(|it| it.handle_all(clock, inputs));
+                        steps.extend(effects.map(|effects| (id, effects)));
+                    }
                 }
                 Message::Call(call) => return self.take_call(at, call),
                 _ => {}

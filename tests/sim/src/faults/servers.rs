@@ -167,6 +167,10 @@ impl Cluster {
 
     pub(super) fn step_allocator(&mut self, at: usize, happening: Happening) {
         let (party, clock) = (Party::Server(at), self.clock_of(at));
+        let queued = match happening {
+            Happening::Arrival(_) => self.posts_queued_for(party),
+            _ => Vec::new(),
+        };
         let Actor::Allocator(core, writing) = &mut self.servers[at].actor else { return };
         let input = match happening {
             Happening::Arrival(message) => match *message {
@@ -186,7 +190,11 @@ impl Cluster {
             }
             _ => Input::Tick { connected: self.network.is_connected(party, self.now) },
         };
-        let posts = core.handle(clock, input);
+        let queued = queued.into_iter().filter_map(|post| match post {
+            Post::Shard(_, it) | Post::AllShards(it) => Some(Input::Message(it)),
+            _ => None,
+        });
+        let posts = core.handle_all(clock, [input].into_iter().chain(queued));
         let was_idle = writing.is_empty();
         if was_idle {
             *writing = core.take_roster_changes();

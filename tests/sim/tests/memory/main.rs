@@ -4,9 +4,13 @@
 
 mod rig;
 
-use bus_schema::FrameworkId;
+use bus_schema::internal::{
+    AgentNews, AgentReport, Epoch, RoleTable, ShardId, ShardRun, Time, ToShard,
+};
 use bus_schema::v1::Verb;
+use bus_schema::{FrameworkId, Milli, Resources};
 use serde_json::json;
+use tender_allocator::{Allocator, Input};
 
 use self::rig::Rig;
 
@@ -51,4 +55,42 @@ fn memory_is_flat_over_100_000_finished_tasks() {
     finish(24_000);
     let grown = growth(|| finish(124_000));
     assert!(grown < 400_000, "100,000 tasks left {grown} more bytes allocated");
+}
+
+#[test]
+fn an_idle_agent_costs_its_allocator_under_4_kib() {
+    const AGENTS: i64 = 5000;
+    let (run, total) = (
+        ShardRun { shard: ShardId::FIRST, epoch: Epoch(1), started: Time(0) },
+        Resources::new(Milli::whole(64), 1 << 20),
+    );
+    for gpus in [0, 8] {
+        let mut allocator = Allocator::new(run, 1, RoleTable::default(), 1);
+        let mut register = |name: String| {
+            let machine =
+                tender_sim::machine(&name, total.clone().with_gpus(Milli::whole(gpus)), "H100");
+            let (machine, highest_epoch) = (Box::new(machine), run.epoch);
+            let report = AgentReport {
+                agent: name.parse().unwrap(),
+                identity: 1,
+                incarnation: Time(1),
+                seq: 1,
+                clock: Time(1),
+                news: AgentNews::Register {
+                    machine,
+                    launches: Vec::new(),
+                    count: 0,
+                    highest_epoch,
+                },
+                gpu_use: Vec::new(),
+                frameworks: Some(Vec::new()),
+            };
+            allocator.handle(Time(0), Input::Message(ToShard::Agent(report)));
+            let stored = allocator.take_roster_changes().into_iter().map(|it| it.0).collect();
+            allocator.handle(Time(0), Input::Stored(stored));
+        };
+        let each = growth(|| (0..AGENTS).for_each(|at| register(format!("node-{at}")))) / AGENTS;
+        println!("an idle agent with {gpus} GPUs takes {each} bytes");
+        assert!(each < 4096, "an idle agent with {gpus} GPUs takes {each} bytes");
+    }
 }

@@ -22,6 +22,7 @@ fn every_guarantee_holds_through_faults_and_the_cluster_converges() {
         "one-way partitions from one",
         "one-way partitions from all",
         "pauses",
+        "messages taken in together",
         "crashes of a server",
         "crashes of an agent",
         "crashes of a framework",
