@@ -20,6 +20,8 @@ pub enum Attention {
     NoRoom,
     /// It is tried once so much is unclaimed by guarantees.
     Barred(Size),
+    /// The ledger has just refused it, and its next review wakes it.
+    Denied,
     /// It is woken when something changes under this limit.
     Parked(AccountKey),
 }
@@ -42,7 +44,7 @@ impl Request {
                 Needs { room: self.room_needed(), lasts, ..Needs::UNMEETABLE }
             }
             Attention::Barred(unclaimed) => Needs { unclaimed, ..Needs::UNMEETABLE },
-            Attention::Parked(_) => Needs::UNMEETABLE,
+            Attention::Denied | Attention::Parked(_) => Needs::UNMEETABLE,
         };
         if !self.is_owed_room {
             return needs;
@@ -139,7 +141,7 @@ impl Allocator {
         /// With more agents than this, their room is summed up once and not for each slot.
         const FEW_AGENTS: usize = 32;
         let unclaimed = SIZED.map(|kind| self.accounts.quotas.unclaimed(kind).unwrap_or(u64::MAX));
-        let unclaimed = Some(Amounts(unclaimed.map(capped)));
+        let unclaimed = Amounts(unclaimed.map(capped));
         let supply = |room| Supply { room, backfill: (room, 0), unclaimed };
         let (openings, cluster) = (&self.fleet.openings, &self.accounts.cluster);
         let is_many = || openings.gained_since(self.settled).nth(FEW_AGENTS).is_some();

@@ -41,13 +41,16 @@ impl<K: Ord + Copy> Queue<K> {
         lefts.last().map(|entry| &entry.key)
     }
 
-    /// In order, the keys whose needs are met.
-    pub fn meeting(&self, meets: &impl Fn(&Needs) -> bool) -> impl Iterator<Item = &K> {
-        let mut last = None;
-        std::iter::from_fn(move || {
-            last = Some(self.next(last, meets)?);
-            last
-        })
+    /// Goes through the keys whose needs are met, in order, until `found` gives something.
+    pub fn find_map<T>(
+        &self,
+        meets: &impl Fn(&Needs) -> bool,
+        found: &mut impl FnMut(&K) -> Option<T>,
+    ) -> Option<T> {
+        let entry = self.0.as_deref().filter(|entry| meets(&entry.least))?;
+        (entry.before.find_map(meets, found))
+            .or_else(|| if meets(&entry.needs) { found(&entry.key) } else { None })
+            .or_else(|| entry.after.find_map(meets, found))
     }
 
     /// The first key past `after` whose needs are met. What meets some needs must meet all lesser ones.
@@ -178,6 +181,10 @@ mod tests {
                 let meets = |needs: &Needs| needs.room.fits_in(&free);
                 let scanned = model.iter().find(|&(&key, needs)| Some(key) > after && meets(needs));
                 assert_eq!(queue.next(after.as_ref(), &meets), scanned.map(|(key, _)| key));
+                assert_eq!(
+                    queue.find_map(&meets, &mut |&key| (Some(key) > after).then_some(key)),
+                    scanned.map(|(&key, _)| key)
+                );
                 assert_eq!(queue.first(), model.keys().next());
                 assert_eq!(
                     queue.least().copied(),

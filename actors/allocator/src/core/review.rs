@@ -41,7 +41,9 @@ impl Allocator {
             // A gang is only offered once its proxy has heard that every part fits.
             let interval =
                 if self.requests[key].shape.gang.is_some() { TICK } else { REVIEW_EVERY };
-            self.review_at(key, self.now + interval);
+            let denied_until =
+                Some(self.requests[key].denied_until).filter(|&until| until > self.now);
+            self.review_at(key, denied_until.unwrap_or(self.now + interval));
             if self.awaits_pace(key) {
                 // An outlook would say that there is no room, and have tasks preempted for it.
                 self.wake(key);

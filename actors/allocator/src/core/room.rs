@@ -92,8 +92,7 @@ pub struct Supply {
     pub room: Room,
     /// The room with what is held, and for how many seconds that may be backfilled.
     pub backfill: (Room, u32),
-    /// `None` rules out all that wait for it.
-    pub unclaimed: Option<Size>,
+    pub unclaimed: Size,
 }
 
 impl Supply {
@@ -102,13 +101,13 @@ impl Supply {
         Self {
             room: self.room.least(&other.room),
             backfill: (self.backfill.0, self.backfill.1.max(other.backfill.1)),
-            unclaimed: self.unclaimed.zip(other.unclaimed).map(|(a, b)| a.least(&b)),
+            unclaimed: self.unclaimed.least(&other.unclaimed),
         }
     }
 
     pub fn meets(&self, needs: &Needs) -> bool {
         needs.room.fits_in(&self.room)
-            || self.unclaimed.is_some_and(|unclaimed| needs.unclaimed.fits_in(&unclaimed))
+            || needs.unclaimed.fits_in(&self.unclaimed)
             || (needs.lasts <= self.backfill.1 && needs.room.fits_in(&self.backfill.0))
     }
 }

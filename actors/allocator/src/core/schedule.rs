@@ -5,7 +5,7 @@ use bus_schema::{Milli, Resources};
 use super::Allocator;
 use super::attention::Attention;
 use super::framework::RequestKey;
-use super::room::{Amounts, Room, SIZED, Size, Supply, capped, size_of};
+use super::room::{Needs, Room, SIZED, Size, capped, size_of};
 use super::shares::{Fences, Lane};
 
 /// In each lane, so many of the requests that are passed over are considered for a hold.
@@ -16,9 +16,9 @@ enum Prospect {
     Servable(u64),
     /// It fits on none of the open agents.
     NoRoom,
-    /// Something other than room stops it: how it is to wait, and for whom, with what that one needs
-    /// of what guarantees leave unclaimed.
-    Barred(Attention, Option<(RequestKey, Size)>),
+    /// Something other than room stops it: how it is to wait and, if room beside guarantees is left
+    /// for another, for whom, of which kind of a [`Size`], and how much.
+    Barred(Attention, Option<(RequestKey, usize, u32)>),
 }
 
 impl Allocator {
@@ -90,15 +90,13 @@ impl Allocator {
         let (mut heads, mut overtaken, mut tried) = (Vec::new(), Vec::new(), Vec::new());
         if self.accounts.shares.lanes().next().is_some() {
             let (supply, hold) = self.supply();
-            let mut fences: Fences = [hold, None];
+            let mut fences: Fences = [None, None, None, hold];
             let mut consider = |key: RequestKey, fences: &mut Fences| {
                 let prospect = self.prospect(key);
-                if let Prospect::Barred(_, Some((waiter, needed))) = prospect {
-                    let less = |size: Size| {
-                        Amounts([0, 1, 2].map(|at| size.0[at].saturating_sub(needed.0[at])))
-                    };
-                    let left = Supply { unclaimed: supply.unclaimed.map(less), ..supply };
-                    fences[1] = Some(self.fence(waiter, left));
+                if let Prospect::Barred(_, Some((waiter, kind, needed))) = prospect {
+                    let mut left = supply;
+                    left.unclaimed.0[kind] = left.unclaimed.0[kind].saturating_sub(needed);
+                    fences[kind] = Some(self.fence(waiter, left));
                 }
                 let is_head = matches!(prospect, Prospect::Servable(_));
                 tried.push((key, prospect));
@@ -148,8 +146,8 @@ impl Allocator {
     /// Adds the first few requests of a lane that are ahead of its head for want of room.
     fn find_overtaken(&self, lane: Lane, heads: &[RequestKey], overtaken: &mut Vec<RequestKey>) {
         let most = overtaken.len() + OVERTAKEN;
-        let any = Supply { room: Room::AMPLE, backfill: (Room::ZERO, 0), unclaimed: None };
-        self.accounts.shares.find(lane, &any, &mut Fences::default(), &mut |key, _| {
+        let waits_for_room = |needs: &Needs| needs.room.fits_in(&Room::AMPLE);
+        self.accounts.shares.find_meeting(lane, &waits_for_room, &mut |key| {
             let is_head = heads.contains(&key);
             if !is_head && self.requests[key].attention == Attention::NoRoom {
                 overtaken.push(key);
@@ -180,17 +178,19 @@ impl Allocator {
             return Prospect::NoRoom;
         }
         let (seeker, least) = (self.seeker(key), self.least_served(key));
-        if self.now < request.denied_until || !self.idle_may_take(&seeker, &least) {
+        if self.now < request.denied_until {
+            return Prospect::Barred(Attention::Denied, None);
+        }
+        if !self.idle_may_take(&seeker, &least) {
             return Prospect::Barred(Attention::Barred(Size::ZERO), None);
         }
         if let Some(bar) = self.quota_bar(&seeker, &least) {
             if let Some(limit) = bar.scope {
                 return Prospect::Barred(Attention::Parked(limit), None);
             }
-            let waiter = bar.waiter.map(|(waiter, needed)| {
-                let of = |kind| if kind == bar.kind { capped(needed) } else { 0 };
-                (waiter, Amounts(SIZED.map(of)))
-            });
+            let kind = SIZED.iter().position(|&kind| kind == bar.kind);
+            let waiter =
+                bar.waiter.zip(kind).map(|((key, needed), kind)| (key, kind, capped(needed)));
             // One that reclaims gives way to no waiter.
             let size = if request.held.is_empty() { size_of(&least) } else { Size::ZERO };
             return Prospect::Barred(Attention::Barred(size), waiter);

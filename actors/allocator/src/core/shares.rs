@@ -82,8 +82,9 @@ pub struct Fence {
     pub supply: Supply,
 }
 
-/// One for a holder, and one for a request that waits beside guarantees.
-pub type Fences = [Option<Fence>; 2];
+/// For each kind of a [`Size`], one for a request that waits for it beside guarantees, and then one
+/// for a holder.
+pub type Fences = [Option<Fence>; 4];
 
 /// Where a node stands among its siblings.
 type Place = (Rank, Time, NodeKey);
@@ -470,7 +471,7 @@ impl Shares {
         if node.guarantee.is_some() && queue.least()?.unclaimed != Size::UNMEETABLE {
             exempt.iter_mut().zip(node.exempts(lane)).for_each(|(exempt, here)| *exempt |= here);
         }
-        let mut behind = [None; 2];
+        let mut behind = [None; 4];
         let mut after = None;
         loop {
             let mut supply_here = *supply;
@@ -480,11 +481,14 @@ impl Shares {
                     (supply_here, *behind) = (supply_here.least(supply), Some(request.0));
                 }
             }
-            supply_here.unclaimed.iter_mut().for_each(|it| set_where(it, exempt, MOST));
+            set_where(&mut supply_here.unclaimed, exempt, MOST);
             let place = queue.next(after, &|needs| supply_here.meets(needs))?;
             let found = self.find_under((place.2, exempt), lane, supply, fences, accept);
             if found.is_some() {
                 return found;
+            }
+            if node.children == 1 {
+                return None;
             }
             after = Some(place);
         }
@@ -520,10 +524,12 @@ impl Shares {
             let rank = self.known_rank(own, lane);
             self.nodes[self.nodes[own].parent].lanes.iter().find_map(
                 |InLane { lane, queue, .. }| {
-                    let ahead = queue.meeting(meets).take_while(|place| place.0 <= rank);
-                    ahead
-                        .filter(|place| place.2 != own)
-                        .find_map(|place| self.find_any(place.2, *lane, meets, accept))
+                    let mut look = |&(their_rank, _, key): &Place| match key {
+                        _ if their_rank > rank => Some(None),
+                        _ if key == own => None,
+                        _ => self.find_any(key, *lane, meets, &mut |key| accept(key)).map(Some),
+                    };
+                    queue.find_map(meets, &mut look)?
                 },
             )
         };
@@ -532,21 +538,28 @@ impl Shares {
         lineage.into_iter().rev().find_map(among_siblings)
     }
 
+    /// As [`Self::find`], of the requests whose needs `meets`.
+    pub fn find_meeting(
+        &self,
+        lane: Lane,
+        meets: &impl Fn(&Needs) -> bool,
+        accept: &mut impl FnMut(RequestKey) -> bool,
+    ) -> Option<RequestKey> {
+        self.find_any(ROOT, lane, meets, accept)
+    }
+
     fn find_any(
         &self,
         key: NodeKey,
         lane: Lane,
         meets: &impl Fn(&Needs) -> bool,
-        accept: &impl Fn(RequestKey) -> bool,
+        accept: &mut impl FnMut(RequestKey) -> bool,
     ) -> Option<RequestKey> {
         if let Holder::Request(request) = self.nodes[key].holder {
             return accept(request).then_some(request);
         }
-        self.nodes[key]
-            .lane(lane)?
-            .queue
-            .meeting(meets)
-            .find_map(|place| self.find_any(place.2, lane, meets, accept))
+        let queue = &self.nodes[key].lane(lane)?.queue;
+        queue.find_map(meets, &mut |place| self.find_any(place.2, lane, meets, accept))
     }
 
     /// The two requests' ancestors that are siblings, each with its rank.
