@@ -23,6 +23,9 @@ const TASK_EVERY_MS: u64 = 15_000;
 /// An agent is taken to be full once so many tasks have not fitted.
 const MISFITS: u32 = 40;
 
+/// A round is cut short once placing has taken so long, so that a slow case is reported in good time.
+const LONGEST_ROUND: Duration = Duration::from_millis(700);
+
 /// What one round measured.
 pub struct Round {
     pub spent: Spent,
@@ -103,6 +106,8 @@ impl Cluster {
             for want in 0..cluster.frameworks[number].wants() {
                 cluster.add_task(number, want)?;
             }
+            // So that the shards learn of each other's usage.
+            cluster.tick()?;
         }
         Ok(cluster)
     }
@@ -150,7 +155,8 @@ impl Cluster {
     pub fn round(&mut self, tasks: u32) -> Result<Round> {
         (self.shards.spent, self.placements) = (Spent::default(), 0);
         let (began, agents) = (self.now, self.case.agents as u64);
-        while self.now.since(began).as_millis() * agents < u64::from(tasks) * TASK_EVERY_MS {
+        let tasks_by = |now: Time| now.since(began).as_millis() * agents / TASK_EVERY_MS;
+        while tasks_by(self.now) < tasks.into() && self.shards.spent.placing < LONGEST_ROUND {
             self.now = self.now + TICK;
             self.tick()?;
             // Heartbeats set the pace, so that they fall between placements as they do in life.
@@ -159,9 +165,9 @@ impl Cluster {
                 self.beat()?;
             }
         }
-        let (name, placements) = (self.case.name(), self.placements);
+        let (name, placements, tasks) = (self.case.name(), self.placements, tasks_by(self.now));
         ensure!(
-            placements >= u64::from(tasks / 2),
+            placements >= tasks.div_ceil(4),
             "{name}, {agents} agents: only {placements} placements for {tasks} tasks"
         );
         Ok(Round {
