@@ -29,7 +29,9 @@ pub(crate) fn outcome(outcome: launcher::Outcome, agent: &AgentName) -> Outcome 
         launcher::Outcome::Signaled { signal } => Outcome::Signaled(signal),
         launcher::Outcome::ExecFailed { errno, path } => exec_failed(errno, &path, agent),
         launcher::Outcome::SetupFailed(error) => setup_failed(&error, agent),
-        launcher::Outcome::ExitUnknown => Outcome::Unknown(LAUNCHER_DIED.into()),
+        launcher::Outcome::ExitUnknown => {
+            Outcome::Unknown(format!("{LAUNCHER_DIED}, or its relay did during the start"))
+        }
     }
 }
 

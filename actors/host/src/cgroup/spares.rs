@@ -40,13 +40,17 @@ fn name(number: u64) -> String {
 impl Spares {
     pub fn create(&mut self, dirs: &Dirs) -> Result<(), StepError> {
         let (spare, reusable) = (self.idle.pop_back(), reusable(dirs));
-        dirs.distinct().into_iter().try_for_each(|dir| {
+        let created = dirs.distinct().into_iter().try_for_each(|dir| {
             let created = match spare.filter(|_| reusable.contains(&dir)) {
                 Some((number, _)) => fs::rename(dir.with_file_name(name(number)), dir),
                 None => fs::create_dir(dir),
             };
             created.during_at("create the task's cgroup", dir)
-        })
+        });
+        let left = spare
+            .iter()
+            .flat_map(|(number, _)| reusable.iter().map(|dir| dir.with_file_name(name(*number))));
+        created.map_err(|error| error.then(left.into_iter().try_for_each(|dir| remove(&dir))))
     }
 
     /// Removes a whole cgroup with no process in `pids`, and keeps what it can. After `false` some of it
@@ -100,7 +104,9 @@ pub(super) fn sweep(root: &Dirs) -> Result<(), StepError> {
 
 fn is_vacant(dir: &Path) -> Result<bool, StepError> {
     let threads = file::read("list the cgroup's threads", &dir.join("tasks"))?;
-    Ok(threads.is_empty() && file::children(dir)?.is_empty())
+    // A zombie is not listed, and would count against the next task's limit.
+    let counted = file::number("count the cgroup's processes", &dir.join("pids.current"))?;
+    Ok(threads.is_empty() && counted.unwrap_or(0) == 0 && file::children(dir)?.is_empty())
 }
 
 fn remove(dir: &Path) -> Result<(), StepError> {

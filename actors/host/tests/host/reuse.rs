@@ -151,3 +151,19 @@ fn every_exit_code_of_a_burst_arrives() {
         assert_eq!(ending.outcome, Outcome::Exited { code: name.parse().unwrap() });
     }
 }
+
+#[test]
+fn a_kill_that_crosses_the_news_of_a_start_gives_the_grace() {
+    let Some(mut rig) = Rig::start() else { return };
+    let (relay, launcher) = (idle_relay(&mut rig), rig.connection.snapshot.launcher_pid);
+    signal(relay, Signal::SIGSTOP);
+    rig.launch(shell("task", "trap 'exit 7' TERM; echo ready; while :; do sleep 0.01; done"));
+    await_requests(&mut rig);
+    signal(launcher, Signal::SIGSTOP);
+    signal(relay, Signal::SIGCONT);
+    rig.first_line("task");
+    rig.kill("task", Duration::from_secs(600));
+    signal(launcher, Signal::SIGCONT);
+    assert!(matches!(rig.event(), Event::Started { .. }));
+    assert_eq!(rig.ending("task").outcome, Outcome::Exited { code: 7 });
+}

@@ -7,6 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::fcntl::OFlag;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::error::During;
 use crate::launcher::Outcome;
@@ -31,6 +32,11 @@ impl Handshake {
     pub fn new() -> Result<(Self, OwnedFd), StepError> {
         let (read, write) = nix::unistd::pipe2(OFlag::O_CLOEXEC).during(STEP)?;
         Ok((Self(read.into()), write))
+    }
+
+    pub fn has_hung_up(&self) -> Result<bool, StepError> {
+        let mut pipe = [PollFd::new(self.as_fd(), PollFlags::empty())];
+        Ok(poll(&mut pipe, PollTimeout::ZERO).during(STEP)? > 0)
     }
 
     /// Blocks unless the pipe has hung up or the child has been reaped.

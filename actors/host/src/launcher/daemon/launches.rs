@@ -124,6 +124,12 @@ impl Launches {
     }
 
     pub fn on_kill(&mut self, id: &LaunchId, grace: Duration) {
+        // A task that has reached exec gets its grace, even if we have yet to look.
+        self.hear_of_birth(id);
+        let has_hung_up = self.handshakes.get(id).map_or(Ok(false), Handshake::has_hung_up);
+        if self.or_warn(id, has_hung_up) {
+            self.on_handshake_closed(id);
+        }
         let Some(task) = self.live.get_mut(id) else { return self.announce(id) };
         let signalled = task.on_kill(Instant::now(), grace);
         self.or_warn(id, signalled);
@@ -149,6 +155,11 @@ impl Launches {
         if self.handshakes.contains_key(id) {
             return self.on_handshake_closed(id);
         }
+        self.hear_of_birth(id);
+        self.advance(id);
+    }
+
+    fn hear_of_birth(&mut self, id: &LaunchId) {
         let birth = self.relays.birth(id).unwrap_or_else(|error| {
             self.warn(format!("launch {id}: {error}"));
             Some(Birth::Unknown)
@@ -157,7 +168,6 @@ impl Launches {
         if !self.relays.is_creating() {
             self.early_exits.clear();
         }
-        self.advance(id);
     }
 
     fn on_birth(&mut self, id: &LaunchId, birth: Birth) {

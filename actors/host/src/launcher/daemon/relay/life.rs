@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -34,7 +35,7 @@ pub(super) struct Life {
 /// Starts a relay for one task, whose process the launcher creates. Returns its pid.
 pub(super) fn spawn_single(task: Task, gear: Gear, ends: RelayEnds) -> Result<u32, StepError> {
     let own = ends.descriptors().chain(gear.descriptors()).collect();
-    spawn(own, |life| Relay::new(task, gear, ends, life).run())
+    spawn(own, |life| Relay::new(task, gear, ends, life, Instant::now()).run())
 }
 
 /// Starts a relay that creates this task's process, and those of the tasks that come on `line`.
@@ -86,6 +87,7 @@ fn spawn(
 
 impl Life {
     fn create_and_serve(&mut self, task: Task, gear: Gear, pipe: OwnedFd) -> Result<(), StepError> {
+        let began = Instant::now();
         let (Task { plan, cgroup, inheritance, .. }, pipe) = (task, File::from(pipe));
         let line = self.line.take().ok_or_else(|| StepError::new(TELL, "it has hung up"))?;
         let created = stdio::connect(false, None, plan.user.as_ref()).and_then(|(stdio, ends)| {
@@ -103,7 +105,6 @@ impl Life {
             }
         };
         drop(pipe);
-        task.files.record_pid(pid).unwrap_or_else(log);
         // The task runs now, so it is served whatever has become of the launcher.
         match line.say_born(Some(pid)).during(TELL) {
             Ok(is_heard) => self.line = is_heard.then_some(line),
@@ -112,6 +113,7 @@ impl Life {
                 drop(line);
             }
         }
-        Relay::new(task, gear, ends, self).run()
+        task.files.record_pid(pid).unwrap_or_else(log);
+        Relay::new(task, gear, ends, self, began).run()
     }
 }

@@ -99,11 +99,13 @@ struct Relay<'a> {
 }
 
 impl<'a> Relay<'a> {
+    /// `began` is when the launch reached us, which a slow exec leaves well in the past.
     fn new(
         task: Task<'a>,
         Gear { listener, output }: Gear,
         ends: RelayEnds,
         life: &'a mut Life,
+        began: Instant,
     ) -> Self {
         let (now, options) = (Instant::now(), &task.spec.options);
         Self {
@@ -116,7 +118,7 @@ impl<'a> Relay<'a> {
             stderr: Capture::new("stderr", ends.stderr, output.stderr, options.log_cap_bytes),
             execs: BTreeMap::new(),
             waiting: Vec::new(),
-            warn_at: options.warning.and_then(|warning| now.checked_add(warning.after)),
+            warn_at: options.warning.and_then(|warning| began.checked_add(warning.after)),
             next_idle_check: now + IDLE_CHECK,
             finish_by: None,
             launcher: None,
