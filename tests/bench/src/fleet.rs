@@ -111,8 +111,13 @@ impl Fleet {
             let (connection, condition) = (connection.clone(), fleet.condition.clone());
             let slots = fleet.slots.clone();
             fleet.threads.push(thread::Builder::new().name(THREAD.into()).spawn(move || {
-                let outcome =
-                    actix::System::new().block_on(host(&connection, agents, &condition, slots));
+                let outcome = actix::System::new().block_on(host(
+                    &connection,
+                    agents,
+                    connections == 1,
+                    &condition,
+                    slots,
+                ));
                 if let Err(error) = outcome {
                     condition.send_modify(|it| it.failure = Some(format!("{error:#}")));
                 }
@@ -163,12 +168,13 @@ impl Drop for Fleet {
 async fn host(
     connection: &Connection,
     agents: Vec<Settings>,
+    is_alone: bool,
     condition: &watch::Sender<Condition>,
     slots: Arc<Slots>,
 ) -> Result<()> {
     let options = connection.options()?.name("tender-bench agents");
     let bus = Bus::connect(options, connection.servers()?).await?;
-    let _service = Host::serve(bus, agents, condition.clone(), slots).await?;
+    let _service = Host::serve(bus, agents, is_alone, condition.clone(), slots).await?;
     condition.subscribe().wait_for(|condition| condition.is_stopping).await?;
     Ok(())
 }

@@ -9,7 +9,7 @@ use actix::{Actor, Context, Handler};
 use bus_schema::internal::{ALL_AGENTS, Launch, LaunchId, Time, ToAgent, agent_subject};
 use tender_agent::GpuState;
 use tender_agent::core::{Agent, Effect, Input, Outcome, Progress, Saved, Settings, TICK};
-use tender_runtime::{Bus, Clock, Inbound, RuntimeError, Service, Tick};
+use tender_runtime::{Bus, Clock, Heap, Inbound, RuntimeError, Service, Tick};
 use tokio::sync::watch;
 
 use crate::fleet::{Condition, Slots};
@@ -17,6 +17,7 @@ use crate::machine::{GPU_MEM_MIB, run_time, utilisation};
 
 /// How late a task may end.
 const STEP: Duration = Duration::from_millis(10);
+const ANY_AGENT: &str = "tender.internal.agent.*";
 const SIGTERM: i32 = 15;
 
 struct Member {
@@ -48,18 +49,22 @@ pub struct Host {
 }
 
 impl Host {
-    /// The agents live for as long as the service does.
+    /// The agents live for as long as the service does. If they are all of their fleet, one
+    /// subscription serves them.
     pub async fn serve(
         bus: Bus,
         agents: Vec<Settings>,
+        is_alone: bool,
         condition: watch::Sender<Condition>,
         slots: Arc<Slots>,
     ) -> Result<Service, RuntimeError> {
         let (context, mut service) = (Context::<Self>::new(), Service::new());
         let mailbox = actix::AsyncContext::address(&context);
         let subjects: Vec<_> = agents.iter().map(|it| agent_subject(&it.name)).collect();
-        for subject in subjects.iter().map(String::as_str).chain([ALL_AGENTS]) {
-            service.pump::<ToAgent>(&bus, subject, mailbox.clone().recipient()).await?;
+        let own =
+            if is_alone { vec![ANY_AGENT] } else { subjects.iter().map(String::as_str).collect() };
+        for subject in own.into_iter().chain([ALL_AGENTS]) {
+            service.pump_heaps::<ToAgent>(&bus, subject, mailbox.clone().recipient()).await?;
         }
         let mut host = Self {
             bus,
@@ -174,17 +179,14 @@ impl Actor for Host {
     type Context = Context<Self>;
 }
 
-impl Handler<Inbound<ToAgent>> for Host {
+impl Handler<Heap<ToAgent>> for Host {
     type Result = ();
 
-    fn handle(
-        &mut self,
-        Inbound { subject, message, .. }: Inbound<ToAgent>,
-        _: &mut Context<Self>,
-    ) {
-        match self.by_subject.get(subject.as_str()) {
-            Some(&at) => self.feed(at, Input::Message(message)),
-            None => {
+    fn handle(&mut self, Heap(heap): Heap<ToAgent>, _: &mut Context<Self>) {
+        for Inbound { subject, message } in heap {
+            if let Some(&at) = self.by_subject.get(subject.as_str()) {
+                self.feed(at, Input::Message(message));
+            } else if subject.as_str() == ALL_AGENTS {
                 (0..self.members.len())
                     .for_each(|at| self.feed(at, Input::Message(message.clone())));
             }

@@ -83,7 +83,7 @@ fn measure(options: &Options) -> Result<Run> {
         Ok([cluster.server.resident_kib()? as f64, cluster.nats.daemon.resident_kib()? as f64])
     };
     let (began, empty) = (Instant::now(), resident(&cluster)?);
-    let fleet = cluster.add_agents(agents)?;
+    let fleet = cluster.add_agents(agents, options.common.connections)?;
     run.note("seconds until all new agents are listed", began.elapsed().as_secs_f64(), None);
     let idle = resident(&cluster)?;
     let each = |part: usize| (idle[part] - empty[part]) / f64::from(agents);

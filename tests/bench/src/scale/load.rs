@@ -19,7 +19,7 @@ use tokio::time::{interval, timeout};
 use crate::recorder::Recorder;
 use crate::runtime;
 
-pub const THREAD: &str = "frameworks";
+pub const THREAD: &str = "load";
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
 const EVENTS_AT_ONCE: usize = 256;
 const TASKS_AT_ONCE: usize = 400;

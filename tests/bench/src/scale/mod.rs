@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
-use self::load::Load;
+use self::load::{Load, Tally};
 use crate::report::median;
 
 const PATIENCE: Duration = Duration::from_secs(180);
+const TELL_EVERY: Duration = Duration::from_secs(5);
 const CHECK_EVERY: Duration = Duration::from_millis(10);
 
 #[derive(Debug, clap::Args)]
@@ -24,6 +25,10 @@ struct Common {
     #[arg(long, value_name = "N", default_value_t = 5)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
+    /// How many the agents share. On one they share a subscription too
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
+    connections: u16,
 }
 
 impl Common {
@@ -41,8 +46,13 @@ impl Common {
 
 /// Gives the load back, unless it has failed meanwhile.
 fn wait_until(load: Load, what: &str, holds: impl Fn() -> bool) -> Result<Load> {
-    let began = Instant::now();
+    let (began, mut told) = (Instant::now(), Instant::now());
     while !holds() {
+        if told.elapsed() > TELL_EVERY {
+            told = Instant::now();
+            let Tally { accepted, finished, .. } = &*load.tally;
+            eprintln!("  waiting until {what}: {accepted:?} tasks accepted, {finished:?} finished");
+        }
         if load.has_failed() || began.elapsed() > PATIENCE {
             load.stop()?;
             bail!("waited {PATIENCE:?} in vain until {what}");

@@ -68,7 +68,7 @@ fn measure(options: &Options, shards: u16) -> Result<Run> {
     let cluster = Cluster::start(&options.common.tender()?, shards)?;
     // Before the agents join, since their heartbeats would slow it and flatter the ratio.
     let round_trips = 1.0 / cluster.nats.round_trip(ROUND_TRIPS)?.as_secs_f64();
-    let fleet = cluster.add_agents(options.agents)?;
+    let fleet = cluster.add_agents(options.agents, options.common.connections)?;
     let Options { frameworks, wants, .. } = *options;
     let plan = Plan { frameworks, wants, task_secs: 0.0, under_way: 0 };
     let load = Load::start(&cluster.connection, plan)?;
