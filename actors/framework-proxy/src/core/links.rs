@@ -35,6 +35,8 @@ pub struct Link {
     pub seen: Option<OfferId>,
     pub outcomes: Vec<(OfferId, Outcome)>,
     pub census: bool,
+    /// It has no agent that could ever run the want that it last spoke of, so new wants begin elsewhere.
+    pub is_barren: bool,
     missing: BTreeSet<AgentName>,
     /// When the current burst of notes began, and how many it has had.
     burst: (Time, u32),
@@ -130,7 +132,11 @@ impl Proxy {
         if let Some(pursuit) = self.wants.get_mut(&id) {
             // Rounds rise in steps that may share a factor with the number of shards, so they are mixed.
             let seed = (self.rounds ^ self.term).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 33;
-            let plan = pursuit.plan(self.now, unmet, &mut self.rounds, seed as usize);
+            let mut in_turn =
+                (seed as usize..).map(|at| at % self.links.len()).take(self.links.len());
+            let first =
+                in_turn.find(|&shard| !self.links[shard].is_barren).unwrap_or(seed as usize);
+            let plan = pursuit.plan(self.now, unmet, &mut self.rounds, first);
             self.want_alarms.extend(plan.alarm.map(|alarm| (alarm, id.clone())));
             let running = self.tasks.count_for(&id).saturating_add(pursuit.offered);
             let (since, round) = (pursuit.since.unwrap_or(self.now), pursuit.round);

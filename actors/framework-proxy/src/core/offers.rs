@@ -66,6 +66,7 @@ impl Proxy {
         }
         self.patience = Seconds::from_millis(patience);
         for (want, outlook) in news.outlooks {
+            self.links[shard].is_barren = outlook.ever_with_headroom == 0;
             if let Some(pursuit) = self.wants.get_mut(&want) {
                 pursuit.on_outlook(shard, outlook);
                 self.stale_wants.insert(want);
@@ -89,7 +90,7 @@ impl Proxy {
         if link.seen >= Some(id) {
             return;
         }
-        link.seen = Some(id);
+        (link.seen, link.is_barren) = (Some(id), false);
         grant.offer.want.iter().for_each(|want| link.note_offer(self.now, want, slots(&grant)));
         self.tasks.note_own_offer(id);
 

@@ -1,6 +1,7 @@
 //! The table of a framework's tasks, from their accept until their final update is acknowledged.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::hash::Hash;
 
 use bus_schema::internal::{
     Holding, KillOrder, LaunchId, LaunchRef, OfferId, Origin, ShardId, Status, Time,
@@ -94,10 +95,11 @@ impl Entry {
 
 #[derive(Default)]
 pub struct Tasks {
-    entries: BTreeMap<TaskId, Entry>,
+    /// No result follows the order of a hash map here. A tree would compare many names for each lookup.
+    entries: HashMap<TaskId, Box<Entry>>,
     by_launch: BTreeMap<LaunchId, TaskId>,
-    by_want: BTreeMap<WantId, BTreeSet<TaskId>>,
-    by_agent: BTreeMap<AgentName, BTreeSet<TaskId>>,
+    by_want: HashMap<WantId, BTreeSet<LaunchId>>,
+    by_agent: HashMap<AgentName, BTreeSet<LaunchId>>,
     by_due: BTreeSet<(Time, TaskId)>,
     /// By launch, oldest first.
     pub history: VecDeque<(LaunchId, TaskRow)>,
@@ -116,8 +118,8 @@ pub struct Tasks {
     pub acks: BTreeMap<AgentName, Vec<LaunchId>>,
 }
 
-fn unindex<K: Ord>(index: &mut BTreeMap<K, BTreeSet<TaskId>>, key: &K, task: &TaskId) {
-    if index.get_mut(key).is_some_and(|tasks| tasks.remove(task) && tasks.is_empty()) {
+fn unindex<K: Hash + Eq>(index: &mut HashMap<K, BTreeSet<LaunchId>>, key: &K, launch: LaunchId) {
+    if index.get_mut(key).is_some_and(|launches| launches.remove(&launch) && launches.is_empty()) {
         index.remove(key);
     }
 }
@@ -132,22 +134,24 @@ impl Tasks {
     }
 
     pub fn get(&self, task: &TaskId) -> Option<&Entry> {
-        self.entries.get(task)
+        self.entries.get(task).map(Box::as_ref)
     }
 
     pub fn get_mut(&mut self, task: &TaskId) -> Option<&mut Entry> {
-        self.entries.get_mut(task)
+        self.entries.get_mut(task).map(Box::as_mut)
     }
 
     pub fn ids(&self) -> Vec<TaskId> {
-        self.entries.keys().cloned().collect()
+        let mut ids: Vec<_> = self.entries.keys().cloned().collect();
+        ids.sort();
+        ids
     }
 
     pub fn launched_after(&self, launch: Option<LaunchId>) -> impl Iterator<Item = &Entry> {
         use std::ops::Bound::{Excluded, Unbounded};
         self.by_launch
             .range((launch.map_or(Unbounded, Excluded), Unbounded))
-            .filter_map(|(_, task)| self.entries.get(task))
+            .filter_map(|(_, task)| self.get(task))
     }
 
     pub fn of_launch(&self, launch: LaunchId) -> Option<TaskId> {
@@ -155,7 +159,7 @@ impl Tasks {
     }
 
     pub fn of_want(&self, want: &WantId) -> Vec<TaskId> {
-        self.by_want.get(want).into_iter().flatten().cloned().collect()
+        self.of_launches(self.by_want.get(want))
     }
 
     pub fn count_for(&self, want: &WantId) -> u32 {
@@ -163,17 +167,21 @@ impl Tasks {
     }
 
     pub fn on_agent(&self, agent: &AgentName) -> Vec<TaskId> {
-        self.by_agent.get(agent).into_iter().flatten().cloned().collect()
+        self.of_launches(self.by_agent.get(agent))
+    }
+
+    fn of_launches(&self, launches: Option<&BTreeSet<LaunchId>>) -> Vec<TaskId> {
+        launches.into_iter().flatten().filter_map(|&launch| self.of_launch(launch)).collect()
     }
 
     pub fn insert(&mut self, entry: Entry) {
         let (holding, task) = (&entry.status.holding, entry.status.holding.task.clone());
         self.by_launch.insert(holding.launch, task.clone());
-        self.by_agent.entry(entry.agent.clone()).or_default().insert(task.clone());
+        self.by_agent.entry(entry.agent.clone()).or_default().insert(holding.launch);
         if let Some(want) = &holding.want {
-            self.by_want.entry(want.clone()).or_default().insert(task.clone());
+            self.by_want.entry(want.clone()).or_default().insert(holding.launch);
         }
-        self.entries.insert(task, entry);
+        self.entries.insert(task, Box::new(entry));
     }
 
     pub fn remove(&mut self, task: &TaskId, born: u64) -> Option<Entry> {
@@ -181,8 +189,8 @@ impl Tasks {
         let launch = entry.status.holding.launch;
         self.by_launch.remove(&launch);
         self.by_due.remove(&(entry.due, task.clone()));
-        unindex(&mut self.by_agent, &entry.agent, task);
-        entry.status.holding.want.iter().for_each(|want| unindex(&mut self.by_want, want, task));
+        unindex(&mut self.by_agent, &entry.agent, launch);
+        entry.status.holding.want.iter().for_each(|want| unindex(&mut self.by_want, want, launch));
         self.closed_lately = true;
         if !self.is_own(&entry.status.holding, born) {
             self.closed_adoptions.insert(launch);
@@ -194,7 +202,7 @@ impl Tasks {
         if self.history.len() > HISTORY {
             self.history.pop_front();
         }
-        Some(entry)
+        Some(*entry)
     }
 
     pub fn set_due(&mut self, task: &TaskId, due: Time) {

@@ -23,7 +23,7 @@ pub const THREAD: &str = "load";
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
 const EVENTS_AT_ONCE: usize = 256;
 const TASKS_AT_ONCE: usize = 400;
-const PROBE_EVERY: Duration = Duration::from_millis(100);
+const PROBE_EVERY: Duration = Duration::from_millis(250);
 const PROBE_TASK: Duration = Duration::from_secs(1);
 const PROBE_PATIENCE: Duration = Duration::from_secs(60);
 
