@@ -13,6 +13,8 @@ use super::{Agent, Effect, Stage, batches};
 
 /// After so many unanswered reports our shard may be gone, and the first one knows where we belong.
 const UNANSWERED_BEFORE_ASKING_FIRST: u32 = 3;
+const PATIENCE_WITH_A_LARGE_SHARD: Seconds = Seconds::new(4);
+const LONGEST_PATIENCE: Seconds = Seconds::new(30);
 /// Beyond so many, a release that was lost takes effect only when its permit ends.
 const MAX_RELEASES_KEPT: usize = 64 * 1024;
 
@@ -23,6 +25,8 @@ pub(super) struct Registration {
     /// The last registration has had no welcome yet.
     open: bool,
     unanswered: u32,
+    /// Between heartbeats, as its allocator last said.
+    pause: Seconds,
     last_beat: Time,
     next_beat: Time,
     seq: u64,
@@ -40,6 +44,19 @@ impl Registration {
         let highest = self.epochs.entry(from.shard).or_default();
         *highest = from.epoch.max(*highest);
         from.epoch == *highest
+    }
+
+    /// How long an answer is waited for. A large shard that is slow to answer would never catch up
+    /// if all its agents pressed it, so they ask twice more before they are called unreachable, and
+    /// then seldom.
+    fn patience(&self) -> Seconds {
+        match self.unanswered {
+            _ if self.pause <= AGENT_HEARTBEAT => AGENT_HEARTBEAT,
+            ..UNANSWERED_BEFORE_ASKING_FIRST => self.pause.min(PATIENCE_WITH_A_LARGE_SHARD),
+            tries => {
+                Seconds::new(u64::from(tries) * self.pause.as_millis() / 1000).min(LONGEST_PATIENCE)
+            }
+        }
     }
 }
 
@@ -68,7 +85,8 @@ impl Agent {
         if incarnation != self.incarnation || !self.registration.is_current(from) {
             return;
         }
-        self.registration.next_beat = self.next_turn(pause);
+        self.registration.pause = pause.clamp(AGENT_HEARTBEAT, SLOWEST_HEARTBEAT);
+        self.registration.next_beat = self.next_turn();
         let registration = &mut self.registration;
         (registration.welcomed, registration.home, registration.unanswered) = (true, from.shard, 0);
         let repeated = std::mem::take(&mut registration.releases_repeated);
@@ -122,8 +140,8 @@ impl Agent {
 
     /// Each agent beats at its own point of the period, or all that answered one roll call would
     /// beat together ever after.
-    fn next_turn(&self, pause: Seconds) -> Time {
-        let period = pause.clamp(AGENT_HEARTBEAT, SLOWEST_HEARTBEAT).as_millis();
+    fn next_turn(&self) -> Time {
+        let period = self.registration.pause.as_millis();
         let last = self.registration.last_beat;
         let into_period = (last.0 % period + self.settings.identity % period) % period;
         last + Seconds::from_millis(period - into_period)
@@ -131,7 +149,7 @@ impl Agent {
 
     fn await_answer(&mut self) {
         self.registration.last_beat = self.now;
-        self.registration.next_beat = self.now + AGENT_HEARTBEAT;
+        self.registration.next_beat = self.now + self.registration.patience();
     }
 
     pub(super) fn register(&mut self) {

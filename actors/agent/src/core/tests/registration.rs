@@ -84,8 +84,8 @@ fn it_registers_again_only_when_its_health_changes() {
     }
 }
 
-/// When it reports in the next minute, if all is answered with this pause, or nothing is.
-fn beats(identity: u64, pause: Option<u64>) -> Vec<u64> {
+/// When it reports in the next two minutes, after a welcome with this pause.
+fn beats(identity: u64, pause: u64, is_answered: bool) -> Vec<u64> {
     let settings = Settings { identity, ..settings() };
     let (mut agent, _) = Agent::start(Time(0), settings, Saved::default());
     let welcome = |secs| {
@@ -95,11 +95,11 @@ fn beats(identity: u64, pause: Option<u64>) -> Vec<u64> {
             pause: Seconds::new(secs),
         })
     };
-    drop(agent.handle(Time(0), welcome(pause.unwrap_or(5))));
-    let beats = (1..600).map(|tenths| Time(100 * tenths)).filter(|&now| {
+    drop(agent.handle(Time(0), welcome(pause)));
+    let beats = (1..1200).map(|tenths| Time(100 * tenths)).filter(|&now| {
         let has_reported = !agent.handle(now, Input::Tick).is_empty();
-        if let Some(secs) = pause.filter(|_| has_reported) {
-            drop(agent.handle(now, welcome(secs)));
+        if has_reported && is_answered {
+            drop(agent.handle(now, welcome(pause)));
         }
         has_reported
     });
@@ -107,9 +107,9 @@ fn beats(identity: u64, pause: Option<u64>) -> Vec<u64> {
 }
 
 #[test]
-fn it_pauses_as_it_is_told_within_bounds_and_only_while_it_is_answered() {
-    for (told, expected) in [(Some(0), 2000), (Some(4), 4000), (Some(900), 5000), (None, 2000)] {
-        let beats = beats(300, told);
+fn it_pauses_as_it_is_told_within_bounds() {
+    for (told, expected) in [(0, 2000), (4, 4000), (900, 5000)] {
+        let beats = beats(300, told, true);
         assert!(beats.len() > 10 && beats[0] <= 5000, "{beats:?}");
         assert!(beats.windows(2).all(|pair| pair[1] - pair[0] == expected), "{told:?}: {beats:?}");
     }
@@ -118,7 +118,13 @@ fn it_pauses_as_it_is_told_within_bounds_and_only_while_it_is_answered() {
 #[test]
 fn agents_that_registered_together_do_not_beat_together() {
     assert_eq!(
-        [300, 1100, u64::MAX].map(|identity| beats(identity, Some(2))[1]),
+        [300, 1100, u64::MAX].map(|identity| beats(identity, 2, true)[1]),
         [3700, 2900, 2400]
     );
+}
+
+#[test]
+fn it_presses_a_silent_shard_only_if_that_is_small() {
+    assert_eq!(beats(0, 2, false), (1..60).map(|beat| 2000 * beat).collect::<Vec<_>>());
+    assert_eq!(beats(0, 5, false), [5, 9, 13, 28, 48, 73, 103].map(|secs| 1000 * secs));
 }
