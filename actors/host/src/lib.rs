@@ -8,6 +8,7 @@ mod damage;
 pub mod doctor;
 mod error;
 pub mod gpu;
+mod heap;
 pub mod launcher;
 pub mod machine;
 mod process;
@@ -15,5 +16,6 @@ mod rights;
 mod steps;
 
 pub use error::StepError;
+pub use heap::Heap;
 pub use rights::open_as;
 pub use steps::Step;

@@ -10,6 +10,11 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+// Unit tests count their allocations with an allocator of their own.
+#[cfg(not(test))]
+#[global_allocator]
+static HEAP: tender_host::Heap = tender_host::Heap;
+
 /// A GPU-aware cluster resource manager.
 #[derive(Parser)]
 #[command(name = "tender", version)]

@@ -6,6 +6,10 @@ use tender_bench::scale::{full, throughput};
 use tender_bench::{Fleet, FleetOptions, node, placement};
 use tender_client::Connection;
 
+/// As in a server.
+#[global_allocator]
+static HEAP: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Measures Tender. Build it, and `tender`, with --release.
 #[derive(Parser)]
 #[command(version)]
