@@ -4,7 +4,7 @@
 //! names the bucket's last sequence as of a moment when no later claim was in it.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use async_nats::jetstream::context::PublishErrorKind;
@@ -21,7 +21,7 @@ const WRITE_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_PAUSE_MS: u64 = 50;
 
 /// Tells whether the record under a key is the lease holder's to keep.
-pub type Keeps = std::sync::Arc<dyn Fn(&str) -> bool + Send + Sync>;
+pub type Keeps = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 
 pub(super) struct Fence {
     lease: String,
@@ -51,21 +51,30 @@ impl Fence {
 
     /// Returns the write's sequence. `None` marks the key as deleted.
     pub async fn write(
-        &self,
+        self: &Arc<Self>,
         store: &Store,
         key: &str,
         value: Option<Bytes>,
     ) -> Result<u64, RuntimeError> {
-        let write = async {
-            let mut cleared = self.cleared.lock().await;
-            let sequence = self.append(store, &mut cleared, key, value.clone()).await?;
-            match value.filter(|_| (self.keeps)(key)) {
-                Some(value) => self.copies().insert(key.to_owned(), value),
-                None => self.copies().remove(key),
-            };
-            Ok(sequence)
+        let (fence, own_store, own_key) = (self.clone(), store.clone(), key.to_owned());
+        let write = async move { fence.write_in_turn(&own_store, own_key, value).await };
+        let written = store.home.spawn(async { timeout(WRITE_PATIENCE, write).await }).await;
+        written.map_err(failed("write", key))?.map_err(|_| timed_out(key))?
+    }
+
+    async fn write_in_turn(
+        &self,
+        store: &Store,
+        key: String,
+        value: Option<Bytes>,
+    ) -> Result<u64, RuntimeError> {
+        let mut cleared = self.cleared.lock().await;
+        let sequence = self.append(store, &mut cleared, &key, value.clone()).await?;
+        match value.filter(|_| (self.keeps)(&key)) {
+            Some(value) => self.copies().insert(key, value),
+            None => self.copies().remove(&key),
         };
-        timeout(WRITE_PATIENCE, write).await.map_err(|_| timed_out(key))?
+        Ok(sequence)
     }
 
     pub async fn write_copies(&self, store: &Store) -> Result<usize, RuntimeError> {

@@ -15,6 +15,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use tokio::runtime::Handle;
 
 use self::fence::Fence;
 pub(crate) use self::fence::Keeps;
@@ -37,6 +38,8 @@ pub struct Store {
     bucket: kv::Store,
     stream: stream::Stream,
     jetstream: Context,
+    /// Where it was opened. Fenced writes take their turns there, however busy their callers are.
+    home: Handle,
     /// Set in a lease holder's store, whose `put` and `delete` fail once it has a successor.
     fence: Option<Arc<Fence>>,
 }
@@ -65,7 +68,13 @@ impl Store {
         let stream = streams::open(jetstream, config, replicas).await?;
         let bucket = jetstream.get_key_value(BUCKET).await;
         let bucket = bucket.map_err(|cause| RuntimeError::failed("open the store", cause))?;
-        Ok(Self { bucket, stream, jetstream: jetstream.clone(), fence: None })
+        Ok(Self {
+            bucket,
+            stream,
+            jetstream: jetstream.clone(),
+            home: Handle::current(),
+            fence: None,
+        })
     }
 
     pub(crate) fn fenced(&self, lease: String, epoch: Epoch, keeps: Keeps) -> Self {

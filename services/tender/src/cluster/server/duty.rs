@@ -170,11 +170,15 @@ impl Candidate {
         let Self { duty, server, state: report, failed_start, heirs, mut withdrawn } = self;
         let open = async {
             let bus = connect::bus(connection, &duty.lease()).await?;
-            storage::patiently(&bus, async || Ok(ServerContext::open(bus.clone(), shards).await?))
-                .await
+            let open = async || Ok(ServerContext::open(bus.clone(), shards).await?);
+            let context = storage::patiently(&bus, open).await?;
+            // Only frameworks have callers that wait for their writes.
+            let Duty::Frameworks = duty else { return anyhow::Ok((context, None)) };
+            let (store, aside) = storage::open_aside(connection.clone()).await?;
+            Ok((ServerContext { store, ..context }, Some(aside)))
         };
-        let context =
-            tokio::select! { context = open => context?, _ = &mut withdrawn => return Ok(()) };
+        let (context, _aside) =
+            tokio::select! { opened = open => opened?, _ = &mut withdrawn => return Ok(()) };
         let lease = Lease::new(&context.bus, &context.store, duty.lease())
             .shared(server, heirs)
             .keeping(move |key| duty.keeps(key, shards));

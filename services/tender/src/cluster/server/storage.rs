@@ -2,14 +2,16 @@
 
 use std::time::{Duration, Instant};
 
+use actix::Arbiter;
 use anyhow::{Context, Result};
 use async_nats::jetstream;
 use serde::{Deserialize, Serialize};
 use tender_client::Connection;
 use tender_runtime::{Bus, Replicas, RuntimeError, Store, streams};
+use tokio::sync::oneshot;
 use tracing::{debug, info, warn};
 
-use crate::cluster::first_users;
+use crate::cluster::{connect, first_users};
 
 const DEFAULT_SHARDS: u16 = 2;
 const SETTINGS_KEY: &str = "cluster";
@@ -97,6 +99,33 @@ impl Storage {
         self.store.create(SETTINGS_KEY, &Settings { shards }).await?;
         Ok(self.store.get(SETTINGS_KEY).await?.map_or(shards, |stored: Settings| stored.shards))
     }
+}
+
+/// A thread that ends when this is dropped.
+pub struct Aside(Arbiter);
+
+impl Drop for Aside {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+/// The store, on a thread and a connection of its own. A holder's writes go one at a time, so each
+/// would otherwise wait for a whole round of that holder's other messages.
+pub async fn open_aside(connection: Connection) -> Result<(Store, Aside)> {
+    let (aside, (done, opened)) = (Aside(Arbiter::new()), oneshot::channel());
+    aside.0.spawn_fn(move || {
+        actix::spawn(async move {
+            let open = async {
+                let bus = connect::bus(&connection, "store").await?;
+                patiently(&bus, async || Ok(Store::open(&bus.jetstream()).await?)).await
+            };
+            if done.send(open.await).is_err() {
+                debug!("the store was opened for a duty that has withdrawn");
+            }
+        });
+    });
+    Ok((opened.await.context("the store's thread has ended")??, aside))
 }
 
 /// Repeats `open` for as long as JetStream may just be starting.
