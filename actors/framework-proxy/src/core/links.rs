@@ -244,3 +244,41 @@ impl Proxy {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bus_schema::internal::Shape;
+
+    use super::*;
+
+    fn ask(take: u32) -> Ask {
+        let shape = Shape::classic("ada".parse().unwrap(), false);
+        let orders = Orders { take, ..Orders::default() };
+        Ask { want: "w".parse().unwrap(), shape, since: Time(0), running: 0, round: 1, orders }
+    }
+
+    /// How long a shard that knows the first ask goes without hearing of the others.
+    fn delay(
+        first: Ask,
+        later: impl IntoIterator<Item = Option<Ask>>,
+        offered: u32,
+    ) -> Option<u64> {
+        let (mut link, want) = (Link::default(), first.want.clone());
+        link.asks.insert(want.clone(), first);
+        later.into_iter().for_each(|ask| link.set_ask(Time(0), &want, ask));
+        (0..offered).for_each(|_| link.note_offer(Time(0), &want, 1));
+        link.changes_due().map(|due| due.0)
+    }
+
+    #[test]
+    fn only_small_changes_to_a_want_that_lacks_plenty_may_wait() {
+        assert_eq!(delay(ask(500), [Some(ask(500))], 0), None);
+        assert_eq!(delay(ask(500), [Some(ask(499)), Some(ask(501))], 3), Some(250));
+        assert_eq!(delay(ask(500), (460..500).rev().map(|it| Some(ask(it))), 0), Some(0));
+        assert_eq!(delay(ask(500), [], 40), Some(0));
+        assert_eq!(delay(ask(10), [], 1), Some(0));
+        assert_eq!(delay(ask(10), [Some(ask(11))], 0), Some(0));
+        assert_eq!(delay(ask(500), [None], 0), Some(0));
+        assert_eq!(delay(ask(500), [Some(Ask { round: 2, ..ask(500) })], 0), Some(0));
+    }
+}

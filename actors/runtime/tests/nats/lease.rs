@@ -128,6 +128,8 @@ fn a_holder_writes_and_says_nothing_once_it_has_a_successor() {
         for refused in [stale.store.put("role.a", &0).await, stale.store.delete("role.a").await] {
             assert!(refused.unwrap_err().to_string().contains("taken over batch at epoch 7"));
         }
+        assert!(stale.store.add_all(vec!["role.c".into()], &0).await.is_err());
+        assert_eq!(context.store.keys("role").await.unwrap(), ["a"]);
         assert_eq!(context.store.get("role.a").await, Ok(Some(19)));
         holder.reaches(LeaseState::Vacant).await;
         stale.bus.publish("news".into(), &1);

@@ -38,6 +38,21 @@ fn a_long_listing_is_complete() {
 }
 
 #[test]
+fn a_bulk_write_leaves_the_keys_that_are_taken() {
+    with_nats(async |nats| {
+        let store = nats.context().await.store;
+        store.put("agent.7", &0).await.unwrap();
+        store.put("agent.8", &0).await.unwrap();
+        store.delete("agent.8").await.unwrap();
+        let keys = (0..1000).map(|n| format!("agent.{n}")).collect();
+        assert_eq!(store.add_all(keys, &1).await.unwrap(), ["agent.7"]);
+        assert_eq!(store.list::<u32>("agent").await.unwrap().values().sum::<u32>(), 999);
+        let some = store.list_some::<u32>("agent", |name| name == "7" || name == "8").await;
+        assert_eq!(some.unwrap(), [("7".into(), 0), ("8".into(), 1)].into());
+    });
+}
+
+#[test]
 fn of_racing_creators_one_wins() {
     with_nats(async |nats| {
         let store = nats.context().await.store;

@@ -105,6 +105,8 @@ fn measure(options: &Options) -> Result<Run> {
     let (began, load) = (Instant::now(), Load::start(&cluster.connection, plan)?);
     let load = wait_until(load, "the cluster is full", || fullness(&fleet, options) >= FULL)?;
     run.note("seconds to fill", began.elapsed().as_secs_f64(), None);
+    // Tasks that were launched late in the filling end late, so the rate is low at first.
+    std::thread::sleep(Duration::try_from_secs_f64(task_secs / 3.0)?);
     let mut load = keep_full(&mut run, &cluster, &fleet, load, options)?;
     cluster.show_warnings()?;
     if !options.no_failover {

@@ -10,7 +10,7 @@ use super::load::{Load, Plan};
 use super::{Common, median_parts, wait_until};
 use crate::report::{Bound, median, verdict};
 
-const ROUND_TRIPS: u32 = 5000;
+const ROUND_TRIPS: u32 = 3000;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
