@@ -3,8 +3,7 @@
 use crate::Seconds;
 
 pub const AGENT_HEARTBEAT: Seconds = Seconds::new(2);
-/// The longest that the allocator of a large shard may have an agent pause after an answered heartbeat.
-/// One with no answer is still repeated after [`AGENT_HEARTBEAT`].
+/// The longest pause between heartbeats that the allocator of a large shard may ask for.
 pub const SLOWEST_HEARTBEAT: Seconds = Seconds::new(5);
 pub const AGENT_UNREACHABLE_AFTER: Seconds = Seconds::new(15);
 pub const AGENT_LOST_AFTER: Seconds = Seconds::new(600);
