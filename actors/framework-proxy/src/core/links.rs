@@ -34,6 +34,7 @@ pub struct Link {
     /// The latest offer from that run.
     pub seen: Option<OfferId>,
     pub outcomes: Vec<(OfferId, Outcome)>,
+    pub last_offer: Option<Time>,
     pub census: bool,
     /// It has no agent that could ever run the want that it last spoke of, so new wants begin elsewhere.
     pub is_barren: bool,
@@ -136,6 +137,7 @@ impl Proxy {
                 (seed as usize..).map(|at| at % self.links.len()).take(self.links.len());
             let first =
                 in_turn.find(|&shard| !self.links[shard].is_barren).unwrap_or(seed as usize);
+            pursuit.await_busy_shards(|shard| self.links[shard].last_offer);
             let plan = pursuit.plan(self.now, unmet, &mut self.rounds, first);
             self.want_alarms.extend(plan.alarm.map(|alarm| (alarm, id.clone())));
             let running = self.tasks.count_for(&id).saturating_add(pursuit.offered);

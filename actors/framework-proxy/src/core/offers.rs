@@ -90,7 +90,7 @@ impl Proxy {
         if link.seen >= Some(id) {
             return;
         }
-        (link.seen, link.is_barren) = (Some(id), false);
+        (link.seen, link.last_offer, link.is_barren) = (Some(id), Some(self.now), false);
         grant.offer.want.iter().for_each(|want| link.note_offer(self.now, want, slots(&grant)));
         self.tasks.note_own_offer(id);
 

@@ -13,6 +13,9 @@ use bus_schema::internal::{OfferId, Orders, Outlook, Shape, Time};
 /// How long a shard's answer is waited for.
 const PATIENCE: Seconds = Seconds::from_millis(250);
 
+/// A shard that paces its offers says nothing in between, for up to a second, and may well have room.
+const PACED_FOR: Seconds = Seconds::from_millis(1250);
+
 /// How long an offer on one shard takes to show in the outlooks of the others.
 const SETTLING: Seconds = Seconds::from_millis(750);
 
@@ -42,6 +45,8 @@ pub struct Pursuit {
     pub since: Option<Time>,
     /// When the shards, or the last of them, were asked what they have yet to answer.
     asked_at: Time,
+    /// Until then some shard's silence is not taken for a no.
+    awaited_until: Time,
     first_shard: usize,
     shards_asked: usize,
     spilled: bool,
@@ -69,6 +74,7 @@ impl Pursuit {
             round,
             since: None,
             asked_at: Time(0),
+            awaited_until: Time(0),
             first_shard: 0,
             shards_asked: 0,
             spilled: false,
@@ -138,8 +144,16 @@ impl Pursuit {
         (0..shards).map(move |step| (first + step) % shards)
     }
 
+    /// Takes the time of each shard's last offer to the framework.
+    pub fn await_busy_shards(&mut self, last_offer: impl Fn(usize) -> Option<Time>) {
+        let asked = if self.shape.gang.is_some() { self.shards.len() } else { self.shards_asked };
+        let silent = self.in_order().take(asked).filter(|&shard| self.answer(shard).is_none());
+        self.awaited_until =
+            silent.filter_map(last_offer).max().map_or(Time(0), |at| at + PACED_FOR);
+    }
+
     fn all_answered(&self, now: Time) -> bool {
-        now >= self.asked_at + PATIENCE
+        now >= self.awaited_until.max(self.asked_at + PATIENCE)
             || (0..self.shards.len()).all(|shard| self.answer(shard).is_some())
     }
 
@@ -197,7 +211,10 @@ impl Pursuit {
         let lends =
             self.shards.iter().any(|view| view.outlook.is_some_and(|outlook| outlook.soon > 0));
         let settled = self.unsettled.back().filter(|_| lends).map(|&(at, _)| at + SETTLING);
-        Plan { orders, alarm: Some(alarm).filter(|&alarm| alarm > now).or(settled) }
+        Plan {
+            orders,
+            alarm: [alarm, self.awaited_until].into_iter().find(|&at| at > now).or(settled),
+        }
     }
 
     fn plan_tasks(&mut self, now: Time, unmet: u32, rounds: &mut u64) -> Vec<Option<Orders>> {
@@ -206,7 +223,7 @@ impl Pursuit {
         if !self.spilled && (self.answer(newest).is_some() || now >= self.asked_at + PATIENCE) {
             if self.shards_asked < shards {
                 (self.shards_asked, self.asked_at) = (self.shards_asked + 1, now);
-            } else {
+            } else if now >= self.awaited_until {
                 self.spilled = true;
                 self.next_round(now, rounds);
             }
@@ -287,5 +304,31 @@ impl Pursuit {
             parts.fill(0);
         }
         self.shards.iter_mut().zip(parts).for_each(|(view, part)| view.planned = part);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// When a want spills if its second shard says no, and its first says nothing.
+    fn spills_at(last_offer: Option<Time>) -> Time {
+        let mut pursuit = Pursuit::new(Shape::classic("ada".parse().unwrap(), false), 0, 2);
+        let (mut now, mut rounds) = (Time(10_000), 0);
+        loop {
+            pursuit.on_outlook(1, Outlook { round: pursuit.round, ..Outlook::default() });
+            pursuit.await_busy_shards(|shard| last_offer.filter(|_| shard == 0));
+            let plan = pursuit.plan(now, 5, &mut rounds, 0);
+            if pursuit.spilled {
+                return now;
+            }
+            now = plan.alarm.unwrap();
+        }
+    }
+
+    #[test]
+    fn a_shard_that_may_be_pacing_its_offers_is_not_taken_to_be_full() {
+        assert_eq!(spills_at(None), Time(10_500));
+        assert_eq!(spills_at(Some(Time(9900))), Time(11_150));
     }
 }

@@ -19,6 +19,7 @@ const FIRST_PAUSE: Seconds = Seconds::from_millis(100);
 const LONGEST_PAUSE: Seconds = Seconds::new(2);
 /// Agents are asked again once none has answered for so long. Asking sooner would add to a backlog.
 const ANSWER_TIME: Seconds = Seconds::new(1);
+const LONGEST_RECOVERY: Seconds = Seconds::new(60);
 
 /// The way through one shard's list.
 #[derive(Clone, Default)]
@@ -192,8 +193,8 @@ impl Proxy {
             self.recount.counted.insert(agent.clone());
             self.recount.last_answer = self.now;
             // While a large cluster is still answering, offers would run past the wants' counts.
-            self.recovering_until =
-                self.recovering_until.map(|until| until.max(self.now + ANSWER_TIME));
+            let longer = (self.now + ANSWER_TIME).min(self.recount.began + LONGEST_RECOVERY);
+            self.recovering_until = self.recovering_until.map(|until| until.max(longer));
             self.conclude_recount();
         }
     }
