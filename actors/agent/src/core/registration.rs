@@ -73,7 +73,12 @@ impl Agent {
 
     pub(super) fn on_roll_call(&mut self, from: ShardRun, shards: u16) {
         // One with a low epoch is answered too: that is how it learns of the higher.
+        let is_new = self.registration.epochs.get(&from.shard) < Some(&from.epoch);
         self.registration.is_current(from);
+        if is_new && self.registration.pause > AGENT_HEARTBEAT {
+            // It waits for us only so long, so the backoff from its predecessor's silence must end.
+            self.registration.unanswered = 0;
+        }
         let home = ShardId::of(&self.settings.name, shards);
         if home != self.registration.home || home == from.shard {
             self.registration.home = home;

@@ -128,3 +128,16 @@ fn it_presses_a_silent_shard_only_if_that_is_small() {
     assert_eq!(beats(0, 2, false), (1..60).map(|beat| 2000 * beat).collect::<Vec<_>>());
     assert_eq!(beats(0, 5, false), [5, 9, 13, 28, 48, 73, 103].map(|secs| 1000 * secs));
 }
+
+#[test]
+fn a_new_allocator_ends_the_backoff() {
+    let mut rig = Rig::new();
+    rig.tell(ToAgent::Welcome {
+        from: SHARD,
+        incarnation: rig.incarnation,
+        pause: Seconds::new(5),
+    });
+    (0..6).for_each(|_| drop(rig.pass(30)));
+    rig.tell(ToAgent::RollCall { from: ShardRun { epoch: Epoch(9), ..SHARD }, shards: 1 });
+    assert_eq!(rig.pass(4).registered_with(), [ShardId::FIRST]);
+}
