@@ -70,11 +70,15 @@ impl Fence {
     ) -> Result<u64, RuntimeError> {
         let mut cleared = self.cleared.lock().await;
         let sequence = self.append(store, &mut cleared, &key, value.clone()).await?;
-        match value.filter(|_| (self.keeps)(&key)) {
-            Some(value) => self.copies().insert(key, value),
-            None => self.copies().remove(&key),
-        };
+        self.keep(&key, value);
         Ok(sequence)
+    }
+
+    pub fn keep(&self, key: &str, written: Option<Bytes>) {
+        match written.filter(|_| (self.keeps)(key)) {
+            Some(value) => self.copies().insert(key.to_owned(), value),
+            None => self.copies().remove(key),
+        };
     }
 
     pub async fn write_copies(&self, store: &Store) -> Result<usize, RuntimeError> {

@@ -117,11 +117,12 @@ impl Store {
         let Some(first) = keys.first().cloned() else { return Ok(keys) };
         let value = encode(&first, record)?;
         let add = async |key: String| {
+            // Unlike other comparisons of one key, that with nothing holds on three replicas.
             let message = PublishMessage::build().expected_last_subject_sequence(0);
             let sent =
                 self.jetstream.send_publish(self.subject(&key), message.payload(value.clone()));
             match async { sent.await?.await }.await {
-                Ok(_) => self.note(&key, &value),
+                Ok(_) => self.fence.iter().for_each(|fence| fence.keep(&key, Some(value.clone()))),
                 Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => {
                     return Ok(Some(key));
                 }
