@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -84,6 +84,9 @@ pub(crate) struct Slots {
     pub ended: AtomicU64,
     /// In seconds: from when a task was due to end until its agent starts another in its place.
     pub gaps: Recorder,
+    /// Once this is set each host adds the gaps that are still open, or a stranded slot would never show.
+    pub are_gaps_wanted: AtomicBool,
+    pub hosts_counted: AtomicU32,
 }
 
 impl Slots {

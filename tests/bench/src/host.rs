@@ -44,6 +44,7 @@ pub struct Host {
     /// When each member next has something to do. Ticking them all would cost more than the server.
     alarms: Vec<Time>,
     was_connected: bool,
+    has_counted_gaps: bool,
     slots: Arc<Slots>,
     condition: watch::Sender<Condition>,
 }
@@ -74,6 +75,7 @@ impl Host {
             endings: BTreeSet::new(),
             alarms: vec![Time(0); agents.len()],
             was_connected: true,
+            has_counted_gaps: false,
             slots,
             condition,
         };
@@ -208,6 +210,14 @@ impl Handler<Tick> for Host {
             self.endings.pop_first();
             let news = self.end(at, launch, Outcome::Exited(0));
             self.feed(at, Input::Launcher(news.into_iter().collect()));
+        }
+        if self.slots.are_gaps_wanted.load(Relaxed)
+            && !std::mem::replace(&mut self.has_counted_gaps, true)
+        {
+            for &vacated in self.members.iter().flat_map(|member| &member.vacated) {
+                self.slots.gaps.add(Duration::from(now.since(vacated)).as_secs_f64());
+            }
+            self.slots.hosts_counted.fetch_add(1, Relaxed);
         }
         for at in 0..self.members.len() {
             if self.alarms[at] > now {

@@ -20,7 +20,7 @@ fn figure(report: &str, name: &str) -> f64 {
 fn throughput_and_each_shards_time_are_reported() {
     let report = report("throughput --agents 40 --frameworks 2 --wants 20 --shards 2 --secs 2");
     for name in
-        ["task lifecycles a second", "bare round trips a second", "shard-0", "shard-1", "NATS"]
+        ["task lifecycles a second", "serial round trips a second", "shard-0", "shard-1", "NATS"]
     {
         assert!(figure(&report, name) > 0.0, "{report}");
     }

@@ -79,17 +79,9 @@ fn measure(options: &Options) -> Result<Run> {
     let Options { agents, frameworks, task_secs, .. } = *options;
     let mut run = Run::default();
     let mut cluster = Cluster::start(&options.common.tender()?, options.shards)?;
-    let resident = |cluster: &Cluster| -> Result<[f64; 2]> {
-        Ok([cluster.server.resident_kib()? as f64, cluster.nats.daemon.resident_kib()? as f64])
-    };
-    let (began, empty) = (Instant::now(), resident(&cluster)?);
+    let (began, empty) = (Instant::now(), cluster.server.resident_kib()? as f64);
     let fleet = cluster.add_agents(agents, options.common.connections)?;
     run.note("seconds until all new agents are listed", began.elapsed().as_secs_f64(), None);
-    let idle = resident(&cluster)?;
-    let each = |part: usize| (idle[part] - empty[part]) / f64::from(agents);
-    run.note("server KiB for each idle agent", each(0), Bound::Under(10.0));
-    run.note("NATS KiB for each idle agent", each(1), None);
-
     let (began, cpu) = (Instant::now(), cluster.cpu_times()?);
     std::thread::sleep(Duration::from_secs(options.secs.min(IDLE_SECS)));
     let percent = |part: &str, cpu: &[(String, f64)]| {
@@ -99,6 +91,8 @@ fn measure(options: &Options) -> Result<Run> {
     let cpu = cluster.cpu_since(&cpu)?;
     run.note("percent of a core for all shards when idle", percent("shard", &cpu), None);
     run.note("percent of a core for NATS when idle", percent("NATS", &cpu), None);
+    let each = (cluster.server.resident_kib()? as f64 - empty) / f64::from(agents);
+    run.note("server KiB for each idle agent", each, Bound::Under(10.0));
 
     let share = (2 * agents).div_ceil(frameworks);
     let plan = Plan { frameworks, wants: 2 * share, task_secs, under_way: share };
@@ -139,10 +133,15 @@ fn keep_full(
         std::thread::sleep(Duration::from_millis(100));
     }
     tally.is_probing.store(false, Relaxed);
-    let (took, gaps) = (began.elapsed().as_secs_f64(), slots.gaps.stop());
+    let took = began.elapsed().as_secs_f64();
     run.note("tasks a second", (slots.started.load(Relaxed) - started) as f64 / took, None);
     run.cpu = cluster.cpu_since(&cpu)?;
     run.cpu.iter_mut().for_each(|(_, secs)| *secs *= 100.0 / took);
+    slots.are_gaps_wanted.store(true, Relaxed);
+    let hosts = u32::from(options.common.connections).min(options.agents);
+    let load =
+        wait_until(load, "open gaps are counted", || slots.hosts_counted.load(Relaxed) == hosts)?;
+    let gaps = slots.gaps.stop();
     let load = wait_until(load, "every probe has ended", || tally.open_probes.load(Relaxed) == 0)?;
     let overheads = tally.overheads.stop();
 
@@ -190,8 +189,11 @@ fn fail_over(
     run.note("failover: seconds until offers resume", killed.elapsed().as_secs_f64(), None);
     let load = wait_until(load, "the cluster is full again", || fullness(fleet, options) >= FULL)?;
     run.note("failover: seconds until full again", killed.elapsed().as_secs_f64(), None);
+    // Unreachable and lost tasks take a while to show.
+    let watched_for = Duration::try_from_secs_f64(options.task_secs)?;
+    std::thread::sleep(watched_for.saturating_sub(killed.elapsed()));
     let missing = f64::from(options.agents) - cluster.active_agents()? as f64;
-    run.note("failover: agents not active by then", missing, None);
+    run.note("failover: agents not listed as active", missing, None);
     run.note("failover: tasks called unreachable", tally.unreachable.load(Relaxed) as f64, None);
     run.note("failover: tasks that did not finish", tally.failed.load(Relaxed) as f64, None);
     Ok(load)

@@ -54,7 +54,7 @@ pub fn run(options: &Options) -> Result<()> {
         println!("{} agents, {shards} shards, median of {} runs", options.agents, runs.len());
         println!("  task lifecycles a second: {:.0}", median(runs.iter().map(|it| it.lifecycles)));
         println!(
-            "  bare round trips a second: {:.0}",
+            "  bare serial round trips a second: {:.0}",
             median(runs.iter().map(|it| it.round_trips))
         );
         let ratio = median(runs.iter().map(|it| it.lifecycles / it.round_trips));
