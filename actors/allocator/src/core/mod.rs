@@ -120,6 +120,9 @@ pub struct Allocator {
     passed_on: BTreeSet<AgentKey>,
     /// Something other than freed resources may have made an offer possible.
     stirred: bool,
+    /// Even if offers are paced, it is time to serve the frameworks that have few. Finding those
+    /// costs too much to do at every input.
+    few_offers_due: bool,
     /// Every waiting request has been tried on what was freed up to this stamp.
     settled: u64,
     /// The room on those agents. Headroom moves, so it is kept only until the next tick.
@@ -176,6 +179,7 @@ impl Allocator {
             pause_ends: BTreeSet::new(),
             passed_on: BTreeSet::new(),
             stirred: false,
+            few_offers_due: false,
             settled: 0,
             frontier: OnceCell::new(),
             windfall: None,
@@ -259,6 +263,7 @@ impl Allocator {
 
     fn on_tick(&mut self) {
         self.frontier.take();
+        self.few_offers_due = true;
         self.end_filters_and_pauses();
         self.recall_idle_excess();
         if self.now >= self.next_timeouts {

@@ -78,6 +78,7 @@ impl Allocator {
         if let Some(demand) = demand.filter(|_| seq > last_seq) {
             self.on_demand(key, demand);
         }
+        self.few_offers_due |= self.frameworks[key].open_offers() == 0;
         self.requeue_framework(key, window);
     }
 

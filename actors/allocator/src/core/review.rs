@@ -19,7 +19,7 @@ const REVIEW_EVERY: Seconds = Seconds::from_millis(500);
 const REVIEWS_AT_ONCE: usize = 256;
 
 /// One review looks at so many unanswered offers, and the next goes on from there.
-const OFFERS_A_REVIEW: usize = 128;
+const OFFERS_A_REVIEW: usize = 256;
 
 impl Allocator {
     pub(super) fn review_at(&mut self, key: RequestKey, at: Time) {
@@ -207,6 +207,9 @@ impl Allocator {
             }
         }
         self.requests[key].recall_from = next;
+        if next > 0 && recalled.is_empty() {
+            self.review_at(key, self.now + TICK);
+        }
         for offer in recalled {
             self.recall(offer, RescindReason::WantedElsewhere);
         }

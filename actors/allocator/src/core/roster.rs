@@ -128,6 +128,7 @@ impl Allocator {
             }
         }
         self.roster.began_empty = self.roster.absent.is_empty();
+        self.prolong_recovery();
     }
 
     /// Store these, and say so with [`super::Input::Stored`] before taking more.

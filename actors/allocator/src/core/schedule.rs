@@ -11,6 +11,9 @@ use super::shares::{Fences, Lane};
 /// In each lane, so many of the requests that are passed over are considered for a hold.
 const OVERTAKEN: usize = 8;
 
+/// While offers are paced, a framework may still have so many open, or others could use up the pace.
+const ALWAYS_OPEN: usize = 4;
+
 enum Prospect {
     /// It fits on an agent with a stamp after this.
     Servable(u64),
@@ -23,13 +26,15 @@ enum Prospect {
 
 impl Allocator {
     pub(super) fn schedule(&mut self) {
+        let serves_the_few = std::mem::take(&mut self.few_offers_due);
         loop {
             if self.may_serve() {
-                if self.offers.are_paced(self.now, false) {
-                    break;
-                }
-                if self.serve_next() {
+                let paced = self.offers.are_paced(self.now, false);
+                if (!paced || serves_the_few) && self.serve_next(paced) {
                     continue;
+                }
+                if paced {
+                    break;
                 }
             }
             self.settle();
@@ -65,12 +70,12 @@ impl Allocator {
     }
 
     /// Serves one request, or holds an agent for one that is about to be overtaken. False if neither.
-    fn serve_next(&mut self) -> bool {
-        let (heads, mut overtaken) = self.find_heads();
+    fn serve_next(&mut self, paced: bool) -> bool {
+        let (heads, mut overtaken) = self.find_heads(paced);
         let by_order = |a: &RequestKey, b: &RequestKey| self.order(*a, *b);
         let Some(next) = heads.iter().copied().min_by(by_order) else { return false };
 
-        for lane in self.accounts.shares.lanes() {
+        for lane in self.accounts.shares.lanes().filter(|_| !paced) {
             self.find_overtaken(lane, &heads, &mut overtaken);
         }
         overtaken.retain(|&key| self.wants_hold(key) && self.order(key, next).is_lt());
@@ -86,12 +91,17 @@ impl Allocator {
 
     /// The first request that can be served in each lane and in the rotation, and the first few in
     /// the rotation that have no room.
-    fn find_heads(&mut self) -> (Vec<RequestKey>, Vec<RequestKey>) {
+    fn find_heads(&mut self, paced: bool) -> (Vec<RequestKey>, Vec<RequestKey>) {
         let (mut heads, mut overtaken, mut tried) = (Vec::new(), Vec::new(), Vec::new());
         if self.accounts.shares.lanes().next().is_some() {
             let (supply, hold) = self.supply();
             let mut fences: Fences = [None, None, None, hold];
             let mut consider = |key: RequestKey, fences: &mut Fences| {
+                if paced
+                    && self.frameworks[self.requests[key].framework].open_offers() >= ALWAYS_OPEN
+                {
+                    return false;
+                }
                 let prospect = self.prospect(key);
                 if let Prospect::Barred(_, Some((waiter, kind, needed))) = prospect {
                     let mut left = supply;

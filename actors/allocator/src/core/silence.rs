@@ -14,8 +14,11 @@ use super::fleet::AgentKey;
 
 const HOLDERS_AT_ONCE: usize = 4096;
 
-/// Recovery goes on until agents have stopped arriving for so long, or else ends after the second.
+/// Recovery goes on until agents have stopped arriving for so long.
 const ARRIVALS_END_AFTER: Seconds = Seconds::new(1);
+/// The agents of a larger shard take longer to repeat a registration that was lost.
+const LARGE_SHARD: usize = 5000;
+const ARRIVALS_END_AFTER_IF_LARGE: Seconds = Seconds::new(5);
 const LONGEST_RECOVERY: Seconds = Seconds::new(60);
 
 impl Allocator {
@@ -25,10 +28,12 @@ impl Allocator {
         self.run.epoch > Epoch(1) && self.now < self.recovers_until && expects_more
     }
 
-    /// At an agent's first registration. Tens of thousands take longer than a few to report in.
+    /// At the start, and at an agent's first registration. Tens of thousands take longer than a few to report in.
     pub(super) fn prolong_recovery(&mut self) {
         if self.is_recovering() {
-            let until = (self.now + ARRIVALS_END_AFTER).min(self.run.started + LONGEST_RECOVERY);
+            let is_large = self.fleet.len() + self.roster.absent.len() > LARGE_SHARD;
+            let wait = if is_large { ARRIVALS_END_AFTER_IF_LARGE } else { ARRIVALS_END_AFTER };
+            let until = (self.now + wait).min(self.run.started + LONGEST_RECOVERY);
             self.recovers_until = self.recovers_until.max(until);
         }
     }

@@ -77,3 +77,22 @@ fn the_only_useful_offer_is_recalled_from_among_hundreds() {
     let big = cluster.declare("big", tasks(1, "cpus=2"));
     cluster.expect_running(&big, 1, 2500);
 }
+
+#[test]
+fn frameworks_that_sit_on_tiny_offers_cannot_use_up_the_pace() {
+    let mut cluster = Cluster::new(1, 1).agents("node", 4, "cpus=64");
+    let busy = cluster.declare("busy", tasks(1, "cpus=32"));
+    cluster.expect_running(&busy, 1, 200);
+    for role in ["a", "b", "c"] {
+        let id = cluster.join(role, Manner::Declared, Vec::new());
+        let tiny =
+            |at: u32| tasks(1, "cpus=0.001").with(|it| it.id = at.to_string().parse().unwrap());
+        cluster.change_work(&id, |client| {
+            client.thinks_for = Seconds::new(9);
+            client.work.extend((0..800).map(tiny));
+        });
+    }
+    cluster.run_for(100);
+    cluster.change_work(&busy, |client| client.work.push(tasks(2, "cpus=1")));
+    cluster.expect_running(&busy, 3, 300);
+}

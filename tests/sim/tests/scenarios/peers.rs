@@ -95,3 +95,12 @@ fn a_successor_reports_no_usage_while_its_agents_are_still_arriving() {
     }
     assert!(sends(&mut allocator, 6400, "BudgetRequest"));
 }
+
+#[test]
+fn the_successor_of_a_large_shard_waits_for_registrations_to_be_repeated() {
+    let mut allocator = limited(2, 1);
+    let names = (0..6000).map(|at| format!("a{at}").parse().unwrap());
+    allocator.expect_agents(names.map(|name| (name, RosterRecord::default())));
+    assert!((1..5).all(|second| !sends(&mut allocator, second * 1000, "BudgetRequest")));
+    assert!(sends(&mut allocator, 5000, "BudgetRequest"));
+}
