@@ -15,7 +15,7 @@ use tender_allocator::{Input, TICK};
 use super::agents::Agents;
 use super::case::{Case, large_shapes, machine_of, ordinary_shapes};
 use super::frameworks::Framework;
-use super::shards::{Shards, Spent, Work};
+use super::shards::{Shards, Spent, Work, offers};
 
 const START: Time = Time(1_700_000_000_000);
 /// On each agent a task ends this often: 3,333 a second among 50,000 agents.
@@ -38,6 +38,10 @@ pub struct Round {
 }
 
 impl Round {
+    pub fn micros_with_periodic(&self) -> f64 {
+        (self.spent.placing + self.spent.periodic).as_secs_f64() * 1e6 / self.placements as f64
+    }
+
     pub fn micros_a_placement(&self) -> f64 {
         self.spent.placing.as_secs_f64() * 1e6 / self.placements as f64
     }
@@ -241,10 +245,9 @@ impl Cluster {
     }
 
     fn deliver(&mut self, post: Post, work: Work) -> Result<(Vec<Post>, Work)> {
-        let mut posts = Vec::new();
+        let (mut posts, work) = (Vec::new(), if offers(&post) { Work::Placing } else { work });
         match post {
             Post::Shard(shard, message) => {
-                let work = if seeks_approval(&message) { Work::Placing } else { work };
                 let message = (&message, Encoding::Bincode);
                 return Ok((self.shards.deliver(self.now, shard, message, work)?, work));
             }
@@ -268,8 +271,4 @@ impl Cluster {
         }
         Ok((posts, work))
     }
-}
-
-fn seeks_approval(message: &ToShard) -> bool {
-    matches!(message, ToShard::BudgetRequest(request) | ToShard::BudgetChange { request, .. } if !request.offers.is_empty())
 }

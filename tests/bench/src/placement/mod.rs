@@ -67,13 +67,13 @@ pub fn run(options: &Options) -> Result<()> {
 fn report(results: &[(Case, Vec<Round>)], round_trip: f64) {
     println!(
         "| Cluster | Agents | Frameworks | Roles | CPUs in use | Waiting wants | Placements a round \
-         | µs a placement | Periodic work, ms/s | Longest call, ms | Largest message, KiB |"
+         | µs a placement | With periodic work | Periodic work, ms/s | Longest call, ms | Largest message, KiB |"
     );
-    println!("{}|", "|---".repeat(11));
+    println!("{}|", "|---".repeat(12));
     for (case, rounds) in results {
         let of = |figure: fn(&Round) -> f64| median(rounds.iter().map(figure));
         println!(
-            "| {} | {} | {} | {} | {:.0}% | {} | {} | {:.1} | {:.2} | {:.2} | {:.0} |",
+            "| {} | {} | {} | {} | {:.0}% | {} | {} | {:.1} | {:.1} | {:.2} | {:.2} | {:.0} |",
             case.name(),
             case.agents,
             case.frameworks(),
@@ -82,6 +82,7 @@ fn report(results: &[(Case, Vec<Round>)], round_trip: f64) {
             of(|round| round.waiting as f64),
             of(|round| round.placements as f64),
             of(Round::micros_a_placement),
+            of(Round::micros_with_periodic),
             of(|round| round.spent.periodic.as_secs_f64() * 1e3 / round.lasted.as_secs_f64()),
             of(|round| round.spent.longest.as_secs_f64() * 1e3),
             of(|round| round.spent.largest_message as f64 / 1024.0),

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bus_schema::codec::Encoding;
-use bus_schema::internal::{Epoch, Post, RoleTable, ShardId, ShardRun, Time, ToShard};
+use bus_schema::internal::{Epoch, Post, RoleTable, ShardId, ShardRun, Time, ToProxy, ToShard};
 use tender_allocator::{Allocator, Input};
 
 pub const EPOCH: Epoch = Epoch(1);
@@ -58,9 +58,10 @@ impl Shards {
         let began = Instant::now();
         let mut posts = core.handle(now, input);
         let took = began.elapsed();
+        // A tick or a digest that leads to an offer has done a placement's work.
         match work {
-            Work::Placing => self.spent.placing += took,
-            Work::Periodic => self.spent.periodic += took,
+            Work::Periodic if !posts.iter().any(offers) => self.spent.periodic += took,
+            _ => self.spent.placing += took,
         }
         self.spent.longest = self.spent.longest.max(took);
         let stored: Vec<_> = core.take_roster_changes().into_iter().map(|it| it.0).collect();
@@ -68,5 +69,16 @@ impl Shards {
             posts.extend(self.step(now, shard, Input::Stored(stored), work));
         }
         posts
+    }
+}
+
+/// Whether it carries an offer, to a proxy or for the ledger's approval.
+pub fn offers(post: &Post) -> bool {
+    match post {
+        Post::Proxy(_, ToProxy::Shard { news, .. }) => !news.grants.is_empty(),
+        Post::Shard(_, ToShard::BudgetRequest(request) | ToShard::BudgetChange { request, .. }) => {
+            !request.offers.is_empty()
+        }
+        _ => false,
     }
 }
