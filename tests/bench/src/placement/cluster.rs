@@ -22,6 +22,7 @@ const START: Time = Time(1_700_000_000_000);
 const TASK_EVERY_MS: u64 = 15_000;
 /// An agent is taken to be full once so many tasks have not fitted.
 const MISFITS: u32 = 40;
+const BELOW_QUOTAS_PERCENT: u64 = 88;
 
 /// A round is cut short once placing has taken so long, so that a slow case is reported in good time.
 const LONGEST_ROUND: Duration = Duration::from_millis(700);
@@ -105,6 +106,14 @@ impl Cluster {
         cluster.usual_cpus = cluster.agents.used.cpus;
         let roles = ToShard::Roles(case.role_table(&cluster.agents.used)?);
         cluster.send([Post::AllShards(roles)], Work::Periodic)?;
+        // Unused guarantees allow less than is running. The wants are to fill it from below, or the
+        // rounds would time a cluster that is draining, in which hardly anything is placed.
+        while case.full
+            && case.quotas
+            && cluster.agents.used.cpus.0 > cluster.usual_cpus.0 / 100 * BELOW_QUOTAS_PERCENT
+        {
+            cluster.end_task()?;
+        }
         cluster.tick()?;
         for number in (0..case.frameworks()).filter(|_| case.full) {
             for want in 0..cluster.frameworks[number].wants() {
