@@ -260,6 +260,10 @@ impl Launches {
         self.closing && self.live.values().all(Task::is_stuck)
     }
 
+    pub fn let_idle_relays_go(&mut self) {
+        self.relays.let_idle_go();
+    }
+
     pub fn dismiss_relays(&mut self) -> Result<(), StepError> {
         self.relays.dismiss()
     }

@@ -106,6 +106,10 @@ impl Server {
             // A newcomer's snapshot already covers the events so far.
             self.broadcast()?;
             self.accept();
+            // Other agents take any child of ours for a task, and would leave our GPUs alone for ever.
+            if self.peers.is_empty() {
+                self.launches.let_idle_relays_go();
+            }
         }
         self.close()
     }

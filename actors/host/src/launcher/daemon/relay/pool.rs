@@ -218,6 +218,11 @@ impl Relays {
         }
     }
 
+    /// They exit once their lines are closed.
+    pub fn let_idle_go(&mut self) {
+        self.idle.clear();
+    }
+
     /// Ends those with no task, so that none is in the launcher's cgroup once it has gone.
     pub fn dismiss(&mut self) -> Result<(), StepError> {
         self.idle.clear();
