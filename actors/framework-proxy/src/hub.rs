@@ -198,13 +198,13 @@ impl Handler<Heap<ToProxy>> for Hub {
             sorted.entry(id).or_default().push(input);
         }
         for (framework, inputs) in sorted {
-            match self.routes.get(&framework).map(|it| it.proxy.try_send(Mail::Inputs(inputs))) {
-                // Agents keep what no proxy acknowledges, so one that subscribes later still gets it.
-                None => debug!(%framework, "no framework of that name is subscribed"),
-                Some(Err(error)) => {
-                    warn!(%framework, %error, "its proxy is behind, and has missed messages")
-                }
-                Some(Ok(())) => {}
+            // Agents keep what no proxy acknowledges, so one that subscribes later still gets it.
+            let Some(route) = self.routes.get(&framework) else {
+                debug!(%framework, "no framework of that name is subscribed");
+                continue;
+            };
+            if let Err(error) = route.proxy.try_send(Mail::Inputs(inputs)) {
+                warn!(%framework, %error, "its proxy is behind, and has missed messages");
             }
         }
     }

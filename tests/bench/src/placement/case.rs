@@ -91,7 +91,8 @@ impl Case {
     /// unused.
     pub fn roles_of(&self, framework: usize) -> Result<Vec<RoleName>> {
         let own = (framework..self.roles()).step_by(self.frameworks());
-        let is_active = |role: &usize| !self.quotas || (role + role / self.frameworks()) % 10 != 0;
+        let is_active =
+            |role: &usize| !self.quotas || !(role + role / self.frameworks()).is_multiple_of(10);
         own.filter(is_active).map(|role| self.role(role)).collect()
     }
 
