@@ -149,7 +149,7 @@ impl<K: Ord + Copy> Queue<K> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
+    use std::collections::{BTreeMap, btree_map};
 
     use super::*;
     use crate::core::room::{Amounts, Room};
@@ -171,11 +171,11 @@ mod tests {
                 if model.remove(&key).is_none() {
                     queue.insert(key, needs, id);
                     model.insert(key, needs);
-                } else if model.contains_key(&other) {
-                    queue.remove(&key);
-                } else {
+                } else if let btree_map::Entry::Vacant(place) = model.entry(other) {
                     queue.replace(&key, other, needs);
-                    model.insert(other, needs);
+                    place.insert(needs);
+                } else {
+                    queue.remove(&key);
                 }
                 let (free, after) = (room(rng), rng.bool().then(|| rng.u32(..200)));
                 let meets = |needs: &Needs| needs.room.fits_in(&free);
