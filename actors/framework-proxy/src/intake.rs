@@ -39,6 +39,8 @@ pub struct Intake {
     heard: BTreeSet<FrameworkId>,
     flooders: BTreeMap<FrameworkId, u64>,
     next_ration: Instant,
+    /// No call has come since a flood was shut out, so NATS may still be sending what it had queued.
+    is_draining: bool,
 }
 
 fn failed(cause: impl std::fmt::Display) -> RuntimeError {
@@ -60,6 +62,7 @@ impl Intake {
             heard,
             flooders,
             next_ration,
+            is_draining: false,
         };
         intake.listen_afresh(true).await?;
         Ok(intake)
@@ -122,10 +125,16 @@ impl Intake {
         };
         warn!(%flooder, "a framework floods the server, and gets {RATION} calls in {RATION_PERIOD:?}");
         self.flooders.insert(flooder, 0);
+        self.is_draining = true;
         self.listen_afresh(admits_newcomers).await
     }
 
     async fn keep_shield(&mut self, callers: Vec<(FrameworkId, Verb)>) -> Result<(), RuntimeError> {
+        if self.is_draining {
+            // A ration that is stuck behind the backlog would seem unused, and the flood over.
+            (self.is_draining, self.next_ration) =
+                (callers.is_empty(), Instant::now() + RATION_PERIOD);
+        }
         for (id, verb) in callers {
             self.flooders.get_mut(&id).into_iter().for_each(|used| *used += 1);
             if verb == Verb::Subscribe {
