@@ -1,7 +1,11 @@
 //! JSON, the public and stored form, and bincode, for peers built from the same schema.
 
+use std::fmt;
+use std::marker::PhantomData;
+use std::str::FromStr;
+
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{self, DeserializeOwned, Visitor};
 
 use crate::limits::MAX_MESSAGE_BYTES;
 
@@ -10,6 +14,9 @@ pub const FINGERPRINT: &str = env!("SCHEMA_FINGERPRINT");
 
 /// bincode counts decoded bytes against its limit, and a one-byte integer decodes to eight.
 const DECODE_LIMIT: usize = 16 * MAX_MESSAGE_BYTES;
+
+/// Enough for most messages, so that their buffers never grow.
+const USUAL_BYTES: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -30,12 +37,15 @@ fn failed(cause: impl ToString) -> CodecError {
 
 impl Encoding {
     pub fn encode<T: Serialize>(self, value: &T) -> Result<Vec<u8>, CodecError> {
+        let mut bytes = Vec::with_capacity(USUAL_BYTES);
         match self {
-            Self::Json => serde_json::to_vec(value).map_err(failed),
+            Self::Json => serde_json::to_writer(&mut bytes, value).map_err(failed)?,
             Self::Bincode => {
-                bincode::serde::encode_to_vec(value, bincode::config::standard()).map_err(failed)
+                let config = bincode::config::standard();
+                bincode::serde::encode_into_std_write(value, &mut bytes, config).map_err(failed)?;
             }
         }
+        Ok(bytes)
     }
 
     pub fn decode<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, CodecError> {
@@ -44,7 +54,7 @@ impl Encoding {
             Self::Bincode => {
                 // Without a limit, a length prefix of a few bytes can ask for any amount of memory.
                 let config = bincode::config::standard().with_limit::<DECODE_LIMIT>();
-                match bincode::serde::decode_from_slice(bytes, config).map_err(failed)? {
+                match bincode::serde::borrow_decode_from_slice(bytes, config).map_err(failed)? {
                     (value, read) if read == bytes.len() => Ok(value),
                     (_, read) => {
                         Err(failed(format!("{} bytes follow the message", bytes.len() - read)))
@@ -52,6 +62,21 @@ impl Encoding {
                 }
             }
         }
+    }
+}
+
+/// Reads a string through `FromStr`, without copying it first.
+pub(crate) struct Parsed<T>(pub(crate) PhantomData<T>);
+
+impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for Parsed<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
     }
 }
 

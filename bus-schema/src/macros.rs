@@ -14,24 +14,31 @@ macro_rules! json_shape {
     };
 }
 
-/// Serde for a type that travels as its `Display` text and comes back through `FromStr`.
+/// Serde for a type that travels as its `Display` text and comes back through `FromStr`. One that
+/// keeps that text names the method which lends it.
 macro_rules! serde_as_text {
     ($name:ty) => {
-        serde_as_text!($name, _ => crate::asyncapi::shapes::text(stringify!($name)));
+        serde_as_text!($name => collect_str());
     };
-    ($name:ty, $generator:pat => $schema:expr) => {
+    ($name:ty => $write:ident($($text:ident)?)) => {
+        serde_as_text!(
+            $name => $write($($text)?),
+            _ => crate::asyncapi::shapes::text(stringify!($name))
+        );
+    };
+    ($name:ty => $write:ident($($text:ident)?), $generator:pat => $schema:expr) => {
         #[cfg(test)]
         json_shape!($name, $generator => $schema);
 
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.collect_str(self)
+                serializer.$write(self$(.$text())?)
             }
         }
 
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+                deserializer.deserialize_str(crate::codec::Parsed(std::marker::PhantomData))
             }
         }
     };
@@ -84,7 +91,7 @@ macro_rules! words {
             }
         }
 
-        serde_as_text!($name, generator => {
+        serde_as_text!($name => serialize_str(as_str), generator => {
             $(#[$doc])*
             #[derive(schemars::JsonSchema)]
             #[allow(dead_code, reason = "only its schema is used")]

@@ -2,9 +2,9 @@
 
 use std::fmt;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 
 use crate::limits::{MAX_ID_BYTES, MAX_NAME_BYTES, MAX_ROLE_DEPTH};
 use crate::{ParseError, quote};
@@ -31,13 +31,15 @@ fn check_id(text: &str) -> Result<(), String> {
     Err(format!("use 1 to {MAX_ID_BYTES} bytes of text, with no NUL"))
 }
 
+/// Most names are short enough to lie inline, so copying or comparing one fetches nothing.
 macro_rules! name {
     ($(#[$doc:meta])* $name:ident, $what:literal, $check:ident) => {
         $(#[$doc])*
         #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(Arc<str>);
+        pub struct $name(SmolStr);
 
         impl $name {
+            #[inline]
             pub fn as_str(&self) -> &str {
                 &self.0
             }
@@ -65,7 +67,7 @@ macro_rules! name {
             }
         }
 
-        serde_as_text!($name);
+        serde_as_text!($name => serialize_str(as_str));
     };
 }
 

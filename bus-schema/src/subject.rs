@@ -20,7 +20,7 @@ pub const CLUSTER_REQUESTS: &str = "tender.v1.api.*.*";
 pub const JOB_REQUESTS: &str = "tender.v1.api.*.job.*";
 
 pub fn call(framework: &FrameworkId, verb: &Verb) -> String {
-    format!("tender.v1.call.{framework}.{verb}")
+    ["tender.v1.call", framework.user.as_str(), framework.name.as_str(), verb.as_str()].join(".")
 }
 
 pub fn calls_of(framework: &FrameworkId) -> String {
@@ -28,7 +28,7 @@ pub fn calls_of(framework: &FrameworkId) -> String {
 }
 
 pub fn events(framework: &FrameworkId) -> String {
-    format!("tender.v1.event.{framework}")
+    ["tender.v1.event", framework.user.as_str(), framework.name.as_str()].join(".")
 }
 
 /// The events of all of a user's frameworks.

@@ -18,7 +18,8 @@ impl Post {
     pub fn subject(&self) -> String {
         match self {
             Post::Shard(shard, ToShard::Agent(report)) => {
-                format!("tender.internal.shard.{shard}.agent.{}", report.agent)
+                ["tender.internal.shard", &shard.to_string(), "agent", report.agent.as_str()]
+                    .join(".")
             }
             Post::Shard(shard, _) => format!("tender.internal.shard.{shard}.server"),
             Post::AllShards(_) => ALL_SHARDS.to_owned(),
@@ -27,7 +28,9 @@ impl Post {
             Post::Proxy(framework, ToProxy::Statuses { agent, .. }) => {
                 agent_to_proxy_subject(agent, framework)
             }
-            Post::Proxy(framework, _) => format!("tender.internal.proxy.{framework}.other"),
+            Post::Proxy(FrameworkId { user, name }, _) => {
+                ["tender.internal.proxy", user.as_str(), name.as_str(), "other"].join(".")
+            }
         }
     }
 }
@@ -48,11 +51,12 @@ pub fn shard_query_subject(shard: ShardId) -> String {
 }
 
 pub fn agent_subject(agent: &AgentName) -> String {
-    format!("tender.internal.agent.{agent}")
+    ["tender.internal.agent", agent.as_str()].join(".")
 }
 
 pub fn agent_to_proxy_subject(agent: &AgentName, framework: &FrameworkId) -> String {
-    format!("tender.internal.proxy.{framework}.agent.{agent}")
+    let FrameworkId { user, name } = framework;
+    ["tender.internal.proxy", user.as_str(), name.as_str(), "agent", agent.as_str()].join(".")
 }
 
 /// The [`super::Directory`], for servers.

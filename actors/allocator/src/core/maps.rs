@@ -1,8 +1,9 @@
 //! Two maps for where a `BTreeMap` costs too much. Neither lets a result depend on hash order.
 
 use std::borrow::Borrow;
-use std::collections::HashMap;
 use std::hash::Hash;
+
+use foldhash::HashMap;
 
 /// A hash map that cannot be iterated.
 #[derive(Debug, Clone)]
@@ -10,7 +11,7 @@ pub struct Lookup<K, V>(HashMap<K, V>);
 
 impl<K, V> Default for Lookup<K, V> {
     fn default() -> Self {
-        Self(HashMap::new())
+        Self(HashMap::default())
     }
 }
 
