@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use async_nats::connection::State;
 use async_nats::{
-    Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, Subscriber, ToServerAddrs,
+    Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, Subject, Subscriber, ToServerAddrs,
 };
 use bus_schema::codec::{CodecError, Encoding};
 use bus_schema::internal::{Post, ShardAnswer, ShardId, ShardQuery, shard_query_subject};
@@ -114,7 +114,7 @@ impl Bus {
 
     /// Publishes JSON.
     pub fn publish(&self, subject: String, body: &impl Serialize) {
-        self.send(subject, HeaderMap::new(), Encoding::Json.encode(body));
+        self.send(subject, Encoding::Json.encode(body).map(|payload| (None, payload)));
     }
 
     /// Answers a public request with JSON.
@@ -130,7 +130,7 @@ impl Bus {
             }
             encoded => {
                 to.1.answered();
-                self.send(subject.to_string(), HeaderMap::new(), encoded);
+                self.send(subject.clone(), encoded.map(|payload| (None, payload)));
             }
         }
     }
@@ -145,7 +145,8 @@ impl Bus {
         let mut headers = HeaderMap::new();
         headers.insert(ERROR_HEADER, line);
         headers.insert(ERROR_CODE_HEADER, problem.code.status().to_string());
-        self.send(subject.to_string(), headers, Encoding::Json.encode(&Refusal::new(problem)));
+        let encoded = Encoding::Json.encode(&Refusal::new(problem));
+        self.send(subject.clone(), encoded.map(|payload| (Some(headers), payload)));
     }
 
     /// [`Bus::reply`] or [`Bus::refuse`].
@@ -164,11 +165,11 @@ impl Bus {
     ) -> Result<ShardAnswer, RuntimeError> {
         let failed = |cause: String| RuntimeError::failed(format!("ask shard {shard}"), cause);
         let encoding = self.peers.encoding_for(&Peer::Shard(shard));
-        let payload = encoding.encode(query).map_err(|cause| failed(cause.to_string()))?;
-        let request = async_nats::Request::new()
-            .headers(Stamp::headers(encoding))
-            .payload(payload.into())
-            .timeout(Some(QUERY_TIMEOUT));
+        let (headers, payload) =
+            Stamp::encode(encoding, query).map_err(|cause| failed(cause.to_string()))?;
+        let mut request =
+            async_nats::Request::new().payload(payload.into()).timeout(Some(QUERY_TIMEOUT));
+        request.headers = headers;
         let answer = self.client.send_request(shard_query_subject(shard), request).await;
         let answer = answer.map_err(|cause| failed(cause.to_string()))?;
         let stamp = Stamp::of(&answer);
@@ -177,7 +178,7 @@ impl Bus {
     }
 
     pub fn answer(&self, to: QueryReply, answer: &ShardAnswer) {
-        self.stamped(to.subject.to_string(), to.encoding, answer);
+        self.stamped(to.subject, to.encoding, answer);
     }
 
     /// Waits until everything sent so far has been written to the server. From then on, losing the
@@ -195,14 +196,19 @@ impl Bus {
         self.client.subscribe(subject).await.map_err(|cause| RuntimeError::failed(action, cause))
     }
 
-    fn stamped(&self, subject: String, encoding: Encoding, message: &impl Serialize) {
-        self.send(subject, Stamp::headers(encoding), encoding.encode(message));
+    fn stamped(&self, subject: impl Into<Subject>, encoding: Encoding, message: &impl Serialize) {
+        self.send(subject, Stamp::encode(encoding, message));
     }
 
-    fn send(&self, subject: String, headers: HeaderMap, encoded: Result<Vec<u8>, CodecError>) {
+    fn send(
+        &self,
+        subject: impl Into<Subject>,
+        encoded: Result<(Option<HeaderMap>, Vec<u8>), CodecError>,
+    ) {
+        let subject = subject.into();
         match encoded {
-            Ok(payload) => self.outbox.push(subject, headers, Bytes::from(payload)),
-            Err(error) => error!(subject, %error, "cannot encode a message"),
+            Ok((headers, payload)) => self.outbox.push(subject, headers, Bytes::from(payload)),
+            Err(error) => error!(%subject, %error, "cannot encode a message"),
         }
     }
 }

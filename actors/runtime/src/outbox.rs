@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Instant;
 
-use async_nats::{Client, HeaderMap};
+use async_nats::{Client, HeaderMap, Subject};
 use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{debug, error, warn};
@@ -16,7 +16,7 @@ const MAX_QUEUED_BYTES: usize = 256 * 1024 * 1024;
 pub(crate) type Gate = watch::Receiver<Instant>;
 
 enum Item {
-    Message { subject: String, headers: HeaderMap, payload: Bytes },
+    Message { subject: Subject, headers: Option<HeaderMap>, payload: Bytes },
     Flush(oneshot::Sender<()>),
 }
 
@@ -35,7 +35,7 @@ impl Outbox {
         Self { queue, queued_bytes, dropped: AtomicU64::new(0) }
     }
 
-    pub(crate) fn push(&self, subject: String, headers: HeaderMap, payload: Bytes) {
+    pub(crate) fn push(&self, subject: Subject, headers: Option<HeaderMap>, payload: Bytes) {
         let size = payload.len();
         let fits = self.queued_bytes.fetch_add(size, Ordering::Relaxed) + size <= MAX_QUEUED_BYTES;
         if fits && self.queue.try_send(Item::Message { subject, headers, payload }).is_ok() {
@@ -69,12 +69,10 @@ async fn drain(
         }
         match item {
             Item::Message { subject, headers, payload } => {
-                let subject = async_nats::Subject::from(subject);
                 let bytes = payload.len();
-                let sent = if headers.is_empty() {
-                    client.publish(subject.clone(), payload).await
-                } else {
-                    client.publish_with_headers(subject.clone(), headers, payload).await
+                let sent = match headers {
+                    None => client.publish(subject.clone(), payload).await,
+                    Some(it) => client.publish_with_headers(subject.clone(), it, payload).await,
                 };
                 queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
                 if let Err(error) = sent {

@@ -1,7 +1,7 @@
 //! Which encoding each peer can read.
 //!
-//! Every internal message names its encoding and its sender's schema in one header. A peer gets bincode
-//! while its last message was recent and had our schema, and JSON otherwise.
+//! Every internal message names its encoding and its sender's schema. A peer gets bincode while its
+//! last message was recent and had our schema, and JSON otherwise.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -9,12 +9,16 @@ use std::time::{Duration, Instant};
 
 use async_nats::HeaderMap;
 use bus_schema::AgentName;
-use bus_schema::codec::{Encoding, FINGERPRINT};
+use bus_schema::codec::{CodecError, Encoding, FINGERPRINT};
 use bus_schema::internal::{Directory, ShardId, ToAgent, ToProxy, ToShard};
 use bus_schema::v1::Empty;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+/// Of JSON, which every release must be able to read.
 const SCHEMA_HEADER: &str = "Tender-Schema";
+/// Ends bincode, after the schema, since a header costs as much as a small message. No JSON ends so.
+const BINCODE_MARK: u8 = 0;
 /// A peer that was silent for longer may have been replaced by another release.
 const TRUSTED_FOR: Duration = Duration::from_secs(10);
 const MAX_PEERS: usize = 256 * 1024;
@@ -100,7 +104,7 @@ impl Internal for ToProxy {
     }
 }
 
-/// What the header of an internal message says.
+/// What an internal message says of its encoding.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Stamp {
     encoding: Encoding,
@@ -108,25 +112,44 @@ pub(crate) struct Stamp {
 }
 
 impl Stamp {
-    pub(crate) fn headers(encoding: Encoding) -> HeaderMap {
-        let name = if encoding == Encoding::Bincode { "bincode" } else { "json" };
+    pub(crate) fn encode(
+        encoding: Encoding,
+        message: &impl Serialize,
+    ) -> Result<(Option<HeaderMap>, Vec<u8>), CodecError> {
+        let mut payload = encoding.encode(message)?;
+        if encoding == Encoding::Bincode {
+            payload.extend(FINGERPRINT.bytes().chain([BINCODE_MARK]));
+            return Ok((None, payload));
+        }
         let mut headers = HeaderMap::new();
-        headers.insert(SCHEMA_HEADER, format!("{name}/{FINGERPRINT}"));
-        headers
+        headers.insert(SCHEMA_HEADER, format!("json/{FINGERPRINT}"));
+        Ok((Some(headers), payload))
     }
 
     pub(crate) fn of(message: &async_nats::Message) -> Self {
         let header = message.headers.as_ref().and_then(|headers| headers.get(SCHEMA_HEADER));
         let (name, schema) = header.and_then(|text| text.as_str().split_once('/')).unzip();
-        let encoding = if name == Some("bincode") { Encoding::Bincode } else { Encoding::Json };
-        Self { encoding, same_schema: schema == Some(FINGERPRINT) }
+        match (name, message.payload.split_last()) {
+            (None, Some((&BINCODE_MARK, rest))) => {
+                let same_schema = rest.ends_with(FINGERPRINT.as_bytes());
+                Self { encoding: Encoding::Bincode, same_schema }
+            }
+            // As earlier releases stamp it.
+            (Some("bincode"), _) => Self { encoding: Encoding::Bincode, same_schema: false },
+            _ => Self { encoding: Encoding::Json, same_schema: schema == Some(FINGERPRINT) },
+        }
     }
 
+    /// `payload` is that of the message which has this stamp.
     pub(crate) fn decode<T: DeserializeOwned>(self, payload: &[u8]) -> Result<T, String> {
-        if self.encoding == Encoding::Bincode && !self.same_schema {
-            return Err("it is bincode of another release".into());
-        }
-        self.encoding.decode(payload).map_err(|error| error.to_string())
+        let body = match self.encoding {
+            Encoding::Bincode if !self.same_schema => {
+                return Err("it is bincode of another release".into());
+            }
+            Encoding::Bincode => &payload[..payload.len().saturating_sub(FINGERPRINT.len() + 1)],
+            _ => payload,
+        };
+        self.encoding.decode(body).map_err(|error| error.to_string())
     }
 }
 
