@@ -2,7 +2,7 @@
 
 use bus_schema::internal::timing::STATUS_RESEND;
 use bus_schema::internal::{
-    Holding, KillOrder, Launch, LaunchId, LaunchRef, ShardRun, Status, ToProxy,
+    Holding, KillOrder, Launch, LaunchId, LaunchRef, ShardRun, Status, Time, ToProxy,
 };
 use bus_schema::v1::{Reason, TaskState};
 use bus_schema::{FrameworkId, Seconds};
@@ -55,7 +55,7 @@ impl Agent {
             if may_start && fresh && self.finals.len() < MAX_UNACKNOWLEDGED {
                 self.admit(launch);
             } else {
-                self.pending.released.push(id);
+                self.release(id, None);
             }
         }
     }
@@ -64,7 +64,7 @@ impl Agent {
         let holding = launch.holding.clone();
         if let Some(obstacle) = self.obstacle(&holding) {
             let status = ending::refused(holding, &self.settings.name, &obstacle);
-            return self.conclude(status);
+            return self.conclude(status, None);
         }
         self.ledger.take(&holding);
         let traceparent = launch.traceparent.clone();
@@ -111,7 +111,7 @@ impl Agent {
                 }
                 self.ledger.give_back(&holding);
                 let status = ending::status(holding, kill, ending, &self.settings.name);
-                self.conclude(self.with_gpu_faults(status));
+                self.conclude(self.with_gpu_faults(status), Some(since));
                 self.emit(Effect::Forget(launch));
             }
         }
@@ -124,11 +124,11 @@ impl Agent {
         }
     }
 
-    fn conclude(&mut self, status: Status) {
+    fn conclude(&mut self, status: Status, began: Option<Time>) {
         let launch = status.holding.launch;
         self.emit(Effect::Record(Record::Ended { status: Box::new(status.clone()) }));
         self.keep_final(status);
-        self.pending.released.push(launch);
+        self.release(launch, began);
         self.report(launch);
     }
 
@@ -200,7 +200,7 @@ impl Agent {
                 Some(_) => {}
                 None if self.is_welcome() => {
                     self.tombstones.add(launch, until);
-                    self.pending.released.push(launch);
+                    self.release(launch, None);
                     unknown.push(launch);
                 }
                 None => {}

@@ -196,7 +196,7 @@ impl Agent {
     fn flush(&mut self) -> Vec<Effect> {
         // Releases go first, so that a framework which hears of an end finds the resources free.
         let released = std::mem::take(&mut self.pending.released);
-        self.release(released);
+        self.send_releases(released);
         for (framework, statuses) in std::mem::take(&mut self.pending.statuses) {
             for statuses in batches::of_statuses(statuses) {
                 let agent = self.settings.name.clone();

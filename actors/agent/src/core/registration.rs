@@ -36,6 +36,9 @@ pub(super) struct Registration {
     releases: Vec<LaunchId>,
     /// How many of them went before the last heartbeat.
     releases_repeated: usize,
+    /// The allocator has seen the launches that began before this, so it takes a heartbeat without
+    /// one for its release.
+    confirmed_until: Time,
 }
 
 impl Registration {
@@ -93,6 +96,10 @@ impl Agent {
         self.registration.pause = pause.clamp(AGENT_HEARTBEAT, SLOWEST_HEARTBEAT);
         self.registration.next_beat = self.next_turn();
         let registration = &mut self.registration;
+        // With several reports open, it may answer an earlier one.
+        if registration.unanswered == 1 && !registration.open {
+            registration.confirmed_until = registration.last_beat;
+        }
         (registration.welcomed, registration.home, registration.unanswered) = (true, from.shard, 0);
         let repeated = std::mem::take(&mut registration.releases_repeated);
         if std::mem::take(&mut registration.open) {
@@ -110,13 +117,17 @@ impl Agent {
         }
     }
 
-    pub(super) fn release(&mut self, launches: Vec<LaunchId>) {
-        let room = MAX_RELEASES_KEPT.saturating_sub(self.registration.releases.len());
-        self.registration.releases.extend(launches.iter().take(room));
-        self.send_releases(launches);
+    /// `began` is when the launch came, if it was ever live.
+    pub(super) fn release(&mut self, launch: LaunchId, began: Option<Time>) {
+        let registration = &mut self.registration;
+        let is_confirmed = began.is_some_and(|at| at < registration.confirmed_until);
+        if !is_confirmed && registration.releases.len() < MAX_RELEASES_KEPT {
+            registration.releases.push(launch);
+        }
+        self.pending.released.push(launch);
     }
 
-    fn send_releases(&mut self, launches: Vec<LaunchId>) {
+    pub(super) fn send_releases(&mut self, launches: Vec<LaunchId>) {
         for launches in batches::of_ids(launches) {
             self.report_to(self.registration.home, AgentNews::Released(launches));
         }

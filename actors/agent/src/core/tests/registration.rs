@@ -76,6 +76,18 @@ fn a_release_is_repeated_until_a_later_heartbeat_is_welcomed() {
 }
 
 #[test]
+fn a_release_is_sent_once_if_a_welcomed_heartbeat_listed_its_launch() {
+    let mut rig = Rig::new();
+    rig.launch(holding(1));
+    rig.pass(2);
+    rig.launch(holding(2));
+    rig.welcome();
+    rig.end(1, Outcome::Exited(0));
+    rig.end(2, Outcome::Exited(0));
+    assert_eq!(rig.pass(2).released(), [id(2)]);
+}
+
+#[test]
 fn it_registers_again_only_when_its_health_changes() {
     let mut rig = Rig::new();
     for health in [Some("a GPU is gone".to_owned()), None] {
