@@ -271,7 +271,8 @@ impl Agent {
         self.recount_free(!lot.ports.is_empty());
     }
 
-    pub fn remove_offered(&mut self, lot: &Lot, classic: bool) {
+    pub fn remove_offer(&mut self, key: OfferKey, lot: &Lot, classic: bool) {
+        self.offers.remove(&key);
         self.free_ports.add(&lot.ports);
         self.offered -= &lot.resources;
         for (&gpu, &share) in &lot.gpus {

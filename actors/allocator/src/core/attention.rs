@@ -4,19 +4,16 @@
 use bus_schema::Milli;
 
 use super::Allocator;
-use super::fleet::AgentKey;
 use super::framework::{Request, RequestKey};
 use super::glance::Glance;
-use super::gpus;
 use super::quota::AccountKey;
-use super::room::{Amounts, Frontier, Needs, Room, SIZED, Size, Supply, capped, size_of};
-use super::shares::Fence;
+use super::room::{Amounts, Frontier, Needs, Room, SIZED, Size, capped, size_of, unclaimed_for};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Attention {
     /// It is tried whenever its turn comes. So is every request outside the fair queue.
     Woken,
-    /// It fits on no agent with a stamp up to [`Allocator::settled`].
+    /// It fits on no agent with a stamp up to [`Allocator::settled`], but for any that is withheld.
     NoRoom,
     /// It is tried once so much is unclaimed by guarantees.
     Barred(Size),
@@ -41,7 +38,11 @@ impl Request {
             Attention::NoRoom => {
                 let limit = self.shape.time_limit.map(|limit| capped(limit.as_millis() / 1000));
                 let lasts = if self.shape.preemptible { 0 } else { limit.unwrap_or(u32::MAX) };
-                Needs { room: self.room_needed(), lasts, ..Needs::UNMEETABLE }
+                // One that reclaims gives way to no waiter.
+                let is_exempt = self.shape.preemptible || !self.held.is_empty();
+                let with_room =
+                    if is_exempt { Size::ZERO } else { unclaimed_for(&self.shape.resources) };
+                Needs { room: self.room_needed(), lasts, with_room, ..Needs::UNMEETABLE }
             }
             Attention::Barred(unclaimed) => Needs { unclaimed, ..Needs::UNMEETABLE },
             Attention::Denied | Attention::Parked(_) => Needs::UNMEETABLE,
@@ -124,6 +125,7 @@ impl Allocator {
 
     /// Once every request has been tried on what was freed.
     pub(super) fn settle(&mut self) {
+        self.withholding.settle();
         let newest = self.fleet.openings.newest();
         if newest > self.settled
             && let Some(mut frontier) = self.frontier.take()
@@ -133,59 +135,5 @@ impl Allocator {
             self.frontier = frontier.into();
         }
         (self.stirred, self.settled, self.windfall) = (false, self.settled.max(newest), None);
-    }
-
-    /// What has become possible for the requests that wait, and the less that is left for those
-    /// behind the holder of an agent that has gained something.
-    pub(super) fn supply(&mut self) -> (Supply, Option<Fence>) {
-        /// With more agents than this, their room is summed up once and not for each slot.
-        const FEW_AGENTS: usize = 32;
-        let unclaimed = SIZED.map(|kind| self.accounts.quotas.unclaimed(kind).unwrap_or(u64::MAX));
-        let unclaimed = Amounts(unclaimed.map(capped));
-        let supply = |room| Supply { room, backfill: (room, 0), unclaimed };
-        let (openings, cluster) = (&self.fleet.openings, &self.accounts.cluster);
-        let is_many = || openings.gained_since(self.settled).nth(FEW_AGENTS).is_some();
-        let (since, mut unheld) =
-            self.windfall.filter(|_| is_many()).unwrap_or((self.settled, Room::ZERO));
-        let (mut held, mut count) = (None, 0);
-        for glance in openings.gained_since(since) {
-            count += 1;
-            if glance.is_held() && held.is_none() {
-                held = Some((glance.key(), glance.room(cluster)));
-            } else {
-                unheld = unheld.most(&glance.room(cluster));
-            }
-        }
-        let all = held.map_or(unheld, |(_, room)| unheld.most(&room));
-        if count > FEW_AGENTS || since > self.settled {
-            self.windfall = Some((since.max(openings.newest()), all));
-        }
-        let fence = held.and_then(|(agent, room)| {
-            let (holder, beside, window) = self.beside_hold(agent, room)?;
-            let supply = Supply { room: unheld.most(&beside), backfill: (all, window), unclaimed };
-            Some(self.fence(holder, supply))
-        });
-        (supply(all), fence)
-    }
-
-    pub(super) fn fence(&self, key: RequestKey, supply: Supply) -> Fence {
-        Fence { request: (self.requests[key].node, self.requests[key].lane), supply }
-    }
-
-    /// An agent's holder, what its hold leaves of `room`, and for how many seconds it may be backfilled.
-    fn beside_hold(&self, key: AgentKey, room: Room) -> Option<(RequestKey, Room, u32)> {
-        let agent = &self.fleet[key];
-        let hold = agent.hold.as_ref().filter(|hold| self.is_in_force(hold, agent))?;
-        let held = self.requests[hold.request].shape.resources.times(hold.slots.into());
-        let mut gpu_free = agent.gpu_free.clone();
-        gpus::set_aside(&mut gpu_free, held.gpus.0.div_ceil(gpus::WHOLE));
-        let ([cpus, mem, _], gpus) =
-            (size_of(&agent.free.minus(&held)).0, capped(gpus::most_for_one_task(&gpu_free)));
-        let window = self.backfill_until(hold).map_or(0, |until| until.since(self.now).as_millis());
-        Some((
-            hold.request,
-            room.least(&Amounts([cpus, mem, gpus, cpus, mem])),
-            capped(window / 1000),
-        ))
     }
 }

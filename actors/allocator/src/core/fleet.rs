@@ -80,12 +80,16 @@ impl Fleet {
     }
 
     /// The available agents that have as much as `shape` in all, with those that have no GPUs first.
+    /// One of each size goes ahead, since a constraint often rules out all of a size.
     pub fn big_enough<'a>(&'a self, shape: &'a Resources) -> impl Iterator<Item = AgentKey> {
         let of_kind = move |gpus: bool| {
             let classes = self.classes.iter().map(|(_, class)| class);
-            classes.filter(move |(total, _)| (total.gpus.0 > 0) == gpus && shape.fits_in(total))
+            let classes = classes
+                .filter(move |(total, _)| (total.gpus.0 > 0) == gpus && shape.fits_in(total));
+            let firsts = classes.clone().filter_map(|(_, members)| members.first());
+            firsts.chain(classes.flat_map(|(_, members)| members.iter().skip(1)))
         };
-        of_kind(false).chain(of_kind(true)).flat_map(|(_, members)| members.iter().copied())
+        of_kind(false).chain(of_kind(true)).copied()
     }
 
     /// The agent of each launch whose time limit ends by then, the soonest first.

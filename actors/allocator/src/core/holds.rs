@@ -191,6 +191,15 @@ impl Allocator {
         }
     }
 
+    /// The last in line of the other holders, if there may be no more.
+    pub(super) fn holder_to_displace(&self, seeker: Option<RequestKey>) -> Option<RequestKey> {
+        let others = self.holders.iter().copied().filter(|&other| {
+            Some(other) != seeker && self.held_slots(other, |hold| hold.reclaiming) == 0
+        });
+        others.clone().nth(MAX_HOLDERS - 1)?;
+        others.max_by(|&a, &b| self.order(a, b))
+    }
+
     /// Holds the agents that are closest to having room, until the request has the slots that it may hold.
     pub(super) fn seek_holds(&mut self, key: RequestKey) {
         self.requests[key].hold_sought = true;
@@ -198,12 +207,7 @@ impl Allocator {
         if self.quota_bar(&seeker, &self.requests[key].at_once()).is_some() {
             return;
         }
-        let others =
-            self.holders.iter().copied().filter(|&other| {
-                other != key && self.held_slots(other, |hold| hold.reclaiming) == 0
-            });
-        let (count, last) = (others.clone().count(), others.max_by(|&a, &b| self.order(a, b)));
-        let displaced = last.filter(|_| count >= MAX_HOLDERS);
+        let displaced = self.holder_to_displace(Some(key));
         if displaced.is_some_and(|last| self.order(last, key).is_lt()) {
             return;
         }
@@ -252,7 +256,11 @@ impl Allocator {
             let hold =
                 Hold { request: key, slots, ready_by, reclaiming: reclaiming || was_reclaiming };
             self.fleet.mark(agent, |agent| agent.hold = Some(hold));
-            self.requests[key].held.insert(agent);
+            let request = &mut self.requests[key];
+            request.held.insert(agent);
+            if reclaiming {
+                self.accounts.shares.set_needs(request.node, request.needs());
+            }
             self.holders.insert(key);
         }
     }

@@ -33,13 +33,14 @@ mod roster;
 mod schedule;
 mod shares;
 mod silence;
+mod supply;
 mod survey;
 mod usage;
 mod waiters;
 mod window;
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bus_schema::internal::timing::{AGENT_HEARTBEAT, RECOVERY};
 use bus_schema::internal::{
@@ -61,6 +62,7 @@ use self::quota::Scope;
 use self::room::{Frontier, Room};
 use self::roster::Roster;
 pub use self::roster::{RosterChange, RosterRecord};
+use self::supply::Withholding;
 use self::usage::Accounts;
 use self::waiters::QuotaLine;
 
@@ -114,6 +116,8 @@ pub struct Allocator {
     /// Requests for which agents are held.
     holders: BTreeSet<RequestKey>,
     quota_lines: BTreeMap<Scope, QuotaLine>,
+    /// The last few waiters beside guarantees that were found to bar others, each with the kind.
+    barring_waiters: VecDeque<(RequestKey, usize)>,
     filter_ends: BTreeSet<(Time, FrameworkKey, AgentKey)>,
     pause_ends: BTreeSet<(Time, FrameworkKey)>,
     /// Agents that came back declined and have not been through the scheduler since.
@@ -129,6 +133,7 @@ pub struct Allocator {
     frontier: OnceCell<Frontier>,
     /// While many agents have gained something at once: the most room on any, up to a stamp.
     windfall: Option<(u64, Room)>,
+    withholding: Withholding,
 
     last_launch: Option<Time>,
     last_lapse: Option<Time>,
@@ -175,6 +180,7 @@ impl Allocator {
             reviews: BTreeSet::new(),
             holders: BTreeSet::new(),
             quota_lines: BTreeMap::new(),
+            barring_waiters: VecDeque::new(),
             filter_ends: BTreeSet::new(),
             pause_ends: BTreeSet::new(),
             passed_on: BTreeSet::new(),
@@ -183,6 +189,7 @@ impl Allocator {
             settled: 0,
             frontier: OnceCell::new(),
             windfall: None,
+            withholding: Withholding::default(),
             last_launch: None,
             last_lapse: None,
             busy_classic_requests: 0,

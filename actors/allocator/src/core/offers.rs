@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Index;
 
 use bus_schema::internal::timing::{OFFER_BACKSTOP, OFFER_LIFETIME};
-use bus_schema::internal::{Grant, ImageSupport, OfferId, Time};
+use bus_schema::internal::{Grant, ImageSupport, Launch, OfferId, Time};
 use bus_schema::v1::{self, OfferedGpu, RescindReason};
 use bus_schema::{Milli, Resources, RoleName};
 
@@ -216,18 +216,44 @@ impl Allocator {
         self.news.entry(offer.framework).or_default().grants.push(grant);
     }
 
-    /// Frees what an offer held.
-    pub(super) fn close_offer(&mut self, key: OfferKey) -> Option<Box<Offer>> {
+    /// Takes an offer off all lists but its agent's. Its tenant is still charged for it.
+    fn unlist_offer(&mut self, key: OfferKey) -> Option<Box<Offer>> {
         let offer = self.offers.open.remove(&key)?;
         self.offers.young[usize::from(offer.to_idle)] -= usize::from(key >= self.offers.young_from);
         self.budget.pending.remove(&key);
-        self.vacate(offer.agent, |agent| {
-            agent.offers.remove(&key);
-            agent.remove_offered(&offer.lot, matches!(offer.topic, Topic::Classic(_)));
-        });
         let framework = &mut self.frameworks[offer.framework];
         framework.unsent.remove(&key);
         offer.number.map(|number| framework.sent.remove(&number));
+        Some(offer)
+    }
+
+    /// Whether these launches take just what the offer holds, so that its end frees nothing for anyone.
+    pub(super) fn is_taken_whole(&self, key: OfferKey, launches: &[Launch]) -> bool {
+        let offer = &self.offers[key];
+        let (turns, id) = (&self.fleet[offer.agent].turns, &self.frameworks[offer.framework].id);
+        let mut taken = Resources::default();
+        let are_as_offered = launches.iter().map(|launch| &launch.holding).all(|holding| {
+            taken += &holding.resources;
+            (holding.preemptible, &holding.role, &holding.framework)
+                == (offer.preemptible, &offer.role, id)
+        });
+        let has_had_turns = turns.idle || !turns.declined_by.is_empty();
+        let is_plain = matches!(offer.topic, Topic::Want(_)) && !offer.to_idle && !has_had_turns;
+        are_as_offered && is_plain && taken == offer.lot.resources
+    }
+
+    /// Closes an offer that is taken whole. Its launches take over its charge, and the caller its tenant.
+    pub(super) fn spend_offer(&mut self, key: OfferKey) -> Option<Box<Offer>> {
+        let offer = self.unlist_offer(key)?;
+        self.fleet.occupy(offer.agent, |agent| agent.remove_offer(key, &offer.lot, false));
+        Some(offer)
+    }
+
+    /// Frees what an offer held.
+    pub(super) fn close_offer(&mut self, key: OfferKey) -> Option<Box<Offer>> {
+        let offer = self.unlist_offer(key)?;
+        let classic = matches!(offer.topic, Topic::Classic(_));
+        self.vacate(offer.agent, |agent| agent.remove_offer(key, &offer.lot, classic));
         self.accounts.refund(offer.tenant, &offer.lot.resources, offer.preemptible);
         self.accounts.let_go(offer.tenant);
         if offer.to_idle {

@@ -11,6 +11,7 @@ use bus_schema::{AgentName, Milli, Seconds};
 use super::Allocator;
 use super::agent::{Agent, Lot, Placed};
 use super::fleet::AgentKey;
+use super::usage::TenantKey;
 
 /// An agent that has missed this many heartbeats no longer defends its name.
 const NAME_KEPT_FOR_BEATS: u64 = 3;
@@ -166,9 +167,10 @@ impl Allocator {
     fn adopt_launches(&mut self, key: AgentKey, launches: Vec<(Holding, Seconds)>) {
         let count = launches.len() as u32;
         for (holding, ran) in launches {
+            let tenant = self.accounts.charge_for(&holding);
             self.place(
                 key,
-                &holding,
+                (tenant, &holding),
                 Time(self.now.0.saturating_sub(ran.as_millis())),
                 None,
                 false,
@@ -177,10 +179,11 @@ impl Allocator {
         self.vacate(key, |agent| agent.unreported = agent.unreported.saturating_sub(count));
     }
 
+    /// The tenant has been charged for it.
     pub(super) fn place(
         &mut self,
         key: AgentKey,
-        holding: &Holding,
+        (tenant, holding): (TenantKey, &Holding),
         started: Time,
         until: Option<Time>,
         backfilled: bool,
@@ -196,7 +199,7 @@ impl Allocator {
             ports: holding.ports.iter().copied().collect(),
         };
         let placed = Placed {
-            tenant: self.accounts.tenant(&holding.role, &holding.framework),
+            tenant,
             lot,
             preemptible: holding.preemptible,
             backfilled,
@@ -206,7 +209,6 @@ impl Allocator {
             unconfirmed_until: until,
             evicted: None,
         };
-        self.accounts.charge(placed.tenant, &holding.resources, holding.preemptible);
         self.fleet.note_ending(key, holding.launch, placed.ends_by);
         self.fleet.occupy(key, |agent| agent.add_launch(holding.launch, placed));
         if holding.preemptible {
@@ -281,6 +283,7 @@ impl Allocator {
             self.frameworks[framework].filters.remove(&key);
         }
         self.passed_on.remove(&key);
+        self.withholding.forget(key);
         self.fleet.remove(key);
     }
 }

@@ -15,6 +15,7 @@ use super::Allocator;
 use super::framework::{Filter, Framework, FrameworkKey, Habits, Topic};
 use super::gpus::{self, WHOLE};
 use super::offers::{Offer, OfferKey};
+use super::usage::TenantKey;
 
 const PROXY_SILENCE: Seconds = Seconds::from_millis(5 * DEMAND_REFRESH.as_millis());
 /// An offer that its proxy has still not seen after this long was lost on the way.
@@ -63,8 +64,8 @@ impl Allocator {
                 .own_number(offer)
                 .and_then(|number| self.frameworks[key].sent.get(&number).copied());
             // Launches from an offer that is gone are dropped; their proxy learns that from the agent.
-            if let Some(offer) = open.and_then(|offer| self.close_offer(offer)) {
-                self.on_outcome(&offer, outcome);
+            if let Some(offer) = open {
+                self.on_outcome(offer, outcome);
             }
         }
         // Only now, since the new term has ended the offers from which an earlier proxy could launch.
@@ -82,7 +83,12 @@ impl Allocator {
         self.requeue_framework(key, window);
     }
 
-    fn on_outcome(&mut self, offer: &Offer, outcome: Outcome) {
+    fn on_outcome(&mut self, key: OfferKey, outcome: Outcome) {
+        let is_whole = matches!(&outcome, Outcome::Launched { launches, .. } if self.is_taken_whole(key, launches));
+        let Some(offer) = (if is_whole { self.spend_offer(key) } else { self.close_offer(key) })
+        else {
+            return;
+        };
         let held = self.now.since(offer.made);
         let framework = &mut self.frameworks[offer.framework];
         let refuse = match outcome {
@@ -97,7 +103,7 @@ impl Allocator {
                 framework.habits =
                     Habits { last_task, declined_since_launch: false, ignores_headroom };
                 self.last_launch = Some(self.now);
-                return self.launch(offer, launches);
+                return self.launch(&offer, launches, is_whole.then_some(offer.tenant));
             }
             Outcome::Declined { refuse, hit_headroom } => {
                 framework.window.on_decline(self.now, held, self.shards);
@@ -132,7 +138,8 @@ impl Allocator {
         self.passed_on.insert(offer.agent);
     }
 
-    fn launch(&mut self, offer: &Offer, mut launches: Vec<Launch>) {
+    /// `charged` is the tenant, if it has been charged for these already.
+    fn launch(&mut self, offer: &Offer, mut launches: Vec<Launch>, charged: Option<TenantKey>) {
         let devices = &self.fleet[offer.agent].machine.gpus;
         let mut free: Vec<u64> =
             (0..devices.len()).map(|gpu| offer.lot.gpus.get(&gpu).copied().unwrap_or(0)).collect();
@@ -160,8 +167,19 @@ impl Allocator {
             if offer.backfills && !holding.preemptible {
                 holding.grace = holding.grace.min(DEFAULT_GRACE);
             }
-            self.place(offer.agent, holding, self.now, Some(permit.until), offer.backfills);
+            let tenant = match charged {
+                Some(tenant) => self.accounts.keep(tenant),
+                None => self.accounts.charge_for(holding),
+            };
+            self.place(
+                offer.agent,
+                (tenant, holding),
+                self.now,
+                Some(permit.until),
+                offer.backfills,
+            );
         }
+        charged.into_iter().for_each(|tenant| self.accounts.let_go(tenant));
         let agent = &self.fleet[offer.agent];
         self.posts
             .push(Post::Agent(agent.name.clone(), ToAgent::Launch { from: self.run, launches }));

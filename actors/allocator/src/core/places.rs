@@ -90,14 +90,18 @@ impl Allocator {
         let (seeker, request) = (self.seeker(key), &self.requests[key]);
         let since = if request.shape.gang.is_some() { 0 } else { self.tried_until(request) };
         let probe = self.probe(&seeker);
-        let mut fitting = (self.places(&seeker, since, seed))
+        let mut places = self.places(&seeker, since, seed);
+        let mut first: Vec<&Glance> = Vec::with_capacity(SAMPLE);
+        first.extend(places.by_ref().take(SAMPLE));
+        // Read in one go, so that they are fetched from memory together.
+        std::hint::black_box(first.iter().fold(0, |any, glance| any | glance.stamp));
+        let mut fitting = (first.into_iter().chain(places))
             .filter_map(|glance| match self.fits_at_a_glance(&seeker, &probe, glance) {
                 Some(fits) => fits.then_some((glance, None)),
                 None => Some((glance, Some(Box::new(self.turn_space(&seeker, glance.key())?)))),
             })
             .peekable();
         let on_gpus = fitting.peek()?.0.has_gpus();
-        // Gathered before any is scored, so that they are fetched from memory together.
         let mut sample = Vec::with_capacity(SAMPLE);
         sample.extend(fitting.take(SAMPLE).take_while(|(glance, _)| glance.has_gpus() == on_gpus));
         if let [(only, _)] = sample[..]

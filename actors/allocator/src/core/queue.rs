@@ -6,19 +6,79 @@ use std::cmp::Ordering;
 
 use super::room::Needs;
 
-pub struct Queue<K>(Option<Box<Entry<K>>>);
+pub struct Queue<K> {
+    tree: Tree<K>,
+    /// Kept here, since the way down to it is seldom in the cache.
+    first: Option<K>,
+}
+
+impl<K> Default for Queue<K> {
+    fn default() -> Self {
+        Self { tree: Tree(None), first: None }
+    }
+}
+
+impl<K: Ord + Copy> Queue<K> {
+    pub fn least(&self) -> Option<&Needs> {
+        self.tree.least()
+    }
+
+    pub fn first(&self) -> Option<&K> {
+        self.first.as_ref()
+    }
+
+    /// Goes through the keys whose needs are met, in order, until `found` gives something.
+    pub fn find_map<T>(
+        &self,
+        meets: &impl Fn(&Needs) -> bool,
+        found: &mut impl FnMut(&K) -> Option<T>,
+    ) -> Option<T> {
+        self.tree.find_map(meets, found)
+    }
+
+    /// The first key past `after` whose needs are met. What meets some needs must meet all lesser ones.
+    pub fn next(&self, after: Option<&K>, meets: &impl Fn(&Needs) -> bool) -> Option<(&K, &Needs)> {
+        self.tree.next(after, meets)
+    }
+
+    /// `id` should differ between entries, and only keeps the tree balanced.
+    pub fn insert(&mut self, key: K, needs: Needs, id: usize) {
+        self.tree.insert(key, needs, id);
+        self.note_move(None, Some(key));
+    }
+
+    pub fn remove(&mut self, key: &K) {
+        self.tree.take(key);
+        self.note_move(Some(*key), None);
+    }
+
+    pub fn replace(&mut self, old: &K, key: K, needs: Needs) {
+        self.tree.replace(old, key, needs);
+        self.note_move(Some(*old), Some(key));
+    }
+
+    fn note_move(&mut self, old: Option<K>, new: Option<K>) {
+        if new.is_some_and(|new| self.first.is_none_or(|first| new <= first)) {
+            self.first = new;
+        } else if old == self.first {
+            self.first = self.tree.first().copied();
+        }
+    }
+}
+
+struct Tree<K>(Option<Box<Entry<K>>>);
 
 struct Entry<K> {
     key: K,
     /// Higher is nearer the root.
     height: u32,
-    before: Queue<K>,
-    after: Queue<K>,
+    before: Tree<K>,
+    after: Tree<K>,
     least: Needs,
     needs: Needs,
 }
 
-impl<K> Default for Queue<K> {
+impl<K> Default for Tree<K> {
     fn default() -> Self {
         Self(None)
     }
@@ -26,23 +86,27 @@ impl<K> Default for Queue<K> {
 
 impl<K: Ord + Copy> Entry<K> {
     fn recount(&mut self) {
-        let sides = [&self.before, &self.after].into_iter().filter_map(Queue::least);
+        let sides = [&self.before, &self.after].into_iter().filter_map(Tree::least);
         self.least = sides.fold(self.needs, |least, side| least.least(side));
     }
 }
 
-impl<K: Ord + Copy> Queue<K> {
-    pub fn least(&self) -> Option<&Needs> {
+impl<K: Ord + Copy> Tree<K> {
+    fn least(&self) -> Option<&Needs> {
         self.0.as_ref().map(|entry| &entry.least)
     }
 
-    pub fn first(&self) -> Option<&K> {
+    fn first(&self) -> Option<&K> {
         let lefts = std::iter::successors(self.0.as_deref(), |entry| entry.before.0.as_deref());
         lefts.last().map(|entry| &entry.key)
     }
 
-    /// Goes through the keys whose needs are met, in order, until `found` gives something.
-    pub fn find_map<T>(
+    fn last(&self) -> Option<&K> {
+        let rights = std::iter::successors(self.0.as_deref(), |entry| entry.after.0.as_deref());
+        rights.last().map(|entry| &entry.key)
+    }
+
+    fn find_map<T>(
         &self,
         meets: &impl Fn(&Needs) -> bool,
         found: &mut impl FnMut(&K) -> Option<T>,
@@ -53,39 +117,72 @@ impl<K: Ord + Copy> Queue<K> {
             .or_else(|| entry.after.find_map(meets, found))
     }
 
-    /// The first key past `after` whose needs are met. What meets some needs must meet all lesser ones.
-    pub fn next(&self, after: Option<&K>, meets: &impl Fn(&Needs) -> bool) -> Option<&K> {
+    fn next(&self, after: Option<&K>, meets: &impl Fn(&Needs) -> bool) -> Option<(&K, &Needs)> {
         let entry = self.0.as_deref().filter(|entry| meets(&entry.least))?;
         if after.is_some_and(|after| entry.key <= *after) {
             return entry.after.next(after, meets);
         }
         (entry.before.next(after, meets))
-            .or_else(|| meets(&entry.needs).then_some(&entry.key))
+            .or_else(|| meets(&entry.needs).then_some((&entry.key, &entry.needs)))
             .or_else(|| entry.after.next(None, meets))
     }
 
-    /// `id` should differ between entries, and only keeps the tree balanced.
-    pub fn insert(&mut self, key: K, needs: Needs, id: usize) {
+    fn insert(&mut self, key: K, needs: Needs, id: usize) {
         let mixed = (id as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let height = ((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32) as u32;
         let (before, after) = Default::default();
         self.put(Box::new(Entry { key, height, before, after, least: needs, needs }));
     }
 
-    pub fn remove(&mut self, key: &K) {
-        self.take(key);
-    }
-
-    pub fn replace(&mut self, old: &K, key: K, needs: Needs) {
+    fn replace(&mut self, old: &K, key: K, needs: Needs) {
         if let Some(entry) = &mut self.0
             && entry.before.0.is_none()
             && entry.after.0.is_none()
         {
             (entry.key, entry.needs, entry.least) = (key, needs, needs);
-        } else if let Some(mut entry) = self.take(old) {
+        } else if self.replace_in_place(old, key, needs, (None, None)).is_none()
+            && let Some(mut entry) = self.take(old)
+        {
             (entry.key, entry.needs) = (key, needs);
             self.put(entry);
         }
+    }
+
+    /// Tells whether the least needs have changed. `None`, and no change, if it would have to move.
+    fn replace_in_place(
+        &mut self,
+        old: &K,
+        key: K,
+        needs: Needs,
+        (low, high): (Option<K>, Option<K>),
+    ) -> Option<bool> {
+        let entry = self.0.as_mut()?;
+        let changed = match old.cmp(&entry.key) {
+            Ordering::Less => {
+                entry.before.replace_in_place(old, key, needs, (low, Some(entry.key)))?
+            }
+            Ordering::Greater => {
+                entry.after.replace_in_place(old, key, needs, (Some(entry.key), high))?
+            }
+            Ordering::Equal => {
+                let stays = match key.cmp(old) {
+                    Ordering::Less => {
+                        entry.before.last().or(low.as_ref()).is_none_or(|it| *it < key)
+                    }
+                    Ordering::Greater => {
+                        entry.after.first().or(high.as_ref()).is_none_or(|it| key < *it)
+                    }
+                    Ordering::Equal => true,
+                };
+                entry.key = stays.then_some(key)?;
+                std::mem::replace(&mut entry.needs, needs) != needs
+            }
+        };
+        let least = entry.least;
+        if changed {
+            entry.recount();
+        }
+        Some(entry.least != least)
     }
 
     fn put(&mut self, mut new: Box<Entry<K>>) {
@@ -154,7 +251,7 @@ mod tests {
     use super::*;
     use crate::core::room::{Amounts, Room};
 
-    fn depth(queue: &Queue<u32>) -> u32 {
+    fn depth(queue: &Tree<u32>) -> u32 {
         queue.0.as_ref().map_or(0, |entry| 1 + depth(&entry.before).max(depth(&entry.after)))
     }
 
@@ -166,7 +263,12 @@ mod tests {
                 |rng: &mut fastrand::Rng| -> Room { Amounts([(); 5].map(|()| rng.u32(..6))) };
             let (mut queue, mut model) = (Queue::default(), BTreeMap::new());
             for id in 0..1000 {
-                let (key, other) = (rng.u32(..200), rng.u32(..200));
+                let key = rng.u32(..200);
+                let other = if rng.bool() {
+                    rng.u32(..200)
+                } else {
+                    rng.u32(key.saturating_sub(3)..key + 4)
+                };
                 let needs = Needs { room: room(rng), ..Needs::UNMEETABLE };
                 if model.remove(&key).is_none() {
                     queue.insert(key, needs, id);
@@ -180,7 +282,7 @@ mod tests {
                 let (free, after) = (room(rng), rng.bool().then(|| rng.u32(..200)));
                 let meets = |needs: &Needs| needs.room.fits_in(&free);
                 let scanned = model.iter().find(|&(&key, needs)| Some(key) > after && meets(needs));
-                assert_eq!(queue.next(after.as_ref(), &meets), scanned.map(|(key, _)| key));
+                assert_eq!(queue.next(after.as_ref(), &meets), scanned);
                 assert_eq!(
                     queue.find_map(&meets, &mut |&key| (Some(key) > after).then_some(key)),
                     scanned.map(|(&key, _)| key)
@@ -198,6 +300,6 @@ mod tests {
     fn it_stays_shallow_when_filled_in_order() {
         let mut queue = Queue::default();
         (0..50_000).for_each(|key| queue.insert(key, Needs::NOTHING, key as usize));
-        assert!(depth(&queue) < 60, "{}", depth(&queue));
+        assert!(depth(&queue.tree) < 60, "{}", depth(&queue.tree));
     }
 }

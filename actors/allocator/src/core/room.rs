@@ -33,6 +33,14 @@ impl<const N: usize> Amounts<N> {
     pub fn most(&self, other: &Self) -> Self {
         Self(std::array::from_fn(|at| self.0[at].max(other.0[at])))
     }
+
+    pub fn plus(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at].saturating_add(other.0[at]).min(MOST)))
+    }
+
+    pub fn minus(&self, other: &Self) -> Self {
+        Self(std::array::from_fn(|at| self.0[at].saturating_sub(other.0[at])))
+    }
 }
 
 /// What one task could have on one agent, or needs: CPUs, memory and GPUs, and then CPUs and memory
@@ -47,6 +55,15 @@ pub fn size_of(resources: &Resources) -> Size {
     Amounts([capped(resources.cpus.0), capped(resources.mem_mib), capped(resources.gpus.0)])
 }
 
+/// What stands for nothing in amounts of what is unclaimed. Those can be less than that, once room
+/// is left for a waiter or a guarantee is allowed for.
+pub const EVEN: u32 = 1 << 30;
+
+/// As [`Needs::unclaimed`]. No shortage of a kind that it does not use can bar it.
+pub fn unclaimed_for(resources: &Resources) -> Size {
+    Amounts(size_of(resources).0.map(|it| if it == 0 { 0 } else { EVEN + it.min(EVEN) }))
+}
+
 /// What would make a request worth trying again. Of several requests, the least of each amount.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Needs {
@@ -54,7 +71,9 @@ pub struct Needs {
     pub room: Room,
     /// For how many seconds it would keep a hold from its holder.
     pub lasts: u32,
-    /// Or else this much that no guarantee lays claim to.
+    /// And with that, as `unclaimed`.
+    pub with_room: Size,
+    /// Or else this much that no guarantee lays claim to, counted from [`EVEN`].
     pub unclaimed: Size,
     /// If room is left for it beside guarantees: how far short of `u32::MAX` that is, so that the
     /// least of these is of the largest.
@@ -68,10 +87,11 @@ impl Needs {
         owed.is_none_or(|owed| owed == MOST || u64::from(owed) > spare)
     }
 
-    pub const NOTHING: Self = Self { room: Room::ZERO, ..Self::UNMEETABLE };
+    pub const NOTHING: Self = Self { room: Room::ZERO, with_room: Size::ZERO, ..Self::UNMEETABLE };
     pub const UNMEETABLE: Self = Self {
         room: Room::UNMEETABLE,
         lasts: u32::MAX,
+        with_room: Size::UNMEETABLE,
         unclaimed: Size::UNMEETABLE,
         owed: Size::UNMEETABLE,
     };
@@ -80,35 +100,31 @@ impl Needs {
         Self {
             room: self.room.least(&other.room),
             lasts: self.lasts.min(other.lasts),
+            with_room: self.with_room.least(&other.with_room),
             unclaimed: self.unclaimed.least(&other.unclaimed),
             owed: self.owed.least(&other.owed),
         }
     }
 }
 
-/// What there is to meet [`Needs`] with.
+/// What guarantees add to what is unclaimed, for the [`Needs`] of these names.
 #[derive(Debug, Clone, Copy)]
-pub struct Supply {
-    pub room: Room,
-    /// The room with what is held, and for how many seconds that may be backfilled.
-    pub backfill: (Room, u32),
+pub struct Credit {
+    pub with_room: Size,
     pub unclaimed: Size,
 }
 
-impl Supply {
-    /// Only the room beside holds, and what is unclaimed, can be less in `other`.
-    pub fn least(&self, other: &Self) -> Self {
-        Self {
-            room: self.room.least(&other.room),
-            backfill: (self.backfill.0, self.backfill.1.max(other.backfill.1)),
-            unclaimed: self.unclaimed.least(&other.unclaimed),
-        }
+impl Credit {
+    pub const NONE: Self = Self { with_room: Size::ZERO, unclaimed: Size::ZERO };
+
+    pub fn plus(&self, other: &Self) -> Self {
+        let with_room = self.with_room.plus(&other.with_room);
+        Self { with_room, unclaimed: self.unclaimed.plus(&other.unclaimed) }
     }
 
-    pub fn meets(&self, needs: &Needs) -> bool {
-        needs.room.fits_in(&self.room)
-            || needs.unclaimed.fits_in(&self.unclaimed)
-            || (needs.lasts <= self.backfill.1 && needs.room.fits_in(&self.backfill.0))
+    pub fn lessen(&self, needs: &Needs) -> Needs {
+        let with_room = needs.with_room.minus(&self.with_room);
+        Needs { with_room, unclaimed: needs.unclaimed.minus(&self.unclaimed), ..*needs }
     }
 }
 

@@ -5,8 +5,9 @@ use bus_schema::{Milli, Resources};
 use super::Allocator;
 use super::attention::Attention;
 use super::framework::RequestKey;
-use super::room::{Needs, Room, SIZED, Size, capped, size_of};
-use super::shares::{Fences, Lane};
+use super::room::{SIZED, Size, unclaimed_for};
+use super::shares::{Fence, Lane};
+use super::supply::{Claim, Supply};
 
 /// In each lane, so many of the requests that are passed over are considered for a hold.
 const OVERTAKEN: usize = 8;
@@ -14,14 +15,18 @@ const OVERTAKEN: usize = 8;
 /// While offers are paced, a framework may still have so many open, or others could use up the pace.
 const ALWAYS_OPEN: usize = 4;
 
+/// Of the waiters that bar others, so many are allowed for in one search, and remembered for the next.
+const FENCES: usize = 16;
+const BARRING_WAITERS_KEPT: usize = 3;
+
 enum Prospect {
     /// It fits on an agent with a stamp after this.
     Servable(u64),
     /// It fits on none of the open agents.
     NoRoom,
     /// Something other than room stops it: how it is to wait and, if room beside guarantees is left
-    /// for another, for whom, of which kind of a [`Size`], and how much.
-    Barred(Attention, Option<(RequestKey, usize, u32)>),
+    /// for another, for whom and of which kind of a [`Size`].
+    Barred(Attention, Option<(RequestKey, usize)>),
 }
 
 impl Allocator {
@@ -54,7 +59,11 @@ impl Allocator {
     fn may_serve(&mut self) -> bool {
         self.accounts.shares.rerank_changed();
         self.unpark();
-        self.fleet.openings.newest() > if self.stirred { 0 } else { self.settled }
+        let is_due = self.fleet.openings.newest() > if self.stirred { 0 } else { self.settled };
+        while is_due && let Some(agent) = self.withholding.agents.pop() {
+            self.fleet.vacate(agent, |_| ());
+        }
+        is_due
     }
 
     /// What every other candidate has now passed over may go back to those that declined it.
@@ -71,12 +80,13 @@ impl Allocator {
 
     /// Serves one request, or holds an agent for one that is about to be overtaken. False if neither.
     fn serve_next(&mut self, paced: bool) -> bool {
-        let (heads, mut overtaken) = self.find_heads(paced);
+        let lanes = self.accounts.shares.lanes();
+        let (heads, mut overtaken) = self.find_heads(&lanes, paced);
         let by_order = |a: &RequestKey, b: &RequestKey| self.order(*a, *b);
         let Some(next) = heads.iter().copied().min_by(by_order) else { return false };
 
-        for lane in self.accounts.shares.lanes().filter(|_| !paced) {
-            self.find_overtaken(lane, &heads, &mut overtaken);
+        if !paced {
+            self.find_overtaken(&lanes, &heads, next, &mut overtaken);
         }
         overtaken.retain(|&key| self.wants_hold(key) && self.order(key, next).is_lt());
         if let Some(first) = overtaken.into_iter().min_by(by_order) {
@@ -89,32 +99,36 @@ impl Allocator {
         true
     }
 
-    /// The first request that can be served in each lane and in the rotation, and the first few in
-    /// the rotation that have no room.
-    fn find_heads(&mut self, paced: bool) -> (Vec<RequestKey>, Vec<RequestKey>) {
+    /// The first request that can be served in the rotation, and in each lane unless it is behind
+    /// another of these, and the first few in the rotation that have no room.
+    fn find_heads(&mut self, lanes: &[Lane], paced: bool) -> (Vec<RequestKey>, Vec<RequestKey>) {
         let (mut heads, mut overtaken, mut tried) = (Vec::new(), Vec::new(), Vec::new());
-        if self.accounts.shares.lanes().next().is_some() {
-            let (supply, hold) = self.supply();
-            let mut fences: Fences = [None, None, None, hold];
-            let mut consider = |key: RequestKey, fences: &mut Fences| {
+        if !lanes.is_empty() {
+            let (supply, mut fences) = self.supply();
+            let mut consider = |key: RequestKey, fences: &mut Vec<Fence>| {
                 if paced
                     && self.frameworks[self.requests[key].framework].open_offers() >= ALWAYS_OPEN
                 {
                     return false;
                 }
                 let prospect = self.prospect(key);
-                if let Prospect::Barred(_, Some((waiter, kind, needed))) = prospect {
-                    let mut left = supply;
-                    left.unclaimed.0[kind] = left.unclaimed.0[kind].saturating_sub(needed);
-                    fences[kind] = Some(self.fence(waiter, left));
+                match prospect {
+                    Prospect::Barred(_, Some(waiter)) if fences.len() < FENCES => {
+                        fences.extend(self.waiter_fence(waiter, &supply));
+                    }
+                    Prospect::Servable(_) if lanes.len() > 1 => {
+                        fences.push(self.fence(key, Claim::All))
+                    }
+                    _ => {}
                 }
                 let is_head = matches!(prospect, Prospect::Servable(_));
                 tried.push((key, prospect));
                 is_head
             };
-            for lane in self.accounts.shares.lanes() {
+            for &lane in lanes {
                 heads.extend(self.accounts.shares.find(lane, &supply, &mut fences, &mut consider));
             }
+            self.withholding.note(&supply);
         }
         if self.idle_may_have_offer()
             && !self.offers.are_paced(self.now, true)
@@ -142,28 +156,43 @@ impl Allocator {
     fn note_prospect(&mut self, key: RequestKey, prospect: Prospect) {
         let request = &mut self.requests[key];
         let (attention, searched) = match prospect {
-            Prospect::Servable(since) if request.attention == Attention::NoRoom => {
-                (Attention::NoRoom, since)
-            }
-            Prospect::Servable(since) => (Attention::Woken, since),
+            // What it waited for is likely to be short again once it has been served.
+            Prospect::Servable(since) => (request.attention, since),
             Prospect::NoRoom => (Attention::NoRoom, self.fleet.openings.newest()),
-            Prospect::Barred(attention, _) => (attention, 0),
+            Prospect::Barred(attention, waiter) => {
+                if let Some(waiter) = waiter.filter(|it| !self.barring_waiters.contains(it)) {
+                    self.barring_waiters.truncate(BARRING_WAITERS_KEPT - 1);
+                    self.barring_waiters.push_front(waiter);
+                }
+                (attention, 0)
+            }
         };
         request.searched = request.searched.max(searched);
         self.set_attention(key, attention);
     }
 
-    /// Adds the first few requests of a lane that are ahead of its head for want of room.
-    fn find_overtaken(&self, lane: Lane, heads: &[RequestKey], overtaken: &mut Vec<RequestKey>) {
-        let most = overtaken.len() + OVERTAKEN;
-        let waits_for_room = |needs: &Needs| needs.room.fits_in(&Room::AMPLE);
-        self.accounts.shares.find_meeting(lane, &waits_for_room, &mut |key| {
-            let is_head = heads.contains(&key);
-            if !is_head && self.requests[key].attention == Attention::NoRoom {
-                overtaken.push(key);
-            }
-            is_head || overtaken.len() == most
-        });
+    /// Adds the first few requests of each lane that lack room, unless they are behind `next` or too
+    /// far behind to be given a hold.
+    fn find_overtaken(
+        &self,
+        lanes: &[Lane],
+        heads: &[RequestKey],
+        next: RequestKey,
+        overtaken: &mut Vec<RequestKey>,
+    ) {
+        let mut fences = vec![self.fence(next, Claim::All)];
+        fences.extend(self.holder_to_displace(None).map(|last| self.fence(last, Claim::All)));
+        for &lane in lanes {
+            let most = overtaken.len() + OVERTAKEN;
+            let mut note = |key, _: &mut Vec<Fence>| {
+                let is_head = heads.contains(&key);
+                if !is_head && self.requests[key].attention == Attention::NoRoom {
+                    overtaken.push(key);
+                }
+                is_head || overtaken.len() == most
+            };
+            self.accounts.shares.find(lane, &Supply::any_room(), &mut fences, &mut note);
+        }
     }
 
     /// The slots that one serving gives: a gang's part comes all together or not at all.
@@ -199,11 +228,9 @@ impl Allocator {
                 return Prospect::Barred(Attention::Parked(limit), None);
             }
             let kind = SIZED.iter().position(|&kind| kind == bar.kind);
-            let waiter =
-                bar.waiter.zip(kind).map(|((key, needed), kind)| (key, kind, capped(needed)));
             // One that reclaims gives way to no waiter.
-            let size = if request.held.is_empty() { size_of(&least) } else { Size::ZERO };
-            return Prospect::Barred(Attention::Barred(size), waiter);
+            let size = if request.held.is_empty() { unclaimed_for(&least) } else { Size::ZERO };
+            return Prospect::Barred(Attention::Barred(size), bar.waiter.zip(kind));
         }
         if request.shape.gang.is_some() {
             since = 0;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use bus_schema::internal::{Capacity, RoleTable, ShardId, Usage};
+use bus_schema::internal::{Capacity, Holding, RoleTable, ShardId, Usage};
 use bus_schema::{FrameworkId, Resources, RoleName};
 use slab::Slab;
 
@@ -121,6 +121,13 @@ impl Accounts {
 
     pub fn charge(&mut self, key: TenantKey, resources: &Resources, preemptible: bool) {
         self.change_own(key, &Usage::default(), &usage_of(resources, preemptible));
+    }
+
+    /// As [`Self::tenant`], and charges it for the launch.
+    pub fn charge_for(&mut self, launch: &Holding) -> TenantKey {
+        let key = self.tenant(&launch.role, &launch.framework);
+        self.charge(key, &launch.resources, launch.preemptible);
+        key
     }
 
     pub fn refund(&mut self, key: TenantKey, resources: &Resources, preemptible: bool) {

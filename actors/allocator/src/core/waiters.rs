@@ -29,8 +29,8 @@ pub struct QuotaLine {
 pub struct Bar<'a> {
     pub scope: Scope,
     pub kind: Kind<'a>,
-    /// If there is room, but it is left for another: that one, and what it needs.
-    pub waiter: Option<(RequestKey, u64)>,
+    /// If there is room, but it is left for another: that one.
+    pub waiter: Option<RequestKey>,
 }
 
 impl Allocator {
@@ -80,7 +80,10 @@ impl Allocator {
         };
         let own = seeker.request.filter(|_| scope.is_none());
         debug_assert!(own.is_none_or(|own| walk(own).is_some() == scan().is_some()));
-        let found = own.filter(|_| line.waiters.len() > FEW_WAITERS).map_or_else(scan, walk);
+        let is_owed = |key| self.requests.get(key).is_some_and(|it| it.is_owed_room);
+        let mut usual = self.barring_waiters.iter().map(|&(key, _)| key).filter(|_| own.is_some());
+        let found = (usual.find(|&key| is_owed(key) && bars(key)))
+            .or_else(|| own.filter(|_| line.waiters.len() > FEW_WAITERS).map_or_else(scan, walk));
         found.map(|key| (key, needed(key)))
     }
 
@@ -122,7 +125,7 @@ impl Allocator {
             wanted.iter().find_map(|(kind, amount)| {
                 let spare =
                     quotas.room(scope, seeker.account, preemptible, kind)?.saturating_sub(amount);
-                let waiter = self.waiter_needing_more(seeker, scope, (kind, spare), wanted)?;
+                let (waiter, _) = self.waiter_needing_more(seeker, scope, (kind, spare), wanted)?;
                 Some(Bar { scope, kind, waiter: Some(waiter) })
             })
         })

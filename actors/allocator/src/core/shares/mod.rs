@@ -5,16 +5,19 @@
 //! resource, and a role with sub-roles is weighed by that resource alone. That is what keeps a child
 //! that fills the CPUs from costing its sibling GPUs.
 
+mod search;
+
 use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 
 use bus_schema::internal::{RoleTable, Time, Usage};
-use bus_schema::{FrameworkId, Kind, Milli, ResourceSpec, Resources, RoleName};
+use bus_schema::{FrameworkId, Kind, Milli, Resources, RoleName};
 use slab::Slab;
 
+pub use self::search::Fence;
 use super::framework::RequestKey;
 use super::queue::Queue;
-use super::room::{MOST, Needs, SIZED, Size, Supply};
+use super::room::{Credit, EVEN, Needs, SIZED, Size, capped};
 use super::usage::apply;
 
 pub type NodeKey = usize;
@@ -41,10 +44,6 @@ impl Lane {
             dominant: (0..).zip(Kind::BUILT_IN).find(|&(_, kind)| kind == dominant).map(|it| it.0),
             gpus: shape.gpus > Milli::ZERO,
         }
-    }
-
-    fn weighs(self, kind: Kind<'_>) -> bool {
-        kind != Kind::Ports && (self.gpus || kind != Kind::Gpus)
     }
 }
 
@@ -75,17 +74,6 @@ pub enum Holder {
     Request(RequestKey),
 }
 
-/// A request, and all that it leaves for those that are behind it.
-#[derive(Clone, Copy)]
-pub struct Fence {
-    pub request: (NodeKey, Lane),
-    pub supply: Supply,
-}
-
-/// For each kind of a [`Size`], one for a request that waits for it beside guarantees, and then one
-/// for a holder.
-pub type Fences = [Option<Fence>; 4];
-
 /// Where a node stands among its siblings.
 type Place = (Rank, Time, NodeKey);
 
@@ -107,7 +95,7 @@ struct Node {
     /// Only a request has any but 0.
     priority: i32,
     weight: Milli,
-    guarantee: Option<Box<ResourceSpec>>,
+    guarantee: Resources,
     usage: Usage,
     /// In order.
     lanes: Vec<InLane>,
@@ -129,31 +117,36 @@ impl Node {
         })
     }
 
-    fn promised(&self) -> impl Iterator<Item = (Kind<'_>, u64)> {
-        self.guarantee.iter().flat_map(|it| it.iter()).filter(|&(_, amount)| amount > 0)
+    /// What it is guaranteed of the kinds that requests in this lane may ask for.
+    fn promised(&self, lane: Lane) -> impl Iterator<Item = (Kind<'_>, u64)> {
+        self.guarantee.iter().filter(move |&(kind, _)| lane.gpus || kind != Kind::Gpus)
     }
 
-    /// For each kind of a [`Size`], whether its guarantee might give requests beneath it more than is
-    /// unclaimed. Those that it covers whole also give way to no waiter, whatever the kind.
-    fn exempts(&self, lane: Lane) -> [bool; 3] {
-        let (mut unused, mut any_unused, mut covers) = ([false; 3], false, true);
-        for (kind, amount) in self.promised().filter(|&(kind, _)| lane.gpus || kind != Kind::Gpus) {
-            let is_unused = self.usage.firm.get(kind) < amount;
-            SIZED
-                .iter()
-                .position(|&it| it == kind)
-                .into_iter()
-                .for_each(|at| unused[at] = is_unused);
-            any_unused |= is_unused;
-            // Every task has these.
-            covers &= is_unused || !matches!(kind, Kind::Cpus | Kind::Mem);
+    /// At least as much as its guarantee adds for the requests beneath it, which need `least` or more.
+    fn credit(&self, lane: Lane, least: &Needs) -> Credit {
+        if self.guarantee.fits_in(&self.usage.firm) {
+            return Credit::NONE;
         }
-        if any_unused && covers { [true; 3] } else { unused }
+        let of = |least: &Size| match *least {
+            Size::UNMEETABLE => Size::ZERO,
+            _ => self.credit_for(lane, least),
+        };
+        Credit { with_room: of(&least.with_room), unclaimed: of(&least.unclaimed) }
     }
-}
 
-fn set_where(size: &mut Size, kinds: [bool; 3], amount: u32) {
-    size.0.iter_mut().zip(kinds).filter(|(_, chosen)| *chosen).for_each(|(it, _)| *it = amount);
+    /// A request that it covers whole gives way to no waiter of any kind.
+    fn credit_for(&self, lane: Lane, least: &Size) -> Size {
+        let (mut credit, mut any_unused, mut may_cover) = (Size::ZERO, false, true);
+        for (kind, amount) in self.promised(lane) {
+            let unused = capped(amount.saturating_sub(self.usage.firm.get(kind)));
+            any_unused |= unused > 0;
+            if let Some(at) = SIZED.iter().position(|&it| it == kind) {
+                credit.0[at] = unused;
+                may_cover &= least.0[at] <= EVEN.saturating_add(unused);
+            }
+        }
+        if any_unused && may_cover { Size::AMPLE } else { credit }
+    }
 }
 
 pub struct Shares {
@@ -202,12 +195,12 @@ impl Shares {
         }
     }
 
-    fn settings(&self, holder: &Holder) -> (Milli, Option<Box<ResourceSpec>>) {
+    fn settings(&self, holder: &Holder) -> (Milli, Resources) {
         let settings =
             if let Holder::Role(role) = holder { self.roles.roles.get(role) } else { None };
         let weight = settings.and_then(|settings| settings.weight).unwrap_or(Milli::ONE);
-        let guarantee = settings.map(|settings| &settings.guarantee).filter(|it| !it.is_empty());
-        (weight, guarantee.cloned().map(Box::new))
+        let guarantee = settings.map(|settings| settings.guarantee.over(Resources::default()));
+        (weight, guarantee.unwrap_or_default())
     }
 
     fn attach(&mut self, holder: Holder, parent: NodeKey) -> NodeKey {
@@ -313,53 +306,64 @@ impl Shares {
     pub fn queue(&mut self, key: NodeKey, usage: Resources, place: Option<(Lane, Time, Needs)>) {
         self.nodes[key].usage.all = usage;
         place.map(|(lane, ..)| self.nodes[key].join(lane));
-        let mut changed = false;
         for at in 0..self.nodes[key].lanes.len() {
             let own = place.filter(|&(lane, ..)| lane == self.nodes[key].lanes[at].lane);
             let entry = own.map(|(lane, since, needs)| ((self.rank(key, lane), since, key), needs));
-            changed |= self.enter(key, at, entry);
+            self.enter_upwards(key, at, entry);
         }
-        self.pass_up(key, changed);
     }
 
     pub fn set_needs(&mut self, request: NodeKey, needs: Needs) {
         for at in 0..self.nodes[request].lanes.len() {
             let entry = self.nodes[request].lanes[at].entry.map(|(place, _)| (place, needs));
-            let changed = self.enter(request, at, entry);
-            self.pass_up(request, changed);
+            self.enter_upwards(request, at, entry);
         }
     }
 
-    fn pass_up(&mut self, mut key: NodeKey, mut changed: bool) {
-        while changed && self.nodes[key].parent != ROOT {
-            key = self.nodes[key].parent;
-            changed = self.rerank(key);
+    /// As [`Self::enter`], and passes on to its ancestors what that changes. Their ranks stay.
+    fn enter_upwards(
+        &mut self,
+        mut key: NodeKey,
+        mut at: usize,
+        mut entry: Option<(Place, Needs)>,
+    ) {
+        while let Some(in_parent) = self.enter(key, at, entry)
+            && self.nodes[key].parent != ROOT
+        {
+            (key, at) = (self.nodes[key].parent, in_parent);
+            let InLane { lane, entry: old, .. } = &self.nodes[key].lanes[at];
+            let rank = || old.as_ref().map_or_else(|| self.rank(key, *lane), |(place, _)| place.0);
+            entry = self.entry_of(key, at, rank);
         }
     }
 
-    /// Brings a node's entries in its parent's queues up to date, and tells whether they changed.
-    fn rerank(&mut self, key: NodeKey) -> bool {
-        let mut changed = false;
+    /// Brings a node's entries in its parent's queues up to date.
+    fn rerank(&mut self, key: NodeKey) {
         for at in 0..self.nodes[key].lanes.len() {
-            let node = &self.nodes[key];
-            let InLane { lane, queue, .. } = &node.lanes[at];
-            let entry = queue.first().zip(queue.least()).map(|(&(_, since, _), &needs)| {
-                let mut needs = needs;
-                if needs.unclaimed != Size::UNMEETABLE {
-                    set_where(&mut needs.unclaimed, node.exempts(*lane), 0);
-                }
-                ((self.rank(key, *lane), since, key), needs)
-            });
-            changed |= self.enter(key, at, entry);
+            let entry = self.entry_of(key, at, || self.rank(key, self.nodes[key].lanes[at].lane));
+            self.enter(key, at, entry);
         }
-        changed
     }
 
-    fn enter(&mut self, key: NodeKey, at: usize, entry: Option<(Place, Needs)>) -> bool {
+    /// What stands for a node's queue in its parent's.
+    fn entry_of(
+        &self,
+        key: NodeKey,
+        at: usize,
+        rank: impl FnOnce() -> Rank,
+    ) -> Option<(Place, Needs)> {
+        let node = &self.nodes[key];
+        let InLane { lane, queue, .. } = &node.lanes[at];
+        let (&(_, since, _), least) = (queue.first()?, queue.least()?);
+        Some(((rank(), since, key), node.credit(*lane, least).lessen(least)))
+    }
+
+    /// If that is a change, it tells which of the parent's lanes has changed.
+    fn enter(&mut self, key: NodeKey, at: usize, entry: Option<(Place, Needs)>) -> Option<usize> {
         let node = &mut self.nodes[key];
         let (parent, lane) = (node.parent, node.lanes[at].lane);
         if node.lanes[at].entry == entry {
-            return false;
+            return None;
         }
         let old = std::mem::replace(&mut node.lanes[at].entry, entry);
         let at = self.nodes[parent].join(lane);
@@ -370,7 +374,7 @@ impl Shares {
             (None, Some((place, needs))) => queue.insert(place, needs, key),
             (None, None) => {}
         }
-        true
+        Some(at)
     }
 
     /// As [`Self::rank`], from its entry if it has one that is up to date.
@@ -386,21 +390,25 @@ impl Shares {
 
     fn rank(&self, key: NodeKey, lane: Lane) -> Rank {
         let node = &self.nodes[key];
-        let weighs = |kind: Kind<'_>| match lane.dominant {
-            Some(dominant) if node.sub_roles > 0 => kind == Kind::BUILT_IN[usize::from(dominant)],
-            _ => lane.weighs(kind),
+        let used = &node.usage.all;
+        let part = |kind| match used.get(kind) {
+            0 => 0,
+            amount => share_of(amount, self.total.get(kind), node.weight),
         };
-        let parts = node.usage.all.iter().filter(|&(kind, _)| weighs(kind));
-        let share =
-            parts.map(|(kind, amount)| share_of(amount, self.total.get(kind), node.weight)).max();
-        let mut promised = node.promised().filter(|&(kind, _)| lane.weighs(kind)).peekable();
-        let within = promised.peek().is_some()
-            && promised.all(|(kind, amount)| node.usage.all.get(kind) < amount);
-        Rank {
-            priority: Reverse(node.priority),
-            past_guarantee: !within,
-            share: share.unwrap_or(0),
-        }
+        let share = match lane.dominant {
+            Some(dominant) if node.sub_roles > 0 => part(Kind::BUILT_IN[usize::from(dominant)]),
+            _ => {
+                let gpus = if lane.gpus { part(Kind::Gpus) } else { 0 };
+                let built_in =
+                    gpus.max(part(Kind::Cpus)).max(part(Kind::Mem)).max(part(Kind::Disk));
+                used.custom.keys().map(|name| part(Kind::Custom(name))).fold(built_in, u64::max)
+            }
+        };
+        let within = !node.guarantee.is_empty() && {
+            let mut promised = node.promised(lane).filter(|it| it.0 != Kind::Ports).peekable();
+            promised.peek().is_some() && promised.all(|(kind, amount)| used.get(kind) < amount)
+        };
+        Rank { priority: Reverse(node.priority), past_guarantee: !within, share }
     }
 
     /// Ranks everything anew, after a change in the cluster's size or in the roles' settings.
@@ -435,131 +443,6 @@ impl Shares {
                 self.rerank(key);
             }
         }
-    }
-
-    pub fn lanes(&self) -> impl Iterator<Item = Lane> {
-        self.nodes[ROOT].lanes.iter().filter(|it| it.queue.least().is_some()).map(|it| it.lane)
-    }
-
-    /// The first request of a lane, in fair order, that `accept` takes. It is not asked about those
-    /// whose needs the supply does not meet, nor the supply of a fence that they are behind.
-    pub fn find(
-        &self,
-        lane: Lane,
-        supply: &Supply,
-        fences: &mut Fences,
-        accept: &mut impl FnMut(RequestKey, &mut Fences) -> bool,
-    ) -> Option<RequestKey> {
-        debug_assert!(self.changed.is_empty());
-        self.find_under((ROOT, [false; 3]), lane, supply, fences, accept)
-    }
-
-    /// Beneath an unused guarantee, the supply is more than what is unclaimed.
-    fn find_under(
-        &self,
-        (key, mut exempt): (NodeKey, [bool; 3]),
-        lane: Lane,
-        supply: &Supply,
-        fences: &mut Fences,
-        accept: &mut impl FnMut(RequestKey, &mut Fences) -> bool,
-    ) -> Option<RequestKey> {
-        let node = &self.nodes[key];
-        if let Holder::Request(request) = node.holder {
-            return accept(request, fences).then_some(request);
-        }
-        let queue = &node.lane(lane)?.queue;
-        if node.guarantee.is_some() && queue.least()?.unclaimed != Size::UNMEETABLE {
-            exempt.iter_mut().zip(node.exempts(lane)).for_each(|(exempt, here)| *exempt |= here);
-        }
-        let mut behind = [None; 4];
-        let mut after = None;
-        loop {
-            let mut supply_here = *supply;
-            for (fence, behind) in fences.iter().zip(&mut behind) {
-                let Some(Fence { request, supply }) = fence else { continue };
-                if *behind == Some(request.0) || self.is_rest_behind(*request, (key, lane), after) {
-                    (supply_here, *behind) = (supply_here.least(supply), Some(request.0));
-                }
-            }
-            set_where(&mut supply_here.unclaimed, exempt, MOST);
-            let place = queue.next(after, &|needs| supply_here.meets(needs))?;
-            let found = self.find_under((place.2, exempt), lane, supply, fences, accept);
-            if found.is_some() {
-                return found;
-            }
-            if node.children == 1 {
-                return None;
-            }
-            after = Some(place);
-        }
-    }
-
-    /// Whether a request is ahead, by rank alone, of all in a node's queue that come after a place.
-    fn is_rest_behind(
-        &self,
-        request: (NodeKey, Lane),
-        queue: (NodeKey, Lane),
-        after: Option<&Place>,
-    ) -> bool {
-        let Some(own) = self.lineage(request.0).find(|&key| self.nodes[key].parent == queue.0)
-        else {
-            return self.compare(request, queue).is_lt();
-        };
-        let entry = self.nodes[own].lane(queue.1).and_then(|it| it.entry.as_ref());
-        after.is_some_and(|after| {
-            entry.is_none_or(|(place, _)| place <= after)
-                && self.known_rank(own, request.1) < after.0
-        })
-    }
-
-    /// A queued request that `accept` takes, of those in any lane whose needs `meets` and whose rank is not behind this one's.
-    pub fn find_ahead(
-        &self,
-        (request, lane): (NodeKey, Lane),
-        meets: &impl Fn(&Needs) -> bool,
-        accept: &impl Fn(RequestKey) -> bool,
-    ) -> Option<RequestKey> {
-        debug_assert!(self.changed.is_empty());
-        let among_siblings = |own: NodeKey| {
-            let rank = self.known_rank(own, lane);
-            self.nodes[self.nodes[own].parent].lanes.iter().find_map(
-                |InLane { lane, queue, .. }| {
-                    let mut look = |&(their_rank, _, key): &Place| match key {
-                        _ if their_rank > rank => Some(None),
-                        _ if key == own => None,
-                        _ => self.find_any(key, *lane, meets, &mut |key| accept(key)).map(Some),
-                    };
-                    queue.find_map(meets, &mut look)?
-                },
-            )
-        };
-        // From the top, since the further ahead a request is, the more it stands in front of.
-        let lineage: Vec<NodeKey> = self.lineage(request).collect();
-        lineage.into_iter().rev().find_map(among_siblings)
-    }
-
-    /// As [`Self::find`], of the requests whose needs `meets`.
-    pub fn find_meeting(
-        &self,
-        lane: Lane,
-        meets: &impl Fn(&Needs) -> bool,
-        accept: &mut impl FnMut(RequestKey) -> bool,
-    ) -> Option<RequestKey> {
-        self.find_any(ROOT, lane, meets, accept)
-    }
-
-    fn find_any(
-        &self,
-        key: NodeKey,
-        lane: Lane,
-        meets: &impl Fn(&Needs) -> bool,
-        accept: &mut impl FnMut(RequestKey) -> bool,
-    ) -> Option<RequestKey> {
-        if let Holder::Request(request) = self.nodes[key].holder {
-            return accept(request).then_some(request);
-        }
-        let queue = &self.nodes[key].lane(lane)?.queue;
-        queue.find_map(meets, &mut |place| self.find_any(place.2, lane, meets, accept))
     }
 
     /// The two requests' ancestors that are siblings, each with its rank.

@@ -1,0 +1,194 @@
+//! What has become possible for the requests that wait, and how much of that some of them take from
+//! those behind.
+
+use std::cell::Cell;
+
+use super::Allocator;
+use super::fleet::AgentKey;
+use super::framework::RequestKey;
+use super::gpus;
+use super::room::{Amounts, Credit, EVEN, Needs, Room, SIZED, Size, capped, size_of};
+use super::shares::Fence;
+
+const ROOMS: usize = 4;
+/// With more agents than this, their room is summed up once and not for each slot.
+const FEW_AGENTS: usize = 32;
+/// So many searches in a row may withhold agents.
+const WITHHELD_FOR: u8 = 16;
+
+/// What there is to meet [`Needs`] with.
+pub struct Supply {
+    /// On the agents that have gained something. They are kept apart, or one's CPUs would seem to go
+    /// with another's memory. The first is a held one's, and the last is the most of all the rest.
+    rooms: [Room; ROOMS],
+    most: Room,
+    /// What the first's hold leaves, and for how many seconds it may be backfilled.
+    beside_hold: (Room, u32),
+    unclaimed: Size,
+    /// If they may be withheld: whose each room is, and a bit for each that has been.
+    withheld: Option<([Option<AgentKey>; ROOMS], Cell<u8>)>,
+}
+
+/// What a request takes from those that are behind it.
+#[derive(Debug, Clone, Copy)]
+pub enum Claim {
+    /// It waits beside guarantees, and leaves so much of a kind of a [`Size`].
+    Unclaimed { kind: usize, left: u32 },
+    /// It holds the agent of the first room.
+    Hold,
+    /// Their turn has not come.
+    All,
+}
+
+/// What claims have left of a supply.
+#[derive(Debug, Clone, Copy)]
+pub struct Left {
+    unclaimed: Size,
+    is_behind_hold: bool,
+    pub is_nothing: bool,
+}
+
+impl Left {
+    pub fn take(&mut self, claim: Claim) {
+        match claim {
+            Claim::Unclaimed { kind, left } => {
+                self.unclaimed.0[kind] = self.unclaimed.0[kind].min(left)
+            }
+            Claim::Hold => self.is_behind_hold = true,
+            Claim::All => self.is_nothing = true,
+        }
+    }
+}
+
+impl Supply {
+    /// It meets the needs of all that wait for room, and of few others.
+    pub fn any_room() -> Self {
+        let (rooms, most, unclaimed) = ([Room::AMPLE; ROOMS], Room::AMPLE, Size::ZERO);
+        Self { rooms, most, beside_hold: (most, 0), unclaimed, withheld: None }
+    }
+
+    pub fn whole(&self) -> Left {
+        Left { unclaimed: self.unclaimed, is_behind_hold: false, is_nothing: false }
+    }
+
+    pub fn meets(&self, needs: &Needs, left: &Left, credit: &Credit) -> bool {
+        if needs.unclaimed.fits_in(&left.unclaimed.plus(&credit.unclaimed)) {
+            return true;
+        }
+        if !needs.room.fits_in(&self.most) {
+            return false;
+        }
+        let is_kept_out = left.is_behind_hold && needs.lasts > self.beside_hold.1;
+        let first = if is_kept_out { &self.beside_hold.0 } else { &self.rooms[0] };
+        let mut fitting = u8::from(needs.room.fits_in(first));
+        for at in 1..ROOMS {
+            fitting |= u8::from(needs.room.fits_in(&self.rooms[at])) << at;
+        }
+        match &self.withheld {
+            Some((_, rooms))
+                if !needs.with_room.fits_in(&left.unclaimed.plus(&credit.with_room)) =>
+            {
+                rooms.set(rooms.get() | fitting);
+                false
+            }
+            _ => fitting != 0,
+        }
+    }
+}
+
+/// Agents that have room for requests which guarantees bar. Those requests are skipped together, and
+/// the agents count as freed again in the next search. Otherwise each would note that it is barred,
+/// only to find a moment later that the room has gone.
+#[derive(Default)]
+pub struct Withholding {
+    /// By the last search, until that is settled.
+    latest: Option<Vec<AgentKey>>,
+    pub agents: Vec<AgentKey>,
+    searches: u8,
+}
+
+impl Withholding {
+    /// After a search with this supply.
+    pub fn note(&mut self, supply: &Supply) {
+        let latest = self.latest.insert(Vec::new());
+        if let Some((agents, rooms)) = &supply.withheld {
+            latest.extend(
+                (0..ROOMS).filter(|at| rooms.get() >> at & 1 == 1).filter_map(|at| agents[at]),
+            );
+        }
+    }
+
+    pub fn settle(&mut self) {
+        if let Some(agents) = self.latest.take() {
+            self.searches = if agents.is_empty() { 0 } else { self.searches + 1 };
+            self.agents = agents;
+        }
+    }
+
+    pub fn forget(&mut self, agent: AgentKey) {
+        self.agents.retain(|&key| key != agent);
+        self.latest.iter_mut().for_each(|agents| agents.retain(|&key| key != agent));
+    }
+}
+
+impl Allocator {
+    /// With the fences that are known before any request is tried.
+    pub(super) fn supply(&mut self) -> (Supply, Vec<Fence>) {
+        let unclaimed = SIZED.map(|kind| self.accounts.quotas.unclaimed(kind).unwrap_or(u64::MAX));
+        let unclaimed = Amounts(unclaimed.map(capped)).plus(&Amounts([EVEN; 3]));
+        let (openings, cluster) = (&self.fleet.openings, &self.accounts.cluster);
+        let is_many = || openings.gained_since(self.settled).nth(FEW_AGENTS).is_some();
+        let (since, earlier) =
+            self.windfall.filter(|_| is_many()).unwrap_or((self.settled, Room::ZERO));
+        let mut rooms = [Room::ZERO, Room::ZERO, Room::ZERO, earlier];
+        let (mut agents, mut others) = ([None; ROOMS], 0);
+        for glance in openings.gained_since(since) {
+            let is_first_held = glance.is_held() && agents[0].is_none();
+            others += usize::from(!is_first_held);
+            let at = if is_first_held { 0 } else { others.min(ROOMS - 1) };
+            (agents[at], rooms[at]) = (Some(glance.key()), rooms[at].most(&glance.room(cluster)));
+        }
+        let most = rooms.iter().fold(Room::ZERO, |most, room| most.most(room));
+        if others > FEW_AGENTS || since > self.settled {
+            self.windfall = Some((since.max(openings.newest()), most));
+        }
+        let are_apart = others < ROOMS && since == self.settled;
+        let may_withhold = are_apart && self.withholding.searches < WITHHELD_FOR;
+        let withheld = may_withhold.then(|| (agents, Cell::new(0)));
+        let (holder, beside_hold) = agents[0].and_then(|it| self.beside_hold(it, rooms[0])).unzip();
+        let beside_hold = beside_hold.unwrap_or((rooms[0], 0));
+        let supply = Supply { rooms, most, beside_hold, unclaimed, withheld };
+        let waiters = self.barring_waiters.iter().filter_map(|&it| self.waiter_fence(it, &supply));
+        let fences = waiters.chain(holder.map(|key| self.fence(key, Claim::Hold))).collect();
+        (supply, fences)
+    }
+
+    pub(super) fn fence(&self, key: RequestKey, claim: Claim) -> Fence {
+        self.accounts.shares.fence((self.requests[key].node, self.requests[key].lane), claim)
+    }
+
+    /// `None` unless room is left for this request beside guarantees. `kind` is of a [`Size`].
+    pub(super) fn waiter_fence(
+        &self,
+        (key, kind): (RequestKey, usize),
+        supply: &Supply,
+    ) -> Option<Fence> {
+        let needed = self.requests.get(key).filter(|it| it.is_owed_room)?.at_once_of(SIZED[kind]);
+        let left = supply.unclaimed.0[kind].saturating_sub(capped(needed).min(EVEN));
+        Some(self.fence(key, Claim::Unclaimed { kind, left }))
+    }
+
+    /// An agent's holder, what its hold leaves of `room`, and for how many seconds it may be backfilled.
+    fn beside_hold(&self, key: AgentKey, room: Room) -> Option<(RequestKey, (Room, u32))> {
+        let agent = &self.fleet[key];
+        let hold = agent.hold.as_ref().filter(|hold| self.is_in_force(hold, agent))?;
+        let held = self.requests[hold.request].shape.resources.times(hold.slots.into());
+        let mut gpu_free = agent.gpu_free.clone();
+        gpus::set_aside(&mut gpu_free, held.gpus.0.div_ceil(gpus::WHOLE));
+        let ([cpus, mem, _], gpus) =
+            (size_of(&agent.free.minus(&held)).0, capped(gpus::most_for_one_task(&gpu_free)));
+        let window = self.backfill_until(hold).map_or(0, |until| until.since(self.now).as_millis());
+        let beside = room.least(&Amounts([cpus, mem, gpus, cpus, mem]));
+        Some((hold.request, (beside, capped(window / 1000))))
+    }
+}
