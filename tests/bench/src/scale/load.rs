@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bus_schema::v1::{
     Accept, Ack, Demand, Event, Offer, Subscribe, Task, TaskState, Update, UpdateRef, Want,
 };
@@ -227,26 +227,39 @@ async fn probe(client: Client, number: u64, tally: Arc<Tally>) -> Result<()> {
     let (framework, mut events) =
         client.subscribe(format!("probe-{number}").parse()?, &Subscribe::new()).await?;
     framework.demand(&demand(1)?).await?;
-    let ran = timeout(PROBE_PATIENCE, run_one_task(&framework, &mut events)).await;
-    ran.map_err(|_| anyhow!("a new framework's task did not end within {PROBE_PATIENCE:?}"))??;
+    let mut story = vec![format!("its demand was answered after {:.1?}", began.elapsed())];
+    let tell = |what: String| story.push(format!("{what} after {:.1?}", began.elapsed()));
+    let ran = timeout(PROBE_PATIENCE, run_one_task(&framework, &mut events, tell)).await;
+    ran.with_context(|| format!("a new framework's task did not end: {}", story.join(", ")))??;
     tally.overheads.add(began.elapsed().saturating_sub(PROBE_TASK).as_secs_f64());
     framework.teardown().await?;
     tally.open_probes.fetch_sub(1, Relaxed);
     Ok(())
 }
 
-async fn run_one_task(framework: &Framework, events: &mut Events) -> Result<()> {
+async fn run_one_task(
+    framework: &Framework,
+    events: &mut Events,
+    mut tell: impl FnMut(String),
+) -> Result<()> {
     while let Some(envelope) = events.next().await {
         match envelope?.event {
             Event::Offers(offers) => {
-                for offer in offers {
+                // Those that came before its demand have been rescinded.
+                for offer in offers.into_iter().filter(|offer| offer.want.is_some()) {
                     let mut accept = Accept::new();
                     accept.tasks.push(task(0, &offer, PROBE_TASK.as_secs_f64())?);
                     accept.offers.push(offer.id);
-                    framework.accept(&accept).await?;
+                    tell("an offer came".into());
+                    let reply = framework.accept(&accept).await?.body;
+                    tell(
+                        reply.rejected.first().map_or("accepted".into(), |it| it.code.to_string()),
+                    );
                 }
             }
+            Event::Rescind(it) => tell(format!("{} rescinded as {}", it.offers.len(), it.reason)),
             Event::Updates(updates) => {
+                updates.iter().for_each(|update| tell(update.state.to_string()));
                 if let Some(end) = updates.iter().find(|update| update.is_final) {
                     ensure!(end.state == TaskState::Finished, "a probe ended as {end:?}");
                     return Ok(());
