@@ -15,9 +15,10 @@ use bus_schema::v1::Empty;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Of JSON, which every release must be able to read.
+/// Stamps JSON, in the way that every release reads.
 const SCHEMA_HEADER: &str = "Tender-Schema";
-/// Ends bincode, after the schema, since a header costs as much as a small message. No JSON ends so.
+/// Bincode is followed by the fingerprint and this byte, in which JSON never ends, since a header costs
+/// as much as a small message. Changing that needs a new fingerprint too.
 const BINCODE_MARK: u8 = 0;
 /// A peer that was silent for longer may have been replaced by another release.
 const TRUSTED_FOR: Duration = Duration::from_secs(10);

@@ -31,13 +31,13 @@ pub(super) struct Registration {
     next_beat: Time,
     seq: u64,
     epochs: BTreeMap<ShardId, Epoch>,
-    /// Releases are repeated until a heartbeat that followed them is welcomed. The heartbeat alone
-    /// cannot tell a launch that came and went from one that is still on its way.
+    /// Releases of unconfirmed launches, repeated until a heartbeat that followed them is welcomed.
+    /// The heartbeat alone cannot tell a launch that came and went from one that is still on its way.
     releases: Vec<LaunchId>,
     /// How many of them went before the last heartbeat.
     releases_repeated: usize,
-    /// The allocator has seen the launches that began before this, so it takes a heartbeat without
-    /// one for its release.
+    /// Launches that began before this were in a heartbeat that was welcomed, so the next one without
+    /// them releases them. If a late welcome has misled us, the end of their permits does.
     confirmed_until: Time,
 }
 
@@ -96,7 +96,7 @@ impl Agent {
         self.registration.pause = pause.clamp(AGENT_HEARTBEAT, SLOWEST_HEARTBEAT);
         self.registration.next_beat = self.next_turn();
         let registration = &mut self.registration;
-        // With several reports open, it may answer an earlier one.
+        // With several reports open, it is likely to answer an earlier one.
         if registration.unanswered == 1 && !registration.open {
             registration.confirmed_until = registration.last_beat;
         }

@@ -55,8 +55,8 @@ pub fn size_of(resources: &Resources) -> Size {
     Amounts([capped(resources.cpus.0), capped(resources.mem_mib), capped(resources.gpus.0)])
 }
 
-/// What stands for nothing in amounts of what is unclaimed. Those can be less than that, once room
-/// is left for a waiter or a guarantee is allowed for.
+/// The zero point of unclaimed amounts, which can be negative once room is left for a waiter or a
+/// guarantee is allowed for.
 pub const EVEN: u32 = 1 << 30;
 
 /// As [`Needs::unclaimed`]. No shortage of a kind that it does not use can bar it.
@@ -71,9 +71,9 @@ pub struct Needs {
     pub room: Room,
     /// For how many seconds it would keep a hold from its holder.
     pub lasts: u32,
-    /// And with that, as `unclaimed`.
+    /// Together with `room`, this much that no guarantee lays claim to, counted from [`EVEN`].
     pub with_room: Size,
-    /// Or else this much that no guarantee lays claim to, counted from [`EVEN`].
+    /// Or else only this much of that.
     pub unclaimed: Size,
     /// If room is left for it beside guarantees: how far short of `u32::MAX` that is, so that the
     /// least of these is of the largest.
@@ -107,7 +107,7 @@ impl Needs {
     }
 }
 
-/// What guarantees add to what is unclaimed, for the [`Needs`] of these names.
+/// What guarantees add to what is unclaimed, for each of the two ways to meet [`Needs`].
 #[derive(Debug, Clone, Copy)]
 pub struct Credit {
     pub with_room: Size,

@@ -4,7 +4,7 @@ use bus_schema::{Milli, Resources};
 
 use super::Allocator;
 use super::attention::Attention;
-use super::framework::RequestKey;
+use super::framework::{Request, RequestKey};
 use super::room::{SIZED, Size, unclaimed_for};
 use super::shares::{Fence, Lane};
 use super::supply::{Claim, Supply};
@@ -83,7 +83,10 @@ impl Allocator {
         let lanes = self.accounts.shares.lanes();
         let (heads, mut overtaken) = self.find_heads(&lanes, paced);
         let by_order = |a: &RequestKey, b: &RequestKey| self.order(*a, *b);
-        let Some(next) = heads.iter().copied().min_by(by_order) else { return false };
+        let Some(next) = heads.iter().copied().min_by(by_order) else {
+            debug_assert_eq!(if paced { None } else { self.overlooked() }, None);
+            return false;
+        };
 
         if !paced {
             self.find_overtaken(&lanes, &heads, next, &mut overtaken);
@@ -97,6 +100,23 @@ impl Allocator {
             self.requests[next].searched = self.fleet.openings.newest();
         }
         true
+    }
+
+    /// For tests: a request that could be served, although the search has skipped it.
+    fn overlooked(&mut self) -> Option<RequestKey> {
+        const MOST_CHECKED: usize = 64;
+        let was_mapped = self.frontier.get().is_some();
+        let is_skippable =
+            |it: &Request| matches!(it.attention, Attention::NoRoom | Attention::Barred(_));
+        let skippable = self.requests.iter().take(MOST_CHECKED).filter(|(_, it)| is_skippable(it));
+        let found = skippable
+            .map(|(key, _)| key)
+            .find(|&key| matches!(self.prospect(key), Prospect::Servable(_)));
+        // Or a seed would run differently with the check.
+        if !was_mapped {
+            self.frontier.take();
+        }
+        found
     }
 
     /// The first request that can be served in the rotation, and in each lane unless it is behind
@@ -117,7 +137,7 @@ impl Allocator {
                         fences.extend(self.waiter_fence(waiter, &supply));
                     }
                     Prospect::Servable(_) if lanes.len() > 1 => {
-                        fences.push(self.fence(key, Claim::All))
+                        fences.push(self.fence(key, Claim::Turn))
                     }
                     _ => {}
                 }

@@ -13,13 +13,13 @@ use super::shares::Fence;
 const ROOMS: usize = 4;
 /// With more agents than this, their room is summed up once and not for each slot.
 const FEW_AGENTS: usize = 32;
-/// So many searches in a row may withhold agents.
+/// So many searches in a row may withhold agents. The next tries every request that fits.
 const WITHHELD_FOR: u8 = 16;
 
 /// What there is to meet [`Needs`] with.
 pub struct Supply {
     /// On the agents that have gained something. They are kept apart, or one's CPUs would seem to go
-    /// with another's memory. The first is a held one's, and the last is the most of all the rest.
+    /// with another's memory. The first is for a held agent, and the last merges all that remain.
     rooms: [Room; ROOMS],
     most: Room,
     /// What the first's hold leaves, and for how many seconds it may be backfilled.
@@ -33,10 +33,15 @@ pub struct Supply {
 #[derive(Debug, Clone, Copy)]
 pub enum Claim {
     /// It waits beside guarantees, and leaves so much of a kind of a [`Size`].
-    Unclaimed { kind: usize, left: u32 },
+    Unclaimed {
+        kind: usize,
+        left: u32,
+    },
     /// It holds the agent of the first room.
     Hold,
-    /// Their turn has not come.
+    /// It can be served, so a lane's search may end if all that is left of it is behind. To skip
+    /// less than that would serve the lane out of order, as the order across lanes is not transitive.
+    Turn,
     All,
 }
 
@@ -55,7 +60,7 @@ impl Left {
                 self.unclaimed.0[kind] = self.unclaimed.0[kind].min(left)
             }
             Claim::Hold => self.is_behind_hold = true,
-            Claim::All => self.is_nothing = true,
+            Claim::Turn | Claim::All => self.is_nothing = true,
         }
     }
 }

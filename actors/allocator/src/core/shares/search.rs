@@ -93,10 +93,14 @@ impl Shares {
             let Some((theirs, ours)) = parting.filter(|(theirs, ours)| theirs.1 < ours.1) else {
                 continue;
             };
-            for_it.take(*claim);
             // In this lane the fence's own branch may be still to come, and is not behind it.
             let entry = || self.nodes[theirs.0].lane(walk.lane).and_then(|it| it.entry.as_ref());
-            if ours.0 != place.2 || entry().is_none_or(|(own, _)| own < place) {
+            let binds_rest = ours.0 != place.2 || entry().is_none_or(|(own, _)| own < place);
+            if matches!(claim, Claim::Turn) && !(binds_rest && walk.path.len() == 1) {
+                continue;
+            }
+            for_it.take(*claim);
+            if binds_rest {
                 for_rest.take(*claim);
             }
         }
@@ -141,5 +145,51 @@ impl Shares {
         }
         let queue = &self.nodes[key].lane(lane)?.queue;
         queue.find_map(meets, &mut |place| self.find_any(place.2, lane, meets, accept))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bus_schema::internal::{Time, Usage};
+    use bus_schema::{Milli, Resources};
+
+    use super::*;
+    use crate::core::usage::usage_of;
+
+    #[test]
+    fn another_lanes_head_hides_a_lanes_first_only_if_it_is_ahead_and_never_promotes_a_later_one() {
+        let amounts = |rng: &mut fastrand::Rng| {
+            let resources = Resources::new(Milli(rng.u64(1..100)), rng.u64(1..100));
+            resources.with_gpus(Milli(rng.u64(..2) * rng.u64(..100)))
+        };
+        let (total, mut hidden) = (Resources::new(Milli(1000), 1000).with_gpus(Milli(1000)), 0);
+        for seed in 0..300 {
+            let (rng, mut shares) = (&mut fastrand::Rng::with_seed(seed), Shares::default());
+            shares.reconfigure(&total, None);
+            let mut add = |request| {
+                let role = ["a", "a/x", "a/y", "b", "b/x", "c"][rng.usize(..6)].parse().unwrap();
+                let framework = shares.pin(&role, &format!("u.f{}", rng.u8(..2)).parse().unwrap());
+                shares.change_usage(framework, &Usage::default(), &usage_of(&amounts(rng), false));
+                let key = shares.add_request(framework, request, rng.i32(0..2));
+                let lane = Lane::of(&amounts(rng), &total);
+                shares.queue(key, Resources::default(), Some((lane, Time(0), Needs::NOTHING)));
+                ((key, lane), rng.bool())
+            };
+            let requests: Vec<_> = (0..12).map(&mut add).collect();
+            shares.rerank_changed();
+            let first = |lane, mut fences| {
+                shares.find(lane, &Supply::any_room(), &mut fences, &mut |at, _| requests[at].1)
+            };
+            for (head, _) in &requests {
+                for lane in shares.lanes() {
+                    let Some(unfenced) = first(lane, Vec::new()) else { continue };
+                    let fenced = first(lane, vec![shares.fence(*head, Claim::Turn)]);
+                    let is_ahead = shares.compare(*head, requests[unfenced].0).is_lt();
+                    assert!(fenced.map_or(is_ahead, |it| it == unfenced), "seed {seed}");
+                    hidden += usize::from(fenced.is_none());
+                }
+            }
+        }
+        assert!(hidden > 1000, "{hidden}");
     }
 }
