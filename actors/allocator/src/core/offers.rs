@@ -84,6 +84,11 @@ impl Offers {
         false
     }
 
+    /// How many young offers the pace waits for, as of the last [`Self::are_paced`], if it does.
+    pub fn awaited(&self, to_idle: bool) -> Option<usize> {
+        Some(self.young[usize::from(to_idle)]).filter(|&young| young >= MOST_YOUNG)
+    }
+
     /// Those from `first` on that their frameworks have had long enough to answer.
     pub fn unanswered(
         &self,

@@ -120,6 +120,9 @@ impl Allocator {
         survey.findings.extend(self.quota_finding(&seeker));
         if let Some(key) = request.filter(|&key| self.requests[key].is_waiting()) {
             survey.findings.extend(self.window_finding(key));
+            if survey.slots_now > 0 && survey.findings.is_empty() {
+                survey.findings.extend(self.pace_finding(&seeker));
+            }
             if survey.slots_ever > 0 && survey.findings.is_empty() {
                 survey.findings.push(self.place_in_line(key));
             }
@@ -336,6 +339,14 @@ impl Allocator {
             return None;
         };
         Some(Finding::new(Cause::OfferWindow, message))
+    }
+
+    fn pace_finding(&self, seeker: &Seeker<'_>) -> Option<Finding> {
+        let (shard, open) = (self.run.shard, self.offers.awaited(seeker.idle)?);
+        let message = format!(
+            "shard {shard} has {open} new offers open, and makes more as those are answered or grow a second old"
+        );
+        Some(Finding::new(Cause::OpenOffer, message))
     }
 
     fn place_in_line(&self, key: RequestKey) -> Finding {

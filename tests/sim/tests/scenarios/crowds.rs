@@ -1,6 +1,7 @@
 //! Shards with so many agents, offers or waiting requests that the allocator stops looking at each.
 
 use bus_schema::Seconds;
+use bus_schema::v1::Cause;
 use tender_sim::{Manner, World};
 
 use crate::support::{Cluster, Options, host, running, tasks};
@@ -95,4 +96,25 @@ fn frameworks_that_sit_on_tiny_offers_cannot_use_up_the_pace() {
     cluster.run_for(100);
     cluster.change_work(&busy, |client| client.work.push(tasks(2, "cpus=1")));
     cluster.expect_running(&busy, 3, 300);
+}
+
+#[test]
+fn a_want_that_waits_for_the_pace_is_told_so() {
+    let mut cluster = Cluster::new(1, 1).agents("node", 4, "cpus=64");
+    let mut sit_on = |role, wants: u32| {
+        let id = cluster.join(role, Manner::Declared, Vec::new());
+        let tiny =
+            |at: u32| tasks(1, "cpus=0.001").with(|it| it.id = at.to_string().parse().unwrap());
+        cluster.change_work(&id, |client| {
+            client.thinks_for = Seconds::new(9);
+            client.work.extend((0..wants).map(tiny));
+        });
+        cluster.run_for(150);
+        id
+    };
+    let [.., late] = [("a", 800), ("b", 800), ("c", 20)].map(|(role, wants)| sit_on(role, wants));
+    let causes = cluster.explain(&late).unwrap().wants.into_iter().flat_map(|want| want.causes);
+    let mut paced = causes.filter(|cause| cause.code == Cause::OpenOffer);
+    let cause = paced.next().unwrap().message;
+    assert!(cause.starts_with("shard 0 has 1028 new offers open"), "{cause}");
 }
