@@ -42,7 +42,8 @@ impl Request {
                 let is_exempt = self.shape.preemptible || !self.held.is_empty();
                 let with_room =
                     if is_exempt { Size::ZERO } else { unclaimed_for(&self.shape.resources) };
-                Needs { room: self.room_needed(), lasts, with_room, ..Needs::UNMEETABLE }
+                let (room, seeks_hold) = (self.room_needed(), self.seeks_hold);
+                Needs { room, lasts, with_room, seeks_hold, ..Needs::UNMEETABLE }
             }
             Attention::Barred(unclaimed) => Needs { unclaimed, ..Needs::UNMEETABLE },
             Attention::Denied | Attention::Parked(_) => Needs::UNMEETABLE,

@@ -120,6 +120,8 @@ pub struct Request {
     /// Agents to hold were looked for since its last review. Losing a hold does not clear this: the
     /// order across lanes is not transitive, so requests could displace each other for ever.
     pub hold_sought: bool,
+    /// [`Allocator::wants_hold`], as the fair queue knows it.
+    pub seeks_hold: bool,
     pub turn: i64,
     /// Where its classic offers go on from.
     pub cursor: AgentKey,
@@ -188,6 +190,7 @@ impl Allocator {
             ever: None,
             held: BTreeSet::new(),
             hold_sought: false,
+            seeks_hold: false,
             // A newcomer goes to the front: it is likelier to have work than those that had a turn.
             turn: -self.turns_given,
             cursor: 0,

@@ -113,6 +113,15 @@ impl Allocator {
         !request.hold_sought && self.held_slots(key, |_| true) < self.most_held(key)
     }
 
+    /// After whatever may change [`Self::wants_hold`].
+    pub(super) fn note_hold_wish(&mut self, key: RequestKey) {
+        let seeks_hold = self.wants_hold(key);
+        let request = &mut self.requests[key];
+        if std::mem::replace(&mut request.seeks_hold, seeks_hold) != seeks_hold {
+            self.accounts.shares.set_needs(request.node, request.needs());
+        }
+    }
+
     fn ready_by(&self, agent: &Agent, shape: &Shape, slots: u32) -> Option<Time> {
         let mut ending: Vec<(Time, &Placed)> = Vec::new();
         for placed in agent.launches.values() {
@@ -203,6 +212,7 @@ impl Allocator {
     /// Holds the agents that are closest to having room, until the request has the slots that it may hold.
     pub(super) fn seek_holds(&mut self, key: RequestKey) {
         self.requests[key].hold_sought = true;
+        self.note_hold_wish(key);
         let seeker = self.seeker(key);
         if self.quota_bar(&seeker, &self.requests[key].at_once()).is_some() {
             return;
@@ -262,6 +272,7 @@ impl Allocator {
                 self.accounts.shares.set_needs(request.node, request.needs());
             }
             self.holders.insert(key);
+            self.note_hold_wish(key);
         }
     }
 
@@ -275,6 +286,7 @@ impl Allocator {
         if request.held.is_empty() {
             self.holders.remove(&hold.request);
         }
+        self.note_hold_wish(hold.request);
     }
 
     pub(super) fn release_holds(&mut self, key: RequestKey) {
@@ -308,5 +320,6 @@ impl Allocator {
         let still_reclaiming = self.held_slots(key, |hold| hold.reclaiming);
         self.trim_holds(key, still_reclaiming.min(self.requests[key].left));
         self.requests[key].hold_sought = false;
+        self.note_hold_wish(key);
     }
 }

@@ -298,6 +298,7 @@ impl Allocator {
             request.outlook_sent = None;
         }
         let unreviewed = request.next_review.is_none();
+        self.note_hold_wish(key);
         self.requeue(key);
         self.note_reordering(key);
         if !count_only || unreviewed {

@@ -77,6 +77,7 @@ impl Allocator {
             self.release_holds(key);
         } else {
             self.requests[key].hold_sought = false;
+            self.note_hold_wish(key);
             self.trim_holds(key, self.most_held(key).max(orders.reclaim));
             if gang.is_some() && self.wants_hold(key) {
                 self.seek_holds(key);

@@ -78,6 +78,8 @@ pub struct Needs {
     /// If room is left for it beside guarantees: how far short of `u32::MAX` that is, so that the
     /// least of these is of the largest.
     pub owed: Size,
+    /// It lacks room, and would look for an agent to hold if it were overtaken. Of several, any.
+    pub seeks_hold: bool,
 }
 
 impl Needs {
@@ -94,6 +96,7 @@ impl Needs {
         with_room: Size::UNMEETABLE,
         unclaimed: Size::UNMEETABLE,
         owed: Size::UNMEETABLE,
+        seeks_hold: false,
     };
 
     pub fn least(&self, other: &Self) -> Self {
@@ -103,6 +106,7 @@ impl Needs {
             with_room: self.with_room.least(&other.with_room),
             unclaimed: self.unclaimed.least(&other.unclaimed),
             owed: self.owed.least(&other.owed),
+            seeks_hold: self.seeks_hold || other.seeks_hold,
         }
     }
 }

@@ -5,11 +5,11 @@ use bus_schema::{Milli, Resources};
 use super::Allocator;
 use super::attention::Attention;
 use super::framework::{Request, RequestKey};
-use super::room::{SIZED, Size, unclaimed_for};
+use super::room::{Needs, SIZED, Size, unclaimed_for};
 use super::shares::{Fence, Lane};
-use super::supply::{Claim, Supply};
+use super::supply::{Claim, Left};
 
-/// In each lane, so many of the requests that are passed over are considered for a hold.
+/// So many of the idle frameworks' requests that are passed over are considered for a hold.
 const OVERTAKEN: usize = 8;
 
 /// While offers are paced, a framework may still have so many open, or others could use up the pace.
@@ -89,7 +89,7 @@ impl Allocator {
         };
 
         if !paced {
-            self.find_overtaken(&lanes, &heads, next, &mut overtaken);
+            overtaken.extend(self.find_overtaken(&lanes, next));
         }
         overtaken.retain(|&key| self.wants_hold(key) && self.order(key, next).is_lt());
         if let Some(first) = overtaken.into_iter().min_by(by_order) {
@@ -145,8 +145,14 @@ impl Allocator {
                 tried.push((key, prospect));
                 is_head
             };
+            let meets = |needs: &Needs, left: &Left| supply.meets(needs, left);
             for &lane in lanes {
-                heads.extend(self.accounts.shares.find(lane, &supply, &mut fences, &mut consider));
+                heads.extend(self.accounts.shares.find(
+                    lane,
+                    (supply.whole(), &meets),
+                    &mut fences,
+                    &mut consider,
+                ));
             }
             self.withholding.note(&supply);
         }
@@ -158,7 +164,8 @@ impl Allocator {
                 match self.prospect(key) {
                     Prospect::Barred(..) => {}
                     Prospect::NoRoom => {
-                        overtaken.extend((overtaken.len() < OVERTAKEN).then_some(key));
+                        let is_noted = overtaken.len() < OVERTAKEN && self.wants_hold(key);
+                        overtaken.extend(is_noted.then_some(key));
                         tried.push((key, Prospect::NoRoom));
                     }
                     servable => {
@@ -191,28 +198,20 @@ impl Allocator {
         self.set_attention(key, attention);
     }
 
-    /// Adds the first few requests of each lane that lack room, unless they are behind `next` or too
-    /// far behind to be given a hold.
-    fn find_overtaken(
-        &self,
-        lanes: &[Lane],
-        heads: &[RequestKey],
-        next: RequestKey,
-        overtaken: &mut Vec<RequestKey>,
-    ) {
-        let mut fences = vec![self.fence(next, Claim::All)];
-        fences.extend(self.holder_to_displace(None).map(|last| self.fence(last, Claim::All)));
-        for &lane in lanes {
-            let most = overtaken.len() + OVERTAKEN;
-            let mut note = |key, _: &mut Vec<Fence>| {
-                let is_head = heads.contains(&key);
-                if !is_head && self.requests[key].attention == Attention::NoRoom {
-                    overtaken.push(key);
-                }
-                is_head || overtaken.len() == most
-            };
-            self.accounts.shares.find(lane, &Supply::any_room(), &mut fences, &mut note);
+    /// The first request of each lane that wants a hold, unless it is behind `next` or too far behind
+    /// to be given one.
+    fn find_overtaken(&self, lanes: &[Lane], next: RequestKey) -> Vec<RequestKey> {
+        let (shares, seeks_hold) = (&self.accounts.shares, |needs: &Needs| needs.seeks_hold);
+        if !shares.any_queued(seeks_hold) {
+            return Vec::new();
         }
+        let ahead = [next].into_iter().chain(self.holder_to_displace(None));
+        let mut fences = ahead.map(|key| self.fence(key, Claim::All)).collect();
+        let first = |&lane: &Lane| {
+            let meets = |needs: &Needs, _: &Left| seeks_hold(needs);
+            shares.find(lane, (Left::ALL, &meets), &mut fences, &mut |key, _| self.wants_hold(key))
+        };
+        lanes.iter().filter_map(first).collect()
     }
 
     /// The slots that one serving gives: a gang's part comes all together or not at all.

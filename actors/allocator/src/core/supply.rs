@@ -48,12 +48,26 @@ pub enum Claim {
 /// What claims have left of a supply.
 #[derive(Debug, Clone, Copy)]
 pub struct Left {
+    /// These two differ only by their credit.
     unclaimed: Size,
+    with_room: Size,
     is_behind_hold: bool,
     pub is_nothing: bool,
 }
 
 impl Left {
+    pub const ALL: Self = Self {
+        unclaimed: Size::AMPLE,
+        with_room: Size::AMPLE,
+        is_behind_hold: false,
+        is_nothing: false,
+    };
+
+    pub fn with(&self, credit: &Credit) -> Self {
+        let with_room = self.unclaimed.plus(&credit.with_room);
+        Self { with_room, unclaimed: self.unclaimed.plus(&credit.unclaimed), ..*self }
+    }
+
     pub fn take(&mut self, claim: Claim) {
         match claim {
             Claim::Unclaimed { kind, left } => {
@@ -66,18 +80,13 @@ impl Left {
 }
 
 impl Supply {
-    /// It meets the needs of all that wait for room, and of few others.
-    pub fn any_room() -> Self {
-        let (rooms, most, unclaimed) = ([Room::AMPLE; ROOMS], Room::AMPLE, Size::ZERO);
-        Self { rooms, most, beside_hold: (most, 0), unclaimed, withheld: None }
-    }
-
     pub fn whole(&self) -> Left {
-        Left { unclaimed: self.unclaimed, is_behind_hold: false, is_nothing: false }
+        Left { unclaimed: self.unclaimed, with_room: self.unclaimed, ..Left::ALL }
     }
 
-    pub fn meets(&self, needs: &Needs, left: &Left, credit: &Credit) -> bool {
-        if needs.unclaimed.fits_in(&left.unclaimed.plus(&credit.unclaimed)) {
+    #[inline]
+    pub fn meets(&self, needs: &Needs, left: &Left) -> bool {
+        if needs.unclaimed.fits_in(&left.unclaimed) {
             return true;
         }
         if !needs.room.fits_in(&self.most) {
@@ -90,9 +99,7 @@ impl Supply {
             fitting |= u8::from(needs.room.fits_in(&self.rooms[at])) << at;
         }
         match &self.withheld {
-            Some((_, rooms))
-                if !needs.with_room.fits_in(&left.unclaimed.plus(&credit.with_room)) =>
-            {
+            Some((_, rooms)) if !needs.with_room.fits_in(&left.with_room) => {
                 rooms.set(rooms.get() | fitting);
                 false
             }

@@ -80,6 +80,19 @@ fn the_only_useful_offer_is_recalled_from_among_hundreds() {
 }
 
 #[test]
+fn wants_that_can_never_fit_keep_no_other_from_its_hold() {
+    let mut cluster = Cluster::new(1, 1).agents("node", 2, "cpus=8");
+    let small = cluster.declare("small", tasks(5000, "cpus=1").lasting(1000..=3000));
+    cluster.expect_running(&small, 16, 500);
+    for number in 0..20 {
+        cluster.declare(&format!("hopeless-{number}"), tasks(1, "cpus=9"));
+    }
+    cluster.run_for(1000);
+    let big = cluster.declare("big", tasks(1, "cpus=8"));
+    cluster.expect_running(&big, 1, 5000);
+}
+
+#[test]
 fn frameworks_that_sit_on_tiny_offers_cannot_use_up_the_pace() {
     let mut cluster = Cluster::new(1, 1).agents("node", 4, "cpus=64");
     let busy = cluster.declare("busy", tasks(1, "cpus=32"));

@@ -3,7 +3,7 @@
 use super::{Holder, InLane, Lane, NodeKey, Place, ROOT, Rank, Shares};
 use crate::core::framework::RequestKey;
 use crate::core::room::{Credit, Needs};
-use crate::core::supply::{Claim, Left, Supply};
+use crate::core::supply::{Claim, Left};
 
 /// From beneath the root down.
 type Path = Vec<(NodeKey, Rank)>;
@@ -14,11 +14,11 @@ pub struct Fence {
     claim: Claim,
 }
 
-struct Walk<'a, F> {
+struct Walk<'a, M, F> {
     lane: Lane,
     path: Path,
     fences: &'a mut Vec<Fence>,
-    supply: &'a Supply,
+    meets: &'a M,
     accept: &'a mut F,
 }
 
@@ -30,6 +30,11 @@ impl Shares {
             lanes.filter_map(|it| Some((it.queue.first()?.0, it.lane))).collect();
         firsts.sort_unstable();
         firsts.into_iter().map(|(_, lane)| lane).collect()
+    }
+
+    /// `meets` is given the least needs of many requests together.
+    pub fn any_queued(&self, meets: impl Fn(&Needs) -> bool) -> bool {
+        self.nodes[ROOT].lanes.iter().filter_map(|it| it.queue.least()).any(meets)
     }
 
     pub fn fence(&self, (request, lane): (NodeKey, Lane), claim: Claim) -> Fence {
@@ -44,21 +49,21 @@ impl Shares {
     pub fn find(
         &self,
         lane: Lane,
-        supply: &Supply,
+        (whole, meets): (Left, &impl Fn(&Needs, &Left) -> bool),
         fences: &mut Vec<Fence>,
         accept: &mut impl FnMut(RequestKey, &mut Vec<Fence>) -> bool,
     ) -> Option<RequestKey> {
         debug_assert!(self.changed.is_empty());
-        let mut walk = Walk { lane, path: Path::with_capacity(8), fences, supply, accept };
-        self.find_under(ROOT, supply.whole(), Credit::NONE, &mut walk)
+        let mut walk = Walk { lane, path: Path::with_capacity(8), fences, meets, accept };
+        self.find_under(ROOT, whole, Credit::NONE, &mut walk)
     }
 
-    fn find_under<F: FnMut(RequestKey, &mut Vec<Fence>) -> bool>(
+    fn find_under<M: Fn(&Needs, &Left) -> bool, F: FnMut(RequestKey, &mut Vec<Fence>) -> bool>(
         &self,
         key: NodeKey,
         mut for_rest: Left,
         mut credit: Credit,
-        walk: &mut Walk<'_, F>,
+        walk: &mut Walk<'_, M, F>,
     ) -> Option<RequestKey> {
         let node = &self.nodes[key];
         if let Holder::Request(request) = node.holder {
@@ -66,14 +71,14 @@ impl Shares {
         }
         let queue = &node.lane(walk.lane)?.queue;
         credit = credit.plus(&node.credit(walk.lane, queue.least()?));
-        let (supply, mut after) = (walk.supply, None);
+        let (meets, mut after) = (walk.meets, None);
         while !for_rest.is_nothing {
-            let (place, needs) =
-                queue.next(after, &|needs| supply.meets(needs, &for_rest, &credit))?;
+            let left = for_rest.with(&credit);
+            let (place, needs) = queue.next(after, &|needs| meets(needs, &left))?;
             walk.path.push((place.2, place.0));
             let for_it = self.pass_fences(place, &mut for_rest, walk);
             if !for_it.is_nothing
-                && supply.meets(needs, &for_it, &credit)
+                && meets(needs, &for_it.with(&credit))
                 && let Some(found) = self.find_under(place.2, for_it, credit, walk)
             {
                 return Some(found);
@@ -86,7 +91,7 @@ impl Shares {
 
     /// What the fences leave for the place that the walk has come to. They may also lessen what is
     /// left for the rest of its queue.
-    fn pass_fences<F>(&self, place: &Place, for_rest: &mut Left, walk: &Walk<'_, F>) -> Left {
+    fn pass_fences<M, F>(&self, place: &Place, for_rest: &mut Left, walk: &Walk<'_, M, F>) -> Left {
         let mut for_it = *for_rest;
         for Fence { path, claim } in walk.fences.iter() {
             let parting = path.iter().zip(&walk.path).find(|(theirs, ours)| theirs.0 != ours.0);
@@ -178,7 +183,8 @@ mod tests {
             let requests: Vec<_> = (0..12).map(&mut add).collect();
             shares.rerank_changed();
             let first = |lane, mut fences| {
-                shares.find(lane, &Supply::any_room(), &mut fences, &mut |at, _| requests[at].1)
+                shares
+                    .find(lane, (Left::ALL, &|_, _| true), &mut fences, &mut |at, _| requests[at].1)
             };
             for (head, _) in &requests {
                 for lane in shares.lanes() {
