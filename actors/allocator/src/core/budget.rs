@@ -77,22 +77,29 @@ impl Allocator {
                 || accounts.quotas.is_empty()
         });
         let changed = std::mem::take(&mut accounts.changed_roles);
-        let mut usage: BTreeMap<RoleName, Usage> = BTreeMap::new();
-        if let Some(agreed) = &mut budget.agreed {
-            agreed.roles.extend(changed);
+        // By name, and with the role of every pending offer.
+        let mut usage: Vec<(RoleName, Usage)> = if let Some(agreed) = &mut budget.agreed {
+            if agreed.roles.is_empty() {
+                agreed.roles = changed;
+            } else {
+                agreed.roles.extend(changed);
+            }
             agreed.roles.extend(budget.pending.iter().map(|&key| self.offers[key].role.clone()));
-            usage
-                .extend(agreed.roles.iter().map(|role| (role.clone(), accounts.own_in_role(role))));
+            agreed.roles.iter().map(|role| (role.clone(), accounts.own_in_role(role))).collect()
         } else {
+            let mut usage: BTreeMap<RoleName, Usage> = BTreeMap::new();
             for tenant in accounts.own() {
                 apply(usage.entry(tenant.role.clone()).or_default(), &none, &tenant.own);
             }
-        }
-        let mut offers = Vec::new();
+            usage.into_iter().collect()
+        };
+        let mut offers = Vec::with_capacity(budget.pending.len().min(OFFERS_AT_ONCE));
         for &key in &budget.pending {
             let offer = &self.offers[key];
             let amount = usage_of(&offer.lot.resources, offer.preemptible);
-            apply(usage.entry(offer.role.clone()).or_default(), &amount, &none);
+            if let Ok(at) = usage.binary_search_by(|(role, _)| role.cmp(&offer.role)) {
+                apply(&mut usage[at].1, &amount, &none);
+            }
             if offers.len() < OFFERS_AT_ONCE {
                 offers.push((key, offer.role.clone(), amount));
             }
@@ -100,7 +107,7 @@ impl Allocator {
         budget.seq += 1;
         budget.sent = Some(self.now);
         budget.asked = (!offers.is_empty()).then(|| offers.iter().map(|&(key, ..)| key).collect());
-        let (total, usage) = (self.fleet.capacity.total.clone(), usage.into_iter().collect());
+        let total = self.fleet.capacity.total.clone();
         let request = BudgetRequest { from: self.run, seq: budget.seq, total, usage, offers };
         let message = match &budget.agreed {
             Some(agreed) => ToShard::BudgetChange { since: agreed.seq, request },
