@@ -59,6 +59,8 @@ words! {
         NoImages = "no_images",
         /// Its tasks are placed, and their agents are fetching the image.
         PullingImage = "pulling_image",
+        /// There is room, but a shard has so many new offers open that it waits for answers.
+        Pace = "pace",
     }
 }
 

@@ -77,7 +77,7 @@ impl Allocator {
                 || accounts.quotas.is_empty()
         });
         let changed = std::mem::take(&mut accounts.changed_roles);
-        // By name, and with the role of every pending offer.
+        // Sorted by role, for the search below. Every pending offer's role is in it.
         let mut usage: Vec<(RoleName, Usage)> = if let Some(agreed) = &mut budget.agreed {
             if agreed.roles.is_empty() {
                 agreed.roles = changed;

@@ -122,6 +122,8 @@ pub struct Request {
     pub hold_sought: bool,
     /// [`Allocator::wants_hold`], as the fair queue knows it.
     pub seeks_hold: bool,
+    /// Until then it looks only at a shortlist for agents to hold.
+    pub next_hold_scan: Time,
     pub turn: i64,
     /// Where its classic offers go on from.
     pub cursor: AgentKey,
@@ -191,6 +193,7 @@ impl Allocator {
             held: BTreeSet::new(),
             hold_sought: false,
             seeks_hold: false,
+            next_hold_scan: Time(0),
             // A newcomer goes to the front: it is likelier to have work than those that had a turn.
             turn: -self.turns_given,
             cursor: 0,

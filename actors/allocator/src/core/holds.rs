@@ -23,6 +23,10 @@ const SOON: Seconds = Seconds::new(600);
 /// A shard with up to so many agents compares them all for a hold.
 const ALL_COMPARED: usize = 64;
 const GLANCED_AT: usize = 32;
+/// Searches beyond the shortlists may go on to so many agents in a tick. A request whose search was
+/// in vain rests, so that those behind it get their turns.
+pub const HOLD_SCANS_A_TICK: u64 = 100_000;
+const REST_MS_AN_AGENT: u64 = 2;
 
 /// Whether it would strand GPUs, when time limits make room, and its [`shortfall`]. Lower is better.
 type Closeness = (bool, Time, u64);
@@ -210,16 +214,17 @@ impl Allocator {
     }
 
     /// Holds the agents that are closest to having room, until the request has the slots that it may hold.
-    pub(super) fn seek_holds(&mut self, key: RequestKey) {
+    /// Tells whether it found any.
+    pub(super) fn seek_holds(&mut self, key: RequestKey) -> bool {
         self.requests[key].hold_sought = true;
         self.note_hold_wish(key);
         let seeker = self.seeker(key);
         if self.quota_bar(&seeker, &self.requests[key].at_once()).is_some() {
-            return;
+            return false;
         }
         let displaced = self.holder_to_displace(Some(key));
         if displaced.is_some_and(|last| self.order(last, key).is_lt()) {
-            return;
+            return false;
         }
 
         let wanted = self.most_held(key).saturating_sub(self.held_slots(key, |_| true));
@@ -229,13 +234,22 @@ impl Allocator {
         tried.sort_unstable();
         tried.dedup();
         tried.iter().for_each(|&agent| self.add_options(&seeker, agent, wanted, &mut options));
-        // So that the only agent that could be held is not missed.
-        for agent in self.fleet.big_enough(&seeker.shape.resources) {
-            if options.len() >= wanted as usize {
-                break;
+        if self.hold_scans_left > 0 && self.now >= self.requests[key].next_hold_scan {
+            // So that the only agent that could be held is not missed.
+            let mut scanned = 0;
+            for agent in self.fleet.big_enough(&seeker.shape.resources) {
+                if options.len() >= wanted as usize {
+                    break;
+                }
+                if tried.binary_search(&agent).is_err() {
+                    self.add_options(&seeker, agent, wanted, &mut options);
+                    scanned += 1;
+                }
             }
-            if tried.binary_search(&agent).is_err() {
-                self.add_options(&seeker, agent, wanted, &mut options);
+            self.hold_scans_left = self.hold_scans_left.saturating_sub(scanned);
+            if options.is_empty() {
+                self.requests[key].next_hold_scan =
+                    self.now + Seconds::from_millis(scanned * REST_MS_AN_AGENT);
             }
         }
         options.sort_unstable();
@@ -243,9 +257,10 @@ impl Allocator {
         if let Some(last) = displaced.filter(|_| !options.is_empty()) {
             self.release_holds(last);
         }
-        for (_, agent, slots) in options {
+        for &(_, agent, slots) in &options {
             self.set_hold(key, agent, slots, false);
         }
+        !options.is_empty()
     }
 
     pub(super) fn set_hold(

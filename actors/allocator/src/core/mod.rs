@@ -53,6 +53,7 @@ use slab::Slab;
 use self::budget::Budget;
 use self::fleet::{AgentKey, Fleet};
 use self::framework::{Framework, FrameworkKey, Request, RequestKey, Turn};
+use self::holds::HOLD_SCANS_A_TICK;
 use self::ledger::Ledger;
 use self::maps::Lookup;
 use self::offers::Offers;
@@ -115,6 +116,7 @@ pub struct Allocator {
     reviews: BTreeSet<(Time, RequestKey)>,
     /// Requests for which agents are held.
     holders: BTreeSet<RequestKey>,
+    hold_scans_left: u64,
     quota_lines: BTreeMap<Scope, QuotaLine>,
     /// The last few waiters beside guarantees that were found to bar others, each with the kind.
     barring_waiters: VecDeque<(RequestKey, usize)>,
@@ -179,6 +181,7 @@ impl Allocator {
             turns_given: 0,
             reviews: BTreeSet::new(),
             holders: BTreeSet::new(),
+            hold_scans_left: HOLD_SCANS_A_TICK,
             quota_lines: BTreeMap::new(),
             barring_waiters: VecDeque::new(),
             filter_ends: BTreeSet::new(),
@@ -270,7 +273,7 @@ impl Allocator {
 
     fn on_tick(&mut self) {
         self.frontier.take();
-        self.few_offers_due = true;
+        (self.few_offers_due, self.hold_scans_left) = (true, HOLD_SCANS_A_TICK);
         self.end_filters_and_pauses();
         self.recall_idle_excess();
         if self.now >= self.next_timeouts {

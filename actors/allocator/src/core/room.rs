@@ -73,12 +73,12 @@ pub struct Needs {
     pub lasts: u32,
     /// Together with `room`, this much that no guarantee lays claim to, counted from [`EVEN`].
     pub with_room: Size,
-    /// Or else only this much of that.
+    /// Or else, with no new room, this much that is unclaimed, counted likewise.
     pub unclaimed: Size,
     /// If room is left for it beside guarantees: how far short of `u32::MAX` that is, so that the
     /// least of these is of the largest.
     pub owed: Size,
-    /// It lacks room, and would look for an agent to hold if it were overtaken. Of several, any.
+    /// It lacks room, and would look for an agent to hold if it were overtaken. Of several requests, whether any would.
     pub seeks_hold: bool,
 }
 
@@ -89,7 +89,7 @@ impl Needs {
         owed.is_none_or(|owed| owed == MOST || u64::from(owed) > spare)
     }
 
-    pub const NOTHING: Self = Self { room: Room::ZERO, with_room: Size::ZERO, ..Self::UNMEETABLE };
+    pub const NOTHING: Self = Self { unclaimed: Size::ZERO, ..Self::UNMEETABLE };
     pub const UNMEETABLE: Self = Self {
         room: Room::UNMEETABLE,
         lasts: u32::MAX,

@@ -9,14 +9,14 @@ use super::room::{Needs, SIZED, Size, unclaimed_for};
 use super::shares::{Fence, Lane};
 use super::supply::{Claim, Left};
 
-/// So many of the idle frameworks' requests that are passed over are considered for a hold.
+/// Where the order does not say which request is overtaken first, so many are considered for a hold.
 const OVERTAKEN: usize = 8;
 
 /// While offers are paced, a framework may still have so many open, or others could use up the pace.
 const ALWAYS_OPEN: usize = 4;
 
 /// Of the waiters that bar others, so many are allowed for in one search, and remembered for the next.
-const FENCES: usize = 16;
+const FENCES: usize = 24;
 const BARRING_WAITERS_KEPT: usize = 3;
 
 enum Prospect {
@@ -81,20 +81,20 @@ impl Allocator {
     /// Serves one request, or holds an agent for one that is about to be overtaken. False if neither.
     fn serve_next(&mut self, paced: bool) -> bool {
         let lanes = self.accounts.shares.lanes();
-        let (heads, mut overtaken) = self.find_heads(&lanes, paced);
+        let (heads, overtaken) = self.find_heads(&lanes, paced);
         let by_order = |a: &RequestKey, b: &RequestKey| self.order(*a, *b);
         let Some(next) = heads.iter().copied().min_by(by_order) else {
             debug_assert_eq!(if paced { None } else { self.overlooked() }, None);
             return false;
         };
 
-        if !paced {
-            overtaken.extend(self.find_overtaken(&lanes, next));
-        }
-        overtaken.retain(|&key| self.wants_hold(key) && self.order(key, next).is_lt());
-        if let Some(first) = overtaken.into_iter().min_by(by_order) {
-            self.seek_holds(first);
-            return true;
+        // A search in vain changes no head, and among equal shares there can be hundreds.
+        while let Some(first) =
+            self.first_overtaken(if paced { &[] } else { &lanes }, &overtaken, next)
+        {
+            if self.seek_holds(first) {
+                return true;
+            }
         }
         if !self.serve(next) {
             self.requests[next].searched = self.fleet.openings.newest();
@@ -106,9 +106,10 @@ impl Allocator {
     fn overlooked(&mut self) -> Option<RequestKey> {
         const MOST_CHECKED: usize = 64;
         let was_mapped = self.frontier.get().is_some();
-        let is_skippable =
-            |it: &Request| matches!(it.attention, Attention::NoRoom | Attention::Barred(_));
-        let skippable = self.requests.iter().take(MOST_CHECKED).filter(|(_, it)| is_skippable(it));
+        let is_skippable = |it: &Request| {
+            it.is_queued() && !matches!(it.attention, Attention::Denied | Attention::Parked(_))
+        };
+        let skippable = self.requests.iter().filter(|(_, it)| is_skippable(it)).take(MOST_CHECKED);
         let found = skippable
             .map(|(key, _)| key)
             .find(|&key| matches!(self.prospect(key), Prospect::Servable(_)));
@@ -120,7 +121,7 @@ impl Allocator {
     }
 
     /// The first request that can be served in the rotation, and in each lane unless it is behind
-    /// another of these, and the first few in the rotation that have no room.
+    /// another of these, and the first few in the rotation that lack room and want a hold.
     fn find_heads(&mut self, lanes: &[Lane], paced: bool) -> (Vec<RequestKey>, Vec<RequestKey>) {
         let (mut heads, mut overtaken, mut tried) = (Vec::new(), Vec::new(), Vec::new());
         if !lanes.is_empty() {
@@ -198,6 +199,18 @@ impl Allocator {
         self.set_attention(key, attention);
     }
 
+    /// Of those in the lanes and these idle ones, the first that wants a hold and is ahead of `next`.
+    fn first_overtaken(
+        &self,
+        lanes: &[Lane],
+        idle: &[RequestKey],
+        next: RequestKey,
+    ) -> Option<RequestKey> {
+        let all = self.find_overtaken(lanes, next).into_iter().chain(idle.iter().copied());
+        let ahead = all.filter(|&key| self.wants_hold(key) && self.order(key, next).is_lt());
+        ahead.min_by(|&a, &b| self.order(a, b))
+    }
+
     /// The first request of each lane that wants a hold, unless it is behind `next` or too far behind
     /// to be given one.
     fn find_overtaken(&self, lanes: &[Lane], next: RequestKey) -> Vec<RequestKey> {
@@ -209,13 +222,18 @@ impl Allocator {
         let mut fences = ahead.map(|key| self.fence(key, Claim::All)).collect();
         let first = |&lane: &Lane| {
             let meets = |needs: &Needs, _: &Left| seeks_hold(needs);
-            shares.find(lane, (Left::ALL, &meets), &mut fences, &mut |key, _| self.wants_hold(key))
+            // Among equal ranks, an older one may stand behind a younger.
+            let mut ties = 0;
+            shares.find(lane, (Left::ALL, &meets), &mut fences, &mut |key, _| {
+                ties += 1;
+                self.wants_hold(key) && (self.order(key, next).is_lt() || ties >= OVERTAKEN)
+            })
         };
         lanes.iter().filter_map(first).collect()
     }
 
     /// The slots that one serving gives: a gang's part comes all together or not at all.
-    fn serving(&self, key: RequestKey) -> u32 {
+    pub(super) fn serving(&self, key: RequestKey) -> u32 {
         let request = &self.requests[key];
         if request.shape.gang.is_some() { request.left } else { 1 }
     }

@@ -10,7 +10,7 @@ use super::gpus;
 use super::room::{Amounts, Credit, EVEN, Needs, Room, SIZED, Size, capped, size_of};
 use super::shares::Fence;
 
-const ROOMS: usize = 4;
+const ROOMS: usize = 8;
 /// With more agents than this, their room is summed up once and not for each slot.
 const FEW_AGENTS: usize = 32;
 /// So many searches in a row may withhold agents. The next tries every request that fits.
@@ -18,50 +18,52 @@ const WITHHELD_FOR: u8 = 16;
 
 /// What there is to meet [`Needs`] with.
 pub struct Supply {
-    /// On the agents that have gained something. They are kept apart, or one's CPUs would seem to go
-    /// with another's memory. The first is for a held agent, and the last merges all that remain.
-    rooms: [Room; ROOMS],
+    /// They are kept apart, or one agent's CPUs would seem to go with another's memory. If there are
+    /// too many, the last merges all that remain.
+    gains: Vec<Gain>,
     most: Room,
-    /// What the first's hold leaves, and for how many seconds it may be backfilled.
-    beside_hold: (Room, u32),
     unclaimed: Size,
-    /// If they may be withheld: whose each room is, and a bit for each that has been.
-    withheld: Option<([Option<AgentKey>; ROOMS], Cell<u8>)>,
+    /// If they may be withheld: a bit for each of the gains that has been.
+    withheld: Option<Cell<u8>>,
+}
+
+/// The room on an agent that has gained something.
+struct Gain {
+    /// `None` if it is of several.
+    agent: Option<AgentKey>,
+    room: Room,
+    /// What its hold leaves, and for how many seconds that may be backfilled.
+    beside_hold: (Room, u32),
 }
 
 /// What a request takes from those that are behind it.
 #[derive(Debug, Clone, Copy)]
 pub enum Claim {
     /// It waits beside guarantees, and leaves so much of a kind of a [`Size`].
-    Unclaimed {
-        kind: usize,
-        left: u32,
-    },
-    /// It holds the agent of the first room.
-    Hold,
+    Unclaimed { kind: usize, left: u32 },
+    /// It holds the agent of this gain.
+    Hold(usize),
     /// It can be served, so a lane's search may end if all that is left of it is behind. To skip
     /// less than that would serve the lane out of order, as the order across lanes is not transitive.
     Turn,
+    /// Those behind it are of no interest.
     All,
 }
 
 /// What claims have left of a supply.
 #[derive(Debug, Clone, Copy)]
 pub struct Left {
-    /// These two differ only by their credit.
+    /// These two are equal until [`Self::with`] adds to each its credit.
     unclaimed: Size,
     with_room: Size,
-    is_behind_hold: bool,
+    /// A bit for each gain whose holder is ahead.
+    behind_holds: u8,
     pub is_nothing: bool,
 }
 
 impl Left {
-    pub const ALL: Self = Self {
-        unclaimed: Size::AMPLE,
-        with_room: Size::AMPLE,
-        is_behind_hold: false,
-        is_nothing: false,
-    };
+    pub const ALL: Self =
+        Self { unclaimed: Size::AMPLE, with_room: Size::AMPLE, behind_holds: 0, is_nothing: false };
 
     pub fn with(&self, credit: &Credit) -> Self {
         let with_room = self.unclaimed.plus(&credit.with_room);
@@ -73,7 +75,7 @@ impl Left {
             Claim::Unclaimed { kind, left } => {
                 self.unclaimed.0[kind] = self.unclaimed.0[kind].min(left)
             }
-            Claim::Hold => self.is_behind_hold = true,
+            Claim::Hold(gain) => self.behind_holds |= 1 << gain,
             Claim::Turn | Claim::All => self.is_nothing = true,
         }
     }
@@ -92,15 +94,15 @@ impl Supply {
         if !needs.room.fits_in(&self.most) {
             return false;
         }
-        let is_kept_out = left.is_behind_hold && needs.lasts > self.beside_hold.1;
-        let first = if is_kept_out { &self.beside_hold.0 } else { &self.rooms[0] };
-        let mut fitting = u8::from(needs.room.fits_in(first));
-        for at in 1..ROOMS {
-            fitting |= u8::from(needs.room.fits_in(&self.rooms[at])) << at;
+        let mut fitting = 0;
+        for (at, Gain { room, beside_hold: (beside, window), .. }) in self.gains.iter().enumerate()
+        {
+            let is_kept_out = left.behind_holds >> at & 1 == 1 && needs.lasts > *window;
+            fitting |= u8::from(needs.room.fits_in(if is_kept_out { beside } else { room })) << at;
         }
         match &self.withheld {
-            Some((_, rooms)) if !needs.with_room.fits_in(&left.with_room) => {
-                rooms.set(rooms.get() | fitting);
+            Some(gains) if !needs.with_room.fits_in(&left.with_room) => {
+                gains.set(gains.get() | fitting);
                 false
             }
             _ => fitting != 0,
@@ -122,12 +124,9 @@ pub struct Withholding {
 impl Withholding {
     /// After a search with this supply.
     pub fn note(&mut self, supply: &Supply) {
-        let latest = self.latest.insert(Vec::new());
-        if let Some((agents, rooms)) = &supply.withheld {
-            latest.extend(
-                (0..ROOMS).filter(|at| rooms.get() >> at & 1 == 1).filter_map(|at| agents[at]),
-            );
-        }
+        let bits = supply.withheld.as_ref().map_or(0, Cell::get);
+        let withheld = supply.gains.iter().enumerate().filter(|(at, _)| bits >> at & 1 == 1);
+        self.latest = Some(withheld.filter_map(|(_, gain)| gain.agent).collect());
     }
 
     pub fn settle(&mut self) {
@@ -150,28 +149,35 @@ impl Allocator {
         let unclaimed = Amounts(unclaimed.map(capped)).plus(&Amounts([EVEN; 3]));
         let (openings, cluster) = (&self.fleet.openings, &self.accounts.cluster);
         let is_many = || openings.gained_since(self.settled).nth(FEW_AGENTS).is_some();
-        let (since, earlier) =
-            self.windfall.filter(|_| is_many()).unwrap_or((self.settled, Room::ZERO));
-        let mut rooms = [Room::ZERO, Room::ZERO, Room::ZERO, earlier];
-        let (mut agents, mut others) = ([None; ROOMS], 0);
+        let windfall = self.windfall.filter(|_| is_many());
+        let merged = |room| Gain { agent: None, room, beside_hold: (room, 0) };
+        let mut gains: Vec<Gain> = windfall.map(|(_, room)| merged(room)).into_iter().collect();
+        let (since, mut count) = (windfall.map_or(self.settled, |(since, _)| since), 0);
         for glance in openings.gained_since(since) {
-            let is_first_held = glance.is_held() && agents[0].is_none();
-            others += usize::from(!is_first_held);
-            let at = if is_first_held { 0 } else { others.min(ROOMS - 1) };
-            (agents[at], rooms[at]) = (Some(glance.key()), rooms[at].most(&glance.room(cluster)));
+            count += 1;
+            let room = glance.room(cluster);
+            match gains.get_mut(ROOMS - 1) {
+                Some(last) => *last = merged(last.room.most(&room)),
+                None => gains.push(Gain { agent: Some(glance.key()), ..merged(room) }),
+            }
         }
-        let most = rooms.iter().fold(Room::ZERO, |most, room| most.most(room));
-        if others > FEW_AGENTS || since > self.settled {
+        let most = gains.iter().fold(Room::ZERO, |most, gain| most.most(&gain.room));
+        if count > FEW_AGENTS || since > self.settled {
             self.windfall = Some((since.max(openings.newest()), most));
         }
-        let are_apart = others < ROOMS && since == self.settled;
+        let mut fences = Vec::new();
+        for (at, gain) in gains.iter_mut().enumerate() {
+            if let Some((holder, beside)) =
+                gain.agent.and_then(|it| self.beside_hold(it, gain.room))
+            {
+                gain.beside_hold = beside;
+                fences.push(self.fence(holder, Claim::Hold(at)));
+            }
+        }
+        let are_apart = gains.iter().all(|gain| gain.agent.is_some());
         let may_withhold = are_apart && self.withholding.searches < WITHHELD_FOR;
-        let withheld = may_withhold.then(|| (agents, Cell::new(0)));
-        let (holder, beside_hold) = agents[0].and_then(|it| self.beside_hold(it, rooms[0])).unzip();
-        let beside_hold = beside_hold.unwrap_or((rooms[0], 0));
-        let supply = Supply { rooms, most, beside_hold, unclaimed, withheld };
-        let waiters = self.barring_waiters.iter().filter_map(|&it| self.waiter_fence(it, &supply));
-        let fences = waiters.chain(holder.map(|key| self.fence(key, Claim::Hold))).collect();
+        let supply = Supply { gains, most, unclaimed, withheld: may_withhold.then(Cell::default) };
+        fences.extend(self.barring_waiters.iter().filter_map(|&it| self.waiter_fence(it, &supply)));
         (supply, fences)
     }
 

@@ -120,7 +120,8 @@ impl Allocator {
         survey.findings.extend(self.quota_finding(&seeker));
         if let Some(key) = request.filter(|&key| self.requests[key].is_waiting()) {
             survey.findings.extend(self.window_finding(key));
-            if survey.slots_now > 0 && survey.findings.is_empty() {
+            let has_room = (1..=survey.slots_now).contains(&self.serving(key).into());
+            if has_room && survey.findings.is_empty() {
                 survey.findings.extend(self.pace_finding(&seeker));
             }
             if survey.slots_ever > 0 && survey.findings.is_empty() {
@@ -346,7 +347,7 @@ impl Allocator {
         let message = format!(
             "shard {shard} has {open} new offers open, and makes more as those are answered or grow a second old"
         );
-        Some(Finding::new(Cause::OpenOffer, message))
+        Some(Finding::new(Cause::Pace, message))
     }
 
     fn place_in_line(&self, key: RequestKey) -> Finding {

@@ -20,7 +20,7 @@ const WANTS_KEPT_PER_FRAMEWORK: usize = 4;
 const ASKED_AT_ONCE: usize = 4;
 
 /// What stops a request although there may be room for it, strongest first.
-const RULES: [Cause; 14] = [
+const RULES: [Cause; 15] = [
     Cause::NoAgents,
     Cause::Dependency,
     Cause::ArrayLimit,
@@ -31,6 +31,7 @@ const RULES: [Cause; 14] = [
     Cause::Guarantee,
     Cause::Reclaiming,
     Cause::OfferWindow,
+    Cause::Pace,
     Cause::OpenOffer,
     Cause::Hold,
     Cause::Headroom,
@@ -246,6 +247,7 @@ fn label(cause: &Cause) -> String {
         Cause::Suppressed => "its framework has suppressed offers",
         Cause::Silent => "its framework is silent",
         Cause::OfferWindow => "its framework declines or ignores offers",
+        Cause::Pace => "offers are being made as fast as they are answered",
         Cause::Fits => "it fits, and is about to get an offer",
         Cause::EarlierJobs => "earlier jobs go first",
         Cause::Dependency => "another job must finish first",

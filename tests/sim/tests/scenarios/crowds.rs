@@ -127,7 +127,7 @@ fn a_want_that_waits_for_the_pace_is_told_so() {
     };
     let [.., late] = [("a", 800), ("b", 800), ("c", 20)].map(|(role, wants)| sit_on(role, wants));
     let causes = cluster.explain(&late).unwrap().wants.into_iter().flat_map(|want| want.causes);
-    let mut paced = causes.filter(|cause| cause.code == Cause::OpenOffer);
+    let mut paced = causes.filter(|cause| cause.code == Cause::Pace);
     let cause = paced.next().unwrap().message;
     assert!(cause.starts_with("shard 0 has 1028 new offers open"), "{cause}");
 }
