@@ -107,5 +107,7 @@ class Tender(Peer):
             raise RuntimeError(f"the array ended with {client.returncode}")
         peaks = {name: memory_mib(pid, "status", "VmHWM") for name, pid in pids.items()}
         peaks["run"] = client_mib
+        if len(peaks) != 4 or not all(peaks.values()):
+            raise RuntimeError(f"a process was not weighed: {peaks}")
         parts = {f"peak_mib.{name}": mib for name, mib in peaks.items()}
         return {"seconds": elapsed, "peak_mib": sum(peaks.values()), **parts}

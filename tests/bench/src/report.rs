@@ -12,7 +12,7 @@ pub fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
     percentile(samples, 50)
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Bound {
     AtLeast(f64),
     AtMost(f64),

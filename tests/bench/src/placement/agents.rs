@@ -6,13 +6,14 @@ use anyhow::{Context, Result, ensure};
 use bus_schema::internal::{
     AgentNews, AgentReport, GpuUse, Holding, LaunchId, Machine, Post, ShardId, Time, ToShard,
 };
-use bus_schema::{AgentName, FrameworkId, Resources, Seconds};
+use bus_schema::{AgentName, FrameworkId, Resources, Seconds, WantId};
 
 use super::shards::EPOCH;
 
-struct Task {
+pub struct Task {
     launch: LaunchId,
-    framework: FrameworkId,
+    pub framework: FrameworkId,
+    pub want: Option<WantId>,
     resources: Resources,
 }
 
@@ -78,18 +79,18 @@ impl Agents {
         agent.free -= &resources;
         self.used += &resources;
         let (launch, framework) = (holding.launch, holding.framework.clone());
-        agent.tasks.push(Task { launch, framework, resources });
+        agent.tasks.push(Task { launch, framework, want: holding.want.clone(), resources });
         self.running.push(number);
         Ok(())
     }
 
-    pub fn end_any_task(&mut self, now: Time, rng: &mut fastrand::Rng) -> Result<Post> {
+    pub fn end_any_task(&mut self, now: Time, rng: &mut fastrand::Rng) -> Result<(Post, Task)> {
         ensure!(!self.running.is_empty(), "no task is running");
         let agent = &mut self.agents[self.running.swap_remove(rng.usize(..self.running.len()))];
         let task = agent.tasks.swap_remove(rng.usize(..agent.tasks.len()));
         agent.free += &task.resources;
         self.used -= &task.resources;
-        Ok(agent.report(now, AgentNews::Released(vec![task.launch])))
+        Ok((agent.report(now, AgentNews::Released(vec![task.launch])), task))
     }
 
     pub fn heartbeat(&mut self, now: Time, number: usize) -> Post {

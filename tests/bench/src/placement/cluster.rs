@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bus_schema::codec::Encoding;
-use bus_schema::internal::timing::AGENT_HEARTBEAT;
+use bus_schema::internal::timing::{AGENT_HEARTBEAT, HOLD_STALLS_AFTER};
 use bus_schema::internal::{
     Holding, LaunchId, Machine, OfferId, Post, Shape, ShardId, Time, ToAgent, ToProxy, ToShard,
 };
@@ -159,9 +159,19 @@ impl Cluster {
             let own = gpus.by_ref().take((needed.gpus.0 / Milli::ONE.0) as usize);
             holding.gpus.extend(own.map(|gpu| gpu.uuid.clone()));
             holding.ports.extend(ports.by_ref().take(needed.ports as usize));
+            self.frameworks[framework].adopt_task(want);
             holdings.push(holding);
         }
         Ok(holdings)
+    }
+
+    /// Runs until waiting requests have all the holds that they may have.
+    pub fn warm_up(&mut self, tasks: u32) -> Result<()> {
+        let until = self.now + HOLD_STALLS_AFTER;
+        while self.now <= until {
+            self.round(tasks)?;
+        }
+        self.round(tasks).map(drop)
     }
 
     /// Runs for as long as it takes so many tasks to come and go.
@@ -230,8 +240,11 @@ impl Cluster {
     }
 
     fn end_task(&mut self) -> Result<()> {
-        let post = self.agents.end_any_task(self.now, &mut self.rng)?;
-        self.send([post], Work::Placing)
+        let (release, task) = self.agents.end_any_task(self.now, &mut self.rng)?;
+        self.send([release], Work::Placing)?;
+        let number = *self.numbers.get(&task.framework).context("a task of no known framework")?;
+        let posts = self.frameworks[number].end_task(task.want.as_ref())?;
+        self.send(posts, Work::Placing)
     }
 
     fn add_task(&mut self, framework: usize, want: usize) -> Result<()> {
@@ -268,7 +281,10 @@ impl Cluster {
             }
             Post::Proxy(id, ToProxy::Shard { from, news, .. }) => {
                 let number = *self.numbers.get(&id).context("news for no known framework")?;
-                return Ok((self.frameworks[number].on_news(from.shard, news)?, Work::Placing));
+                return Ok((
+                    self.frameworks[number].on_news(self.now, from.shard, news)?,
+                    Work::Placing,
+                ));
             }
             Post::Agent(name, ToAgent::Launch { launches, .. }) => {
                 self.placements += launches.len() as u64;

@@ -16,6 +16,7 @@ struct Want {
     id: WantId,
     shape: Shape,
     lacks: u32,
+    running: u32,
     /// Another task joins it for each that is launched.
     endless: bool,
     since: Time,
@@ -23,24 +24,26 @@ struct Want {
     /// The shard that is asked first. Once that has no room, all are.
     first: ShardId,
     spilled: bool,
-    /// A shard that could run it, and so may hold an agent for it.
-    holder: Option<ShardId>,
+    /// The shards that could run it. As many as it lacks tasks may each hold an agent for it.
+    able: Vec<ShardId>,
 }
 
 impl Want {
     fn ask(&self, shard: ShardId) -> Option<Ask> {
         let orders = Orders {
             take: self.lacks,
-            hold: u32::from(self.holder == Some(shard)),
+            hold: u32::from(
+                self.spilled && self.able.iter().take(self.lacks as usize).any(|&it| it == shard),
+            ),
             spilled: self.spilled,
-            feasible: self.holder.is_some(),
+            feasible: !self.able.is_empty(),
             ..Orders::default()
         };
         (self.lacks > 0 && (self.spilled || shard == self.first)).then(|| Ask {
             want: self.id.clone(),
             shape: self.shape.clone(),
             since: self.since,
-            running: 0,
+            running: self.running,
             round: self.round,
             orders,
         })
@@ -68,12 +71,13 @@ impl Framework {
                 id: format!("want-{number}").parse()?,
                 shape,
                 lacks: 0,
+                running: 0,
                 endless,
                 since: Time(0),
                 round: 0,
                 first: ShardId::FIRST,
                 spilled: false,
-                holder: None,
+                able: Vec::new(),
             })
         };
         let wants = shapes.into_iter().enumerate().map(want).collect::<Result<_>>()?;
@@ -98,10 +102,19 @@ impl Framework {
         self.change(want, None, |want| {
             if want.lacks == 0 {
                 (want.since, want.round, want.first) = (now, round, first);
-                (want.spilled, want.holder) = (false, None);
+                (want.spilled, want.able) = (false, Vec::new());
             }
             want.lacks = if want.endless { BACKLOG } else { BACKLOG.min(want.lacks + 1) };
         })
+    }
+
+    /// For a task that was running from the start.
+    pub fn adopt_task(&mut self, want: usize) {
+        self.wants[want].running += 1;
+    }
+
+    pub fn end_task(&mut self, want: Option<&WantId>) -> Result<Vec<Post>> {
+        Ok(self.change(self.want(want)?, None, |want| want.running -= 1))
     }
 
     pub fn repeat_demand(&mut self) -> Vec<Post> {
@@ -114,17 +127,17 @@ impl Framework {
         shards.map(whole).collect()
     }
 
-    pub fn on_news(&mut self, shard: ShardId, news: ShardNews) -> Result<Vec<Post>> {
+    pub fn on_news(&mut self, now: Time, shard: ShardId, news: ShardNews) -> Result<Vec<Post>> {
         let mut posts = Vec::new();
         for grant in news.grants {
-            posts.extend(self.on_grant(shard, grant)?);
+            posts.extend(self.on_grant(now, shard, grant)?);
         }
         for (id, Outlook { round, ever, .. }) in news.outlooks {
             self.rounds += 1;
             let next_round = self.rounds;
             posts.extend(self.change(self.want(Some(&id))?, None, |want| {
                 if round == want.round {
-                    want.holder = want.holder.or((ever > 0).then_some(shard));
+                    want.able.extend((ever > 0 && !want.able.contains(&shard)).then_some(shard));
                     if !std::mem::replace(&mut want.spilled, true) {
                         want.round = next_round;
                     }
@@ -135,12 +148,13 @@ impl Framework {
     }
 
     /// As from a real proxy, the new demand goes first and the accept follows.
-    fn on_grant(&mut self, shard: ShardId, grant: Grant) -> Result<Vec<Post>> {
+    fn on_grant(&mut self, now: Time, shard: ShardId, grant: Grant) -> Result<Vec<Post>> {
         let (number, offer) = (self.want(grant.offer.want.as_ref())?, &grant.offer);
         self.links[usize::from(shard.0)].seen = Some(grant.id);
         let slots = offer.slots.unwrap_or(0).min(self.wants[number].lacks);
         let mut posts = self.change(number, Some(shard), |want| {
             want.lacks -= if want.endless { 0 } else { slots };
+            (want.running, want.since) = (want.running + slots, now);
         });
         let (shape, mut ports) = (&self.wants[number].shape, offer.port_ranges.iter());
         let asked = shape.resources.gpus;

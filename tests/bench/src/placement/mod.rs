@@ -17,8 +17,6 @@ use crate::nats::Nats;
 use crate::report::{Bound, median, verdict};
 
 const ROUND_TRIPS: u32 = 2000;
-/// Rounds that are not measured, in which holds, queues and caches reach their steady state.
-const WARMING_ROUNDS: u32 = 2;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -47,9 +45,7 @@ pub fn run(options: &Options) -> Result<()> {
     let mut clusters = Vec::new();
     for &case in &cases {
         let mut cluster = Cluster::start(case)?;
-        for _ in 0..WARMING_ROUNDS {
-            cluster.round(options.tasks)?;
-        }
+        cluster.warm_up(options.tasks)?;
         clusters.push((cluster, Vec::new()));
     }
     let mut round_trips = Vec::new();

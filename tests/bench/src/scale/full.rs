@@ -10,11 +10,12 @@ use super::cluster::Cluster;
 use super::load::{Load, Plan};
 use super::{Common, median_parts, wait_until};
 use crate::Fleet;
-use crate::report::{Bound, median, percentile, verdict};
+use crate::report::{Bound, percentile, verdict};
 
 /// The part of the slots that run a task in a cluster which counts as full.
 const FULL: f64 = 0.98;
 const IDLE_SECS: u64 = 5;
+const NONE: Bound = Bound::AtMost(0.0);
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -67,7 +68,8 @@ pub fn run(options: &Options) -> Result<()> {
     for (at, &(what, _, target)) in runs.iter().take(1).flat_map(|it| it.figures.iter().enumerate())
     {
         let samples = || runs.iter().map(|run| run.figures[at].1);
-        let figure = median(samples());
+        // What must never happen is judged by the worst run.
+        let figure = percentile(samples(), if target == Some(NONE) { 100 } else { 50 });
         let line = target.map_or(format!("{what}: {figure:.2}"), |it| verdict(what, figure, it));
         println!("  {line} [{:.2}, {:.2}]", percentile(samples(), 0), percentile(samples(), 100));
     }
@@ -160,14 +162,13 @@ fn keep_full(
         millis(&overheads, 99),
         under_a_second,
     );
-    let none = Bound::AtMost(0.0);
-    run.note("tasks called unreachable", tally.unreachable.swap(0, Relaxed) as f64, none);
-    run.note("tasks that did not finish", tally.failed.swap(0, Relaxed) as f64, none);
-    run.note("calls that failed", tally.failed_calls.swap(0, Relaxed) as f64, none);
+    run.note("tasks called unreachable", tally.unreachable.swap(0, Relaxed) as f64, NONE);
+    run.note("tasks that did not finish", tally.failed.swap(0, Relaxed) as f64, NONE);
+    run.note("calls that failed", tally.failed_calls.swap(0, Relaxed) as f64, NONE);
     run.note(
         "agents not listed as active",
         f64::from(options.agents) - cluster.active_agents()? as f64,
-        none,
+        NONE,
     );
     run.note("server MiB when full", cluster.server.resident_kib()? as f64 / 1024.0, None);
     Ok(load)
@@ -193,8 +194,8 @@ fn fail_over(
     let watched_for = Duration::try_from_secs_f64(options.task_secs)?;
     std::thread::sleep(watched_for.saturating_sub(killed.elapsed()));
     let missing = f64::from(options.agents) - cluster.active_agents()? as f64;
-    run.note("failover: agents not listed as active", missing, None);
-    run.note("failover: tasks called unreachable", tally.unreachable.load(Relaxed) as f64, None);
-    run.note("failover: tasks that did not finish", tally.failed.load(Relaxed) as f64, None);
+    run.note("failover: agents not listed as active", missing, NONE);
+    run.note("failover: tasks called unreachable", tally.unreachable.load(Relaxed) as f64, NONE);
+    run.note("failover: tasks that did not finish", tally.failed.load(Relaxed) as f64, NONE);
     Ok(load)
 }
