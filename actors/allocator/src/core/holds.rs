@@ -1,7 +1,7 @@
 //! Keeps freed resources for a request that does not fit yet, so that smaller ones cannot starve it.
 //!
-//! A hold binds only requests that are behind its holder, in an order that all shards share. So holds
-//! yield to fair share, and two gangs cannot each hold what the other needs.
+//! A hold binds only requests that are behind its holder or barely ahead, so holds yield to fair share.
+//! Between gangs the order is exact, and all shards share it, so two cannot each hold what the other needs.
 
 use bus_schema::internal::timing::HOLD_STALLS_AFTER;
 use bus_schema::internal::{Shape, Time};
@@ -13,6 +13,8 @@ use super::fleet::AgentKey;
 use super::framework::RequestKey;
 use super::glance::Glance;
 use super::room::size_of;
+use super::shares::Fence;
+use super::supply::Claim;
 use super::{Allocator, headroom};
 
 /// Each holder leaves resources idle, so only the first few in line on a shard get to hold any.
@@ -58,8 +60,23 @@ impl Allocator {
         seeker: &Seeker<'_>,
     ) -> Option<&'a Hold> {
         let hold = agent.hold.as_ref().filter(|hold| seeker.request != Some(hold.request))?;
-        let is_ahead = hold.reclaiming || self.goes_before(hold.request, seeker);
+        let is_ahead = hold.reclaiming
+            || seeker.request.is_none_or(|other| self.keeps_holds_from(hold.request, other));
         (is_ahead && self.is_in_force(hold, agent)).then_some(hold)
+    }
+
+    fn keeps_holds_from(&self, holder: RequestKey, other: RequestKey) -> bool {
+        let [mine, theirs] = [holder, other].map(|key| &self.requests[key]);
+        let are_gangs = mine.shape.gang.is_some() && theirs.shape.gang.is_some();
+        let [(_, my_rank), (_, their_rank)] =
+            self.accounts.shares.rivals((mine.node, mine.lane), (theirs.node, theirs.lane));
+        (!are_gangs && my_rank.with_leeway() < their_rank) || self.order(holder, other).is_lt()
+    }
+
+    /// All that are behind it are among those that the holder [keeps its holds from](Self::keeps_holds_from).
+    pub(super) fn holder_fence(&self, holder: RequestKey, claim: Claim) -> Fence {
+        let fence = self.fence(holder, claim);
+        if self.requests[holder].shape.gang.is_some() { fence } else { fence.with_leeway() }
     }
 
     pub(super) fn is_in_force(&self, hold: &Hold, agent: &Agent) -> bool {
@@ -223,7 +240,7 @@ impl Allocator {
             return false;
         }
         let displaced = self.holder_to_displace(Some(key));
-        if displaced.is_some_and(|last| self.order(last, key).is_lt()) {
+        if displaced.is_some_and(|last| self.keeps_holds_from(last, key)) {
             return false;
         }
 

@@ -218,8 +218,8 @@ impl Allocator {
         if !shares.any_queued(seeks_hold) {
             return Vec::new();
         }
-        let ahead = [next].into_iter().chain(self.holder_to_displace(None));
-        let mut fences = ahead.map(|key| self.fence(key, Claim::All)).collect();
+        let mut fences = vec![self.fence(next, Claim::All)];
+        fences.extend(self.holder_to_displace(None).map(|it| self.holder_fence(it, Claim::All)));
         let first = |&lane: &Lane| {
             let meets = |needs: &Needs, _: &Left| seeks_hold(needs);
             // Among equal ranks, an older one may stand behind a younger.

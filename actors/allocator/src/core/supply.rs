@@ -171,7 +171,7 @@ impl Allocator {
                 gain.agent.and_then(|it| self.beside_hold(it, gain.room))
             {
                 gain.beside_hold = beside;
-                fences.push(self.fence(holder, Claim::Hold(at)));
+                fences.push(self.holder_fence(holder, Claim::Hold(at)));
             }
         }
         let are_apart = gains.iter().all(|gain| gain.agent.is_some());

@@ -183,3 +183,16 @@ fn a_want_for_endless_tiny_tasks_is_offered_one_accepts_worth() {
     cluster.run_for(100);
     assert_eq!(cluster.agent_rows().iter().map(|row| row.offered.cpus.0).sum::<u64>(), 1000);
 }
+
+#[test]
+fn a_big_task_gets_room_while_its_siblings_keep_their_parent_level_with_others() {
+    for (shards, agents, small) in [(1, 8, "cpus=1"), (2, 24, "cpus=2"), (3, 90, "cpus=4")] {
+        let mut cluster = Cluster::new(shards, 1).agents("node", agents, "cpus=16");
+        for role in ["a/small", "b/small", "c/small"] {
+            cluster.declare(role, tasks(50_000, small).lasting(1000..=3000));
+        }
+        cluster.run_for(5000);
+        let big = cluster.declare("a/big", tasks(1, "cpus=16"));
+        cluster.expect_running(&big, 1, 10_000);
+    }
+}

@@ -25,6 +25,7 @@ pub type NodeKey = usize;
 const ROOT: NodeKey = 0;
 /// The share of a node of weight 1 that holds all of something.
 pub const FULL_SHARE: u64 = 1 << 32;
+const LEEWAY_PART: u64 = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lane {
@@ -62,6 +63,14 @@ pub struct Rank {
     pub priority: Reverse<i32>,
     past_guarantee: bool,
     pub share: u64,
+}
+
+impl Rank {
+    /// That of a request which holds an agent. Roles that share evenly pass each other with every
+    /// task, and a hold that gave way each time would never fill.
+    pub fn with_leeway(self) -> Self {
+        Self { share: self.share - self.share / LEEWAY_PART, ..self }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]

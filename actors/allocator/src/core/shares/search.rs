@@ -14,6 +14,13 @@ pub struct Fence {
     claim: Claim,
 }
 
+impl Fence {
+    pub fn with_leeway(mut self) -> Self {
+        self.path.iter_mut().for_each(|(_, rank)| *rank = rank.with_leeway());
+        self
+    }
+}
+
 struct Walk<'a, M, F> {
     lane: Lane,
     path: Path,
