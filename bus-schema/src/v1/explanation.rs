@@ -19,7 +19,7 @@ words! {
         GpuFault = "gpu_fault",
         /// What is free there is kept for GPU tasks.
         Headroom = "headroom",
-        /// What is free there is held for a request that is ahead.
+        /// What is free there is held for a request that is ahead or level.
         Hold = "hold",
         /// What would fit is in offers that are not yet answered.
         OpenOffer = "open_offer",

@@ -37,7 +37,8 @@ impl Request {
             Attention::Woken => Needs::NOTHING,
             Attention::NoRoom => {
                 let limit = self.shape.time_limit.map(|limit| capped(limit.as_millis() / 1000));
-                let lasts = if self.shape.preemptible { 0 } else { limit.unwrap_or(u32::MAX) };
+                let may_pass_holds = self.shape.preemptible || self.is_stalled;
+                let lasts = if may_pass_holds { 0 } else { limit.unwrap_or(u32::MAX) };
                 // One that reclaims gives way to no waiter.
                 let is_exempt = self.shape.preemptible || !self.held.is_empty();
                 let with_room =

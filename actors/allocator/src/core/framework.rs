@@ -122,6 +122,8 @@ pub struct Request {
     pub hold_sought: bool,
     /// [`Allocator::wants_hold`], as the fair queue knows it.
     pub seeks_hold: bool,
+    /// It has waited so long that it may pass a hold which has only its leeway against it.
+    pub is_stalled: bool,
     /// Until then it looks only at a shortlist for agents to hold.
     pub next_hold_scan: Time,
     pub turn: i64,
@@ -193,6 +195,7 @@ impl Allocator {
             held: BTreeSet::new(),
             hold_sought: false,
             seeks_hold: false,
+            is_stalled: false,
             next_hold_scan: Time(0),
             // A newcomer goes to the front: it is likelier to have work than those that had a turn.
             turn: -self.turns_given,

@@ -60,12 +60,21 @@ impl Allocator {
         seeker: &Seeker<'_>,
     ) -> Option<&'a Hold> {
         let hold = agent.hold.as_ref().filter(|hold| seeker.request != Some(hold.request))?;
-        let is_ahead = hold.reclaiming
-            || seeker.request.is_none_or(|other| self.keeps_holds_from(hold.request, other));
+        let is_ahead =
+            hold.reclaiming || seeker.request.is_none_or(|other| self.binds(hold.request, other));
         (is_ahead && self.is_in_force(hold, agent)).then_some(hold)
     }
 
-    fn keeps_holds_from(&self, holder: RequestKey, other: RequestKey) -> bool {
+    /// The leeway ends for one that has waited half as long, or two holders could block each other for ever.
+    fn binds(&self, holder: RequestKey, other: RequestKey) -> bool {
+        let waited = |key: RequestKey| self.now.since(self.requests[key].since).as_millis();
+        if self.requests[other].is_stalled && waited(other) >= waited(holder) / 2 {
+            return self.order(holder, other).is_lt();
+        }
+        self.is_ahead_or_level(holder, other)
+    }
+
+    fn is_ahead_or_level(&self, holder: RequestKey, other: RequestKey) -> bool {
         let [mine, theirs] = [holder, other].map(|key| &self.requests[key]);
         let are_gangs = mine.shape.gang.is_some() && theirs.shape.gang.is_some();
         let [(_, my_rank), (_, their_rank)] =
@@ -73,7 +82,7 @@ impl Allocator {
         (!are_gangs && my_rank.with_leeway() < their_rank) || self.order(holder, other).is_lt()
     }
 
-    /// All that are behind it are among those that the holder [keeps its holds from](Self::keeps_holds_from).
+    /// The holder is ahead of, or level with, all that are behind it.
     pub(super) fn holder_fence(&self, holder: RequestKey, claim: Claim) -> Fence {
         let fence = self.fence(holder, claim);
         if self.requests[holder].shape.gang.is_some() { fence } else { fence.with_leeway() }
@@ -134,11 +143,12 @@ impl Allocator {
         !request.hold_sought && self.held_slots(key, |_| true) < self.most_held(key)
     }
 
-    /// After whatever may change [`Self::wants_hold`].
+    /// After whatever may change [`Self::wants_hold`], or how long the request has waited.
     pub(super) fn note_hold_wish(&mut self, key: RequestKey) {
-        let seeks_hold = self.wants_hold(key);
+        let new = (self.wants_hold(key), self.now >= self.requests[key].since + HOLD_STALLS_AFTER);
         let request = &mut self.requests[key];
-        if std::mem::replace(&mut request.seeks_hold, seeks_hold) != seeks_hold {
+        if (request.seeks_hold, request.is_stalled) != new {
+            (request.seeks_hold, request.is_stalled) = new;
             self.accounts.shares.set_needs(request.node, request.needs());
         }
     }
@@ -240,7 +250,7 @@ impl Allocator {
             return false;
         }
         let displaced = self.holder_to_displace(Some(key));
-        if displaced.is_some_and(|last| self.keeps_holds_from(last, key)) {
+        if displaced.is_some_and(|last| self.is_ahead_or_level(last, key)) {
             return false;
         }
 
@@ -315,6 +325,7 @@ impl Allocator {
         let Some(hold) = self.vacate(agent, |agent| agent.hold.take()) else { return };
         let request = &mut self.requests[hold.request];
         request.held.remove(&agent);
+        request.next_hold_scan = Time(0);
         if request.held.is_empty() {
             self.holders.remove(&hold.request);
         }

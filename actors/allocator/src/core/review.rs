@@ -79,7 +79,8 @@ impl Allocator {
             self.requests[key].hold_sought = false;
             self.note_hold_wish(key);
             self.trim_holds(key, self.most_held(key).max(orders.reclaim));
-            if gang.is_some() && self.wants_hold(key) {
+            let holds_already = !self.requests[key].held.is_empty();
+            if (gang.is_some() || holds_already) && self.wants_hold(key) {
                 self.seek_holds(key);
             }
             if !idle {

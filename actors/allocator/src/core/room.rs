@@ -69,7 +69,7 @@ pub fn unclaimed_for(resources: &Resources) -> Size {
 pub struct Needs {
     /// An agent that has gained something, with this much.
     pub room: Room,
-    /// For how many seconds it would keep a hold from its holder.
+    /// For how many seconds it would keep a hold from its holder, or 0 if it may pass holds anyway.
     pub lasts: u32,
     /// Together with `room`, this much that no guarantee lays claim to, counted from [`EVEN`].
     pub with_room: Size,

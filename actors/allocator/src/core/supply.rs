@@ -10,7 +10,8 @@ use super::gpus;
 use super::room::{Amounts, Credit, EVEN, Needs, Room, SIZED, Size, capped, size_of};
 use super::shares::Fence;
 
-const ROOMS: usize = 8;
+/// Each has a bit in a `u8`.
+const ROOMS: usize = u8::BITS as usize;
 /// With more agents than this, their room is summed up once and not for each slot.
 const FEW_AGENTS: usize = 32;
 /// So many searches in a row may withhold agents. The next tries every request that fits.
@@ -56,7 +57,7 @@ pub struct Left {
     /// These two are equal until [`Self::with`] adds to each its credit.
     unclaimed: Size,
     with_room: Size,
-    /// A bit for each gain whose holder is ahead.
+    /// A bit for each gain whose holder is ahead or level.
     behind_holds: u8,
     pub is_nothing: bool,
 }

@@ -197,8 +197,10 @@ impl Allocator {
                     Kind::Gpus.describe(agent.idle_gpu_count() * 1000)
                 ),
             ),
-            Err(Barrier::Held) => Verdict::new(Cause::Hold, IS, "held for a request that is ahead")
-                .such_as(0, self.describe_hold(agent)),
+            Err(Barrier::Held) => {
+                Verdict::new(Cause::Hold, IS, "held for a request that is ahead or level")
+                    .such_as(0, self.describe_hold(agent))
+            }
             Err(Barrier::Busy) => self.judge_busy(seeker, agent),
         }
     }

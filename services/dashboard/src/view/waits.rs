@@ -235,7 +235,7 @@ fn label(cause: &Cause) -> String {
         Cause::Unreachable => "agents are unreachable",
         Cause::Draining => "agents are draining",
         Cause::Headroom => "what is free is kept for GPU tasks",
-        Cause::Hold => "what is free is held for work that is ahead",
+        Cause::Hold => "what is free is held for work that is ahead or level",
         Cause::OpenOffer => "what is free is in unanswered offers",
         Cause::Filtered => "its framework declined what is free",
         Cause::Limit => "it would exceed its role's limit",

@@ -196,3 +196,22 @@ fn a_big_task_gets_room_while_its_siblings_keep_their_parent_level_with_others()
         cluster.expect_running(&big, 1, 10_000);
     }
 }
+
+#[test]
+fn a_hold_that_never_fills_does_not_keep_out_for_ever_a_request_that_is_barely_ahead() {
+    let mut cluster = Cluster::new(1, 1).agents("node", 1, "cpus=32");
+    let [a, b] = [("a", "cpus=10"), ("b", "cpus=9")]
+        .map(|(role, size)| cluster.declare(role, tasks(1, size)));
+    cluster.run_for(500);
+    cluster.change_work(&a, |client| client.work.push(tasks(1, "cpus=20")));
+    cluster.run_for(1000);
+    let overtaker = cluster.declare("c", tasks(1, "cpus=11"));
+    cluster.expect_running(&overtaker, 1, 500);
+    // Now that it is behind, this has the agent held for the big task.
+    cluster.change_work(&overtaker, |client| client.work.push(tasks(1, "cpus=1")));
+    cluster.run_for(1000);
+    cluster.change_work(&b, |client| client.work.push(tasks(1, "cpus=1")));
+    cluster.run_for(20_000);
+    assert_eq!((running(&cluster, &overtaker), running(&cluster, &b)), (1, 1));
+    cluster.expect_running(&b, 2, 15_000);
+}
