@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
+use std::sync::{PoisonError, RwLockWriteGuard};
 
 use serde_json::Value;
 use tender_client::Connection;
 
 use crate::failover::probe::Probe;
-use crate::support::{Output, cannot_run, repository, scratch, tender, wait_for};
+use crate::support::{INTERFACES, Output, cannot_run, repository, scratch, tender, wait_for};
 
 /// These two are made by tests/tools/compose.
 const BASE_IMAGE: &str = "tender-test/base";
@@ -22,6 +23,7 @@ pub struct Project {
     address: String,
     /// The administrator's.
     login: BTreeMap<String, String>,
+    _interfaces: RwLockWriteGuard<'static, ()>,
 }
 
 impl Project {
@@ -35,6 +37,7 @@ impl Project {
             name: format!("tendertest{}", fastrand::u32(..)),
             address: format!("127.{}.{}.1", fastrand::u8(1..), fastrand::u8(..)),
             login: BTreeMap::new(),
+            _interfaces: INTERFACES.write().unwrap_or_else(PoisonError::into_inner),
         };
         project.build_image();
         project.compose(&["up", "-d"]);

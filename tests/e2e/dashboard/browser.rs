@@ -3,13 +3,14 @@
 use std::cell::RefCell;
 use std::path::Path;
 use std::process::Command;
+use std::sync::{PoisonError, RwLockReadGuard};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::http::Http;
-use crate::support::{Process, cannot_run, scratch, wait_for, wait_until};
+use crate::support::{INTERFACES, Process, cannot_run, scratch, wait_for, wait_until};
 
 pub const ARROW_RIGHT: &str = "\u{e014}";
 pub const ENTER: &str = "\u{e007}";
@@ -51,6 +52,7 @@ pub struct Browser {
     seen: RefCell<String>,
     _driver: Process,
     _home: TempDir,
+    _interfaces: RwLockReadGuard<'static, ()>,
 }
 
 impl Browser {
@@ -60,6 +62,7 @@ impl Browser {
             cannot_run("it needs chromedriver: run tests/tools/dashboard");
             return None;
         }
+        let _interfaces = INTERFACES.read().unwrap_or_else(PoisonError::into_inner);
         let (home, mut command) = (scratch(), chromedriver());
         command.arg("--port=0").env("HOME", home.path()).env("TMPDIR", home.path());
         let driver = Process::spawn(&mut command);
@@ -72,7 +75,7 @@ impl Browser {
         let reply = http.send("POST", "/session", &wishes).unwrap().json();
         let id = reply["value"]["sessionId"].as_str().unwrap_or_else(|| panic!("{reply}"));
         let (site, session, seen) = (site.into(), format!("/session/{id}"), RefCell::default());
-        let browser = Self { site, http, session, seen, _driver: driver, _home: home };
+        let browser = Self { site, http, session, seen, _driver: driver, _home: home, _interfaces };
         browser.resize(1280, 900);
         Some(browser)
     }

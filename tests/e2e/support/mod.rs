@@ -9,6 +9,7 @@ mod terminal;
 mod user;
 
 use std::io::Write;
+use std::sync::RwLock;
 use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, Dev};
@@ -17,6 +18,10 @@ pub use machine::{can_isolate, cgroup_roots, is_alive, nvml_stand_in, repository
 pub use process::{Output, Process, tender};
 pub use terminal::Terminal;
 pub use user::User;
+
+/// Written by a test that adds or removes network interfaces, and read by one with a browser: Chromium
+/// gives up the requests that are under way when they change.
+pub static INTERFACES: RwLock<()> = RwLock::new(());
 
 /// Generous, since it only ever delays a failure.
 pub const PATIENCE: Duration = Duration::from_secs(90);
