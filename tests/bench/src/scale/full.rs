@@ -163,7 +163,7 @@ fn keep_full(
         under_a_second,
     );
     run.note("tasks called unreachable", tally.unreachable.swap(0, Relaxed) as f64, NONE);
-    run.note("tasks that did not finish", tally.failed.swap(0, Relaxed) as f64, NONE);
+    run.note("tasks that did not finish", tally.take_failures() as f64, NONE);
     run.note("calls that failed", tally.failed_calls.swap(0, Relaxed) as f64, NONE);
     run.note(
         "agents not listed as active",
@@ -196,6 +196,6 @@ fn fail_over(
     let missing = f64::from(options.agents) - cluster.active_agents()? as f64;
     run.note("failover: agents not listed as active", missing, NONE);
     run.note("failover: tasks called unreachable", tally.unreachable.load(Relaxed) as f64, NONE);
-    run.note("failover: tasks that did not finish", tally.failed.load(Relaxed) as f64, NONE);
+    run.note("failover: tasks that did not finish", tally.take_failures() as f64, NONE);
     Ok(load)
 }

@@ -1,7 +1,8 @@
 //! Frameworks that launch whatever they are offered, through the Rust client, on one thread.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -44,8 +45,8 @@ pub struct Tally {
     /// Tasks that finished, and whose acknowledgement was answered.
     pub finished: AtomicU64,
     pub unreachable: AtomicU64,
-    /// Tasks that ended in any other way.
-    pub failed: AtomicU64,
+    /// Tasks that ended in any other way, by state and reason: how many, and what one of them said.
+    failures: Mutex<BTreeMap<String, (u64, String)>>,
     pub failed_calls: AtomicU64,
     /// While this is set, new frameworks each run one task.
     pub is_probing: AtomicBool,
@@ -200,15 +201,34 @@ async fn acknowledge(framework: &Framework, mut updates: Vec<Update>, tally: &Ta
         ack.updates =
             updates.iter().map(|it| UpdateRef::new(it.task.clone(), it.version)).collect();
         if tally.outcome(framework.ack(&ack).await)?.is_some() {
-            let finished = updates.iter().filter(|it| it.state == TaskState::Finished).count();
-            tally.finished.fetch_add(finished as u64, Relaxed);
-            tally.failed.fetch_add((updates.len() - finished) as u64, Relaxed);
+            updates.iter().for_each(|update| tally.count_end(update));
         }
     }
     Ok(())
 }
 
 impl Tally {
+    fn count_end(&self, update: &Update) {
+        if update.state == TaskState::Finished {
+            self.finished.fetch_add(1, Relaxed);
+            return;
+        }
+        let reason = update.reason.as_ref().map_or("no reason", |reason| reason.as_str());
+        let mut failures = self.failures.lock().unwrap_or_else(PoisonError::into_inner);
+        let kind = failures.entry(format!("{}, {reason}", update.state));
+        kind.or_insert_with(|| (0, update.message.clone())).0 += 1;
+    }
+
+    /// How many tasks have not finished since the last call. It prints how they ended.
+    pub fn take_failures(&self) -> u64 {
+        let mut failures = self.failures.lock().unwrap_or_else(PoisonError::into_inner);
+        let shown = std::mem::take(&mut *failures).into_iter().map(|(kind, (count, message))| {
+            eprintln!("  {count} tasks ended as {kind}, such as: {message}");
+            count
+        });
+        shown.sum()
+    }
+
     /// Counts a call that a failover has spoilt. Any other failure ends the benchmark.
     fn outcome<T>(&self, outcome: Result<T, Error>) -> Result<Option<T>> {
         use bus_schema::v1::Code::OutcomeUnknown;

@@ -86,7 +86,7 @@ fn measure(options: &Options, shards: u16) -> Result<Run> {
     cluster.show_warnings()?;
     let tasks = (after[0] - before[0]).min(after[1] - before[1]) as f64;
     let mishaps =
-        [&tally.failed, &tally.unreachable, &tally.failed_calls].map(|it| it.load(Relaxed));
+        [tally.take_failures(), tally.unreachable.load(Relaxed), tally.failed_calls.load(Relaxed)];
     ensure!(mishaps == [0; 3], "failed tasks, unreachable tasks and failed calls: {mishaps:?}");
     ensure!(tasks > 0.0, "no task finished");
     cpu.iter_mut().for_each(|(_, secs)| *secs *= 1e6 / tasks);
