@@ -163,6 +163,9 @@ pub struct Holders {
     pub whole: bool,
     /// Some agent of the shard does not say whose launches it has.
     pub inexact: bool,
+    /// When this allocator began, as in its offers' ids.
+    #[serde(default)]
+    pub started: Option<Time>,
 }
 
 /// Which message of an answer to [`super::ToAgent::Count`] this is.

@@ -134,7 +134,7 @@ impl Allocator {
         let holders = query.map(|query| {
             let agents = self.fleet.holders_of(framework, query.after.as_ref(), HOLDERS_AT_ONCE);
             let (more, inexact) = (agents.len() == HOLDERS_AT_ONCE, self.fleet.inexact > 0);
-            Holders { query, agents, more, whole, inexact }
+            Holders { query, agents, more, whole, inexact, started: Some(self.run.started) }
         });
         let all_heard = whole && self.fleet.unheard == 0;
         let census = ToProxy::Census { shard: self.run.shard, all_heard, holders };

@@ -46,7 +46,7 @@ pub struct Recount {
     counted: BTreeSet<AgentName>,
     found_any: bool,
     last_answer: Time,
-    /// It does not wait for agents that have yet to register with their allocators.
+    /// It does not wait for agents that have yet to register with the only allocators that we have known.
     pub skips_absent: bool,
     /// When all agents were asked at once, for the sake of those that no shard can list.
     broadcast: Option<Time>,
@@ -142,17 +142,15 @@ impl Proxy {
         }
         let is_exact = page.as_ref().is_some_and(|page| !page.inexact);
         let has_waited = is_exact || (self.has_broadcast_for(RECOVERY) && all_heard);
+        // An absent agent has had nothing from this allocator, but may keep what an earlier one gave it.
+        let started = page.as_ref().and_then(|page| page.started);
+        let skips_absent = self.recount.skips_absent
+            && !started.is_some_and(|started| self.tasks.had_offers_of_another_run(shard, started));
         let (at, recount) = (usize::from(shard.0), &mut self.recount);
         let walk = &mut recount.walks[at];
         walk.partial |=
-            !has_waited || page.as_ref().is_some_and(|page| !page.whole && !recount.skips_absent);
-        let Holders { agents, more, .. } = page.unwrap_or(Holders {
-            query: asked,
-            agents: Vec::new(),
-            more: false,
-            whole: false,
-            inexact: true,
-        });
+            !has_waited || page.as_ref().is_some_and(|page| !page.whole && !skips_absent);
+        let (agents, more) = page.map(|page| (page.agents, page.more)).unwrap_or_default();
         walk.after = agents.last().filter(|_| more).cloned();
         walk.done = !more && !std::mem::take(&mut walk.partial);
         self.links[at].census |= more;

@@ -234,7 +234,7 @@ impl Proxy {
         if !self.is_being_removed() || !self.tasks.is_empty() {
             return;
         }
-        // A framework's first proxy knows all its tasks, so an absent agent has none of them.
+        // A framework's first proxy knows all its tasks, so no absent agent runs one.
         let skips_absent = !self.is_restored;
         if !self.recount.is_complete() {
             if skips_absent && !self.recount.skips_absent {

@@ -224,6 +224,11 @@ impl Tasks {
         }
     }
 
+    pub fn had_offers_of_another_run(&self, shard: ShardId, started: Time) -> bool {
+        let may_have_forgotten = self.first_offers.len() == REMEMBERED_RUNS;
+        may_have_forgotten || self.first_offers.keys().any(|&(at, of)| of == shard && at != started)
+    }
+
     fn is_own(&self, holding: &Holding, born: u64) -> bool {
         if holding.origin != Origin::default() {
             return holding.origin.proxy == born;
