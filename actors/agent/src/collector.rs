@@ -1,13 +1,11 @@
 //! Deletes old sandboxes, on a thread of its own because a large one can take minutes.
 
-use std::fs::OpenOptions;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, SyncSender};
 use std::{fs, io, thread};
 
 use bus_schema::internal::LaunchId;
-use nix::fcntl::OFlag;
+use tender_host::launcher::TaskFiles;
 use tracing::warn;
 
 use crate::AgentError;
@@ -23,7 +21,7 @@ impl Collector {
         let dir = tasks_dir.to_owned();
         let collect = move || {
             let folders = launches.iter().map(|launch| dir.join(launch.to_string()));
-            strays.into_iter().chain(folders).for_each(|folder| remove(&folder));
+            strays.into_iter().chain(folders).for_each(remove);
         };
         let thread = thread::Builder::new().name("collector".into()).spawn(collect);
         thread.map_err(AgentError::file("start a thread to clean", tasks_dir))?;
@@ -50,16 +48,8 @@ fn strays(tasks_dir: &Path, saved: &Saved) -> io::Result<Vec<PathBuf>> {
     Ok(strays)
 }
 
-/// This follows no symlink, so a task cannot steer it elsewhere.
-fn remove(folder: &Path) {
-    // A disk may be slow to free the folder. Held open, that happens once the lock on its parent is
-    // given back, which every launch needs.
-    let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW;
-    let held = OpenOptions::new().read(true).custom_flags(flags.bits()).open(folder);
-    match held.and_then(|_held| fs::remove_dir_all(folder)) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            warn!(folder = %folder.display(), %error, "cannot remove an old sandbox");
-        }
-        _ => {}
+fn remove(folder: PathBuf) {
+    if let Err(error) = TaskFiles::new(folder).remove() {
+        warn!(%error, "cannot remove an old sandbox");
     }
 }

@@ -2,15 +2,25 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
+use nix::fcntl::{AT_FDCWD, OFlag, RenameFlags, open, renameat2};
+use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, unlinkat};
+
 use super::LaunchId;
+use super::relay::SOCKET_NAME;
 use crate::StepError;
 use crate::error::{During, if_present};
 use crate::machine::Account;
 
 pub(super) const TAIL_BYTES: usize = 2048;
+const SANDBOX_NAME: &str = "sandbox";
+const STDOUT_NAME: &str = "stdout";
+const STDERR_NAME: &str = "stderr";
 const TAIL_NAME: &str = "tail";
 
 /// The folder belongs to the launcher, so the task cannot replace its output files.
@@ -29,11 +39,11 @@ pub(super) struct Output {
 }
 
 impl TaskFiles {
-    pub(super) fn new(folder: PathBuf) -> Self {
+    pub fn new(folder: PathBuf) -> Self {
         Self {
-            sandbox: folder.join("sandbox"),
-            stdout: folder.join("stdout"),
-            stderr: folder.join("stderr"),
+            sandbox: folder.join(SANDBOX_NAME),
+            stdout: folder.join(STDOUT_NAME),
+            stderr: folder.join(STDERR_NAME),
             folder,
         }
     }
@@ -45,8 +55,31 @@ impl TaskFiles {
 
     /// Deletes the sandbox and the output of an ended launch, following no symlink.
     pub fn remove(&self) -> Result<(), StepError> {
-        let removal = fs::remove_dir_all(&self.folder);
+        // A disk may be slow to free the folder. Held open, that happens once the lock on its parent is
+        // given back, which every launch needs.
+        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        let removal =
+            open(&self.folder, flags, Mode::empty()).map_err(io::Error::from).and_then(|held| {
+                remove_usual_entries(&held)
+                    .map_err(io::Error::from)
+                    .and_then(|()| fs::remove_dir(&self.folder))
+                    .or_else(|_| fs::remove_dir_all(&self.folder))
+            });
         if_present(removal.during_at("remove the task's folder", &self.folder)).map(drop)
+    }
+
+    /// Creates a folder that a later launch can take.
+    pub(super) fn prepare(&self) -> Result<(), StepError> {
+        self.remove()?;
+        create_searchable(&self.folder).and_then(|()| self.populate(None).map(drop))
+    }
+
+    /// As [`Self::claim`], by renaming a prepared folder.
+    pub(super) fn claim_from(&self, prepared: &Self) -> Result<bool, StepError> {
+        let flags = RenameFlags::RENAME_NOREPLACE;
+        let renamed = renameat2(AT_FDCWD, &prepared.folder, AT_FDCWD, &self.folder, flags);
+        // It may be gone, or the filesystem may lack that flag. Any other cause is met again.
+        renamed.map(|()| true).or_else(|_| self.claim())
     }
 
     /// Creates the folder. `false` means that it exists, so this launch has been tried before.
@@ -58,17 +91,23 @@ impl TaskFiles {
         }
     }
 
+    /// Whatever is there already was prepared by us, since no other account can write to the folder.
     pub(super) fn populate(&self, owner: Option<&Account>) -> Result<Output, StepError> {
         let (uid, gid) = owner.map(|owner| (owner.uid, owner.gid)).unzip();
         let sandbox = &self.sandbox;
-        DirBuilder::new().mode(0o700).create(sandbox).during_at("create the sandbox", sandbox)?;
+        match DirBuilder::new().mode(0o700).create(sandbox).during_at("create the sandbox", sandbox)
+        {
+            Err(error) if !error.is(libc::EEXIST) => return Err(error),
+            _ => {}
+        }
         if owner.is_some() {
             chown(sandbox, uid, gid).during_at("give the sandbox to the task's user", sandbox)?;
         }
         let capture = |path: &Path| {
             let step = "create the task's output file";
-            let file = OpenOptions::new().append(true).create_new(true).mode(0o600).open(path);
-            let file = file.during_at(step, path)?;
+            let mut options = OpenOptions::new();
+            options.append(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+            let file = options.open(path).during_at(step, path)?;
             if owner.is_some() {
                 fchown(&file, uid, gid).during_at(step, path)?;
             }
@@ -81,13 +120,6 @@ impl TaskFiles {
     pub(super) fn record_pid(&self, pid: u32) -> Result<(), StepError> {
         let path = self.folder.join("pid");
         fs::write(&path, pid.to_string()).during_at("record the task's pid", path)
-    }
-
-    /// Of an ended task. A short one's pid then never takes a block of the disk.
-    pub(super) fn forget_pid(&self) -> Result<(), StepError> {
-        let path = self.folder.join("pid");
-        let emptied = OpenOptions::new().write(true).truncate(true).open(&path);
-        if_present(emptied.during_at("forget the task's pid", path)).map(drop)
     }
 
     pub(super) fn recorded_pid(&self) -> Result<Option<u32>, StepError> {
@@ -127,6 +159,14 @@ impl TaskFiles {
         let cut_character = tail.iter().take(3).take_while(|&&byte| byte & 0xc0 == 0x80).count();
         Ok(String::from_utf8_lossy(&tail[cut_character..]).into_owned())
     }
+}
+
+/// All that most folders hold, by name, which is cheaper than listing them.
+fn remove_usual_entries(folder: &OwnedFd) -> Result<(), Errno> {
+    unlinkat(folder, SANDBOX_NAME, UnlinkatFlags::RemoveDir)?;
+    [STDOUT_NAME, STDERR_NAME, SOCKET_NAME]
+        .into_iter()
+        .try_for_each(|name| unlinkat(folder, name, UnlinkatFlags::NoRemoveDir))
 }
 
 pub(super) fn read_tail(file: &File) -> io::Result<Vec<u8>> {

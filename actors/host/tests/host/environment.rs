@@ -10,7 +10,7 @@ use tender_host::machine::{self, Account};
 use crate::roles;
 use crate::support::{NOBODY, Rig, SUCCESS, command, shell};
 
-fn as_nobody(spec: LaunchSpec) -> LaunchSpec {
+pub fn as_nobody(spec: LaunchSpec) -> LaunchSpec {
     let mut user = Account::by_name("nobody").unwrap().unwrap();
     user.groups.insert(0, 4242);
     LaunchSpec { user: Some(user), ..spec }

@@ -37,10 +37,11 @@ fn output_is_captured_with_no_launcher_and_the_relay_then_leaves_by_itself() {
 #[test]
 fn a_task_whose_relay_is_killed_still_ends() {
     let Some(mut rig) = Rig::start() else { return };
-    rig.begin(shell("task", &format!("{AWAIT_GO}; echo after")));
+    let pid = rig.begin(shell("task", &format!("{AWAIT_GO}; echo after")));
     rig.first_line("task");
     sigkill(relay_of(&rig));
     assert!(format!("{:?}", rig.event()).contains("its relay ended"));
+    assert_eq!(fs::read_to_string(rig.files("task").folder.join("pid")).unwrap(), pid.to_string());
     fs::write(rig.files("task").sandbox.join("go"), "").unwrap();
     assert_eq!(rig.ending("task").outcome, Outcome::Signaled { signal: libc::SIGPIPE });
 }

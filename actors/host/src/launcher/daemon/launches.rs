@@ -9,6 +9,7 @@ use nix::poll::{PollFd, PollFlags};
 use super::child::Child;
 use super::early::EarlyExits;
 use super::handshake::{Handshake, Report};
+use super::next_folder::NextFolder;
 use super::plan::{Inheritance, Plan};
 use super::relay::{Birth, Relays};
 use super::sys::{self, Reaped};
@@ -33,6 +34,7 @@ pub(super) struct Launches {
     /// `None` when running unisolated.
     root: Option<Root>,
     inheritance: Inheritance,
+    next_folder: NextFolder,
     live: BTreeMap<LaunchId, Task>,
     ended: BTreeMap<LaunchId, Ending>,
     /// Each costs a descriptor, until its exec.
@@ -57,6 +59,7 @@ impl Launches {
     ) -> Result<Self, StepError> {
         let survivors = root.as_ref().map_or(Ok(Vec::new()), Root::survivors)?;
         let mut launches = Self {
+            next_folder: NextFolder::new(&config.tasks_dir, Instant::now()),
             config,
             root,
             relays: Relays::new(inheritance.open_files.1),
@@ -73,9 +76,7 @@ impl Launches {
         };
         for (name, cgroup) in survivors {
             let id = LaunchId::new(name)?;
-            let pid = launches.config.files(&id).recorded_pid();
-            let pid = launches.or_warn(&id, pid);
-            launches.live.insert(id.clone(), Task::adopted(cgroup, pid));
+            launches.live.insert(id.clone(), Task::adopted(cgroup));
             launches.advance(&id);
         }
         Ok(launches)
@@ -99,7 +100,7 @@ impl Launches {
         let files = self.config.files(id);
         let cgroup = self.root.as_ref().map(|root| root.task(id.as_str()));
         let mut watch = Stopwatch::start(spec.options.timed);
-        let spawned = match files.claim() {
+        let spawned = match self.next_folder.claim(&files, Instant::now()) {
             Ok(true) => {
                 self.spawn(spec, &files, cgroup.as_ref(), &mut watch).map_err(Outcome::SetupFailed)
             }
@@ -206,12 +207,21 @@ impl Launches {
         }
     }
 
+    /// It may have died before it did that.
+    fn record_pid_for_relay(&mut self, id: &LaunchId) {
+        self.hear_of_birth(id);
+        if let Some(pid) = self.live.get(id).and_then(|task| task.pid) {
+            self.or_warn(id, self.config.files(id).record_pid(pid));
+        }
+    }
+
     pub fn on_reaped(&mut self, reaped: Reaped) {
         if let Some(task) = self.relays.on_reaped(reaped.pid) {
             if reaped.outcome != (Outcome::Exited { code: 0 }) {
                 let whose =
                     task.as_ref().map_or("an idle".into(), |id| format!("launch {id}: its"));
                 self.warn(format!("{whose} relay ended as {:?}", reaped.outcome));
+                task.iter().for_each(|id| self.record_pid_for_relay(id));
             }
             return task.iter().for_each(|id| self.advance(id));
         }
@@ -231,7 +241,8 @@ impl Launches {
 
     pub fn on_time(&mut self, now: Instant) {
         self.relays.on_time(now);
-        if let Some(Err(error)) = self.root.as_mut().map(|root| root.on_time(now)) {
+        let of_root = self.root.as_mut().map_or(Ok(()), |root| root.on_time(now));
+        for error in [of_root, self.next_folder.on_time(now)].into_iter().filter_map(Result::err) {
             self.warn(error.to_string());
         }
         let due = self.checks.iter().take_while(|(at, _)| *at <= now);
@@ -242,7 +253,8 @@ impl Launches {
 
     pub fn next_check(&self) -> Option<Instant> {
         let own = self.checks.first().map(|(at, _)| *at);
-        [own, self.relays.next_check(), self.root.as_ref().and_then(Root::next_check)]
+        let of_root = self.root.as_ref().and_then(Root::next_check);
+        [own, of_root, self.relays.next_check(), self.next_folder.next_check()]
             .into_iter()
             .flatten()
             .min()
@@ -266,6 +278,10 @@ impl Launches {
 
     pub fn dismiss_relays(&mut self) -> Result<(), StepError> {
         self.relays.dismiss()
+    }
+
+    pub fn remove_next_folder(&mut self) -> Result<(), StepError> {
+        self.next_folder.remove()
     }
 
     pub fn remove_root(&mut self) -> Result<(), StepError> {

@@ -259,6 +259,7 @@ impl Server {
         let mut results = vec![
             if_present(unlinked).map(drop),
             self.launches.dismiss_relays(),
+            self.launches.remove_next_folder(),
             self.launches.remove_root(),
         ];
         if self.owner_has_ended()? {

@@ -72,8 +72,8 @@ impl Task {
         Self { outcome: Some(outcome), ..Self::new(cgroup, None) }
     }
 
-    pub fn adopted(cgroup: TaskCgroup, pid: Option<u32>) -> Self {
-        Self { adopted: true, started: true, ..Self::new(Some(cgroup), pid) }
+    pub fn adopted(cgroup: TaskCgroup) -> Self {
+        Self { adopted: true, started: true, ..Self::new(Some(cgroup), None) }
     }
 
     /// Its process may exist, but nothing will tell us how it ends, so whatever there is gets killed.
@@ -147,6 +147,10 @@ impl Task {
     ) -> Option<(Outcome, Usage)> {
         let mut note = |result: Result<(), StepError>| problems.extend(result.err());
         if self.adopted && self.outcome.is_none() {
+            // Its relay may record the pid only now, on seeing that the last launcher has gone.
+            if self.pid.is_none() {
+                note(relay.files.recorded_pid().map(|pid| self.pid = pid));
+            }
             note(self.look_for_adopted_leader());
         }
         match self.stop {

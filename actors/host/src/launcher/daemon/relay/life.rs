@@ -113,7 +113,6 @@ impl Life {
                 drop(line);
             }
         }
-        task.files.record_pid(pid).unwrap_or_else(log);
-        Relay::new(task, gear, ends, self, began).run()
+        Relay::new(task, gear, ends, self, began).with_unrecorded(pid).run()
     }
 }

@@ -49,6 +49,8 @@ use crate::{StepError, process};
 
 const BUFFER_BYTES: usize = 64 << 10;
 const IDLE_CHECK: Duration = Duration::from_secs(5);
+/// Only a later launcher and the warning need the pid's file, so most short tasks are spared one.
+const PID_LINGER: Duration = Duration::from_millis(100);
 /// A task whose writer has been silent for so long would wait for its input for ever.
 const WRITER_PATIENCE: Duration = Duration::from_secs(600);
 
@@ -92,6 +94,8 @@ struct Relay<'a> {
     execs: BTreeMap<String, Exec>,
     waiting: Vec<Waiting>,
     warn_at: Option<Instant>,
+    /// Of the process that we created, and when it is to be recorded at the latest.
+    unrecorded_pid: Option<(u32, Instant)>,
     next_idle_check: Instant,
     finish_by: Option<Instant>,
     /// Held until we are done, which the launcher is waiting for.
@@ -119,14 +123,20 @@ impl<'a> Relay<'a> {
             execs: BTreeMap::new(),
             waiting: Vec::new(),
             warn_at: options.warning.and_then(|warning| began.checked_add(warning.after)),
+            unrecorded_pid: None,
             next_idle_check: now + IDLE_CHECK,
             finish_by: None,
             launcher: None,
         }
     }
 
+    fn with_unrecorded(self, pid: u32) -> Self {
+        Self { unrecorded_pid: Some((pid, Instant::now() + PID_LINGER)), ..self }
+    }
+
     fn run(mut self) -> Result<(), StepError> {
         while !self.finish_by.is_some_and(|by| self.execs.is_empty() || Instant::now() >= by) {
+            self.record_pid_if_due(Instant::now()).unwrap_or_else(log);
             let [has_caller, has_exits, has_word] = self.wait()?;
             self.stdout.pump(&mut self.life.buffer);
             self.stderr.pump(&mut self.life.buffer);
@@ -150,12 +160,15 @@ impl<'a> Relay<'a> {
         // Only a relay with nothing left over serves another task.
         let is_drained = self.stdout.source.is_closed() && self.stderr.source.is_closed();
         let is_spent = !is_drained || !self.execs.is_empty() || self.needs_tail();
-        if self.life.line.is_some() {
-            self.task.files.forget_pid().unwrap_or_else(log);
-        }
         let recorded = self.record_tail();
         self.life.line.take_if(|_| is_spent || self.launcher.is_some());
         recorded
+    }
+
+    fn record_pid_if_due(&mut self, now: Instant) -> Result<(), StepError> {
+        let is_needed = self.life.line.is_none() || self.warn_at.is_some();
+        let due = self.unrecorded_pid.take_if(|(_, by)| is_needed || *by <= now);
+        due.map_or(Ok(()), |(pid, _)| self.task.files.record_pid(pid))
     }
 
     fn hear_launcher(&mut self) -> Result<(), StepError> {
@@ -173,6 +186,7 @@ impl<'a> Relay<'a> {
     fn wait(&self) -> Result<[bool; 3], StepError> {
         let own = [self.warn_at, self.finish_by, self.feed.next_check()].into_iter().flatten();
         let wake = own
+            .chain(self.unrecorded_pid.map(|(_, by)| by))
             .chain(self.execs.values().filter_map(Exec::next_check))
             .chain(self.waiting.iter().map(|waiting| waiting.until))
             .fold(self.next_idle_check, Instant::min);
