@@ -7,7 +7,7 @@ use actix::{
 use bus_schema::internal::{LaunchId, Time};
 use bus_schema::subject::{self, SESSION_HEADER};
 use bus_schema::v1::{Code, FrameworkRow, Problem, Reply, TaskRow, Verb};
-use bus_schema::{FrameworkId, WantId};
+use bus_schema::{FrameworkId, Seconds, WantId};
 use tender_runtime::{ReplyTo, Request, ServerContext, trace};
 use tracing::warn;
 
@@ -21,6 +21,8 @@ pub const RECORD_PREFIX: &str = "framework";
 const MAILBOX: usize = 256;
 const MAX_DEFERRED_REPLIES: usize = 1024;
 const MAX_INQUESTS: usize = 16;
+/// Nothing waits for batch's demand to be stored, and the write would compete with a job's start.
+const BATCH_DEMAND_LINGER: Seconds = Seconds::from_millis(50);
 
 #[derive(Debug)]
 pub enum Mail {
@@ -77,6 +79,8 @@ pub struct ProxyActor {
     /// The newest record that is not yet on its way to the store; older ones need never be written.
     unsaved: Option<Option<Record>>,
     saving: bool,
+    /// Until then `unsaved` is kept back.
+    lingers_until: Option<Time>,
     /// Replies that go out once `unsaved` is stored, so that what they confirm survives a failover.
     deferred: Vec<(ReplyTo, Reply<Answer>)>,
     inquests: usize,
@@ -100,6 +104,7 @@ impl ProxyActor {
             alarm: None,
             unsaved: None,
             saving: false,
+            lingers_until: None,
             deferred: Vec::new(),
             inquests: 0,
             spans: LaunchSpans::default(),
@@ -110,6 +115,7 @@ impl ProxyActor {
     fn on_call(&mut self, verb: Verb, request: &Request, ctx: &mut Context<Self>) {
         self.calls += 1;
         let span = spans::start_call(&verb, request);
+        let may_linger = self.id.is_batch() && verb == Verb::Demand;
         let call = Call {
             verb,
             body: &request.payload,
@@ -118,9 +124,14 @@ impl ProxyActor {
         };
         let (answer, effects) = self.core.call(self.server.clock.now(), call);
         spans::end_call(span, &answer);
+        let stores = effects.iter().any(|effect| matches!(effect, Effect::Store(_)));
+        if stores && !may_linger {
+            self.lingers_until = None;
+        } else if stores && self.unsaved.is_none() {
+            self.lingers_until = Some(self.server.clock.now() + BATCH_DEMAND_LINGER);
+        }
         // Batch declares its demand again after any gap, so it need not wait for the store.
-        let stores =
-            !self.id.is_batch() && effects.iter().any(|effect| matches!(effect, Effect::Store(_)));
+        let stores = stores && !self.id.is_batch();
         match answer {
             Ok(Reply { body: Answer::Inquire(inquest), warnings, .. }) => {
                 self.explain(inquest, warnings, request.reply.clone(), ctx)
@@ -171,7 +182,7 @@ impl ProxyActor {
             }
         }
         self.save(ctx);
-        let due = self.core.next_tick();
+        let due = self.lingers_until.into_iter().fold(self.core.next_tick(), Time::min);
         if self.alarm.is_none_or(|(at, _)| due < at) {
             self.alarm.take().map(|(_, handle)| ctx.cancel_future(handle));
             self.alarm = Some((
@@ -201,7 +212,9 @@ impl ProxyActor {
     }
 
     fn save(&mut self, ctx: &mut Context<Self>) {
-        let Some(record) = self.unsaved.take_if(|_| !self.saving) else { return };
+        self.lingers_until.take_if(|until| *until <= self.server.clock.now());
+        let is_due = !self.saving && self.lingers_until.is_none();
+        let Some(record) = self.unsaved.take_if(|_| is_due) else { return };
         self.saving = true;
         let (store, key, replies) = (
             self.server.store.clone(),
