@@ -2,15 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::FrameworkId;
 use bus_schema::internal::timing::LAUNCH_WINDOW;
 use bus_schema::internal::{CountPart, Holding, Time, ToProxy};
+use bus_schema::{FrameworkId, Seconds};
 
 use super::{Agent, batches};
 
 /// So many fit a heartbeat beside its launches.
 const MAX_FRAMEWORKS_LISTED: usize = 1024;
 const MAX_FENCES: usize = 100_000;
+/// Longer than the proxies of the largest cluster take to count it.
+const COUNT_PATIENCE: Seconds = Seconds::new(30);
 
 /// By framework: its latest proxy, and when the permits of the earlier ones will have ended.
 #[derive(Debug, Default)]
@@ -27,7 +29,26 @@ impl Fences {
     }
 }
 
+/// The frameworks that hear of all their launches at that time, unless they ask first.
+#[derive(Debug, Default)]
+pub(super) struct OwedReports(BTreeSet<FrameworkId>, Time);
+
 impl Agent {
+    /// A large shard's agents would swamp the proxies if all reported at once, and new proxies ask anyway.
+    pub(super) fn report_unless_counted(&mut self) {
+        let frameworks = self.all_holdings().map(|holding| holding.framework.clone()).collect();
+        // Old proxies never ask, so each agent has its own moment.
+        let spread = Seconds::from_millis(self.settings.identity % COUNT_PATIENCE.as_millis());
+        self.owed_reports = OwedReports(frameworks, self.now + COUNT_PATIENCE + spread);
+    }
+
+    pub(super) fn send_owed_reports(&mut self) {
+        if self.owed_reports.1 <= self.now {
+            let frameworks = std::mem::take(&mut self.owed_reports.0);
+            frameworks.iter().for_each(|framework| self.report_all(Some(framework)));
+        }
+    }
+
     pub(super) fn on_count(&mut self, framework: &FrameworkId, proxy: u64, round: Time) {
         // Without an answer, the proxy asks again.
         if self.fences.0.len() >= MAX_FENCES {
@@ -41,6 +62,7 @@ impl Agent {
         let Some(statuses) = theirs.map(|holding| self.status_of(holding.launch)).collect() else {
             return;
         };
+        self.owed_reports.0.remove(framework);
         let mut batches = batches::of_statuses(statuses);
         if batches.is_empty() {
             batches.push(Vec::new());

@@ -25,7 +25,7 @@ pub use io::{Effect, Ending, Input, Outcome, Progress};
 pub use retention::{MAX_SANDBOXES, SANDBOX_LIFETIME};
 pub use saved::{Record, Saved};
 
-use self::counts::Fences;
+use self::counts::{Fences, OwedReports};
 use self::ledger::Ledger;
 use self::registration::Registration;
 use self::retention::Sandboxes;
@@ -83,6 +83,7 @@ pub struct Agent {
     resends: VecDeque<(Time, LaunchId)>,
     tombstones: Tombstones,
     fences: Fences,
+    owed_reports: OwedReports,
     sandboxes: Sandboxes,
     closing: bool,
     pending: Pending,
@@ -104,6 +105,7 @@ impl Agent {
             resends: VecDeque::new(),
             tombstones: Tombstones::default(),
             fences: Fences::default(),
+            owed_reports: OwedReports::default(),
             sandboxes: Sandboxes::default(),
             closing: false,
             pending: Pending::default(),
@@ -126,6 +128,7 @@ impl Agent {
                 self.beat();
                 self.enforce_time_limits();
                 self.resend_finals();
+                self.send_owed_reports();
                 self.tombstones.expire(now);
                 self.fences.expire(now);
                 self.collect_sandboxes();
@@ -140,7 +143,7 @@ impl Agent {
 
     /// Whether an allocator has accepted this agent under its name.
     pub fn is_welcome(&self) -> bool {
-        self.registration.welcomed
+        self.registration.welcomed_by.is_some()
     }
 
     /// The launches that hold resources.

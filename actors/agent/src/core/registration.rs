@@ -20,7 +20,7 @@ const MAX_RELEASES_KEPT: usize = 64 * 1024;
 
 #[derive(Debug, Default)]
 pub(super) struct Registration {
-    pub(super) welcomed: bool,
+    pub(super) welcomed_by: Option<ShardRun>,
     home: ShardId,
     /// The last registration has had no welcome yet.
     open: bool,
@@ -93,6 +93,8 @@ impl Agent {
         if incarnation != self.incarnation || !self.registration.is_current(from) {
             return;
         }
+        // A new allocator's first welcomes do not yet show how large its shard is.
+        let is_large = pause.max(self.registration.pause) > AGENT_HEARTBEAT;
         self.registration.pause = pause.clamp(AGENT_HEARTBEAT, SLOWEST_HEARTBEAT);
         self.registration.next_beat = self.next_turn();
         let registration = &mut self.registration;
@@ -100,11 +102,15 @@ impl Agent {
         if registration.unanswered == 1 && !registration.open {
             registration.confirmed_until = registration.last_beat;
         }
-        (registration.welcomed, registration.home, registration.unanswered) = (true, from.shard, 0);
+        (registration.home, registration.unanswered) = (from.shard, 0);
+        let is_failover = registration.welcomed_by.replace(from).is_some_and(|last| last != from);
         let repeated = std::mem::take(&mut registration.releases_repeated);
         if std::mem::take(&mut registration.open) {
             self.send_releases(self.registration.releases.clone());
-            self.report_all(None);
+            match is_failover && is_large {
+                true => self.report_unless_counted(),
+                false => self.report_all(None),
+            }
         } else {
             registration.releases.drain(..repeated);
         }

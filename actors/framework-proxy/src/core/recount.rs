@@ -20,6 +20,10 @@ const LONGEST_PAUSE: Seconds = Seconds::new(2);
 /// Agents are asked again once none has answered for so long. Asking sooner would add to a backlog.
 const ANSWER_TIME: Seconds = Seconds::new(1);
 const LONGEST_RECOVERY: Seconds = Seconds::new(60);
+/// After a failover all proxies ask at once, and whole lists of questions would overflow every queue.
+/// So each awaits an eighth of its agents at a time, or this many if that is more.
+const AWAITED_AT_LEAST: usize = 32;
+const TURNS: usize = 8;
 
 /// The way through one shard's list.
 #[derive(Clone, Default)]
@@ -33,6 +37,8 @@ struct Walk {
 #[derive(Default)]
 struct Answer {
     asked: Option<Time>,
+    /// It was asked, and is not yet overdue.
+    is_awaited: bool,
     round: Time,
     parts: BTreeSet<u32>,
 }
@@ -44,6 +50,7 @@ pub struct Recount {
     walks: Vec<Walk>,
     uncounted: BTreeMap<AgentName, Answer>,
     counted: BTreeSet<AgentName>,
+    awaited: usize,
     found_any: bool,
     last_answer: Time,
     /// It does not wait for agents that have yet to register with the only allocators that we have known.
@@ -62,6 +69,7 @@ impl Recount {
             walks: vec![Walk::default(); shards],
             uncounted: BTreeMap::new(),
             counted: BTreeSet::new(),
+            awaited: 0,
             found_any: false,
             last_answer: Time(0),
             skips_absent: false,
@@ -97,6 +105,37 @@ impl Recount {
         Some(HoldersQuery { round: self.round, after: walk.after.clone() })
     }
 
+    fn most_awaited(&self) -> usize {
+        AWAITED_AT_LEAST.max((self.uncounted.len() + self.counted.len()) / TURNS)
+    }
+
+    /// Stops waiting for those that are overdue, and names them.
+    fn take_overdue(&mut self, now: Time) -> Vec<AgentName> {
+        let mut overdue = Vec::new();
+        for (agent, answer) in self.uncounted.iter_mut().filter(|(_, it)| it.is_awaited) {
+            if answer.asked.is_some_and(|at| now >= at.max(self.last_answer) + ANSWER_TIME) {
+                answer.is_awaited = false;
+                overdue.push(agent.clone());
+            }
+        }
+        self.awaited -= overdue.len();
+        overdue
+    }
+
+    /// As many as there is room to await, the longest unasked first.
+    fn next_to_ask(&mut self, now: Time) -> Vec<AgentName> {
+        let room = self.most_awaited().saturating_sub(self.awaited);
+        let mut due: Vec<_> = self.uncounted.iter_mut().filter(|(_, it)| !it.is_awaited).collect();
+        due.sort_by_key(|(_, answer)| answer.asked);
+        due.truncate(room);
+        self.awaited += due.len();
+        let ask = |(agent, answer): (&AgentName, &mut Answer)| {
+            (answer.asked, answer.is_awaited) = (Some(now), true);
+            agent.clone()
+        };
+        due.into_iter().map(ask).collect()
+    }
+
     pub fn withhold(&mut self, agent: &AgentName, status: Status) {
         self.withheld.insert(status.holding.launch, (agent.clone(), status));
     }
@@ -122,17 +161,22 @@ impl Proxy {
     }
 
     fn ask_uncounted(&mut self) {
-        let (mut missing, last_answer) = (Vec::new(), self.recount.last_answer);
-        for (agent, answer) in &mut self.recount.uncounted {
-            if answer.asked.is_some_and(|at| self.now < at.max(last_answer) + ANSWER_TIME) {
-                continue;
-            }
-            missing.extend(answer.asked.replace(self.now).map(|_| agent.clone()));
+        self.recount.take_overdue(self.now).iter().for_each(|agent| self.report_missing(agent));
+        for agent in self.recount.next_to_ask(self.now) {
             let count =
                 ToAgent::Count { framework: self.id.clone(), proxy: self.born, round: self.now };
-            self.effects.push(Effect::Post(Post::Agent(agent.clone(), count)));
+            self.effects.push(Effect::Post(Post::Agent(agent, count)));
         }
-        missing.iter().for_each(|agent| self.report_missing(agent));
+        // Silent agents may take up every turn for a while, which says nothing of the rest.
+        if self.recount.uncounted.values().any(|answer| answer.asked.is_none()) {
+            self.prolong_recovery(RECOVERY);
+        }
+    }
+
+    /// While a large cluster is still answering, offers would run past the wants' counts.
+    fn prolong_recovery(&mut self, span: Seconds) {
+        let longer = (self.now + span).min(self.recount.began + LONGEST_RECOVERY);
+        self.recovering_until = self.recovering_until.map(|until| until.max(longer));
     }
 
     pub(super) fn on_holders(&mut self, shard: ShardId, all_heard: bool, page: Option<Holders>) {
@@ -187,14 +231,16 @@ impl Proxy {
     }
 
     pub(super) fn strike_from_recount(&mut self, agent: &AgentName) {
-        if self.recount.uncounted.remove(agent).is_some() {
-            self.recount.counted.insert(agent.clone());
-            self.recount.last_answer = self.now;
-            // While a large cluster is still answering, offers would run past the wants' counts.
-            let longer = (self.now + ANSWER_TIME).min(self.recount.began + LONGEST_RECOVERY);
-            self.recovering_until = self.recovering_until.map(|until| until.max(longer));
-            self.conclude_recount();
+        let Some(answer) = self.recount.uncounted.remove(agent) else { return };
+        self.recount.counted.insert(agent.clone());
+        self.recount.awaited -= usize::from(answer.is_awaited);
+        self.recount.last_answer = self.now;
+        self.prolong_recovery(ANSWER_TIME);
+        let Recount { awaited, ref uncounted, .. } = self.recount;
+        if awaited < uncounted.len() && awaited <= self.recount.most_awaited() / 2 {
+            self.ask_uncounted();
         }
+        self.conclude_recount();
     }
 
     fn conclude_recount(&mut self) {

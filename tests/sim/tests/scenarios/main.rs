@@ -15,6 +15,7 @@ mod peers;
 mod placement;
 mod properties;
 mod quotas;
+mod recounts;
 mod silence;
 mod starvation;
 mod support;

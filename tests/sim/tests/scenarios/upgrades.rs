@@ -6,12 +6,12 @@ use bus_schema::v1::{TaskState, Verb};
 use serde_json::{Value, from_value, json};
 use tender_framework_proxy::{Call, Effect, Input, Proxy};
 
-fn id() -> FrameworkId {
+pub fn id() -> FrameworkId {
     "ann.sweep".parse().unwrap()
 }
 
 /// The proxy that takes over at `at`, after this one has had these calls.
-fn successor(mut proxy: Proxy, verbs: &[Verb], at: u64) -> Proxy {
+pub fn successor(mut proxy: Proxy, verbs: &[Verb], at: u64) -> Proxy {
     let call =
         |verb: &Verb| Call { verb: verb.clone(), body: b"", session: None, traceparent: None };
     let effects = verbs.iter().flat_map(|verb| proxy.call(Time(at - 500), call(verb)).1);

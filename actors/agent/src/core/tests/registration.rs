@@ -153,3 +153,29 @@ fn a_new_allocator_ends_the_backoff() {
     rig.tell(ToAgent::RollCall { from: ShardRun { epoch: Epoch(9), ..SHARD }, shards: 1 });
     assert_eq!(rig.pass(4).registered_with(), [ShardId::FIRST]);
 }
+
+#[test]
+fn after_a_large_shards_failover_it_waits_to_be_counted_before_it_reports() {
+    let fail_over = |pause_before, pause_after| {
+        let mut rig = Rig::new();
+        let incarnation = rig.incarnation;
+        let welcome =
+            |from, pause| ToAgent::Welcome { from, incarnation, pause: Seconds::new(pause) };
+        rig.tell(welcome(SHARD, pause_before));
+        rig.launch(holding(1));
+        let from = ShardRun { epoch: Epoch(9), ..SHARD };
+        rig.tell(ToAgent::RollCall { from, shards: 1 });
+        let at_once = rig.tell(welcome(from, pause_after)).statuses().len();
+        (rig, at_once)
+    };
+    assert_eq!([fail_over(2, 2).1, fail_over(2, 5).1], [1, 0]);
+
+    let (mut unasked, at_once) = fail_over(5, 2);
+    let later = [29, 31, 60].map(|secs| unasked.pass(secs).statuses().len());
+    assert_eq!((at_once, later), (0, [0, 1, 0]));
+
+    let (mut asked, _) = fail_over(5, 5);
+    let count = ToAgent::Count { framework: framework(), proxy: 9, round: asked.now };
+    assert_eq!(asked.tell(count).status().holding, holding(1));
+    assert_eq!(asked.pass(60).statuses(), []);
+}
