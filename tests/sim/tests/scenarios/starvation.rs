@@ -215,3 +215,19 @@ fn a_hold_that_never_fills_does_not_keep_out_for_ever_a_request_that_is_barely_a
     assert_eq!((running(&cluster, &overtaker), running(&cluster, &b)), (1, 1));
     cluster.expect_running(&b, 2, 15_000);
 }
+
+#[test]
+fn a_big_task_gets_quota_while_its_siblings_keep_their_parent_level_with_others() {
+    for (role, setting, value) in [("org", "limit", "cpus=96"), ("away", "guarantee", "cpus=160")] {
+        for shards in [1, 2] {
+            let mut cluster = Cluster::new(shards, 1).agents("node", 16, "cpus=16");
+            cluster.role(role, setting, value);
+            for role in ["org/a/small", "org/b/small", "org/c/small"] {
+                cluster.declare(role, tasks(50_000, "cpus=1").lasting(1000..=3000));
+            }
+            cluster.run_for(5000);
+            let big = cluster.declare("org/a/big", tasks(1, "cpus=16"));
+            cluster.expect_running(&big, 1, 10_000);
+        }
+    }
+}
