@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Actor, Context, Handler};
+use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use bus_schema::codec::Encoding;
 use bus_schema::internal::{DIRECTORY, Directory, Epoch};
-use bus_schema::v1::{Code, Problem};
+use bus_schema::v1::{Code, Problem, Want};
 use bus_schema::{FrameworkId, UserName, subject};
 use tender_runtime::throttle::Throttle;
 use tender_runtime::{
@@ -15,11 +15,11 @@ use tender_runtime::{
 use tokio::sync::mpsc;
 use tracing::warn;
 
-use crate::core::{Core, Effect, Input};
+use crate::core::{Call, CallId, CallReply, Core, Effect, Input};
 use crate::courier::Courier;
 use crate::log::JobLog;
 use crate::spans::{self, Asker};
-use crate::wire;
+use crate::{fit, wire};
 
 const TICK_PERIOD: Duration = Duration::from_millis(100);
 const MAX_QUEUED_EFFECTS: usize = 256 * 1024;
@@ -40,14 +40,17 @@ pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeE
         users: users.clone(),
         effects,
         bus: bus.clone(),
+        shards: ctx.shards,
         clock: ctx.clock,
         step_down: service.step_down(),
         events: events.clone(),
         inbox: inbox.clone(),
         throttle: Throttle::default(),
     };
-    batch.feed(Input::Users(users));
-    let batch = batch.start();
+    let batch = Batch::create(|ctx| {
+        batch.feed(Input::Users(users), ctx);
+        batch
+    });
     service.pump::<Directory>(&bus, DIRECTORY, batch.clone().recipient()).await?;
     for subject in [format!("{inbox}.>"), events, subject::JOB_REQUESTS.to_owned()] {
         service.pump_requests(&bus, subject, batch.clone().recipient()).await?;
@@ -67,6 +70,7 @@ struct Batch {
     users: Arc<Directory>,
     effects: mpsc::Sender<Effect<Asker>>,
     bus: Bus,
+    shards: u16,
     clock: Clock,
     step_down: StepDown,
     events: String,
@@ -75,17 +79,33 @@ struct Batch {
 }
 
 impl Batch {
-    fn feed(&mut self, input: Input<Asker>) {
+    fn feed(&mut self, input: Input<Asker>, ctx: &mut Context<Self>) {
         let mut effects = self.core.handle(self.clock.now(), input);
         effects.iter_mut().for_each(|effect| spans::observe(&self.core, effect));
         for (has_gpus, time) in effects.iter().filter_map(|it| self.core.wait_ended_by(it)) {
             tender_runtime::metrics::counts().job_waited(has_gpus, time);
         }
-        if effects
-            .into_iter()
-            .try_for_each(|effect| self.effects.try_send(effect).map_err(drop))
-            .is_err()
-        {
+        for effect in effects {
+            match effect {
+                Effect::Call { id, call: Call::Fit(want), .. } => self.ask_fit(id, want, ctx),
+                other => self.queue(other),
+            }
+        }
+    }
+
+    fn ask_fit(&self, id: CallId, want: Box<Want>, ctx: &mut Context<Self>) {
+        let (bus, shards) = (self.bus.clone(), self.shards);
+        let vouched = async move { (fit::some_shard_vouches(&bus, shards, &want).await, want) };
+        ctx.spawn(vouched.into_actor(self).map(move |(is_vouched, want), batch, ctx| {
+            match is_vouched {
+                true => batch.feed(Input::Answered { call: id, outcome: Ok(CallReply::Done) }, ctx),
+                false => batch.queue(Effect::Call { id, session: None, call: Call::Fit(want) }),
+            }
+        }));
+    }
+
+    fn queue(&mut self, effect: Effect<Asker>) {
+        if self.effects.try_send(effect).is_err() {
             // Nothing that follows a lost effect may take place, so the queue is cut off for good.
             self.effects = mpsc::channel(1).0;
             self.step_down.because("the job log has fallen too far behind");
@@ -108,21 +128,21 @@ impl Actor for Batch {
 impl Handler<Request> for Batch {
     type Result = ();
 
-    fn handle(&mut self, mut message: Request, _: &mut Context<Self>) {
+    fn handle(&mut self, mut message: Request, ctx: &mut Context<Self>) {
         if message.subject.as_str() == self.events {
             match Encoding::Json.decode(&message.payload) {
-                Ok(envelope) => self.feed(Input::Event(envelope)),
+                Ok(envelope) => self.feed(Input::Event(envelope), ctx),
                 Err(error) => warn!(%error, "ignored an event that cannot be read"),
             }
         } else if message.subject.starts_with(&self.inbox) {
             match wire::read_answer(&message) {
-                Some(answer) => self.feed(answer),
+                Some(answer) => self.feed(answer, ctx),
                 None => warn!(subject = %message.subject, "ignored an answer to no call"),
             }
         } else {
             match self.admit(&mut message) {
                 _ if !self.throttle.lets_through(self.clock.now(), &message, &self.bus) => {}
-                Ok(request) => self.feed(request),
+                Ok(request) => self.feed(request, ctx),
                 Err(problem) => self.bus.refuse(&message.reply, problem),
             }
         }
@@ -132,10 +152,10 @@ impl Handler<Request> for Batch {
 impl Handler<Inbound<Directory>> for Batch {
     type Result = ();
 
-    fn handle(&mut self, Inbound { message, .. }: Inbound<Directory>, _: &mut Context<Self>) {
+    fn handle(&mut self, Inbound { message, .. }: Inbound<Directory>, ctx: &mut Context<Self>) {
         if message.revision > self.users.revision {
             self.users = Arc::new(message);
-            self.feed(Input::Users(self.users.clone()));
+            self.feed(Input::Users(self.users.clone()), ctx);
         }
     }
 }
@@ -143,7 +163,7 @@ impl Handler<Inbound<Directory>> for Batch {
 impl Handler<Tick> for Batch {
     type Result = ();
 
-    fn handle(&mut self, _: Tick, _: &mut Context<Self>) {
-        self.feed(Input::Tick);
+    fn handle(&mut self, _: Tick, ctx: &mut Context<Self>) {
+        self.feed(Input::Tick, ctx);
     }
 }

@@ -7,6 +7,7 @@ pub mod core;
 mod courier;
 #[cfg(test)]
 mod damage;
+mod fit;
 mod log;
 mod spans;
 mod wire;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use actix::Recipient;
 use bus_schema::codec::Encoding;
-use bus_schema::internal::{Epoch, ShardId, sending_agent, shard_query_subject};
+use bus_schema::internal::{Epoch, ShardId, sending_agent, shard_fit_subject, shard_query_subject};
 use futures_util::{Stream, StreamExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
@@ -120,7 +120,7 @@ impl Service {
         shard: ShardId,
         to: Recipient<Query>,
     ) -> Result<(), RuntimeError> {
-        self.forward(bus, shard_query_subject(shard), to, |raw| {
+        let read = |raw: async_nats::Message| {
             let stamp = Stamp::of(&raw);
             let encoding = if stamp.same_schema { Encoding::Bincode } else { Encoding::Json };
             let subject = raw.reply.ok_or("it has no reply subject")?;
@@ -128,8 +128,9 @@ impl Service {
                 query: stamp.decode(&raw.payload)?,
                 reply: QueryReply { subject, encoding },
             })
-        })
-        .await
+        };
+        self.forward(bus, shard_fit_subject(shard), to.clone(), read).await?;
+        self.forward(bus, shard_query_subject(shard), to, read).await
     }
 
     /// Delivers a tick now and after each period. A stall brings one tick, not all that were missed.

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, Launch, LaunchId, OfferId, Permit, ShardId, ShardRun, Status, Time};
-use crate::v1::{Offer, RescindReason};
+use super::{Epoch, Launch, LaunchId, OfferId, Permit, RoleTable, ShardId, ShardRun, Status, Time};
+use crate::v1::{Offer, RescindReason, Want};
 use crate::{AgentName, Constraint, FrameworkId, Resources, RoleName, Seconds, WantId};
 
 /// One task of a want, with the defaults filled in.
@@ -20,6 +20,26 @@ pub struct Shape {
 }
 
 impl Shape {
+    pub fn of(want: &Want, default_role: &RoleName, preemptible: bool, roles: &RoleTable) -> Self {
+        let role = want.role.clone().unwrap_or_else(|| default_role.clone());
+        let mut resources = want.resources.clone();
+        resources.custom.retain(|_, amount| amount.0 > 0);
+        let mut constraints = want.constraints.clone();
+        if want.image.is_some() {
+            constraints.pop_if(|last| *last == Constraint::server_knows_images());
+            constraints.push(Constraint::agent_runs_images());
+        }
+        Self {
+            resources,
+            constraints,
+            preemptible: want.preemptible.unwrap_or(preemptible),
+            time_limit: roles.time_limit(&role, want.time_limit_secs),
+            priority: want.priority,
+            gang: want.gang.then(|| want.count.unwrap_or(1)),
+            role,
+        }
+    }
+
     /// Stands for a classic framework, which names no resources.
     pub fn classic(role: RoleName, preemptible: bool) -> Self {
         let (resources, constraints) = (Resources::default(), Vec::new());

@@ -29,6 +29,8 @@ pub enum ShardQuery {
     AdoptRoles(RoleTable),
     /// For the agent's own shard, which answers once the change is stored.
     Maintain(AgentName, Maintenance),
+    /// Whether this shard's agents alone would fit it, if they were empty.
+    CouldFit(Box<Shape>),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -76,4 +78,5 @@ pub enum ShardAnswer {
     Surveys(Vec<Survey>),
     Adopted,
     Maintained(Result<Maintained, Problem>),
+    CouldFit(bool),
 }

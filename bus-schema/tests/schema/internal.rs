@@ -140,6 +140,8 @@ fn messages_to_proxies() {
 fn questions_to_shards_and_their_answers() {
     let inquiries = vec![Inquiry::Want { id: name("w"), shape: shape() }];
     check([ShardQuery::RoleUsage, ShardQuery::Survey { framework: None, inquiries }]);
+    check([ShardQuery::CouldFit(Box::new(shape()))]);
+    check([ShardAnswer::CouldFit(true)]);
     let predicate = ("is busy".into(), "are busy".into());
     let group =
         AgentGroup { cause: Cause::Busy, predicate, agents: 2, examples: vec![(1, "a".into())] };

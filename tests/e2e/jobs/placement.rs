@@ -1,5 +1,8 @@
 //! Where and when jobs run, and what `tender why` says meanwhile.
 
+use bus_schema::v1::Operation;
+use bus_schema::{FrameworkId, subject};
+
 use super::*;
 use crate::support::{Dev, assert_contains};
 
@@ -17,6 +20,24 @@ fn a_job_that_can_never_fit_is_refused_at_once_with_the_numbers() {
         assert_contains(&refused.stderr, "never_fits");
     }
     assert!(cluster.list(&["jobs"]).is_empty());
+}
+
+#[test]
+fn only_a_job_that_no_shard_vouches_for_costs_a_survey_of_every_agent() {
+    let cluster = Dev::new().start();
+    let (listener, user) = (cluster.framework("listener"), FrameworkId::batch().user);
+    let surveys = |options: &str, code| {
+        listener.overhear(&subject::cluster_request(&user, &Operation::Fit), || {
+            // The first question to a shard is JSON, and later ones are bincode.
+            for _ in 0..3 {
+                assert_eq!(cluster.run(&shell("submit", options, "true")).code, code);
+            }
+        })
+    };
+    assert_eq!(surveys("--cpus 96", 1), 3);
+    assert_eq!(surveys("--cpus 1 --time 1h", 0), 3);
+    // A shard that is slow to answer is passed over.
+    wait_until("jobs are taken without one", || surveys("--cpus 1", 0) == 0);
 }
 
 #[test]

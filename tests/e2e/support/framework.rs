@@ -41,6 +41,22 @@ impl Framework {
         Self { id, client, events: Some(events), unread: VecDeque::new(), runtime }
     }
 
+    /// How many messages anyone sends to a subject while `work` is done.
+    pub fn overhear(&self, subject: &str, work: impl FnOnce()) -> usize {
+        let marker = || self.client.publish(subject.to_owned(), "".into());
+        let mut heard = self.runtime.block_on(async {
+            let mut heard = self.client.subscribe(subject.to_owned()).await.unwrap();
+            marker().await.unwrap();
+            heard.next().await.unwrap();
+            heard
+        });
+        work();
+        self.runtime.block_on(async {
+            marker().await.unwrap();
+            heard.by_ref().take_while(|it| std::future::ready(!it.payload.is_empty())).count().await
+        })
+    }
+
     /// Any request, and its whole reply.
     #[track_caller]
     pub fn request(&self, subject: &str, headers: &[(&str, &str)], body: &[u8]) -> Message {

@@ -160,7 +160,7 @@ impl World {
         Ok(())
     }
 
-    fn ask_every_shard(&mut self, query: &ShardQuery) -> Vec<ShardAnswer> {
+    pub fn ask_every_shard(&mut self, query: &ShardQuery) -> Vec<ShardAnswer> {
         self.allocators.iter_mut().map(|allocator| allocator.answer(query.clone())).collect()
     }
 

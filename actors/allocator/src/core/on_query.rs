@@ -27,6 +27,7 @@ impl Allocator {
                     inquiries.into_iter().map(|inquiry| self.survey(framework, inquiry)).collect(),
                 )
             }
+            ShardQuery::CouldFit(shape) => ShardAnswer::CouldFit(self.could_fit(&shape)),
             ShardQuery::AdoptRoles(table) => {
                 self.adopt_roles(table);
                 ShardAnswer::Adopted

@@ -65,6 +65,15 @@ fn judge_faults(shape: &Shape, agent: &Agent, space: Space) -> Option<Verdict> {
 }
 
 impl Allocator {
+    /// It stops at the agent that proves it, where a survey would judge them all.
+    pub(super) fn could_fit(&self, shape: &Shape) -> bool {
+        let mut lacking = u64::from(shape.gang.unwrap_or(1));
+        self.fleet.iter().any(|(_, agent)| {
+            lacking = lacking.saturating_sub(slots_mended(shape, agent));
+            lacking == 0
+        })
+    }
+
     pub(super) fn survey(&self, framework: Option<FrameworkKey>, inquiry: Inquiry) -> Survey {
         let (topic, shape) = match inquiry {
             Inquiry::Want { id, shape } => (Topic::Want(id), shape),

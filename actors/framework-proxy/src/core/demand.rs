@@ -20,31 +20,6 @@ pub struct RawDemand {
     wants: Vec<Box<RawValue>>,
 }
 
-pub fn shape_of(
-    want: &Want,
-    default_role: &RoleName,
-    preemptible: bool,
-    roles: &RoleTable,
-) -> Shape {
-    let role = want.role.clone().unwrap_or_else(|| default_role.clone());
-    let mut resources = want.resources.clone();
-    resources.custom.retain(|_, amount| amount.0 > 0);
-    let mut constraints = want.constraints.clone();
-    if want.image.is_some() {
-        constraints.pop_if(|last| *last == Constraint::server_knows_images());
-        constraints.push(Constraint::agent_runs_images());
-    }
-    Shape {
-        resources,
-        constraints,
-        preemptible: want.preemptible.unwrap_or(preemptible),
-        time_limit: roles.time_limit(&role, want.time_limit_secs),
-        priority: want.priority,
-        gang: want.gang.then(|| want.count.unwrap_or(1)),
-        role,
-    }
-}
-
 pub fn check_want(want: &Want) -> Result<(), Problem> {
     let too_large = |message| Err(Problem::new(Code::TooLarge, message));
     if let Some(problem) = want.resources.task_shape_problem() {
@@ -166,7 +141,7 @@ impl Proxy {
             record.roles.first().cloned().unwrap_or_else(|| RoleName::from(&self.id.user));
         let mut old = std::mem::take(&mut self.wants);
         for want in wants.iter().filter(|want| want.count != Some(0)) {
-            let shape = shape_of(want, &default_role, record.preemptible, &self.roles);
+            let shape = Shape::of(want, &default_role, record.preemptible, &self.roles);
             let kept = old.remove(&want.id).filter(|pursuit| pursuit.shape == shape);
             let mut pursuit = kept.unwrap_or_else(|| {
                 self.rounds += 1;

@@ -1,11 +1,11 @@
 //! What a proxy says about its framework: listings, and its own part of an explanation.
 
-use bus_schema::internal::{Inquiry, LaunchId, RoleTable};
+use bus_schema::internal::{Inquiry, LaunchId, RoleTable, Shape};
 use bus_schema::v1::{Cause, Code, Finding, FrameworkRow, FrameworkState, Problem, TaskRow, Want};
 use bus_schema::{Resources, RoleName, WantId};
 
 use super::Proxy;
-use super::demand::{check_want, over_max_time, shape_of};
+use super::demand::{check_want, over_max_time};
 use super::session::SILENT_AFTER;
 use crate::Inquest;
 
@@ -70,7 +70,7 @@ impl Proxy {
         roles: &RoleTable,
     ) -> Result<Inquest, Problem> {
         check_want(want)?;
-        let shape = shape_of(want, default_role, false, roles);
+        let shape = Shape::of(want, default_role, false, roles);
         if let Some(excess) = over_max_time(roles, &shape.role, want.time_limit_secs) {
             return Err(Problem::new(Code::NotPermitted, format!("{excess}: ask for less")));
         }

@@ -1,6 +1,7 @@
 //! Each cause of waiting is named, with quantities.
 
 use bus_schema::Seconds;
+use bus_schema::internal::{RoleTable, Shape, ShardAnswer, ShardQuery};
 use bus_schema::v1::{Cause, Verb};
 use serde_json::json;
 use tender_sim::Manner;
@@ -165,4 +166,19 @@ fn offers_stop_while_a_framework_is_silent() {
     cluster.call(&hung, Verb::Heartbeat, &json!({})).unwrap();
     cluster.run_for(100);
     assert_eq!(cluster.agent_rows().iter().filter(|row| !row.offered.is_empty()).count(), 13);
+}
+
+#[test]
+fn a_shard_vouches_only_for_what_its_own_agents_could_fit() {
+    let mut cluster = Cluster::new(1, 1).agents("gpu", 2, "cpus=16,gpus=8");
+    cluster.declare("busy", tasks(2, "gpus=8"));
+    cluster.run_for(1000);
+    for (spec, members, expected) in
+        [("gpus=8", 1, true), ("gpus=9", 1, false), ("gpus=4", 4, true), ("gpus=4", 5, false)]
+    {
+        let want = tasks(members, spec).with(|want| want.gang = members > 1).want;
+        let shape = Shape::of(&want, &"ada".parse().unwrap(), false, &RoleTable::default());
+        let answers = cluster.ask_every_shard(&ShardQuery::CouldFit(Box::new(shape)));
+        assert_eq!(answers, [ShardAnswer::CouldFit(expected)], "{members} of {spec}");
+    }
 }
