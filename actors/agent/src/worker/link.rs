@@ -40,11 +40,15 @@ impl Link {
         self.listener.is_finished()
     }
 
-    /// Hangs up. Everything that the launcher had said has been passed on when this returns.
-    pub(super) fn close(self) {
+    pub(super) fn hang_up(&self) {
         if let Err(error) = self.sender.disconnect() {
             debug!(%error, "the launcher had hung up already");
         }
+    }
+
+    /// Everything that the launcher had said has been passed on when this returns.
+    pub(super) fn close(self) {
+        self.hang_up();
         self.wait_for_end();
     }
 

@@ -163,6 +163,7 @@ impl Worker {
                 other => rest.push(other),
             }
         }
+        self.foretell(&rest);
         let committed = self.journal.commit();
         if let (Err(error), false) = (&committed, self.journal_is_failing) {
             error!(agent = %self.config.name, "{error}; no task can start until it can");
@@ -189,6 +190,25 @@ impl Worker {
             for launch in std::mem::take(&mut self.to_forget) {
                 self.outstanding.remove(&launch);
                 self.ask(|launcher| launcher.release(host_id(launch)?));
+            }
+        }
+    }
+
+    /// The launcher makes the first cgroup while we wait for the disk.
+    fn foretell(&mut self, effects: &[Effect]) {
+        let first = effects.iter().find_map(|effect| match effect {
+            Effect::Start(launch) => Some(launch),
+            _ => None,
+        });
+        // An image may be long in coming, and a trace shows the steps one after another.
+        let is_plain = |it: &Launch| it.process.container.is_none() && it.traceparent.is_none();
+        if let Some((launch, link)) = first.filter(|it| is_plain(it)).zip(self.link.as_mut()) {
+            let confinement = spec::confinement(&launch.holding, &self.config);
+            let id = host_id(launch.holding.launch);
+            if let Err(error) = id.and_then(|id| link.sender.expect(id, confinement)) {
+                warn!(agent = %self.config.name, "{error}");
+                // The launch then fails to be sent, and the next snapshot shows it as never started.
+                link.hang_up();
             }
         }
     }
@@ -305,7 +325,7 @@ impl Worker {
         settled.into_iter().for_each(|id| self.ask(|launcher| launcher.release(id)));
     }
 
-    /// Making its folder is the launcher's first act for a launch, but a power cut can undo that.
+    /// The launcher makes its folder before its process, but a power cut can undo that.
     fn fate_of_missing(&self, launch: LaunchId, rebooted: bool) -> Outcome {
         if rebooted {
             return Outcome::Unknown(format!("{} was restarted under it", self.config.name));

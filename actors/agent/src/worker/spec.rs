@@ -1,13 +1,13 @@
 //! Turns a launch into what the launcher runs: its account, environment, limits and devices.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use bus_schema::internal::Launch;
+use bus_schema::internal::{Holding, Launch};
 use bus_schema::v1::{Reason, TerminalSize, Warning};
 use bus_schema::{AgentName, Seconds};
-use tender_host::cgroup::Limits;
+use tender_host::cgroup::{Confinement, Limits};
 use tender_host::launcher::{self, LaunchSpec, ProcessOptions};
 use tender_host::machine::Account;
 use tender_runtime::trace::TRACEPARENT_VARIABLE;
@@ -40,25 +40,34 @@ pub(super) fn build(
 ) -> Result<LaunchSpec, Outcome> {
     let (holding, agent) = (&launch.holding, &config.name);
     let id = host_id(holding.launch).map_err(|error| agent_error(agent, error))?;
-    let given = config.machine.gpus.iter().filter(|gpu| holding.gpus.contains(&gpu.uuid));
-    let cpu_millis = holding.resources.cpus.0;
+    let Confinement { limits, gpu_minors, extra_devices } = confinement(holding, config);
     Ok(LaunchSpec {
         env: environment(&launch, agent, &account, &config.launcher.files(&id).sandbox),
         id,
         user: (config.run_as != RunAs::Agent).then_some(account),
+        limits,
+        gpu_minors,
+        options: options(&launch, &config.policy, extra_devices),
+        workdir: launch.workdir.map(Into::into),
+        argv: launch.command,
+    })
+}
+
+pub(super) fn confinement(holding: &Holding, config: &Config) -> Confinement {
+    let given = config.machine.gpus.iter().filter(|gpu| holding.gpus.contains(&gpu.uuid));
+    let cpu_millis = holding.resources.cpus.0;
+    Confinement {
         limits: Limits {
             cpu_millis,
             mem_mib: holding.resources.mem_mib,
             max_pids: (cpu_millis / 1000).saturating_mul(PIDS_PER_CPU).clamp(LEAST_PIDS, 1 << 20),
         },
         gpu_minors: given.map(|gpu| gpu.minor).collect(),
-        options: options(&launch, &config.policy),
-        workdir: launch.workdir.map(Into::into),
-        argv: launch.command,
-    })
+        extra_devices: config.policy.extra_devices.clone(),
+    }
 }
 
-fn options(launch: &Launch, policy: &TaskPolicy) -> ProcessOptions {
+fn options(launch: &Launch, policy: &TaskPolicy, extra_devices: Vec<PathBuf>) -> ProcessOptions {
     let process = &launch.process;
     let warning = process.warning.as_ref().zip(launch.holding.time_limit);
     ProcessOptions {
@@ -68,7 +77,7 @@ fn options(launch: &Launch, policy: &TaskPolicy) -> ProcessOptions {
         warning: warning.map(|(warning, limit)| host_warning(warning, limit)),
         stdin: process.stdin,
         pty: process.pty.map(host_size),
-        extra_devices: policy.extra_devices.clone(),
+        extra_devices,
         locked_memory: policy.locked_memory,
         allow_new_privileges: policy.allow_new_privileges,
         container: None,

@@ -76,6 +76,12 @@ impl Dirs {
         distinct
     }
 
+    /// The count includes zombies, and the cgroups beneath.
+    pub fn counts_no_process(&self) -> Result<bool, StepError> {
+        let count = file::number("count the cgroup's processes", &self.pids.join("pids.current"))?;
+        Ok(count == Some(0))
+    }
+
     /// Removes the cgroup if it has no children. `false` means that something is still inside.
     pub fn remove(&self) -> Result<bool, StepError> {
         for dir in self.distinct().into_iter().rev() {

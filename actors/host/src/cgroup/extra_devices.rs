@@ -1,6 +1,6 @@
 //! Devices that the operator opens to every task.
 
-use std::fs;
+use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -32,12 +32,14 @@ pub fn check_extra_device(path: &Path) -> Result<(), StepError> {
 pub(super) fn rules(paths: &[PathBuf]) -> Result<Vec<Rule>, StepError> {
     let mut rules = Vec::new();
     for path in paths {
-        if !path.is_dir() {
-            rules.extend(rule(path)?);
+        let node = look_up(path)?;
+        if !node.as_ref().is_some_and(Metadata::is_dir) {
+            rules.extend(rule(path, node)?);
             continue;
         }
         for entry in fs::read_dir(path).during_at(STEP, path)? {
-            rules.extend(rule(&entry.during_at(STEP, path)?.path())?);
+            let path = entry.during_at(STEP, path)?.path();
+            rules.extend(rule(&path, look_up(&path)?)?);
         }
     }
     if rules.len() > MAX_DEVICES {
@@ -46,8 +48,11 @@ pub(super) fn rules(paths: &[PathBuf]) -> Result<Vec<Rule>, StepError> {
     Ok(rules)
 }
 
-fn rule(path: &Path) -> Result<Option<Rule>, StepError> {
-    let node = if_present(fs::metadata(path).during_at(STEP, path))?;
+fn look_up(path: &Path) -> Result<Option<Metadata>, StepError> {
+    if_present(fs::metadata(path).during_at(STEP, path))
+}
+
+fn rule(path: &Path, node: Option<Metadata>) -> Result<Option<Rule>, StepError> {
     let Some(node) = node.filter(|node| node.file_type().is_char_device()) else { return Ok(None) };
     let rule = Rule::one(major(node.rdev()) as u32, minor(node.rdev()) as u32);
     if [NVIDIA_MAJOR, DRM_MAJOR].contains(&rule.major) {

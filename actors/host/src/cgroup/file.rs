@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::{self, OpenOptions};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -12,12 +12,19 @@ use crate::error::{During, if_present};
 const USUAL_BYTES: usize = 512;
 
 pub(super) fn read(step: &str, path: &Path) -> Result<String, StepError> {
-    // Through `take`, so that the file is not first asked for a size that it does not know.
-    let mut text = String::with_capacity(USUAL_BYTES);
-    let read = fs::File::open(path).and_then(|file| file.take(u64::MAX).read_to_string(&mut text));
-    read.during_at(step, path)?;
+    let mut text = fs::File::open(path).and_then(read_whole).during_at(step, path)?;
     text.truncate(text.trim_end().len());
     Ok(text)
+}
+
+/// The kernel cuts a first read of less than a page short only at the file's end.
+fn read_whole(mut file: fs::File) -> io::Result<String> {
+    let mut bytes = vec![0; USUAL_BYTES];
+    match file.read(&mut bytes)? {
+        USUAL_BYTES => drop(file.read_to_end(&mut bytes)?),
+        length => bytes.truncate(length),
+    }
+    String::from_utf8(bytes).map_err(io::Error::other)
 }
 
 pub(super) fn write(step: &str, path: &Path, value: impl Display) -> Result<(), StepError> {

@@ -18,6 +18,14 @@ pub struct Limits {
     pub max_pids: u64,
 }
 
+/// All that a task's cgroup enforces.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Confinement {
+    pub limits: Limits,
+    pub gpu_minors: Vec<u32>,
+    pub extra_devices: Vec<PathBuf>,
+}
+
 /// Which mechanism denies devices. Only a hybrid host has both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -25,23 +25,32 @@ const MIN_CPU_MILLIS: u64 = 10;
 const MAX_CPU_MILLIS: u64 = 1 << 30;
 const MAX_MEM_MIB: u64 = 1 << 40;
 
+/// Whether a setting is likely to be right already, and so is read first.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Past {
+    New,
+    Used,
+}
+
+/// `past` is that of the `cpu` and `pids` cgroups.
 pub(super) fn apply(
     dirs: &Dirs,
+    past: Past,
     limits: Limits,
     cpu_ceiling: Option<u64>,
 ) -> Result<(), StepError> {
     // An operator may overstate an agent's CPUs, and v1 refuses a quota above the parent's.
     let cpu_millis = limits.cpu_millis.min(cpu_ceiling.unwrap_or(u64::MAX));
-    limit_cpu(dirs, cpu_millis.clamp(MIN_CPU_MILLIS, MAX_CPU_MILLIS))?;
+    limit_cpu(dirs, past, cpu_millis.clamp(MIN_CPU_MILLIS, MAX_CPU_MILLIS))?;
     limit_memory(dirs, (limits.mem_mib.min(MAX_MEM_MIB) << 20) as i64)?;
-    limit_pids(dirs, i64::try_from(limits.max_pids).unwrap_or(i64::MAX))
+    limit_pids(dirs, past, i64::try_from(limits.max_pids).unwrap_or(i64::MAX))
 }
 
 pub(super) fn swap_file(dirs: &Dirs) -> &'static str {
     if dirs.v2 { "memory.swap.max" } else { "memory.memsw.limit_in_bytes" }
 }
 
-fn limit_cpu(dirs: &Dirs, millis: u64) -> Result<(), StepError> {
+fn limit_cpu(dirs: &Dirs, past: Past, millis: u64) -> Result<(), StepError> {
     let (dir, quota) = (&dirs.cpu, millis * CPU_PERIOD_MICROS / 1000);
     let cpu = CpuController::new(dir.clone(), dir.clone(), dirs.v2);
     // One CPU gets the kernel's default weight.
@@ -52,12 +61,14 @@ fn limit_cpu(dirs: &Dirs, millis: u64) -> Result<(), StepError> {
         let shares = (millis * 1024 / 1000).clamp(2, 262_144);
         ("cpu.shares", shares, "cpu.cfs_quota_us", quota.to_string())
     };
-    confirm("set the cgroup's CPU weight", &dir.join(weight_file), weight, cpu.set_shares(weight))?;
+    let step = "set the cgroup's CPU weight";
+    ensure(step, &dir.join(weight_file), weight, past, || cpu.set_shares(weight))?;
     // Each write of either makes the kernel check every CPU cgroup, and the period is the default.
     let step = "read the cgroup's CPU period";
     let has_period =
         !dirs.v2 && file::number(step, &dir.join("cpu.cfs_period_us"))? == Some(CPU_PERIOD_MICROS);
     let period = (!has_period).then_some(CPU_PERIOD_MICROS);
+    // Even if it is the same, since that refills what the last task has spent.
     let written = cpu.set_cfs_quota_and_period(Some(quota as i64), period);
     confirm("set the cgroup's CPU quota", &dir.join(quota_file), quota_text, written)
 }
@@ -81,10 +92,23 @@ fn limit_memory(dirs: &Dirs, bytes: i64) -> Result<(), StepError> {
     }
 }
 
-fn limit_pids(dirs: &Dirs, max: i64) -> Result<(), StepError> {
+fn limit_pids(dirs: &Dirs, past: Past, max: i64) -> Result<(), StepError> {
     let pids = PidController::new(dirs.pids.clone(), dirs.pids.clone(), dirs.v2);
-    let written = pids.set_pid_max(MaxValue::Value(max));
-    confirm("set the cgroup's process limit", &dirs.pids.join("pids.max"), max, written)
+    let write = || pids.set_pid_max(MaxValue::Value(max));
+    ensure("set the cgroup's process limit", &dirs.pids.join("pids.max"), max, past, write)
+}
+
+fn ensure(
+    step: &str,
+    path: &Path,
+    value: impl Display,
+    past: Past,
+    write: impl FnOnce() -> Result<(), SetterError>,
+) -> Result<(), StepError> {
+    if past == Past::Used && file::read(step, path)? == value.to_string() {
+        return Ok(());
+    }
+    confirm(step, path, value, write())
 }
 
 /// Checks both that the write succeeded and that the kernel now shows the value.

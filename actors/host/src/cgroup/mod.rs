@@ -15,7 +15,7 @@ mod task;
 
 pub use extra_devices::{USUAL_DEVICES, check_extra_device};
 pub(crate) use isolation::remedy;
-pub use isolation::{DeviceControl, Isolation, Limits};
+pub use isolation::{Confinement, DeviceControl, Isolation, Limits};
 pub(crate) use layout::Layout;
 #[cfg(test)]
 pub(crate) use root::read_record;

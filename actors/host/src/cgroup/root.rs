@@ -9,7 +9,8 @@ use super::devices::{self, Filters, Rule};
 use super::dirs::Dirs;
 use super::spares::{self, Spares};
 use super::{
-    DeviceControl, Isolation, Layout, Limits, Scope, TaskCgroup, extra_devices, file, limits, scope,
+    Confinement, DeviceControl, Isolation, Layout, Limits, Scope, TaskCgroup, extra_devices, file,
+    limits, scope,
 };
 use crate::error::{During, if_present};
 use crate::steps::Stopwatch;
@@ -88,7 +89,8 @@ impl Root {
         let trial = TaskCgroup { dirs: self.active.child("trial") };
         trial.remove()?;
         let limits = Limits { cpu_millis: 100, mem_mib: 64, max_pids: 8 };
-        let confined = self.confine(&trial, limits, &[], &[], &mut Stopwatch::default());
+        let rules = Confinement { limits, gpu_minors: Vec::new(), extra_devices: Vec::new() };
+        let confined = self.confine(&trial, &rules, &mut Stopwatch::default());
         let removed = trial.remove().map(drop);
         match confined {
             Ok(()) => removed,
@@ -122,9 +124,7 @@ impl Root {
     pub fn confine(
         &mut self,
         cgroup: &TaskCgroup,
-        limits: Limits,
-        gpu_minors: &[u32],
-        extra_devices: &[PathBuf],
+        Confinement { limits, gpu_minors, extra_devices }: &Confinement,
         watch: &mut Stopwatch,
     ) -> Result<(), StepError> {
         let numbers = gpu::nodes::needed_for(gpu_minors)?;
@@ -135,8 +135,8 @@ impl Root {
         granted.dedup();
 
         let dirs = &cgroup.dirs;
-        watch.lap("cgroup.create", self.spares.create(dirs))?;
-        watch.lap("cgroup.limits", limits::apply(dirs, limits, self.cpu_ceiling))?;
+        let past = watch.lap("cgroup.create", self.spares.create(dirs))?;
+        watch.lap("cgroup.limits", limits::apply(dirs, past, *limits, self.cpu_ceiling))?;
         let denied = match (&dirs.devices, &dirs.unified) {
             (Some(dir), _) => devices::write_rules(dir, &granted, &gpus),
             (None, Some(dir)) => self.filters.attach(dir, &granted),

@@ -1,6 +1,6 @@
 //! On a hybrid host a task's v1 `cpu` and `pids` cgroups are renamed and used again in a burst.
 //!
-//! They hold only limits, which are set and checked for each task. What counts a task's usage, denies
+//! They hold only limits, which are checked for each task, and set if they differ. What counts a task's usage, denies
 //! its devices and proves its end is in its `memory` and v2 cgroups, which are always new.
 
 use std::collections::VecDeque;
@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::dirs::Dirs;
 use super::file;
+use super::limits::Past;
 use crate::StepError;
 use crate::error::During;
 
@@ -38,7 +39,7 @@ fn name(number: u64) -> String {
 }
 
 impl Spares {
-    pub fn create(&mut self, dirs: &Dirs) -> Result<(), StepError> {
+    pub fn create(&mut self, dirs: &Dirs) -> Result<Past, StepError> {
         let (spare, reusable) = (self.idle.pop_back(), reusable(dirs));
         let created = dirs.distinct().into_iter().try_for_each(|dir| {
             let created = match spare.filter(|_| reusable.contains(&dir)) {
@@ -50,7 +51,8 @@ impl Spares {
         let left = spare
             .iter()
             .flat_map(|(number, _)| reusable.iter().map(|dir| dir.with_file_name(name(*number))));
-        created.map_err(|error| error.then(left.into_iter().try_for_each(|dir| remove(&dir))))
+        created.map_err(|error| error.then(left.into_iter().try_for_each(|dir| remove(&dir))))?;
+        Ok(spare.map_or(Past::New, |_| Past::Used))
     }
 
     /// Removes a whole cgroup with no process in `pids`, and keeps what it can. After `false` some of it
@@ -63,7 +65,7 @@ impl Spares {
         for dir in dirs.distinct().into_iter().rev() {
             // `pids` must outlast the others, so if it cannot be kept then none is.
             let is_clear = match reusable.contains(&dir) {
-                true => is_vacant(dir)?,
+                true => is_vacant(dirs, dir)?,
                 false => dir != dirs.pids && file::remove_dir(dir)?,
             };
             if !is_clear {
@@ -102,11 +104,13 @@ pub(super) fn sweep(root: &Dirs) -> Result<(), StepError> {
     Ok(())
 }
 
-fn is_vacant(dir: &Path) -> Result<bool, StepError> {
-    let threads = file::read("list the cgroup's threads", &dir.join("tasks"))?;
-    // A zombie is not listed, and would count against the next task's limit.
-    let counted = file::number("count the cgroup's processes", &dir.join("pids.current"))?;
-    Ok(threads.is_empty() && counted.unwrap_or(0) == 0 && file::children(dir)?.is_empty())
+fn is_vacant(dirs: &Dirs, dir: &Path) -> Result<bool, StepError> {
+    let has_no_process = match dir == dirs.pids {
+        // A zombie is not listed, and would count against the next task's limit.
+        true => dirs.counts_no_process()?,
+        false => file::read("list the cgroup's threads", &dir.join("tasks"))?.is_empty(),
+    };
+    Ok(has_no_process && file::children(dir)?.is_empty())
 }
 
 fn remove(dir: &Path) -> Result<(), StepError> {

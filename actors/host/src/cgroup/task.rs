@@ -48,6 +48,11 @@ impl TaskCgroup {
         Ok(members)
     }
 
+    /// Whether it has no members, which its count of processes mostly shows for less.
+    pub fn is_empty(&self) -> Result<bool, StepError> {
+        Ok(self.dirs.counts_no_process()? || self.members()?.is_empty())
+    }
+
     pub fn signal(&self, signal: Signal) -> Result<(), StepError> {
         self.members()?.into_iter().try_for_each(|pid| process::signal(pid, signal))
     }

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use super::wire::{self, Greeting, Known, Request, Startup};
 use super::{Config, Event, LaunchId, LaunchSpec, LauncherCommand, Snapshot, spawn};
 use crate::StepError;
+use crate::cgroup::Confinement;
 use crate::error::During;
 
 /// How long a launcher may take to start, to greet, or to take a request.
@@ -69,7 +70,7 @@ pub fn connect(dir: &Path) -> Result<Option<Connection>, StepError> {
     stream.set_write_timeout(Some(PATIENCE)).during(step)?;
     let mut receiver = Receiver { stream: BufReader::new(stream.try_clone().during(step)?) };
     receiver.set_timeout(Some(PATIENCE))?;
-    let Some(Greeting { launcher_pid, isolation, launches: count, runs_containers }) =
+    let Some(Greeting { launcher_pid, isolation, launches: count, runs_containers, prepares }) =
         receiver.frame()?
     else {
         return Ok(None);
@@ -81,7 +82,11 @@ pub fn connect(dir: &Path) -> Result<Option<Connection>, StepError> {
     }
     receiver.set_timeout(None)?;
     let snapshot = Snapshot { launcher_pid, isolation, launches };
-    Ok(Some(Connection { snapshot, sender: Sender { stream, runs_containers }, receiver }))
+    Ok(Some(Connection {
+        snapshot,
+        sender: Sender { stream, runs_containers, prepares },
+        receiver,
+    }))
 }
 
 /// Requests are handled in order and answered by events. After an error, connect again.
@@ -89,12 +94,19 @@ pub fn connect(dir: &Path) -> Result<Option<Connection>, StepError> {
 pub struct Sender {
     stream: UnixStream,
     runs_containers: bool,
+    prepares: bool,
 }
 
 impl Sender {
     /// A launcher of an earlier release does not.
     pub fn runs_containers(&self) -> bool {
         self.runs_containers
+    }
+
+    /// Lets the launcher create the cgroup of a launch that is about to be asked for. Nothing answers
+    /// this, and the launch need not follow.
+    pub fn expect(&mut self, id: LaunchId, confinement: Confinement) -> Result<(), StepError> {
+        if self.prepares { self.send(&Request::Expect { id, confinement }) } else { Ok(()) }
     }
 
     /// Starts a task at most once. A repeat gets the launch's latest event again, or

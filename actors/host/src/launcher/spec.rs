@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Container;
 use crate::StepError;
-use crate::cgroup::Limits;
+use crate::cgroup::{Confinement, Limits};
 use crate::machine::{Account, LockedMemory};
 
 /// Names one launch for ever. It is part of a folder's and a cgroup's name.
@@ -71,6 +71,16 @@ pub struct LaunchSpec {
     pub gpu_minors: Vec<u32>,
     #[serde(default)]
     pub options: ProcessOptions,
+}
+
+impl LaunchSpec {
+    pub fn confinement(&self) -> Confinement {
+        Confinement {
+            limits: self.limits,
+            gpu_minors: self.gpu_minors.clone(),
+            extra_devices: self.options.extra_devices.clone(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

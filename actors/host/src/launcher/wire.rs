@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{LaunchId, LaunchSpec, LaunchState};
 use crate::StepError;
-use crate::cgroup::{self, Isolation};
+use crate::cgroup::{self, Confinement, Isolation};
 use crate::error::During;
 
 /// Changes only when an optional field cannot express the change.
@@ -23,6 +23,7 @@ pub(super) const SOCKET_NAME: &str = "launcher.sock";
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Request {
+    Expect { id: LaunchId, confinement: Confinement },
     Launch(Box<LaunchSpec>),
     Kill { id: LaunchId, grace: Duration },
     Release { id: LaunchId },
@@ -37,6 +38,9 @@ pub(super) struct Greeting {
     pub launches: usize,
     #[serde(default)]
     pub runs_containers: bool,
+    /// It knows [`Request::Expect`].
+    #[serde(default)]
+    pub prepares: bool,
 }
 
 pub(super) type Known = (LaunchId, LaunchState);

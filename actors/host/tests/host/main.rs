@@ -6,6 +6,7 @@ mod discovery;
 mod doctor;
 mod endings;
 mod environment;
+mod expected;
 mod folders;
 mod limits;
 mod pure_v2;

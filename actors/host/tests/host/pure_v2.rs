@@ -11,7 +11,8 @@ use crate::recovery::start_dev;
 use crate::roles;
 use crate::support::{open_folder, repository, skip, wait_until};
 
-const IN_THE_GUEST: [&str; 8] = [
+const IN_THE_GUEST: [&str; 9] = [
+    "expected::",
     "limits::",
     "endings::",
     "devices::the_filter_holds",

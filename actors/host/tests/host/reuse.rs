@@ -89,11 +89,17 @@ fn each_task_of_a_burst_has_its_own_limits_and_usage() {
     let heavy = "x=$(head -c 30000000 /dev/zero | tr '\\0' x)";
     let heavy = rig.run(shell("heavy", heavy)).usage;
     for max_pids in 10..20 {
-        let (name, limits) = (format!("n{max_pids}"), Limits { max_pids, ..LIMITS });
+        // Each size twice, so that a spare's weight is wrong and right by turns.
+        let (name, cpus) = (format!("n{max_pids}"), 1 + max_pids / 2 % 2);
+        let limits = Limits { max_pids, cpu_millis: 1000 * cpus, ..LIMITS };
+        let (weight, of_one) = match rig.root_with("cpu.shares") {
+            Some(root) => (root.join(format!("task-{name}/cpu.shares")), 1024),
+            None => ("cpu.weight".into(), 100),
+        };
         let own = rig.root_with("pids.max").unwrap().join(format!("task-{name}"));
-        let script = format!("cd {}; grep -qx $$ cgroup.procs && cat pids.max", own.display());
+        let script = format!("cd {own:?}; grep -qx $$ cgroup.procs && cat pids.max {weight:?}");
         let light = rig.run(LaunchSpec { limits, ..shell(&name, &script) }).usage;
-        assert_eq!(rig.stdout(&name), format!("{max_pids}\n"));
+        assert_eq!(rig.stdout(&name), format!("{max_pids}\n{}\n", cpus * of_one));
         assert!(light.peak_memory_bytes.unwrap() < heavy.peak_memory_bytes.unwrap() / 2);
         assert!(light.cpu_time.unwrap() < heavy.cpu_time.unwrap());
     }

@@ -47,7 +47,8 @@ impl Handshake {
     /// The same, and adds the steps that the child timed, with exec as the last.
     pub fn finish_timed(mut self, steps: &mut Vec<Step>) -> Result<Report, StepError> {
         let mut said = Vec::new();
-        self.0.read_to_end(&mut said).during(STEP)?;
+        // Through `take`, so that the pipe is not first asked for its size and position.
+        (&mut self.0).take(u64::MAX).read_to_end(&mut said).during(STEP)?;
         if let Some(end) = said.iter().position(|&byte| byte == END_OF_STEPS) {
             steps.extend(serde_json::from_slice::<Vec<Step>>(&said[..end]).during(STEP)?);
             said.drain(..=end);

@@ -9,13 +9,14 @@ use nix::poll::{PollFd, PollFlags};
 use super::child::Child;
 use super::early::EarlyExits;
 use super::handshake::{Handshake, Report};
+use super::next_cgroup::NextCgroup;
 use super::next_folder::NextFolder;
 use super::plan::{Inheritance, Plan};
 use super::relay::{Birth, Relays};
 use super::sys::{self, Reaped};
 use super::task::{Leaders, Task};
 use super::{relay, stdio};
-use crate::cgroup::{Root, TaskCgroup};
+use crate::cgroup::{Confinement, Root, TaskCgroup};
 use crate::error::During;
 use crate::launcher::wire::Known;
 use crate::launcher::{
@@ -35,6 +36,7 @@ pub(super) struct Launches {
     root: Option<Root>,
     inheritance: Inheritance,
     next_folder: NextFolder,
+    next_cgroup: NextCgroup,
     live: BTreeMap<LaunchId, Task>,
     ended: BTreeMap<LaunchId, Ending>,
     /// Each costs a descriptor, until its exec.
@@ -60,6 +62,7 @@ impl Launches {
         let survivors = root.as_ref().map_or(Ok(Vec::new()), Root::survivors)?;
         let mut launches = Self {
             next_folder: NextFolder::new(&config.tasks_dir, Instant::now()),
+            next_cgroup: NextCgroup::default(),
             config,
             root,
             relays: Relays::new(inheritance.open_files.1),
@@ -76,6 +79,12 @@ impl Launches {
         };
         for (name, cgroup) in survivors {
             let id = LaunchId::new(name)?;
+            // No process comes before its folder, so this launch was only expected.
+            if launches.config.files(&id).folder.try_exists().is_ok_and(|exists| !exists)
+                && launches.or_warn(&id, cgroup.remove())
+            {
+                continue;
+            }
             launches.live.insert(id.clone(), Task::adopted(cgroup));
             launches.advance(&id);
         }
@@ -87,12 +96,22 @@ impl Launches {
         ids.filter_map(|id| Some((id.clone(), self.state(id)?))).collect()
     }
 
+    pub fn on_expect(&mut self, id: LaunchId, confinement: Confinement) {
+        let is_welcome = self.state(&id).is_none() && self.reason_to_refuse().is_none();
+        if let Some(root) = self.root.as_mut().filter(|_| is_welcome) {
+            let prepared = self.next_cgroup.prepare(root, id.clone(), confinement);
+            self.or_warn(&id, prepared);
+        }
+    }
+
     pub fn on_launch(&mut self, spec: &LaunchSpec) {
         let id = &spec.id;
         if self.state(id).is_some() {
             return self.announce(id);
         }
         if let Some(cause) = self.reason_to_refuse() {
+            let removed = self.next_cgroup.remove();
+            self.or_warn(id, removed);
             let outcome = Outcome::SetupFailed(StepError::new("take on another launch", cause));
             let ending = self.ending(id, outcome, Usage::default(), None);
             return self.events.push(Event::Ended { id: id.clone(), ending });
@@ -100,10 +119,11 @@ impl Launches {
         let files = self.config.files(id);
         let cgroup = self.root.as_ref().map(|root| root.task(id.as_str()));
         let mut watch = Stopwatch::start(spec.options.timed);
+        let is_confined = self.next_cgroup.take(spec);
+        let is_confined = self.or_warn(id, is_confined);
         let spawned = match self.next_folder.claim(&files, Instant::now()) {
-            Ok(true) => {
-                self.spawn(spec, &files, cgroup.as_ref(), &mut watch).map_err(Outcome::SetupFailed)
-            }
+            Ok(true) => (self.spawn(spec, &files, cgroup.as_ref(), is_confined, &mut watch))
+                .map_err(Outcome::SetupFailed),
             Ok(false) => Err(Outcome::ExitUnknown),
             Err(error) => Err(Outcome::SetupFailed(error)),
         };
@@ -242,7 +262,8 @@ impl Launches {
     pub fn on_time(&mut self, now: Instant) {
         self.relays.on_time(now);
         let of_root = self.root.as_mut().map_or(Ok(()), |root| root.on_time(now));
-        for error in [of_root, self.next_folder.on_time(now)].into_iter().filter_map(Result::err) {
+        let results = [of_root, self.next_folder.on_time(now), self.next_cgroup.on_time(now)];
+        for error in results.into_iter().filter_map(Result::err) {
             self.warn(error.to_string());
         }
         let due = self.checks.iter().take_while(|(at, _)| *at <= now);
@@ -254,10 +275,8 @@ impl Launches {
     pub fn next_check(&self) -> Option<Instant> {
         let own = self.checks.first().map(|(at, _)| *at);
         let of_root = self.root.as_ref().and_then(Root::next_check);
-        [own, of_root, self.relays.next_check(), self.next_folder.next_check()]
-            .into_iter()
-            .flatten()
-            .min()
+        let prepared = [self.next_folder.next_check(), self.next_cgroup.next_check()];
+        [own, of_root, self.relays.next_check()].into_iter().chain(prepared).flatten().min()
     }
 
     pub fn awaited(&self) -> impl Iterator<Item = (&LaunchId, PollFd<'_>)> {
@@ -280,8 +299,8 @@ impl Launches {
         self.relays.dismiss()
     }
 
-    pub fn remove_next_folder(&mut self) -> Result<(), StepError> {
-        self.next_folder.remove()
+    pub fn remove_preparations(&mut self) -> [Result<(), StepError>; 2] {
+        [self.next_folder.remove(), self.next_cgroup.remove()]
     }
 
     pub fn remove_root(&mut self) -> Result<(), StepError> {
@@ -316,12 +335,13 @@ impl Launches {
         spec: &LaunchSpec,
         files: &TaskFiles,
         cgroup: Option<&TaskCgroup>,
+        is_confined: bool,
         watch: &mut Stopwatch,
     ) -> Result<Option<(u32, Handshake)>, StepError> {
         let (plan, options) = (Plan::new(spec, files)?, &spec.options);
         let output = watch.lap("sandbox.create", files.populate(plan.user.as_ref()))?;
-        if let (Some(root), Some(cgroup)) = (&mut self.root, cgroup) {
-            root.confine(cgroup, spec.limits, &spec.gpu_minors, &options.extra_devices, watch)?;
+        if let (Some(root), Some(cgroup), false) = (&mut self.root, cgroup, is_confined) {
+            root.confine(cgroup, &spec.confinement(), watch)?;
         }
         let inheritance = &self.inheritance;
         let task = relay::Task { spec, plan: &plan, files, cgroup, inheritance };

@@ -5,6 +5,7 @@ mod container;
 mod early;
 mod handshake;
 mod launches;
+mod next_cgroup;
 mod next_folder;
 mod peer;
 mod plan;

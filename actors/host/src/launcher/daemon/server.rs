@@ -181,6 +181,9 @@ impl Server {
                         server.launches.on_launch(&spec);
                         launches += 1;
                     }
+                    Some(Request::Expect { id, confinement }) => {
+                        server.launches.on_expect(id, confinement)
+                    }
                     Some(Request::Kill { id, grace }) => server.launches.on_kill(&id, grace),
                     Some(Request::Release { id }) => server.launches.on_release(&id),
                     Some(Request::Shutdown) => server.launches.on_shutdown(),
@@ -246,6 +249,7 @@ impl Server {
             isolation: self.isolation.clone(),
             launches: snapshot.len(),
             runs_containers: true,
+            prepares: true,
         })?;
         for known in &snapshot {
             frames.extend(wire::encode(known)?);
@@ -256,12 +260,9 @@ impl Server {
     /// Clients are parted from last, so the end of their stream means that the clean-up is done.
     fn close(mut self) -> Result<(), StepError> {
         let unlinked = fs::remove_file(&self.socket).during_at("remove the socket", &self.socket);
-        let mut results = vec![
-            if_present(unlinked).map(drop),
-            self.launches.dismiss_relays(),
-            self.launches.remove_next_folder(),
-            self.launches.remove_root(),
-        ];
+        let mut results = vec![if_present(unlinked).map(drop), self.launches.dismiss_relays()];
+        results.extend(self.launches.remove_preparations());
+        results.push(self.launches.remove_root());
         if self.owner_has_ended()? {
             results.push(Scope::leave_abandoned());
         }

@@ -223,10 +223,10 @@ impl Task {
         leaders: &Leaders,
         note: &mut impl FnMut(Result<(), StepError>),
     ) -> Result<bool, StepError> {
-        if !self.members(leaders)?.is_empty() {
+        let Some(cgroup) = &self.cgroup else { return Ok(self.members(leaders)?.is_empty()) };
+        if !cgroup.is_empty()? {
             return Ok(false);
         }
-        let Some(cgroup) = &self.cgroup else { return Ok(true) };
         // Only once, because a removal that stops half way takes some of the counters with it.
         if !std::mem::replace(&mut self.measured, true) {
             note(cgroup.usage().map(|usage| {
