@@ -230,10 +230,12 @@ impl Proxy {
 
     pub(super) fn ack(&mut self, request: Ack) {
         for update in request.updates {
-            if self
-                .tasks
-                .get(&update.task)
-                .is_some_and(|entry| entry.is_final() && update.version >= entry.version)
+            // A successor's versions are all above ours, also those for an earlier task of that id.
+            let is_meant = |entry: &Entry| match entry.is_later_than(self.born) {
+                true => update.version == entry.version,
+                false => update.version >= entry.version,
+            };
+            if self.tasks.get(&update.task).is_some_and(|entry| entry.is_final() && is_meant(entry))
             {
                 self.close(&update.task);
             }
