@@ -18,6 +18,8 @@ use super::recount::Recount;
 
 pub const SILENT_AFTER: Seconds = Seconds::new(30);
 const HEARTBEAT_EVERY: Seconds = Seconds::new(5);
+/// Terms are in milliseconds, and no proxy counts so fast.
+pub(super) const VERSIONS_A_TERM: u64 = 1000;
 
 /// What is stored of a framework. Its tasks are not: agents keep those.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -52,7 +54,7 @@ impl Proxy {
         let mut proxy = Self::new(id, shards, now);
         record.term = now.0.max(record.term.saturating_add(1));
         (proxy.term, proxy.born, proxy.record_changed) = (record.term, record.term, true);
-        let first = record.term.saturating_mul(1000);
+        let first = record.term.saturating_mul(VERSIONS_A_TERM);
         // Far above anything that the last proxy can have counted to, and still exact in JSON. The gap
         // in `seq` tells the framework to reconcile.
         (proxy.event_seq, proxy.versions) = (first, first);

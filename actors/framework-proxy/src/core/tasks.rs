@@ -52,11 +52,6 @@ impl Entry {
         }
     }
 
-    /// Whether it was accepted by a successor of the proxy that was `born` then.
-    pub fn is_later_than(&self, born: u64) -> bool {
-        self.status.holding.origin.proxy > born
-    }
-
     pub fn is_final(&self) -> bool {
         self.status.state.is_final()
     }

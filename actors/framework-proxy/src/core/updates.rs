@@ -9,6 +9,7 @@ use bus_schema::internal::{
 use bus_schema::v1::{Ack, Event, Reason, TaskState};
 use bus_schema::{AgentName, Seconds, TaskId, quote};
 
+use super::session::VERSIONS_A_TERM;
 use super::tasks::Entry;
 use super::{Effect, Proxy};
 
@@ -21,6 +22,8 @@ const CHECK_EVERY: Seconds = Seconds::new(60);
 const FIRST_REPEAT: Seconds = Seconds::new(2);
 const LONGEST_REPEAT: Seconds = Seconds::new(30);
 const GANG_START: Seconds = Seconds::new(60);
+/// Far more than servers' clocks may differ by.
+const CLOCKS_APART: Seconds = Seconds::new(3600);
 const COMMANDS_AT_ONCE: usize = 2000;
 /// JSON may spell a byte of a stderr tail with six.
 const UPDATE_BYTES_AT_ONCE: usize = bus_schema::limits::MAX_MESSAGE_BYTES / 8;
@@ -204,6 +207,11 @@ impl Proxy {
             "agent {agent} {cause}; the task may still be running, and is killed if the agent returns"
         );
         for task in self.tasks.on_agent(agent) {
+            // If this news is late, the agent is back and its allocator will kill nothing more.
+            let live = self.tasks.get(&task).filter(|entry| !entry.is_final());
+            live.map(|it| it.status.holding.launch)
+                .into_iter()
+                .for_each(|it| self.disown(agent, it));
             self.presume(&task, TaskState::Lost, Reason::AgentLost, message.clone());
         }
         self.strike_from_recount(agent);
@@ -230,16 +238,19 @@ impl Proxy {
 
     pub(super) fn ack(&mut self, request: Ack) {
         for update in request.updates {
-            // A successor's versions are all above ours, also those for an earlier task of that id.
-            let is_meant = |entry: &Entry| match entry.is_later_than(self.born) {
-                true => update.version == entry.version,
-                false => update.version >= entry.version,
-            };
-            if self.tasks.get(&update.task).is_some_and(|entry| entry.is_final() && is_meant(entry))
+            let is_meant = |entry: &Entry| entry.is_final() && update.version >= entry.version;
+            if !self.is_successors(update.version)
+                && self.tasks.get(&update.task).is_some_and(is_meant)
             {
                 self.close(&update.task);
             }
         }
+    }
+
+    /// Its versions count from its term and so are above all of ours, even for an earlier task of one id.
+    fn is_successors(&self, version: u64) -> bool {
+        let terms = self.born..=(self.now + CLOCKS_APART).0.max(self.term);
+        version > self.versions && terms.contains(&(version / VERSIONS_A_TERM))
     }
 
     fn close(&mut self, task: &TaskId) {

@@ -3,7 +3,8 @@
 use tender_sim::faults::{self, Tally};
 
 /// Each of these once found a fault.
-const TELLING_SEEDS: [u64; 10] = [222, 303, 455, 481, 1229, 2181, 3006, 3986, 12808, 16347];
+const TELLING_SEEDS: [u64; 12] =
+    [222, 303, 455, 481, 1229, 2181, 3006, 3986, 7702, 12808, 16347, 22825];
 
 #[test]
 fn every_guarantee_holds_through_faults_and_the_cluster_converges() {

@@ -11,6 +11,7 @@ mod fair_share;
 mod faults;
 mod gangs;
 mod headroom;
+mod late_messages;
 mod peers;
 mod placement;
 mod properties;

@@ -20,16 +20,23 @@ pub fn successor(mut proxy: Proxy, verbs: &[Verb], at: u64) -> Proxy {
     Proxy::restore(id(), 1, Time(at), stored.last().unwrap())
 }
 
-fn is_killed(proxy: &mut Proxy, seq: u64, origin: Value) -> bool {
+/// What agent `a` says of task `t<seq>`.
+pub fn news(seq: u64, origin: Value, state: TaskState) -> Input {
     let holding = json!({
         "launch": {"offer": {"shard": 0, "started": 1, "seq": seq}, "index": 0}, "framework": id(),
         "task": format!("t{seq}"), "owner": "ann", "role": "ann", "resources": {}, "gpus": [],
         "ports": [], "preemptible": false, "grace": 1, "labels": {}, "origin": origin,
     });
-    let statuses = vec![Status::new(from_value(holding).unwrap(), TaskState::Running)];
-    let news = ToProxy::Statuses { agent: "a".parse().unwrap(), statuses, part: None };
-    let effects = proxy.handle(Time(3000), Input::Message(news));
+    let statuses = vec![Status::new(from_value(holding).unwrap(), state)];
+    Input::Message(ToProxy::Statuses { agent: "a".parse().unwrap(), statuses, part: None })
+}
+
+pub fn kills(effects: &[Effect]) -> bool {
     effects.iter().any(|it| matches!(it, Effect::Post(Post::Agent(_, ToAgent::Kill { .. }))))
+}
+
+fn is_killed(proxy: &mut Proxy, seq: u64, origin: Value) -> bool {
+    kills(&proxy.handle(Time(3000), news(seq, origin, TaskState::Running)))
 }
 
 #[test]
