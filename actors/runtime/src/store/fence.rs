@@ -112,8 +112,6 @@ impl Fence {
             let message = message.expected_last_sequence(last);
             let sent = store.jetstream.send_publish(store.subject(key), message);
             match async { sent.await?.await }.await {
-                // nats-server 2.9 takes an expected sequence of 0 for none.
-                Ok(ack) if ack.sequence != last + 1 => return Ok(ack.sequence),
                 Ok(ack) => return Ok(*cleared.insert(ack.sequence)),
                 Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => {}
                 Err(error) => return Err(failed("write", key)(error)),

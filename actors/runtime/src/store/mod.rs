@@ -55,7 +55,6 @@ impl Store {
 
     /// `replicas` matters only if the store has to be made.
     pub async fn open_with(jetstream: &Context, replicas: Replicas) -> Result<Self, RuntimeError> {
-        // The client's own way to make a bucket fails against nats-server 2.9.
         let config = stream::Config {
             name: Self::STREAM.into(),
             subjects: vec![format!("$KV.{BUCKET}.>")],
@@ -98,6 +97,11 @@ impl Store {
 
     /// Writes only if the key is free, and tells whether it was. Of racing writers, one wins.
     pub async fn create(&self, key: &str, record: &impl Serialize) -> Result<bool, RuntimeError> {
+        // While nats-servers of several releases run together, a replica may apply a create that its
+        // leader has refused.
+        if self.bucket.get(key).await.map_err(failed("read", key))?.is_some() {
+            return Ok(false);
+        }
         let value = encode(key, record)?;
         self.note(key, &value);
         match self.bucket.create(key, value).await {

@@ -15,6 +15,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 pub async fn server_bus(connection: &Connection) -> Result<Bus> {
     let bus = bus(connection, "server").await?;
+    super::nats::require_version(&bus.client().server_info().version)?;
     let remedy =
         "a server needs the credentials of `tender user add NAME --server`, or an administrator's";
     check_rights(connection, DIRECTORY.into()).await.context(remedy)?;

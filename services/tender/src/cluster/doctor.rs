@@ -27,9 +27,11 @@ pub async fn run(options: Options) -> Result<()> {
     let mut checks = doctor::examine(&launcher_command(), options.device_control);
     checks.push(match nats::find() {
         Ok(Some(path)) => passed("nats-server", path.display()),
-        Ok(None) => {
-            warned("nats-server", "none was found, and `tender dev` needs one", nats::INSTALL)
-        }
+        Ok(None) => warned(
+            "nats-server",
+            "none of 2.10 or later was found, and `tender dev` needs one",
+            nats::INSTALL,
+        ),
         Err(error) => failed("nats-server", error, "name the program, or unset the variable"),
     });
     let stopped_at = examine_cluster(&mut checks).await.err();
@@ -75,9 +77,7 @@ async fn examine_cluster(checks: &mut Vec<Check>) -> Result<(), Check> {
     let client = connected.map_err(|error| failed(step, error, remedy))?;
     let info = client.server_info();
     let version = format!("nats-server {}", info.version);
-    if !client.is_server_compatible(2, 9, 10) {
-        return Err(failed(step, version, "upgrade it to 2.9.10 or later"));
-    }
+    nats::require_version(&info.version).map_err(|error| failed(step, error, nats::INSTALL))?;
     checks.push(passed(step, version));
 
     if !info.jetstream {

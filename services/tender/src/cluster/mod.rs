@@ -45,6 +45,15 @@ pub enum Command {
     MesosGateway(mesos::Options),
     /// Check NVML, devices, cgroups and NATS step by step
     Doctor(doctor::Options),
+    /// Become the first nats-server here that is new enough. Its unit starts it so
+    #[command(hide = true, disable_help_flag = true)]
+    NatsServer {
+        #[arg(allow_hyphen_values = true)]
+        args: Vec<std::ffi::OsString>,
+    },
+    /// Unpack a verified nats-server into a folder, for Tender's package
+    #[command(hide = true)]
+    FetchNats { folder: PathBuf },
     /// The parent of an agent's tasks. The agent starts it
     #[command(hide = true)]
     Launcher,
@@ -69,6 +78,8 @@ pub fn run(command: Command) -> ExitCode {
             systemd::enter_own_scope();
             in_system(None, "off", doctor::run(options))
         }
+        Command::NatsServer { args } => nats::exec(args),
+        Command::FetchNats { folder } => nats::fetch(&folder).map(drop),
         Command::Tether(tether) => tether.exec(),
         Command::Launcher => return tender_host::launcher::main(),
     };

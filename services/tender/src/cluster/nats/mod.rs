@@ -16,7 +16,7 @@ use serde::Deserialize;
 use tokio::process::{Child, Command};
 use tracing::warn;
 
-pub use program::{INSTALL, find, find_or_fetch};
+pub use program::{INSTALL, exec, fetch, find, find_or_fetch, require_version};
 pub use tether::Tether;
 
 const START_PATIENCE: Duration = Duration::from_secs(120);

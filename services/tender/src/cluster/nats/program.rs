@@ -1,5 +1,7 @@
-//! Finds a nats-server program, or fetches the distribution's.
+//! Finds a nats-server that can sync each write, or fetches one.
 
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf, absolute};
 use std::process::{Command, Stdio};
 use std::{env, fs};
@@ -11,32 +13,60 @@ use crate::cluster::say;
 
 const VARIABLE: &str = "TENDER_NATS_SERVER";
 const PROGRAM: &str = "nats-server";
-/// Where Debian puts it, which is on no ordinary user's PATH.
-const SYSTEM_FOLDER: &str = "/usr/sbin";
-pub const INSTALL: &str =
-    "install it with `sudo sh -c 'apt-get update && apt-get install nats-server'`";
+/// Where Debian puts it, which is on no ordinary user's PATH, and where Tender's package does.
+const SYSTEM_FOLDERS: [&str; 2] = ["/usr/sbin", "/usr/lib/tender"];
+const DEBIAN_KEYS: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+const DEBIAN_MIRROR: &str = "http://deb.debian.org/debian";
+pub const INSTALL: &str = "install nats-server 2.10 or later, from your distribution or nats.io";
 
+/// `version` is as nats-server gives it, such as `2.10.27`.
+pub fn require_version(version: &str) -> Result<()> {
+    let mut numbers = version.split('.').map_while(|number| number.parse::<u32>().ok());
+    ensure!(
+        numbers.next().zip(numbers.next()) >= Some((2, 10)),
+        "nats-server {version:.40} cannot sync each write, so a power cut would lose jobs: \
+         upgrade it to 2.10, as CHANGELOG.md describes"
+    );
+    Ok(())
+}
+
+fn check(program: &Path) -> Result<()> {
+    let said = run(Command::new(program).arg("--version"))?;
+    require_version(said.trim().trim_start_matches("nats-server: v"))
+}
+
+/// Passes over any that is too old, unless it was named.
 pub fn find() -> Result<Option<PathBuf>> {
     if let Some(named) = env::var_os(VARIABLE).filter(|named| !named.is_empty()) {
         let named = absolute(named)?;
         ensure!(is_program(&named), "{VARIABLE} names {}, which is no program", named.display());
+        check(&named).context(VARIABLE)?;
         return Ok(Some(named));
     }
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = env::split_paths(&path).filter(|folder| folder.is_absolute());
-    let folders = folders.chain([SYSTEM_FOLDER.into()]).chain(cache());
-    Ok(folders.map(|folder| folder.join(PROGRAM)).find(|path| is_program(path)))
+    let folders = folders.chain(SYSTEM_FOLDERS.map(PathBuf::from)).chain(cache());
+    let mut programs = folders.map(|folder| folder.join(PROGRAM));
+    Ok(programs.find(|path| is_program(path) && check(path).is_ok()))
 }
 
 pub fn find_or_fetch() -> Result<PathBuf> {
     if let Some(path) = find()? {
         return Ok(path);
     }
-    say("no nats-server is installed, so the distribution's is being unpacked into the cache");
+    say(
+        "no nats-server of 2.10 or later is installed, so a package is being unpacked into the cache",
+    );
     let fetched = cache().context("HOME is not set").and_then(|cache| fetch(&cache));
     fetched.map_err(|error| {
         anyhow!("cannot fetch nats-server ({error:#}): {INSTALL}, or set {VARIABLE}")
     })
+}
+
+pub fn exec(args: Vec<OsString>) -> Result<()> {
+    let program = find()?.with_context(|| format!("no nats-server was found: {INSTALL}"))?;
+    let error = Command::new(&program).args(args).exec();
+    Err(error).with_context(|| format!("cannot execute {}", program.display()))
 }
 
 fn is_program(path: &Path) -> bool {
@@ -48,35 +78,54 @@ fn cache() -> Option<PathBuf> {
     Some(folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")))?.join("tender"))
 }
 
-/// Needs no root, and installs nothing. apt checks the package against the distribution's signature.
-fn fetch(cache: &Path) -> Result<PathBuf> {
-    fs::create_dir_all(cache).with_context(|| format!("cannot create {}", cache.display()))?;
-    let scratch = tempfile::tempdir_in(cache)?;
+/// Puts the program and its copyright file into `folder`. It needs no root and installs nothing, and
+/// apt checks the package against the distribution's signature.
+pub fn fetch(folder: &Path) -> Result<PathBuf> {
+    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    let scratch = tempfile::tempdir_in(absolute(folder)?)?;
     let work = scratch.path();
-    if run(work, "apt-get", &["download", PROGRAM]).is_err() {
-        // A fresh system has no package lists, and only root may update the system's own.
-        fs::create_dir_all(work.join("lists/partial"))?;
-        let lists = format!("Dir::State::Lists={}", work.join("lists").display());
-        let cache = format!("Dir::Cache={}", work.display());
-        run(work, "apt-get", &["-o", &lists, "-o", &cache, "update"])?;
-        run(work, "apt-get", &["-o", &lists, "-o", &cache, "download", PROGRAM])?;
+    fs::create_dir_all(work.join("lists/partial"))?;
+    let mut settings = vec![
+        format!("Dir::State::Lists={}", work.join("lists").display()),
+        format!("Dir::Cache={}", work.display()),
+        "Acquire::Languages=none".into(),
+    ];
+    // Debian 12's own is 2.9. That of Debian 13 runs there too.
+    if Path::new(DEBIAN_KEYS).exists() {
+        let sources = work.join("sources.list");
+        fs::write(&sources, format!("deb [signed-by={DEBIAN_KEYS}] {} trixie main\n", mirror()?))?;
+        settings.push(format!("Dir::Etc::SourceList={}", sources.display()));
+        settings.push("Dir::Etc::SourceParts=-".into());
     }
-    let names =
-        fs::read_dir(work)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-    let names = names.collect::<Result<Vec<_>>>()?;
-    let package = names.iter().find(|name| name.ends_with(".deb")).context("no package came")?;
-    run(work, "dpkg", &["-x", package, "unpacked"])?;
-    let places = ["unpacked/usr/sbin", "unpacked/usr/bin"].map(|it| work.join(it).join(PROGRAM));
-    let unpacked = places.iter().find(|path| is_program(path)).context("the package lacks it")?;
+    for action in [&["update"][..], &["download", PROGRAM]] {
+        let options = settings.iter().flat_map(|setting| ["-o", setting]);
+        run(Command::new("apt-get").args(options).args(action).current_dir(work))?;
+    }
+    let paths = fs::read_dir(work)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let package = paths.iter().find(|path| path.extension().is_some_and(|it| it == "deb"));
+    run(Command::new("dpkg").arg("-x").arg(package.context("no package came")?).arg(work))?;
+    let program = work.join("usr/sbin").join(PROGRAM);
+    check(&program)?;
+    let copyright = work.join("usr/share/doc/nats-server/copyright");
+    fs::rename(copyright, folder.join("nats-server.copyright"))?;
     // A rename, so that another Tender never finds half a program.
-    fs::rename(unpacked, cache.join(PROGRAM))?;
-    Ok(cache.join(PROGRAM))
+    fs::rename(program, folder.join(PROGRAM))?;
+    Ok(folder.join(PROGRAM))
 }
 
-fn run(folder: &Path, program: &str, args: &[&str]) -> Result<()> {
-    let output = Command::new(program).args(args).current_dir(folder).stdin(Stdio::null()).output();
+/// The one that this machine is set to use.
+fn mirror() -> Result<String> {
+    let list = ["indextargets", "--no-release-info", "--format", "$(REPO_URI)"];
+    let sources = run(Command::new("apt-get").args(list))?;
+    Ok(sources.lines().find(|uri| uri.ends_with("/debian/")).unwrap_or(DEBIAN_MIRROR).into())
+}
+
+/// Returns its stdout.
+fn run(command: &mut Command) -> Result<String> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let output = command.stdin(Stdio::null()).output();
     let output = output.with_context(|| format!("cannot run {program}"))?;
     let said = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{program}: {}", said.lines().last().unwrap_or("it failed"));
-    Ok(())
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

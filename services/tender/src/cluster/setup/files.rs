@@ -1,8 +1,8 @@
 //! Writing secrets.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, fchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -20,8 +20,12 @@ pub fn make_folder(path: &Path, mode: u32) -> Result<()> {
         .with_context(|| format!("cannot create {}", path.display()))
 }
 
-/// Mode 0600, and whole or not at all.
 pub fn write_private(path: &Path, text: &str) -> Result<()> {
+    write(path, text, 0o600)
+}
+
+/// Whole or not at all, also after a power cut.
+pub fn write(path: &Path, text: &str, mode: u32) -> Result<()> {
     let write = || {
         let folder = path.parent().unwrap_or(Path::new("."));
         let mut draft = tempfile::NamedTempFile::new_in(folder)?;
@@ -31,7 +35,10 @@ pub fn write_private(path: &Path, text: &str) -> Result<()> {
             fchown(draft.as_file(), Some(owner.uid()), Some(owner.gid()))?;
         }
         draft.write_all(text.as_bytes())?;
-        draft.persist(path).map(drop).map_err(|error| error.error)
+        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+        draft.as_file().sync_all()?;
+        draft.persist(path).map_err(|error| error.error)?;
+        File::open(folder)?.sync_all()
     };
     if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
         return Ok(());

@@ -11,12 +11,14 @@ pub const MAIN_FILE: &str = "nats.conf";
 pub const USERS_FILE: &str = "users.conf";
 const LOCAL_FILE: &str = "local.conf";
 const REWRITTEN: &str = "# Tender rewrites this file. Your own settings go into local.conf.";
+/// nats-server takes both spellings, but a second block spelt as the one in local.conf would replace it.
+const SYNC: &str = "JetStream { sync_interval: always }";
 const ROUTE_USER: &str = "route";
 
 pub fn write(state: &State, host: &Host, dir: &Path) -> Result<()> {
     files::make_folder(dir, files::PRIVATE)?;
     write_private(&dir.join(USERS_FILE), &users(state)?)?;
-    let mut text = format!("{REWRITTEN}\ninclude {USERS_FILE}\n");
+    let mut text = format!("{REWRITTEN}\ninclude {USERS_FILE}\n{SYNC}\n");
     if state.dev_admin.is_none() {
         text += &settings(state, host, dir)?;
     } else {
