@@ -63,7 +63,7 @@ services:
       args:
         BASE_IMAGE: ${BASE_IMAGE:-debian:12-slim}
         RUST_IMAGE: ${RUST_IMAGE:-rust:1.95-bookworm}
-    command: [init, --nats, "nats-1,nats-2,nats-3", --agent, "agent-a,agent-b,agent-c"]
+    command: [init, --tls, --nats, "nats-1,nats-2,nats-3", --agent, "agent-a,agent-b,agent-c"]
     volumes:
       - secrets:/etc/tender/cluster
       - nats-1-config:/etc/tender/cluster/nats/nats-1

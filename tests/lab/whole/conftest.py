@@ -67,7 +67,7 @@ def install_tender():
         as_documented(guest.ops, "sudo apt-get install ./tender_*.deb")
     as_documented(
         head.ops,
-        'sudo tender init --admin "$USER" --tls --nats head --agent head,node',
+        'sudo tender init --admin "$USER" --nats head --agent head,node',
         "sudo chown -R nats /etc/tender/cluster/nats/head",
         "sudo systemctl enable --now tender-nats tender-server tender-agent",
         "sudo tar -C / -c etc/tender/cluster/agents/node | ssh node sudo tar -C / -x",

@@ -37,6 +37,10 @@ impl Host {
         }
     }
 
+    pub fn is_loopback(&self) -> bool {
+        self.interface().parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    }
+
     pub fn route_address(&self) -> String {
         Self { port: self.route_port, ..self.clone() }.to_string()
     }

@@ -18,9 +18,15 @@ pub struct Options {
     /// The machines that run nats-server, as HOST[:PORT[:ROUTE_PORT]] [default: as last time]
     #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
     nats: Vec<Host>,
-    /// Encrypt every connection, with a private certificate authority
+    /// Encrypt every connection [default: unless every host is loopback]
     #[arg(long)]
     tls: bool,
+    /// Let passwords and jobs cross the network unencrypted
+    #[arg(long, conflicts_with = "tls")]
+    no_tls: bool,
+    /// Change the hosts although the new ones will not have the cluster's jobs and settings
+    #[arg(long, requires = "nats")]
+    abandon_data: bool,
     /// The first administrator [default: admin]
     #[arg(long, value_name = "NAME")]
     admin: Option<UserName>,
@@ -36,7 +42,15 @@ pub fn run(options: Options) -> Result<()> {
     let mut setup = Setup::open_or_begin(&options.dir)?;
     let (state, dir) = (&mut setup.state, setup.dir.display().to_string());
     ensure!(state.dev_admin.is_none(), "{dir} belongs to `tender dev`: pass another --dir");
+    let is_new = state.hosts.is_empty();
     if !options.nats.is_empty() {
+        ensure!(
+            is_new || options.abandon_data || keeps_data(&state.hosts, &options.nats),
+            "nothing was changed: the cluster's jobs, users and roles are stored on {}, and with \
+             these hosts NATS would start without them. See \"Changing the NATS hosts\" in \
+             docs/deploy.md, or pass --abandon-data",
+            state.hosts.iter().map(Host::to_string).collect::<Vec<_>>().join(", ")
+        );
         state.hosts = options.nats;
     }
     ensure!(!state.hosts.is_empty(), "say where nats-server will run, as in --nats head-1");
@@ -44,7 +58,16 @@ pub fn run(options: Options) -> Result<()> {
     for address in state.hosts.iter().flat_map(|host| [host.to_string(), host.route_address()]) {
         ensure!(taken.insert(address.clone()), "--nats: {address} would be used twice");
     }
-    if options.tls && state.tls.is_none() {
+    state.no_tls = (state.no_tls || options.no_tls) && !options.tls;
+    let is_exposed = !state.hosts.iter().all(Host::is_loopback);
+    if state.tls.is_some() {
+        ensure!(!options.no_tls, "{dir} has TLS, which cannot be taken away");
+    } else if options.tls || (is_exposed && !state.no_tls) {
+        ensure!(
+            is_new || options.tls,
+            "nothing was changed: this cluster has no TLS, so its passwords cross the network in \
+             clear. Pass --tls, copy every folder again and restart everything, or pass --no-tls"
+        );
         state.tls = Some(Authority::new()?);
     }
     if setup.logins(Kind::Admin).next().is_none() {
@@ -83,8 +106,14 @@ pub fn run(options: Options) -> Result<()> {
     if setup.state.hosts.len() == 2 {
         say("two NATS servers stop when either does: use one, or three");
     }
-    if setup.state.tls.is_none() {
-        say("passwords and jobs will cross the network unencrypted, unless you add --tls");
+    if is_exposed && setup.state.tls.is_none() {
+        say("passwords and jobs will cross the network unencrypted, until you pass --tls");
     }
     Ok(())
+}
+
+/// Whether the servers that stay are a majority before and after, and a lone server stays alone.
+fn keeps_data(old: &[Host], new: &[Host]) -> bool {
+    let staying = old.iter().filter(|host| new.iter().any(|it| it.id() == host.id())).count();
+    2 * staying > old.len().max(new.len())
 }

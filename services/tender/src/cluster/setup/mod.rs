@@ -39,6 +39,9 @@ pub struct State {
     pub hosts: Vec<Host>,
     route_password: String,
     tls: Option<Authority>,
+    /// The operator has chosen to go without.
+    #[serde(default)]
+    no_tls: bool,
     /// By NATS user.
     pub logins: BTreeMap<String, Login>,
 }
@@ -80,6 +83,7 @@ impl Setup {
                 hosts: Vec::new(),
                 route_password: new_password()?,
                 tls: None,
+                no_tls: false,
                 logins: BTreeMap::new(),
             },
             read => {
