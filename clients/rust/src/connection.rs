@@ -1,10 +1,11 @@
 //! Where the cluster is and who we are, read as the `nats` tool reads them.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs, io};
 
+use async_nats::rustls::{ClientConfig, RootCertStore};
 use async_nats::{ConnectOptions, ServerAddr};
+use base64::Engine;
 use bus_schema::{UserName, quote};
 use serde::Deserialize;
 
@@ -27,6 +28,8 @@ pub struct Connection {
     /// A file with an NKey seed.
     pub nkey: Option<PathBuf>,
     pub ca: Option<PathBuf>,
+    /// The same certificate itself, in base64, for where that file is out of reach.
+    pub inline_ca: Option<String>,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
     /// Names the user when `nats_user` does not.
@@ -81,10 +84,10 @@ impl Connection {
     /// From an `env` file that `tender dev`, `tender init` or `tender user add` wrote.
     pub fn from_env_file(path: &Path) -> Result<Self, SettingsError> {
         let text = fs::read_to_string(path).map_err(|cause| unreadable("the file", path, cause))?;
-        let lines: BTreeMap<&str, &str> =
-            text.lines().filter_map(|line| line.trim().split_once('=')).collect();
-        let mut found =
-            Self::default().overlaid(&|name| lines.get(name).map(|&value| value.into()));
+        let lines = crate::env_file::parse(&text).map_err(|line| {
+            unreadable("the file", path, format!("line {line} has an unclosed quote or escape"))
+        })?;
+        let mut found = Self::default().overlaid(&|name| lines.get(name).cloned());
         if found.url.is_empty() {
             return Err(SettingsError(format!("{} has no NATS_URL line", path.display())));
         }
@@ -138,6 +141,7 @@ impl Connection {
             creds: path("NATS_CREDS").or(self.creds),
             nkey: path("NATS_NKEY").or(self.nkey),
             ca: path("NATS_CA").or(self.ca),
+            inline_ca: lookup("TENDER_CA").or(self.inline_ca),
             cert: path("NATS_CERT").or(self.cert),
             key: path("NATS_KEY").or(self.key),
             tender_user: lookup("TENDER_USER").or(self.tender_user),
@@ -181,6 +185,7 @@ impl Connection {
             creds: path(context.creds),
             nkey: path(context.nkey),
             ca: path(context.ca),
+            inline_ca: None,
             cert: path(context.cert),
             key: path(context.key),
             tender_user: None,
@@ -254,9 +259,13 @@ impl Connection {
             let seed = seed.ok_or_else(|| unreadable(what, path, "it holds no user seed"))?;
             options = options.nkey(seed.to_owned());
         }
-        if let Some(path) = &self.ca {
-            read("the NATS_CA file", path)?;
-            options = options.add_root_certificates(path.clone()).require_tls(true);
+        let ca = self.ca.as_ref().map(|path| read("the NATS_CA file", path).map(|_| path.clone()));
+        match (ca, &self.inline_ca) {
+            (Some(Err(_)) | None, Some(inline)) if self.cert.is_none() => {
+                options = options.tls_client_config(trusting(inline)?).require_tls(true);
+            }
+            (Some(path), _) => options = options.add_root_certificates(path?).require_tls(true),
+            (None, _) => {}
         }
         match (&self.cert, &self.key) {
             (Some(cert), Some(key)) => {
@@ -270,8 +279,18 @@ impl Connection {
     }
 }
 
+fn trusting(certificate: &str) -> Result<ClientConfig, SettingsError> {
+    let damaged = || SettingsError("TENDER_CA is not a whole certificate: copy it again".into());
+    let bytes = base64::engine::general_purpose::STANDARD.decode(certificate);
+    let mut roots = RootCertStore::empty();
+    roots.add(bytes.map_err(|_| damaged())?.into()).map_err(|_| damaged())?;
+    Ok(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth())
+}
+
+/// It also ends where a mistake may have joined the next setting to it.
 fn without_secret(address: &str) -> &str {
-    address.rsplit_once('@').map_or(address, |(_, host)| host).trim()
+    let host = address.rsplit_once('@').map_or(address, |(_, host)| host).trim();
+    host.split(['=', '\n', '\r']).next().unwrap_or_default()
 }
 
 /// Leaves out the secrets.

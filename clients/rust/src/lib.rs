@@ -22,6 +22,7 @@ mod client;
 mod cluster;
 mod connection;
 mod driver;
+mod env_file;
 mod error;
 mod framework;
 mod jobs;

@@ -1,12 +1,15 @@
 """Where the cluster is and who we are, read as the `tender` command reads them."""
 
+import base64
 import dataclasses
 import importlib.util
+import io
 import json
 import os
 import re
+import shlex
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +22,7 @@ _FILES = ("creds", "nkey", "ca", "cert", "key")
 _VARIABLES = {
     **{name: f"NATS_{name.upper()}" for name in ("url", "user", "password", *_FILES)},
     "tender_user": "TENDER_USER",
+    "inline_ca": "TENDER_CA",
 }
 
 
@@ -27,6 +31,38 @@ def _read(what: str, path: str | Path) -> str:
         return Path(path).read_text()
     except (OSError, ValueError) as error:
         raise CannotConnect(f"cannot read {what} {path}: {error}") from error
+
+
+def _words(line: str) -> Iterator[str]:
+    """As a shell splits it, for which a `#` within a word begins no comment."""
+    stream = io.StringIO(line)
+    lexer = shlex.shlex(stream, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    while line[stream.tell() :].lstrip()[:1] not in ("", "#"):
+        yield next(lexer)
+
+
+def _settings(path: str | Path) -> dict[str, str]:
+    """As a shell or systemd reads the file, but with nothing expanded."""
+    settings = {}
+    lines = _read("the file", path).removeprefix("\ufeff").split("\n")
+    for number, line in enumerate(lines, 1):
+        key, equals, rest = line.partition("=")
+        try:
+            words = [*_words(f"{key.rstrip()}={rest.lstrip()}")] if equals else []
+        except ValueError:
+            raise CannotConnect(
+                f"cannot read the file {path}: "
+                f"line {number} has an unclosed quote or escape"
+            ) from None
+        key = ""
+        for word in words:
+            if setting := re.fullmatch(r"(\w+)=(.*)", word, re.ASCII):
+                key, settings[setting[1]] = setting[1], setting[2]
+            elif key:
+                # To systemd, a value with no quotes goes on to the end of its line.
+                settings[key] += f" {word}"
+    return settings
 
 
 def _folder(env: Mapping[str, str], variable: str, in_home: str) -> Path:
@@ -51,6 +87,8 @@ class Connection:
     nkey: str = ""
     """A file with an NKey seed."""
     ca: str = ""
+    inline_ca: str = field(default="", repr=False)
+    """The same certificate itself, in base64, for where that file is out of reach."""
     cert: str = ""
     key: str = ""
     tender_user: str = ""
@@ -83,8 +121,7 @@ class Connection:
     @classmethod
     def from_env_file(cls, path: str | Path) -> Self:
         """From an `env` file that `tender dev` or `tender init` wrote."""
-        lines = _read("the file", path).splitlines()
-        found = cls()._overlaid(dict(it.strip().partition("=")[::2] for it in lines))
+        found = cls()._overlaid(_settings(path))
         if not found.url:
             raise CannotConnect(f"{path} has no NATS_URL line")
         # The two may have been copied to another folder together.
@@ -118,7 +155,9 @@ class Connection:
     @property
     def address(self) -> str:
         """The addresses with no password in them, for messages."""
-        return ",".join(it.rpartition("@")[2].strip() for it in self.url.split(","))
+        hosts = (it.rpartition("@")[2].strip() for it in self.url.split(","))
+        # A mistake may have joined the next setting to it.
+        return ",".join(re.split(r"[=\r\n]", host)[0] for host in hosts)
 
     def _login(self) -> tuple[str, str]:
         for address in self.url.split(","):
@@ -170,16 +209,20 @@ class Connection:
             options["nkeys_seed_str"] = seeds[0]
         if bool(self.cert) != bool(self.key):
             raise CannotConnect("set both NATS_CERT and NATS_KEY, or neither")
-        if self.ca or self.cert:
+        if self.ca or self.inline_ca or self.cert:
             options["tls"] = self._tls()
         return options
 
     def _tls(self) -> ssl.SSLContext:
         try:
-            context = ssl.create_default_context(cafile=self.ca or None)
+            if self.inline_ca and not os.access(self.ca, os.R_OK):
+                certificate = base64.b64decode(self.inline_ca)
+                context = ssl.create_default_context(cadata=certificate)
+            else:
+                context = ssl.create_default_context(cafile=self.ca or None)
             if self.cert:
                 context.load_cert_chain(self.cert, self.key)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             files = ", ".join(filter(None, (self.ca, self.cert, self.key)))
             raise CannotConnect(
                 f"cannot read {files}: {error}; check NATS_CA, NATS_CERT and NATS_KEY"

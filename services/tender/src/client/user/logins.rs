@@ -1,5 +1,9 @@
 //! `tender user add`, `set` and `remove`.
 
+use std::fs::{File, Permissions};
+use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
+
 use anyhow::{Context, Result, ensure};
 use bus_schema::UserName;
 use bus_schema::v1::SetUser;
@@ -137,11 +141,18 @@ async fn put_in_force(setup: &mut Setup, login: &Login) -> Result<()> {
 }
 
 async fn hand_over(setup: &Setup, login: &Login) -> Result<()> {
-    let file = setup.env_file(login);
+    let stdout = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
+    let kept = setup.env_file(login);
+    if stdout.metadata()?.is_file() {
+        stdout.set_permissions(Permissions::from_mode(0o600)).with_context(|| {
+            format!("cannot make the output private, so the login is only in {}", kept.display())
+        })?;
+    }
     say(format!(
-        "to use these, copy the folder of {} and name that file in TENDER_ENV_FILE",
-        file.display()
+        "to use these lines, keep them in a private file and name it in TENDER_ENV_FILE; \
+         {} has them too",
+        kept.display()
     ))
     .await;
-    print(setup.env_text(login).trim_end()).await
+    print(setup.portable_env_text(login)?.trim_end()).await
 }

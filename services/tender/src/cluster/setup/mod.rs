@@ -154,6 +154,9 @@ impl Setup {
             self.state.hosts.iter().try_for_each(|host| authority.certify(&host.name))?;
         }
         write_private(&self.dir.join(STATE_FILE), &serde_json::to_string_pretty(&self.state)?)?;
+        if let Some(authority) = &self.state.tls {
+            files::write(&self.dir.join(CA_FILE), authority.certificate(), 0o644)?;
+        }
         for host in &self.state.hosts {
             nats_config::write(&self.state, host, &self.host_dir(host))?;
         }
@@ -163,12 +166,17 @@ impl Setup {
             if let Some(authority) = &self.state.tls {
                 write_private(&dir.join(CA_FILE), authority.certificate())?;
             }
-            write_private(&self.env_file(login), &self.env_text(login))?;
+            write_private(&self.env_file(login), &self.env_text(login, &dir)?)?;
         }
         Ok(())
     }
 
-    pub fn env_text(&self, login: &Login) -> String {
+    /// Credentials that are whole without the login's folder.
+    pub fn portable_env_text(&self, login: &Login) -> Result<String> {
+        self.env_text(login, &self.dir)
+    }
+
+    fn env_text(&self, login: &Login, ca_folder: &Path) -> Result<String> {
         let scheme = if self.state.tls.is_some() { "tls" } else { "nats" };
         let urls = self.state.hosts.iter().map(|host| format!("{scheme}://{host}"));
         let mut lines = vec![
@@ -176,13 +184,16 @@ impl Setup {
             format!("NATS_USER={}", login.nats_user()),
             format!("NATS_PASSWORD={}", login.password),
         ];
-        if self.state.tls.is_some() {
-            lines.push(format!("NATS_CA={}", self.login_dir(login).join(CA_FILE).display()));
+        if let Some(authority) = &self.state.tls {
+            let ca_file = ca_folder.join(CA_FILE);
+            lines.push(format!("NATS_CA={}", shlex::try_quote(&ca_file.to_string_lossy())?));
+            let body = authority.certificate().lines().filter(|line| !line.starts_with('-'));
+            lines.push(format!("TENDER_CA={}", body.collect::<String>()));
         }
         if matches!(login.kind, Kind::Admin | Kind::Server) {
             let admins = self.logins(Kind::Admin).map(|admin| admin.name.as_str());
             lines.push(format!("TENDER_ADMINS={}", admins.collect::<Vec<_>>().join(",")));
         }
-        lines.join("\n") + "\n"
+        Ok(lines.join("\n") + "\n")
     }
 }
