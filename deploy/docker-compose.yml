@@ -40,6 +40,7 @@ x-server: &server
     TENDER_ENV_FILE: /etc/tender/cluster/servers/default/env
   volumes:
     - server-login:/etc/tender/cluster/servers/default:ro
+    - server-data:/var/lib/tender
   read_only: true
   cap_drop: [ALL]
 
@@ -194,6 +195,7 @@ volumes:
   secrets:
   admin-login:
   server-login:
+  server-data:
   nats-1-config:
   nats-1-data:
   nats-2-config:

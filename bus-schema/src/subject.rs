@@ -18,6 +18,7 @@ pub const SUBSCRIBE_CALLS: &str = "tender.v1.call.*.*.subscribe";
 pub const CLUSTER_REQUESTS: &str = "tender.v1.api.*.*";
 /// Every user's requests about jobs.
 pub const JOB_REQUESTS: &str = "tender.v1.api.*.job.*";
+pub const HEALTH_REQUESTS: &str = "tender.v1.api.*.server.health";
 
 pub fn call(framework: &FrameworkId, verb: &Verb) -> String {
     ["tender.v1.call", framework.user.as_str(), framework.name.as_str(), verb.as_str()].join(".")
@@ -43,6 +44,11 @@ pub fn sent_by(user: &UserName) -> [String; 2] {
 
 pub fn cluster_request(user: &UserName, operation: &Operation) -> String {
     format!("tender.v1.api.{user}.{operation}")
+}
+
+/// Every server answers for itself.
+pub fn health_request(user: &UserName) -> String {
+    format!("tender.v1.api.{user}.server.health")
 }
 
 pub fn job_request(user: &UserName, operation: &JobOperation) -> String {

@@ -45,7 +45,7 @@ pub(crate) struct AgentActor {
     name: AgentName,
     core: Agent,
     bus: Bus,
-    /// `None` until a server has sent it, which one of an earlier release never does.
+    /// `None` until a server has sent it.
     users: Option<Directory>,
     was_connected: bool,
     clock: Clock,
@@ -113,9 +113,12 @@ impl AgentActor {
     }
 
     fn screen(&self, request: &mut Request) -> Result<(), Problem> {
-        // Before any server has answered, the cluster cannot be taken for an open one.
-        let presumed = Directory { enforced: !self.core.is_welcome(), ..Directory::default() };
-        request.screen(self.users.as_ref().unwrap_or(&presumed))
+        let Some(users) = &self.users else {
+            request.screen(&Directory { enforced: true, ..Directory::default() })?;
+            let message = format!("{} has yet to hear who the users are: try again", self.name);
+            return Err(Problem::new(Code::Unavailable, message));
+        };
+        request.screen(users)
     }
 
     fn feed(&mut self, input: Input) {
@@ -165,14 +168,16 @@ impl AgentActor {
         self.ports.rotate_left(count);
     }
 
-    /// The files of a launch, if its owner passes. `None` means that the request is not ours to answer.
+    /// The files of a launch, for its owner. `None` means that the request is not ours to answer.
     fn files_for(
         &self,
         launch: LaunchId,
-        passes: impl Fn(&UserName) -> bool,
+        caller: &UserName,
+        may_read_any: bool,
     ) -> Result<Option<TaskFiles>, Problem> {
+        let since = self.users.as_ref().map(|users| users.since(caller));
         match self.core.owner_of(launch) {
-            Some(owner) if passes(owner) => {}
+            Some(owner) if may_read_any || Some(owner) == since.map(|it| (caller, it)) => {}
             Some(_) => {
                 let message =
                     format!("launch {launch} is another user's, so that is not permitted");
@@ -195,7 +200,7 @@ impl AgentActor {
 
     fn serve_attach(&mut self, request: &Request) -> Result<(), Problem> {
         let attach = AttachRequest::parse(request)?;
-        let Some(files) = self.files_for(attach.launch, |owner| *owner == attach.caller)? else {
+        let Some(files) = self.files_for(attach.launch, &attach.caller, false)? else {
             return Ok(());
         };
         let (agent, bus, reply) = (self.name.clone(), self.bus.clone(), request.reply.clone());
@@ -219,7 +224,7 @@ impl AgentActor {
         let log = LogRequest::parse(request)?;
         let (agent, launch) = (&self.name, log.launch);
         let is_admin = self.users.as_ref().is_some_and(|users| users.is_admin(&log.caller));
-        let Some(files) = self.files_for(launch, |owner| is_admin || *owner == log.caller)? else {
+        let Some(files) = self.files_for(launch, &log.caller, is_admin)? else {
             return Ok(());
         };
         let turn = self.log_readers.clone().try_acquire_owned().map_err(|_| {
@@ -267,8 +272,10 @@ impl Handler<Input> for AgentActor {
 impl Handler<Inbound<ToAgent>> for AgentActor {
     type Result = ();
 
-    fn handle(&mut self, inbound: Inbound<ToAgent>, _: &mut Context<Self>) {
-        if let ToAgent::Launch { launches, .. } = &inbound.message {
+    fn handle(&mut self, mut inbound: Inbound<ToAgent>, _: &mut Context<Self>) {
+        if let ToAgent::Launch { launches, .. } = &mut inbound.message {
+            let has_no_logins = !self.bus.client().server_info().auth_required;
+            launches.iter_mut().for_each(|it| it.process.owner_is_claimed |= has_no_logins);
             // Another program may have taken one since it was last probed.
             self.probe_ports(launches.iter().flat_map(|it| it.holding.ports.clone()).collect());
         }

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bus_schema::AgentName;
 use bus_schema::internal::Machine;
+use bus_schema::{AgentName, UserName};
 use tender_host::launcher::{self, LauncherCommand};
-use tender_host::machine::LockedMemory;
+use tender_host::machine::{Account, LockedMemory};
 
 use crate::{GpuWatch, HealthScript};
 
@@ -45,6 +45,13 @@ pub enum RunAs {
     Owner { allow_root: bool },
     /// This one, even if it is root.
     Account(String),
-    /// The agent's own.
-    Agent,
+    /// The agent's own for this user, who started it, and their own for anyone else.
+    AgentFor(UserName),
+}
+
+impl RunAs {
+    /// Whether a task of this account gets just what the agent has, with no change of user.
+    pub(crate) fn stays(&self, account: &Account) -> bool {
+        matches!(self, Self::AgentFor(_)) && account.uid == nix::unistd::geteuid().as_raw()
+    }
 }

@@ -13,4 +13,4 @@ mod spans;
 mod wire;
 
 pub use actor::start;
-pub use log::STREAM as JOB_STREAM;
+pub use log::{STREAM as JOB_STREAM, make as make_log};

@@ -18,6 +18,7 @@ mod store;
 pub mod streams;
 pub mod throttle;
 pub mod trace;
+pub mod write_failures;
 
 pub use bus::Bus;
 pub use clock::Clock;

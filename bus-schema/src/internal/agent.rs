@@ -58,6 +58,9 @@ pub struct Holding {
     pub task: TaskId,
     /// The framework's user, or the one that batch launched it for.
     pub owner: UserName,
+    /// As [`super::UserSettings::since`], so that whoever is later given the name cannot read its output.
+    #[serde(default)]
+    pub owner_since: Time,
     pub role: RoleName,
     pub want: Option<WantId>,
     pub resources: Resources,
@@ -143,6 +146,8 @@ pub struct ProcessOptions {
     pub pty: Option<TerminalSize>,
     /// The Unix account that the operator has mapped its owner to, if not the one of the same name.
     pub account: Option<String>,
+    /// Nothing has proved its owner's name, so it must not get the account of that name.
+    pub owner_is_claimed: bool,
     pub container: Option<Box<Container>>,
 }
 

@@ -133,7 +133,8 @@ impl Cluster {
     /// Starts another server, which stands by for the leases.
     #[track_caller]
     pub fn server(&self) -> Process {
-        started(&mut self.command(&["server", "--http", "127.0.0.1:0"]), "ready")
+        let mut command = self.command(&["server", "--http", "127.0.0.1:0", "--dir"]);
+        started(command.arg(self.path("server")), "ready")
     }
 
     /// A framework that has not subscribed yet.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use bus_schema::internal::Launch;
+use nix::unistd::geteuid;
 use tender_host::machine::Account;
 
 use crate::RunAs;
@@ -41,16 +42,27 @@ impl Accounts {
     pub(super) fn for_task(&mut self, run_as: &RunAs, launch: &Launch) -> Result<Account, String> {
         let owner = &launch.holding.owner;
         let mapped = launch.process.account.as_deref().filter(|name| !name.is_empty());
-        match run_as {
-            RunAs::Agent => self.named(""),
-            RunAs::Account(name) => self.named(name),
-            RunAs::Owner { allow_root } => match self.named(mapped.unwrap_or(owner.as_str()))? {
-                account if account.uid == 0 && !allow_root => Err(format!(
-                    "tasks of {owner} would run as root; use another user, or start the agent with \
-                     --run-as or --allow-root"
-                )),
-                account => Ok(account),
-            },
+        let is_claimed = launch.process.owner_is_claimed;
+        let allow_root = match run_as {
+            RunAs::Account(name) => return self.named(name),
+            // While that user has the only login, every name is theirs.
+            RunAs::AgentFor(user) if user == owner || is_claimed => return self.named(""),
+            RunAs::AgentFor(_) => mapped.is_some(),
+            RunAs::Owner { .. } if is_claimed && geteuid().is_root() => {
+                return Err(format!(
+                    "the cluster is open, so anyone could have claimed to be {owner}; give it \
+                     users, or start the agent with --run-as"
+                ));
+            }
+            RunAs::Owner { allow_root } => *allow_root,
+        };
+        let account = self.named(mapped.unwrap_or(owner.as_str()))?;
+        if account.uid == 0 && !allow_root {
+            return Err(format!(
+                "tasks of {owner} would run as root; use another user, or start the agent with \
+                 --run-as or --allow-root"
+            ));
         }
+        Ok(account)
     }
 }

@@ -35,7 +35,7 @@ use self::spans::Spans;
 use crate::collector::Collector;
 use crate::core::{Effect, Outcome, Progress, Record};
 use crate::journal::Journal;
-use crate::{AgentError, Config, Departure, RunAs};
+use crate::{AgentError, Config, Departure};
 
 /// How soon an idle worker notices that its launcher has gone, or tries a failed journal again.
 const IDLE_CHECK: Duration = Duration::from_millis(250);
@@ -242,7 +242,8 @@ impl Worker {
                 Err(agent_error(agent, format!("no image can run: {why}")))
             }
             (Ok(account), Some(container), Ok(pulls)) => {
-                return pulls.add(launch, &container, account, self.config.run_as != RunAs::Agent);
+                let switches = !self.config.run_as.stays(&account);
+                return pulls.add(launch, &container, account, switches);
             }
         };
         self.launch(id, &gpus, spec);

@@ -18,7 +18,7 @@ use super::accounts::Accounts;
 use super::visible_gpus;
 use super::{agent_error, host_id};
 use crate::core::Outcome;
-use crate::{Config, RunAs, TaskPolicy, network};
+use crate::{Config, TaskPolicy, network};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Enough for any real program, and few enough that a fork bomb leaves the machine usable.
@@ -47,7 +47,7 @@ pub(super) fn build(
     Ok(LaunchSpec {
         env: environment(&launch, config, &account, &config.launcher.files(&id).sandbox),
         id,
-        user: (config.run_as != RunAs::Agent).then_some(account),
+        user: (!config.run_as.stays(&account)).then_some(account),
         limits,
         gpu_minors,
         options: options(&launch, &config.policy, extra_devices)

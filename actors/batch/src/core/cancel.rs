@@ -5,13 +5,16 @@ use bus_schema::v1::{CancelJob, Code, JobId, Problem};
 use bus_schema::{Indexes, UserName};
 
 use super::job::Job;
-use super::{Answer, Change, Core};
+use super::{Answer, Change, Core, Submission};
 
 impl<C> Core<C> {
     pub(super) fn cancel_jobs_of_removed_users(&mut self) {
         let live =
             self.queue.jobs.values().filter(|it| it.ended_at.is_none() && !it.is_cancelled());
-        let orphans = live.filter(|job| self.users.removed.contains(&job.submission.user));
+        let orphans = live.filter(|job| {
+            let Submission { user, user_since, .. } = &job.submission;
+            self.users.removed.contains(user) || self.users.since(user) > *user_since
+        });
         for id in orphans.map(|job| job.id).collect::<Vec<_>>() {
             self.record(id, Change::Cancelled {});
             let doomed = self.queue.jobs.get(&id).into_iter().flat_map(Job::doomed_tasks);

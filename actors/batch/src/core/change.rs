@@ -46,6 +46,9 @@ pub enum Change {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Submission {
     pub user: UserName,
+    /// As [`bus_schema::internal::UserSettings::since`].
+    #[serde(default)]
+    pub user_since: Time,
     pub token: Option<String>,
     /// Running tasks are counted against this id, so it has to outlive a restart.
     pub want: WantId,

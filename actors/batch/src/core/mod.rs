@@ -80,6 +80,11 @@ impl<C> Default for Core<C> {
 }
 
 impl<C> Core<C> {
+    /// For a log that has replaced a lost one, whose ids must not be given again.
+    pub fn begin_ids_at(&mut self, first: JobId) {
+        self.queue.reserve(JobId(first.0.saturating_sub(1)));
+    }
+
     /// Takes the log's entries in order, before any input.
     pub fn replay(&mut self, job: JobId, entry: &Entry) {
         if !self.queue.apply(job, entry) {

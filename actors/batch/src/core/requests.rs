@@ -10,7 +10,7 @@ use super::job::Job;
 use super::pace::WORTH_A_MESSAGE;
 use super::queue::ENDED_JOBS_KEPT;
 use super::spec::{CALL_BUDGET, json_bytes};
-use super::{Answer, Caller, Core, Cursor, Effect, JobRequest};
+use super::{Answer, Caller, Core, Cursor, Effect, JobRequest, Submission};
 
 const MAX_WAITERS: usize = 20_000;
 /// How long the attempts of a job with a long queue gather before a follower is told.
@@ -89,7 +89,8 @@ impl<C> Core<C> {
 
     /// Whether they may cancel it, and see its command, environment and output.
     pub(super) fn is_open_to(&self, job: &Job, user: &UserName) -> bool {
-        job.submission.user == *user || self.users.is_admin(user)
+        let Submission { user: owner, user_since, .. } = &job.submission;
+        (owner == user && *user_since == self.users.since(user)) || self.users.is_admin(user)
     }
 
     pub(super) fn own_job(&self, user: &UserName, id: JobId, verb: &str) -> Result<&Job, Problem> {
@@ -98,6 +99,7 @@ impl<C> Core<C> {
         if self.is_open_to(job, user) {
             return Ok(job);
         }
+        let owner = if owner == user { "an earlier user of that name" } else { owner.as_str() };
         let message =
             format!("{user} is not permitted to {verb} job {id}, which belongs to {owner}");
         Err(Problem::new(Code::NotPermitted, message))

@@ -59,6 +59,9 @@ pub fn admit(user: &UserName, submit: &mut Submit) -> Result<(), Problem> {
     spec.role.get_or_insert_with(|| user.into());
     spec.name.get_or_insert_with(|| {
         let program = spec.command.first().or(spec.image.as_ref());
+        // Everyone sees the name, and a whole line of shell may have been given as the program.
+        let words = program.into_iter().flat_map(|program| program.split_whitespace());
+        let program = words.take(1).find(|word| !word.contains('='));
         let program = program.and_then(|program| program.rsplit('/').next());
         program.unwrap_or_default().chars().take(MAX_NAME_CHARS).collect()
     });

@@ -63,6 +63,7 @@ impl<C> Core<C> {
         let submission = Submission {
             want: self.queue.wants.id_for(id, &Shape::of(&from.user, &submit.job)),
             user: from.user.clone(),
+            user_since: self.users.since(&from.user),
             token: submit.token,
             spec: submit.job,
             traceparent: from.traceparent.clone(),

@@ -19,7 +19,7 @@ use bus_schema::v1::{JobId, UsageRow};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use serde::Serialize;
-use tender_runtime::{Replicas, RuntimeError, Store, streams};
+use tender_runtime::{Replicas, RuntimeError, streams, write_failures};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
 
@@ -28,6 +28,8 @@ pub use history::History;
 use recent::Recent;
 
 pub const STREAM: &str = "tender_jobs";
+/// The stream's description, less the number.
+const FIRST_ID: &str = "Jobs from id ";
 const SUBJECTS: &str = "tender.internal.jobs.*";
 /// Each new writer begins with an empty record here, which fences off the one before.
 const OPENED: &str = "tender.internal.jobs.opened";
@@ -49,6 +51,23 @@ fn usage_subject(row: &UsageRow) -> String {
 
 fn failed<E: Display>(action: &str) -> impl Fn(E) -> RuntimeError {
     move |cause| RuntimeError::failed(format!("{action} the job log"), cause)
+}
+
+/// Makes the log if there is none.
+pub async fn make(
+    jetstream: &Context,
+    replicas: Replicas,
+    first_id: JobId,
+) -> Result<(), RuntimeError> {
+    let config = stream::Config {
+        name: STREAM.into(),
+        description: Some(format!("{FIRST_ID}{first_id}")),
+        subjects: vec![SUBJECTS.into()],
+        // Direct reads may come from a replica that is behind.
+        allow_direct: false,
+        ..stream::Config::default()
+    };
+    streams::open(jetstream, config, replicas).await.map(drop)
 }
 
 enum Tried {
@@ -74,16 +93,11 @@ impl JobLog {
         epoch: Epoch,
         core: &mut Core<C>,
     ) -> Result<Self, RuntimeError> {
-        let config = stream::Config {
-            name: STREAM.into(),
-            subjects: vec![SUBJECTS.into()],
-            // Direct reads may come from a replica that is behind.
-            allow_direct: false,
-            ..stream::Config::default()
-        };
-        let store = jetstream.get_stream(Store::STREAM).await.map_err(failed("open"))?;
-        let replicas = Replicas::Exactly(store.cached_info().config.num_replicas);
-        let stream = streams::open(jetstream, config, replicas).await?;
+        let stream = jetstream.get_stream(STREAM).await.map_err(failed("open"))?;
+        let description = stream.cached_info().config.description.as_deref();
+        if let Some(first) = description.and_then(|text| text.strip_prefix(FIRST_ID)) {
+            core.begin_ids_at(first.parse().map_err(failed("open"))?);
+        }
         let last_sequence = stream.cached_info().state.last_sequence;
         let recent = Rc::default();
         let mut log = Self { jetstream: jetstream.clone(), stream, epoch, last_sequence, recent };
@@ -162,11 +176,12 @@ impl JobLog {
     async fn write(&self, subject: &str, payload: Bytes) -> Result<(), RuntimeError> {
         let deadline = Instant::now() + APPEND_PATIENCE;
         loop {
-            let error = match timeout(ANSWER_PATIENCE, self.try_write(subject, &payload)).await {
-                Ok(Ok(Tried::Written)) => return Ok(()),
-                Ok(Ok(Tried::Never(cause))) => return Err(failed("append to")(cause)),
-                Ok(Err(error)) => error,
-                Err(_) => format!("JetStream did not answer within {ANSWER_PATIENCE:?}").into(),
+            let tried = timeout(ANSWER_PATIENCE, self.try_write(subject, &payload)).await;
+            let silence = |_| format!("JetStream did not answer within {ANSWER_PATIENCE:?}").into();
+            let error = match write_failures::note(STREAM, tried.map_err(silence).flatten()) {
+                Ok(Tried::Written) => return Ok(()),
+                Ok(Tried::Never(cause)) => return Err(failed("append to")(cause)),
+                Err(error) => error,
             };
             if Instant::now() >= deadline {
                 return Err(failed("append to")(error));

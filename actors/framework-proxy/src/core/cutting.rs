@@ -248,10 +248,12 @@ impl Proxy {
             .cut_limits
             .extend(excess.map(|excess| format!("task {}: {excess}", quote(task.id.as_str()))));
         let account = self.users.account(&owner);
+        let owner_is_claimed = self.users.is_only_claimed(&owner);
         let holding = Holding {
             launch: LaunchId { offer: id, index: used.launches.len() as u32 },
             framework: self.id.clone(),
             task: task.id,
+            owner_since: self.users.since(&owner),
             owner,
             role: grant.offer.role.clone(),
             want: grant.offer.want.clone(),
@@ -282,6 +284,7 @@ impl Proxy {
             workdir: task.workdir,
             process: ProcessOptions {
                 account,
+                owner_is_claimed,
                 umask: task.umask,
                 soft_limits: task.soft_limits,
                 output: task.output,

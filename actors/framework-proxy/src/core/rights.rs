@@ -11,7 +11,7 @@ use super::Proxy;
 impl Proxy {
     pub(super) fn adopt_users(&mut self, users: Arc<Directory>) {
         self.users = users;
-        if self.users.require_present(&self.id.user).is_err() && !self.is_being_removed() {
+        if self.users.removed.contains(&self.id.user) && !self.is_being_removed() {
             return self.remove("its user was removed");
         }
         let closed = self

@@ -90,11 +90,9 @@ impl Desk {
     }
 
     fn announce_users(&self) {
-        if self.users.revision > 0 {
-            let bus = &self.sources.server.bus;
-            bus.publish(DIRECTORY.into(), &*self.users);
-            bus.publish(AGENTS_DIRECTORY.into(), &self.users.for_agents());
-        }
+        let bus = &self.sources.server.bus;
+        bus.publish(DIRECTORY.into(), &*self.users);
+        bus.publish(AGENTS_DIRECTORY.into(), &self.users.for_agents());
     }
 
     /// For whoever missed the last change, and for a directory that another server has just begun.

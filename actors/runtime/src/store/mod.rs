@@ -20,7 +20,7 @@ use tokio::runtime::Handle;
 
 use self::fence::Fence;
 pub(crate) use self::fence::Keeps;
-use crate::{Replicas, RuntimeError, streams};
+use crate::{Replicas, RuntimeError, streams, write_failures};
 
 const BUCKET: &str = "tender";
 /// Raised only by a change that an older release would misread; a new optional field is not one.
@@ -89,9 +89,19 @@ impl Store {
 
     pub async fn put(&self, key: &str, record: &impl Serialize) -> Result<(), RuntimeError> {
         let value = encode(key, record)?;
-        match &self.fence {
+        let written = match &self.fence {
             Some(fence) => fence.write(self, key, Some(value)).await.map(drop),
             None => self.bucket.put(key, value).await.map(drop).map_err(failed("write", key)),
+        };
+        write_failures::note(Self::STREAM, written)
+    }
+
+    /// If the last write failed, finds out whether writes work again.
+    pub async fn retry_after_failure(&self) -> Result<(), RuntimeError> {
+        if write_failures::has_failed(Self::STREAM) {
+            self.put("probe", &true).await
+        } else {
+            Ok(())
         }
     }
 
@@ -104,11 +114,12 @@ impl Store {
         }
         let value = encode(key, record)?;
         self.note(key, &value);
-        match self.bucket.create(key, value).await {
+        let created = match self.bucket.create(key, value).await {
             Ok(_) => Ok(true),
             Err(error) if error.kind() == CreateErrorKind::AlreadyExists => Ok(false),
             Err(error) => Err(failed("create", key)(error)),
-        }
+        };
+        write_failures::note(Self::STREAM, created)
     }
 
     /// Writes the record under each of these keys that is free, much faster than `put` could, and
@@ -137,7 +148,8 @@ impl Store {
         };
         self.require_tenure(&first).await?;
         let added = futures_util::stream::iter(keys).map(add).buffer_unordered(REQUESTS_AT_ONCE);
-        let taken = added.try_filter_map(async |key| Ok(key)).try_collect().await?;
+        let taken = added.try_filter_map(async |key| Ok(key)).try_collect().await;
+        let taken = write_failures::note(Self::STREAM, taken)?;
         // No claim by now means that a successor's listing will come after all these writes.
         self.require_tenure(&first).await?;
         Ok(taken)

@@ -1,6 +1,6 @@
 //! Adding, changing and removing users.
 
-use super::{Directory, check_user_name};
+use super::{Directory, UserSettings, check_user_name};
 use crate::codec::Encoding;
 use crate::internal::Time;
 use crate::limits::MAX_MESSAGE_BYTES;
@@ -37,7 +37,10 @@ impl Directory {
         account.as_deref().map(check_account).transpose()?;
         let mut next = Self { enforced: true, ..self.successor(now) };
         next.removed.retain(|removed| *removed != name);
-        let settings = next.users.entry(name.clone()).or_default();
+        let may_have_been_anothers = self.listed_only || self.removed.contains(&name);
+        let since = Time(if may_have_been_anothers { next.revision } else { 0 });
+        let new = UserSettings { since, ..UserSettings::default() };
+        let settings = next.users.entry(name.clone()).or_insert(new);
         settings.admin = admin.unwrap_or(settings.admin);
         settings.default_role =
             default_role.or(settings.default_role.take()).filter(|it| it.as_str() != name.as_str());

@@ -6,8 +6,14 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
 
+use super::Time;
 use crate::v1::{Code, Identity, Problem, UserRow};
 use crate::{FrameworkId, RoleName, UserName};
+
+/// NATS lets servers hear this subject unless it confines the person of this name.
+pub fn admin_subject(name: &UserName) -> String {
+    format!("tender.internal.admin.{name}")
+}
 
 /// Names that begin so are Tender's own.
 const RESERVED_PREFIX: &str = "_tender";
@@ -30,6 +36,8 @@ pub struct UserSettings {
     pub default_role: Option<RoleName>,
     pub opened: BTreeSet<RoleName>,
     pub account: Option<String>,
+    /// When the name was given to this person, if someone else may have had it. Jobs and tasks bear it.
+    pub since: Time,
 }
 
 /// The default is that of a cluster that was set up by hand, and keeps no users.
@@ -40,6 +48,9 @@ pub struct Directory {
     /// Until it is, anyone may use and change any role. Afterwards a name that is not listed is that of
     /// an ordinary user.
     pub enforced: bool,
+    /// Tender made every login, and listed it first. So a name that is not listed has lost its
+    /// settings, and is refused.
+    pub listed_only: bool,
     pub users: BTreeMap<UserName, UserSettings>,
     /// Oldest first. They are refused even by way of a nats-server that still lets them in.
     pub removed: VecDeque<UserName>,
@@ -76,7 +87,25 @@ impl Directory {
                 format!("{user} was removed from the cluster, and is not permitted to use it");
             return Err(Problem::new(Code::NotPermitted, message));
         }
+        let is_own = user.as_str().starts_with(RESERVED_PREFIX) || self.is_admin(user);
+        if self.listed_only && !is_own && !self.users.contains_key(user) {
+            let message = format!(
+                "{user} is not permitted, since the cluster has no settings for them. If its store \
+                 was lost, an administrator must give them again with `tender user set {user}`"
+            );
+            return Err(Problem::new(Code::NotPermitted, message));
+        }
         Ok(())
+    }
+
+    /// Whether anyone could have spoken as this user.
+    pub fn is_only_claimed(&self, user: &UserName) -> bool {
+        !self.enforced && !self.users.contains_key(user)
+    }
+
+    /// As [`UserSettings::since`].
+    pub fn since(&self, user: &UserName) -> Time {
+        self.users.get(user).map(|settings| settings.since).unwrap_or_default()
     }
 
     pub fn default_role(&self, user: &UserName) -> RoleName {
@@ -124,12 +153,16 @@ impl Directory {
 
     /// All that an agent needs to know.
     pub fn for_agents(&self) -> Self {
-        let admin = UserSettings { admin: true, ..UserSettings::default() };
-        let admins = self.users.iter().filter(|(_, settings)| settings.admin);
+        let known = |&UserSettings { admin, since, .. }| UserSettings {
+            admin,
+            since,
+            ..UserSettings::default()
+        };
         Self {
             revision: self.revision,
             enforced: self.enforced,
-            users: admins.map(|(name, _)| (name.clone(), admin.clone())).collect(),
+            listed_only: self.listed_only,
+            users: self.users.iter().map(|(name, it)| (name.clone(), known(it))).collect(),
             removed: self.removed.clone(),
             folder: None,
         }

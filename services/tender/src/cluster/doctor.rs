@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use async_nats::Client;
 use bus_schema::subject;
-use bus_schema::v1::{AgentRow, AgentState, Operation, Page, Reply};
+use bus_schema::v1::{AgentRow, AgentState, Empty, Operation, Page, Reply};
+use futures_util::StreamExt;
 use tender_client::Connection;
 use tender_host::cgroup::DeviceControl;
 use tender_host::doctor::{self, Check, Verdict};
@@ -15,6 +16,7 @@ use tender_host::doctor::{self, Check, Verdict};
 use super::{launcher_command, nats};
 
 const PATIENCE: Duration = Duration::from_secs(5);
+const SERVERS_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -83,11 +85,28 @@ async fn examine_cluster(checks: &mut Vec<Check>) -> Result<(), Check> {
     if !info.jetstream {
         return Err(failed("JetStream", "it is off", "start nats-server with --jetstream"));
     }
-    checks.push(passed("JetStream", "it is on"));
+    checks.push(examine_writes(&client, subject::health_request(&user)).await?);
     checks.push(
         examine_servers(&client, &subject::cluster_request(&user, &Operation::Agents)).await?,
     );
     Ok(())
+}
+
+/// Only the servers that write know whether they can, so all are heard.
+async fn examine_writes(client: &Client, request: String) -> Result<Check, Check> {
+    let (step, inbox) = ("JetStream", client.new_inbox());
+    let cannot_ask = |error: &dyn Display| failed(step, error, "check the connection to NATS");
+    let replies = client.subscribe(inbox.clone()).await.map_err(|error| cannot_ask(&error))?;
+    let sent = client.publish_with_reply(request, inbox, "".into()).await;
+    sent.map_err(|error| cannot_ask(&error))?;
+    let replies: Vec<_> = replies.take_until(tokio::time::sleep(SERVERS_PATIENCE)).collect().await;
+    let outcomes: Vec<_> =
+        replies.iter().flat_map(|it| Reply::<Empty>::read(&it.payload)).collect();
+    match outcomes.iter().find_map(|outcome| outcome.as_ref().err()) {
+        Some(problem) => Err(failed(step, "it takes no writes", &problem.message)),
+        None if outcomes.is_empty() => Ok(passed(step, "it is on; no server has said more")),
+        None => Ok(passed(step, "it is on, and takes the servers' writes")),
+    }
 }
 
 async fn examine_servers(client: &Client, request: &str) -> Result<Check, Check> {

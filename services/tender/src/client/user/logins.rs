@@ -27,16 +27,23 @@ pub async fn add(access: &mut Access, kind: Kind, change: SetUser) -> Result<()>
         say(describe(&access.client().await?.set_user(&change).await?)).await;
     }
     let setup = access.setup()?;
-    if setup.is_dev() && kind == Kind::User {
-        say(
-            "the agents of `tender dev` run everyone's tasks as whoever started it, so those tasks \
-             can read all its files and credentials",
-        )
-        .await;
-    }
     setup.state.logins.insert(login.nats_user(), login.clone());
     put_in_force(setup, &login).await?;
     hand_over(setup, &login).await
+}
+
+/// With no folder to ask, a mistyped name would otherwise become a user.
+pub async fn require_listed(access: &Access, name: &UserName) -> Result<()> {
+    if access.folder.is_ok() {
+        return Ok(());
+    }
+    let client = access.client().await?;
+    ensure!(
+        client.user() == name || client.users().await?.iter().any(|user| user.name == *name),
+        "{}. To list a login that NATS has already, pass --new",
+        unknown(Kind::User, name)
+    );
+    Ok(())
 }
 
 pub async fn set(access: &mut Access, kind: Kind, change: SetUser, renew: bool) -> Result<()> {

@@ -52,6 +52,9 @@ enum Command {
         /// Replace the password, and print the new credentials
         #[arg(long)]
         new_password: bool,
+        /// NAME is not listed yet, and has a login that was made by hand
+        #[arg(long, conflicts_with = "machine")]
+        new: bool,
     },
     /// Revoke credentials; a person's jobs are cancelled and their frameworks torn down
     Remove(Who),
@@ -112,7 +115,10 @@ pub async fn run(Args { dir, command }: Args) -> Result<()> {
             let kind = if admin { Kind::Admin } else { who.kind() };
             logins::add(&mut access, kind, settings.change(&who.name, Some(admin))).await
         }
-        Command::Set { who, admin, settings, close, new_password } => {
+        Command::Set { who, admin, settings, close, new_password, new } => {
+            if who.kind().is_person() && !new {
+                logins::require_listed(&access, &who.name).await?;
+            }
             let mut change = settings.change(&who.name, admin);
             change.close = close;
             logins::set(&mut access, who.kind(), change, new_password).await

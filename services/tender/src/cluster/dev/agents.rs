@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use bus_schema::{Milli, PortSet};
+use bus_schema::{Milli, PortSet, UserName};
 use tender_agent::machine::{Hardware, Offering};
 use tender_agent::{Config, GpuPolicy, RunAs, Strangers};
 use tender_host::launcher;
@@ -17,7 +17,12 @@ use crate::cluster::launcher_command;
 const LEAST_CPUS: Milli = Milli::ONE;
 const LEAST_MEM_MIB: u64 = 2048;
 
-pub fn configs(options: &Options, dir: &Path, hardware: &Hardware) -> Result<Vec<Config>> {
+pub fn configs(
+    options: &Options,
+    dir: &Path,
+    hardware: &Hardware,
+    admin: &UserName,
+) -> Result<Vec<Config>> {
     let count = u64::from(options.agents);
     let (whole, gpus) = (&hardware.resources, hardware.gpu_count() as u64);
     let (mut free_ports, mut first_gpu) = (PortSet::range(FIRST_PORT, u16::MAX), 0);
@@ -52,7 +57,7 @@ pub fn configs(options: &Options, dir: &Path, hardware: &Hardware) -> Result<Vec
             gpus: hardware.watch(&machine, gpu_policy),
             name,
             machine,
-            run_as: RunAs::Agent,
+            run_as: RunAs::AgentFor(admin.clone()),
             policy: policy.clone(),
             health_script: health_script.clone(),
             launcher,

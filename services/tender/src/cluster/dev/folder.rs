@@ -35,7 +35,8 @@ impl Folder {
     /// A temporary one must be empty, since it is removed at the end.
     pub fn open(path: PathBuf, temporary: bool) -> Result<Self> {
         let shown = path.display();
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+        // Other users' tasks pass through it to their sandboxes.
+        let made = DirBuilder::new().recursive(true).mode(0o711).create(&path);
         made.with_context(|| format!("cannot create {shown}"))?;
         ensure!(!temporary || fs::read_dir(&path)?.next().is_none(), "{shown} is not empty");
         let lock = File::open(&path).with_context(|| format!("cannot open {shown}"))?;

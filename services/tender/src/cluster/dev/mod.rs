@@ -16,10 +16,12 @@ use tender_agent::machine::Hardware;
 use tender_agent::{Departure, PreparedAgent, RunningAgent};
 use tender_client::Connection;
 use tender_host::cgroup::{DeviceControl, Scope};
+use tender_runtime::Replicas;
 use tokio::net::TcpListener;
 
 use self::folder::Folder;
 use super::nats::{self, NatsServer};
+use super::server::storage::{self, IfEmpty, Settings};
 use super::server::{MAX_SHARDS, Server};
 use super::signals::Stop;
 use super::task_options::TaskOptions;
@@ -98,8 +100,9 @@ impl Cluster {
     async fn serve(&mut self, options: &Options, folder: &mut Folder, stop: &Stop) -> Result<()> {
         let program = nats::find_or_fetch()?;
         let hardware = Hardware::detect(folder.path())?;
-        let configs = agents::configs(options, folder.path(), &hardware)?;
         let mut kept = folder.kept()?;
+        let configs = agents::configs(options, folder.path(), &hardware, &kept.user)?;
+        let if_empty = if kept.port.is_some() { IfEmpty::BeginAgain } else { IfEmpty::NewCluster };
 
         let http_port = if options.private { Some(0) } else { options.http_port };
         let http = listen("--http-port", http_port, kept.http_port, DEFAULT_HTTP_PORT).await?;
@@ -115,13 +118,18 @@ impl Cluster {
         let nats = self.nats.insert(NatsServer::start(program, nats_dir.clone(), port).await?);
         users::write(&nats_dir, &kept, nats.port())?;
         (kept.port, kept.http_port) = (Some(nats.port()), Some(http.local_addr()?.port()));
-        folder.keep(&kept)?;
         let url = format!("nats://{}:{}", Ipv4Addr::LOCALHOST, nats.port());
         let connection = Connection::new(url).with_password(kept.user.as_str(), &kept.password);
         let http_url = format!("http://{}", http.local_addr()?);
 
-        users::store(&nats_dir, &connection).await?;
-        let server = self.server.insert(Server::start(connection.clone(), options.shards).await?);
+        let bus = connect::server_bus(&connection).await?;
+        let (shards, replicas) = (options.shards, Replicas::Auto);
+        let store = storage::open_streams(&bus.jetstream(), replicas, if_empty).await?;
+        folder.keep(&kept)?;
+        users::store(&nats_dir, &store).await?;
+        let started =
+            Server::start(bus, connection.clone(), Settings { shards, replicas, if_empty });
+        let server = self.server.insert(started.await?);
         server.serve_http(http);
         for config in configs {
             let bus = connect::bus(&connection, &format!("agent {}", config.name)).await?;

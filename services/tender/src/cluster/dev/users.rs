@@ -5,11 +5,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use bus_schema::internal::Directory;
-use tender_client::Connection;
 use tender_runtime::{Clock, Store};
 
 use super::folder::Kept;
-use crate::cluster::connect;
 use crate::cluster::setup::{Host, Kind, Login, PRIVATE, Setup, make_folder};
 
 /// Writes nats-server's configuration, and credentials that name this port.
@@ -25,21 +23,19 @@ pub fn write(dir: &Path, kept: &Kept, port: u16) -> Result<()> {
 }
 
 /// While the administrator has the only login, any name that they speak for has their rights to roles.
-pub async fn store(dir: &Path, connection: &Connection) -> Result<()> {
-    let bus = connect::bus(connection, "dev").await?;
-    let store = Store::open(&async_nats::jetstream::new(bus.client().clone())).await?;
+pub async fn store(dir: &Path, store: &Store) -> Result<()> {
     let stored: Directory = store.get(Directory::KEY).await?.unwrap_or_default();
     let mut directory = stored.successor(Clock::start().now());
     directory.folder = dir.to_str().map(String::from);
     let setup = Setup::open(dir)?;
     directory.enforced |= setup.state.logins.len() > 1;
     if directory.users.is_empty() {
-        for login in setup.logins(Kind::Admin).chain(setup.logins(Kind::User)) {
-            directory.users.entry(login.name.clone()).or_default().admin =
-                login.kind == Kind::Admin;
+        // Any other login has lost its settings.
+        directory.listed_only = directory.enforced;
+        for login in setup.logins(Kind::Admin) {
+            directory.users.entry(login.name.clone()).or_default().admin = true;
         }
     }
     drop(setup);
-    store.put(Directory::KEY, &directory).await?;
-    Ok(bus.finish().await?)
+    Ok(store.put(Directory::KEY, &directory).await?)
 }

@@ -1,14 +1,15 @@
 //! `tender server`.
 
 mod duty;
+mod mark;
 mod sharing;
-mod storage;
+pub mod storage;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::StreamExt;
 use futures_util::future::{join_all, try_join_all};
 use tender_client::Connection;
@@ -19,8 +20,9 @@ use tokio::time::MissedTickBehavior;
 use tracing::{debug, info, warn};
 
 use self::duty::{Candidacy, Duty};
+use self::mark::Mark;
 use self::sharing::{Peers, Presence};
-use self::storage::Storage;
+use self::storage::{IfEmpty, Settings, Storage};
 use super::metrics::server::Leases;
 use super::signals::Stop;
 use super::{connect, discovery, health};
@@ -30,7 +32,7 @@ const DEFAULT_HTTP: &str = "127.0.0.1:7480";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The server's folder. All its state is in JetStream, so it keeps nothing there
+    /// Where it notes which clusters it has served [default: /var/lib/tender/server for root]
     #[arg(long, value_name = "D")]
     dir: Option<PathBuf>,
     /// How many allocators share the agents [default: as stored with the cluster, at first 2]
@@ -42,16 +44,37 @@ pub struct Options {
     /// Serve the dashboard, /healthz and /metrics here; beyond loopback the dashboard needs a login [default: 127.0.0.1:7480, if free]
     #[arg(long, value_name = "ADDR")]
     http: Option<SocketAddr>,
+    /// Serve a NATS that asks for no login, where anyone can speak as anyone
+    #[arg(long)]
+    open: bool,
+    /// Go on although JetStream has lost the cluster's jobs and settings
+    #[arg(long)]
+    start_empty: bool,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     let (stop, connection) = (Stop::on_signals()?, Connection::from_env()?);
     let listener = listen(options.http).await?;
     let replicas = options.replicas.map_or(Replicas::Auto, |count| Replicas::Exactly(count.into()));
-    let Some(server) = stop.unless(Server::start_with(connection, options.shards, replicas)).await
-    else {
-        return Ok(());
+    let mark = Mark::new(options.dir, &connection)?;
+    let if_empty = match mark.exists()? {
+        _ if options.start_empty => IfEmpty::BeginAgain,
+        true => IfEmpty::Refuse,
+        false => IfEmpty::NewCluster,
     };
+    let start = async {
+        let bus = connect::server_bus(&connection).await?;
+        ensure!(
+            options.open || bus.client().server_info().auth_required,
+            "NATS at {} asks for no login, so anyone could speak as anyone. Set it up with \
+             `tender init`, or pass --open and start the agents with --run-as",
+            connection.address()
+        );
+        let settings = Settings { shards: options.shards, replicas, if_empty };
+        let server = Server::start(bus, connection, settings).await?;
+        mark.leave().map(|()| server)
+    };
+    let Some(server) = stop.unless(start).await else { return Ok(()) };
     let mut server = server?;
     if let Some(listener) = listener {
         info!("the dashboard is at http://{}", listener.local_addr()?);
@@ -90,21 +113,12 @@ pub struct Server {
 }
 
 impl Server {
-    /// `shards` replaces the count that is stored with the cluster.
-    pub async fn start(connection: Connection, shards: Option<u16>) -> Result<Self> {
-        Self::start_with(connection, shards, Replicas::Auto).await
-    }
-
-    async fn start_with(
-        connection: Connection,
-        shards: Option<u16>,
-        replicas: Replicas,
-    ) -> Result<Self> {
+    pub async fn start(bus: Bus, connection: Connection, settings: Settings) -> Result<Self> {
         let id = getrandom::u64().map_err(|error| anyhow!("cannot draw an id: {error}"))?;
-        let bus = connect::server_bus(&connection).await?;
-        let open = async || Storage::open(&bus, &connection, replicas, shards).await;
+        let open = async || Storage::open(&bus, &connection, settings).await;
         let (storage, shards) = storage::patiently(&bus, open).await?;
         discovery::start(&bus, id).await?;
+        health::answer_requests(&bus).await?;
         let (candidacies, leases) = Default::default();
         let mut server = Self { id, connection, bus, storage, shards, candidacies, leases };
         server.stand();

@@ -5,16 +5,20 @@ use std::time::{Duration, Instant, SystemTime};
 use actix::Arbiter;
 use anyhow::{Context, Result};
 use async_nats::jetstream;
+use bus_schema::v1::JobId;
 use serde::{Deserialize, Serialize};
 use tender_client::Connection;
-use tender_runtime::{Bus, Replicas, RuntimeError, Store, streams};
+use tender_runtime::{Bus, Clock, Replicas, RuntimeError, Store, streams};
 use tokio::sync::oneshot;
 use tracing::{debug, info, warn};
 
 use crate::cluster::{connect, first_users};
 
 const DEFAULT_SHARDS: u16 = 2;
-const SETTINGS_KEY: &str = "cluster";
+const SHARED_KEY: &str = "cluster";
+const EMPTY: &str = "this server has served the cluster before, and JetStream has none of its data. \
+    Give NATS its data back. If that is lost, start the server once with --start-empty, and then set \
+    roles, drains and users again";
 const CHECK_PERIOD: Duration = Duration::from_secs(2);
 const COMPLAINT_PERIOD: Duration = Duration::from_secs(300);
 /// Far longer than the two minutes in which nats-server writes its index to the disk.
@@ -25,8 +29,24 @@ const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 /// What all servers of a cluster must agree on.
 #[derive(Serialize, Deserialize)]
-struct Settings {
+struct Shared {
     shards: u16,
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub shards: Option<u16>,
+    pub replicas: Replicas,
+    pub if_empty: IfEmpty,
+}
+
+/// What a server makes of a JetStream that has no store.
+#[derive(Clone, Copy, PartialEq)]
+pub enum IfEmpty {
+    NewCluster,
+    /// The data is lost, and the cluster goes on without it.
+    BeginAgain,
+    Refuse,
 }
 
 pub struct Storage {
@@ -36,21 +56,38 @@ pub struct Storage {
     replicas: Replicas,
 }
 
+/// Makes whichever of the two streams is missing. The job log goes first, so that a store without one
+/// means a loss.
+pub async fn open_streams(
+    jetstream: &jetstream::Context,
+    replicas: Replicas,
+    if_empty: IfEmpty,
+) -> Result<Store, RuntimeError> {
+    let has_store = streams::find(jetstream, Store::STREAM).await?.is_some();
+    if !has_store && if_empty == IfEmpty::Refuse {
+        return Err(RuntimeError::failed("open the store", EMPTY));
+    }
+    let is_new = !has_store && if_empty == IfEmpty::NewCluster;
+    // No earlier log can have given out an id each millisecond.
+    let first_id = JobId(if is_new { 1 } else { Clock::start().now().0 });
+    tender_batch::make_log(jetstream, replicas, first_id).await?;
+    Store::open_with(jetstream, replicas).await
+}
+
 impl Storage {
     /// Also returns the cluster's shard count, which `shards` replaces.
     pub async fn open(
         bus: &Bus,
         connection: &Connection,
-        replicas: Replicas,
-        shards: Option<u16>,
+        Settings { shards, replicas, if_empty }: Settings,
     ) -> Result<(Self, u16)> {
         let jetstream = bus.jetstream();
-        let store = Store::open_with(&jetstream, replicas).await?;
-        first_users::begin(&store, connection).await?;
+        let store = open_streams(&jetstream, replicas, if_empty).await?;
+        first_users::begin(&store, bus.client(), connection).await?;
         let storage = Self { jetstream, store, connection: connection.clone(), replicas };
         let stored = storage.shards_or(shards.unwrap_or(DEFAULT_SHARDS)).await?;
         if let Some(shards) = shards.filter(|&shards| shards != stored) {
-            storage.store.put(SETTINGS_KEY, &Settings { shards }).await?;
+            storage.store.put(SHARED_KEY, &Shared { shards }).await?;
         }
         Ok((storage, shards.unwrap_or(stored)))
     }
@@ -85,6 +122,9 @@ impl Storage {
                 }
             }
             tokio::time::sleep(CHECK_PERIOD).await;
+            if let Err(error) = self.store.retry_after_failure().await {
+                debug!(%error, "the store still takes no writes");
+            }
             match self.shards_or(shards).await {
                 Ok(stored) if stored != shards => return stored,
                 Ok(_) => {}
@@ -99,24 +139,22 @@ impl Storage {
                 let raised = streams::raise(&self.jetstream, &stream, self.replicas).await?;
                 raised.inspect(|replicas| info!(stream = name, replicas, "raised its replicas"));
             }
-            None if name == Store::STREAM => {
-                Store::open_with(&self.jetstream, self.replicas).await?;
-                warn!("JetStream has lost its data: the store is made anew, and the jobs are gone");
-                first_users::begin(&self.store, &self.connection).await?;
+            None => {
+                open_streams(&self.jetstream, self.replicas, IfEmpty::BeginAgain).await?;
+                warn!(stream = name, "JetStream has lost its data, and the stream is made anew");
+                first_users::begin(&self.store, &self.jetstream.client(), &self.connection).await?;
             }
-            // The job queue makes its own.
-            None => {}
         }
         Ok(())
     }
 
     /// The stored shard count, after storing this one if there is none.
     async fn shards_or(&self, shards: u16) -> Result<u16, RuntimeError> {
-        if let Some(Settings { shards }) = self.store.get(SETTINGS_KEY).await? {
+        if let Some(Shared { shards }) = self.store.get(SHARED_KEY).await? {
             return Ok(shards);
         }
-        self.store.create(SETTINGS_KEY, &Settings { shards }).await?;
-        Ok(self.store.get(SETTINGS_KEY).await?.map_or(shards, |stored: Settings| stored.shards))
+        self.store.create(SHARED_KEY, &Shared { shards }).await?;
+        Ok(self.store.get(SHARED_KEY).await?.map_or(shards, |stored: Shared| stored.shards))
     }
 }
 

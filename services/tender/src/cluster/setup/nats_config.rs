@@ -49,7 +49,7 @@ fn users(state: &State) -> Result<String> {
     let mut text = format!("{REWRITTEN}\nauthorization {{\n  timeout: 10\n  users: [\n");
     for (user, login) in &state.logins {
         let mut entry = json!({"user": user, "password": login.password});
-        if let Some(permissions) = permissions::of(login)? {
+        if let Some(permissions) = permissions::of(login, state)? {
             entry["permissions"] = permissions;
         }
         text += &format!("    {entry}\n");

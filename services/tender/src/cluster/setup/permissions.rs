@@ -1,12 +1,12 @@
 //! The subjects that NATS lets each login use.
 
 use anyhow::Result;
-use bus_schema::internal::{agent_hears, agent_says};
+use bus_schema::internal::{admin_subject, agent_hears, agent_says};
 use bus_schema::v1::Operation;
 use bus_schema::{AgentName, UserName, subject};
 use serde_json::{Value, json};
 
-use super::{Kind, Login};
+use super::{Kind, Login, State};
 
 /// An agent answers into the inbox of any user, and no wildcard matches `_INBOX_` and a name. So it
 /// may publish to short subjects, less all that mean something to Tender or to NATS. NATS'
@@ -28,10 +28,15 @@ const NOT_INBOXES: [&str; 12] = [
 ];
 
 /// `None` sets no bounds.
-pub fn of(login: &Login) -> Result<Option<Value>> {
+pub fn of(login: &Login, state: &State) -> Result<Option<Value>> {
     let inbox = |user: &UserName| format!("{}.>", subject::inbox_prefix(user));
     Ok(match login.kind {
-        Kind::Admin | Kind::Server => None,
+        // By this a server tells who is no longer an administrator, if the store is lost.
+        Kind::Admin | Kind::Server => {
+            let users = state.logins.values().filter(|login| login.kind == Kind::User);
+            let denied: Vec<_> = users.map(|user| admin_subject(&user.name)).collect();
+            (!denied.is_empty()).then(|| json!({"subscribe": {"deny": denied}}))
+        }
         Kind::User => Some(json!({
             "publish": {"allow": subject::sent_by(&login.name)},
             "subscribe": {"allow": [subject::events_of(&login.name), inbox(&login.name)]},
@@ -43,6 +48,7 @@ pub fn of(login: &Login) -> Result<Option<Value>> {
             // For `tender doctor`.
             if let Ok(user) = login.nats_user().parse() {
                 says.push(subject::cluster_request(&user, &Operation::Agents));
+                says.push(subject::health_request(&user));
                 hears.push(inbox(&user));
             }
             Some(json!({
