@@ -8,7 +8,7 @@ use bus_schema::internal::{LaunchId, Time};
 use bus_schema::subject::{self, SESSION_HEADER};
 use bus_schema::v1::{Code, FrameworkRow, Problem, Reply, TaskRow, Trouble, Verb};
 use bus_schema::{FrameworkId, Seconds, WantId};
-use tender_runtime::{ReplyTo, Request, ServerContext, trace};
+use tender_runtime::{ReplyTo, Request, ServerContext, StepDown, trace};
 use tracing::warn;
 
 use crate::desk::ask_every_shard;
@@ -79,6 +79,7 @@ pub struct ProxyActor {
     id: FrameworkId,
     core: Proxy,
     server: ServerContext,
+    step_down: StepDown,
     hub: WeakRecipient<Vacant>,
     calls: u64,
     alarm: Option<(Time, SpawnHandle)>,
@@ -99,12 +100,14 @@ impl ProxyActor {
         id: FrameworkId,
         core: Proxy,
         server: ServerContext,
+        step_down: StepDown,
         hub: WeakRecipient<Vacant>,
     ) -> Self {
         Self {
             id,
             core,
             server,
+            step_down,
             hub,
             calls: 0,
             alarm: None,
@@ -185,6 +188,7 @@ impl ProxyActor {
                     self.server.bus.publish(subject::events(&self.id), &envelope)
                 }
                 Effect::Store(record) => self.unsaved = Some(record),
+                Effect::StepDown(epoch) => self.step_down.outranked_by(epoch),
             }
         }
         self.save(ctx);

@@ -12,7 +12,7 @@ use bus_schema::limits::MAX_FRAMEWORKS_PER_USER;
 use bus_schema::v1::{Code, Empty, Problem, Verb};
 use bus_schema::{FrameworkId, ParseError, UserName, subject};
 use tender_runtime::throttle::Throttle;
-use tender_runtime::{Heap, Inbound, Request, RuntimeError, ServerContext, Service};
+use tender_runtime::{Heap, Inbound, Request, RuntimeError, ServerContext, Service, StepDown};
 use tracing::{debug, warn};
 
 use crate::actor::{Mail, ProxyActor, RECORD_PREFIX, Vacant};
@@ -33,6 +33,7 @@ struct Route {
 pub struct Hub {
     server: ServerContext,
     epoch: Epoch,
+    step_down: StepDown,
     routes: BTreeMap<FrameworkId, Route>,
     counts: BTreeMap<UserName, usize>,
     throttle: Throttle<FrameworkId>,
@@ -68,6 +69,7 @@ pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, Runti
 
     let mut hub = Hub {
         epoch,
+        step_down: service.step_down(),
         server: server.clone(),
         routes: BTreeMap::new(),
         counts: BTreeMap::new(),
@@ -98,9 +100,14 @@ impl Hub {
     fn add(&mut self, id: FrameworkId, core: Proxy, hub: &Addr<Hub>) {
         let core = core.under_lease(self.epoch);
         *self.counts.entry(id.user.clone()).or_default() += 1;
-        let proxy =
-            ProxyActor::new(id.clone(), core, self.server.clone(), hub.downgrade().recipient())
-                .start();
+        let proxy = ProxyActor::new(
+            id.clone(),
+            core,
+            self.server.clone(),
+            self.step_down.clone(),
+            hub.downgrade().recipient(),
+        )
+        .start();
         let settings = vec![Input::Roles(self.roles.clone()), Input::Users(self.users.clone())];
         proxy.do_send(Mail::Inputs(settings));
         self.routes.insert(id, Route { line: Line::to(proxy.clone()), proxy, calls: 0 });

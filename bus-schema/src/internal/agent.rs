@@ -83,6 +83,9 @@ pub struct Origin {
     /// The proxy's first term.
     pub proxy: u64,
     pub serial: u64,
+    /// Of its lease.
+    #[serde(default)]
+    pub epoch: Epoch,
 }
 
 impl Holding {
@@ -181,6 +184,8 @@ pub struct KillOrder {
     pub grace: Option<Seconds>,
 }
 
+/// `proxies` is the highest epoch of the proxies' lease that the sender knows of. An agent drops a command
+/// with a lower one than it has seen, and a launch that was accepted under a lower one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ToAgent {
     /// Asks the agents of this shard to register. It is broadcast when an allocator starts, and sent
@@ -196,6 +201,7 @@ pub enum ToAgent {
         /// Between heartbeats. It is kept within the bounds in [`super::timing`].
         #[serde(default)]
         pause: Seconds,
+        proxies: Epoch,
     },
     /// Another live agent has this name.
     Refused { identity: u64, message: String },
@@ -208,16 +214,28 @@ pub enum ToAgent {
         launches: Vec<Launch>,
     },
     /// From a proxy or an allocator, repeated until the launch has ended.
-    Kill { framework: FrameworkId, launches: Vec<LaunchRef>, order: KillOrder },
+    Kill { framework: FrameworkId, launches: Vec<LaunchRef>, order: KillOrder, proxies: Epoch },
     /// Asks for the status of these launches.
-    Query { framework: FrameworkId, launches: Vec<LaunchRef> },
+    Query { framework: FrameworkId, launches: Vec<LaunchRef>, proxies: Epoch },
     /// These final statuses need not be kept any longer.
-    Ack { launches: Vec<LaunchId> },
+    Ack { launches: Vec<LaunchId>, proxies: Epoch },
     /// As `Count`, for agents and allocators that know only this. It is broadcast and not confirmed.
     Recount { framework: FrameworkId },
-    /// From a new proxy: send the status of all the framework's launches, in numbered parts, and start
-    /// none that an earlier proxy accepted.
-    Count { framework: FrameworkId, proxy: u64, round: Time },
+    /// From a new proxy: send the status of all the framework's launches, in numbered parts.
+    Count { framework: FrameworkId, round: Time, proxies: Epoch },
+}
+
+impl ToAgent {
+    pub fn proxies(&self) -> Option<Epoch> {
+        match self {
+            Self::Welcome { proxies, .. }
+            | Self::Kill { proxies, .. }
+            | Self::Query { proxies, .. }
+            | Self::Ack { proxies, .. }
+            | Self::Count { proxies, .. } => Some(*proxies),
+            _ => None,
+        }
+    }
 }
 
 /// From an agent to its allocator.
@@ -239,6 +257,9 @@ pub struct AgentReport {
     /// An agent that leaves it out does not answer [`ToAgent::Count`].
     #[serde(default)]
     pub frameworks: Option<Vec<FrameworkId>>,
+    /// The highest epoch of the proxies' lease that it has seen.
+    #[serde(default)]
+    pub proxies: Epoch,
 }
 
 /// As the fields of these names in [`crate::v1::GpuRow`].

@@ -154,9 +154,7 @@ pub struct FrameworkNote {
     pub framework: FrameworkId,
     /// Rises with each session and each life of the proxy, and voids what an earlier term asked or held.
     pub term: u64,
-    /// Of the proxies' lease, or 0 if that is not said. It counts before `term`, which a proxy that was
-    /// replaced can still raise.
-    #[serde(default)]
+    /// Of the proxies' lease. It counts before `term`, which a proxy that was replaced can still raise.
     pub epoch: Epoch,
     /// Rises with each note of a term.
     pub seq: u64,
@@ -188,6 +186,8 @@ pub struct Holders {
     pub more: bool,
     /// Every agent on the roster has registered with this allocator.
     pub whole: bool,
+    /// None of them will start another launch of an earlier proxy, so no holder can be missing.
+    pub fenced: bool,
     /// Some agent of the shard does not say whose launches it has.
     pub inexact: bool,
     /// When this allocator began, as in its offers' ids.
@@ -230,6 +230,8 @@ pub enum ToProxy {
     },
     /// The shard has missed some of this framework's demand, and needs it whole.
     Resync(ShardId),
+    /// The shard has passed over a note, since it knows of this later epoch of the proxies' lease.
+    Outranked(Epoch),
     /// Whether every agent of the shard is being heard, so that no task can be running unseen.
     Census {
         shard: ShardId,

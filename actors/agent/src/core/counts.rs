@@ -1,33 +1,16 @@
 //! Tells a new proxy of all its framework's launches, so that it can be sure that there are no others.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use bus_schema::internal::timing::LAUNCH_WINDOW;
-use bus_schema::internal::{CountPart, Holding, Time, ToProxy};
+use bus_schema::internal::{CountPart, Time, ToProxy};
 use bus_schema::{FrameworkId, Seconds};
 
 use super::{Agent, batches};
 
 /// So many fit a heartbeat beside its launches.
 const MAX_FRAMEWORKS_LISTED: usize = 1024;
-const MAX_FENCES: usize = 100_000;
 /// Longer than the proxies of the largest cluster take to count it.
 const COUNT_PATIENCE: Seconds = Seconds::new(30);
-
-/// By framework: its latest proxy, and when the permits of the earlier ones will have ended.
-#[derive(Debug, Default)]
-pub(super) struct Fences(BTreeMap<FrameworkId, (u64, Time)>);
-
-impl Fences {
-    pub(super) fn forbid(&self, holding: &Holding) -> bool {
-        let fence = self.0.get(&holding.framework);
-        fence.is_some_and(|&(latest, _)| (1..latest).contains(&holding.origin.proxy))
-    }
-
-    pub(super) fn expire(&mut self, now: Time) {
-        self.0.retain(|_, (_, until)| now <= *until);
-    }
-}
 
 /// The frameworks that hear of all their launches at that time, unless they ask first.
 #[derive(Debug, Default)]
@@ -49,15 +32,7 @@ impl Agent {
         }
     }
 
-    pub(super) fn on_count(&mut self, framework: &FrameworkId, proxy: u64, round: Time) {
-        // Without an answer, the proxy asks again.
-        if self.fences.0.len() >= MAX_FENCES {
-            return;
-        }
-        let fence = self.fences.0.entry(framework.clone()).or_default();
-        if proxy > fence.0 {
-            *fence = (proxy, self.now + LAUNCH_WINDOW);
-        }
+    pub(super) fn on_count(&mut self, framework: &FrameworkId, round: Time) {
         let theirs = self.all_holdings().filter(|holding| holding.framework == *framework);
         let Some(statuses) = theirs.map(|holding| self.status_of(holding.launch)).collect() else {
             return;

@@ -53,7 +53,7 @@ impl Agent {
             let holds = for_us && self.now <= permit.until;
             let fresh = holds
                 && !self.tombstones.forbids(id, permit.until)
-                && !self.fences.forbid(&launch.holding);
+                && self.admits_proxies(launch.holding.origin.epoch);
             if holds {
                 self.tombstones.add(id, permit.until);
             }

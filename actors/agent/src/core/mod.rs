@@ -19,7 +19,8 @@ mod tombstones;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bus_schema::internal::{
-    GpuUse, Holding, KillOrder, LaunchId, Machine, Neighbours, Post, Status, Time, ToAgent, ToProxy,
+    Epoch, GpuUse, Holding, KillOrder, LaunchId, Machine, Neighbours, Post, Status, Time, ToAgent,
+    ToProxy,
 };
 use bus_schema::{AgentName, FrameworkId, Seconds, UserName};
 
@@ -27,7 +28,7 @@ pub use io::{Effect, Ending, Input, Outcome, Progress};
 pub use retention::{MAX_SANDBOXES, SANDBOX_LIFETIME};
 pub use saved::{Record, Saved};
 
-use self::counts::{Fences, OwedReports};
+use self::counts::OwedReports;
 use self::ledger::Ledger;
 use self::registration::Registration;
 use self::retention::Sandboxes;
@@ -90,7 +91,8 @@ pub struct Agent {
     finals: BTreeMap<LaunchId, Status>,
     resends: VecDeque<(Time, LaunchId)>,
     tombstones: Tombstones,
-    fences: Fences,
+    /// The highest epoch of the proxies' lease that it has seen.
+    proxies: Epoch,
     owed_reports: OwedReports,
     sandboxes: Sandboxes,
     closing: bool,
@@ -115,13 +117,14 @@ impl Agent {
             finals: BTreeMap::new(),
             resends: VecDeque::new(),
             tombstones: Tombstones::default(),
-            fences: Fences::default(),
+            proxies: Epoch::default(),
             owed_reports: OwedReports::default(),
             sandboxes: Sandboxes::default(),
             closing: false,
             pending: Pending::default(),
         };
         agent.recover(saved);
+        agent.proxies = agent.all_holdings().map(|it| it.origin.epoch).max().unwrap_or_default();
         agent.exposed_gpus = neighbours::exposed_gpus(agent.live.values());
         agent.register();
         let effects = agent.flush();
@@ -144,7 +147,6 @@ impl Agent {
                 self.resend_finals();
                 self.send_owed_reports();
                 self.tombstones.expire(now);
-                self.fences.expire(now);
                 self.collect_sandboxes();
             }
             Input::Reconnected => self.register(),
@@ -185,25 +187,33 @@ impl Agent {
         self.live.get(&launch).map(|live| &live.holding).or_else(ended)
     }
 
+    /// Notes an epoch of the proxies' lease, and tells whether it is the highest so far.
+    fn admits_proxies(&mut self, epoch: Epoch) -> bool {
+        self.proxies = self.proxies.max(epoch);
+        epoch == self.proxies
+    }
+
     fn on_message(&mut self, message: ToAgent) {
+        let is_fenced_off = message.proxies().is_some_and(|epoch| !self.admits_proxies(epoch));
         match message {
             ToAgent::RollCall { from, shards } => self.on_roll_call(from, shards),
-            ToAgent::Welcome { from, incarnation, pause } => {
+            ToAgent::Welcome { from, incarnation, pause, .. } => {
                 self.on_welcome(from, incarnation, pause)
             }
+            _ if is_fenced_off => {}
             ToAgent::Refused { identity, message } => {
                 if identity == self.settings.identity {
                     self.emit(Effect::Exit(message));
                 }
             }
             ToAgent::Launch { from, launches } => self.on_launches(from, launches),
-            ToAgent::Kill { framework, launches, order } => {
+            ToAgent::Kill { framework, launches, order, .. } => {
                 self.on_kill(&framework, &launches, &order);
             }
-            ToAgent::Query { framework, launches } => self.on_query(&framework, &launches),
-            ToAgent::Ack { launches } => launches.into_iter().for_each(|it| self.on_ack(it)),
+            ToAgent::Query { framework, launches, .. } => self.on_query(&framework, &launches),
+            ToAgent::Ack { launches, .. } => launches.into_iter().for_each(|it| self.on_ack(it)),
             ToAgent::Recount { framework } => self.report_all(Some(&framework)),
-            ToAgent::Count { framework, proxy, round } => self.on_count(&framework, proxy, round),
+            ToAgent::Count { framework, round, .. } => self.on_count(&framework, round),
         }
     }
 

@@ -236,6 +236,7 @@ impl Agent {
             seq: self.registration.seq,
             clock: self.now,
             frameworks: lists_launches.then(|| self.frameworks()).flatten(),
+            proxies: self.proxies,
             news,
             gpu_use: if is_heartbeat { self.gpu_use.clone() } else { Vec::new() },
         };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::LAUNCH_WINDOW;
-use bus_schema::internal::{GpuUse, LaunchId, Machine, Permit, Time};
+use bus_schema::internal::{Epoch, GpuUse, LaunchId, Machine, Permit, Time};
 use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, Seconds};
 
 use super::framework::FrameworkKey;
@@ -97,6 +97,8 @@ pub struct Agent {
     /// Those whose launches or final statuses it may have, and whether it says so itself.
     pub frameworks: Vec<FrameworkId>,
     pub lists_frameworks: bool,
+    /// The epoch of the proxies' lease that it had seen when it last listed them.
+    pub proxies: Epoch,
 
     pub machine: Machine,
     /// Each GPU's place in the fleet's list of models.
@@ -136,6 +138,7 @@ impl Agent {
             hindrance: Some(Hindrance::Unlisted),
             frameworks: Vec::new(),
             lists_frameworks: false,
+            proxies: Epoch(0),
             models,
             used: Resources::default(),
             offered: Resources::default(),

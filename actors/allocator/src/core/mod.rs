@@ -151,6 +151,10 @@ pub struct Allocator {
     ledger: Ledger,
     next_timeouts: Time,
     epoch_to_pass: Option<Epoch>,
+    /// The highest epoch of the proxies' lease that it has heard of.
+    proxies: Epoch,
+    /// Every agent has said that it has seen this one.
+    proxies_seen_by_all: Epoch,
 
     news: BTreeMap<FrameworkKey, ShardNews>,
     news_has_outlooks: bool,
@@ -204,6 +208,8 @@ impl Allocator {
             ledger: Ledger::default(),
             next_timeouts: run.started,
             epoch_to_pass: None,
+            proxies: Epoch(0),
+            proxies_seen_by_all: Epoch(0),
             news: BTreeMap::new(),
             news_has_outlooks: false,
             posts: vec![Post::AllAgents(ToAgent::RollCall { from: run, shards })],
@@ -274,6 +280,7 @@ impl Allocator {
     fn on_tick(&mut self) {
         self.frontier.take();
         (self.few_offers_due, self.hold_scans_left) = (true, HOLD_SCANS_A_TICK);
+        self.check_fence();
         self.end_filters_and_pauses();
         self.recall_idle_excess();
         if self.now >= self.next_timeouts {

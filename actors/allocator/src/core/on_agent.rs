@@ -29,13 +29,16 @@ impl Allocator {
             news,
             gpu_use,
             frameworks,
+            proxies,
         } = report;
+        self.proxies = self.proxies.max(proxies);
         let lists_launches = matches!(news, AgentNews::Register { .. } | AgentNews::Heartbeat(_));
         let roll_call = ToAgent::RollCall { from: self.run, shards: self.shards };
         let pause = Seconds::new((self.fleet.len() as u64).div_ceil(HEARTBEATS_A_SECOND));
         let pause = pause.clamp(AGENT_HEARTBEAT, SLOWEST_HEARTBEAT);
         let name_kept_for = Seconds::from_millis(NAME_KEPT_FOR_BEATS * pause.as_millis());
-        let welcome = ToAgent::Welcome { from: self.run, incarnation, pause };
+        let welcome =
+            ToAgent::Welcome { from: self.run, incarnation, pause, proxies: self.proxies };
         let (registers, mut reply) = (matches!(news, AgentNews::Register { .. }), None);
         let known = self.fleet.key(&name).map(|key| (key, &self.fleet[key]));
         if let Some((_, rival)) = known.filter(|(_, agent)| {
@@ -102,6 +105,8 @@ impl Allocator {
             (agent.seq, agent.clock, agent.heard) = (seq, clock, self.now);
         }
         if lists_launches {
+            self.fleet.notes(key).proxies = proxies;
+            self.proxies_seen_by_all = self.proxies_seen_by_all.min(proxies);
             let accounts = &self.accounts;
             self.fleet
                 .note_frameworks(key, frameworks, |placed| &accounts[placed.tenant].framework);

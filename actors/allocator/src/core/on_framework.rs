@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::DEMAND_REFRESH;
 use bus_schema::internal::{
-    Ask, DemandUpdate, Epoch, FrameworkNote, Launch, OfferId, Orders, Outcome, Post, Shape,
-    ToAgent, ToProxy,
+    Ask, DemandUpdate, FrameworkNote, Launch, OfferId, Orders, Outcome, Post, Shape, ToAgent,
+    ToProxy,
 };
 use bus_schema::v1::{DEFAULT_GRACE, RescindReason};
 use bus_schema::{Milli, Seconds};
@@ -37,10 +37,11 @@ impl Allocator {
             holders,
             missing,
         } = note;
-        let rank = |known: &Framework| match epoch.min(known.epoch) {
-            Epoch(0) => term.cmp(&known.term),
-            _ => (epoch, term).cmp(&(known.epoch, known.term)),
-        };
+        if epoch < self.proxies {
+            return self.posts.push(Post::Proxy(id, ToProxy::Outranked(self.proxies)));
+        }
+        self.proxies = epoch;
+        let rank = |known: &Framework| (epoch, term).cmp(&(known.epoch, known.term));
         let key = match self.framework_keys.get(&id).map(|&key| (key, rank(&self.frameworks[key])))
         {
             Some((_, Ordering::Less)) => return,

@@ -248,7 +248,7 @@ impl Allocator {
                 grace: Some(placed.grace.min(LONGEST_GRACE)),
             };
             let framework = self.accounts[placed.tenant].framework.clone();
-            let kill = ToAgent::Kill { framework, launches, order };
+            let kill = ToAgent::Kill { framework, launches, order, proxies: self.proxies };
             self.posts.push(Post::Agent(agent.name.clone(), kill));
         }
     }

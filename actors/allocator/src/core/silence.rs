@@ -120,10 +120,25 @@ impl Allocator {
         let message = format!("killed because agent {} was given up while it was away", agent.name);
         let order = KillOrder { reason: Reason::AgentLost, message, grace: None };
         for (framework, launches) in doomed {
-            let kill =
-                ToAgent::Kill { framework: framework.clone(), launches, order: order.clone() };
+            let kill = ToAgent::Kill {
+                framework: framework.clone(),
+                launches,
+                order: order.clone(),
+                proxies: self.proxies,
+            };
             self.posts.push(Post::Agent(agent.name.clone(), kill));
         }
+    }
+
+    pub(super) fn check_fence(&mut self) {
+        if !self.is_fenced() && self.fleet.iter().all(|(_, agent)| agent.proxies >= self.proxies) {
+            self.proxies_seen_by_all = self.proxies;
+        }
+    }
+
+    /// Whether no agent will start a launch of a replaced proxy, even by way of another allocator.
+    fn is_fenced(&self) -> bool {
+        self.proxies <= self.proxies_seen_by_all.max(Epoch(1))
     }
 
     pub(super) fn answer_census(&mut self, framework: &FrameworkId, query: Option<HoldersQuery>) {
@@ -134,9 +149,10 @@ impl Allocator {
         let holders = query.map(|query| {
             let agents = self.fleet.holders_of(framework, query.after.as_ref(), HOLDERS_AT_ONCE);
             let (more, inexact) = (agents.len() == HOLDERS_AT_ONCE, self.fleet.inexact > 0);
-            Holders { query, agents, more, whole, inexact, started: Some(self.run.started) }
+            let (fenced, started) = (self.is_fenced(), Some(self.run.started));
+            Holders { query, agents, more, whole, fenced, inexact, started }
         });
-        let all_heard = whole && self.fleet.unheard == 0;
+        let all_heard = whole && self.fleet.unheard == 0 && self.is_fenced();
         let census = ToProxy::Census { shard: self.run.shard, all_heard, holders };
         self.posts.push(Post::Proxy(framework.clone(), census));
     }

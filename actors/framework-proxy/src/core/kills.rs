@@ -91,12 +91,8 @@ impl Proxy {
             return;
         };
         entry.kill = Some(order.clone());
-        // A successor's launch waits for the chase. If we were replaced, the order may be an old one for
-        // an earlier task of that id, and we are gone by then.
-        if entry.status.holding.origin.proxy <= self.born {
-            let kill = (entry.agent.clone(), order, entry.reference());
-            self.tasks.kills.push(kill);
-        }
+        let kill = (entry.agent.clone(), order, entry.reference());
+        self.tasks.kills.push(kill);
         self.tasks.set_due(task, self.now + CHASE_EVERY);
     }
 

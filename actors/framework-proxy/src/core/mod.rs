@@ -91,6 +91,8 @@ pub enum Effect {
     Event(Envelope),
     /// What a successor starts from; `None` once the framework is forgotten.
     Store(Option<Record>),
+    /// Agents have seen this epoch of the proxies' lease, and take no command of a lower one.
+    StepDown(Epoch),
 }
 
 pub struct Proxy {
@@ -199,7 +201,7 @@ impl Proxy {
         }
     }
 
-    /// Shards then ignore any proxy of an earlier lease that still runs.
+    /// Shards and agents then ignore any proxy of an earlier lease that still runs.
     #[must_use]
     pub fn under_lease(self, epoch: Epoch) -> Self {
         Self { epoch, ..self }
@@ -260,6 +262,9 @@ impl Proxy {
                 self.on_shard_news(from, term, news)
             }
             Input::Message(ToProxy::Resync(shard)) => self.resync(shard),
+            Input::Message(ToProxy::Outranked(epoch)) => {
+                self.effects.extend((epoch > self.epoch).then_some(Effect::StepDown(epoch)))
+            }
             Input::Message(ToProxy::Census { shard, all_heard, holders }) => {
                 self.on_holders(shard, all_heard, holders);
                 self.on_census(shard, all_heard)

@@ -66,10 +66,13 @@ impl Proxy {
 
     pub(super) fn on_census(&mut self, shard: ShardId, all_heard: bool) {
         self.doubts.answers.insert(shard, all_heard);
-        if self.doubts.answers.len() >= self.links.len() {
-            self.answer_doubts(
-                self.recount.is_complete() && self.doubts.answers.values().all(|&heard| heard),
-            );
+        if self.doubts.answers.len() < self.links.len() {
+            return;
+        }
+        let is_whole = self.recount.is_complete() && self.doubts.answers.values().all(|&it| it);
+        match is_whole && self.recount.was_early && !self.doubts.is_empty() {
+            true => self.recount.start_again(self.now, false),
+            false => self.answer_doubts(is_whole),
         }
     }
 

@@ -52,6 +52,8 @@ pub struct Recount {
     counted: BTreeSet<AgentName>,
     awaited: usize,
     found_any: bool,
+    /// It read some list while a replaced proxy could still add to it. That does for making offers.
+    pub was_early: bool,
     last_answer: Time,
     /// It does not wait for agents that have yet to register with the only allocators that we have known.
     pub skips_absent: bool,
@@ -71,6 +73,7 @@ impl Recount {
             counted: BTreeSet::new(),
             awaited: 0,
             found_any: false,
+            was_early: false,
             last_answer: Time(0),
             skips_absent: false,
             broadcast: None,
@@ -163,14 +166,18 @@ impl Proxy {
     fn ask_uncounted(&mut self) {
         self.recount.take_overdue(self.now).iter().for_each(|agent| self.report_missing(agent));
         for agent in self.recount.next_to_ask(self.now) {
-            let count =
-                ToAgent::Count { framework: self.id.clone(), proxy: self.born, round: self.now };
-            self.effects.push(Effect::Post(Post::Agent(agent, count)));
+            self.ask_to_count(agent);
         }
         // Silent agents may take up every turn for a while, which says nothing of the rest.
         if self.recount.uncounted.values().any(|answer| answer.asked.is_none()) {
             self.prolong_recovery(RECOVERY);
         }
+    }
+
+    pub(super) fn ask_to_count(&mut self, agent: AgentName) {
+        let count =
+            ToAgent::Count { framework: self.id.clone(), round: self.now, proxies: self.epoch };
+        self.effects.push(Effect::Post(Post::Agent(agent, count)));
     }
 
     /// While a large cluster is still answering, offers would run past the wants' counts.
@@ -191,6 +198,7 @@ impl Proxy {
         let skips_absent = self.recount.skips_absent
             && !started.is_some_and(|started| self.tasks.had_offers_of_another_run(shard, started));
         let (at, recount) = (usize::from(shard.0), &mut self.recount);
+        recount.was_early |= page.as_ref().is_some_and(|page| !page.fenced);
         let walk = &mut recount.walks[at];
         walk.partial |=
             !has_waited || page.as_ref().is_some_and(|page| !page.whole && !skips_absent);

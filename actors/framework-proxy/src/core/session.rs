@@ -19,7 +19,7 @@ use super::recount::Recount;
 pub const SILENT_AFTER: Seconds = Seconds::new(30);
 const HEARTBEAT_EVERY: Seconds = Seconds::new(5);
 /// Terms are in milliseconds, and no proxy counts so fast.
-pub(super) const VERSIONS_A_TERM: u64 = 1000;
+const VERSIONS_A_TERM: u64 = 1000;
 
 /// What is stored of a framework. Its tasks are not: agents keep those.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

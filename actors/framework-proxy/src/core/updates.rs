@@ -9,7 +9,6 @@ use bus_schema::internal::{
 use bus_schema::v1::{Ack, Event, Reason, TaskState};
 use bus_schema::{AgentName, Seconds, TaskId, quote};
 
-use super::session::VERSIONS_A_TERM;
 use super::tasks::Entry;
 use super::{Effect, Proxy};
 
@@ -25,8 +24,6 @@ const CHECK_EVERY: Seconds = Seconds::new(60);
 const FIRST_REPEAT: Seconds = Seconds::new(2);
 const LONGEST_REPEAT: Seconds = Seconds::new(30);
 const GANG_START: Seconds = Seconds::new(60);
-/// Far more than servers' clocks may differ by.
-const CLOCKS_APART: Seconds = Seconds::new(3600);
 const COMMANDS_AT_ONCE: usize = 2000;
 /// JSON may spell a byte of a stderr tail with six.
 const UPDATE_BYTES_AT_ONCE: usize = bus_schema::limits::MAX_MESSAGE_BYTES / 8;
@@ -54,7 +51,7 @@ impl Proxy {
 
     /// Above that of every launch so far.
     pub(super) fn next_origin(&self) -> Origin {
-        Origin { proxy: self.born, serial: self.versions + 1 }
+        Origin { proxy: self.born, serial: self.versions + 1, epoch: self.epoch }
     }
 
     pub(super) fn next_version(&mut self) -> u64 {
@@ -108,10 +105,6 @@ impl Proxy {
             } else if namesake != Some(origin) {
                 self.disown(agent, launch);
             }
-            return;
-        }
-        // A successor's launch is no reason to kill anything, nor to be killed.
-        if origin.proxy > self.born && (namesake.is_some() || self.is_being_removed()) {
             return;
         }
         // Its id may be in use again by a launch that is yet to be reported.
@@ -252,18 +245,10 @@ impl Proxy {
     pub(super) fn ack(&mut self, request: Ack) {
         for update in request.updates {
             let is_meant = |entry: &Entry| entry.is_final() && update.version >= entry.version;
-            if !self.is_successors(update.version)
-                && self.tasks.get(&update.task).is_some_and(is_meant)
-            {
+            if self.tasks.get(&update.task).is_some_and(is_meant) {
                 self.close(&update.task);
             }
         }
-    }
-
-    /// Its versions count from its term and so are above all of ours, even for an earlier task of one id.
-    fn is_successors(&self, version: u64) -> bool {
-        let terms = self.born..=(self.now + CLOCKS_APART).0.max(self.term);
-        version > self.versions && terms.contains(&(version / VERSIONS_A_TERM))
     }
 
     fn close(&mut self, task: &TaskId) {
@@ -332,6 +317,7 @@ impl Proxy {
     }
 
     pub(super) fn send_commands(&mut self) {
+        let proxies = self.epoch;
         let mut post = |agent: &AgentName, command| {
             self.effects.push(Effect::Post(Post::Agent(agent.clone(), command)))
         };
@@ -351,6 +337,7 @@ impl Proxy {
                         framework: self.id.clone(),
                         launches: launches.to_vec(),
                         order: order.clone(),
+                        proxies,
                     },
                 );
             }
@@ -359,14 +346,18 @@ impl Proxy {
             for launches in launches.chunks(COMMANDS_AT_ONCE) {
                 post(
                     &agent,
-                    ToAgent::Query { framework: self.id.clone(), launches: launches.to_vec() },
+                    ToAgent::Query {
+                        framework: self.id.clone(),
+                        launches: launches.to_vec(),
+                        proxies,
+                    },
                 );
             }
         }
         for (agent, launches) in std::mem::take(&mut self.tasks.acks) {
-            launches
-                .chunks(COMMANDS_AT_ONCE)
-                .for_each(|launches| post(&agent, ToAgent::Ack { launches: launches.to_vec() }));
+            launches.chunks(COMMANDS_AT_ONCE).for_each(|launches| {
+                post(&agent, ToAgent::Ack { launches: launches.to_vec(), proxies })
+            });
         }
     }
 

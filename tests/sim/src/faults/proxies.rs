@@ -134,6 +134,8 @@ impl Cluster {
                     );
                     self.send(Party::Server(at), to, &Message::Event(envelope));
                 }
+                // The store is never lost here, so it has a successor, and may run on until it hears that.
+                Effect::StepDown(_) => {}
                 Effect::Store(record) => {
                     if let Actor::Hub(hub) = &mut self.servers[at].actor {
                         hub.next.records.insert(id.clone(), record);

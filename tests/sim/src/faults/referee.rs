@@ -101,7 +101,7 @@ impl Referee {
 
     pub fn on_command(&mut self, agent: &AgentName, command: &ToAgent) {
         self.stale.clear();
-        if let ToAgent::Ack { launches } = command {
+        if let ToAgent::Ack { launches, .. } = command {
             self.acks.entry(agent.clone()).or_default().extend(launches);
         }
         if let ToAgent::RollCall { from, .. } | ToAgent::Launch { from, .. } = command {
