@@ -109,7 +109,7 @@ impl PreparedAgent {
             gpus: monitor.states(),
         };
         let dir = config.launcher.dir.clone();
-        let worker = Worker::new(config, journal, bus.clone(), News(news))?;
+        let worker = Worker::new(config, journal, clock, bus.clone(), News(news))?;
         let hindrance = worker.hindrance.subscribe();
         let worker = thread::Builder::new()
             .name("agent-worker".into())

@@ -254,5 +254,17 @@ message! {
 message! {
     /// Asks for the latest update of these tasks. Empty means all that are known.
     #[derive(Default)]
-    pub struct Reconcile { ; tasks: Vec<TaskId>, }
+    pub struct Reconcile {
+        ;
+        tasks: Vec<TaskId>,
+        /// More tasks to ask about, for the batch framework alone. Its tasks outlast the silence of
+        /// their agent, unless that is forgotten or it names them in `tasks`.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        awaited: Vec<AwaitedTask>,
+    }
+}
+
+message! {
+    /// If it is unknown, it is lost only on the word of the agent that it was sent to.
+    pub struct AwaitedTask { task: TaskId, ; agent: Option<AgentName>, }
 }

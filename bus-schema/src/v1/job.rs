@@ -77,6 +77,9 @@ message! {
         /// So many tasks, indexed from 0, that start together and fail together.
         gang: Option<u32>,
         preemptible: bool,
+        /// A task is queued again when its silent agent is given up, though it may still be running.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        requeue_lost: bool,
         /// For each attempt of each task.
         time_limit_secs: Option<Seconds>,
         /// Between SIGTERM and SIGKILL; [`super::DEFAULT_GRACE`] if left out.
@@ -281,6 +284,9 @@ message! {
         peak_mem_mib: Option<u64>,
         cpu_secs: Option<Seconds>,
         run_secs: Option<Seconds>,
+        /// The job's, or its role's.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        time_limit_secs: Option<Seconds>,
     }
 }
 

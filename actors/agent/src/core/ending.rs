@@ -2,7 +2,7 @@
 
 use bus_schema::internal::{Holding, KillOrder, Status};
 use bus_schema::v1::{Reason, TaskState};
-use bus_schema::{AgentName, format_mib};
+use bus_schema::{AgentName, Seconds, format_mib};
 use nix::sys::signal::Signal;
 use tender_host::launcher::Intervention;
 
@@ -19,12 +19,19 @@ pub(super) fn refused(holding: Holding, agent: &AgentName, obstacle: &str) -> St
     }
 }
 
+pub(super) fn at_time_limit(limit: Seconds) -> KillOrder {
+    let message = format!("it reached its time limit of {limit}; ask for more time");
+    KillOrder { reason: Reason::TimeLimit, message, grace: None }
+}
+
 pub(super) fn status(
     holding: Holding,
     kill: Option<KillOrder>,
     ending: Ending,
     agent: &AgentName,
 ) -> Status {
+    // No kill had reached the launcher by then.
+    let kill = holding.time_limit.filter(|_| ending.timed_out).map(at_time_limit).or(kill);
     let (state, reason, message) = match (kill, failure(&holding, &ending, agent)) {
         (Some(KillOrder { reason, mut message, .. }), _) => {
             if reason == Reason::TimeLimit {

@@ -71,6 +71,8 @@ pub struct Ending {
     /// They were killed because the machine ran out, and not at the task's own limit.
     pub machine_ran_out: bool,
     pub intervention: Option<Intervention>,
+    /// The launcher ended it at its time limit.
+    pub timed_out: bool,
     pub stderr_tail: String,
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,
@@ -85,6 +87,7 @@ impl From<Outcome> for Ending {
             oom_kills: 0,
             machine_ran_out: false,
             intervention: None,
+            timed_out: false,
             stderr_tail,
             stdout_bytes: 0,
             stderr_bytes: 0,

@@ -4,7 +4,7 @@ use bus_schema::internal::timing::STATUS_RESEND;
 use bus_schema::internal::{
     Holding, KillOrder, Launch, LaunchId, LaunchRef, ShardRun, Status, Time, ToProxy,
 };
-use bus_schema::v1::{Reason, TaskState};
+use bus_schema::v1::TaskState;
 use bus_schema::{FrameworkId, Seconds};
 
 use super::{Agent, Effect, Live, Outcome, Progress, Record, Saved, Stage, batches, ending};
@@ -192,8 +192,7 @@ impl Agent {
             (as_of.since(live.since) >= limit).then_some((launch, limit))
         });
         for (launch, limit) in overdue.collect::<Vec<_>>() {
-            let message = format!("it reached its time limit of {limit}; ask for more time");
-            self.kill(launch, &KillOrder { reason: Reason::TimeLimit, message, grace: None });
+            self.kill(launch, &ending::at_time_limit(limit));
         }
     }
 

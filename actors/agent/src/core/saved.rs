@@ -79,6 +79,12 @@ impl Saved {
         self.latest.contains_key(&launch)
     }
 
+    /// When the time limit of a live launch ends.
+    pub fn deadline(&self, launch: LaunchId) -> Option<Time> {
+        let Record::Intent { holding, at, .. } = self.latest.get(&launch)? else { return None };
+        Some(*at + holding.time_limit?)
+    }
+
     /// Whether it has an intent and no end.
     pub fn is_live(&self, launch: LaunchId) -> bool {
         matches!(self.latest.get(&launch), Some(Record::Intent { .. }))

@@ -19,7 +19,7 @@ use bus_schema::internal::{ImageSupport, Launch, LaunchId};
 use bus_schema::v1::Reason;
 use tender_host::StepError;
 use tender_host::launcher::{self, Connection, LaunchSpec, LaunchState, Sender};
-use tender_runtime::Bus;
+use tender_runtime::{Bus, Clock};
 use tokio::sync::{mpsc, watch};
 use tracing::{debug, error, info, warn};
 
@@ -81,6 +81,7 @@ fn agent_error(agent: &AgentName, cause: impl Display) -> Outcome {
 pub(crate) struct Worker {
     config: Config,
     journal: Journal,
+    clock: Clock,
     collector: Collector,
     accounts: Accounts,
     /// Or why there can be none.
@@ -102,6 +103,7 @@ impl Worker {
     pub(crate) fn new(
         config: Config,
         journal: Journal,
+        clock: Clock,
         bus: Bus,
         news: News,
     ) -> Result<Self, AgentError> {
@@ -119,6 +121,7 @@ impl Worker {
             collector: Collector::start(&config.launcher.tasks_dir, journal.saved())?,
             config,
             journal,
+            clock,
             accounts: Accounts::default(),
             news,
             link: None,
@@ -260,6 +263,8 @@ impl Worker {
             }
             (Ok(mut spec), Some(link)) => {
                 visible_gpus::announce(&mut spec, gpus, &self.config, link.filters_devices);
+                let deadline = self.journal.saved().deadline(id);
+                spec.options.time_limit = deadline.map(|at| at.since(self.clock.now()).into());
                 spec.options.timed = self.spans.on_handed_over(id);
                 self.outstanding.insert(id);
                 self.ask(|launcher| launcher.launch(spec));

@@ -47,6 +47,7 @@ pub(super) fn ended(ending: launcher::Ending, agent: &AgentName) -> Progress {
         oom_kills: ending.usage.oom_kills,
         machine_ran_out: ending.usage.machine_ran_out,
         intervention: ending.intervention,
+        timed_out: ending.timed_out,
         stderr_tail: if has_run { ending.stderr_tail } else { String::new() },
         stdout_bytes: ending.stdout_bytes,
         stderr_bytes: ending.stderr_bytes,

@@ -101,6 +101,7 @@ fn options(
         locked_memory: policy.locked_memory,
         allow_new_privileges: policy.allow_new_privileges,
         container: None,
+        time_limit: None,
         timed: false,
     })
 }

@@ -173,7 +173,9 @@ impl Agent {
     pub fn reasons_to_drain(&self) -> impl Iterator<Item = &str> {
         let hindrance = self.hindrance.as_ref().map(|hindrance| match hindrance {
             Hindrance::Unlisted => "it is offered once JetStream has stored its name",
-            Hindrance::Returned => "it was given up, and its old tasks are being killed",
+            Hindrance::Returned => {
+                "it was given up, and is offered again once its lost tasks are gone"
+            }
             Hindrance::Drained(reason) => reason,
         });
         self.machine.draining.as_deref().into_iter().chain(hindrance)

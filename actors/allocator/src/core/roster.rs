@@ -7,13 +7,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::{AGENT_LOST_AFTER, LAUNCH_WINDOW};
-use bus_schema::internal::{Maintenance, Post, Time, ToProxy};
+use bus_schema::internal::{LaunchId, Maintenance, Post, Time, ToProxy};
 use bus_schema::v1::{Code, Maintained, Problem};
 use bus_schema::{AgentName, FrameworkId, Seconds};
 use serde::{Deserialize, Serialize};
 
 use super::Allocator;
 use super::agent::{Agent, Hindrance};
+use super::fleet::AgentKey;
 
 /// Of one shard. Past this, the one that was given up first is no longer remembered.
 const MAX_LOST: usize = 100_000;
@@ -40,11 +41,11 @@ struct Loss {
 }
 
 impl Loss {
-    /// Whether the agent runs nothing from before, and can no longer start anything that was on its way.
-    fn is_over(self, agent: &Agent, now: Time) -> bool {
+    /// Whether the agent can no longer start anything that was on its way.
+    fn is_past(self, agent: &Agent, now: Time) -> bool {
         let since = now.since(self.at_ms);
         let has_restarted = agent.clock.since(agent.incarnation) < since;
-        agent.is_heard() && agent.launches.is_empty() && (has_restarted || since >= LAUNCH_WINDOW)
+        agent.is_heard() && (has_restarted || since >= LAUNCH_WINDOW)
     }
 }
 
@@ -158,13 +159,17 @@ impl Allocator {
     /// Brings a registered agent's record, and whether it is offered, in line with each other.
     pub(super) fn update_standing(&mut self, name: &AgentName) {
         let Some(key) = self.fleet.key(name) else { return };
+        let has_lost_tasks = self.lost_tasks(key).next().is_some();
         let (agent, roster) = (&self.fleet[key], &mut self.roster);
         roster.absent.remove(name);
         let drained = roster.drain_reason(name).cloned();
         if agent.machine.draining.is_some() && agent.holds_nothing() && drained.is_none() {
             // Nobody need wait for an agent that was stopped with nothing to report.
             roster.set(name, None);
-        } else if roster.loss(name).is_none_or(|loss| loss.is_over(agent, self.now)) {
+        } else if roster
+            .loss(name)
+            .is_none_or(|loss| !has_lost_tasks && loss.is_past(agent, self.now))
+        {
             roster.change(name, |record| record.lost = None);
         }
         let hindrance = match drained {
@@ -179,6 +184,20 @@ impl Allocator {
             self.vacate(key, |agent| agent.hindrance = hindrance);
             self.fleet.edition += 1;
         }
+    }
+
+    /// What an agent still runs of the tasks that were lost with it. Batch decides for its own, unless
+    /// the agent was forgotten.
+    pub(super) fn lost_tasks(
+        &self,
+        key: AgentKey,
+    ) -> impl Iterator<Item = (&FrameworkId, LaunchId)> {
+        let agent = &self.fleet[key];
+        self.roster.loss(&agent.name).into_iter().flat_map(move |loss| {
+            let launches = agent.launches.iter();
+            let all = launches.map(|(&launch, it)| (&self.accounts[it.tenant].framework, launch));
+            all.filter(move |(framework, _)| loss.forgotten || !framework.is_batch())
+        })
     }
 
     /// Starts to time an agent that a proxy misses and of which nothing is stored.
@@ -201,7 +220,7 @@ impl Allocator {
         if is_empty && drained.is_none() {
             return roster.set(name, None);
         }
-        let lost = roster.loss(name).or(Some(Loss { at_ms, forgotten }));
+        let lost = roster.loss(name).filter(|_| !forgotten).or(Some(Loss { at_ms, forgotten }));
         roster.set(name, Some(RosterRecord { lost, drained }));
         if roster.unstored.contains(name) {
             roster.bereaved.entry(name.clone()).or_default().extend(frameworks);

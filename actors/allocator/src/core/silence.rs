@@ -111,23 +111,17 @@ impl Allocator {
     pub(super) fn kill_lost_tasks(&mut self, key: AgentKey) {
         let agent = &self.fleet[key];
         let mut doomed: BTreeMap<&FrameworkId, Vec<LaunchRef>> = BTreeMap::new();
-        for (&launch, placed) in agent.launches.iter() {
-            doomed
-                .entry(&self.accounts[placed.tenant].framework)
-                .or_default()
-                .push(LaunchRef { launch, until: Time(0) });
+        for (framework, launch) in self.lost_tasks(key) {
+            doomed.entry(framework).or_default().push(LaunchRef { launch, until: Time(0) });
         }
         let message = format!("killed because agent {} was given up while it was away", agent.name);
         let order = KillOrder { reason: Reason::AgentLost, message, grace: None };
-        for (framework, launches) in doomed {
-            let kill = ToAgent::Kill {
-                framework: framework.clone(),
-                launches,
-                order: order.clone(),
-                proxies: self.proxies,
-            };
-            self.posts.push(Post::Agent(agent.name.clone(), kill));
-        }
+        let kill = |(framework, launches): (&FrameworkId, _)| {
+            let (framework, order, proxies) = (framework.clone(), order.clone(), self.proxies);
+            Post::Agent(agent.name.clone(), ToAgent::Kill { framework, launches, order, proxies })
+        };
+        let kills: Vec<_> = doomed.into_iter().map(kill).collect();
+        self.posts.extend(kills);
     }
 
     pub(super) fn check_fence(&mut self) {

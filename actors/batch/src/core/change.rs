@@ -4,7 +4,7 @@ mod stored_spec;
 
 use bus_schema::internal::Time;
 use bus_schema::v1::{Attempt, JobId, JobSpec, JobState};
-use bus_schema::{Indexes, UserName, WantId};
+use bus_schema::{AgentName, Indexes, UserName, WantId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -21,6 +21,9 @@ pub enum Change {
     /// Stored before the accept is sent: from here on these may be running.
     Launched {
         indexes: Indexes,
+        /// Where they went: one for all, or one for each member of a gang.
+        #[serde(default)]
+        agents: Vec<AgentName>,
     },
     /// It started, or if it has a verdict, ended.
     Attempt(Box<Attempt>),

@@ -6,7 +6,7 @@ use bus_schema::internal::Time;
 use bus_schema::v1::{
     Attempt, JobId, JobReason, JobRow, JobState, Reason, TaskCounts, TaskState, Usage, Verdict,
 };
-use bus_schema::{AgentName, Indexes, RoleName, WantId};
+use bus_schema::{AgentName, Indexes, RoleName, Seconds, WantId};
 
 use super::avoidance::Avoidance;
 use super::change::{Change, Entry, Submission};
@@ -15,7 +15,7 @@ use super::spec::json_bytes;
 use super::task::{TaskKey, Tries, failed_to_start, never_began};
 use super::usage::add_attempt;
 
-/// How often one index is queued again through no fault of its own before it fails.
+/// How often one index may be lost before it fails, since it may be what brings its machines down.
 pub const MAX_REQUEUES: u32 = 100;
 const CANCELLED_EXIT_CODE: u8 = 130;
 /// About what an attempt takes in the log, besides its message and stderr.
@@ -30,8 +30,13 @@ pub struct Live {
     is_apart: bool,
     /// Its index was cancelled by itself.
     pub cancelled: bool,
-    /// What was last said of its silent agent. It is not stored.
-    pub unreachable: Option<String>,
+    /// The first release stored this only with the start.
+    pub agent: Option<AgentName>,
+    pub launched_at: Time,
+    /// The job's, or its role's once an update has told that.
+    pub time_limit: Option<Seconds>,
+    /// Its agent is silent. This is not stored.
+    pub is_unreachable: bool,
     /// How far its agent is with its image. It is not stored.
     pub pulling: Option<String>,
 }
@@ -218,13 +223,13 @@ impl Job {
             || (self.culprit.is_some() && ended.state == TaskState::Killed);
         let has_other_cause = self.live.len() > 1
             || self.culprit.as_ref().is_some_and(|it| it.verdict != Some(Verdict::WithGang));
-        let interrupted =
-            with_gang || matches!(ended.state, TaskState::Lost | TaskState::Preempted);
+        let interrupted = with_gang || ended.state == TaskState::Lost;
         let cancelled =
             self.cancelled || self.live.get(&ended.index).is_some_and(|it| it.cancelled);
         match ended.state {
             TaskState::Finished => Verdict::Finished,
             _ if cancelled => Verdict::Cancelled,
+            TaskState::Preempted => Verdict::Requeue,
             _ if with_gang && has_other_cause => Verdict::WithGang,
             _ if interrupted && tries.interrupted + tries.never_began < MAX_REQUEUES => {
                 Verdict::Requeue
@@ -240,7 +245,10 @@ impl Job {
     pub fn apply(&mut self, entry: &Entry) {
         match &entry.change {
             Change::Submitted(_) => {}
-            Change::Launched { indexes } => indexes.iter().for_each(|index| self.launch(index)),
+            Change::Launched { indexes, agents } => {
+                let mut agents = agents.iter().cycle().cloned();
+                indexes.iter().for_each(|index| self.launch(entry.at_ms, index, agents.next()));
+            }
             Change::Attempt(attempt) => self.note(entry.at_ms, attempt),
             Change::AvoidanceEnded {} => self.avoidance.end(),
             Change::Cancelled {} => self.cancelled = true,
@@ -271,14 +279,16 @@ impl Job {
         }
     }
 
-    fn launch(&mut self, index: u32) {
+    fn launch(&mut self, launched_at: Time, index: u32, agent: Option<AgentName>) {
         let tries = self.again.remove(&index).unwrap_or_else(|| {
             self.taken += 1;
             self.untried_count = self.untried_count.saturating_sub(1);
             Tries::default()
         });
         self.live_apart += u64::from(self.is_apart);
-        self.live.insert(index, Live { tries, is_apart: self.is_apart, ..Live::default() });
+        let (is_apart, time_limit) = (self.is_apart, self.submission.spec.time_limit_secs);
+        let live = Live { tries, is_apart, agent, launched_at, time_limit, ..Live::default() };
+        self.live.insert(index, live);
     }
 
     fn note(&mut self, at: Time, attempt: &Attempt) {
@@ -287,6 +297,8 @@ impl Job {
         add_attempt(&mut self.usage, attempt, self.submission.spec.resources.gpus);
         let Some(live) = self.live.get_mut(&attempt.index) else { return };
         let (tries, is_apart) = (live.tries, live.is_apart);
+        live.agent = attempt.agent.clone().or(live.agent.take());
+        live.time_limit = attempt.time_limit_secs.or(live.time_limit);
         if !std::mem::replace(&mut live.started, true) {
             self.avoidance.note_start(attempt);
             // A gang's members may start after the one that brings them down has ended.
@@ -340,7 +352,7 @@ impl Job {
         let tries = match culprit.verdict {
             Some(Verdict::Retry) => Tries { retries: tries.retries + 1, ..tries },
             _ if self.started_at.is_none() => tries.after(&culprit),
-            _ => Tries { interrupted: tries.interrupted + 1, ..tries },
+            _ => tries.after_interruption(&culprit),
         };
         self.again = self.untried.iter().map(|index| (index, tries)).collect();
         (self.finished, self.failed) = (0, 0);

@@ -57,8 +57,7 @@ fn workers(spec: &JobSpec, cpus: u64) -> u64 {
 /// All of a gang's members, if these offers hold them. Ranks follow the order of the offers.
 pub fn gang(job: &Job, offers: &[Offer]) -> Option<Accept> {
     let spec = &job.submission.spec;
-    let places = offers.iter().flat_map(|offer| std::iter::repeat_n(offer, slots_in(offer)));
-    let members: Vec<_> = job.next_indexes().zip(places).collect();
+    let members: Vec<_> = job.next_indexes().zip(places(offers)).collect();
     let (&((_, tries), home), others) =
         members.split_first().filter(|_| Some(members.len() as u32) == spec.gang)?;
 
@@ -98,6 +97,11 @@ pub fn gang(job: &Job, offers: &[Offer]) -> Option<Accept> {
 
 fn rank_variables(rank: u32) -> [(String, String); 3] {
     ["TENDER_TASK_INDEX", "NODE_RANK", "PET_NODE_RANK"].map(|name| (name.into(), rank.to_string()))
+}
+
+/// Each offer, once for each of its slots.
+pub fn places(offers: &[Offer]) -> impl Iterator<Item = &Offer> {
+    offers.iter().flat_map(|offer| std::iter::repeat_n(offer, slots_in(offer)))
 }
 
 pub fn slots_in(offer: &Offer) -> usize {

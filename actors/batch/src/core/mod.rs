@@ -15,6 +15,7 @@ mod pace;
 mod queue;
 mod requests;
 mod session;
+mod silence;
 mod spec;
 mod start_failures;
 mod submit;

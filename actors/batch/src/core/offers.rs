@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bus_schema::limits::MAX_TASKS_PER_ACCEPT;
-use bus_schema::v1::{Accept, Code, Decline, JobId, Offer, Problem, Reason, TaskState, Update};
+use bus_schema::v1::{Accept, Code, Decline, Offer, Problem, Reason, TaskState, Update};
 use bus_schema::{Seconds, WantId};
 
 use super::job::Job;
@@ -71,7 +71,8 @@ impl<C> Core<C> {
             let tasks =
                 next.iter().map(|&(index, tries)| launch::task(job, index, tries, &offer.id));
             accept.tasks.extend(tasks);
-            self.record_launch(job.id, next.iter().map(|&(index, _)| index));
+            let indexes = next.iter().map(|&(index, _)| index).collect();
+            self.record(job.id, Change::Launched { indexes, agents: vec![offer.agent.clone()] });
         }
         accept.offers = vec![offer.id.clone()];
         (!accept.tasks.is_empty()).then_some(accept)
@@ -80,12 +81,10 @@ impl<C> Core<C> {
     fn launch_gang(&mut self, want: &WantId, offers: &[Offer]) -> Option<Accept> {
         let job = self.first_ready(want, offers)?;
         let accept = launch::gang(job, offers)?;
-        self.record_launch(job.id, 0..job.submission.spec.gang?);
+        let indexes = (0..job.submission.spec.gang?).collect();
+        let agents = launch::places(offers).map(|offer| offer.agent.clone()).collect();
+        self.record(job.id, Change::Launched { indexes, agents });
         Some(accept)
-    }
-
-    fn record_launch(&mut self, job: JobId, indexes: impl Iterator<Item = u32>) {
-        self.record(job, Change::Launched { indexes: indexes.collect() });
     }
 
     fn accept(&mut self, accept: Accept) {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::Time;
 use bus_schema::v1::{
-    Ack, Code, Demand, Envelope, Event, JobId, Kill, Offer, Problem, Reconcile, RejectedWant,
-    Roles, Submit, Subscribe, UpdateRef,
+    Ack, AwaitedTask, Code, Demand, Envelope, Event, JobId, Kill, Offer, Problem, Reconcile,
+    RejectedWant, Roles, Submit, Subscribe, UpdateRef,
 };
 use bus_schema::{AgentName, Seconds, TaskId};
 use tracing::{debug, info, warn};
@@ -17,7 +17,7 @@ const CALL_PATIENCE: Seconds = Seconds::new(4);
 /// How often to show a sign of life, and to repeat kills and questions that are still open.
 const SWEEP_PERIOD: Seconds = Seconds::new(2);
 const MENDING_PAUSE: Seconds = Seconds::from_millis(500);
-const IDS_PER_CALL: usize = 5000;
+const IDS_PER_CALL: usize = 4000;
 const MAX_CALLS_FOR_CALLERS: usize = 4096;
 
 /// What to do with the answer to a call.
@@ -145,7 +145,7 @@ impl<C> Core<C> {
         let (mut doubtful, mut doomed) = (Vec::new(), Vec::new());
         for job in self.queue.active() {
             for (key, live) in job.live_tasks() {
-                if all || !live.started || live.unreachable.is_some() {
+                if all || !live.started || live.is_unreachable {
                     doubtful.push(key);
                 }
             }
@@ -159,7 +159,17 @@ impl<C> Core<C> {
     pub(super) fn reconcile(&mut self, tasks: &[TaskKey]) {
         for some in tasks.chunks(IDS_PER_CALL) {
             let mut reconcile = Reconcile::new();
-            reconcile.tasks = some.iter().map(|key| key.id()).collect();
+            for key in some {
+                let job = self.queue.jobs.get(&key.job);
+                match job.and_then(|job| Some((job, job.live.get(&key.index)?))) {
+                    Some((job, live)) if job.awaits_agent_of(live, self.now) => {
+                        let mut awaited = AwaitedTask::new(key.id());
+                        awaited.agent.clone_from(&live.agent);
+                        reconcile.awaited.push(awaited);
+                    }
+                    _ => reconcile.tasks.push(key.id()),
+                }
+            }
             self.call(Call::Reconcile(reconcile), Pending::Reconcile);
         }
     }

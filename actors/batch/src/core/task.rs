@@ -1,13 +1,14 @@
 //! How a job's launches are named and counted.
 
 use bus_schema::TaskId;
-use bus_schema::v1::{Attempt, JobId, Reason, Verdict};
+use bus_schema::v1::{Attempt, JobId, Reason, TaskState, Verdict};
 
 /// What has become of the earlier launches of one index.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Tries {
     pub retries: u32,
     pub interrupted: u32,
+    pub preempted: u32,
     pub never_began: u32,
     /// It failed to start, and went to another agent.
     pub moved: u32,
@@ -16,7 +17,7 @@ pub struct Tries {
 impl Tries {
     /// `TENDER_ATTEMPT`. A launch in which nothing ran does not count.
     pub fn attempt(self) -> u32 {
-        1 + self.retries + self.interrupted
+        1 + self.retries + self.interrupted + self.preempted
     }
 
     pub fn launch(self) -> u32 {
@@ -29,6 +30,15 @@ impl Tries {
             Some(Verdict::Retry) => self.retries += 1,
             _ if never_began(ended) => self.never_began += 1,
             _ if failed_to_start(ended) => self.moved += 1,
+            _ => return self.after_interruption(ended),
+        }
+        self
+    }
+
+    #[must_use]
+    pub fn after_interruption(mut self, ended: &Attempt) -> Self {
+        match ended.state {
+            TaskState::Preempted => self.preempted += 1,
             _ => self.interrupted += 1,
         }
         self

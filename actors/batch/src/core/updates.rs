@@ -52,7 +52,8 @@ impl<C> Core<C> {
         let Some(job) = self.queue.jobs.get_mut(&key.job) else { return false };
         let live = job.live.get_mut(&key.index).filter(|live| live.tries.launch() == key.launch);
         let Some(live) = live else { return false };
-        live.unreachable = (update.state == TaskState::Unreachable).then(|| update.message.clone());
+        live.is_unreachable = update.state == TaskState::Unreachable;
+        live.time_limit = update.time_limit_secs.or(live.time_limit);
         let is_pulling = update.state == TaskState::Staging && !update.message.is_empty();
         live.pulling = is_pulling.then(|| update.message.clone());
         let (tries, is_final) = (live.tries, update.is_final);
@@ -85,6 +86,6 @@ fn attempt(index: u32, number: u32, update: Update) -> Attempt {
     (attempt.gpus, attempt.ports) = (update.gpus, update.ports);
     (attempt.stdout_bytes, attempt.stderr_bytes) = (update.stdout_bytes, update.stderr_bytes);
     (attempt.cpu_secs, attempt.run_secs) = (update.cpu_secs, update.run_secs);
-    attempt.peak_mem_mib = update.peak_mem_mib;
+    (attempt.peak_mem_mib, attempt.time_limit_secs) = (update.peak_mem_mib, update.time_limit_secs);
     attempt
 }

@@ -85,7 +85,7 @@ impl<C> Core<C> {
         }
         explanation.causes.extend(setback(job, is_open));
         explanation.causes.extend(start_failures(job, is_open));
-        explanation.causes.extend(out_of_reach(job));
+        explanation.causes.extend(job.explain_silence(self.now));
         explanation.causes.extend(pulling(job, asker));
         explanation
     }
@@ -162,13 +162,6 @@ fn start_failures(job: &Job, is_open: bool) -> Vec<Finding> {
         lines.push(format!("it failed to start on {more} more agents"));
     }
     lines.into_iter().map(|line| Finding::new(Cause::FailedToStart, line)).collect()
-}
-
-fn out_of_reach(job: &Job) -> Option<Finding> {
-    let mut silent = job.live.values().filter_map(|live| live.unreachable.as_ref());
-    let example = silent.next()?;
-    let message = format!("{} of its tasks cannot be reached: {example}", silent.count() + 1);
-    Some(Finding::new(Cause::Unreachable, message))
 }
 
 /// Only the job's owner is told the name of its image.

@@ -39,8 +39,25 @@ struct Answer {
     asked: Option<Time>,
     /// It was asked, and is not yet overdue.
     is_awaited: bool,
+    parts: Parts,
+}
+
+/// What has come of an agent's latest answer to [`ToAgent::Count`].
+#[derive(Default)]
+pub struct Parts {
     round: Time,
-    parts: BTreeSet<u32>,
+    indexes: BTreeSet<u32>,
+}
+
+impl Parts {
+    /// Tells whether this part makes its answer whole.
+    pub fn add(&mut self, part: CountPart) -> bool {
+        if part.round > self.round {
+            *self = Self { round: part.round, indexes: BTreeSet::new() };
+        }
+        self.indexes.extend((part.round == self.round).then_some(part.index));
+        part.round == self.round && self.indexes.len() >= part.parts as usize
+    }
 }
 
 pub struct Recount {
@@ -224,16 +241,11 @@ impl Proxy {
     }
 
     pub(super) fn on_count_part(&mut self, agent: &AgentName, part: CountPart, found: bool) {
+        self.doubts.hear_witness(agent, part);
         let asked = part.round >= self.recount.began;
         let Some(answer) = self.recount.uncounted.get_mut(agent).filter(|_| asked) else { return };
-        if part.round > answer.round {
-            (answer.round, answer.parts) = (part.round, BTreeSet::new());
-        }
-        if part.round == answer.round {
-            answer.parts.insert(part.index);
-        }
         self.recount.found_any |= found;
-        if part.round == answer.round && answer.parts.len() >= part.parts as usize {
+        if answer.parts.add(part) {
             self.strike_from_recount(agent);
         }
     }

@@ -6,7 +6,7 @@ use std::hash::Hash;
 use bus_schema::internal::{
     Holding, KillOrder, LaunchId, LaunchRef, OfferId, Origin, ShardId, Status, Time,
 };
-use bus_schema::v1::{TaskRow, Update};
+use bus_schema::v1::{Reason, TaskRow, TaskState, Update};
 use bus_schema::{AgentName, TaskId, WantId};
 
 /// Acknowledged tasks that `tender tasks --all` still lists.
@@ -73,7 +73,13 @@ impl Entry {
         (update.stdout_bytes, update.stderr_bytes) = (status.stdout_bytes, status.stderr_bytes);
         update.peak_mem_mib = status.used.peak_mem_mib;
         (update.cpu_secs, update.run_secs) = (status.used.cpu, status.used.run);
+        update.time_limit_secs = holding.time_limit;
         update
+    }
+
+    /// Its agent was given up, and batch has not said that it can do without that agent's word.
+    pub fn is_awaited(&self) -> bool {
+        self.status.state == TaskState::Unreachable && self.status.reason == Some(Reason::AgentLost)
     }
 
     pub fn row(&self) -> TaskRow {

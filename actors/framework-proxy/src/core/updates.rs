@@ -161,9 +161,10 @@ impl Proxy {
 
     /// A change that no agent reported.
     fn presume(&mut self, task: &TaskId, state: TaskState, reason: Reason, message: String) {
-        if let Some(entry) =
-            self.tasks.get(task).filter(|entry| !entry.is_final() && entry.status.state != state)
-        {
+        let is_news = |it: &&Entry| {
+            it.status.state != state || (reason == Reason::AgentLost && !it.is_awaited())
+        };
+        if let Some(entry) = self.tasks.get(task).filter(|it| !it.is_final()).filter(is_news) {
             self.change(
                 task,
                 Status {
@@ -205,28 +206,40 @@ impl Proxy {
             }
             return;
         }
-        let cause = match forgotten {
-            true => "was forgotten by an administrator".to_owned(),
-            false => format!("has been silent for {silence}"),
-        };
-        let message = format!(
-            "agent {agent} {cause}; the task may still be running, and is killed if the agent returns"
-        );
         for task in self.tasks.on_agent(agent) {
-            // If this news is late, the agent is back and its allocator will kill nothing more.
-            let live = self.tasks.get(&task).filter(|entry| !entry.is_final());
-            live.map(|it| it.status.holding.launch)
-                .into_iter()
-                .for_each(|it| self.disown(agent, it));
-            self.presume(&task, TaskState::Lost, Reason::AgentLost, message.clone());
+            if forgotten {
+                self.give_up(&task, "was forgotten by an administrator");
+            } else if self.id.is_batch() {
+                let message = format!("agent {agent} has been silent for over {AGENT_LOST_AFTER}");
+                self.presume(&task, TaskState::Unreachable, Reason::AgentLost, message);
+            } else {
+                self.give_up(&task, &format!("has been silent for {silence}"));
+            }
+        }
+        if forgotten {
+            self.doubts.excuse_witness(agent, self.now);
         }
         self.strike_from_recount(agent);
     }
 
-    fn presume_unreachable(&mut self, task: &TaskId, agent: &AgentName, silence: Seconds) {
+    /// `cause` follows the name of its agent.
+    pub(super) fn give_up(&mut self, task: &TaskId, cause: &str) {
+        let Some(entry) = self.tasks.get(task).filter(|entry| !entry.is_final()) else { return };
+        let (agent, launch) = (entry.agent.clone(), entry.status.holding.launch);
+        // If this news is late, the agent is back and its allocator will kill nothing more.
+        self.disown(&agent, launch);
         let message = format!(
-            "agent {agent} has been silent for {silence}; the task may well be running, and is lost after {AGENT_LOST_AFTER}"
+            "agent {agent} {cause}; the task may still be running, and is killed if the agent returns"
         );
+        self.presume(task, TaskState::Lost, Reason::AgentLost, message);
+    }
+
+    fn presume_unreachable(&mut self, task: &TaskId, agent: &AgentName, silence: Seconds) {
+        let mut message =
+            format!("agent {agent} has been silent for {silence}; the task may well be running");
+        if !self.id.is_batch() {
+            message += &format!(", and is lost after {AGENT_LOST_AFTER}");
+        }
         self.presume(task, TaskState::Unreachable, Reason::AgentSilent, message);
     }
 

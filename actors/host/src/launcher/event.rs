@@ -62,6 +62,9 @@ pub struct Ending {
     pub usage: Usage,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub intervention: Option<Intervention>,
+    /// The launcher ended it at its time limit.
+    #[serde(default)]
+    pub timed_out: bool,
     /// Not known for a task that never ran, or that an earlier launcher started.
     #[serde(default)]
     pub run_time: Option<Duration>,

@@ -94,7 +94,9 @@ pub struct ProcessOptions {
     /// How much of each of stdout and stderr is captured. `None` means all of it.
     pub log_cap_bytes: Option<u64>,
     pub warning: Option<Warning>,
-    /// Between SIGTERM and SIGKILL, if the launcher itself gets SIGTERM.
+    /// The launcher ends the task after so long, with or without an agent.
+    pub time_limit: Option<Duration>,
+    /// Between SIGTERM and SIGKILL at the time limit, or if the launcher itself gets SIGTERM.
     pub grace: Duration,
     pub neighbours: Option<Neighbours>,
     /// Stdin is written through the [`relay`](super::relay), and is not `/dev/null`.

@@ -18,7 +18,7 @@ use crate::error::During;
 pub(super) const VERSION: u32 = 1;
 /// Goes up when a launch gains something that an earlier launcher would pass over in silence. Such
 /// a launcher is still asked about the tasks that it has, and is given no more.
-pub(super) const REVISION: u32 = 1;
+pub(super) const REVISION: u32 = 2;
 const MAX_FRAME_BYTES: usize = 8 << 20;
 const HEADER_BYTES: usize = 4;
 pub(super) const SOCKET_NAME: &str = "launcher.sock";

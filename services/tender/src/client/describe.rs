@@ -43,6 +43,9 @@ pub fn explanation(explanation: &JobExplanation) -> String {
         None if job.tasks.queued > 0 => {
             format!("is running: {}; each needs {asked}", counts(&job.tasks))
         }
+        None if causes.iter().any(|it| it.code == Cause::Unreachable) => {
+            "waits for an agent".into()
+        }
         None if job.state == JobState::Queued => "is starting".into(),
         None if is_pulling && job.tasks.total == 1 => "is waiting for its image".into(),
         None if job.tasks.total > 1 => format!("is running: {}", counts(&job.tasks)),

@@ -146,10 +146,13 @@ async fn show_pulls(client: &Client, job: JobId) -> Infallible {
 }
 
 async fn why_waiting(client: &Client, job: JobId) -> Result<Option<JobExplanation>, Error> {
-    if client.status(&GetJob::new(job)).await?.job.state != JobState::Queued {
+    let row = client.status(&GetJob::new(job)).await?.job;
+    // Asking about queued work makes every shard look at its agents.
+    if row.state != JobState::Queued && row.tasks.queued > 0 {
         return Ok(None);
     }
     let why = client.why(job).await?;
     let is_long = why.waited_secs.is_some_and(|waited| Duration::from(waited) >= NOTICEABLE_WAIT);
-    Ok(is_long.then_some(why))
+    let is_cut_off = why.causes.iter().any(|cause| cause.code == Cause::Unreachable);
+    Ok((is_long || is_cut_off).then_some(why))
 }

@@ -165,6 +165,7 @@ impl Launches {
             Err(outcome) => Task::unborn(cgroup, outcome),
         };
         task.grace = spec.options.grace;
+        task.deadline = spec.options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
         self.live.insert(id.clone(), task);
         self.advance(id);
     }
@@ -306,7 +307,10 @@ impl Launches {
         }
         let due = self.checks.iter().take_while(|(at, _)| *at <= now);
         for id in due.map(|(_, id)| id.clone()).collect::<Vec<_>>() {
-            self.advance(&id);
+            match self.live.get_mut(&id).and_then(|it| it.reaches_limit(now).then_some(it.grace)) {
+                Some(grace) => self.stop(&id, grace, false),
+                None => self.advance(&id),
+            }
         }
     }
 
@@ -432,6 +436,7 @@ impl Launches {
         }
         let (pid, newly_stuck) = (task.pid, task.is_stuck() && !was_stuck);
         let (run_time, is_shut_down) = (task.run_time(), task.is_shut_down);
+        let timed_out = task.timed_out;
         // Retries meet the same problem again and again.
         if !problems.is_empty() && !std::mem::replace(&mut task.warned, true) {
             problems.into_iter().for_each(|problem| self.or_warn(id, Err(problem)));
@@ -445,7 +450,7 @@ impl Launches {
             let removed = self.neighbours.on_ended(id, now);
             self.or_warn(id, removed);
             let ending = self.ending(id, outcome, usage, run_time, is_shut_down);
-            self.ended.insert(id.clone(), ending);
+            self.ended.insert(id.clone(), Ending { timed_out, ..ending });
             self.announce(id);
         } else if newly_stuck {
             self.announce(id);
@@ -472,6 +477,7 @@ impl Launches {
             outcome,
             usage,
             intervention,
+            timed_out: false,
             run_time,
             stdout_bytes,
             stderr_bytes,

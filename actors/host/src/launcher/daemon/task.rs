@@ -53,6 +53,9 @@ pub(super) struct Task {
     pub grace: Duration,
     /// It was still running then.
     pub is_shut_down: bool,
+    /// Of its time limit, until that has been enforced.
+    pub deadline: Option<Instant>,
+    pub timed_out: bool,
     pub check_at: Option<Instant>,
     pub warned: bool,
 }
@@ -74,6 +77,8 @@ impl Task {
             stop: Stop::NotAsked,
             grace: Duration::ZERO,
             is_shut_down: false,
+            deadline: None,
+            timed_out: false,
             check_at: None,
             warned: false,
         }
@@ -139,6 +144,15 @@ impl Task {
             _ => false,
         };
         self.is_shut_down |= self.outcome.as_ref().is_none_or(is_by_sigterm);
+    }
+
+    /// Tells once that it must be stopped for its time limit.
+    pub fn reaches_limit(&mut self, now: Instant) -> bool {
+        let is_due = self.deadline.take_if(|deadline| *deadline <= now).is_some()
+            && self.outcome.is_none()
+            && matches!(self.stop, Stop::NotAsked);
+        self.timed_out |= is_due;
+        is_due
     }
 
     pub fn on_kill(
@@ -232,7 +246,7 @@ impl Task {
     pub fn next_check(&self, now: Instant) -> Option<Instant> {
         let must_poll = self.adopted || self.outcome.is_some();
         match self.stop {
-            Stop::NotAsked => must_poll.then(|| now + SLOWEST_CHECK),
+            Stop::NotAsked => must_poll.then(|| now + SLOWEST_CHECK).or(self.deadline),
             Stop::Grace { until } if must_poll => Some(until.min(now + SLOWEST_CHECK / 5)),
             Stop::Grace { until } => Some(until),
             Stop::Killing { since } => {

@@ -73,6 +73,9 @@ pub struct JobOptions {
     /// Borrow idle resources, and be queued again when their owner needs them
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     preemptible: Option<bool>,
+    /// Be queued again when a silent agent is given up, though the attempt may still be running
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    requeue_lost: Option<bool>,
     /// Run it on a terminal that is joined to yours; only with `tender run`
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     pty: Option<bool>,
@@ -161,6 +164,7 @@ impl JobOptions {
         (spec.time_limit_secs, spec.grace_secs, spec.warning) =
             (self.time, self.grace, self.signal);
         spec.preemptible = self.preemptible == Some(true);
+        spec.requeue_lost = self.requeue_lost == Some(true);
         spec.pty = (self.pty == Some(true)).then(|| TerminalSize::new(USUAL_ROWS, USUAL_COLUMNS));
         (spec.image, spec.volumes) = (self.image, self.volumes);
         spec.entrypoint = self.entrypoint.map(|it| if it.is_empty() { vec![] } else { vec![it] });
@@ -199,6 +203,7 @@ impl JobOptions {
             grace: self.grace.or(base.grace),
             retries: self.retries.or(base.retries),
             preemptible: self.preemptible.or(base.preemptible),
+            requeue_lost: self.requeue_lost.or(base.requeue_lost),
             pty: self.pty.or(base.pty),
             output: self.output.or(base.output),
             workdir: self.workdir.or(base.workdir),

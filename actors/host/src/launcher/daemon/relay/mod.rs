@@ -96,6 +96,8 @@ struct Relay<'a> {
     execs: BTreeMap<String, Exec>,
     waiting: Vec<Waiting>,
     warn_at: Option<Instant>,
+    /// When its time limit and its grace are over. The launcher sees to that, unless it has died.
+    kill_at: Option<Instant>,
     /// Of the process that we created, and when it is to be recorded at the latest.
     unrecorded_pid: Option<(u32, Instant)>,
     next_idle_check: Instant,
@@ -127,6 +129,8 @@ impl<'a> Relay<'a> {
             execs: BTreeMap::new(),
             waiting: Vec::new(),
             warn_at: options.warning.and_then(|warning| began.checked_add(warning.after)),
+            kill_at: (options.time_limit)
+                .and_then(|limit| began.checked_add(limit.saturating_add(options.grace))),
             unrecorded_pid: None,
             next_idle_check: now + IDLE_CHECK,
             finish_by: None,
@@ -240,8 +244,14 @@ impl<'a> Relay<'a> {
                 self.task.files.record_intervention(Intervention::HungUp)?;
             }
         }
+        if getppid() == self.life.parent {
+            return Ok(());
+        }
+        if let Some((cgroup, _)) = self.task.cgroup.zip(self.kill_at.filter(|at| *at <= now)) {
+            cgroup.kill().unwrap_or_else(log);
+        }
         // With the launcher dead, nobody may ever tell us that the task has ended.
-        if getppid() != self.life.parent && !self.task_lives()? {
+        if !self.task_lives()? {
             self.execs.values().for_each(Exec::kill);
             self.finish_by.get_or_insert(now);
         }
