@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Epoch, Launch, LaunchId, OfferId, Permit, RoleTable, ShardId, ShardRun, Status, Time};
 use crate::v1::{Offer, RescindReason, Want};
-use crate::{AgentName, Constraint, FrameworkId, Resources, RoleName, Seconds, WantId};
+use crate::{AgentName, Constraint, FrameworkId, Resources, RoleName, Seconds, UserName, WantId};
 
 /// One task of a want, with the defaults filled in.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -19,6 +19,8 @@ pub struct Shape {
     /// How many members its gang has.
     pub gang: Option<u32>,
     pub priority: i32,
+    /// If it asks for a fraction of a GPU: whose that will be.
+    pub sharer: Option<UserName>,
 }
 
 impl Shape {
@@ -40,7 +42,13 @@ impl Shape {
             priority: want.priority,
             gang: want.gang.then(|| want.count.unwrap_or(1)),
             role,
+            sharer: None,
         }
+    }
+
+    #[must_use]
+    pub fn owned_by(self, user: &UserName) -> Self {
+        Self { sharer: (!self.resources.gpus.is_whole()).then(|| user.clone()), ..self }
     }
 
     /// Stands for a classic framework, which names no resources.
@@ -54,6 +62,7 @@ impl Shape {
             time_limit: None,
             gang: None,
             priority: 0,
+            sharer: None,
         }
     }
 }
@@ -81,7 +90,8 @@ pub struct Orders {
     pub hold: u32,
     /// Slots for which lent resources may be taken back.
     pub reclaim: u32,
-    /// No shard had room on the agents that suit it best, so work without GPUs may go to GPU machines.
+    /// No shard had room on the agents that suit it best, so work without GPUs may go to GPU machines,
+    /// and a fraction to a GPU that another user is on.
     pub spilled: bool,
     /// Headroom would keep it out of even an empty cluster.
     pub needs_headroom: bool,

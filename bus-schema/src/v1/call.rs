@@ -86,6 +86,10 @@ message! {
         time_limit_secs: Option<Seconds>,
         /// Higher goes first among this framework's wants in one role.
         priority: i32,
+        /// Whom its tasks will belong to, if not the framework's user. A fraction of a GPU goes
+        /// beside another user's only if nothing else fits.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        user: Option<UserName>,
         /// As in [`Task`]. It is offered only agents that can run images.
         #[serde(skip_serializing_if = "Option::is_none")]
         image: Option<String>,

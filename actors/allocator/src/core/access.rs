@@ -1,7 +1,7 @@
 //! What a request may use on one agent, and if nothing, why. Offers and explanations both come from here.
 
 use bus_schema::internal::{ImageSupport, Orders, Shape};
-use bus_schema::{Constraint, Kind, Milli, Resources};
+use bus_schema::{Constraint, Kind, Milli, Resources, UserName};
 
 use super::agent::{Agent, Lot};
 use super::fleet::AgentKey;
@@ -18,6 +18,13 @@ pub struct Seeker<'a> {
     pub account: Nearest,
     pub orders: Orders,
     pub idle: bool,
+}
+
+impl Seeker<'_> {
+    /// Its user, while it takes only GPUs that no other user is on. Sharers can break each other's work.
+    pub fn keeps_apart(&self) -> Option<&UserName> {
+        self.shape.sharer.as_ref().filter(|_| !self.orders.spilled)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -268,7 +275,15 @@ impl Allocator {
         if !seeker.shape.resources.fits_in(&agent.free) {
             return Err(Barrier::Busy);
         }
-        self.narrow(seeker, agent, Space::free(agent, seeker.shape))
+        let mut space = Space::free(agent, seeker.shape);
+        if let Some(user) = seeker.keeps_apart() {
+            let offered = agent.offers.keys().map(|&offer| &self.offers[offer].lot);
+            let lots = agent.launches.iter().map(|(_, placed)| &placed.lot).chain(offered);
+            let of_others = lots.filter(|lot| lot.sharer.as_ref().is_some_and(|it| it != user));
+            of_others.flat_map(|lot| lot.gpus.keys()).for_each(|&gpu| space.gpus[gpu] = 0);
+            space.recount();
+        }
+        self.narrow(seeker, agent, space)
     }
 
     /// The slots that the request would have on this agent in an empty cluster: without headroom, and with.

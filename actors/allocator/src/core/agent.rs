@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::LAUNCH_WINDOW;
 use bus_schema::internal::{Epoch, GpuUse, LaunchId, Machine, Permit, Time};
-use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, Seconds};
+use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, Seconds, UserName};
 
 use super::framework::FrameworkKey;
 use super::gpus::WHOLE;
@@ -20,6 +20,8 @@ pub struct Lot {
     /// Thousandths, by the GPU's place in the agent's list.
     pub gpus: BTreeMap<usize, u64>,
     pub ports: PortSet,
+    /// Whose its fractions of GPUs are.
+    pub sharer: Option<UserName>,
 }
 
 impl Lot {
@@ -27,6 +29,7 @@ impl Lot {
         self.resources += &other.resources;
         other.gpus.iter().for_each(|(&gpu, share)| *self.gpus.entry(gpu).or_default() += share);
         self.ports.add(&other.ports);
+        self.sharer.clone_from(&other.sharer);
     }
 }
 

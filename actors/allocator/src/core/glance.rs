@@ -191,6 +191,7 @@ impl Allocator {
             gpus: resources.gpus.0,
             is_ordinary: !resources.is_empty()
                 && resources.custom.is_empty()
+                && seeker.keeps_apart().is_none()
                 && (resources.gpus.0 < WHOLE || resources.gpus.is_whole())
                 && on_images + on_models == shape.constraints.len(),
             models: (on_models > 0).then(models),

@@ -211,6 +211,7 @@ impl Allocator {
             resources: holding.resources.clone(),
             gpus: places.map(|gpu| (gpu, holding.share_of_each_gpu().0)).collect(),
             ports: holding.ports.iter().copied().collect(),
+            sharer: (!holding.resources.gpus.is_whole()).then(|| holding.owner.clone()),
         };
         let placed = Placed {
             tenant,

@@ -86,11 +86,17 @@ impl Allocator {
     }
 
     /// The best of a sample of the agents that fit and, for a fraction, the GPU to put it on.
-    fn choose_agent(&self, key: RequestKey, seed: u64) -> Option<(AgentKey, Option<usize>)> {
-        let (seeker, request) = (self.seeker(key), &self.requests[key]);
+    /// It looks at no more than `most`.
+    fn choose_agent(
+        &self,
+        key: RequestKey,
+        seeker: Seeker<'_>,
+        (seed, most): (u64, usize),
+    ) -> Option<(AgentKey, Option<usize>)> {
+        let request = &self.requests[key];
         let since = if request.shape.gang.is_some() { 0 } else { self.tried_until(request) };
         let probe = self.probe(&seeker);
-        let mut places = self.places(&seeker, since, seed);
+        let mut places = self.places(&seeker, since, seed).take(most);
         let mut first: Vec<&Glance> = Vec::with_capacity(SAMPLE);
         first.extend(places.by_ref().take(SAMPLE));
         // Read in one go, so that they are fetched from memory together.
@@ -137,7 +143,14 @@ impl Allocator {
 
     pub(super) fn serve_slot(&mut self, key: RequestKey) -> bool {
         let seed = self.rng.u64(..);
-        let Some((agent, shared_gpu)) = self.choose_agent(key, seed) else { return false };
+        // A fraction that had to wait may share with anyone, but a GPU of its own may be free by now.
+        let mut apart = self.seeker(key);
+        let tries_apart = std::mem::take(&mut apart.orders.spilled) && apart.shape.sharer.is_some();
+        let chosen =
+            tries_apart.then(|| self.choose_agent(key, apart, (seed, 4 * SAMPLE))).flatten();
+        let chosen =
+            chosen.or_else(|| self.choose_agent(key, self.seeker(key), (seed, usize::MAX)));
+        let Some((agent, shared_gpu)) = chosen else { return false };
         let Some(space) = self.turn_space(&self.seeker(key), agent) else { return false };
 
         let (resources, devices) =
@@ -152,7 +165,9 @@ impl Allocator {
         let gpus: BTreeMap<usize, u64> =
             chosen.into_iter().map(|gpu| (gpu, asked.min(WHOLE))).collect();
 
-        self.draft(key, agent, Lot { resources, gpus, ..Lot::default() }, space.backfills, None);
+        let sharer = self.requests[key].shape.sharer.clone();
+        let lot = Lot { resources, gpus, sharer, ..Lot::default() };
+        self.draft(key, agent, lot, space.backfills, None);
         let request = &mut self.requests[key];
         request.left -= 1;
         request.orders.reclaim = request.orders.reclaim.saturating_sub(1);

@@ -202,6 +202,7 @@ impl Shape {
         want.gang = self.gang.is_some();
         want.preemptible = Some(self.preemptible);
         want.time_limit_secs = self.time_limit;
+        want.user = (!self.resources.gpus.is_whole()).then(|| self.user.clone());
         want.image = self.image.clone();
         want
     }

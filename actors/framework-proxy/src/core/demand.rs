@@ -90,7 +90,7 @@ impl Proxy {
         for item in &request.wants {
             let checked = read_item::<Want>(item).and_then(|want| {
                 check_want(&want)
-                    .and_then(|()| self.check_role(&want))
+                    .and_then(|()| self.check_rights(&want))
                     .map_err(|problem| (want.id.to_string(), problem))?;
                 if !ids.insert(want.id.clone()) {
                     return Err((
@@ -157,7 +157,8 @@ impl Proxy {
             record.roles.first().cloned().unwrap_or_else(|| RoleName::from(&self.id.user));
         let mut old = std::mem::take(&mut self.wants);
         for want in wants.iter().filter(|want| want.count != Some(0)) {
-            let shape = Shape::of(want, &default_role, record.preemptible, &self.roles);
+            let shape = Shape::of(want, &default_role, record.preemptible, &self.roles)
+                .owned_by(want.user.as_ref().unwrap_or(&self.id.user));
             let kept = old.remove(&want.id).filter(|pursuit| pursuit.shape == shape);
             let mut pursuit = kept.unwrap_or_else(|| {
                 self.rounds += 1;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bus_schema::AgentName;
 use bus_schema::internal::{Directory, LaunchId};
-use bus_schema::v1::{Problem, RescindReason, Want};
+use bus_schema::v1::{Code, Problem, RescindReason, Want};
 
 use super::Proxy;
 
@@ -22,7 +22,11 @@ impl Proxy {
         self.reconsider_all_wants();
     }
 
-    pub(super) fn check_role(&self, want: &Want) -> Result<(), Problem> {
+    pub(super) fn check_rights(&self, want: &Want) -> Result<(), Problem> {
+        if want.user.as_ref().is_some_and(|user| *user != self.id.user && !self.id.is_batch()) {
+            let message = format!("user {} may not want resources for another", self.id.user);
+            return Err(Problem::new(Code::NotPermitted, message));
+        }
         want.role.as_ref().map_or(Ok(()), |role| self.users.require_role(&self.id.user, role))
     }
 
