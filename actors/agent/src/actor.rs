@@ -231,12 +231,11 @@ impl AgentActor {
             let message = format!("{agent} is serving {MAX_LOG_READERS} log readers: try again");
             Problem::new(Code::TooFast, message)
         })?;
-        let path = log.path(files);
         let life = self.core.is_live(launch);
         let life = life.then(|| self.followed.entry(launch).or_default().subscribe());
         let (bus, reply) = (self.bus.clone(), request.reply.clone());
         actix::spawn(async move {
-            let chunk = log.read(path, life).await;
+            let chunk = log.read(files, life).await;
             bus.respond(&reply, chunk.map(|chunk| Reply::new(chunk, log.warnings)));
             drop(turn);
         });

@@ -1,9 +1,10 @@
 //! Answers requests for a task's captured output.
 
+use std::fmt::Display;
 use std::fs::OpenOptions;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use bus_schema::internal::LaunchId;
@@ -13,6 +14,7 @@ use bus_schema::v1::{
 use bus_schema::{UserName, codec, subject};
 use nix::fcntl::OFlag;
 use tender_host::launcher::TaskFiles;
+use tender_host::launcher::relay::{self, Answer};
 use tender_runtime::Request;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
@@ -41,25 +43,23 @@ impl LogRequest {
         })
     }
 
-    pub(crate) fn path(&self, files: TaskFiles) -> PathBuf {
-        if self.read.stream == Stream::Stderr { files.stderr } else { files.stdout }
-    }
-
     /// `life` changes when output is likely, is closed when the task ends, and is `None` if it has.
     pub(crate) async fn read(
         &self,
-        path: PathBuf,
+        files: TaskFiles,
         mut life: Option<watch::Receiver<()>>,
     ) -> Result<LogChunk, Problem> {
         let wait = Duration::from_millis(self.read.wait_ms.min(MAX_LOG_WAIT_MS));
         let (deadline, mut pause) = (Instant::now() + wait, FIRST_PAUSE);
+        let mut is_first = true;
         loop {
-            let (path, offset) = (path.clone(), self.read.offset);
-            let read = tokio::task::spawn_blocking(move || read_chunk(&path, offset)).await;
+            let (files, mut read) = (files.clone(), self.read.clone());
+            read.live &= life.is_some();
+            let greets = std::mem::take(&mut is_first);
+            let wait = deadline.saturating_duration_since(Instant::now());
+            let fetched = tokio::task::spawn_blocking(move || fetch(&files, &read, greets, wait));
             let mut chunk = LogChunk::new();
-            chunk.data = read.unwrap_or_else(|error| Err(error.into())).map_err(|error| {
-                Problem::new(Code::Unavailable, format!("the agent cannot read the log: {error}"))
-            })?;
+            chunk.data = fetched.await.map_err(unreadable)??;
             // Only a read that began after the end can have seen everything.
             let Some(alive) = &mut life else {
                 chunk.end = (chunk.data.len() as u64) < MAX_LOG_CHUNK_BYTES;
@@ -75,6 +75,40 @@ impl LogRequest {
             }
         }
     }
+}
+
+fn unreadable(cause: impl Display) -> Problem {
+    Problem::new(Code::Unavailable, format!("the agent cannot read the log: {cause}"))
+}
+
+/// From the file, and past its cut from the relay. That waits for a live reader that `greets` it.
+fn fetch(
+    files: &TaskFiles,
+    read: &ReadLog,
+    greets: bool,
+    wait: Duration,
+) -> Result<Vec<u8>, Problem> {
+    let (stream, offset) = (usize::from(read.stream == Stream::Stderr), read.offset);
+    // First, since the file no longer grows once this says so.
+    let written = files.recorded_gaps().map_err(unreadable)?.cut[stream];
+    let stored = read_chunk([&files.stdout, &files.stderr][stream], offset).map_err(unreadable)?;
+    let is_past_cut = written.is_some() && stored.is_empty();
+    if read.live && (is_past_cut || greets) {
+        let wait = if is_past_cut { wait } else { Duration::ZERO };
+        let answer = relay::ask(files, &relay::Request::Pass { stream, offset, wait }, &[]);
+        match answer.map_err(unreadable)? {
+            (Answer::Output { .. }, held) if stored.is_empty() => return Ok(held),
+            // It has passed on its last byte, or the next read will tell that it has not.
+            (Answer::Gone, _) => return Ok(stored),
+            _ => {}
+        }
+    }
+    if is_past_cut && written > Some(offset) {
+        let message = "its agent did not keep the rest, which was past its --log-cap or came while \
+                       its disk was full; --output keeps all";
+        return Err(Problem::new(Code::NotFound, message));
+    }
+    Ok(stored)
 }
 
 fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {

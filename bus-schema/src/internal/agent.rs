@@ -146,6 +146,7 @@ pub struct ProcessOptions {
     pub output: Option<String>,
     pub warning: Option<Warning>,
     pub stdin: bool,
+    pub live_output: bool,
     pub pty: Option<TerminalSize>,
     /// The Unix account that the operator has mapped its owner to, if not the one of the same name.
     pub account: Option<String>,

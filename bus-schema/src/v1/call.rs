@@ -192,6 +192,10 @@ message! {
         warning: Option<Warning>,
         /// Its stdin stays open for its owner to write to. Otherwise it is empty.
         stdin: bool,
+        /// Its owner reads its logs with `live` as it runs. What its agent cannot store then waits
+        /// for that reader, and so does the task.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        live_output: bool,
         /// It runs on a terminal of this size, which its owner can type on and resize. All that the
         /// terminal shows is captured as stdout.
         pty: Option<TerminalSize>,

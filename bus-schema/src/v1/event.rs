@@ -173,6 +173,10 @@ words! {
         NeverStarted = "never_started",
         /// It ended while no launcher was its parent.
         ExitUnknown = "exit_unknown",
+        /// Of a finished task: its stdin was ended early, since its writer had gone.
+        InputLost = "input_lost",
+        /// Of a finished task: some of its output was neither stored nor passed on.
+        OutputLost = "output_lost",
         AgentSilent = "agent_silent",
         AgentLost = "agent_lost",
         UnknownTask = "unknown_task",

@@ -104,6 +104,9 @@ message! {
         warning: Option<Warning>,
         /// As in [`super::Task`]. Only for a job of one task.
         stdin: bool,
+        /// As in [`super::Task`].
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        live_output: bool,
         /// As in [`super::Task`]. Only for a job of one task.
         pty: Option<TerminalSize>,
         /// A registry reference, `docker-archive:FILE` or `oci-archive:FILE`.
@@ -178,10 +181,12 @@ message! {
 }
 
 words! {
-    /// Why Tender itself ended a job.
+    /// Why a job's end is not just that of its tasks.
     JobReason {
         /// A job that it was to run after failed or was cancelled.
         DependencyFailed = "dependency_failed",
+        /// It has finished, but a task lacked some of its input or lost some of its output.
+        Incomplete = "incomplete",
     }
 }
 
@@ -235,7 +240,7 @@ message! {
         /// What `tender wait` exits with, once the job has ended.
         exit_code: Option<u8>,
         priority: i32,
-        /// With `message`, set if Tender itself ended the job.
+        /// With `message`, set if the tasks' own ends do not explain the job's.
         reason: Option<JobReason>,
         message: String,
         usage: Usage,

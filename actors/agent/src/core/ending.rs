@@ -43,7 +43,10 @@ pub(super) fn status(
             let state = if is_a_loss(&reason) { TaskState::Lost } else { TaskState::Failed };
             (state, Some(reason), message)
         }
-        (None, None) => (TaskState::Finished, None, String::new()),
+        (None, None) => {
+            let (reason, message) = gap(&ending, agent).unzip();
+            (TaskState::Finished, reason, message.unwrap_or_default())
+        }
     };
     let (exit_code, signal) = match ending.outcome {
         Outcome::Exited(code) => (Some(code), None),
@@ -65,6 +68,22 @@ pub(super) fn status(
         stderr_bytes,
         used,
     }
+}
+
+/// Why exit code 0 is not the whole truth.
+fn gap(ending: &Ending, agent: &AgentName) -> Option<(Reason, String)> {
+    if ending.lost_input {
+        let message = "its stdin was ended early, since whoever wrote to it had been gone for 10 \
+                       minutes; it may not have had all its input";
+        return Some((Reason::InputLost, message.into()));
+    }
+    let message = || {
+        format!(
+            "some of its output is lost: it wrote more than {agent} keeps, or the disk was full or \
+             failed; use --output with a file on a disk that has room"
+        )
+    };
+    ending.lost_output.then(|| (Reason::OutputLost, message()))
 }
 
 /// Whether the task is not to blame, so that its job is queued again at no cost.

@@ -73,6 +73,8 @@ pub struct Ending {
     pub intervention: Option<Intervention>,
     /// The launcher ended it at its time limit.
     pub timed_out: bool,
+    pub lost_input: bool,
+    pub lost_output: bool,
     pub stderr_tail: String,
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,
@@ -88,6 +90,8 @@ impl From<Outcome> for Ending {
             machine_ran_out: false,
             intervention: None,
             timed_out: false,
+            lost_input: false,
+            lost_output: false,
             stderr_tail,
             stdout_bytes: 0,
             stderr_bytes: 0,

@@ -48,6 +48,8 @@ pub(super) fn ended(ending: launcher::Ending, agent: &AgentName) -> Progress {
         machine_ran_out: ending.usage.machine_ran_out,
         intervention: ending.intervention,
         timed_out: ending.timed_out,
+        lost_input: ending.lost_input,
+        lost_output: ending.lost_output,
         stderr_tail: if has_run { ending.stderr_tail } else { String::new() },
         stdout_bytes: ending.stdout_bytes,
         stderr_bytes: ending.stderr_bytes,

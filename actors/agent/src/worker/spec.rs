@@ -96,6 +96,7 @@ fn options(
         log_cap_bytes: Some(policy.log_cap_bytes),
         warning: warning.map(|(warning, limit)| host_warning(warning, limit)),
         stdin: process.stdin,
+        live_output: process.live_output,
         pty: process.pty.map(host_size),
         extra_devices,
         locked_memory: policy.locked_memory,

@@ -18,6 +18,7 @@ use super::usage::add_attempt;
 /// How often one index may be lost before it fails, since it may be what brings its machines down.
 pub const MAX_REQUEUES: u32 = 100;
 const CANCELLED_EXIT_CODE: u8 = 130;
+const INCOMPLETE_EXIT_CODE: u8 = 125;
 /// About what an attempt takes in the log, besides its message and stderr.
 const ATTEMPT_BYTES: usize = 300;
 
@@ -77,6 +78,8 @@ pub struct Job {
     failed: u64,
     cancelled: bool,
     failed_dependency: Option<(JobId, JobState)>,
+    /// What the first task that finished with a loss of input or output lost.
+    incomplete: Option<String>,
     usage: Usage,
     /// The member whose end best explains why the gang is ending.
     culprit: Option<Attempt>,
@@ -119,6 +122,7 @@ impl Job {
             failed: 0,
             cancelled: false,
             failed_dependency: None,
+            incomplete: None,
             usage: Usage::new(),
             culprit: None,
         }
@@ -316,7 +320,12 @@ impl Job {
         self.live.remove(&attempt.index);
         self.live_apart -= u64::from(is_apart);
         match verdict {
-            Verdict::Finished => self.finished += 1,
+            Verdict::Finished => {
+                self.finished += 1;
+                if attempt.reason.is_some() && self.incomplete.is_none() {
+                    self.incomplete = Some(format!("index {}: {}", attempt.index, attempt.message));
+                }
+            }
             Verdict::Cancelled => {}
             _ if self.is_gang() => {
                 self.failed += 1;
@@ -371,6 +380,7 @@ impl Job {
             _ if self.cancelled => (JobState::Cancelled, Some(CANCELLED_EXIT_CODE)),
             (_, Some(code)) => (JobState::Failed, Some(code)),
             _ if self.finished < self.total => (JobState::Cancelled, Some(CANCELLED_EXIT_CODE)),
+            _ if self.incomplete.is_some() => (JobState::Finished, Some(INCOMPLETE_EXIT_CODE)),
             (_, None) => (JobState::Finished, Some(0)),
         }
     }
@@ -391,6 +401,8 @@ impl Job {
             let fate = if *state == JobState::Cancelled { "was cancelled" } else { state.as_str() };
             row.reason = Some(JobReason::DependencyFailed);
             row.message = format!("it was to run after job {job}, which {fate}");
+        } else if let Some(message) = &self.incomplete {
+            (row.reason, row.message) = (Some(JobReason::Incomplete), message.clone());
         }
         row
     }

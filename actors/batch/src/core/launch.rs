@@ -21,7 +21,7 @@ pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
     task.time_limit_secs = spec.time_limit_secs;
     task.grace_secs = spec.grace_secs;
     task.labels.insert("job".into(), job.id.to_string());
-    task.soft_limits = spec.soft_limits;
+    (task.soft_limits, task.live_output) = (spec.soft_limits, spec.live_output);
     (task.umask, task.stdin, task.pty) = (spec.umask, spec.stdin, spec.pty);
     (task.output, task.warning) = (output::path(spec, job.id, index), spec.warning.clone());
     (task.image, task.entrypoint) = (job.image(), spec.entrypoint.clone());

@@ -290,6 +290,7 @@ impl Proxy {
                 output: task.output,
                 warning: task.warning,
                 stdin: task.stdin,
+                live_output: task.live_output,
                 pty: task.pty,
                 container,
             },

@@ -68,7 +68,11 @@ pub struct Ending {
     /// Not known for a task that never ran, or that an earlier launcher started.
     #[serde(default)]
     pub run_time: Option<Duration>,
-    /// The sizes of the captured files.
+    #[serde(default)]
+    pub lost_input: bool,
+    #[serde(default)]
+    pub lost_output: bool,
+    /// How much it wrote to be captured. The files hold less if they were cut.
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,
     /// The last 2 KiB of stderr, the terminal or the output file, with invalid UTF-8 replaced.

@@ -3,7 +3,9 @@
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt, chown, fchown};
+use std::os::unix::fs::{
+    DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt, chown, fchown, symlink,
+};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -25,6 +27,7 @@ const STDOUT_NAME: &str = "stdout";
 const STDERR_NAME: &str = "stderr";
 const TAIL_NAME: &str = "tail";
 const INTERVENTION_NAME: &str = "intervention";
+const GAPS_NAME: &str = "gaps";
 const ENDING_NAME: &str = "ending";
 
 /// The folder belongs to the launcher, so the task cannot replace its output files.
@@ -35,6 +38,15 @@ pub struct TaskFiles {
     pub sandbox: PathBuf,
     pub stdout: PathBuf,
     pub stderr: PathBuf,
+}
+
+/// What a task's captured files do not show.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Gaps {
+    /// For stdout and stderr, if its file was cut: how much the task had written when this was recorded.
+    pub cut: [Option<u64>; 2],
+    pub lost_input: bool,
+    pub lost_output: bool,
 }
 
 pub(super) struct Output {
@@ -147,6 +159,26 @@ impl TaskFiles {
         self.recorded(INTERVENTION_NAME)
     }
 
+    /// As the target of a link, which is short enough to need no room on a full disk.
+    pub(super) fn record_gaps(&self, gaps: Gaps) -> Result<(), StepError> {
+        let (step, path) = ("record what the task has lost", self.folder.join(GAPS_NAME));
+        let json = serde_json::to_string(&(gaps.cut, gaps.lost_input, gaps.lost_output));
+        let draft = path.with_extension("new");
+        symlink(json.during(step)?, &draft)
+            .and_then(|()| fs::rename(draft, &path))
+            .during_at(step, path)
+    }
+
+    pub fn recorded_gaps(&self) -> Result<Gaps, StepError> {
+        let (step, path) = ("read what the task has lost", self.folder.join(GAPS_NAME));
+        let Some(json) = if_present(fs::read_link(&path).during_at(step, &path))? else {
+            return Ok(Gaps::default());
+        };
+        let (cut, lost_input, lost_output) =
+            serde_json::from_slice(json.as_os_str().as_encoded_bytes()).during_at(step, path)?;
+        Ok(Gaps { cut, lost_input, lost_output })
+    }
+
     pub(super) fn record_ending(&self, ending: &Ending) -> Result<(), StepError> {
         self.record(ENDING_NAME, ending)
     }
@@ -180,10 +212,11 @@ impl TaskFiles {
     }
 
     /// For the task's last words, where the captured stderr does not end with them.
-    pub(super) fn create_tail(&self) -> Result<File, StepError> {
+    pub(super) fn record_tail(&self, tail: &[u8]) -> Result<(), StepError> {
         let path = self.folder.join(TAIL_NAME);
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
-        file.during_at("record the end of the task's output", path)
+        let written = file.and_then(|mut file| file.write_all(tail));
+        written.during_at("record the end of the task's output", path)
     }
 
     pub(super) fn tail(&self, stderr_bytes: u64) -> Result<String, StepError> {
@@ -209,7 +242,7 @@ fn remove_usual_entries(folder: &OwnedFd) -> Result<(), Errno> {
         .try_for_each(|name| unlinkat(folder, name, UnlinkatFlags::NoRemoveDir))
 }
 
-pub(super) fn read_tail(file: &File) -> io::Result<Vec<u8>> {
+fn read_tail(file: &File) -> io::Result<Vec<u8>> {
     let size = file.metadata()?.len();
     let start = size.saturating_sub(TAIL_BYTES as u64);
     let mut tail = vec![0; (size - start) as usize];

@@ -48,6 +48,13 @@ pub enum Request {
         offsets: [u64; 2],
         wait: Duration,
     },
+    /// From the task's live reader: gives up its stdout (0) or stderr (1) before this offset, and
+    /// waits for what follows it and is not stored. [`Answer::Done`] means that none is held.
+    Pass {
+        stream: usize,
+        offset: u64,
+        wait: Duration,
+    },
     /// Ends the command if it still runs, and forgets it.
     Close {
         exec: String,
@@ -62,7 +69,7 @@ pub enum Request {
 impl Request {
     pub(super) fn wait(&self) -> Duration {
         match self {
-            Self::Write { wait, .. } | Self::Read { wait, .. } => *wait,
+            Self::Write { wait, .. } | Self::Read { wait, .. } | Self::Pass { wait, .. } => *wait,
             _ => Duration::ZERO,
         }
     }

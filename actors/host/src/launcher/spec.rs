@@ -89,10 +89,12 @@ pub struct ProcessOptions {
     /// `None` means 0o022.
     pub umask: Option<u32>,
     pub soft_limits: SoftLimits,
-    /// Stdout and stderr are appended to this file, opened as the task's user, and not captured.
+    /// Stdout and stderr are appended to this file as the task's user, and not captured.
     pub output: Option<PathBuf>,
     /// How much of each of stdout and stderr is captured. `None` means all of it.
     pub log_cap_bytes: Option<u64>,
+    /// What is not captured waits for [`Request::Pass`](super::relay::Request::Pass).
+    pub live_output: bool,
     pub warning: Option<Warning>,
     /// The launcher ends the task after so long, with or without an agent.
     pub time_limit: Option<Duration>,

@@ -119,6 +119,10 @@ class LogReader:
                     await self._ready.put(Output(index, stream, pending[:cut]))
                     pending = pending[cut:]
                 is_caught_up = len(chunk.data) < MAX_CHUNK_BYTES
+                has_ended = followed.attempt.verdict is not None
+                if chunk.end and has_ended and not followed.is_read(stream, request.offset):
+                    message = f"{followed.agent} has only its first {request.offset} bytes"
+                    raise Refused(m.Problem(code="not_found", message=message))
                 if chunk.end or (is_caught_up and not self._follow):
                     break
                 if not chunk.data:

@@ -71,6 +71,13 @@ impl Client {
 }
 
 impl JobOutput {
+    /// For the one reader of a job with `live_output`, which also gets what agents cannot store.
+    #[must_use]
+    pub fn live(mut self) -> Self {
+        self.tails.live = true;
+        self
+    }
+
     /// The job as it was last seen.
     pub fn job(&self) -> Option<&JobRow> {
         self.job.as_ref()

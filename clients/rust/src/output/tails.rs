@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use bus_schema::AgentName;
-use bus_schema::v1::{Attempt, LogChunk, MAX_LOG_CHUNK_BYTES, ReadLog, Stream};
+use bus_schema::v1::{Attempt, Code, LogChunk, MAX_LOG_CHUNK_BYTES, Problem, ReadLog, Stream};
 use tokio::time::Instant;
 
 use super::Output;
@@ -48,6 +48,8 @@ struct Followed {
 pub struct Tails {
     /// Whether to wait for what live attempts have yet to write.
     pub follow: bool,
+    /// As in [`ReadLog`].
+    pub live: bool,
     /// Whether the job has several tasks, whose output is mixed.
     pub mixed: bool,
     pub ready: VecDeque<Output>,
@@ -111,6 +113,7 @@ impl Tails {
         (tail.turn, tail.asked_at) = (None, Some(now));
         let mut read = ReadLog::new(launch.clone(), STREAMS[stream]);
         (read.offset, read.wait_ms) = (tail.offset, if waits { POLL_MS } else { 0 });
+        read.live = self.live;
         Some(((launch, stream), followed.agent.clone(), read))
     }
 
@@ -126,6 +129,12 @@ impl Tails {
                 tail.offset += length;
                 let bytes = if self.mixed { tail.lines.push(&chunk.data) } else { chunk.data };
                 self.ready.extend(data(attempt.index, stream, bytes));
+                let total = written(attempt, stream);
+                if chunk.end && tail.offset < total {
+                    let message = format!("{agent} has only {} of its {total} bytes", tail.offset);
+                    let error = Problem::new(Code::NotFound, message).into();
+                    self.ready.push_back(Output::Missing { index: attempt.index, stream, error });
+                }
                 let is_caught_up = is_live && !self.follow && length < MAX_LOG_CHUNK_BYTES;
                 let due = if length > 0 { now } else { asked_at + pause };
                 (!chunk.end && !is_caught_up).then_some(due)

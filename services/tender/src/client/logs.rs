@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use bus_schema::AgentName;
 use bus_schema::v1::{Attempt, JobId, JobRow, Reason, Stream, Verdict};
-use tender_client::{Client, Output};
+use tender_client::{Client, JobOutput, Output};
 
 use super::describe::cause;
 use super::ports::Addresses;
@@ -21,7 +21,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<u8> {
-    let streamed = stream(&connect().await?, args.job, args.follow).await?;
+    let client = connect().await?;
+    let streamed = stream(&client, client.output(args.job, args.follow)).await?;
     Ok(if streamed.is_whole { 0 } else { FAILED })
 }
 
@@ -32,8 +33,8 @@ pub struct Streamed {
 }
 
 /// Copies the job's stdout and stderr to ours.
-pub async fn stream(client: &Client, job: JobId, follow: bool) -> Result<Streamed> {
-    let (mut output, mut addresses) = (client.output(job, follow), Addresses::new(client));
+pub async fn stream(client: &Client, mut output: JobOutput) -> Result<Streamed> {
+    let mut addresses = Addresses::new(client);
     let (mut is_whole, mut told) = (true, Told::default());
     while let Some(piece) = output.next().await? {
         match piece {

@@ -51,6 +51,7 @@ pub async fn run(args: Args) -> Result<u8> {
 async fn run_on(client: Client, mut spec: JobSpec, mut interrupts: Interrupts) -> Result<u8> {
     let attachment = Attachment::prepare(&mut spec)?;
     let stderr = if spec.output.is_some() { Stderr::Quote } else { Stderr::Omit };
+    spec.live_output = true;
     let has_image = spec.image.is_some();
     // An interrupt waits for the id, since the job may already be stored and has to be cancelled.
     let job = traced::submit("tender run", &client, spec).await?;
@@ -73,8 +74,8 @@ async fn run_on(client: Client, mut spec: JobSpec, mut interrupts: Interrupts) -
 }
 
 async fn watch(client: &Client, job: JobId, stderr: Stderr) -> Result<u8> {
-    let streamed = stream(client, job, true).await?;
-    if streamed.job.state != JobState::Finished {
+    let streamed = stream(client, client.output(job, true).live()).await?;
+    if streamed.job.exit_code != Some(0) {
         let status = client.wait(job).await?;
         say(describe::ending(&status.job, &status.failures, stderr)).await;
     }

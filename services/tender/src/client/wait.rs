@@ -1,7 +1,7 @@
 //! `tender wait`.
 
 use anyhow::Result;
-use bus_schema::v1::{JobId, JobState};
+use bus_schema::v1::JobId;
 
 use super::describe::{Stderr, ending};
 use super::terminal::say;
@@ -13,7 +13,7 @@ pub async fn run(job: JobId) -> Result<u8> {
         status = client.wait(job) => status?,
         never = progress::show(&client, job) => match never {},
     };
-    if status.job.state != JobState::Finished {
+    if status.job.exit_code != Some(0) {
         say(ending(&status.job, &status.failures, Stderr::Quote)).await;
     }
     exit_code(&status.job)

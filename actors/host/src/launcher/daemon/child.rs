@@ -131,6 +131,7 @@ impl Child<'_> {
         unistd::dup2_stdout(&self.stdio.stdout).during(step)?;
         unistd::dup2_stderr(&self.stdio.stderr).during(step)?;
         let kept = self.keeper.into_iter().flat_map(Keeper::descriptors).chain([pipe.as_raw_fd()]);
+        let kept = kept.chain(self.stdio.output_slot.as_ref().map(AsRawFd::as_raw_fd));
         sys::close_all_but(kept.collect()).during("close the launcher's descriptors")
     }
 
@@ -201,7 +202,13 @@ impl Child<'_> {
         // This is all that those who ask for the captured output will see.
         let note = format!("tender: the output is in {path:?}\n");
         unistd::write(std::io::stderr(), note.as_bytes()).during("say where the output is")?;
-        unistd::dup2_stdout(&file).and(unistd::dup2_stderr(&file)).during_at(OPEN_OUTPUT, path)
+        let is_plain = file.metadata().during_at(OPEN_OUTPUT, path)?.is_file();
+        let joined = match self.stdio.output_slot.as_ref().filter(|_| is_plain) {
+            // The relay writes it, since `echo >/dev/stderr` would open it again and empty it.
+            Some(slot) => sys::send_with(slot.as_fd(), b"\n", &[file.as_raw_fd()]),
+            None => unistd::dup2_stdout(&file),
+        };
+        joined.and_then(|()| unistd::dup2_stderr(std::io::stdout())).during_at(OPEN_OUTPUT, path)
     }
 
     /// Searches as a shell does: a refusal does not end the search, but beats "not found".
@@ -243,7 +250,7 @@ fn exec_failed(errno: Errno, path: &Path, flaw: Option<Flaw>) -> Outcome {
 }
 
 /// The uid goes last, because changing it gives up the right to change the others.
-pub(super) fn switch_to(user: &Account) -> Result<(), Errno> {
+fn switch_to(user: &Account) -> Result<(), Errno> {
     unistd::setgroups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
     unistd::setgid(Gid::from_raw(user.gid))?;
     unistd::setuid(Uid::from_raw(user.uid))

@@ -21,6 +21,7 @@ use super::tmpdir::{self, TempFolders};
 use super::{relay, stdio};
 use crate::cgroup::{Confinement, Root, TaskCgroup};
 use crate::error::{During, if_present};
+use crate::launcher::files::Gaps;
 use crate::launcher::wire::Known;
 use crate::launcher::{
     Config, Ending, Event, Intervention, LaunchId, LaunchSpec, LaunchState, Outcome, TaskFiles,
@@ -165,6 +166,7 @@ impl Launches {
             Err(outcome) => Task::unborn(cgroup, outcome),
         };
         task.grace = spec.options.grace;
+        task.relay_may_linger = spec.options.live_output || spec.options.output.is_some();
         task.deadline = spec.options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
         self.live.insert(id.clone(), task);
         self.advance(id);
@@ -276,6 +278,8 @@ impl Launches {
                     task.as_ref().map_or("an idle".into(), |id| format!("launch {id}: its"));
                 self.warn(format!("{whose} relay ended as {:?}", reaped.outcome));
                 task.iter().for_each(|id| self.record_pid_for_relay(id));
+                let bereft = task.as_ref().and_then(|id| self.live.get_mut(id));
+                bereft.into_iter().for_each(|task| task.lost_relay = true);
             }
             return task.iter().for_each(|id| self.advance(id));
         }
@@ -412,7 +416,7 @@ impl Launches {
         if self.relays.can_take(task) {
             return watch.lap("relay.start", self.relays.delegate(task, output)).map(|()| None);
         }
-        let (stdio, ends) = stdio::connect(options.stdin, options.pty, plan.user.as_ref())?;
+        let (stdio, ends) = stdio::connect(options.stdin, options.pty, &plan)?;
         let keeper = Keeper::new(cgroup)?;
         watch.lap("relay.start", self.relays.start_single(task, ends, keeper.as_ref(), output))?;
         Child { plan: &plan, stdio: &stdio, cgroup, keeper: keeper.as_ref(), inheritance }
@@ -436,7 +440,7 @@ impl Launches {
         }
         let (pid, newly_stuck) = (task.pid, task.is_stuck() && !was_stuck);
         let (run_time, is_shut_down) = (task.run_time(), task.is_shut_down);
-        let timed_out = task.timed_out;
+        let (timed_out, lost_relay) = (task.timed_out, task.lost_relay);
         // Retries meet the same problem again and again.
         if !problems.is_empty() && !std::mem::replace(&mut task.warned, true) {
             problems.into_iter().for_each(|problem| self.or_warn(id, Err(problem)));
@@ -450,7 +454,8 @@ impl Launches {
             let removed = self.neighbours.on_ended(id, now);
             self.or_warn(id, removed);
             let ending = self.ending(id, outcome, usage, run_time, is_shut_down);
-            self.ended.insert(id.clone(), Ending { timed_out, ..ending });
+            let lost_output = ending.lost_output || lost_relay;
+            self.ended.insert(id.clone(), Ending { timed_out, lost_output, ..ending });
             self.announce(id);
         } else if newly_stuck {
             self.announce(id);
@@ -468,6 +473,10 @@ impl Launches {
         let files = self.config.files(id);
         let (stdout_bytes, stderr_bytes) = self.or_warn(id, files.sizes());
         let stderr_tail = self.or_warn(id, files.tail(stderr_bytes));
+        let Gaps { cut, lost_input, lost_output } = files.recorded_gaps().unwrap_or_else(|error| {
+            self.warn(format!("launch {id}: {error}"));
+            Gaps { lost_output: true, ..Gaps::default() }
+        });
         let steps = self.steps.remove(id).unwrap_or_default();
         let intervention = match is_shut_down {
             true => Some(Intervention::Shutdown),
@@ -479,8 +488,10 @@ impl Launches {
             intervention,
             timed_out: false,
             run_time,
-            stdout_bytes,
-            stderr_bytes,
+            lost_input,
+            lost_output,
+            stdout_bytes: cut[0].unwrap_or(stdout_bytes),
+            stderr_bytes: cut[1].unwrap_or(stderr_bytes),
             stderr_tail,
             steps,
         }

@@ -3,15 +3,16 @@
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::fchown;
+use std::os::unix::net::UnixDatagram;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::termios::{InputFlags, SetArg, tcgetattr, tcsetattr};
 
+use super::plan::Plan;
 use super::sys;
 use crate::StepError;
 use crate::error::During;
 use crate::launcher::TerminalSize;
-use crate::machine::Account;
 
 const STEP: &str = "set up the task's stdin, stdout and stderr";
 
@@ -20,6 +21,8 @@ pub(super) struct ProcessEnds {
     pub stdout: OwnedFd,
     pub stderr: OwnedFd,
     pub is_terminal: bool,
+    /// If it has an output file: where to send that, once it has opened it.
+    pub output_slot: Option<OwnedFd>,
 }
 
 /// None of these blocks.
@@ -30,25 +33,30 @@ pub(super) struct RelayEnds {
     pub stderr: Option<File>,
     /// The process's side of a terminal. Held open, so that the process may close and reopen it.
     pub terminal: Option<OwnedFd>,
+    pub output_slot: Option<OwnedFd>,
 }
 
 impl RelayEnds {
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
         let files = self.stdin.iter().chain([&self.stdout]).chain(&self.stderr);
-        files.map(File::as_raw_fd).chain(self.terminal.iter().map(OwnedFd::as_raw_fd))
+        let others = self.terminal.iter().chain(&self.output_slot);
+        files.map(File::as_raw_fd).chain(others.map(OwnedFd::as_raw_fd))
     }
 }
 
 pub(super) fn connect(
     with_stdin: bool,
     pty: Option<TerminalSize>,
-    user: Option<&Account>,
+    plan: &Plan,
 ) -> Result<(ProcessEnds, RelayEnds), StepError> {
-    let uid = user.map(|user| user.uid);
-    match pty {
-        Some(size) => terminal(size, uid),
-        None => pipes(with_stdin, uid),
-    }
+    let uid = plan.user.as_ref().map(|user| user.uid);
+    let (mut process, mut relay) = match pty {
+        Some(size) => terminal(size, uid)?,
+        None => pipes(with_stdin, uid)?,
+    };
+    let slot = plan.output.as_ref().map(|_| UnixDatagram::pair()).transpose().during(STEP)?;
+    (process.output_slot, relay.output_slot) = slot.map(|(a, b)| (a.into(), b.into())).unzip();
+    Ok((process, relay))
 }
 
 fn pipes(with_stdin: bool, uid: Option<u32>) -> Result<(ProcessEnds, RelayEnds), StepError> {
@@ -68,8 +76,9 @@ fn pipes(with_stdin: bool, uid: Option<u32>) -> Result<(ProcessEnds, RelayEnds),
         stdout: nonblocking(from_stdout)?,
         stderr: Some(nonblocking(from_stderr)?),
         terminal: None,
+        output_slot: None,
     };
-    Ok((ProcessEnds { stdin, stdout, stderr, is_terminal: false }, relay))
+    Ok((ProcessEnds { stdin, stdout, stderr, is_terminal: false, output_slot: None }, relay))
 }
 
 fn terminal(size: TerminalSize, uid: Option<u32>) -> Result<(ProcessEnds, RelayEnds), StepError> {
@@ -81,11 +90,19 @@ fn terminal(size: TerminalSize, uid: Option<u32>) -> Result<(ProcessEnds, RelayE
     tcsetattr(&pty.slave, SetArg::TCSANOW, &modes).during(STEP)?;
 
     let copy = || pty.slave.try_clone().during(STEP);
-    let process =
-        ProcessEnds { stdin: copy()?, stdout: copy()?, stderr: copy()?, is_terminal: true };
+    let process = ProcessEnds {
+        stdin: copy()?,
+        stdout: copy()?,
+        stderr: copy()?,
+        is_terminal: true,
+        output_slot: None,
+    };
     let stdout = nonblocking(pty.master)?;
     let stdin = Some(stdout.try_clone().during(STEP)?);
-    Ok((process, RelayEnds { stdin, stdout, stderr: None, terminal: Some(pty.slave) }))
+    Ok((
+        process,
+        RelayEnds { stdin, stdout, stderr: None, terminal: Some(pty.slave), output_slot: None },
+    ))
 }
 
 fn nonblocking(end: OwnedFd) -> Result<File, StepError> {

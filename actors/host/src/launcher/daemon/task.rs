@@ -56,6 +56,10 @@ pub(super) struct Task {
     /// Of its time limit, until that has been enforced.
     pub deadline: Option<Instant>,
     pub timed_out: bool,
+    /// Its last output may be slow to go, and nobody has asked for its end.
+    pub relay_may_linger: bool,
+    /// Its relay failed, with whatever output it had.
+    pub lost_relay: bool,
     pub check_at: Option<Instant>,
     pub warned: bool,
 }
@@ -79,6 +83,8 @@ impl Task {
             is_shut_down: false,
             deadline: None,
             timed_out: false,
+            relay_may_linger: false,
+            lost_relay: false,
             check_at: None,
             warned: false,
         }
@@ -162,6 +168,7 @@ impl Task {
         has_sigterm: bool,
     ) -> Result<(), StepError> {
         let until = now + grace.min(LONGEST_GRACE);
+        self.relay_may_linger = false;
         match self.stop {
             // Before exec there is nothing that could use the grace.
             Stop::NotAsked if grace.is_zero() || !self.started => {
@@ -213,9 +220,13 @@ impl Task {
                 Ok(false) => return None,
                 other => note(other.map(drop)),
             }
-            match farewell.is_done(now, relay) {
+            match farewell.is_done(now, relay, self.relay_may_linger) {
                 Ok(false) => return None,
-                other => note(other.map(drop)),
+                Ok(true) => {}
+                Err(error) => {
+                    self.lost_relay = true;
+                    note(Err(error));
+                }
             }
             return self.outcome.take().map(|outcome| (outcome, self.usage));
         }

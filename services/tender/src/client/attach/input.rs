@@ -1,5 +1,6 @@
 //! Our stdin, read no faster than it is passed on.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, stdin};
 use std::os::fd::AsFd;
@@ -16,6 +17,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::keyboard::is_in_background;
 
+pub const MAX_KEPT_BYTES: usize = 64 << 20;
 const FOREGROUND_CHECK: Duration = Duration::from_millis(200);
 
 pub struct Input {
@@ -28,7 +30,11 @@ pub struct Input {
     pub pending: Vec<u8>,
     /// Nothing follows `pending`.
     pub ended: bool,
-    was_taken: bool,
+    /// What an attempt has taken of a pipe, for the next one. `None` once that is too much.
+    taken: Option<Vec<u8>>,
+    /// What earlier attempts took, and this one has yet to be given.
+    again: VecDeque<u8>,
+    is_source_over: bool,
 }
 
 impl Input {
@@ -41,7 +47,30 @@ impl Input {
         let start = kind.is_file().then(|| (&file).stream_position().ok()).flatten();
         let source = (!is_null && !is_in_background()).then(|| Arc::new(file));
         let ended = source.is_none();
-        Ok(Self { source, start, reading: None, pending: Vec::new(), ended, was_taken: false })
+        let (pending, again, taken) = (Vec::new(), VecDeque::new(), Some(Vec::new()));
+        Ok(Self {
+            source,
+            start,
+            reading: None,
+            pending,
+            ended,
+            taken,
+            again,
+            is_source_over: false,
+        })
+    }
+
+    /// Whether a pipe or a file has data ready. It reads nothing.
+    pub fn is_waiting(&self) -> io::Result<bool> {
+        let Some(source) = &self.source else { return Ok(false) };
+        let found = source.metadata()?;
+        if let Some(start) = self.start {
+            return Ok(start < found.len());
+        }
+        let mut ready = [PollFd::new(source.as_fd(), PollFlags::POLLIN)];
+        poll(&mut ready, PollTimeout::ZERO)?;
+        let has_data = ready[0].revents().is_some_and(|it| it.contains(PollFlags::POLLIN));
+        Ok(found.file_type().is_fifo() && has_data)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -54,22 +83,34 @@ impl Input {
         else {
             return Ok(());
         };
+        if !self.again.is_empty() || self.is_source_over {
+            self.pending = self.again.drain(..self.again.len().min(MAX_INPUT_BYTES)).collect();
+            self.ended = self.pending.is_empty();
+            return Ok(());
+        }
         let read = self.reading.get_or_insert_with(|| spawn_blocking(move || read(&source))).await;
         self.reading = None;
         self.pending = read??;
         self.ended = self.pending.is_empty();
+        self.is_source_over = self.ended && self.start.is_none();
         Ok(())
     }
 
     pub fn consume(&mut self, count: u64) {
-        self.was_taken |= count > 0;
-        self.pending.drain(..count.min(self.pending.len() as u64) as usize);
+        let bytes = self.pending.drain(..count.min(self.pending.len() as u64) as usize);
+        self.taken
+            .take_if(|taken| self.start.is_some() || taken.len() + bytes.len() > MAX_KEPT_BYTES);
+        self.taken.iter_mut().for_each(|taken| taken.extend(bytes.as_slice()));
     }
 
     /// Goes back to the start if it can. Returns whether the next reader will miss nothing.
     pub async fn rewind(&mut self) -> io::Result<bool> {
         let (Some(source), Some(start)) = (&self.source, self.start) else {
-            return Ok(!self.was_taken);
+            let Some(taken) = self.taken.as_mut().map(std::mem::take) else { return Ok(false) };
+            let pending = std::mem::take(&mut self.pending);
+            self.again = taken.into_iter().chain(pending).chain(self.again.drain(..)).collect();
+            self.ended = self.source.is_none();
+            return Ok(true);
         };
         if let Some(reading) = &mut self.reading {
             let read = reading.await;

@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use std::future::pending;
 use std::io::{IsTerminal, stdin};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bus_schema::v1::{Attempt, Follow, JobId, JobSpec};
 use tender_client::Client;
 use tokio::time::sleep;
@@ -67,12 +67,27 @@ impl Attachment {
     }
 
     async fn feed(&mut self, client: &Client, target: &Target) -> Result<()> {
-        if !self.input.rewind().await.context("cannot read stdin again")? && !stdin().is_terminal()
-        {
-            say("an earlier attempt took the start of stdin, so this one gets only the rest").await;
-        }
+        // What was typed was meant for the attempt that was there to see.
+        let is_whole = stdin().is_terminal()
+            || self.input.rewind().await.context("cannot read stdin again")?;
+        ensure!(
+            is_whole,
+            "the job is cancelled, since its next attempt could not have all its input: an \
+             earlier one took more than the {} MiB of a pipe that are kept. Give it a file",
+            input::MAX_KEPT_BYTES >> 20
+        );
         forward(client, target, &mut self.input).await
     }
+}
+
+/// For a job whose stdin is empty.
+pub async fn warn_of_unread_stdin() -> Result<()> {
+    if Input::open()?.is_waiting().context("cannot look at stdin")? {
+        say("there is data on stdin, which this job does not get: only `tender run` of one task \
+             passes it on")
+        .await;
+    }
+    Ok(())
 }
 
 /// Feeds each attempt of the job in turn. It returns only if that fails, and the job then cannot get

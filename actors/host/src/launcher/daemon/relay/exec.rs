@@ -62,7 +62,7 @@ impl Exec {
         (spec.argv, spec.options.output) = (argv.to_vec(), None);
         spec.env.extend(term.map(|term| ("TERM".to_owned(), term.clone())));
         let plan = Plan { joins: true, ..Plan::new(&spec, task.files)? };
-        let (stdio, ends) = stdio::connect(true, pty, plan.user.as_ref())?;
+        let (stdio, ends) = stdio::connect(true, pty, &plan)?;
         let Task { cgroup, inheritance, .. } = *task;
         let child = Child { plan: &plan, stdio: &stdio, cgroup, keeper, inheritance };
         let (pid, handshake) = child.spawn()?;

@@ -115,7 +115,7 @@ impl Feed {
         self.pending.clear();
     }
 
-    fn is_closed(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
         self.ended || self.sink.is_none()
     }
 }

@@ -14,6 +14,8 @@ use crate::launcher::relay::{self, Request, SOCKET_NAME};
 use crate::launcher::{LaunchId, TaskFiles, wire};
 
 const FINISH_PATIENCE: Duration = Duration::from_secs(10);
+/// For a relay that may be waiting for a slow reader, or for the user's file server.
+const LONG_PATIENCE: Duration = Duration::from_secs(3600);
 
 /// The relay of one launch.
 pub(in crate::launcher::daemon) struct Handle<'a> {
@@ -35,9 +37,15 @@ impl Farewell {
     }
 
     /// Whether the relay is done. It never blocks, and an error means that we have given up.
-    pub fn is_done(&mut self, now: Instant, relay: Handle) -> Result<bool, StepError> {
+    pub fn is_done(
+        &mut self,
+        now: Instant,
+        relay: Handle,
+        may_linger: bool,
+    ) -> Result<bool, StepError> {
         let step = "wait for the last of the task's output";
-        let is_overdue = now - self.since >= FINISH_PATIENCE;
+        let is_overdue =
+            now - self.since >= if may_linger { LONG_PATIENCE } else { FINISH_PATIENCE };
         match self.look(step, now, relay) {
             Ok(true) => Ok(true),
             Err(error) if relay::has_exited(&error) => Ok(true),

@@ -89,7 +89,7 @@ impl Life {
         let began = Instant::now();
         let (Task { plan, cgroup, inheritance, .. }, pipe) = (task, File::from(pipe));
         let line = self.line.take().ok_or_else(|| StepError::new(TELL, "it has hung up"))?;
-        let created = stdio::connect(false, None, plan.user.as_ref()).and_then(|(stdio, ends)| {
+        let created = stdio::connect(false, None, plan).and_then(|(stdio, ends)| {
             let keeper = Keeper::new(cgroup)?;
             let child = Child { plan, stdio: &stdio, cgroup, keeper: keeper.as_ref(), inheritance };
             // With no command there is no output to wait for, and our heap cannot be trusted.

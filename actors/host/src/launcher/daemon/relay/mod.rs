@@ -14,7 +14,6 @@ mod line;
 mod pool;
 mod requests;
 mod source;
-mod tail;
 mod warning;
 
 use std::collections::BTreeMap;
@@ -29,7 +28,7 @@ use nix::unistd::getppid;
 pub(super) use handle::{Farewell, Handle, announce_termination};
 pub(super) use pool::{Birth, Relays};
 
-use self::capture::Capture;
+use self::capture::{Capture, Destination};
 use self::exec::Exec;
 use self::feed::Feed;
 use self::life::Life;
@@ -41,7 +40,7 @@ use super::stdio::RelayEnds;
 use super::sys::{self, log};
 use crate::cgroup::TaskCgroup;
 use crate::error::During;
-use crate::launcher::files::Output;
+use crate::launcher::files::{Gaps, Output};
 use crate::launcher::relay::SOCKET_NAME;
 use crate::launcher::{Intervention, LaunchSpec, TaskFiles, Warning, wire};
 use crate::{StepError, process};
@@ -54,6 +53,9 @@ const PID_LINGER: Duration = Duration::from_millis(100);
 const WARNING_RETRY: Duration = Duration::from_secs(1);
 /// A task whose writer has been silent for so long would wait for its input for ever.
 const WRITER_PATIENCE: Duration = Duration::from_secs(600);
+/// The same for its live reader, and for that once the task has been asked to end.
+const READER_PATIENCE: Duration = Duration::from_secs(600);
+const LAST_READER_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub(super) struct Task<'a> {
@@ -91,8 +93,12 @@ struct Relay<'a> {
     keeper: Option<Keeper>,
     feed: Feed,
     writer_heard: Option<Instant>,
-    stdout: Capture,
-    stderr: Capture,
+    lost_input: bool,
+    /// Stdout and stderr.
+    outputs: [Capture<'a>; 2],
+    reader_heard: Option<Instant>,
+    reader_patience: Duration,
+    recorded_gaps: Gaps,
     execs: BTreeMap<String, Exec>,
     waiting: Vec<Waiting>,
     warn_at: Option<Instant>,
@@ -117,6 +123,12 @@ impl<'a> Relay<'a> {
         began: Instant,
     ) -> Self {
         let (now, options) = (Instant::now(), &task.spec.options);
+        let room = options.log_cap_bytes.unwrap_or(u64::MAX);
+        let log_in = |file| Destination::Log { file, room };
+        let stdout = match ends.output_slot {
+            Some(slot) => Destination::Own { slot, file: None, user: task.plan.user.as_ref() },
+            None => log_in(output.stdout),
+        };
         Self {
             task,
             life,
@@ -124,8 +136,12 @@ impl<'a> Relay<'a> {
             keeper,
             feed: Feed::new(ends.stdin, ends.terminal),
             writer_heard: options.stdin.then_some(now),
-            stdout: Capture::new("stdout", Some(ends.stdout), output.stdout, options.log_cap_bytes),
-            stderr: Capture::new("stderr", ends.stderr, output.stderr, options.log_cap_bytes),
+            lost_input: false,
+            outputs: [(Some(ends.stdout), stdout), (ends.stderr, log_in(output.stderr))]
+                .map(|(end, to)| Capture::new(end, to, options.live_output)),
+            reader_heard: options.live_output.then_some(now),
+            reader_patience: READER_PATIENCE,
+            recorded_gaps: Gaps::default(),
             execs: BTreeMap::new(),
             waiting: Vec::new(),
             warn_at: options.warning.and_then(|warning| began.checked_add(warning.after)),
@@ -142,35 +158,70 @@ impl<'a> Relay<'a> {
         Self { unrecorded_pid: Some((pid, Instant::now() + PID_LINGER)), ..self }
     }
 
+    /// After an error the launcher takes the task's output for lost.
     fn run(mut self) -> Result<(), StepError> {
         while !self.finish_by.is_some_and(|by| self.execs.is_empty() || Instant::now() >= by) {
-            self.record_pid_if_due(Instant::now()).unwrap_or_else(log);
-            let [has_caller, has_exits, has_word] = self.wait()?;
-            self.stdout.pump(&mut self.life.buffer);
-            self.stderr.pump(&mut self.life.buffer);
-            self.feed.pump();
-            if has_exits {
-                self.reap().unwrap_or_else(log);
-            }
-            self.execs.values_mut().for_each(|exec| exec.pump(&mut self.life.buffer));
-            if has_caller {
-                self.accept().during("take a request").unwrap_or_else(log);
-            }
-            if has_word {
-                self.hear_launcher().unwrap_or_else(log);
-            }
-            self.answer_waiting();
-            self.execs.retain(|_, exec| !exec.is_over());
-            self.on_time(Instant::now()).unwrap_or_else(log);
+            self.take_turn()?;
         }
-        self.stdout.drain(&mut self.life.buffer);
-        self.stderr.drain(&mut self.life.buffer);
+        self.outputs.iter_mut().for_each(|output| output.drain(&mut self.life.buffer));
         // Only a relay with nothing left over serves another task.
-        let is_drained = self.stdout.source.is_closed() && self.stderr.source.is_closed();
-        let is_spent = !is_drained || !self.execs.is_empty() || self.needs_tail();
-        let recorded = self.record_tail();
-        self.life.line.take_if(|_| is_spent || self.launcher.is_some());
-        recorded
+        let is_drained = self.outputs.iter().all(|output| output.source.is_closed());
+        self.outputs.iter_mut().for_each(|output| output.source.close());
+        self.record_gaps(false)?;
+        self.answer_waiting();
+        while self.outputs.iter().any(|output| output.held_bytes() > 0) {
+            self.take_turn()?;
+        }
+        self.record_gaps(true)?;
+        self.record_tail().unwrap_or_else(log);
+        self.life
+            .line
+            .take_if(|_| !is_drained || !self.execs.is_empty() || self.launcher.is_some());
+        Ok(())
+    }
+
+    fn take_turn(&mut self) -> Result<(), StepError> {
+        self.record_pid_if_due(Instant::now()).unwrap_or_else(log);
+        let [has_caller, has_exits, has_word] = self.wait()?;
+        self.outputs.iter_mut().for_each(|output| output.pump(&mut self.life.buffer));
+        self.feed.pump();
+        if has_exits {
+            self.reap().unwrap_or_else(log);
+        }
+        self.execs.values_mut().for_each(|exec| exec.pump(&mut self.life.buffer));
+        if has_caller {
+            self.accept().during("take a request").unwrap_or_else(log);
+        }
+        if has_word {
+            self.hear_launcher().unwrap_or_else(log);
+        }
+        self.answer_waiting();
+        self.execs.retain(|_, exec| !exec.is_over());
+        self.on_time(Instant::now()).unwrap_or_else(log);
+        self.record_gaps(false)
+    }
+
+    /// Until the last time, output that is held counts as lost, since we may die with it.
+    fn record_gaps(&mut self, is_last: bool) -> Result<(), StepError> {
+        let cut = self.outputs.each_ref().map(Capture::cut);
+        let is_lost = |output: &Capture| output.is_lost || (!is_last && output.cut().is_some());
+        let lost_output = self.outputs.iter().any(is_lost);
+        let gaps = Gaps { cut, lost_input: self.lost_input, lost_output };
+        let outline = |it: Gaps| (it.cut.map(|cut| cut.is_some()), it.lost_input, it.lost_output);
+        if outline(gaps) != outline(self.recorded_gaps) || (is_last && gaps != self.recorded_gaps) {
+            self.task.files.record_gaps(gaps)?;
+            self.recorded_gaps = gaps;
+        }
+        Ok(())
+    }
+
+    /// Its last words, if its captured stderr does not end with them.
+    fn record_tail(&self) -> Result<(), StepError> {
+        let [stdout, stderr] = &self.outputs;
+        if self.task.plan.output.is_some() || self.feed.is_terminal() {
+            return self.task.files.record_tail(&stdout.tail);
+        }
+        stderr.cut().map_or(Ok(()), |_| self.task.files.record_tail(&stderr.tail))
     }
 
     fn record_pid_if_due(&mut self, now: Instant) -> Result<(), StepError> {
@@ -192,15 +243,15 @@ impl<'a> Relay<'a> {
 
     /// Whether there is a caller, a child that has ended, and word from the launcher.
     fn wait(&self) -> Result<[bool; 3], StepError> {
-        let own = [self.warn_at, self.finish_by, self.feed.next_check()].into_iter().flatten();
+        let finish_by = self.finish_by.filter(|&by| by > Instant::now());
+        let own = [self.warn_at, finish_by, self.feed.next_check()].into_iter().flatten();
         let wake = own
             .chain(self.unrecorded_pid.map(|(_, by)| by))
             .chain(self.execs.values().filter_map(Exec::next_check))
             .chain(self.waiting.iter().map(|waiting| waiting.until))
             .fold(self.next_idle_check, Instant::min);
         let millis = wake.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
-        let streams =
-            [self.stdout.source.poll_fd(), self.stderr.source.poll_fd(), self.feed.poll_fd()];
+        let streams = [self.outputs[0].poll_fd(), self.outputs[1].poll_fd(), self.feed.poll_fd()];
         let line = self.life.line.as_ref().map(AsFd::as_fd);
         let watched = [Some(self.listener.as_fd()), Some(self.life.exits.as_fd()), line];
         let mut fds: Vec<_> = (watched.into_iter().flatten())
@@ -236,11 +287,15 @@ impl<'a> Relay<'a> {
             return Ok(());
         }
         self.next_idle_check = now + IDLE_CHECK;
+        if self.reader_heard.take_if(|at| now - *at >= self.reader_patience).is_some() {
+            self.outputs.iter_mut().for_each(Capture::give_up_reader);
+        }
         if self.writer_heard.take_if(|at| now - *at >= WRITER_PATIENCE).is_some() {
+            self.lost_input = !self.feed.is_closed() && !self.feed.is_terminal();
             self.feed.close();
             if self.feed.is_terminal() {
                 // Closing the last copy of our side hangs the terminal up.
-                self.stdout.source.close();
+                self.outputs[0].source.close();
                 self.task.files.record_intervention(Intervention::HungUp)?;
             }
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::exec::Exec;
 use super::feed::Feed;
-use super::{Relay, log};
+use super::{LAST_READER_PATIENCE, Relay, log};
 use crate::StepError;
 use crate::launcher::relay::{self, Answer, Request};
 use crate::launcher::wire;
@@ -82,6 +82,19 @@ impl Relay<'_> {
                     None => Answer::Gone,
                 }
             }
+            Request::Pass { stream, offset, .. } => {
+                self.reader_heard = self.reader_heard.map(|_| Instant::now());
+                match self.outputs.get_mut(*stream).and_then(|output| output.pass(*offset)) {
+                    Some(bytes) if bytes.is_empty() && may_wait => return None,
+                    Some(bytes) => {
+                        return Some((
+                            Answer::Output { stdout_bytes: bytes.len(), outcome: None },
+                            bytes,
+                        ));
+                    }
+                    None => Answer::Done,
+                }
+            }
             Request::Exec { exec, .. } if self.execs.contains_key(exec) => Answer::Done,
             Request::Exec { .. } if self.finish_by.is_some() => Answer::Gone,
             Request::Exec { .. } if self.execs.len() >= MAX_EXECS => {
@@ -105,6 +118,7 @@ impl Relay<'_> {
                 Answer::Done
             }
             Request::Terminating => {
+                self.reader_patience = LAST_READER_PATIENCE;
                 if self.feed.is_terminal() {
                     self.feed.end();
                 }
