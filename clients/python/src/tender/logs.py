@@ -32,6 +32,8 @@ class _Followed:
     attempt: m.Attempt
     agent: str
     launch: str
+    after: list[asyncio.Task[None]]
+    """The readers of the attempts that had ended when it began, whose output goes first."""
     reading: asyncio.Task[None] | None = None
 
     def is_read(self, stream: str, offset: int) -> bool:
@@ -71,7 +73,7 @@ class LogReader:
                 async for page in pages:
                     self._mixed = page.job.tasks.total > 1
                     for attempt in page.attempts:
-                        if reading := self._on_attempt(attempt, readers):
+                        if reading := self._on_attempt(attempt, readers, ended):
                             ended.add(reading)
                         # A single task's next attempt waits for the last one's output.
                         while len(ended) >= (AT_ONCE if self._mixed else 1):
@@ -83,7 +85,7 @@ class LogReader:
         await self._ready.put(failure)
 
     def _on_attempt(
-        self, attempt: m.Attempt, readers: asyncio.TaskGroup
+        self, attempt: m.Attempt, readers: asyncio.TaskGroup, ended: set[asyncio.Task[None]]
     ) -> asyncio.Task[None] | None:
         """Returns the task that reads its logs, if it has ended."""
         key = attempt.index, attempt.number
@@ -93,7 +95,7 @@ class LogReader:
             followed.attempt = attempt
         elif attempt.agent and attempt.launch:
             agent = check_name("agent name", attempt.agent)
-            followed = _Followed(attempt, agent, attempt.launch)
+            followed = _Followed(attempt, agent, attempt.launch, [*ended])
             followed.reading = readers.create_task(self._read_both(followed))
         else:
             return None
@@ -106,12 +108,15 @@ class LogReader:
         async with asyncio.TaskGroup() as streams:
             for stream in ("stdout", "stderr"):
                 streams.create_task(self._read_one(followed, stream))
+        followed.after.clear()
 
     async def _read_one(self, followed: _Followed, stream: str) -> None:
         request = m.ReadLog(launch=followed.launch, stream=stream)
         index, pending, missing = followed.attempt.index, b"", None
         try:
             while chunk := await self._next_chunk(followed, request):
+                if earlier := [it for it in followed.after if not it.done()]:
+                    await asyncio.wait(earlier)
                 request.offset += len(chunk.data)
                 pending += chunk.data
                 is_cut = self._mixed and len(pending) < MAX_LINE_BYTES

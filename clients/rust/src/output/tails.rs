@@ -14,6 +14,8 @@ use crate::jobs::POLL_MS;
 
 /// Reads under way, and ended attempts whose logs are being read.
 pub const AT_ONCE: usize = 64;
+/// Of answers that wait for their turn. Any more are asked for again.
+const MAX_EARLY: usize = 2 * AT_ONCE;
 /// With more live attempts than this, waiting reads would leave no room for the others.
 const MAX_WAITED_FOR: usize = AT_ONCE / 3;
 /// Most tasks of a big array end within this, and their ends tell whether they wrote anything.
@@ -42,6 +44,8 @@ struct Followed {
     attempt: Attempt,
     agent: AgentName,
     tails: [Tail; 2],
+    /// Its place among the starts and ends: that of its end, once it has one.
+    place: u64,
 }
 
 #[derive(Debug, Default)]
@@ -56,7 +60,11 @@ pub struct Tails {
     launches: BTreeMap<String, Followed>,
     schedule: BTreeSet<((Instant, u64), TailId)>,
     turns: u64,
-    ended: usize,
+    places: u64,
+    /// The places of the ended attempts whose output is not yet out. All later output waits for theirs.
+    ended: BTreeSet<u64>,
+    /// Answers that wait so.
+    early: Vec<(TailId, Result<LogChunk, Error>)>,
     silent_since: BTreeMap<AgentName, Instant>,
 }
 
@@ -67,7 +75,7 @@ impl Tails {
 
     /// A single task's next attempt waits until the last one's output is out.
     pub fn has_room(&self) -> bool {
-        self.ended < if self.mixed { AT_ONCE } else { 1 }
+        self.ended.len() < if self.mixed { AT_ONCE } else { 1 }
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -94,20 +102,24 @@ impl Tails {
         let is_new = known.is_none();
         let tails = known.map(|it| it.tails).unwrap_or_default();
         let is_idle = tails.each_ref().map(|tail| is_new || tail.turn.is_some());
-        self.launches.insert(launch.clone(), Followed { attempt, agent, tails });
-        self.ended += usize::from(has_ended);
+        self.places += 1;
+        self.launches
+            .insert(launch.clone(), Followed { attempt, agent, tails, place: self.places });
+        self.ended.extend(has_ended.then_some(self.places));
         let delay = self.follow && self.mixed && !has_ended;
         for stream in (0..STREAMS.len()).filter(|&stream| is_idle[stream]) {
             self.plan((launch.clone(), stream), if delay { now + FIRST_READ_DELAY } else { now });
         }
         self.retire(&launch);
+        self.release(now);
     }
 
     /// Takes the next read that is due out of the schedule.
     pub fn next_read(&mut self, now: Instant) -> Option<(TailId, AgentName, ReadLog)> {
         self.next_due().filter(|&due| due <= now)?;
         let (_, (launch, stream)) = self.schedule.pop_first()?;
-        let waits = self.follow && self.launches.len() - self.ended <= MAX_WAITED_FOR;
+        let waits =
+            self.follow && self.launches.len().saturating_sub(self.ended.len()) <= MAX_WAITED_FOR;
         let followed = self.launches.get_mut(&launch)?;
         let tail = &mut followed.tails[stream];
         (tail.turn, tail.asked_at) = (None, Some(now));
@@ -118,8 +130,31 @@ impl Tails {
     }
 
     pub fn on_read(&mut self, now: Instant, id: TailId, outcome: Result<LogChunk, Error>) {
+        if self.is_its_turn(&id) || self.early.len() < MAX_EARLY {
+            self.early.push((id, outcome));
+            self.release(now);
+        } else {
+            self.plan(id, now + POLL_PAUSE);
+        }
+    }
+
+    fn is_its_turn(&self, (launch, _): &TailId) -> bool {
+        let both = self.launches.get(launch).zip(self.ended.first());
+        both.is_none_or(|(followed, &first)| followed.place <= first)
+    }
+
+    fn release(&mut self, now: Instant) {
+        while let Some(at) = self.early.iter().position(|(id, _)| self.is_its_turn(id)) {
+            let (id, outcome) = self.early.remove(at);
+            self.take_answer(now, id, outcome);
+        }
+    }
+
+    fn take_answer(&mut self, now: Instant, id: TailId, outcome: Result<LogChunk, Error>) {
         let pause = POLL_PAUSE.max(POLL_PAUSE_PER_ATTEMPT * self.launches.len() as u32);
-        let Some(Followed { attempt, agent, tails }) = self.launches.get_mut(&id.0) else { return };
+        let Some(Followed { attempt, agent, tails, .. }) = self.launches.get_mut(&id.0) else {
+            return;
+        };
         let (tail, stream, is_live) = (&mut tails[id.1], STREAMS[id.1], attempt.verdict.is_none());
         let asked_at = tail.asked_at.unwrap_or(now);
         let due = match outcome {
@@ -186,7 +221,7 @@ impl Tails {
         if self.launches.get(launch).is_some_and(is_over)
             && let Some(followed) = self.launches.remove(launch)
         {
-            self.ended -= 1;
+            self.ended.remove(&followed.place);
             self.ready.push_back(Output::Ended(followed.attempt));
         }
     }
@@ -244,6 +279,26 @@ mod tests {
         let data = Output::Data { index: 0, stream: Stream::Stdout, bytes: b"hi".into() };
         assert_eq!(tails.ready, [data, Output::Ended(ended(0, 2))]);
         assert!(tails.has_room());
+    }
+
+    #[test]
+    fn attempts_come_in_order_however_their_reads_are_answered() {
+        let (mut tails, now) = (Tails { mixed: true, ..Tails::new(false) }, Instant::now());
+        for index in 1..=3 {
+            tails.on_attempt(now, started(index));
+            tails.on_attempt(now, ended(index, 2));
+        }
+        let reads: Vec<_> = std::iter::from_fn(|| tails.next_read(now)).collect();
+        for (id, ..) in reads.into_iter().rev() {
+            let mut chunk = LogChunk::new();
+            chunk.data = b"x\n".into();
+            tails.on_read(now, id, Ok(chunk));
+        }
+        let indexes = tails.ready.iter().filter_map(|output| match output {
+            Output::Data { index, .. } => Some(*index),
+            _ => None,
+        });
+        assert_eq!(indexes.collect::<Vec<_>>(), [1, 2, 3]);
     }
 
     #[test]
