@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Epoch, LaunchId, ShardRun, Time};
-use crate::v1::{Reason, RegistryAuth, SoftLimits, TaskState, TerminalSize, Volume, Warning};
+use crate::v1::{
+    Reason, RegistryAuth, Script, SoftLimits, TaskState, TerminalSize, Volume, Warning,
+};
 use crate::{
     AgentName, FrameworkId, Milli, PortSet, Resources, RoleName, Seconds, TaskId, UserName, WantId,
 };
@@ -144,6 +146,7 @@ pub struct ProcessOptions {
     pub umask: Option<u32>,
     pub soft_limits: Option<SoftLimits>,
     pub output: Option<String>,
+    pub script: Option<Script>,
     pub warning: Option<Warning>,
     pub stdin: bool,
     pub live_output: bool,

@@ -150,7 +150,8 @@ impl Launch {
             .chain(&self.workdir)
             .chain(&self.process.output)
             .chain(of_container);
-        texts.map(|text| text.len() + BYTES_PER_TEXT).sum()
+        let script = self.process.script.as_ref().map_or(0, |script| script.text.len());
+        script + texts.map(|text| text.len() + BYTES_PER_TEXT).sum::<usize>()
     }
 }
 

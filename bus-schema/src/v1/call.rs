@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Code, Reason, RegistryAuth, SoftLimits, TerminalSize, Volume, Warning};
+use super::{Code, Reason, RegistryAuth, Script, SoftLimits, TerminalSize, Volume, Warning};
 use crate::{AgentName, Constraint, Resources, RoleName, Seconds, TaskId, UserName, WantId};
 
 words! {
@@ -188,6 +188,8 @@ message! {
         /// An absolute path. Stdout and stderr are appended to this file, which is opened as the
         /// task's user and never capped.
         output: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        script: Option<Script>,
         /// Does nothing without a time limit.
         warning: Option<Warning>,
         /// Its stdin stays open for its owner to write to. Otherwise it is empty.

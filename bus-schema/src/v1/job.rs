@@ -5,8 +5,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::{
-    Finding, Reason, RegistryAuth, SoftLimits, Standing, TaskState, TerminalSize, Usage, Volume,
-    Warning,
+    Finding, Reason, RegistryAuth, Script, SoftLimits, Standing, TaskState, TerminalSize, Usage,
+    Volume, Warning,
 };
 use crate::{
     AgentName, Array, Constraint, Indexes, ParseError, Resources, RoleName, Seconds, UserName,
@@ -100,6 +100,8 @@ message! {
         /// A file to append stdout and stderr to, absolute or relative to `workdir`. In it `%j` or
         /// `%A` is the job's id, `%a` the index and `%%` a percent sign.
         output: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        script: Option<Script>,
         /// Does nothing without a time limit, the job's or its role's.
         warning: Option<Warning>,
         /// As in [`super::Task`]. Only for a job of one task.
@@ -323,7 +325,7 @@ message! {
     pub struct JobStatus {
         job: JobRow,
         ;
-        /// Its `env` is empty once the job has ended, and it never has `registry_auth`.
+        /// Its `env` and `script` are erased once the job has ended, and it never has `registry_auth`.
         spec: Option<JobSpec>,
         /// By lowest index. Of a gang, the one that brought down the others.
         failures: Vec<Failure>,

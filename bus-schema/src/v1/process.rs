@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::logs::{from_base64, to_base64};
 use crate::{ParseError, Seconds, quote};
 pub use image::*;
 
@@ -14,6 +15,20 @@ message! {
     /// A signal to a task, once, shortly before its time limit. It goes only to the processes that
     /// handle it.
     pub struct Warning { signal: Signal, before_secs: Seconds, ; }
+}
+
+message! {
+    /// A file that the command names, as it was when it was submitted. The task sees this in its
+    /// place, or is given a copy if the file has gone.
+    pub struct Script {
+        /// As a word of the command has it.
+        path: String,
+        #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
+        text: Vec<u8>,
+        /// Its permissions, up to 0o777.
+        mode: u32,
+        ;
+    }
 }
 
 message! {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bus_schema::Seconds;
 use bus_schema::internal::Launch;
-use bus_schema::v1::{Reason, SoftLimits, TerminalSize, Warning};
+use bus_schema::v1::{Reason, Script, SoftLimits, TerminalSize, Warning};
 use tender_host::StepError;
 use tender_host::cgroup::{Confinement, Limits};
 use tender_host::gpu::COMPANION_DEVICES;
@@ -93,6 +93,11 @@ fn options(
         grace: launch.holding.grace.into(),
         neighbours: neighbours.transpose()?,
         output: process.output.as_ref().map(Into::into),
+        script: (process.script.clone()).map(|Script { path, text, mode, .. }| launcher::Script {
+            path,
+            text,
+            mode,
+        }),
         log_cap_bytes: Some(policy.log_cap_bytes),
         warning: warning.map(|(warning, limit)| host_warning(warning, limit)),
         stdin: process.stdin,

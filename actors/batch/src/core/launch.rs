@@ -26,7 +26,7 @@ pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
     (task.output, task.warning) = (output::path(spec, job.id, index), spec.warning.clone());
     (task.image, task.entrypoint) = (job.image(), spec.entrypoint.clone());
     (task.volumes, task.registry_auth) = (spec.volumes.clone(), spec.registry_auth.clone());
-    task.env = spec.env.clone();
+    (task.env, task.script) = (spec.env.clone(), spec.script.clone());
     let cpus = (spec.resources.cpus.0 / Milli::ONE.0).max(1);
     // OpenMP would start a thread for each of the machine's cores, in each of the task's workers.
     let threads = (cpus / workers(spec, cpus).max(1)).max(1).to_string();

@@ -288,6 +288,7 @@ impl Proxy {
                 umask: task.umask,
                 soft_limits: task.soft_limits,
                 output: task.output,
+                script: task.script,
                 warning: task.warning,
                 stdin: task.stdin,
                 live_output: task.live_output,

@@ -91,6 +91,7 @@ pub struct ProcessOptions {
     pub soft_limits: SoftLimits,
     /// Stdout and stderr are appended to this file as the task's user, and not captured.
     pub output: Option<PathBuf>,
+    pub script: Option<Script>,
     /// How much of each of stdout and stderr is captured. `None` means all of it.
     pub log_cap_bytes: Option<u64>,
     /// What is not captured waits for [`Request::Pass`](super::relay::Request::Pass).
@@ -122,6 +123,14 @@ pub struct SoftLimits {
     pub processes: Option<u64>,
     pub stack_bytes: Option<u64>,
     pub core_bytes: Option<u64>,
+}
+
+/// What the task is to find in the file that this word of its command names.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Script {
+    pub path: String,
+    pub text: Vec<u8>,
+    pub mode: u32,
 }
 
 /// The launches that name the same `id` share one `/dev/shm`.

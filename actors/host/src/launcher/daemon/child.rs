@@ -101,11 +101,17 @@ impl Child<'_> {
         });
         let step = "report to the launcher";
         let prepared = prepared
-            .and(handshake::announce_steps(pipe, &watch.steps).during(step))
-            .and_then(|()| handshake::announce_exec(pipe).during(step));
+            .and_then(|plan| {
+                handshake::announce_steps(pipe, &watch.steps).during(step).and(Ok(plan))
+            })
+            .and_then(|plan| handshake::announce_exec(pipe).during(step).and(Ok(plan)));
         drop(watch);
         let failure = match prepared {
-            Ok(()) => self.exec(passage),
+            Ok(None) => self.exec(passage),
+            Ok(Some(plan)) => {
+                let child = Child { plan, ..*self };
+                child.exec(&child.passage())
+            }
             Err(error) => Outcome::SetupFailed(error),
         };
         // If the launcher cannot be told why, the code at least says that the command never ran.
@@ -155,7 +161,8 @@ impl Child<'_> {
         Ok(())
     }
 
-    fn settle_in(&self) -> Result<(), StepError> {
+    /// Returns the plan to execute in place of its own, if there is one.
+    fn settle_in(&self) -> Result<Option<&Plan>, StepError> {
         let Plan { user, container, output, .. } = self.plan;
         // The output file is the host's, so it is opened first if the namespace would hide it.
         let is_hidden = container.is_some() || output.as_deref().is_some_and(namespace::is_in_shm);
@@ -169,9 +176,18 @@ impl Child<'_> {
             }
             None => {}
         }
+        let other_plan = match &self.plan.script {
+            Some(script) if !script.put_in_place(self.plan, self.keeper.is_some())? => {
+                Some(&*script.with_the_copy)
+            }
+            _ => None,
+        };
         self.drop_privileges()?;
         self.enter_folders()?;
-        if is_hidden { Ok(()) } else { self.open_output() }
+        if !is_hidden {
+            self.open_output()?;
+        }
+        Ok(other_plan)
     }
 
     fn drop_privileges(&self) -> Result<(), StepError> {

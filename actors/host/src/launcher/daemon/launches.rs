@@ -408,6 +408,7 @@ impl Launches {
         }
         let (plan, options) = (Plan::new(spec, files)?, &spec.options);
         let output = watch.lap("sandbox.create", files.populate(plan.user.as_ref()))?;
+        plan.script.iter().try_for_each(|script| script.write_copy(plan.user.as_ref()))?;
         if let (Some(root), Some(cgroup), false) = (&mut self.root, cgroup, is_confined) {
             root.confine(cgroup, &spec.confinement(), watch)?;
         }

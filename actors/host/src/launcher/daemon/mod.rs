@@ -13,6 +13,7 @@ mod peer;
 mod plan;
 mod program;
 mod relay;
+mod script;
 mod server;
 mod soft_limits;
 mod stdio;

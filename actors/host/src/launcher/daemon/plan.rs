@@ -9,6 +9,7 @@ use nix::unistd::{self, Gid};
 
 use super::container::Entrance;
 use super::namespace::SharedMemory;
+use super::script::Snapshot;
 use crate::StepError;
 use crate::error::During;
 use crate::launcher::{LaunchSpec, SoftLimits, TaskFiles};
@@ -44,6 +45,7 @@ pub(super) struct Plan {
     pub user: Option<Account>,
     pub umask: Mode,
     pub output: Option<PathBuf>,
+    pub script: Option<Snapshot>,
     pub locked_memory: LockedMemory,
     pub soft_limits: SoftLimits,
     pub allow_new_privileges: bool,
@@ -92,6 +94,7 @@ impl Plan {
         Ok(Self {
             umask: Mode::from_bits_truncate(options.umask.unwrap_or(0o022)),
             output: options.output.as_ref().map(|path| workdir.join(path)),
+            script: Snapshot::of(spec, files)?,
             locked_memory: options.locked_memory,
             soft_limits: options.soft_limits,
             shared_memory: SharedMemory::of(spec, files),

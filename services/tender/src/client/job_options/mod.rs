@@ -3,6 +3,7 @@
 pub(crate) mod file;
 mod image;
 mod inherited;
+mod script;
 mod values;
 
 use std::path::{Path, PathBuf};
@@ -169,6 +170,7 @@ impl JobOptions {
         (spec.image, spec.volumes) = (self.image, self.volumes);
         spec.entrypoint = self.entrypoint.map(|it| if it.is_empty() { vec![] } else { vec![it] });
         image::complete(&mut spec, self.workdir.is_some()).await?;
+        spec.script = script::of(&spec).await?;
         if leaves_gpus_idle(&spec) {
             say(format!(
                 "torchrun starts one worker, and the task has {gpus} GPUs: for one worker each, add \

@@ -59,7 +59,7 @@ impl Exec {
         term: Option<&String>,
     ) -> Result<Self, StepError> {
         let mut spec = task.spec.clone();
-        (spec.argv, spec.options.output) = (argv.to_vec(), None);
+        (spec.argv, spec.options.output, spec.options.script) = (argv.to_vec(), None, None);
         spec.env.extend(term.map(|term| ("TERM".to_owned(), term.clone())));
         let plan = Plan { joins: true, ..Plan::new(&spec, task.files)? };
         let (stdio, ends) = stdio::connect(true, pty, &plan)?;

@@ -91,7 +91,10 @@ impl Relays {
     /// shares its memory meanwhile, so it must have little to do on the way and no input to wait for.
     pub fn can_take(&mut self, Task { spec, plan, cgroup, .. }: Task) -> bool {
         let has_input = spec.options.stdin || spec.options.pty.is_some();
-        let is_plain = !has_input && plan.container.is_none() && plan.output.is_none();
+        let is_plain = !has_input
+            && plan.container.is_none()
+            && plan.output.is_none()
+            && plan.script.is_none();
         // With no cgroup, a child whose pid is not known yet would be killed as an orphan.
         is_plain
             && cgroup.is_some()
