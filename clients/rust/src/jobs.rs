@@ -28,15 +28,16 @@ impl Client {
     pub async fn submit_with_warnings(&self, job: JobSpec) -> Result<Reply<Submitted>, Error> {
         let mut submit = Submit::new(job);
         submit.token = Some(nuid::next().to_string());
-        self.ask_to_submit(&submit).await
+        self.submit_in_full(&submit).await
     }
 
     /// For a caller that keeps its own tokens, and so can repeat a submit after its own restart.
     pub async fn submit_with_token(&self, submit: &Submit) -> Result<JobId, Error> {
-        Ok(self.ask_to_submit(submit).await?.body.id)
+        Ok(self.submit_in_full(submit).await?.body.id)
     }
 
-    async fn ask_to_submit(&self, submit: &Submit) -> Result<Reply<Submitted>, Error> {
+    /// As [`Client::submit_with_token`], with what the cluster remarks on the job.
+    pub async fn submit_in_full(&self, submit: &Submit) -> Result<Reply<Submitted>, Error> {
         let ask = Ask::new(subject::job_request(self.user(), &JobOperation::Submit), submit)?;
         match submit.token {
             Some(_) => self.ask(&ask).await,

@@ -43,7 +43,7 @@ pub enum Command {
     /// Run a job and stream its output; Ctrl-C cancels it
     Run(run::Args),
     /// Queue a job and print its id
-    Submit(JobOptions),
+    Submit(submit::Args),
     /// Wait for a job to end, and exit as it did
     Wait { job: JobId },
     /// Print a job's output
@@ -130,7 +130,7 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Wait { job } => return wait::run(job).await,
         Command::Logs(args) => return logs::run(args).await,
         Command::Cancel(args) => return cancel::run(args).await,
-        Command::Submit(options) => submit::run(options).await,
+        Command::Submit(args) => submit::run(args).await,
         Command::Why(args) => why::run(args).await,
         Command::Jobs(format) => list::jobs(format).await,
         Command::Tasks { all, format } => list::tasks(all, format).await,

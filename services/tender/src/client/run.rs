@@ -8,12 +8,12 @@ use bus_schema::v1::{Cause, GetJob, JobExplanation, JobId, JobSpec, JobState};
 use tender_client::{Client, Error};
 use tokio::time::sleep;
 
-use super::attach::{Attachment, attach};
+use super::attach::{Attachment, attach, warn_of_unread_stdin};
 use super::describe::{self, Stderr};
 use super::interrupts::Interrupts;
 use super::logs::stream;
 use super::terminal::{PipeClosed, Unwritable, say};
-use super::{JobOptions, TENDER_FAILED, connect, exit_code, progress, traced};
+use super::{TENDER_FAILED, connect, exit_code, progress, submit, traced};
 use crate::cluster::LocalCluster;
 
 pub const CANCELLED: u8 = 130;
@@ -30,31 +30,40 @@ pub struct Args {
     #[arg(long)]
     local: bool,
     #[command(flatten)]
-    job: JobOptions,
+    submit: submit::Args,
 }
 
 pub async fn run(args: Args) -> Result<u8> {
-    let spec = args.job.into_spec().await?;
+    let (spec, token) = (args.submit.job.into_spec().await?, args.submit.token);
     if !args.local {
-        return run_on(connect().await?, spec, Interrupts::catch()?).await;
+        return run_on(connect().await?, spec, token, Interrupts::catch()?).await;
     }
     let mut interrupts = Interrupts::catch()?;
     let cluster = tokio::select! {
         cluster = LocalCluster::start() => cluster?,
         () = interrupts.next() => return Ok(CANCELLED),
     };
-    let code = run_on(Client::connect(cluster.connection()).await?, spec, interrupts).await?;
+    let code =
+        run_on(Client::connect(cluster.connection()).await?, spec, token, interrupts).await?;
     cluster.stop()?;
     Ok(code)
 }
 
-async fn run_on(client: Client, mut spec: JobSpec, mut interrupts: Interrupts) -> Result<u8> {
+async fn run_on(
+    client: Client,
+    mut spec: JobSpec,
+    token: Option<String>,
+    mut interrupts: Interrupts,
+) -> Result<u8> {
     let attachment = Attachment::prepare(&mut spec)?;
     let stderr = if spec.output.is_some() { Stderr::Quote } else { Stderr::Omit };
     spec.live_output = true;
     let has_image = spec.image.is_some();
     // An interrupt waits for the id, since the job may already be stored and has to be cancelled.
-    let job = traced::submit("tender run", &client, spec).await?;
+    let job = traced::submit("tender run", &client, spec, token).await?;
+    if attachment.is_none() {
+        warn_of_unread_stdin().await?;
+    }
     let outcome = tokio::select! {
         outcome = watch(&client, job, stderr) => outcome,
         outcome = cancel_on_interrupt(&client, job, &mut interrupts) => return outcome,

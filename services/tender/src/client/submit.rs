@@ -2,11 +2,25 @@
 
 use anyhow::{Result, ensure};
 
+use super::attach::warn_of_unread_stdin;
 use super::terminal::print;
 use super::{JobOptions, connect, traced};
 
-pub async fn run(options: JobOptions) -> Result<()> {
-    let spec = options.into_spec().await?;
+/// What `run` takes too.
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Your submits with the same token make one job [default: a new one]
+    #[arg(long, value_name = "TEXT")]
+    pub token: Option<String>,
+    #[command(flatten)]
+    pub job: JobOptions,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let spec = args.job.into_spec().await?;
     ensure!(spec.pty.is_none(), "a queued job has nobody at its terminal: use `tender run --pty`");
-    print(traced::submit("tender submit", &connect().await?, spec).await?.to_string()).await
+    let job = traced::submit("tender submit", &connect().await?, spec, args.token).await?;
+    print(job.to_string()).await?;
+    warn_of_unread_stdin().await
 }

@@ -2,8 +2,8 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::Result;
-use bus_schema::v1::{Code, JobId, JobSpec, Problem};
+use anyhow::{Result, anyhow};
+use bus_schema::v1::{Code, JobId, JobSpec, Problem, Submit};
 use tender_client::Client;
 use tender_runtime::trace::{self, Context, Lifetime, Span, TRACEPARENT_VARIABLE};
 
@@ -16,7 +16,12 @@ fn command() -> MutexGuard<'static, Option<Span>> {
 }
 
 /// Submits the job in a span of this name, in the caller's trace if there is one.
-pub async fn submit(name: &'static str, client: &Client, spec: JobSpec) -> Result<JobId> {
+pub async fn submit(
+    name: &'static str,
+    client: &Client,
+    spec: JobSpec,
+    token: Option<String>,
+) -> Result<JobId> {
     let were_compared = super::constraints::check(client, &spec.constraints).await?;
     if let Err(why) = trace::start("tender-cli", Lifetime::Command) {
         say(why).await;
@@ -31,9 +36,18 @@ pub async fn submit(name: &'static str, client: &Client, spec: JobSpec) -> Resul
         Some(traceparent) => client.clone().with_traceparent(&traceparent)?,
         None => client.clone(),
     };
-    let reply = client.submit_with_warnings(spec).await;
+    let (mut submit, token) =
+        (Submit::new(spec), token.unwrap_or_else(|| nuid::next().to_string()));
+    submit.token = Some(token.clone());
+    let reply = client.submit_in_full(&submit).await;
     *command() = Some(span.text_if("tender.job.id", reply.as_ref().ok().map(|it| it.body.id)));
-    let reply = reply?;
+    let reply = reply.map_err(|error| match error.is_transient() {
+        true => anyhow!(
+            "{error}. The job may exist all the same. To find out, or else to submit it, repeat \
+             this command with --token {token}"
+        ),
+        false => error.into(),
+    })?;
     let is_news = |warning: &Problem| warning.code != Code::DoubtfulConstraint || !were_compared;
     for warning in reply.warnings.into_iter().filter(is_news) {
         say(warning.message).await;
