@@ -18,6 +18,7 @@ use bus_schema::AgentName;
 use bus_schema::internal::{ImageSupport, Launch, LaunchId};
 use bus_schema::v1::Reason;
 use tender_host::StepError;
+use tender_host::gpu::Claim;
 use tender_host::launcher::{self, Connection, LaunchSpec, LaunchState, Sender};
 use tender_runtime::{Bus, Clock};
 use tokio::sync::{mpsc, watch};
@@ -265,6 +266,8 @@ impl Worker {
                 visible_gpus::announce(&mut spec, gpus, &self.config, link.filters_devices);
                 let deadline = self.journal.saved().deadline(id);
                 spec.options.time_limit = deadline.map(|at| at.since(self.clock.now()).into());
+                let mark = |gpu: &String| Claim::mark(gpu, self.journal.header().identity, &spec.id);
+                spec.options.marks = gpus.iter().map(mark).collect();
                 spec.options.timed = self.spans.on_handed_over(id);
                 self.outstanding.insert(id);
                 self.ask(|launcher| launcher.launch(spec));

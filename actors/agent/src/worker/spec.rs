@@ -108,6 +108,7 @@ fn options(
         allow_new_privileges: policy.allow_new_privileges,
         container: None,
         time_limit: None,
+        marks: Vec::new(),
         timed: false,
     })
 }

@@ -1,17 +1,19 @@
 //! Keeps two agents on one machine from offering the same GPU.
 //!
 //! Each GPU has a file that every user can open. A live agent holds its lock. The file also says where
-//! that agent's tasks are, so the GPU stays taken while they outlive it.
+//! that agent's tasks are, so the GPU stays taken while they outlive it. Anyone can delete or spoil the
+//! file, so each task's relay also holds an abstract socket, whose name says the same.
 
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::Tasks;
+use crate::launcher::LaunchId;
 
 const FOLDER_VARIABLE: &str = "TENDER_GPU_CLAIMS";
 /// On every distribution, all users can write here and a reboot empties it.
@@ -39,10 +41,18 @@ pub struct Claim {
 impl Claim {
     /// Takes nothing yet.
     pub fn new(uuid: &str, claimant: Claimant) -> Self {
-        let folder = std::env::var_os(FOLDER_VARIABLE).filter(|folder| !folder.is_empty());
-        let name = uuid.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
-        let path = PathBuf::from(folder.unwrap_or(USUAL_FOLDER.into()));
-        Self { path: path.join(format!("tender-{name}")), claimant, held: None }
+        Self { path: path_of(uuid), claimant, held: None }
+    }
+
+    /// The name of the socket that shows a task of this agent to be on the GPU.
+    pub fn mark(uuid: &str, identity: u64, launch: &LaunchId) -> String {
+        format!("{}{identity:x}/{:.60}", marks_of(&path_of(uuid)), launch.as_str())
+    }
+
+    fn has_mark_of_another(&self) -> io::Result<bool> {
+        let sockets = fs::read("/proc/net/unix")?;
+        let (any, own) = (format!(" @{}", marks_of(&self.path)), format!("{:x}/", self.claimant.identity));
+        Ok(String::from_utf8_lossy(&sockets).split(&any).skip(1).any(|rest| !rest.starts_with(&own)))
     }
 
     /// Takes the GPU or makes sure that it is still ours. Returns why it is not, if it is not.
@@ -68,13 +78,13 @@ impl Claim {
         let locked = lock(&file)?;
         let mut text = Vec::new();
         (&file).take(MAX_RECORD_BYTES).read_to_end(&mut text)?;
-        // A record that is missing or half written leaves only the lock to go by.
         let other = serde_json::from_slice::<Claimant>(&text).ok();
         let other = other.filter(|other| other.identity != self.claimant.identity);
         let name =
             |other: &Claimant| format!("agent {:.64}", other.agent.replace(char::is_control, " "));
         // The same words with or without the lock, which another agent that waits may have just now.
-        if !locked || other.as_ref().is_some_and(|other| other.tasks.any_runs()) {
+        let has_tasks = other.as_ref().is_some_and(|other| other.tasks.any_runs());
+        if !locked || has_tasks || self.has_mark_of_another()? {
             let owner = other.as_ref().map_or("another agent".into(), name);
             return Ok(Some(format!(
                 "it belongs to {owner} on the same machine, until that has stopped and its tasks \
@@ -114,6 +124,18 @@ impl Claim {
     }
 }
 
+fn path_of(uuid: &str) -> PathBuf {
+    let folder = std::env::var_os(FOLDER_VARIABLE).filter(|folder| !folder.is_empty());
+    let name = uuid.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+    PathBuf::from(folder.unwrap_or(USUAL_FOLDER.into())).join(format!("tender-{name}"))
+}
+
+/// How the names of a claim's sockets begin. A name has room for 107 bytes.
+fn marks_of(claim: &Path) -> String {
+    let hash = siphasher::sip::SipHasher::new().hash(claim.as_os_str().as_encoded_bytes());
+    format!("tender-gpu/{hash:x}/")
+}
+
 /// An agent that waits for the GPU holds the lock for a moment each time that it looks.
 fn lock(file: &File) -> io::Result<bool> {
     for _ in 0..LOCK_TRIES {
@@ -128,8 +150,6 @@ fn lock(file: &File) -> io::Result<bool> {
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use super::*;
 
     fn claim(path: &Path, identity: u64) -> Claim {

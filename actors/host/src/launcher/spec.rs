@@ -106,6 +106,8 @@ pub struct ProcessOptions {
     pub stdin: bool,
     /// Stdin, stdout and stderr are one terminal, which is captured as stdout.
     pub pty: Option<TerminalSize>,
+    /// Abstract sockets for its relay to hold, as in [`Claim::mark`](crate::gpu::Claim::mark).
+    pub marks: Vec<String>,
     /// Character devices, or folders of them, that the task may open if they are there.
     pub extra_devices: Vec<PathBuf>,
     pub locked_memory: LockedMemory,

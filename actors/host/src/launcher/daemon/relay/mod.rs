@@ -18,7 +18,9 @@ mod warning;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -160,6 +162,9 @@ impl<'a> Relay<'a> {
 
     /// After an error the launcher takes the task's output for lost.
     fn run(mut self) -> Result<(), StepError> {
+        let hold = |name| UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?);
+        let marks = self.task.spec.options.marks.iter().map(hold).collect::<io::Result<Vec<_>>>();
+        let _marks = marks.during("mark the task's GPUs as taken").map_err(log);
         while !self.finish_by.is_some_and(|by| self.execs.is_empty() || Instant::now() >= by) {
             self.take_turn()?;
         }
