@@ -11,12 +11,14 @@ use bus_schema::internal::{
 };
 use bus_schema::v1::{Code, Empty, Problem, Reply};
 use bus_schema::{AgentName, Milli, Resources, UserName, subject};
+use nix::sys::statvfs::statvfs;
+use tracing::debug;
 use tender_host::launcher::{self, TaskFiles};
 use tender_runtime::{Bus, Clock, Inbound, Request, RuntimeError, Service, Tick};
 use tokio::sync::{Semaphore, watch};
 
 use crate::attach::AttachRequest;
-use crate::core::{Agent, Effect, Input, Progress};
+use crate::core::{Agent, Disk, Effect, Input, Progress};
 use crate::logs::LogRequest;
 use crate::network;
 use crate::worker::{Work, host_id};
@@ -186,11 +188,14 @@ impl AgentActor {
             // The agent that rightly has our name will answer.
             None if !self.core.is_welcome() => return Ok(None),
             None => {
-                let message = format!(
-                    "{} does not know launch {launch}: it has not arrived there, or is so old \
-                     that its logs were removed",
-                    self.name
-                );
+                let (agent, why) = (&self.name, "its disk needed the space, and its owner kept the most there");
+                let message = match self.core.removed_at(launch) {
+                    Some(at) => format!("{agent} removed this output at {at}, when {why}"),
+                    None => format!(
+                        "{agent} does not know launch {launch}: it has not arrived there, or was \
+                         removed long ago, when {why}"
+                    ),
+                };
                 return Err(Problem::new(Code::NotFound, message));
             }
         }
@@ -302,6 +307,14 @@ impl Handler<Tick> for AgentActor {
         }
         self.probe_next_ports(PORTS_PROBED_PER_TICK);
         self.feed(Input::Tick);
+        match statvfs(&self.launcher.tasks_dir) {
+            Ok(found) => {
+                let [size, free] = [found.blocks(), found.blocks_available()]
+                    .map(|blocks| blocks.saturating_mul(found.fragment_size()));
+                self.feed(Input::Disk(Disk { size, free }));
+            }
+            Err(errno) => debug!(%errno, "no output is removed while its disk cannot be measured"),
+        }
     }
 }
 

@@ -98,6 +98,7 @@ impl PreparedAgent {
 
         let (work, queue) = mpsc::sync_channel(MAX_QUEUED_WORK);
         let (news, mut arrivals) = tokio::sync::mpsc::channel(arrivals::MAX_QUEUED);
+        let (sizes, mut measured) = tokio::sync::mpsc::channel(arrivals::MAX_QUEUED);
         let actor = AgentActor::new(&config, core, bus.clone(), clock, work.clone());
         let (condition, actor) = (actor.condition(), actor.start());
         monitor.follow(condition.clone());
@@ -109,7 +110,7 @@ impl PreparedAgent {
             gpus: monitor.states(),
         };
         let dir = config.launcher.dir.clone();
-        let worker = Worker::new(config, journal, clock, bus.clone(), News(news))?;
+        let worker = Worker::new(config, journal, clock, bus.clone(), News(news), sizes)?;
         let hindrance = worker.hindrance.subscribe();
         let worker = thread::Builder::new()
             .name("agent-worker".into())
@@ -132,6 +133,13 @@ impl PreparedAgent {
         service.spawn(watch_health(health, sickness, hindrance, actor.clone()));
         service.spawn(watch_gpus(gpu_states, actor.clone()));
         service.tick(TICK.into(), actor.clone().recipient());
+        let mailbox = actor.clone();
+        service.spawn(async move {
+            let mut sizes = Vec::new();
+            while measured.recv_many(&mut sizes, arrivals::MAX_QUEUED).await > 0
+                && mailbox.send(Input::Measured(std::mem::take(&mut sizes))).await.is_ok()
+            {}
+        });
         let mailbox = actor.clone();
         service.spawn(async move {
             while let Some(batch) = arrivals::next_batch(&mut arrivals).await

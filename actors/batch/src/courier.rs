@@ -52,6 +52,7 @@ impl Courier {
         while effects.recv_many(&mut batch, EFFECTS_PER_BATCH).await > 0 {
             linger(&mut effects, &mut batch).await;
             let (mut changes, mut others) = (BTreeMap::<JobId, Vec<Entry>>::new(), Vec::new());
+            let mut to_erase = Vec::new();
             for effect in batch.drain(..) {
                 match effect {
                     Effect::Store(job, entry) => changes.entry(job).or_default().push(entry),
@@ -60,6 +61,11 @@ impl Courier {
                         self.log.append_usage(row).await?;
                         others.push(effect);
                     }
+                    Effect::StoreRemoval(ref removal) => {
+                        self.log.append_removal(removal).await?;
+                        others.push(effect);
+                    }
+                    Effect::Erase(job) => to_erase.push(job),
                     Effect::Fence => self.log.fence().await?,
                     // It starts and acknowledges nothing, and a successor declares its own. So the
                     // offers can be on their way while a new job is being stored.
@@ -85,6 +91,9 @@ impl Courier {
                         }
                     }
                 }
+            }
+            for job in to_erase {
+                self.log.erase(job).await?;
             }
         }
         Ok(())
@@ -158,7 +167,12 @@ async fn run_errands(bus: &Bus, history: &History, mut errands: Effects) {
                 warn!(%error, "an outdated total stays in the log until the next one");
             }
         }
-        Effect::Store(..) | Effect::Fence | Effect::Call { .. } | Effect::Answer(..) => {}
+        Effect::StoreRemoval(_) => {
+            if let Err(error) = history.forget_earlier_removals().await {
+                warn!(%error, "notes of old removals stay in the log until the next one");
+            }
+        }
+        Effect::Store(..) | Effect::Fence | Effect::Erase(_) | Effect::Call { .. } | Effect::Answer(..) => {}
     };
     stream::poll_fn(|context| errands.poll_recv(context))
         .for_each_concurrent(ERRANDS_AT_ONCE, run)

@@ -14,6 +14,7 @@ pub mod metrics;
 mod outbox;
 mod peers;
 mod service;
+pub mod shares;
 mod store;
 pub mod streams;
 pub mod throttle;

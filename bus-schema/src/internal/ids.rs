@@ -20,6 +20,15 @@ impl Time {
     }
 }
 
+impl std::fmt::Display for Time {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        /// RFC 3339 ends with the year 9999.
+        const LATEST: u64 = 253_402_300_799_000;
+        let since_1970 = std::time::Duration::from_millis(self.0.min(LATEST));
+        humantime::format_rfc3339_seconds(std::time::UNIX_EPOCH + since_1970).fmt(f)
+    }
+}
+
 impl Add<Seconds> for Time {
     type Output = Time;
 

@@ -5,7 +5,7 @@ use bus_schema::internal::{KillOrder, Launch, LaunchId, Post, ToAgent, Used};
 use bus_schema::v1::Reason;
 use tender_host::launcher::Intervention;
 
-use super::Record;
+use super::{Disk, Record};
 use crate::GpuState;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -14,6 +14,10 @@ pub enum Input {
     /// News of launches. It may repeat.
     Launcher(Vec<(LaunchId, Progress)>),
     Tick,
+    /// It comes every so often, and output is removed only then.
+    Disk(Disk),
+    /// The bytes that these launches' folders take.
+    Measured(Vec<(LaunchId, u64)>),
     /// The bus is back, and whatever was posted meanwhile is lost.
     Reconnected,
     /// Why the machine should be given no new tasks, or `None` if it is healthy. It may repeat.
@@ -45,6 +49,8 @@ pub enum Effect {
     },
     /// The launcher may forget how this launch ended, once the records before this are written.
     Forget(LaunchId),
+    /// [`Input::Measured`] should follow.
+    Measure(LaunchId),
     /// Delete its sandbox and output.
     Collect(LaunchId),
     /// The agent must stop, for this reason.

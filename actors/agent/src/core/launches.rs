@@ -35,8 +35,10 @@ impl Agent {
                     self.live.entry(launch).and_modify(|live| live.kill = Some(order));
                 }
                 Record::Ended { status } => self.keep_final(*status),
-                Record::Acknowledged { launch, owner, at } => self.sandboxes.add(launch, owner, at),
-                Record::Collected { .. } => {}
+                Record::Acknowledged { launch, owner, owner_since, at } => {
+                    self.keep_sandbox(launch, (owner, owner_since), at)
+                }
+                Record::Collected { launch, at } => self.sandboxes.on_removed(launch, at),
             }
         }
     }
@@ -234,9 +236,9 @@ impl Agent {
 
     pub(super) fn on_ack(&mut self, launch: LaunchId) {
         if let Some(status) = self.finals.remove(&launch) {
-            let (owner, at) = (status.holding.owner, self.now);
-            self.sandboxes.add(launch, owner.clone(), at);
-            self.emit(Effect::Record(Record::Acknowledged { launch, owner, at }));
+            let (Holding { owner, owner_since, .. }, at) = (status.holding, self.now);
+            self.keep_sandbox(launch, (owner.clone(), owner_since), at);
+            self.emit(Effect::Record(Record::Acknowledged { launch, owner, owner_since, at }));
         }
     }
 

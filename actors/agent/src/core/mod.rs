@@ -25,7 +25,7 @@ use bus_schema::internal::{
 use bus_schema::{AgentName, FrameworkId, Seconds, UserName};
 
 pub use io::{Effect, Ending, Input, Outcome, Progress};
-pub use retention::{MAX_SANDBOXES, SANDBOX_LIFETIME};
+pub use retention::{Disk, MAX_SANDBOXES};
 pub use saved::{Record, Saved};
 
 use self::counts::OwedReports;
@@ -147,7 +147,10 @@ impl Agent {
                 self.resend_finals();
                 self.send_owed_reports();
                 self.tombstones.expire(now);
-                self.collect_sandboxes();
+            }
+            Input::Disk(disk) => self.collect_sandboxes(disk),
+            Input::Measured(sizes) => {
+                sizes.into_iter().for_each(|(launch, bytes)| self.sandboxes.on_measured(launch, bytes))
             }
             Input::Reconnected => self.register(),
             Input::Health(reason) => self.on_health(reason),
@@ -177,9 +180,10 @@ impl Agent {
         self.finals.len()
     }
 
-    /// Whose launch this is, for as long as its output is kept.
-    pub fn owner_of(&self, launch: LaunchId) -> Option<&UserName> {
-        self.holding(launch).map(|holding| &holding.owner).or_else(|| self.sandboxes.owner(launch))
+    /// Whose launch this is and [since when](Holding::owner_since), for as long as its output is kept.
+    pub fn owner_of(&self, launch: LaunchId) -> Option<(&UserName, Time)> {
+        let owner = self.holding(launch).map(|holding| (&holding.owner, holding.owner_since));
+        owner.or_else(|| self.sandboxes.owner(launch))
     }
 
     fn holding(&self, launch: LaunchId) -> Option<&Holding> {

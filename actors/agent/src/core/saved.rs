@@ -6,6 +6,8 @@ use bus_schema::UserName;
 use bus_schema::internal::{Holding, KillOrder, LaunchId, Neighbours, Status, Time};
 use serde::{Deserialize, Serialize};
 
+use super::retention::MAX_REMOVALS;
+
 /// One line of the journal. Later releases must go on reading these.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -30,10 +32,14 @@ pub enum Record {
     Acknowledged {
         launch: LaunchId,
         owner: UserName,
+        #[serde(default)]
+        owner_since: Time,
         at: Time,
     },
     Collected {
         launch: LaunchId,
+        #[serde(default)]
+        at: Time,
     },
 }
 
@@ -42,6 +48,7 @@ pub enum Record {
 pub struct Saved {
     latest: BTreeMap<LaunchId, Record>,
     kills: BTreeMap<LaunchId, Record>,
+    removals: BTreeMap<LaunchId, Record>,
 }
 
 impl Saved {
@@ -56,9 +63,13 @@ impl Saved {
                 }
                 return;
             }
-            Record::Collected { launch } => {
+            Record::Collected { launch, .. } => {
                 self.latest.remove(launch);
                 self.kills.remove(launch);
+                self.removals.insert(*launch, record);
+                if self.removals.len() > MAX_REMOVALS {
+                    self.removals.pop_first();
+                }
                 return;
             }
         };
@@ -68,11 +79,11 @@ impl Saved {
 
     /// The fewest records that, applied in this order, give the same again.
     pub fn records(&self) -> impl Iterator<Item = &Record> {
-        self.latest.values().chain(self.kills.values())
+        self.removals.values().chain(self.latest.values()).chain(self.kills.values())
     }
 
     pub fn record_count(&self) -> usize {
-        self.latest.len() + self.kills.len()
+        self.removals.len() + self.latest.len() + self.kills.len()
     }
 
     pub fn knows(&self, launch: LaunchId) -> bool {

@@ -33,7 +33,7 @@ use self::accounts::Accounts;
 use self::link::Link;
 use self::pulls::Pulls;
 use self::spans::Spans;
-use crate::collector::Collector;
+use crate::collector::{Chore, Collector, Sizes};
 use crate::core::{Effect, Outcome, Progress, Record};
 use crate::journal::Journal;
 use crate::{AgentError, Config, Departure};
@@ -107,6 +107,7 @@ impl Worker {
         clock: Clock,
         bus: Bus,
         news: News,
+        sizes: Sizes,
     ) -> Result<Self, AgentError> {
         let pulls = match &config.machine.images {
             ImageSupport::Ready => {
@@ -119,7 +120,7 @@ impl Worker {
         Ok(Self {
             pulls,
             spans: Spans::recover(journal.saved()),
-            collector: Collector::start(&config.launcher.tasks_dir, journal.saved())?,
+            collector: Collector::start(&config.launcher.tasks_dir, journal.saved(), sizes)?,
             config,
             journal,
             clock,
@@ -203,7 +204,8 @@ impl Worker {
                     self.pulls.iter().for_each(|pulls| pulls.release(launch));
                     self.to_forget.extend(self.outstanding.contains(&launch).then_some(launch));
                 }
-                (Effect::Collect(launch), _) => self.collector.collect(launch),
+                (Effect::Measure(launch), _) => self.collector.add(Chore::Measure, launch),
+(Effect::Collect(launch), _) => self.collector.add(Chore::Remove, launch),
                 (Effect::Record(_) | Effect::Post(_) | Effect::Exit(_), _) => {}
             }
         }

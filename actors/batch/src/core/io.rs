@@ -14,7 +14,7 @@ use bus_schema::v1::{
 };
 use serde::Serialize;
 
-use super::change::Entry;
+use super::{Entry, Removal};
 
 #[derive(Debug)]
 pub enum Input<C> {
@@ -68,6 +68,9 @@ pub enum Effect<C> {
     StoreUsage(UsageRow),
     /// Stores nothing, but fails as a store would if another server has taken over the log.
     Fence,
+    /// Takes an ended job's secrets out of its records.
+    Erase(JobId),
+    StoreRemoval(Removal),
     /// Removes a job's records.
     Forget(JobId),
     Call {

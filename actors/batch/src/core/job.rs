@@ -265,8 +265,6 @@ impl Job {
         }
         if self.ended_at.is_none() && self.live.is_empty() && self.queued() == 0 {
             self.ended_at = Some(entry.at_ms);
-            self.submission.spec.env.clear();
-            self.submission.spec.registry_auth = None;
             self.again.clear();
             self.avoidance.close();
             self.setback = None;

@@ -13,6 +13,7 @@ mod offers;
 pub(crate) mod output;
 mod pace;
 mod queue;
+mod removals;
 mod requests;
 mod session;
 mod silence;
@@ -38,12 +39,12 @@ use bus_schema::v1::{JobId, UsageRow};
 pub use change::{Change, Entry, Submission};
 pub use io::{Answer, Call, CallId, CallReply, Caller, Cursor, Effect, Input, JobRequest};
 use queue::Queue;
+pub(crate) use removals::MAX_REMEMBERED;
+pub use removals::Removal;
+pub(crate) use spec::erase_secrets;
 use requests::Waiter;
 use session::Session;
 pub(crate) use task::TaskKey;
-
-/// So that forgetting a backlog never holds up other work.
-const FORGOTTEN_PER_TICK: usize = 100;
 
 pub struct Core<C> {
     now: Time,
@@ -57,6 +58,7 @@ pub struct Core<C> {
     touched: BTreeSet<JobId>,
     /// Jobs that were forgotten, and whose records were only partly removed.
     leftovers: BTreeSet<JobId>,
+    removals: removals::Removals,
     /// Live tasks of jobs that the log has lost.
     orphans: BTreeSet<task::TaskKey>,
     effects: Vec<Effect<C>>,
@@ -74,6 +76,7 @@ impl<C> Default for Core<C> {
             waiter_count: 0,
             touched: BTreeSet::new(),
             leftovers: BTreeSet::new(),
+            removals: Default::default(),
             orphans: BTreeSet::new(),
             effects: Vec::new(),
         }
@@ -86,16 +89,16 @@ impl<C> Core<C> {
         self.queue.reserve(JobId(first.0.saturating_sub(1)));
     }
 
-    /// Takes the log's entries in order, before any input.
-    pub fn replay(&mut self, job: JobId, entry: &Entry) {
-        if !self.queue.apply(job, entry) {
+    /// Takes the log's entries before any input, each with its place there, and each job's in order.
+    pub fn replay(&mut self, sequence: u64, job: JobId, entry: &Entry) {
+        if !self.queue.apply(sequence, job, entry) {
             self.leftovers.insert(job);
         }
     }
 
     /// Takes a stored total, at its place among the entries.
-    pub fn replay_usage(&mut self, row: UsageRow) {
-        self.queue.totals.restore(row);
+    pub fn replay_usage(&mut self, sequence: u64, row: UsageRow) {
+        self.queue.totals.restore(sequence, row);
     }
 
     pub fn handle(&mut self, now: Time, input: Input<C>) -> Vec<Effect<C>> {
@@ -115,7 +118,7 @@ impl<C> Core<C> {
             Input::Tick => {
                 self.keep_session();
                 self.wake_overdue_waiters();
-                self.forget_old_jobs();
+                self.tidy_log();
             }
         }
         self.settle_dependants();
@@ -131,21 +134,8 @@ impl<C> Core<C> {
 
     fn record(&mut self, job: JobId, change: Change) {
         let entry = Entry { at_ms: self.now, change };
-        self.queue.apply(job, &entry);
+        self.queue.apply(u64::MAX, job, &entry);
         self.touched.insert(job);
         self.effects.push(Effect::Store(job, entry));
-    }
-
-    fn forget_old_jobs(&mut self) {
-        for _ in 0..FORGOTTEN_PER_TICK {
-            if let Some(id) = self.leftovers.pop_first() {
-                self.effects.push(Effect::Forget(id));
-            } else if let Some(job) = self.queue.drop_oldest(self.now) {
-                self.effects.extend(self.queue.totals.take_unstored(&job).map(Effect::StoreUsage));
-                self.effects.push(Effect::Forget(job.id));
-            } else {
-                break;
-            }
-        }
     }
 }

@@ -5,18 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use bus_schema::internal::Time;
 use bus_schema::v1::{Code, JobId, Problem};
 use bus_schema::{Seconds, UserName};
+use tender_runtime::shares::{Amount, Shares};
 
 use super::change::{Change, Entry};
 use super::dependencies::Dependants;
 use super::job::Job;
+use super::spec::{erase_secrets, json_bytes};
 use super::task::TaskKey;
 use super::usage::Totals;
 use super::wants::Wants;
 
 const MAX_UNFINISHED_JOBS_PER_USER: usize = 50_000;
 const MAX_UNFINISHED_MIB_PER_USER: usize = 512;
-pub const ENDED_JOBS_KEPT: usize = 10_000;
-const ENDED_BYTES_KEPT: usize = 256 << 20;
+/// For the ended jobs of all users together.
+pub const ROOM: Amount = Amount { items: 10_000, bytes: 256 << 20 };
 /// Whoever follows a job has so long to see how it ended, whatever else ends meanwhile.
 pub const KEPT_AT_LEAST: Seconds = Seconds::new(600);
 
@@ -39,8 +41,9 @@ pub struct Queue {
     highest_id: u64,
     tokens: BTreeMap<(UserName, String), JobId>,
     unfinished: BTreeMap<UserName, Unfinished>,
-    ended: BTreeSet<(Time, JobId)>,
-    ended_bytes: usize,
+    ended: Shares<JobId>,
+    /// Ended jobs whose secrets are still in the log.
+    pub unerased: BTreeSet<JobId>,
 }
 
 impl Queue {
@@ -83,8 +86,8 @@ impl Queue {
         }
     }
 
-    /// Tells whether the entry was for a job that is known.
-    pub fn apply(&mut self, id: JobId, entry: &Entry) -> bool {
+    /// Tells whether the entry was for a job that is known. `sequence` is its place in the log.
+    pub fn apply(&mut self, sequence: u64, id: JobId, entry: &Entry) -> bool {
         self.reserve(id);
         if let Change::Submitted(submission) = &entry.change {
             self.insert(Job::new(id, entry.at_ms, (**submission).clone()));
@@ -105,15 +108,16 @@ impl Queue {
             self.wants.changed |= self.troubled.remove(&id);
         }
         self.dependants.track(job, &entry.change);
-        self.totals.count(job, &entry.change);
+        self.totals.count(sequence, job, &entry.change);
         if job.live.is_empty() {
             self.active.remove(&id);
         } else {
             self.active.insert(id);
         }
         if let Some(at) = job.ended_at {
-            self.ended.insert((at, id));
-            self.ended_bytes += job.log_bytes;
+            self.unerased.extend(erase_secrets(&mut job.submission.spec).then_some(id));
+            let bytes = job.log_bytes - job.spec_bytes + json_bytes(&job.submission.spec);
+            self.ended.keep(&job.submission.user, (at, id), bytes as u64);
             let own = self.unfinished.entry(job.submission.user.clone()).or_default();
             (own.jobs, own.bytes) = (own.jobs - 1, own.bytes - job.spec_bytes);
             if own.jobs == 0 {
@@ -133,21 +137,16 @@ impl Queue {
         self.jobs.insert(job.id, job);
     }
 
-    /// Forgets the job that ended first, if too many are kept. The newest job stays, since the next id
-    /// follows from it, and so does the last to end, which may hold the log's last record.
-    pub fn drop_oldest(&mut self, now: Time) -> Option<Job> {
-        if self.ended.len() <= ENDED_JOBS_KEPT && self.ended_bytes <= ENDED_BYTES_KEPT {
-            return None;
-        }
+    /// If too much is kept, forgets the oldest ended job of the user who keeps the most. The newest job
+    /// stays, since the next id follows from it.
+    pub fn drop_excess(&mut self, now: Time) -> Option<Job> {
         let newest = self.jobs.keys().next_back();
-        let mut candidates = self.ended.iter().take(self.ended.len() - 1);
-        let &(at, id) = candidates.find(|(_, id)| Some(id) != newest)?;
+        let (at, id) = self.ended.excess(ROOM)?.1.find(|(_, id)| Some(id) != newest)?;
         if now.since(at) < KEPT_AT_LEAST {
             return None;
         }
-        self.ended.remove(&(at, id));
         let job = self.jobs.remove(&id)?;
-        self.ended_bytes -= job.log_bytes;
+        self.ended.remove(&job.submission.user, (at, id));
         if let Some(token) = &job.submission.token {
             self.tokens.remove(&(job.submission.user.clone(), token.clone()));
         }

@@ -8,7 +8,6 @@ use bus_schema::{Seconds, UserName};
 
 use super::job::Job;
 use super::pace::WORTH_A_MESSAGE;
-use super::queue::ENDED_JOBS_KEPT;
 use super::spec::{CALL_BUDGET, json_bytes};
 use super::{Answer, Caller, Core, Cursor, Effect, JobRequest, Submission};
 
@@ -79,7 +78,7 @@ impl<C> Core<C> {
     pub(super) fn job(&self, id: JobId) -> Result<&Job, Problem> {
         self.queue.jobs.get(&id).ok_or_else(|| {
             let message = if (JobId(1)..self.queue.next_id()).contains(&id) {
-                format!("job {id} is no longer kept: at most the last {ENDED_JOBS_KEPT} to end are")
+                self.removals.explain(id)
             } else {
                 format!("there is no job {id}: `tender jobs` lists them")
             };

@@ -68,6 +68,12 @@ pub fn admit(user: &UserName, submit: &mut Submit) -> Result<(), Problem> {
     excess_in(spec).map_or(Ok(()), |excess| Err(Problem::new(Code::TooLarge, excess)))
 }
 
+/// Takes out what is needed only to launch its tasks, and tells whether there was any.
+pub fn erase_secrets(spec: &mut JobSpec) -> bool {
+    let (env, login) = (std::mem::take(&mut spec.env), spec.registry_auth.take());
+    spec.script.take().is_some() || !env.is_empty() || login.is_some()
+}
+
 /// What its owner should know of a job that is taken.
 pub fn remarks(spec: &JobSpec) -> Vec<Problem> {
     let of_gang = JobSpec::GANG_VARIABLES.iter().filter(|_| spec.gang.is_some());

@@ -24,7 +24,7 @@ impl<C> Core<C> {
             }
             let Some(key) = key else { continue };
             let runs = update.state == TaskState::Running;
-            if !self.queue.jobs.contains_key(&key.job) {
+            if !self.queue.jobs.contains_key(&key.job) && !self.removals.contains(key.job) {
                 // The log may have been lost, and a missing record kills nothing.
                 self.queue.reserve(key.job);
                 if update.is_final {

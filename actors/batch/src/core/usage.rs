@@ -34,6 +34,8 @@ struct Total {
     jobs: u64,
     usage: Usage,
     is_stored: bool,
+    /// The stored total that it began from holds the entries before this place in the log.
+    counts_from: u64,
 }
 
 impl Total {
@@ -52,9 +54,10 @@ impl Totals {
         self.0.entry(user.clone()).or_default().entry(role).or_default()
     }
 
-    pub fn count(&mut self, job: &Job, change: &Change) {
+    pub fn count(&mut self, sequence: u64, job: &Job, change: &Change) {
         let total = self.of(&job.submission.user, job.role());
         match change {
+            _ if sequence < total.counts_from => return,
             Change::Submitted(_) => total.jobs += 1,
             Change::Attempt(it) => {
                 add_attempt(&mut total.usage, it, job.submission.spec.resources.gpus)
@@ -64,8 +67,9 @@ impl Totals {
         total.is_stored = false;
     }
 
-    pub fn restore(&mut self, row: UsageRow) {
-        *self.of(&row.user, row.role) = Total { jobs: row.jobs, usage: row.usage, is_stored: true };
+    pub fn restore(&mut self, counts_from: u64, row: UsageRow) {
+        *self.of(&row.user, row.role) =
+            Total { jobs: row.jobs, usage: row.usage, is_stored: true, counts_from };
     }
 
     /// What has to be stored before this job's records may go.

@@ -8,8 +8,8 @@ use bus_schema::v1::{Code, JobId, JobRow, Problem, Progress, UsageRow};
 use bytes::Bytes;
 use tender_runtime::RuntimeError;
 
-use super::{Recent, failed, record, subject_of, usage_subject};
-use crate::core::{Change, Cursor, Entry};
+use super::{REMOVALS, Recent, failed, record, subject_of, usage_subject};
+use crate::core::{Change, Cursor, Entry, MAX_REMEMBERED};
 
 /// With the record that crosses it, this stays within one message.
 const PAGE_BYTES: usize = 256 * 1024;
@@ -64,12 +64,23 @@ impl History {
     }
 
     pub async fn forget(&self, job: JobId) -> Result<(), RuntimeError> {
+        // Its submission goes first, wherever it is. Left alone, that would be a job to run.
+        let action = failed("remove a job from");
+        let last = self.stream.get_last_raw_message_by_subject(&subject_of(job)).await.map_err(action)?;
+        if record::decode_with_origin::<Entry>(last.sequence, &last.payload)?.0.is_some() {
+            self.stream.delete_message(last.sequence).await.map_err(failed("remove a job from"))?;
+        }
         self.stream
             .purge()
             .filter(subject_of(job))
             .await
             .map(drop)
             .map_err(failed("remove a job from"))
+    }
+
+    pub async fn forget_earlier_removals(&self) -> Result<(), RuntimeError> {
+        let earlier = self.stream.purge().filter(REMOVALS).keep(MAX_REMEMBERED as u64);
+        earlier.await.map(drop).map_err(failed("tidy"))
     }
 
     pub async fn forget_earlier_usage(&self, row: &UsageRow) -> Result<(), RuntimeError> {

@@ -3,6 +3,7 @@
 mod history;
 mod recent;
 pub(crate) mod record;
+mod replay;
 
 use std::cell::RefCell;
 use std::fmt::Display;
@@ -23,9 +24,10 @@ use tender_runtime::{Replicas, RuntimeError, streams, write_failures};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
 
-use crate::core::{Core, Entry};
+use crate::core::{Change, Core, Entry, Removal, erase_secrets};
 pub use history::History;
 use recent::Recent;
+use replay::Replay;
 
 pub const STREAM: &str = "tender_jobs";
 /// The stream's description, less the number.
@@ -33,10 +35,10 @@ const FIRST_ID: &str = "Jobs from id ";
 const SUBJECTS: &str = "tender.internal.jobs.*";
 /// Each new writer begins with an empty record here, which fences off the one before.
 const OPENED: &str = "tender.internal.jobs.opened";
+const REMOVALS: &str = "tender.internal.jobs.removed";
 const USAGE_PREFIX: &str = "tender.internal.jobs.usage:";
-/// Long enough for JetStream to elect a leader or to restart.
-const APPEND_PATIENCE: Duration = Duration::from_secs(30);
-const APPEND_RETRY_DELAY: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_secs(30);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// An append that is sent during an election may never be answered, and is safe to repeat.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
 const REPLAY_PATIENCE: Duration = Duration::from_secs(10);
@@ -51,6 +53,21 @@ fn usage_subject(row: &UsageRow) -> String {
 
 fn failed<E: Display>(action: &str) -> impl Fn(E) -> RuntimeError {
     move |cause| RuntimeError::failed(format!("{action} the job log"), cause)
+}
+
+/// Repeats a step for as long as JetStream may be electing a leader or restarting.
+async fn patiently<T, E: Display>(
+    action: &str,
+    step: impl AsyncFn() -> Result<T, E>,
+) -> Result<T, RuntimeError> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match step().await {
+            Err(error) if Instant::now() < deadline => warn!(%error, "cannot {action} the job log yet"),
+            outcome => return outcome.map_err(failed(action)),
+        }
+        sleep(RETRY_DELAY).await;
+    }
 }
 
 /// Makes the log if there is none.
@@ -118,22 +135,15 @@ impl JobLog {
         let consumer = self.stream.create_consumer(config).await.map_err(failed("replay"))?;
         let name = consumer.cached_info().name.clone();
         let mut messages = consumer.messages().await.map_err(failed("replay"))?;
-        let mut sequence = 0;
+        let (mut replay, mut sequence) = (Replay::new(core), 0);
         while sequence < self.last_sequence {
             let next = timeout(REPLAY_PATIENCE, messages.next()).await.map_err(failed("replay"))?;
             let next = next.ok_or("it ended early").map_err(failed("replay"))?;
             let message = next.map_err(failed("replay"))?;
             sequence = message.info().map_err(failed("replay"))?.stream_sequence;
-            if message.subject.starts_with(USAGE_PREFIX) {
-                let rows = record::decode(sequence, &message.payload)?;
-                rows.into_iter().for_each(|row| core.replay_usage(row));
-                continue;
-            }
-            let entries: Vec<Entry> = record::decode(sequence, &message.payload)?;
-            if let Some(job) = message.subject.rsplit('.').next().and_then(|id| id.parse().ok()) {
-                entries.iter().for_each(|entry| core.replay(job, entry));
-            }
+            replay.take(sequence, &message.subject, &message.payload)?;
         }
+        replay.finish();
         if let Err(error) = self.stream.delete_consumer(&name).await {
             debug!(%error, "the replay's consumer is left to expire");
         }
@@ -159,6 +169,29 @@ impl JobLog {
         self.append_to(&usage_subject(row), None, &[row]).await
     }
 
+    pub async fn append_removal(&mut self, removal: &Removal) -> Result<(), RuntimeError> {
+        self.append_to(REMOVALS, None, &[removal]).await
+    }
+
+    /// Writes an ended job's first record again without its secrets, and has the old one overwritten.
+    pub async fn erase(&mut self, job: JobId) -> Result<(), RuntimeError> {
+        let subject = subject_of(job);
+        let read = async || self.stream.get_first_raw_message_by_subject(&subject, 1).await;
+        let first = patiently("read", read).await?;
+        let mut entries: Vec<Entry> = record::decode(first.sequence, &first.payload)?;
+        let Some(Entry { change: Change::Submitted(submission), .. }) = entries.first_mut() else {
+            return Ok(());
+        };
+        erase_secrets(&mut submission.spec);
+        let replacement = record::encode_replacement(self.epoch, first.sequence, &entries)?;
+        self.append_record(&subject, Some(job), replacement).await?;
+        let remove = async || match self.stream.get_raw_message(first.sequence).await {
+            Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(()),
+            _ => self.stream.delete_message(first.sequence).await.map(drop),
+        };
+        patiently("erase a record of", remove).await
+    }
+
     async fn append_to<T: Serialize>(
         &mut self,
         subject: &str,
@@ -166,29 +199,23 @@ impl JobLog {
         entries: &[T],
     ) -> Result<(), RuntimeError> {
         for payload in record::encode(self.epoch, entries)? {
-            self.write(subject, payload.clone()).await?;
-            self.last_sequence += 1;
-            self.recent.borrow_mut().push(self.last_sequence, job, payload);
+            self.append_record(subject, job, payload).await?;
         }
         Ok(())
     }
 
-    async fn write(&self, subject: &str, payload: Bytes) -> Result<(), RuntimeError> {
-        let deadline = Instant::now() + APPEND_PATIENCE;
-        loop {
+    async fn append_record(&mut self, subject: &str, job: Option<JobId>, payload: Bytes) -> Result<(), RuntimeError> {
+        let write = async || {
             let tried = timeout(ANSWER_PATIENCE, self.try_write(subject, &payload)).await;
             let silence = |_| format!("JetStream did not answer within {ANSWER_PATIENCE:?}").into();
-            let error = match write_failures::note(STREAM, tried.map_err(silence).flatten()) {
-                Ok(Tried::Written) => return Ok(()),
-                Ok(Tried::Never(cause)) => return Err(failed("append to")(cause)),
-                Err(error) => error,
-            };
-            if Instant::now() >= deadline {
-                return Err(failed("append to")(error));
-            }
-            warn!(%error, "cannot append to the job log yet");
-            sleep(APPEND_RETRY_DELAY).await;
+            write_failures::note(STREAM, tried.map_err(silence).flatten())
+        };
+        if let Tried::Never(cause) = patiently("append to", write).await? {
+            return Err(failed("append to")(cause));
         }
+        self.last_sequence += 1;
+        self.recent.borrow_mut().push(self.last_sequence, job, payload);
+        Ok(())
     }
 
     /// After an error it is worth trying again.

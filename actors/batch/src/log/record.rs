@@ -8,7 +8,8 @@ use serde_json::value::RawValue;
 use tender_runtime::RuntimeError;
 
 /// Raised only by a change that an older release would misread; a new optional field is not one.
-const FORMAT: u32 = 1;
+/// Format 2 has `replaces`.
+const FORMAT: u32 = 2;
 /// A record is closed once it has so much, which leaves room for the largest entry.
 const FULL_BYTES: usize = 256 * 1024;
 
@@ -17,6 +18,9 @@ struct Record<E> {
     format: u32,
     /// Of the lease under which it was written.
     epoch: Epoch,
+    /// It stands for its job's first record, which had this sequence and held secrets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    replaces: Option<u64>,
     entries: E,
 }
 
@@ -37,21 +41,34 @@ pub fn encode(epoch: Epoch, entries: &[impl Serialize]) -> Result<Vec<Bytes>, Ru
         open.push(json);
     }
     records.push(open);
-    let encode = |entries| serde_json::to_vec(&Record { format: FORMAT, epoch, entries });
+    let encode = |entries| serde_json::to_vec(&Record { format: FORMAT, epoch, replaces: None, entries });
     records
         .into_iter()
         .map(|entries| encode(entries).map(Bytes::from).map_err(unwritable))
         .collect()
 }
 
+pub fn encode_replacement(epoch: Epoch, first: u64, entries: &[impl Serialize]) -> Result<Bytes, RuntimeError> {
+    let record = Record { format: FORMAT, epoch, replaces: Some(first), entries };
+    serde_json::to_vec(&record).map(Bytes::from).map_err(unwritable)
+}
+
 pub fn decode<T: DeserializeOwned>(sequence: u64, bytes: &[u8]) -> Result<Vec<T>, RuntimeError> {
+    Ok(decode_with_origin(sequence, bytes)?.1)
+}
+
+/// Also gives the sequence of the record that it replaces.
+pub fn decode_with_origin<T: DeserializeOwned>(
+    sequence: u64,
+    bytes: &[u8],
+) -> Result<(Option<u64>, Vec<T>), RuntimeError> {
     let key = || format!("{sequence} of the job log");
     let damaged = |cause| RuntimeError::failed(format!("read record {}", key()), cause);
     let record: Record<&RawValue> = serde_json::from_slice(bytes).map_err(damaged)?;
     if record.format > FORMAT {
         return Err(RuntimeError::NewerFormat { key: key(), found: record.format, known: FORMAT });
     }
-    serde_json::from_str(record.entries.get()).map_err(damaged)
+    Ok((record.replaces, serde_json::from_str(record.entries.get()).map_err(damaged)?))
 }
 
 #[cfg(test)]
@@ -79,8 +96,8 @@ mod tests {
         let entries = decode(1, FORMAT_1.as_bytes()).unwrap();
         assert_eq!(entries[3].change, Change::Cancelled {});
         assert_eq!(decode(1, &encode(Epoch(3), &entries).unwrap()[0]).unwrap(), entries);
-        let later = br#"{"format": 2, "epoch": 1, "entries": [{"anything": 1}]}"#;
-        assert!(matches!(decode(9, later), Err(RuntimeError::NewerFormat { found: 2, .. })));
+        let later = br#"{"format": 3, "epoch": 1, "entries": [{"anything": 1}]}"#;
+        assert!(matches!(decode(9, later), Err(RuntimeError::NewerFormat { found: 3, .. })));
     }
 
     #[test]

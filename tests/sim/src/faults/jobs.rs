@@ -25,7 +25,7 @@ pub struct Batch {
 impl Batch {
     pub fn replay(store: &Store) -> Self {
         let mut core = Core::default();
-        store.jobs.iter().for_each(|(job, entry)| core.replay(*job, entry));
+        (1..).zip(&store.jobs).for_each(|(sequence, (job, entry))| core.replay(sequence, *job, entry));
         Self { core, queue: VecDeque::new(), writing: false }
     }
 }
