@@ -46,3 +46,5 @@ pub const BYTES_PER_CALL: usize = 4096;
 /// Of one framework, waiting for their turn: so many, with so many bytes in all.
 pub const MAX_QUEUED_CALLS: usize = 2 * MAX_CALLS_PER_SECOND as usize;
 pub const MAX_QUEUED_CALL_BYTES: usize = 32 << 20;
+/// Of one user's requests of one kind, waiting for their turn.
+pub const MAX_QUEUED_REQUESTS: usize = 8192;

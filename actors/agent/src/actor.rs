@@ -12,10 +12,10 @@ use bus_schema::internal::{
 use bus_schema::v1::{Code, Empty, Problem, Reply};
 use bus_schema::{AgentName, Milli, Resources, UserName, subject};
 use nix::sys::statvfs::statvfs;
-use tracing::debug;
 use tender_host::launcher::{self, TaskFiles};
 use tender_runtime::{Bus, Clock, Inbound, Request, RuntimeError, Service, Tick};
 use tokio::sync::{Semaphore, watch};
+use tracing::debug;
 
 use crate::attach::AttachRequest;
 use crate::core::{Agent, Disk, Effect, Input, Progress};
@@ -23,7 +23,6 @@ use crate::logs::LogRequest;
 use crate::network;
 use crate::worker::{Work, host_id};
 
-const MAX_LOG_READERS: usize = 4096;
 /// Each holds one of the runtime's 512 blocking threads, which log readers need too.
 const MAX_ATTACHERS: usize = 384;
 /// The default range is gone through every 8 s.
@@ -56,7 +55,6 @@ pub(crate) struct AgentActor {
     launcher: launcher::Config,
     /// Dropped when the launch ends, which wakes those who wait for its output.
     followed: BTreeMap<LaunchId, watch::Sender<()>>,
-    log_readers: Arc<Semaphore>,
     attachers: Arc<Semaphore>,
     /// The machine's ports, in the order in which they are next probed.
     ports: VecDeque<u16>,
@@ -81,7 +79,6 @@ impl AgentActor {
             condition: watch::Sender::default(),
             launcher: config.launcher.clone(),
             followed: BTreeMap::new(),
-            log_readers: Arc::new(Semaphore::new(MAX_LOG_READERS)),
             attachers: Arc::new(Semaphore::new(MAX_ATTACHERS)),
             ports: config.machine.ports.iter().collect(),
         }
@@ -188,7 +185,8 @@ impl AgentActor {
             // The agent that rightly has our name will answer.
             None if !self.core.is_welcome() => return Ok(None),
             None => {
-                let (agent, why) = (&self.name, "its disk needed the space, and its owner kept the most there");
+                let (agent, why) =
+                    (&self.name, "its disk needed the space, and its owner kept the most there");
                 let message = match self.core.removed_at(launch) {
                     Some(at) => format!("{agent} removed this output at {at}, when {why}"),
                     None => format!(
@@ -227,22 +225,17 @@ impl AgentActor {
 
     fn serve_log(&mut self, request: &Request) -> Result<(), Problem> {
         let log = LogRequest::parse(request)?;
-        let (agent, launch) = (&self.name, log.launch);
+        let launch = log.launch;
         let is_admin = self.users.as_ref().is_some_and(|users| users.is_admin(&log.caller));
         let Some(files) = self.files_for(launch, &log.caller, is_admin)? else {
             return Ok(());
         };
-        let turn = self.log_readers.clone().try_acquire_owned().map_err(|_| {
-            let message = format!("{agent} is serving {MAX_LOG_READERS} log readers: try again");
-            Problem::new(Code::TooFast, message)
-        })?;
         let life = self.core.is_live(launch);
         let life = life.then(|| self.followed.entry(launch).or_default().subscribe());
         let (bus, reply) = (self.bus.clone(), request.reply.clone());
         actix::spawn(async move {
             let chunk = log.read(files, life).await;
             bus.respond(&reply, chunk.map(|chunk| Reply::new(chunk, log.warnings)));
-            drop(turn);
         });
         Ok(())
     }

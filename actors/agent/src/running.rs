@@ -23,6 +23,9 @@ use crate::worker::{News, Work, Worker};
 use crate::{AgentError, Config, GpuState, Probe, arrivals};
 
 const MAX_QUEUED_WORK: usize = 64 * 1024;
+/// Of one user. An attacher holds one of the runtime's 512 blocking threads.
+const LOG_READERS_EACH: usize = 1024;
+const ATTACHERS_EACH: usize = 96;
 const CLOSING_GRACE: Seconds = Seconds::new(2);
 const CLOSING_PATIENCE: Duration = Duration::from_secs(5);
 /// Time for frameworks to hear how their tasks ended. The journal keeps what they do not.
@@ -127,9 +130,9 @@ impl PreparedAgent {
                 bus.post(post);
             }
         }
-        for subject in [subject::logs_requests(&name), subject::attach_requests(&name)] {
-            service.pump_requests(bus, subject, actor.clone().recipient()).await?;
-        }
+        let (logs, attach) = (subject::logs_requests(&name), subject::attach_requests(&name));
+        service.pump_in_turns(bus, logs, |_| LOG_READERS_EACH, actor.clone().recipient()).await?;
+        service.pump_in_turns(bus, attach, |_| ATTACHERS_EACH, actor.clone().recipient()).await?;
         service.spawn(watch_health(health, sickness, hindrance, actor.clone()));
         service.spawn(watch_gpus(gpu_states, actor.clone()));
         service.tick(TICK.into(), actor.clone().recipient());
@@ -138,7 +141,8 @@ impl PreparedAgent {
             let mut sizes = Vec::new();
             while measured.recv_many(&mut sizes, arrivals::MAX_QUEUED).await > 0
                 && mailbox.send(Input::Measured(std::mem::take(&mut sizes))).await.is_ok()
-            {}
+            {
+            }
         });
         let mailbox = actor.clone();
         service.spawn(async move {

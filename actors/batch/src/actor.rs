@@ -52,11 +52,12 @@ pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeE
         batch
     });
     service.pump::<Directory>(&bus, DIRECTORY, batch.clone().recipient()).await?;
-    for subject in
-        [format!("{inbox}.>"), events, subject::JOB_REQUESTS.into(), IMAGE_PROPOSALS.into()]
-    {
+    for subject in [format!("{inbox}.>"), events, IMAGE_PROPOSALS.into()] {
         service.pump_requests(&bus, subject, batch.clone().recipient()).await?;
     }
+    service
+        .pump_in_turns(&bus, subject::JOB_REQUESTS, most_open, batch.clone().recipient())
+        .await?;
     let step_down = service.step_down();
     service.spawn(async move {
         if let Err(error) = (Courier { bus, log, inbox }).run(queued).await {
@@ -65,6 +66,11 @@ pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeE
     });
     service.tick(TICK_PERIOD, batch.recipient());
     Ok(service)
+}
+
+/// Two kinds of request mostly wait for news. Of the rest each may cost a write, which others wait for.
+fn most_open(subject: &str) -> usize {
+    if subject.ends_with(".status") || subject.ends_with(".follow") { 8192 } else { 32 }
 }
 
 struct Batch {

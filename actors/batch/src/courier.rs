@@ -1,6 +1,8 @@
 //! Carries out the core's effects, each but a demand only after the changes before it are stored.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::time::Duration;
 
 use async_nats::HeaderMap;
@@ -8,7 +10,7 @@ use bus_schema::subject::SESSION_HEADER;
 use bus_schema::v1::{Code, JobId, Problem, Reply};
 use futures_util::{StreamExt, stream};
 use tender_runtime::{Bus, RuntimeError};
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
@@ -21,7 +23,8 @@ const EFFECTS_PER_BATCH: usize = 2048;
 /// How long changes that nothing waits for are kept back, to share an append with later ones.
 const LINGER: Duration = Duration::from_millis(20);
 const MAX_QUEUED_ERRANDS: usize = 32 * 1024;
-const ERRANDS_AT_ONCE: usize = 32;
+/// Of one user's reads, and of removals.
+const ERRANDS_AT_ONCE: usize = 8;
 
 type Effects = mpsc::Receiver<Effect<Asker>>;
 
@@ -149,15 +152,25 @@ async fn linger<C>(effects: &mut mpsc::Receiver<Effect<C>>, batch: &mut Vec<Effe
 
 /// Reads and removals, which must not hold up launches.
 async fn run_errands(bus: &Bus, history: &History, mut errands: Effects) {
+    // Each user's reads wait only for each other.
+    let readers = RefCell::new(BTreeMap::new());
+    let seats = || Rc::new(Semaphore::new(ERRANDS_AT_ONCE));
+    let removers = Semaphore::new(ERRANDS_AT_ONCE);
     let run = async |errand| match errand {
         Effect::<Asker>::AnswerFromLog { to, job, cursor, logged } => {
+            let own = readers.borrow_mut().entry(to.user.clone()).or_insert_with(seats).clone();
+            let seat = own.acquire().await;
             let progress = history.read(*job, cursor, logged).await;
+            drop(seat);
+            drop(own);
+            readers.borrow_mut().retain(|_, seats| Rc::strong_count(seats) > 1);
             bus.respond(
                 &to.reply.reply,
                 progress.map(|progress| Reply::new(progress, to.warnings)),
             );
         }
         Effect::Forget(job) => {
+            let _seat = removers.acquire().await;
             if let Err(error) = history.forget(job).await {
                 warn!(%job, %error, "an old job stays in the log until the next start");
             }
@@ -172,9 +185,13 @@ async fn run_errands(bus: &Bus, history: &History, mut errands: Effects) {
                 warn!(%error, "notes of old removals stay in the log until the next one");
             }
         }
-        Effect::Store(..) | Effect::Fence | Effect::Erase(_) | Effect::Call { .. } | Effect::Answer(..) => {}
+        Effect::Store(..)
+        | Effect::Fence
+        | Effect::Erase(_)
+        | Effect::Call { .. }
+        | Effect::Answer(..) => {}
     };
     stream::poll_fn(|context| errands.poll_recv(context))
-        .for_each_concurrent(ERRANDS_AT_ONCE, run)
+        .for_each_concurrent(MAX_QUEUED_ERRANDS, run)
         .await;
 }

@@ -3,7 +3,6 @@
 mod maintenance;
 mod users;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,15 +31,13 @@ pub const REPEAT_ROLES_EVERY: Duration = Duration::from_secs(5);
 const PAGE: usize = 200;
 /// Their rows list every GPU.
 const AGENTS_PAGE: usize = 100;
-/// Of one user, so that nobody can crowd out the rest.
-const MAX_IN_FLIGHT: usize = 1024;
+/// Of one user's requests. Each may have every shard look at all its agents.
+pub const MOST_OPEN: usize = 8;
 
 pub struct Desk {
     sources: Sources,
     roles: Arc<RoleTable>,
     users: Arc<Directory>,
-    /// Requests that are being answered, by user.
-    in_flight: BTreeMap<UserName, usize>,
     throttle: Throttle<UserName>,
 }
 
@@ -214,13 +211,7 @@ impl Desk {
         roles: Arc<RoleTable>,
         users: Arc<Directory>,
     ) -> Self {
-        Self {
-            sources: Sources { server, hub },
-            roles,
-            users,
-            in_flight: BTreeMap::new(),
-            throttle: Throttle::default(),
-        }
+        Self { sources: Sources { server, hub }, roles, users, throttle: Throttle::default() }
     }
 
     fn serve<
@@ -243,12 +234,7 @@ impl Desk {
         );
         let answering =
             async move { bus.respond(&to, work.await.map(|answer| Reply::new(answer, warnings))) };
-        let user = caller_of(request)?.0;
-        *self.in_flight.entry(user.clone()).or_default() += 1;
-        ctx.spawn(answering.into_actor(self).map(|(), desk, _| {
-            desk.in_flight.entry(user).and_modify(|count| *count -= 1);
-            desk.in_flight.retain(|_, count| *count > 0);
-        }));
+        ctx.spawn(answering.into_actor(self));
         Ok(())
     }
 
@@ -306,12 +292,6 @@ impl Desk {
 
     fn dispatch(&mut self, request: &Request, ctx: &mut Context<Self>) -> Result<(), Problem> {
         let (user, operation) = caller_of(request)?;
-        if self.in_flight.get(&user).is_some_and(|&count| count >= MAX_IN_FLIGHT) {
-            return Err(Problem::new(
-                Code::TooFast,
-                format!("{MAX_IN_FLIGHT} requests are still being answered: try again"),
-            ));
-        }
         let (table, users) = (self.roles.clone(), self.users.clone());
         match Operation::from(operation) {
             Operation::Agents => self.serve(request, ctx, Sources::agents),

@@ -16,7 +16,7 @@ use tender_runtime::{Heap, Inbound, Request, RuntimeError, ServerContext, Servic
 use tracing::{debug, warn};
 
 use crate::actor::{Mail, ProxyActor, RECORD_PREFIX, Vacant};
-use crate::desk::{Desk, REPEAT_ROLES_EVERY};
+use crate::desk::{Desk, MOST_OPEN, REPEAT_ROLES_EVERY};
 use crate::intake::Intake;
 use crate::line::Line;
 use crate::{Input, Proxy, Record};
@@ -91,7 +91,9 @@ pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, Runti
     context.run(hub);
     let desk = Desk::new(server, address, roles, users).start();
     service.pump::<Empty>(&bus, DIRECTORY_ASKS, desk.clone().recipient()).await?;
-    service.pump_requests(&bus, subject::CLUSTER_REQUESTS, desk.clone().recipient()).await?;
+    service
+        .pump_in_turns(&bus, subject::CLUSTER_REQUESTS, |_| MOST_OPEN, desk.clone().recipient())
+        .await?;
     service.tick(REPEAT_ROLES_EVERY, desk.recipient());
     Ok(service)
 }

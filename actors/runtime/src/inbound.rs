@@ -1,5 +1,7 @@
 //! What pumps and tickers put into mailboxes.
 
+use std::sync::Arc;
+
 use async_nats::{HeaderMap, Subject};
 use bus_schema::codec::Encoding;
 use bus_schema::internal::{Directory, ShardQuery, agent_inbox, sending_agent};
@@ -10,6 +12,7 @@ use tracing::warn;
 
 use crate::metrics::Receipt;
 use crate::trace::TRACEPARENT_HEADER;
+use crate::turns::Turn;
 
 /// A message from another actor.
 #[derive(Debug)]
@@ -86,14 +89,14 @@ impl Request {
 impl From<async_nats::Message> for Request {
     fn from(message: async_nats::Message) -> Self {
         let inbox = message.reply.filter(|reply| may_answer(&message.subject, reply));
-        let reply = ReplyTo(inbox, Receipt::issue(&message.subject));
+        let reply = ReplyTo(inbox, Receipt::issue(&message.subject), None);
         Self { subject: message.subject, payload: message.payload, reply, headers: message.headers }
     }
 }
 
 /// Where a request's answer goes: the caller's inbox, or nowhere if it named none or any other subject.
 #[derive(Debug, Clone, Default)]
-pub struct ReplyTo(pub(crate) Option<Subject>, pub(crate) Receipt);
+pub struct ReplyTo(pub(crate) Option<Subject>, pub(crate) Receipt, pub(crate) Option<Arc<Turn>>);
 
 impl ReplyTo {
     pub fn is_awaited(&self) -> bool {

@@ -19,6 +19,7 @@ mod store;
 pub mod streams;
 pub mod throttle;
 pub mod trace;
+mod turns;
 pub mod write_failures;
 
 pub use bus::Bus;

@@ -13,6 +13,7 @@ use tokio::time::MissedTickBehavior;
 use tracing::{debug, warn};
 
 use crate::peers::{Peers, Stamp};
+use crate::turns::{MostOpen, Turns};
 use crate::{Bus, Heap, Inbound, Internal, Query, QueryReply, Request, RuntimeError, Tick};
 
 /// Tokio makes a task yield after about as many anyway.
@@ -111,6 +112,20 @@ impl Service {
         to: Recipient<Request>,
     ) -> Result<(), RuntimeError> {
         self.forward(bus, subject.into(), to, |raw| Ok(raw.into())).await
+    }
+
+    /// As [`Self::pump_requests`], for those of users, who take turns.
+    pub async fn pump_in_turns(
+        &mut self,
+        bus: &Bus,
+        subject: impl Into<String>,
+        most_open: MostOpen,
+        to: Recipient<Request>,
+    ) -> Result<(), RuntimeError> {
+        let (requests, step_down) = (bus.subscribe(subject.into()).await?, self.step_down());
+        let turns = Turns::new(bus.clone(), most_open);
+        self.spawn(async move { step_down.because(turns.serve(requests, to).await) });
+        Ok(())
     }
 
     /// Delivers the questions that [`Bus::query`] puts to a shard.

@@ -85,7 +85,9 @@ mod tests {
                 let most = [2, 400][seed as usize % 2];
                 shares.keep(&users[rng.usize(1..3)], (Time(at), at), rng.u64(..most));
                 let oldest = |shares: &Shares<u64>| {
-                    shares.excess(room).and_then(|(user, mut all)| Some((user.clone(), all.next()?)))
+                    shares
+                        .excess(room)
+                        .and_then(|(user, mut all)| Some((user.clone(), all.next()?)))
                 };
                 while let Some((user, item)) = oldest(&shares) {
                     assert_ne!(user, users[0], "seed {seed}");

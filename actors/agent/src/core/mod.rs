@@ -149,9 +149,9 @@ impl Agent {
                 self.tombstones.expire(now);
             }
             Input::Disk(disk) => self.collect_sandboxes(disk),
-            Input::Measured(sizes) => {
-                sizes.into_iter().for_each(|(launch, bytes)| self.sandboxes.on_measured(launch, bytes))
-            }
+            Input::Measured(sizes) => sizes
+                .into_iter()
+                .for_each(|(launch, bytes)| self.sandboxes.on_measured(launch, bytes)),
             Input::Reconnected => self.register(),
             Input::Health(reason) => self.on_health(reason),
             Input::Gpus(states) => self.on_gpus(states),

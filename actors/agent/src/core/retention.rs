@@ -81,7 +81,12 @@ impl Agent {
         self.sandboxes.removals.get(&launch).copied().filter(|&at| at > Time(0))
     }
 
-    pub(super) fn keep_sandbox(&mut self, launch: LaunchId, (owner, owner_since): (UserName, Time), at: Time) {
+    pub(super) fn keep_sandbox(
+        &mut self,
+        launch: LaunchId,
+        (owner, owner_since): (UserName, Time),
+        at: Time,
+    ) {
         self.sandboxes.kept.insert(launch, Kept { owner, owner_since, at });
         self.sandboxes.on_measured(launch, 0);
         self.emit(Effect::Measure(launch));

@@ -205,7 +205,7 @@ impl Worker {
                     self.to_forget.extend(self.outstanding.contains(&launch).then_some(launch));
                 }
                 (Effect::Measure(launch), _) => self.collector.add(Chore::Measure, launch),
-(Effect::Collect(launch), _) => self.collector.add(Chore::Remove, launch),
+                (Effect::Collect(launch), _) => self.collector.add(Chore::Remove, launch),
                 (Effect::Record(_) | Effect::Post(_) | Effect::Exit(_), _) => {}
             }
         }
@@ -268,7 +268,8 @@ impl Worker {
                 visible_gpus::announce(&mut spec, gpus, &self.config, link.filters_devices);
                 let deadline = self.journal.saved().deadline(id);
                 spec.options.time_limit = deadline.map(|at| at.since(self.clock.now()).into());
-                let mark = |gpu: &String| Claim::mark(gpu, self.journal.header().identity, &spec.id);
+                let mark =
+                    |gpu: &String| Claim::mark(gpu, self.journal.header().identity, &spec.id);
                 spec.options.marks = gpus.iter().map(mark).collect();
                 spec.options.timed = self.spans.on_handed_over(id);
                 self.outstanding.insert(id);

@@ -41,9 +41,9 @@ pub use io::{Answer, Call, CallId, CallReply, Caller, Cursor, Effect, Input, Job
 use queue::Queue;
 pub(crate) use removals::MAX_REMEMBERED;
 pub use removals::Removal;
-pub(crate) use spec::erase_secrets;
 use requests::Waiter;
 use session::Session;
+pub(crate) use spec::erase_secrets;
 pub(crate) use task::TaskKey;
 
 pub struct Core<C> {
@@ -53,7 +53,6 @@ pub struct Core<C> {
     session: Session<C>,
     undecided: start_failures::Undecided,
     waiters: BTreeMap<JobId, Vec<Waiter<C>>>,
-    waiter_count: usize,
     /// Jobs that the current input has changed.
     touched: BTreeSet<JobId>,
     /// Jobs that were forgotten, and whose records were only partly removed.
@@ -73,7 +72,6 @@ impl<C> Default for Core<C> {
             session: Session::default(),
             undecided: BTreeMap::new(),
             waiters: BTreeMap::new(),
-            waiter_count: 0,
             touched: BTreeSet::new(),
             leftovers: BTreeSet::new(),
             removals: Default::default(),

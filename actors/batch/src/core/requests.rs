@@ -11,7 +11,6 @@ use super::pace::WORTH_A_MESSAGE;
 use super::spec::{CALL_BUDGET, json_bytes};
 use super::{Answer, Caller, Core, Cursor, Effect, JobRequest, Submission};
 
-const MAX_WAITERS: usize = 20_000;
 /// How long the attempts of a job with a long queue gather before a follower is told.
 const GATHERING: Seconds = Seconds::from_millis(50);
 const JOBS_PER_PAGE: usize = 500;
@@ -128,11 +127,6 @@ impl<C> Core<C> {
         if self.queue.jobs.get(&id).is_none_or(|job| waiter.is_due(job, self.now)) {
             return self.tell(id, waiter);
         }
-        if self.waiter_count >= MAX_WAITERS {
-            let message = format!("{MAX_WAITERS} requests already wait for jobs: try again");
-            return self.answer(waiter.from, Err(Problem::new(Code::TooFast, message)));
-        }
-        self.waiter_count += 1;
         self.waiters.entry(id).or_default().push(waiter);
     }
 
@@ -150,7 +144,6 @@ impl<C> Core<C> {
         if !waiting.is_empty() {
             self.waiters.insert(id, waiting);
         }
-        self.waiter_count -= due.len();
         due.into_iter().for_each(|waiter| self.tell(id, waiter));
     }
 

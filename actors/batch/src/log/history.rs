@@ -66,7 +66,8 @@ impl History {
     pub async fn forget(&self, job: JobId) -> Result<(), RuntimeError> {
         // Its submission goes first, wherever it is. Left alone, that would be a job to run.
         let action = failed("remove a job from");
-        let last = self.stream.get_last_raw_message_by_subject(&subject_of(job)).await.map_err(action)?;
+        let last =
+            self.stream.get_last_raw_message_by_subject(&subject_of(job)).await.map_err(action)?;
         if record::decode_with_origin::<Entry>(last.sequence, &last.payload)?.0.is_some() {
             self.stream.delete_message(last.sequence).await.map_err(failed("remove a job from"))?;
         }

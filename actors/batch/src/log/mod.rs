@@ -63,7 +63,9 @@ async fn patiently<T, E: Display>(
     let deadline = Instant::now() + PATIENCE;
     loop {
         match step().await {
-            Err(error) if Instant::now() < deadline => warn!(%error, "cannot {action} the job log yet"),
+            Err(error) if Instant::now() < deadline => {
+                warn!(%error, "cannot {action} the job log yet")
+            }
             outcome => return outcome.map_err(failed(action)),
         }
         sleep(RETRY_DELAY).await;
@@ -204,7 +206,12 @@ impl JobLog {
         Ok(())
     }
 
-    async fn append_record(&mut self, subject: &str, job: Option<JobId>, payload: Bytes) -> Result<(), RuntimeError> {
+    async fn append_record(
+        &mut self,
+        subject: &str,
+        job: Option<JobId>,
+        payload: Bytes,
+    ) -> Result<(), RuntimeError> {
         let write = async || {
             let tried = timeout(ANSWER_PATIENCE, self.try_write(subject, &payload)).await;
             let silence = |_| format!("JetStream did not answer within {ANSWER_PATIENCE:?}").into();

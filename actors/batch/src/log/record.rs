@@ -41,14 +41,19 @@ pub fn encode(epoch: Epoch, entries: &[impl Serialize]) -> Result<Vec<Bytes>, Ru
         open.push(json);
     }
     records.push(open);
-    let encode = |entries| serde_json::to_vec(&Record { format: FORMAT, epoch, replaces: None, entries });
+    let encode =
+        |entries| serde_json::to_vec(&Record { format: FORMAT, epoch, replaces: None, entries });
     records
         .into_iter()
         .map(|entries| encode(entries).map(Bytes::from).map_err(unwritable))
         .collect()
 }
 
-pub fn encode_replacement(epoch: Epoch, first: u64, entries: &[impl Serialize]) -> Result<Bytes, RuntimeError> {
+pub fn encode_replacement(
+    epoch: Epoch,
+    first: u64,
+    entries: &[impl Serialize],
+) -> Result<Bytes, RuntimeError> {
     let record = Record { format: FORMAT, epoch, replaces: Some(first), entries };
     serde_json::to_vec(&record).map(Bytes::from).map_err(unwritable)
 }

@@ -51,8 +51,12 @@ impl Claim {
 
     fn has_mark_of_another(&self) -> io::Result<bool> {
         let sockets = fs::read("/proc/net/unix")?;
-        let (any, own) = (format!(" @{}", marks_of(&self.path)), format!("{:x}/", self.claimant.identity));
-        Ok(String::from_utf8_lossy(&sockets).split(&any).skip(1).any(|rest| !rest.starts_with(&own)))
+        let (any, own) =
+            (format!(" @{}", marks_of(&self.path)), format!("{:x}/", self.claimant.identity));
+        Ok(String::from_utf8_lossy(&sockets)
+            .split(&any)
+            .skip(1)
+            .any(|rest| !rest.starts_with(&own)))
     }
 
     /// Takes the GPU or makes sure that it is still ours. Returns why it is not, if it is not.

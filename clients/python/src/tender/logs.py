@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from . import messages as m
 from .bus import POLL_MS, Bus, check_name
-from .errors import TenderError
+from .errors import Refused, TenderError
 
 AT_ONCE = 64
 """Reads under way, and ended attempts whose logs are being read."""
@@ -127,7 +127,7 @@ class LogReader:
                 has_ended = followed.attempt.verdict is not None
                 if chunk.end and has_ended and not followed.is_read(stream, request.offset):
                     message = f"{followed.agent} has only its first {request.offset} bytes"
-                    raise Refused(m.Problem(code="not_found", message=message))
+                    raise Refused("not_found", message)
                 if chunk.end or (is_caught_up and not self._follow):
                     break
                 if not chunk.data:
