@@ -269,12 +269,21 @@ fn a_gpu_belongs_to_one_live_agent_and_to_a_stopped_one_while_its_tasks_run() {
     await_faults(&cluster, "second", &taken);
 
     first.stop(Signal::SIGKILL);
-    for utilisation in [1, 2] {
-        fs::write(home.join("UTILISATION"), utilisation.to_string()).unwrap();
-        let read = |gpu: &Value| gpu["utilisation"] == utilisation;
-        wait_until("the second agent to look again", || cluster.list(&["gpus"]).iter().any(read));
-    }
-    await_faults(&cluster, "second", &taken);
+    let assert_stays = |faults: &[&str], readings: [u8; 2]| {
+        for utilisation in readings {
+            fs::write(home.join("UTILISATION"), utilisation.to_string()).unwrap();
+            let read = |gpu: &Value| gpu["utilisation"] == utilisation;
+            wait_until("the second agent to look again", || cluster.list(&["gpus"]).iter().any(read));
+        }
+        await_faults(&cluster, "second", faults);
+    };
+    assert_stays(&taken, [1, 2]);
+    let files = fs::read_dir(&claims).unwrap().map(|entry| entry.unwrap().path());
+    let claim = files.into_iter().find(|it| fs::read_to_string(it).unwrap().contains("first"));
+    fs::write(claim.as_ref().unwrap(), "spoilt").unwrap();
+    assert_stays(&["belongs to another agent", ""], [3, 4]);
+    fs::remove_file(claim.unwrap()).unwrap();
+    assert_stays(&["belongs to another agent", ""], [5, 6]);
     assert!(!second.stderr().contains("back in service"), "{}", second.stderr());
 
     fs::write(cluster.path("go"), "").unwrap();

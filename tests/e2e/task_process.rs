@@ -58,7 +58,7 @@ fn output_is_appended_to_a_file_as_the_user_and_never_capped() {
 }
 
 #[test]
-fn captured_output_is_whole_up_to_the_cap_and_the_cut_is_marked() {
+fn captured_output_is_whole_up_to_the_cap_and_its_true_end_is_told() {
     let cluster = Dev::new().option("--log-cap", "1M").start();
     let script = "echo one; echo two > /dev/stdout; echo e1 >&2; echo e2 > /dev/stderr";
     let reopened = cluster.run(&["run", "--", "sh", "-c", script]);
@@ -66,16 +66,10 @@ fn captured_output_is_whole_up_to_the_cap_and_the_cut_is_marked() {
     let exact = cluster.run(&["run", "--", "head", "-c", "1048576", "/dev/zero"]);
     assert_eq!(exact.success().len(), 1 << 20);
 
-    let numbers: String = (1..=500_000).map(|number| format!("{number}\n")).collect();
-    let long = cluster.run(&["run", "--", "seq", "500000"]).success();
-    let (kept, mark) = long.split_at(1 << 20);
-    assert!(numbers.starts_with(kept));
-    assert!(mark.starts_with("\n[tender: stdout is cut here") && mark.len() < 200, "{mark}");
-
     let noisy = shell("noisy", "seq 500000 >&2 && echo last words >&2; exit 4");
     let ended = cluster.declared_framework("f").run(noisy);
     assert!(ended["stderr_tail"].as_str().unwrap().ends_with("500000\nlast words\n"), "{ended}");
-    assert!(ended["stderr_bytes"].as_u64().unwrap() < (1 << 20) + 200);
+    assert_eq!(ended["stderr_bytes"], 3_388_906);
 }
 
 #[test]

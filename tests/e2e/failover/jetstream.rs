@@ -109,7 +109,7 @@ fn a_cluster_heals_when_jetstream_loses_its_data() {
     // One that starts on nothing learns the epochs from the agents.
     server.stop(Signal::SIGKILL);
     wipe(&mut hosts);
-    let _server = hosts.server(&[]);
+    let _server = hosts.server(&["--start-empty"]);
     probe.subscribe();
     probe.await_offers(&EVERY_AGENT);
     fs::write(hosts.path("go"), "").unwrap();

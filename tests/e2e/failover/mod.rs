@@ -5,6 +5,8 @@ mod jetstream;
 pub mod probe;
 mod released;
 mod servers;
+mod storage;
+mod upgrade;
 
 use self::hosts::Hosts;
 use crate::support::Process;

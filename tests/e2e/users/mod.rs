@@ -6,7 +6,7 @@ mod managing;
 mod rights;
 mod subjects;
 mod tasks;
-mod wire;
+pub mod wire;
 
 use serde_json::Value;
 

@@ -84,10 +84,18 @@ class Guest:
 
     def reboot(self):
         """Returns once it is up again, with the journal of its last boot."""
+        self.restart_by("systemctl reboot", after=2)
+        return self.root.run("journalctl --boot -1 --output cat _PID=1")
+
+    def cut_power(self, after):
+        """The kernel starts again at once, and whatever was not synced is gone."""
+        self.restart_by("sh -c 'echo b >/proc/sysrq-trigger'", after + 1)
+
+    def restart_by(self, command, after):
         read_boot_id = "cat /proc/sys/kernel/random/boot_id"
         before = self.root.run(read_boot_id)
         self.root.run(
-            "systemd-run --on-active=2s --timer-property=AccuracySec=1s systemctl reboot"
+            f"systemd-run --on-active={after:.2f}s --timer-property=AccuracySec=1ms {command}"
         )
         for login in self.logins:
             login.log_out()
@@ -99,7 +107,6 @@ class Guest:
 
         wait_until(f"{self.name} has rebooted", is_in_a_new_boot)
         self.wait_for_boot()
-        return self.root.run("journalctl --boot -1 --output cat _PID=1")
 
     def pids(self, *units):
         return self.root.run(

@@ -1,11 +1,11 @@
 //! A machine: its agent, its journal, and a launcher whose tasks outlive the agent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use bus_schema::internal::{LaunchId, Machine, Post, Time};
 use bus_schema::{AgentName, Seconds};
-use tender_agent::core::{Agent, Effect, Input, Outcome, Progress, Record, Saved, Settings, TICK};
+use tender_agent::core::{Agent, Effect, Ending, Input, Outcome, Progress, Record, Saved, Settings, TICK};
 
 use super::cluster::{Cluster, Happening};
 use super::millis;
@@ -25,7 +25,15 @@ pub struct Host {
     work: Vec<Effect>,
     /// The ends that the launcher keeps until it is told to forget them.
     ended: BTreeMap<LaunchId, Outcome>,
+    timed_out: BTreeSet<LaunchId>,
     was_connected: bool,
+}
+
+impl Host {
+    fn end_of(&self, launch: LaunchId) -> Option<Progress> {
+        let (outcome, timed_out) = (self.ended.get(&launch)?, self.timed_out.contains(&launch));
+        Some(Progress::Ended(Ending { timed_out, ..outcome.clone().into() }))
+    }
 }
 
 impl Cluster {
@@ -46,6 +54,7 @@ impl Cluster {
             journal: Saved::default(),
             work: Vec::new(),
             ended: BTreeMap::new(),
+            timed_out: BTreeSet::new(),
             was_connected: true,
         });
         self.carry_out_for_agent(at, effects);
@@ -89,9 +98,30 @@ impl Cluster {
 
     pub(super) fn end_task(&mut self, at: usize, launch: LaunchId) {
         let host = &mut self.machines[at];
-        if let Some((_, outcome)) = host.node.running.remove(&launch).and_then(|it| it.end) {
+        let end = host.node.running.get(&launch).and_then(|it| it.end.clone());
+        if let Some((_, outcome)) = end.filter(|&(time, _)| time <= self.now) {
+            host.node.running.remove(&launch);
             self.referee.on_end(self.now, launch, &outcome);
             host.ended.insert(launch, outcome);
+        }
+    }
+
+    pub(super) fn time_out(&mut self, at: usize, launch: LaunchId) {
+        let host = &mut self.machines[at];
+        if let Some(time) = host.node.signal(self.now, launch, Seconds::new(1)) {
+            host.timed_out.insert(launch);
+            self.referee.on_time_limit(launch);
+            self.agenda.add(time, (Party::Agent(at), Happening::TaskEnd(launch)));
+        }
+    }
+
+    /// Each task there that would end by itself runs until about then instead.
+    pub(super) fn prolong_tasks(&mut self, at: usize, until: Time) {
+        for (&launch, running) in &mut self.machines[at].node.running {
+            if let Some((time, Outcome::Exited(_))) = &mut running.end {
+                *time = Time(until.0 - 30_000) + millis(self.rng.u64(..60_000));
+                self.agenda.add(*time, (Party::Agent(at), Happening::TaskEnd(launch)));
+            }
         }
     }
 
@@ -116,13 +146,11 @@ impl Cluster {
             }
             Happening::Written => self.work_off(at),
             Happening::TaskEnd(launch) => {
-                if let Some(outcome) = self.machines[at].ended.get(&launch).cloned() {
-                    self.feed_agent(
-                        at,
-                        Input::Launcher(vec![(launch, Progress::Ended(outcome.into()))]),
-                    );
+                if let Some(end) = self.machines[at].end_of(launch) {
+                    self.feed_agent(at, Input::Launcher(vec![(launch, end)]));
                 }
             }
+            Happening::TimeLimit(_) => {}
         }
     }
 
@@ -170,14 +198,18 @@ impl Cluster {
                     self.referee.on_start(&host.name, &launch);
                     *self.tally.entry("tasks started").or_default() += 1;
                     news.push((id, Progress::Started));
+                    if let Some(limit) = launch.holding.time_limit {
+                        let timer = (Party::Agent(at), Happening::TimeLimit(id));
+                        self.agenda.add(self.now + limit, timer);
+                    }
                     end = host.node.start(self.now, *launch).zip(Some(id));
                 }
                 Effect::Inquire(id) if host.node.running.contains_key(&id) => {
                     news.push((id, Progress::Started))
                 }
                 Effect::Inquire(id) => {
-                    let outcome = host.ended.get(&id).cloned().unwrap_or(Outcome::NeverStarted);
-                    news.push((id, Progress::Ended(outcome.into())));
+                    let never = || Progress::Ended(Outcome::NeverStarted.into());
+                    news.push((id, host.end_of(id).unwrap_or_else(never)));
                 }
                 Effect::Kill { launch, grace } => {
                     end = host.node.signal(self.now, launch, grace).zip(Some(launch))

@@ -21,6 +21,7 @@ impl Cluster {
         let healed = self.network.blocks.iter().map(|block| block.until).fold(self.now, Ord::max);
         let mut idle_since = healed;
         loop {
+            self.strike_late();
             self.drain();
             self.pester_batch()?;
             self.run_for(Seconds::new(2))?;

@@ -26,6 +26,8 @@ pub enum Happening {
     /// A write to the store or to the journal is done.
     Written,
     TaskEnd(LaunchId),
+    /// The launcher's own clock has reached the task's time limit.
+    TimeLimit(LaunchId),
 }
 
 pub struct Cluster {
@@ -40,6 +42,8 @@ pub struct Cluster {
     pub machines: Vec<Host>,
     /// The machine that is drained for good once the storm is over.
     pub drained: Option<usize>,
+    /// When servers crash during a long outage, which outlasts the storm.
+    pub late_crash: Option<Time>,
     pub frameworks: Vec<Framework>,
     pub submitter: Submitter,
     /// Frozen processes: until when, and what has piled up for them.
@@ -63,6 +67,7 @@ impl Cluster {
             servers: Vec::new(),
             machines: Vec::new(),
             drained: None,
+            late_crash: None,
             frameworks: Vec::new(),
             submitter: Submitter::default(),
             paused: BTreeMap::new(),
@@ -151,8 +156,10 @@ impl Cluster {
 
     fn happen(&mut self, party: Party, happening: Happening) {
         // Tasks are not frozen with their agent.
-        if let (Party::Agent(at), Happening::TaskEnd(launch)) = (party, &happening) {
-            self.end_task(at, *launch);
+        match (party, &happening) {
+            (Party::Agent(at), Happening::TaskEnd(launch)) => self.end_task(at, *launch),
+            (Party::Agent(at), Happening::TimeLimit(launch)) => return self.time_out(at, *launch),
+            _ => {}
         }
         if let Some((_, backlog)) = self.paused.get_mut(&party) {
             return backlog.push(happening);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bus_schema::FrameworkId;
 use bus_schema::v1::{JobId, JobRow, List, Submit};
 use serde_json::Value;
-use tender_batch::core::{Answer, Call, CallId, Caller, Core, Effect, Input, JobRequest};
+use tender_batch::core::{Answer, Call, CallId, Caller, Change, Core, Effect, Input, JobRequest};
 
 use super::cluster::{Cluster, Happening};
 use super::network::{self, Message, Party};
@@ -25,7 +25,9 @@ pub struct Batch {
 impl Batch {
     pub fn replay(store: &Store) -> Self {
         let mut core = Core::default();
-        (1..).zip(&store.jobs).for_each(|(sequence, (job, entry))| core.replay(sequence, *job, entry));
+        (1..)
+            .zip(&store.jobs)
+            .for_each(|(sequence, (job, entry))| core.replay(sequence, *job, entry));
         Self { core, queue: VecDeque::new(), writing: false }
     }
 }
@@ -115,6 +117,7 @@ impl Cluster {
                         self.referee.expect(earlier.is_none_or(|id| id == submitted.id), 7, || {
                             format!("one submit made the jobs {earlier:?} and {}", submitted.id)
                         });
+                        self.check_acknowledgement(job, submitted.id);
                     }
                     Answer::Jobs(page) => {
                         self.submitter.rows =
@@ -125,6 +128,19 @@ impl Cluster {
                 Some(_) => {}
             }
         }
+    }
+
+    fn check_acknowledgement(&mut self, job: usize, id: JobId) {
+        let stored = self.store.jobs.iter().filter(|(it, _)| *it == id);
+        let tokens: Vec<_> = stored
+            .filter_map(|(_, entry)| match &entry.change {
+                Change::Submitted(submission) => Some(&submission.token),
+                _ => None,
+            })
+            .collect();
+        self.referee.expect(tokens == [&self.submitter.jobs[job].submit.token], 15, || {
+            format!("submit {job} is told job {id}, under which the store has {tokens:?}")
+        });
     }
 
     fn call_for_batch(&mut self, at: usize, id: CallId, session: Option<u64>, call: Call) {

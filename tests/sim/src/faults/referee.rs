@@ -10,7 +10,7 @@ use bus_schema::{AgentName, FrameworkId, Seconds, TaskId};
 use tender_agent::core::{Effect, Outcome, Record};
 use tender_allocator::RosterRecord;
 
-use super::workload::GANG_MARK;
+use super::workload::{GANG_MARK, REQUEUE_MARK};
 use crate::Checker;
 
 pub const TRY_LABEL: &str = "try";
@@ -25,6 +25,10 @@ struct Run {
     preemptible: bool,
     has_time_limit: bool,
     in_gang_job: bool,
+    /// Its job would rather run twice than wait.
+    may_overlap: bool,
+    /// What may have only one attempt at a time, which is a gang or an index, and which attempt this is.
+    attempt: (String, String),
 }
 
 #[derive(Default)]
@@ -45,6 +49,7 @@ pub struct Referee {
     /// Agents that are in a long outage or were forgotten, and from when they may be given up.
     pub may_be_given_up: BTreeMap<AgentName, Time>,
     given_up: BTreeSet<AgentName>,
+    forgotten: BTreeSet<AgentName>,
     /// Work that met its time limit, or whose machine restarted.
     cut_short: BTreeSet<String>,
     timed_out: BTreeSet<LaunchId>,
@@ -82,7 +87,18 @@ impl Referee {
 
     pub fn on_forget(&mut self, now: Time, agent: AgentName) {
         self.may_be_given_up.insert(agent.clone(), now);
-        self.given_up.insert(agent);
+        self.given_up.insert(agent.clone());
+        self.forgotten.insert(agent);
+    }
+
+    /// Whether it may be called lost, and so killed or started again, while it still runs.
+    fn may_be_abandoned(&self, run: &Run) -> bool {
+        let goes_with_agent = run.may_overlap || !run.framework.is_batch();
+        self.forgotten.contains(&run.agent) || (goes_with_agent && self.given_up.contains(&run.agent))
+    }
+
+    pub fn on_time_limit(&mut self, launch: LaunchId) {
+        self.timed_out.insert(launch);
     }
 
     pub fn on_roster(&mut self, now: Time, agent: &AgentName, record: Option<&RosterRecord>) {
@@ -154,15 +170,39 @@ impl Referee {
     pub fn on_start(&mut self, agent: &AgentName, launch: &Launch) {
         let holding = &launch.holding;
         self.resources.on_start(agent, holding);
-        let index = holding.task.as_str().rsplit_once('.').map(|(index, _)| index.to_owned());
-        let work = holding.labels.get(TRY_LABEL).cloned().or(index).unwrap_or_default();
+        let (index, number) = holding.task.as_str().rsplit_once('.').unwrap_or_default();
+        let work = holding.labels.get(TRY_LABEL).map_or(index, String::as_str).to_owned();
+        let is_marked = |mark| launch.command.iter().any(|word| word == mark);
+        let job = index.split('.').next().filter(|_| is_marked(GANG_MARK));
+        let run = Run {
+            agent: agent.clone(),
+            framework: holding.framework.clone(),
+            work: work.clone(),
+            outcome: None,
+            preemptible: holding.preemptible,
+            has_time_limit: holding.time_limit.is_some(),
+            in_gang_job: job.is_some(),
+            may_overlap: holding.preemptible || is_marked(REQUEUE_MARK),
+            attempt: (job.unwrap_or(&work).to_owned(), number.to_owned()),
+        };
+        let is_rival = |it: &Run| it.attempt.0 == run.attempt.0 && it.attempt != run.attempt;
+        let mut running = self.runs.iter().filter(|(_, it)| it.outcome.is_none());
+        // The one that starts now may be the older, which was on its way.
+        let rival = running.find(|(_, it)| is_rival(it) && !self.may_be_abandoned(it));
+        if let Some((&rival, _)) = rival.filter(|_| run.framework.is_batch()) {
+            self.expect(self.may_be_abandoned(&run), 12, || {
+                format!("{work} starts as launch {} while launch {rival} runs", holding.launch)
+            });
+        }
         if let Some(earlier) = self.by_work.insert(work.clone(), holding.launch) {
-            // A job's index is queued again if its agent is given up, or after it has made way.
-            let run = &self.runs[&earlier];
-            let given_up = self.given_up.contains(&run.agent) || self.given_up.contains(agent);
-            let made_way =
-                run.outcome.is_some() && (self.preempted.contains(&earlier) || run.in_gang_job);
-            self.expect(holding.framework.is_batch() && (given_up || made_way), 4, || {
+            // A job's index is queued again if it is lost, or after it has made way.
+            let before = &self.runs[&earlier];
+            let is_lost = self.may_be_abandoned(before)
+                || self.may_be_abandoned(&run)
+                || (before.has_time_limit && self.given_up.contains(&before.agent));
+            let made_way = before.outcome.is_some()
+                && (self.preempted.contains(&earlier) || before.in_gang_job);
+            self.expect(holding.framework.is_batch() && (is_lost || made_way), 4, || {
                 format!("{work} ran as launch {earlier}, and again as {}", holding.launch)
             });
         }
@@ -171,15 +211,6 @@ impl Referee {
         {
             self.expect(false, 4, || format!("{work} started after it was told: {denial}"));
         }
-        let run = Run {
-            agent: agent.clone(),
-            framework: holding.framework.clone(),
-            work,
-            outcome: None,
-            preemptible: holding.preemptible,
-            has_time_limit: holding.time_limit.is_some(),
-            in_gang_job: launch.command.last().is_some_and(|word| word == GANG_MARK),
-        };
         self.runs.insert(holding.launch, run);
     }
 
@@ -205,11 +236,11 @@ impl Referee {
         let Some(run) = self.runs.get(&launch).filter(|run| run.outcome.is_none()) else { return };
         let deserved = match order.reason {
             Reason::KillRequested if run.framework.is_batch() => {
-                run.in_gang_job || self.given_up.contains(&run.agent)
+                run.in_gang_job || self.may_be_abandoned(run)
             }
             Reason::KillRequested => self.kill_requests.contains(&run.work),
             Reason::FrameworkRemoved => self.torn_down.contains(&run.framework),
-            Reason::AgentLost => self.given_up.contains(&run.agent),
+            Reason::AgentLost => self.may_be_abandoned(run),
             Reason::GangFailed => run.in_gang_job || !run.framework.is_batch(),
             Reason::Reclaimed => run.preemptible,
             Reason::TimeLimit => run.has_time_limit,

@@ -26,7 +26,7 @@ impl Cluster {
             (calm_ms, seconds) = ([1000, 3000, 8000][self.rng.usize(..3)], self.rng.u64(20..90));
         }
         let end = self.now + Seconds::new(seconds);
-        let mut long_outage = self.rng.u8(..8) == 0;
+        let mut long_outage = self.rng.u8(..5) == 0;
         while self.now < end {
             let calm = millis(self.rng.u64(..calm_ms));
             self.run_for(calm)?;
@@ -45,6 +45,16 @@ impl Cluster {
         }
         self.network.weather = Weather::default();
         Ok(())
+    }
+
+    pub(super) fn strike_late(&mut self) {
+        if self.late_crash.take_if(|at| *at <= self.now).is_some() {
+            for _ in 0..self.rng.u8(..4) {
+                let at = self.pick_server();
+                self.servers[at].actor = Actor::Gone;
+                self.trace(|| format!("FAULT late crash: Server({at})"));
+            }
+        }
     }
 
     fn pick_agent(&mut self) -> usize {
@@ -118,7 +128,14 @@ impl Cluster {
                     let at = self.holder(duty);
                     self.servers[at].actor = Actor::Gone;
                 }
-                "crashes of all servers"
+                if self.rng.bool() {
+                    "crashes of all servers"
+                } else {
+                    // What was being written is lost with them.
+                    (0..self.machines.len()).for_each(|at| self.reboot(at, span));
+                    self.store.away_until = self.now + span;
+                    "power cuts"
+                }
             }
             _ => return self.forget_unreachable(),
         };
@@ -126,10 +143,18 @@ impl Cluster {
         self.trace(|| format!("FAULT {fault}: {party:?}, {span}"));
     }
 
+    /// The tasks that it has outlast the time after which it is given up.
     fn begin_long_outage(&mut self) {
-        let at = self.pick_agent();
+        let (one, other) = (self.pick_agent(), self.pick_agent());
+        let at = if self.machines[one].node.running.is_empty() { other } else { one };
         self.referee.on_outage(self.now, &self.machines[at].name);
         self.block(Some(Party::Agent(at)), None, LONG_OUTAGE);
+        if self.rng.bool() {
+            self.crash_agent(at, LONG_OUTAGE);
+        }
+        self.prolong_tasks(at, self.now + LONG_OUTAGE);
+        // Whoever waits for those tasks may be replaced, and its successor must wait too.
+        self.late_crash = Some(self.now + millis(self.rng.u64(..LONG_OUTAGE.as_millis())));
         self.count("long outages");
         self.trace(|| format!("FAULT long outage: Agent({at})"));
     }

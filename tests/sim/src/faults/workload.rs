@@ -6,8 +6,9 @@ use bus_schema::v1::{JobSpec, SetRole};
 use bus_schema::{Milli, PortSet, Resources, Seconds};
 use fastrand::Rng;
 
-/// The last word of a gang's command, by which the referee knows its members.
+/// Words in a job's command, by which the referee knows a gang's members and `--requeue-lost`.
 pub const GANG_MARK: &str = "gang";
+pub const REQUEUE_MARK: &str = "requeue";
 
 /// The frameworks are in `sim`.
 const ROLES: [&str; 9] =
@@ -87,6 +88,10 @@ pub fn job(rng: &mut Rng) -> Result<JobSpec> {
     spec.priority = pick(rng, &[0, 0, 0, 1, 2, -1]);
     spec.preemptible = one_in(rng, 5);
     spec.time_limit_secs = one_in(rng, 3).then(|| Seconds::new(rng.u64(2..10)));
+    if one_in(rng, 6) {
+        spec.requeue_lost = true;
+        spec.command.push(REQUEUE_MARK.into());
+    }
     if one_in(rng, 6) {
         spec.constraints.push(format!("rack=={}", rng.u8(..2)).parse()?);
     }
