@@ -273,7 +273,9 @@ fn a_gpu_belongs_to_one_live_agent_and_to_a_stopped_one_while_its_tasks_run() {
         for utilisation in readings {
             fs::write(home.join("UTILISATION"), utilisation.to_string()).unwrap();
             let read = |gpu: &Value| gpu["utilisation"] == utilisation;
-            wait_until("the second agent to look again", || cluster.list(&["gpus"]).iter().any(read));
+            wait_until("the second agent to look again", || {
+                cluster.list(&["gpus"]).iter().any(read)
+            });
         }
         await_faults(&cluster, "second", faults);
     };

@@ -100,7 +100,8 @@ fn whoever_is_given_a_removed_name_cannot_read_its_old_logs() {
     let refused = other.run(&["logs", "1"]);
     assert_eq!(refused.stdout, "");
     assert_contains(&refused.stderr, "an earlier user of that name");
-    let direct = other.framework("f").read_log("ann", &ended, serde_json::json!({"stream": "stdout"}));
+    let direct =
+        other.framework("f").read_log("ann", &ended, serde_json::json!({"stream": "stdout"}));
     assert_eq!(direct["error"]["code"], "not_permitted", "{direct}");
     assert_contains(&cluster.run(&["logs", "1"]).success(), SECRET);
 }
@@ -149,7 +150,9 @@ fn a_jobs_public_name_is_only_its_programs() {
         cluster.run(&["submit", "--", &line]).success();
     }
     let bob = cluster.add_user("bob", &[]);
-    wait_until("both to end", || cluster.list(&["jobs"]).iter().all(|job| job["state"] == "failed"));
+    wait_until("both to end", || {
+        cluster.list(&["jobs"]).iter().all(|job| job["state"] == "failed")
+    });
     assert_eq!(bob.json(&["jobs"])[0]["name"], "train");
     for args in [&["jobs"][..], &["tasks", "--all"], &["why", "1"], &["why", "2"]] {
         let seen = bob.json(args).to_string();

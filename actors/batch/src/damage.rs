@@ -24,7 +24,7 @@ fn a_damaged_record_is_refused_or_can_be_replayed() {
     Damage::allowing(256 * MAX_ARRAY_TASKS).bytes(&[JOB], |bytes| {
         let Ok(entries) = record::decode::<Entry>(1, bytes) else { return false };
         let mut core = Core::<()>::default();
-        entries.iter().for_each(|entry| core.replay(JobId(1), entry));
+        entries.iter().for_each(|entry| core.replay(1, JobId(1), entry));
         drop(core.handle(Time(10), Input::Tick));
         true
     });
@@ -35,7 +35,8 @@ fn a_damaged_record_is_refused_or_can_be_replayed() {
         "usage": {"cpu_secs": 1.5, "gpu_secs": 0, "peak_mem_mib": 64}}]}"#;
     Damage::default().bytes(&[totals], |bytes| {
         let mut core = Core::<()>::default();
-        let replay = |rows: Vec<UsageRow>| rows.into_iter().for_each(|row| core.replay_usage(row));
+        let replay =
+            |rows: Vec<UsageRow>| rows.into_iter().for_each(|row| core.replay_usage(1, row));
         record::decode(1, bytes).map(replay).is_ok()
     });
 }

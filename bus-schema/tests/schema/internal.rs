@@ -31,7 +31,8 @@ fn resources() -> Resources {
 
 fn holding() -> Holding {
     Holding {
-        origin: Origin { proxy: 1, serial: 2 },
+        origin: Origin { proxy: 1, serial: 2, epoch: RUN.epoch },
+        owner_since: Time(3),
         launch: LAUNCH,
         framework: FrameworkId::batch(),
         task: name("t"),
@@ -70,6 +71,7 @@ fn shape() -> Shape {
         preemptible: false,
         time_limit: None,
         gang: Some(2),
+        sharer: Some(name("ann")),
     }
 }
 
@@ -80,8 +82,8 @@ fn messages_to_agents() {
     check([
         ToAgent::RollCall { from: RUN, shards: 2 },
         ToAgent::Launch { from: RUN, launches: vec![launch()] },
-        ToAgent::Kill { framework: FrameworkId::batch(), launches, order },
-        ToAgent::Ack { launches: vec![LAUNCH] },
+        ToAgent::Kill { framework: FrameworkId::batch(), launches, order, proxies: RUN.epoch },
+        ToAgent::Ack { launches: vec![LAUNCH], proxies: RUN.epoch },
     ]);
 }
 
@@ -104,6 +106,7 @@ fn messages_to_shards() {
         news,
         gpu_use: vec![GpuUse::default()],
         frameworks: Some(vec![FrameworkId::batch()]),
+        proxies: RUN.epoch,
     };
     let launched = Outcome::Launched { launches: vec![launch()], hit_headroom: false };
     let note = FrameworkNote {

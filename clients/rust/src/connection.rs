@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs, io};
 
-use async_nats::rustls::{ClientConfig, RootCertStore};
+use async_nats::rustls::{ClientConfig, RootCertStore, crypto};
 use async_nats::{ConnectOptions, ServerAddr};
 use base64::Engine;
 use bus_schema::{UserName, quote};
@@ -284,7 +284,10 @@ fn trusting(certificate: &str) -> Result<ClientConfig, SettingsError> {
     let bytes = base64::engine::general_purpose::STANDARD.decode(certificate);
     let mut roots = RootCertStore::empty();
     roots.add(bytes.map_err(|_| damaged())?.into()).map_err(|_| damaged())?;
-    Ok(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth())
+    let builder = ClientConfig::builder_with_provider(crypto::ring::default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions();
+    let builder = builder.map_err(|error| SettingsError(format!("cannot set up TLS: {error}")))?;
+    Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
 /// It also ends where a mistake may have joined the next setting to it.

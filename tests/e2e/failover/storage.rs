@@ -106,7 +106,10 @@ fn a_lost_store_stops_the_servers_and_then_allows_nothing_that_it_had_denied() {
     assert_contains(&by(&hosts, "ann", whoami).stderr, "not permitted");
     assert_contains(&by(&hosts, "bob", "role set lab --weight 2").stderr, "not permitted");
     assert_ne!(hosts.submit("", "true"), "1");
-    hosts.lab.run("root@head", &format!("{AS_ADMIN}; tender user set ann --account nobody")).success();
+    hosts
+        .lab
+        .run("root@head", &format!("{AS_ADMIN}; tender user set ann --account nobody"))
+        .success();
     assert_eq!(by(&hosts, "ann", whoami).success(), "nobody\n");
 }
 
@@ -136,6 +139,8 @@ fn a_full_disk_is_named_by_doctor_and_healthz_and_loses_nothing() {
     hosts.nats[0] = hosts.start_nats(0);
     fs::write(hosts.path("go"), "").unwrap();
     wait_until("the job to end", || hosts.run(&["logs", "-f", &job]).stdout == "kept\n");
-    wait_until("/healthz to be content", || get(&hosts, "http://127.0.0.1:7480/healthz") == "ok\n\n");
+    wait_until("/healthz to be content", || {
+        get(&hosts, "http://127.0.0.1:7480/healthz") == "ok\n\n"
+    });
     assert_eq!(weight_of(&hosts, "lab"), Some(2.0));
 }

@@ -64,7 +64,8 @@ fn what_the_last_release_stored_opens_whole_and_its_clients_go_on_working() {
     assert_eq!(settings(&hosts), before);
     fs::write(hosts.lab.home("ann").join("go"), "").unwrap();
     for tender in ["tender", "old-tender"] {
-        let logs = ann(&hosts, &format!("set -e; for job in 1 2 3; do {tender} logs -f $job; done"));
+        let logs =
+            ann(&hosts, &format!("set -e; for job in 1 2 3; do {tender} logs -f $job; done"));
         assert_eq!(logs.success(), "ended\nbegan\ndone\nqueued\n");
         assert_eq!(ann(&hosts, &format!("{tender} wait 1")).code, 4);
         let bobs = hosts.lab.run("bob@head", &format!("cd /; {tender} run --mem 64M -- id -un"));

@@ -13,7 +13,8 @@ use crate::support::Cluster;
 fn write_history(cluster: &Cluster, jobs: impl Iterator<Item = (u64, Vec<Value>)>) {
     let past = cluster.framework("past");
     for (job, changes) in jobs {
-        let entries: Vec<_> = changes.iter().map(|it| json!({"at_ms": job, "change": it})).collect();
+        let entries: Vec<_> =
+            changes.iter().map(|it| json!({"at_ms": job, "change": it})).collect();
         let record = json!({"format": 1, "epoch": 1, "entries": entries}).to_string();
         past.request(&format!("tender.internal.jobs.{job}"), &[], record.as_bytes());
     }

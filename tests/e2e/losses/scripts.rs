@@ -25,8 +25,10 @@ fn a_script_runs_as_it_was_submitted_and_finds_the_files_beside_it() {
         let lines = format!("#!/bin/sh\necho {text} $(ls $(dirname $0) | head -1 | tr -d _)");
         fs::write(&script, lines).unwrap();
         fs::set_permissions(&script, Permissions::from_mode(0o755)).unwrap();
-        fs::write(&program, format!("import beside; print('{text}', beside.word + '.py')")).unwrap();
-        let commands = [&["code/job.sh"][..], &["sh", "code/job.sh"], &["python3", "-B", "code/job.py"]];
+        fs::write(&program, format!("import beside; print('{text}', beside.word + '.py')"))
+            .unwrap();
+        let commands =
+            [&["code/job.sh"][..], &["sh", "code/job.sh"], &["python3", "-B", "code/job.py"]];
         for command in commands {
             let job = cluster.run(&[&["submit", "--after", &first, "--"], command].concat());
             jobs.push((job.success(), format!("{text} beside.py\n")));
@@ -64,7 +66,8 @@ fn a_task_goes_on_after_its_hundred_and_first_preemption() {
     let script = "echo $TENDER_ATTEMPT >> ran; [ $TENDER_ATTEMPT = 102 ] || sleep 600";
     let spec = json!({"command": ["/bin/sh", "-c", script], "workdir": cluster.path(""),
         "role": "guest", "preemptible": true, "resources": {"cpus": 4, "mem_mib": 64}});
-    let mut changes = vec![json!({"submitted": {"user": cluster.user(), "want": "w", "spec": spec}})];
+    let mut changes =
+        vec![json!({"submitted": {"user": cluster.user(), "want": "w", "spec": spec}})];
     for number in 1..=100 {
         let end = json!({"index": 0, "number": number, "state": "preempted", "verdict": "requeue"});
         changes.extend([json!({"launched": {"indexes": "0"}}), json!({"attempt": end})]);

@@ -27,7 +27,9 @@ fn ten_thousand_jobs_push_out_only_their_own_users_records() {
     // The second server knows only from the log when they went.
     for _ in 0..2 {
         cluster.restart(Signal::SIGTERM);
-        wait_until("old jobs to go", || cluster.run(&["why", "21"]).stderr.contains("removed at 2"));
+        wait_until("old jobs to go", || {
+            cluster.run(&["why", "21"]).stderr.contains("removed at 2")
+        });
         cluster.run(&["wait", "1"]).success();
         cluster.run(&["wait", "22"]).success();
     }
@@ -36,10 +38,12 @@ fn ten_thousand_jobs_push_out_only_their_own_users_records() {
 #[test]
 fn when_space_is_needed_output_goes_from_whoever_has_the_most() {
     let Some(hosts) = Hosts::with_nats_servers(1) else { return };
-    let mount = "mkdir -p /var/lib/tender; mount -t tmpfs -o size=40m,mode=755 small /var/lib/tender";
+    let mount =
+        "mkdir -p /var/lib/tender; mount -t tmpfs -o size=40m,mode=755 small /var/lib/tender";
     hosts.lab.run("root@a", mount).success();
     let _daemons = (hosts.server(&[]), hosts.agent("a", 1));
-    let add = "TENDER_ENV_FILE=/etc/tender/cluster/users/admin/env tender user add bob >/tmp/bob.env
+    let add =
+        "TENDER_ENV_FILE=/etc/tender/cluster/users/admin/env tender user add bob >/tmp/bob.env
         chown bob /tmp/bob.env";
     hosts.lab.run("root@head", add).success();
     let bob = |line: &str| {

@@ -44,7 +44,8 @@ fn output_on_a_full_disk_reaches_a_live_reader_and_is_otherwise_said_to_be_lost(
     hosts.lab.run("root@a", mount).success();
     let _daemons = (hosts.server(&[]), hosts.agent("a", 1));
     assert_only_a_live_reader_gets_all(|args| hosts.run(args));
-    let own = hosts.run(&["run", "--mem", "64M", "--output", "/var/tmp/out", "--", "seq", "600000"]);
+    let own =
+        hosts.run(&["run", "--mem", "64M", "--output", "/var/tmp/out", "--", "seq", "600000"]);
     assert_eq!(own.code, 125, "{own:?}");
     assert_contains(&own.stderr, "output is lost");
 }

@@ -242,7 +242,7 @@ fn remove_usual_entries(folder: &OwnedFd) -> Result<(), Errno> {
         .try_for_each(|name| unlinkat(folder, name, UnlinkatFlags::NoRemoveDir))
 }
 
-fn read_tail(file: &File) -> io::Result<Vec<u8>> {
+pub(super) fn read_tail(file: &File) -> io::Result<Vec<u8>> {
     let size = file.metadata()?.len();
     let start = size.saturating_sub(TAIL_BYTES as u64);
     let mut tail = vec![0; (size - start) as usize];

@@ -23,7 +23,7 @@ pub use daemon::main;
 pub use event::{Ending, Event, Flaw, Intervention, LaunchState, Outcome, Snapshot};
 pub use files::TaskFiles;
 pub use spec::{
-    LaunchId, LaunchSpec, Neighbours, ProcessOptions, SoftLimits, TerminalSize, Warning,
+    LaunchId, LaunchSpec, Neighbours, ProcessOptions, Script, SoftLimits, TerminalSize, Warning,
 };
 
 pub use crate::cgroup::Usage;

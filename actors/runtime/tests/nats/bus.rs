@@ -44,6 +44,7 @@ fn heartbeat(seq: u64) -> ToShard {
         news,
         gpu_use: Vec::new(),
         frameworks: None,
+        proxies: Default::default(),
     })
 }
 
@@ -75,7 +76,10 @@ fn bincode_goes_only_to_a_peer_that_was_last_heard_with_our_schema() {
         service.pump(&bus, shard_subjects(ShardId(0)), to).await.unwrap();
         let mut wire = bus.client().subscribe(agent_subject(&agent())).await.unwrap();
         let mut is_sent_json = async || {
-            bus.post(Post::Agent(agent(), ToAgent::Ack { launches: vec![] }));
+            bus.post(Post::Agent(
+                agent(),
+                ToAgent::Ack { launches: vec![], proxies: Default::default() },
+            ));
             soon(wire.next()).await.unwrap().payload.starts_with(b"{")
         };
         assert!(is_sent_json().await);

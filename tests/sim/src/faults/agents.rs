@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use bus_schema::internal::{LaunchId, Machine, Post, Time};
 use bus_schema::{AgentName, Seconds};
-use tender_agent::core::{Agent, Effect, Ending, Input, Outcome, Progress, Record, Saved, Settings, TICK};
+use tender_agent::core::{
+    Agent, Effect, Ending, Input, Outcome, Progress, Record, Saved, Settings, TICK,
+};
 
 use super::cluster::{Cluster, Happening};
 use super::millis;

@@ -94,7 +94,8 @@ impl Referee {
     /// Whether it may be called lost, and so killed or started again, while it still runs.
     fn may_be_abandoned(&self, run: &Run) -> bool {
         let goes_with_agent = run.may_overlap || !run.framework.is_batch();
-        self.forgotten.contains(&run.agent) || (goes_with_agent && self.given_up.contains(&run.agent))
+        self.forgotten.contains(&run.agent)
+            || (goes_with_agent && self.given_up.contains(&run.agent))
     }
 
     pub fn on_time_limit(&mut self, launch: LaunchId) {

@@ -41,7 +41,7 @@ impl World {
 
     fn replayed(&self) -> Core<()> {
         let mut core = Core::default();
-        self.log.iter().for_each(|(job, entry)| core.replay(*job, entry));
+        self.log.iter().for_each(|(job, entry)| core.replay(1, *job, entry));
         core
     }
 

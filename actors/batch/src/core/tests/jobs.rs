@@ -5,7 +5,7 @@ use bus_schema::v1::{Cause, Finding, Follow, JobRef, JobState, List};
 
 use super::*;
 use crate::core::job::MAX_REQUEUES;
-use crate::core::queue::{ENDED_JOBS_KEPT, KEPT_AT_LEAST};
+use crate::core::queue::{KEPT_AT_LEAST, ROOM};
 use crate::core::spec::json_bytes;
 
 #[test]
@@ -251,7 +251,7 @@ fn calls_stay_within_their_limits_and_no_user_crowds_out_another() {
 #[test]
 fn the_oldest_ended_jobs_are_forgotten_and_their_ids_are_not_used_again() {
     let mut bench = Bench::new();
-    for _ in 0..ENDED_JOBS_KEPT + 2 {
+    for _ in 0..ROOM.items + 2 {
         let job = bench.submit(spec());
         bench.ask("ann", JobRequest::Cancel(CancelJob::new(job))).unwrap();
     }
@@ -261,7 +261,7 @@ fn the_oldest_ended_jobs_are_forgotten_and_their_ids_are_not_used_again() {
     bench.restart();
     assert_eq!(bench.forgotten, [JobId(1), JobId(2)].into());
     assert!(bench.status_for("ann", JobId(2)).unwrap_err().message.contains("no longer kept"));
-    assert_eq!(bench.submit(spec()), JobId(ENDED_JOBS_KEPT as u64 + 3));
+    assert_eq!(bench.submit(spec()), JobId(ROOM.items as u64 + 3));
 }
 
 #[test]

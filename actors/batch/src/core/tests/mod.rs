@@ -145,10 +145,10 @@ impl Bench {
         let mut totals = self.totals.iter().peekable();
         for (at, (job, entry)) in self.log.iter().enumerate() {
             if !self.forgotten.contains(job) {
-                self.core.replay(*job, entry);
+                self.core.replay(2 * at as u64, *job, entry);
             }
             while let Some((_, row)) = totals.next_if(|(length, _)| *length == at + 1) {
-                self.core.replay_usage(row.clone());
+                self.core.replay_usage(2 * at as u64 + 1, row.clone());
             }
         }
         self.feed(Input::Tick)

@@ -3,7 +3,7 @@
 use bus_schema::v1::{List, Page};
 
 use super::*;
-use crate::core::queue::{ENDED_JOBS_KEPT, KEPT_AT_LEAST};
+use crate::core::queue::{KEPT_AT_LEAST, ROOM};
 
 fn page(bench: &mut Bench, after: Option<String>) -> Page<UsageRow> {
     let mut list = List::new();
@@ -34,7 +34,7 @@ fn every_attempt_counts_once_through_restarts_and_the_dropping_of_jobs() {
         (40, Seconds::new(6), Seconds::new(10))
     );
 
-    for _ in 0..ENDED_JOBS_KEPT {
+    for _ in 0..ROOM.items {
         let job = bench.submit(spec());
         bench.cancel(job, None).unwrap();
     }
