@@ -1,7 +1,7 @@
 //! Carries out the core's effects, each but a demand only after the changes before it are stored.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -55,7 +55,7 @@ impl Courier {
         while effects.recv_many(&mut batch, EFFECTS_PER_BATCH).await > 0 {
             linger(&mut effects, &mut batch).await;
             let (mut changes, mut others) = (BTreeMap::<JobId, Vec<Entry>>::new(), Vec::new());
-            let mut to_erase = Vec::new();
+            let mut to_erase = BTreeSet::new();
             for effect in batch.drain(..) {
                 match effect {
                     Effect::Store(job, entry) => changes.entry(job).or_default().push(entry),
@@ -68,7 +68,12 @@ impl Courier {
                         self.log.append_removal(removal).await?;
                         others.push(effect);
                     }
-                    Effect::Erase(job) => to_erase.push(job),
+                    Effect::Erase(job) => drop(to_erase.insert(job)),
+                    // A first record that is written again during the removal would be a new job.
+                    Effect::Forget(job) => {
+                        to_erase.remove(&job);
+                        others.push(effect);
+                    }
                     Effect::Fence => self.log.fence().await?,
                     // It starts and acknowledges nothing, and a successor declares its own. So the
                     // offers can be on their way while a new job is being stored.
