@@ -23,6 +23,8 @@ fn assert_only_a_live_reader_gets_all(tender: impl Fn(&[&str]) -> Output) {
     let ended = tender(&["wait", id.trim()]);
     assert_eq!(ended.code, 125);
     assert_contains(&ended.stderr, "output is lost");
+    let dependant = tender(&["run", "--mem", "64M", "--after", id.trim(), "--", "echo", "ran"]);
+    assert_eq!((dependant.code, &*dependant.stdout), (130, ""));
     for id in ["1", id.trim()] {
         let kept = tender(&["logs", id]);
         assert!(kept.code != 0 && numbers().starts_with(&kept.stdout), "{}", kept.stderr);

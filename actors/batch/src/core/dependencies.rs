@@ -50,7 +50,8 @@ impl<C> Core<C> {
     /// A job is forgotten only after this has run, so one that is missing here had finished.
     fn unfinished_before(&self, job: &Job) -> impl Iterator<Item = (JobId, JobState)> {
         let kept = job.submission.spec.after.iter().filter_map(|id| self.queue.jobs.get(id));
-        kept.map(|it| (it.id, it.state())).filter(|(_, state)| *state != JobState::Finished)
+        kept.map(|it| (it.id, it.state_for_dependants()))
+            .filter(|(_, state)| *state != JobState::Finished)
     }
 
     pub(super) fn settle_dependants(&mut self) {

@@ -369,6 +369,14 @@ impl Job {
         self.outcome().0
     }
 
+    /// Whatever runs after it may well read the output that it has lost.
+    pub fn state_for_dependants(&self) -> JobState {
+        match self.outcome() {
+            (_, Some(INCOMPLETE_EXIT_CODE)) => JobState::Failed,
+            (state, _) => state,
+        }
+    }
+
     fn outcome(&self) -> (JobState, Option<u8>) {
         match (self.ended_at, self.failures.exit_code()) {
             (None, _) if self.live.is_empty() || self.started_at.is_none() => {
