@@ -55,7 +55,8 @@ impl Snapshot {
         }
         if can_mount {
             let source = self.copy.clone();
-            let cover = [Volume { source, target: path, read_only: false, optional: false }];
+            // What is written to the copy would be lost.
+            let cover = [Volume { source, target: path, read_only: true, optional: false }];
             volumes::attach(volumes::detach(&cover, user)?, user)?;
         } else if as_user(user, || fs::read(&path)).during(STEP)?.during_at(STEP, &path)?
             != self.script.text

@@ -12,39 +12,35 @@ use crate::client::terminal::say;
 
 /// With an environment beside it, this fits a job.
 const MAX_BYTES: u64 = 128 << 10;
-const INTERPRETERS: [&str; 12] = [
-    "sh", "bash", "dash", "ksh", "zsh", "python", "torchrun", "perl", "ruby", "julia", "node",
-    "Rscript",
+const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ksh", "zsh"];
+const PYTHONS: [&str; 4] = ["python", "torchrun", "accelerate", "deepspeed"];
+const OTHER_INTERPRETERS: [&str; 5] = ["perl", "ruby", "julia", "node", "Rscript"];
+/// A command follows among their arguments.
+const WRAPPERS: [&str; 12] = [
+    "env", "exec", "nice", "nohup", "time", "timeout", "uv", "conda", "pixi", "poetry", "mpirun",
+    "mpiexec",
 ];
 /// What is installed there belongs to each machine.
 const SYSTEM_FOLDERS: [&str; 2] = ["/usr", "/opt"];
 
 pub async fn of(spec: &JobSpec) -> Result<Option<Script>> {
-    let (Some(folder), Some((program, args))) = (&spec.workdir, spec.command.split_first()) else {
+    let Some(folder) = &spec.workdir else { return Ok(None) };
+    let is_file = |word: &str| Path::new(folder).join(word).is_file();
+    let Some((word, is_interpreted)) = find(&spec.command, &is_file) else { return Ok(None) };
+    let (word, path) = (&word, Path::new(folder).join(&word));
+    let real = path.canonicalize().with_context(|| format!("cannot find the script {word}"))?;
+    let is_installed = SYSTEM_FOLDERS.iter().any(|it| real.starts_with(it));
+    // In an image, an absolute path names a file of the image.
+    let is_in_image = spec.image.is_some() && word.starts_with('/');
+    if is_in_image || (is_installed && (folder == "/" || !real.starts_with(folder))) {
         return Ok(None);
-    };
-    let name = program.rsplit('/').next().unwrap_or_default();
-    let is_interpreter =
-        INTERPRETERS.contains(&name.trim_end_matches(|c| matches!(c, '0'..='9' | '.')));
-    let is_ours = |word: &&String| {
-        // In an image, an absolute path names a file of the image.
-        let is_in_image = spec.image.is_some() && word.starts_with('/');
-        let path = Path::new(folder).join(word).canonicalize();
-        let is_own = |path: &Path| !SYSTEM_FOLDERS.iter().any(|it| path.starts_with(it));
-        !is_in_image && path.is_ok_and(|it| it.is_file() && (is_own(&it) || it.starts_with(folder)))
-    };
-    let word = match is_interpreter {
-        // After these options, the words are data.
-        true => args.iter().take_while(|word| !is_code_option(word)).find(is_ours),
-        false => Some(program).filter(|program| program.contains('/')).filter(is_ours),
-    };
-    let Some(word) = word else { return Ok(None) };
-    let script = match read(&Path::new(folder).join(word), word) {
+    }
+    let script = match read(&path, word) {
         // A program may be executable and not readable, or readable only to the job's account.
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Ok(None),
         other => other.with_context(|| format!("cannot read the script {word}"))?,
     };
-    if !is_interpreter && !script.text.starts_with(b"#!") {
+    if !is_interpreted && !script.text.starts_with(b"#!") {
         return Ok(None);
     }
     if script.text.len() as u64 > MAX_BYTES {
@@ -56,10 +52,50 @@ pub async fn of(spec: &JobSpec) -> Result<Option<Script>> {
     Ok(Some(script))
 }
 
-/// Such as `-c`, `-ec` and `-m`.
-fn is_code_option(word: &str) -> bool {
-    let letters = word.strip_prefix('-').filter(|letters| !letters.starts_with('-'));
-    letters.is_some_and(|letters| letters.ends_with(['c', 'm'])) || word == "--module"
+/// The word that names the file which the command runs, and whether an interpreter is given that file.
+fn find(command: &[String], is_file: &impl Fn(&str) -> bool) -> Option<(String, bool)> {
+    let (program, args) = command.split_first()?;
+    let name = name_of(program);
+    // After one of these options, the words are code and data.
+    let code_options: &[char] = match name {
+        _ if WRAPPERS.contains(&name) => {
+            let is_program = |word: &String| word.ends_with(".py") || word.ends_with(".sh");
+            let at = args.iter().position(|word| is_interpreter(word) || is_program(word))?;
+            let direct = (is_program(&args[at]) && is_file(&args[at])).then(|| args[at].clone());
+            return direct.map(|word| (word, true)).or_else(|| find(&args[at..], is_file));
+        }
+        _ if SHELLS.contains(&name) => &['c'],
+        _ if PYTHONS.contains(&name) => &['c', 'm'],
+        _ if OTHER_INTERPRETERS.contains(&name) => &['e', 'E', 'p'],
+        _ => return (program.contains('/') && is_file(program)).then(|| (program.clone(), false)),
+    };
+    let is_code_option = |word: &str| match word.strip_prefix("--") {
+        Some(long) => ["module", "eval"].contains(&long),
+        None => word.starts_with('-') && word.ends_with(code_options),
+    };
+    // The launchers of Python scripts may be given a file of settings first.
+    let is_launcher = PYTHONS[1..].contains(&name);
+    let is_script = |word: &str| is_file(word) && (!is_launcher || word.ends_with(".py"));
+    let at = args.iter().position(|word| is_code_option(word) || is_script(word))?;
+    match args.get(at + 1) {
+        _ if is_script(&args[at]) => Some((args[at].clone(), true)),
+        // A line of shell that is one plain command.
+        Some(line) if SHELLS.contains(&name) && !line.trim().contains([';', '&', '|', '\n']) => {
+            let words = shlex::split(line)?;
+            find(&words[words.iter().position(|word| !word.contains('='))?..], is_file)
+        }
+        _ => None,
+    }
+}
+
+/// With no folder and no version.
+fn name_of(program: &str) -> &str {
+    let name = program.rsplit('/').next().unwrap_or_default();
+    name.trim_end_matches(|c| matches!(c, '0'..='9' | '.'))
+}
+
+fn is_interpreter(word: &str) -> bool {
+    SHELLS.iter().chain(&PYTHONS).chain(&OTHER_INTERPRETERS).any(|name| *name == name_of(word))
 }
 
 fn read(path: &Path, word: &str) -> io::Result<Script> {
@@ -67,4 +103,30 @@ fn read(path: &Path, word: &str) -> io::Result<Script> {
     let mode = file.metadata()?.permissions().mode() & 0o777;
     file.take(MAX_BYTES + 1).read_to_end(&mut text)?;
     Ok(Script::new(word.into(), text, mode))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_script_is_the_file_that_runs_and_never_a_file_of_data() {
+        for (line, script) in [
+            ("./job.sh out.csv", Some("./job.sh")),
+            ("bash -e job.sh out.csv", Some("job.sh")),
+            ("/usr/bin/python3.11 -u /opt/tool.py out.csv", Some("/opt/tool.py")),
+            ("accelerate launch --config_file a.yaml train.py", Some("train.py")),
+            ("uv run train.py out.csv", Some("train.py")),
+            ("env A=b timeout 5 python train.py", Some("train.py")),
+            ("sh -ec 'A=b ./job.sh > out.csv'", Some("./job.sh")),
+            ("sh -c './job.sh; sed -i s/a/b/ ./job.sh'", None),
+            ("python -m tool out.csv", None),
+            ("perl -pi -e s/a/b/ out.csv", None),
+            ("chmod +x ./job.sh", None),
+        ] {
+            let is_file = |word: &str| word.contains('.') && !word.contains(' ');
+            let found = find(&shlex::split(line).unwrap(), &is_file);
+            assert_eq!(found.map(|(word, _)| word).as_deref(), script, "{line}");
+        }
+    }
 }
