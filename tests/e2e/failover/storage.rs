@@ -77,8 +77,8 @@ fn init_refuses_hosts_on_which_nats_would_start_without_the_data() {
         assert_eq!(state(), before);
     }
     init("--nats head,b,c --abandon-data").success();
-    init("--nats head,b,d").success();
-    assert_contains(&init("--nats head,e,f").stderr, "nothing was changed");
+    init("--nats head,b,c,d,e").success();
+    assert_contains(&init("--nats head,b,c,d,f").stderr, "nothing was changed");
 }
 
 #[test]

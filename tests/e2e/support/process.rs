@@ -23,6 +23,7 @@ pub fn tender(args: &[&str]) -> Command {
     // The stand-in's GPUs have the same UUIDs in every test, so each test is a machine of its own.
     let test = format!("{}-{:?}", std::process::id(), std::thread::current().id());
     command.env("TENDER_GPU_CLAIMS", format!("{}/gpu-claims/{test}", env!("CARGO_TARGET_TMPDIR")));
+    command.env("STATE_DIRECTORY", format!("{}/servers/{test}", env!("CARGO_TARGET_TMPDIR")));
     command.env_remove("TENDER_ENV_FILE").env_remove("TENDER_ADMINS");
     command.env("XDG_STATE_HOME", "/nonexistent").args(args);
     command

@@ -23,9 +23,9 @@ impl Mark {
             None if geteuid().is_root() => "/var/lib/tender/server".into(),
             None => tender_client::default_dev_dir()?.with_file_name("server"),
         };
-        // A new cluster at the same address has new passwords.
-        let cluster = [connection.url.as_str(), connection.password.as_deref().unwrap_or("")];
-        let hash = digest(&SHA256, cluster.join(" ").as_bytes());
+        // A new cluster has new passwords, and an old one keeps them when its hosts change.
+        let cluster = connection.password.as_ref().unwrap_or(&connection.url);
+        let hash = digest(&SHA256, cluster.as_bytes());
         let name: String = hash.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
         Ok(Self { path: folder.join(format!("served-{name}")), folder })
     }

@@ -92,7 +92,7 @@ pub fn run(options: Options) -> Result<()> {
     say(format_args!("wrote {dir}; copy each folder below to the same path where it is used"));
     for host in &setup.state.hosts {
         let config = setup.host_dir(host).join(nats_config::MAIN_FILE);
-        say(format_args!("on {}: nats-server -c {}", host.name, config.display()));
+        say(format_args!("on {}: tender nats-server -c {}", host.name, config.display()));
     }
     let firsts = [Kind::Server, Kind::Admin].map(|kind| setup.logins(kind).next());
     for login in firsts.into_iter().flatten().chain(&agents) {
@@ -112,8 +112,8 @@ pub fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-/// Whether the servers that stay are a majority before and after, and a lone server stays alone.
+/// Whether all servers stay, and are still a majority. NATS goes on counting one that is taken away.
 fn keeps_data(old: &[Host], new: &[Host]) -> bool {
-    let staying = old.iter().filter(|host| new.iter().any(|it| it.id() == host.id())).count();
-    2 * staying > old.len().max(new.len())
+    let stays = |host: &Host| new.iter().any(|it| it.id() == host.id());
+    old.iter().all(stays) && 2 * old.len() > new.len()
 }
