@@ -6,7 +6,7 @@ use async_nats::{HeaderMap, Subject};
 use bus_schema::codec::Encoding;
 use bus_schema::internal::{Directory, ShardQuery, agent_inbox, sending_agent};
 use bus_schema::subject;
-use bus_schema::v1::Problem;
+use bus_schema::v1::{Code, Problem};
 use bytes::Bytes;
 use tracing::warn;
 
@@ -71,7 +71,9 @@ impl Request {
         let is_trusted = caller.as_ref().map_or(!users.enforced, |user| users.is_trusted(user));
         if let Some(reply) = self.reply.0.take_if(|it| it.starts_with("_INBOX.") && !is_trusted) {
             let request = self.subject.as_str();
-            warn!(request, %reply, "not answering: only administrators may use the default inbox");
+            warn!(request, %reply, "refused: only administrators may use the default inbox");
+            // Its sender will think that it was lost, and repeat it.
+            return Err(Problem::new(Code::NotPermitted, "the default inbox is not this user's"));
         }
         caller.map_or(Ok(()), |user| users.require_present(&user))
     }
