@@ -59,7 +59,8 @@ impl Agent {
             if holds {
                 self.tombstones.add(id, permit.until);
             }
-            if may_start && fresh && self.finals.len() < MAX_UNACKNOWLEDGED {
+            let unacknowledged = self.finals_by_owner.get(&launch.holding.owner);
+            if may_start && fresh && unacknowledged < Some(&MAX_UNACKNOWLEDGED) {
                 self.admit(launch);
             } else {
                 self.release(id, None);
@@ -151,7 +152,10 @@ impl Agent {
 
     fn keep_final(&mut self, status: Status) {
         self.resends.push_back((self.now + STATUS_RESEND, status.holding.launch));
-        self.finals.insert(status.holding.launch, status);
+        let owner = status.holding.owner.clone();
+        if self.finals.insert(status.holding.launch, status).is_none() {
+            *self.finals_by_owner.entry(owner).or_default() += 1;
+        }
     }
 
     pub(super) fn on_kill(
@@ -237,6 +241,8 @@ impl Agent {
     pub(super) fn on_ack(&mut self, launch: LaunchId) {
         if let Some(status) = self.finals.remove(&launch) {
             let (Holding { owner, owner_since, .. }, at) = (status.holding, self.now);
+            self.finals_by_owner.entry(owner.clone()).and_modify(|count| *count -= 1);
+            self.finals_by_owner.retain(|_, count| *count > 0);
             self.keep_sandbox(launch, (owner.clone(), owner_since), at);
             self.emit(Effect::Record(Record::Acknowledged { launch, owner, owner_since, at }));
         }

@@ -89,6 +89,7 @@ pub struct Agent {
     live: BTreeMap<LaunchId, Live>,
     /// Final statuses that are not acknowledged, and when each is next sent.
     finals: BTreeMap<LaunchId, Status>,
+    finals_by_owner: BTreeMap<UserName, usize>,
     resends: VecDeque<(Time, LaunchId)>,
     tombstones: Tombstones,
     /// The highest epoch of the proxies' lease that it has seen.
@@ -115,6 +116,7 @@ impl Agent {
             exposed_gpus: BTreeMap::new(),
             live: BTreeMap::new(),
             finals: BTreeMap::new(),
+            finals_by_owner: BTreeMap::new(),
             resends: VecDeque::new(),
             tombstones: Tombstones::default(),
             proxies: Epoch::default(),
