@@ -66,7 +66,8 @@ impl<'a> Capture<'a> {
         }
     }
 
-    /// Takes what the task has left behind, and closes the user's file, which NFS may only now refuse.
+    /// Takes what the task has left behind, and syncs it all before anyone hears of the task's end. NFS may
+    /// only now refuse it.
     pub fn drain(&mut self, buffer: &mut [u8]) {
         let mut drained = 0;
         while drained < MAX_DRAINED_BYTES
@@ -74,10 +75,15 @@ impl<'a> Capture<'a> {
         {
             drained += count;
         }
-        if let Destination::Own { file, .. } = &mut self.to
-            && let Some(Err(errno)) = file.take().map(nix::unistd::close)
-        {
-            self.lose(errno.into());
+        let file = match &self.to {
+            Destination::Log { file, .. } => Some(file),
+            Destination::Own { file, .. } => file.as_ref(),
+        };
+        match file.filter(|_| self.written > 0).map(File::sync_data) {
+            // Such as /dev/null.
+            Some(Err(error)) if error.kind() == io::ErrorKind::InvalidInput => {}
+            Some(Err(error)) => self.lose(error),
+            _ => {}
         }
     }
 
