@@ -34,8 +34,13 @@ fn an_agent_starts_from_a_damaged_journal_or_says_why_not() {
         },
         Record::Kill { launch: id(2), order },
         Record::Ended { status: Box::new(Status::new(on_gpu(3, "b", 1000), TaskState::Failed)) },
-        Record::Acknowledged { launch: id(4), owner: holding.owner, at: Time(9) },
-        Record::Collected { launch: id(5) },
+        Record::Acknowledged {
+            launch: id(4),
+            owner: holding.owner,
+            owner_since: Time(1),
+            at: Time(9),
+        },
+        Record::Collected { launch: id(5), at: Time(10) },
     ] {
         journal.add(record);
     }

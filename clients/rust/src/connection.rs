@@ -284,6 +284,7 @@ fn trusting(certificate: &str) -> Result<ClientConfig, SettingsError> {
     let bytes = base64::engine::general_purpose::STANDARD.decode(certificate);
     let mut roots = RootCertStore::empty();
     roots.add(bytes.map_err(|_| damaged())?.into()).map_err(|_| damaged())?;
+    #[allow(deprecated, reason = "ring is the provider that async-nats is built with")]
     let builder = ClientConfig::builder_with_provider(crypto::ring::default_provider().into());
     let builder = builder.with_safe_default_protocol_versions();
     let builder = builder.map_err(|error| SettingsError(format!("cannot set up TLS: {error}")))?;

@@ -24,9 +24,13 @@ impl Nats {
     /// It listens on loopback, with JetStream in a temporary folder.
     pub fn start() -> Result<Self> {
         let dir = tempfile::tempdir()?;
-        let in_sbin = Some(PathBuf::from("/usr/sbin/nats-server")).filter(|path| path.exists());
+        let unpacked = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-tools/nats/2.10");
         let named = std::env::var_os("TENDER_NATS_SERVER").map(PathBuf::from);
-        let mut command = Command::new(named.or(in_sbin).unwrap_or_else(|| "nats-server".into()));
+        let mut command =
+            Command::new(named.unwrap_or(PathBuf::from(unpacked).join("nats-server")));
+        let settings = dir.path().join("nats.conf");
+        std::fs::write(&settings, "jetstream { sync_interval: always }\n")?;
+        command.arg("--config").arg(settings);
         command.args(["--addr", "127.0.0.1", "--port", "-1", "--jetstream", "--store_dir"]);
         let mut daemon = Daemon::start(command.arg(dir.path()), &dir.path().join("nats.log"))?;
         let url = format!("nats://{}", daemon.says("Listening for client connections on ")?);

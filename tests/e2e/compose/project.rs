@@ -6,7 +6,6 @@ use std::process::Command;
 use std::sync::{PoisonError, RwLockWriteGuard};
 
 use serde_json::Value;
-use tender_client::Connection;
 
 use crate::failover::probe::Probe;
 use crate::support::{INTERFACES, Output, cannot_run, repository, scratch, tender, wait_for};
@@ -119,8 +118,7 @@ impl Project {
     }
 
     pub fn probe(&self) -> Probe {
-        let (user, password) = (&self.login["NATS_USER"], &self.login["NATS_PASSWORD"]);
-        Probe::connect(&Connection::new(&self.login["NATS_URL"]).with_password(user, password))
+        Probe::connect(&crate::support::User { env: self.login.clone() }.connection())
     }
 }
 

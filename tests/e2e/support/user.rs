@@ -22,6 +22,7 @@ impl User {
     pub fn connection(&self) -> Connection {
         let mut connection = Connection::new(&self.env["NATS_URL"]);
         connection.ca = self.env.get("NATS_CA").map(Into::into);
+        connection.inline_ca = self.env.get("TENDER_CA").cloned();
         connection.with_password(&self.env["NATS_USER"], &self.env["NATS_PASSWORD"])
     }
 

@@ -45,6 +45,7 @@ fn an_agent_speaks_and_listens_only_as_itself() {
     spark.launch(json!({"id": "t", "command": ["sleep", "600"]}), &[]);
     let launch = spark.update("t", "running")["launch"].as_str().unwrap().parse().unwrap();
     let report = ToShard::Agent(AgentReport {
+        proxies: Default::default(),
         frameworks: None,
         agent: "dev-1".parse().unwrap(),
         identity: 1,

@@ -39,6 +39,9 @@ def agents_staying_active():
     """
     ask = "tender agents --json | tr -d '\\n'; echo"
     script = f"while {ask}; read -t 3; (($? > 128)); do :; done"
+    # Its login is on NFS, which may stall when the cluster does not.
+    node.ops.run("cp -rT .tender /tmp/login")
+    script = f"cd /; export TENDER_ENV_FILE=/tmp/login/env; {script}"
     with tempfile.TemporaryFile("w+") as output:
         with subprocess.Popen(
             node.ops.ssh(script), stdin=subprocess.PIPE, stdout=output

@@ -351,7 +351,7 @@ impl World {
                     );
                     self.schedule(self.now + LATENCY, Happening::Event(id.clone(), envelope.event));
                 }
-                proxy::Effect::Store(_) => {}
+                proxy::Effect::Store(_) | proxy::Effect::StepDown(_) => {}
             }
         }
         let Some(seat) = self.seats.get_mut(id) else { return };

@@ -11,6 +11,7 @@ use super::{Agent, Effect, Live, Outcome, Progress, Record, Saved, Stage, batche
 
 /// A heartbeat lists them all in one message.
 const MAX_LIVE: usize = 8192;
+/// Of one user's tasks.
 const MAX_UNACKNOWLEDGED: usize = 200_000;
 /// Spreads a large backlog over several ticks.
 const RESENDS_PER_TICK: usize = 4096;

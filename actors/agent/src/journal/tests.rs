@@ -17,8 +17,13 @@ fn life(seq: u64) -> [Record; 5] {
         },
         Record::Kill { launch: id(seq), order },
         Record::Ended { status: Box::new(Status::new(holding(seq), TaskState::Failed)) },
-        Record::Acknowledged { launch: id(seq), owner: holding(seq).owner, at: Time(9) },
-        Record::Collected { launch: id(seq) },
+        Record::Acknowledged {
+            launch: id(seq),
+            owner: holding(seq).owner,
+            owner_since: Time(1),
+            at: Time(9),
+        },
+        Record::Collected { launch: id(seq), at: Time(10) },
     ]
 }
 

@@ -365,10 +365,6 @@ impl Job {
         (self.finished, self.failed) = (0, 0);
     }
 
-    pub fn state(&self) -> JobState {
-        self.outcome().0
-    }
-
     /// Whatever runs after it may well read the output that it has lost.
     pub fn state_for_dependants(&self) -> JobState {
         match self.outcome() {

@@ -120,6 +120,7 @@ impl Agent {
             gpu_use: vec![GpuUse::default(); readings],
             frameworks: (!matches!(news, AgentNews::Released(_))).then(frameworks),
             news,
+            proxies: Default::default(),
         };
         Post::Shard(self.shard, ToShard::Agent(report))
     }

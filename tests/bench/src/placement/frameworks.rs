@@ -194,6 +194,7 @@ impl Framework {
             framework: self.id.clone(),
             task: launch.to_string().parse()?,
             owner: self.id.user.clone(),
+            owner_since: Default::default(),
             role: shape.role.clone(),
             want: Some(id.clone()),
             resources: shape.resources.clone(),

@@ -120,6 +120,7 @@ impl Cluster {
 fn start_server(tender: &Path, nats: &Nats, shards: u16) -> Result<Daemon> {
     let mut command = Command::new(tender);
     command.args(["server", "--http", "127.0.0.1:0", "--shards", &shards.to_string()]);
+    command.args(["--open", "--dir"]).arg(nats.dir.path().join("server"));
     // No setting of the caller's may lead it to another cluster or to a trace collector.
     command.env_clear().env("HOME", nats.dir.path());
     command.env("NATS_URL", &nats.url).env("TENDER_USER", USER);

@@ -51,7 +51,7 @@ fn memory_is_flat_over_100_000_finished_tasks() {
         });
         assert!(finished, "only {} tasks have finished", rig.finished);
     };
-    // An agent remembers its last 20,000 sandboxes, and its launches of the last 45 s, which are fewer.
+    // An agent remembers its last 20,000 removals, and its launches of the last minute, which are fewer.
     finish(24_000);
     let grown = growth(|| finish(124_000));
     assert!(grown < 400_000, "100,000 tasks left {grown} more bytes allocated");
@@ -84,6 +84,7 @@ fn an_idle_agent_costs_its_allocator_under_4_kib() {
                 },
                 gpu_use: Vec::new(),
                 frameworks: Some(Vec::new()),
+                proxies: Epoch(0),
             };
             allocator.handle(Time(0), Input::Message(ToShard::Agent(report)));
             let stored = allocator.take_roster_changes().into_iter().map(|it| it.0).collect();

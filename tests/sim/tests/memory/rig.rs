@@ -83,6 +83,7 @@ impl Rig {
         self.now = self.now + Seconds::from_millis(millis);
         self.steps.push_back(Step::Allocator(allocator::Input::Tick { connected: true }));
         self.steps.extend([Step::Agent(agent::Input::Tick), Step::Batch(batch::Input::Tick)]);
+        self.steps.push_back(Step::Agent(agent::Input::Disk(agent::Disk { size: 0, free: 0 })));
         let tick =
             |id: &FrameworkId| Step::Proxy(id.clone(), proxy::Input::Tick { connected: true });
         self.steps.extend(self.proxies.keys().map(tick));
@@ -151,7 +152,7 @@ impl Rig {
                         self.offers.extend(offers.into_iter().map(|offer| offer.id));
                     }
                 }
-                proxy::Effect::Store(_) => {}
+                proxy::Effect::Store(_) | proxy::Effect::StepDown(_) => {}
             }
         }
     }

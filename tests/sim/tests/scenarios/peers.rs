@@ -23,6 +23,7 @@ fn limited(epoch: u64, shards: u16) -> Allocator {
 fn registration(name: &str, epoch: u64) -> Input {
     let machine = Box::new(host(name, "cpus=1"));
     Input::Message(ToShard::Agent(AgentReport {
+        proxies: Default::default(),
         agent: name.parse().unwrap(),
         identity: 1,
         incarnation: Time(1),

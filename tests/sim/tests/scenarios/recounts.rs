@@ -46,6 +46,7 @@ fn recount(is_silent: impl Fn(usize) -> bool) -> (usize, u64) {
                     on_their_way.extend(note.holders.map(|query| {
                         let (agents, started) = (names.clone(), Some(Time(1)));
                         let page = Holders {
+                            fenced: true,
                             query,
                             agents,
                             more: false,

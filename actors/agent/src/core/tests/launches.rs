@@ -3,7 +3,7 @@ use bus_schema::limits::MAX_MESSAGE_BYTES;
 use bus_schema::v1::TaskState;
 
 use super::*;
-use crate::core::{Ending, MAX_SANDBOXES, Record, SANDBOX_LIFETIME};
+use crate::core::{Disk, Ending, Record};
 
 #[test]
 fn a_launch_is_journalled_first_and_released_before_its_final_status() {
@@ -128,10 +128,14 @@ fn another_framework_can_neither_kill_nor_ask_about_a_launch() {
     let mut rig = Rig::new();
     rig.launch(holding(1));
     let (framework, launches) = (FrameworkId::batch(), rig.refs(1));
-    let query = ToAgent::Query { framework: framework.clone(), launches: launches.clone() };
+    let query = ToAgent::Query {
+        framework: framework.clone(),
+        launches: launches.clone(),
+        proxies: Epoch(0),
+    };
     assert_eq!(rig.tell(query).0, []);
     let order = order(Reason::KillRequested, None);
-    assert_eq!(rig.tell(ToAgent::Kill { framework, launches, order }).0, []);
+    assert_eq!(rig.tell(ToAgent::Kill { framework, launches, order, proxies: Epoch(0) }).0, []);
 }
 
 #[test]
@@ -197,20 +201,34 @@ fn a_closing_agent_ends_its_tasks_and_frees_nothing() {
 }
 
 #[test]
-fn sandboxes_are_collected_by_count_and_by_age() {
-    let collected =
-        |seen: Seen| seen.0.iter().filter(|it| matches!(it, Effect::Collect(_))).count();
+fn output_goes_only_for_space_and_then_from_the_user_who_keeps_the_most() {
     let mut rig = Rig::new();
-    for seq in 0..MAX_SANDBOXES as u64 + 2 {
-        let (launch, owner) = (id(seq), holding(0).owner);
-        rig.saved.apply(Record::Acknowledged { launch, owner, at: rig.now });
+    for (seq, owner) in (1..).zip(["ann", "bob", "bob", "bob"]) {
+        rig.launch(Holding { owner: owner.parse().unwrap(), ..holding(seq) });
+        rig.end(seq, Outcome::Exited(0));
+        rig.ack(seq);
+        rig.feed(Input::Measured(vec![(id(seq), 1 << 20)]));
     }
+    rig.pass(365 * 86_400);
+    let mut collect = |mib: u64| {
+        let seen = rig.feed(Input::Disk(Disk { size: mib << 20, free: mib << 19 }));
+        let collected = |seq: &u64| seen.0.contains(&Effect::Collect(id(*seq)));
+        (1..=4).filter(collected).collect::<Vec<_>>()
+    };
+    assert_eq!([16, 8].map(&mut collect), [vec![], vec![2, 3]]);
     rig.restart();
-    assert_eq!(collected(rig.pass(1)), 2);
-    assert!(rig.agent.owner_of(id(1)).is_none() && rig.agent.owner_of(id(2)).is_some());
-    rig.now = rig.now + SANDBOX_LIFETIME;
-    while collected(rig.pass(0)) > 0 {}
-    assert_eq!(rig.saved, Saved::default());
+    assert_eq!([1, 2].map(|seq| rig.agent.removed_at(id(seq)).is_some()), [false, true]);
+}
+
+#[test]
+fn nothing_of_a_replaced_proxy_is_obeyed() {
+    let mut rig = Rig::new();
+    rig.launch(holding(1));
+    rig.tell(ToAgent::Count { framework: framework(), round: rig.now, proxies: Epoch(2) });
+    assert_eq!(rig.launch(holding(2)).started(), []);
+    assert_eq!(rig.kill(1, order(Reason::KillRequested, None)).0, []);
+    rig.end(1, Outcome::Exited(0));
+    assert_eq!((rig.query(1).0, rig.ack(1).0), (vec![], vec![]));
 }
 
 #[test]

@@ -26,6 +26,7 @@ fn framework() -> FrameworkId {
 pub(crate) fn holding(seq: u64) -> Holding {
     Holding {
         origin: Default::default(),
+        owner_since: Time(0),
         launch: id(seq),
         framework: framework(),
         task: format!("t{seq}").parse().unwrap(),
@@ -214,15 +215,24 @@ impl Rig {
     }
 
     fn kill(&mut self, seq: u64, order: KillOrder) -> Seen {
-        self.tell(ToAgent::Kill { framework: framework(), launches: self.refs(seq), order })
+        self.tell(ToAgent::Kill {
+            framework: framework(),
+            launches: self.refs(seq),
+            order,
+            proxies: Epoch(0),
+        })
     }
 
     fn query(&mut self, seq: u64) -> Seen {
-        self.tell(ToAgent::Query { framework: framework(), launches: self.refs(seq) })
+        self.tell(ToAgent::Query {
+            framework: framework(),
+            launches: self.refs(seq),
+            proxies: Epoch(0),
+        })
     }
 
     fn ack(&mut self, seq: u64) -> Seen {
-        self.tell(ToAgent::Ack { launches: vec![id(seq)] })
+        self.tell(ToAgent::Ack { launches: vec![id(seq)], proxies: Epoch(0) })
     }
 
     fn progress(&mut self, seq: u64, progress: Progress) -> Seen {
@@ -234,7 +244,6 @@ impl Rig {
     }
 }
 
-/// As the first release words it, with no pause.
 fn welcome(from: ShardRun, incarnation: Time) -> ToAgent {
-    ToAgent::Welcome { from, incarnation, pause: Seconds::new(0) }
+    ToAgent::Welcome { from, incarnation, pause: Seconds::new(0), proxies: Epoch(0) }
 }

@@ -102,6 +102,7 @@ fn beats(identity: u64, pause: u64, is_answered: bool) -> Vec<u64> {
     let (mut agent, _) = Agent::start(Time(0), settings, Saved::default());
     let welcome = |secs| {
         Input::Message(ToAgent::Welcome {
+            proxies: Epoch(0),
             from: SHARD,
             incarnation: Time(0),
             pause: Seconds::new(secs),
@@ -145,6 +146,7 @@ fn it_presses_a_silent_shard_only_if_that_is_small() {
 fn a_new_allocator_ends_the_backoff() {
     let mut rig = Rig::new();
     rig.tell(ToAgent::Welcome {
+        proxies: Epoch(0),
         from: SHARD,
         incarnation: rig.incarnation,
         pause: Seconds::new(5),
@@ -159,8 +161,12 @@ fn after_a_large_shards_failover_it_waits_to_be_counted_before_it_reports() {
     let fail_over = |pause_before, pause_after| {
         let mut rig = Rig::new();
         let incarnation = rig.incarnation;
-        let welcome =
-            |from, pause| ToAgent::Welcome { from, incarnation, pause: Seconds::new(pause) };
+        let welcome = |from, pause| ToAgent::Welcome {
+            proxies: Epoch(0),
+            from,
+            incarnation,
+            pause: Seconds::new(pause),
+        };
         rig.tell(welcome(SHARD, pause_before));
         rig.launch(holding(1));
         let from = ShardRun { epoch: Epoch(9), ..SHARD };
@@ -175,7 +181,7 @@ fn after_a_large_shards_failover_it_waits_to_be_counted_before_it_reports() {
     assert_eq!((at_once, later), (0, [0, 1, 0]));
 
     let (mut asked, _) = fail_over(5, 5);
-    let count = ToAgent::Count { framework: framework(), proxy: 9, round: asked.now };
+    let count = ToAgent::Count { framework: framework(), proxies: Epoch(9), round: asked.now };
     assert_eq!(asked.tell(count).status().holding, holding(1));
     assert_eq!(asked.pass(60).statuses(), []);
 }

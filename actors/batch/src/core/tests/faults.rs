@@ -88,7 +88,7 @@ impl World {
             (task.env["TENDER_JOB_ID"].clone(), task.env["TENDER_TASK_INDEX"].clone());
         let jobs = &self.core.queue.jobs;
         let earlier = &jobs[&job.parse().unwrap()].submission.spec.after;
-        assert!(earlier.iter().all(|id| jobs[id].state() == JobState::Finished));
+        assert!(earlier.iter().all(|id| jobs[id].row().state == JobState::Finished));
         let siblings = self.tasks.values().filter(|(of, it)| *of == job && !it.is_final).count();
         assert!(siblings < 3, "no job here may run more than 3 at once");
         *self.runs.entry((job.clone(), index)).or_default() += 1;
