@@ -84,8 +84,19 @@ class Attempt:
     stderr_tail: str = ""
     """Kept unless it finished."""
     stdout_bytes: int = 0
+    time_limit_secs: float | None = None
+    """The job's, or its role's."""
     verdict: str | None = None
     """Set once it has ended."""
+
+
+@dataclass(kw_only=True, slots=True)
+class AwaitedTask:
+    """If it is unknown, it is lost only on the word of the agent that it was sent
+    to."""
+
+    task: str
+    agent: str | None = None
 
 
 @dataclass(kw_only=True, slots=True)
@@ -331,7 +342,7 @@ class JobRow:
     name: str = ""
     priority: int = 0
     reason: str | None = None
-    """With `message`, set if Tender itself ended the job."""
+    """With `message`, set if the tasks' own ends do not explain the job's."""
     resources: Resources = field(default_factory=lambda: Resources())
     """For each task."""
     started_at_ms: int | None = None
@@ -373,6 +384,8 @@ class JobSpec:
     """Between SIGTERM and SIGKILL; 10 if left out."""
     image: str | None = None
     """A registry reference, `docker-archive:FILE` or `oci-archive:FILE`."""
+    live_output: bool = False
+    """As in `Task`."""
     name: str | None = None
     """Every user can see it. The program's file name if left out."""
     output: str | None = None
@@ -384,10 +397,14 @@ class JobSpec:
     pty: TerminalSize | None = None
     """As in `Task`. Only for a job of one task."""
     registry_auth: RegistryAuth | None = None
+    requeue_lost: bool = False
+    """A task is queued again when its silent agent is given up, though it may still
+    be running."""
     retries: int = 0
     """More tries for each index that fails, or for the gang as a whole."""
     role: str | None = None
     """The role that bears the user's name if left out."""
+    script: Script | None = None
     soft_limits: SoftLimits | None = None
     stdin: bool = False
     """As in `Task`. Only for a job of one task."""
@@ -412,7 +429,8 @@ class JobStatus:
     failures: list[Failure] = field(default_factory=list)
     """By lowest index. Of a gang, the one that brought down the others."""
     spec: JobSpec | None = None
-    """Its `env` is empty once the job has ended, and it never has `registry_auth`."""
+    """Its `env` and `script` are erased once the job has ended, and it never has
+    `registry_auth`."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -543,6 +561,9 @@ class ReadLog:
     launch: str
     """From the task's update."""
     stream: str
+    live: bool = False
+    """From the one reader of a task with `live_output`: also take what is not
+    stored."""
     offset: int = 0
     wait_ms: int = 0
     """If there is nothing past `offset` and the task lives, wait so long for more."""
@@ -552,6 +573,9 @@ class ReadLog:
 class Reconcile:
     """Asks for the latest update of these tasks. Empty means all that are known."""
 
+    awaited: list[AwaitedTask] = field(default_factory=list)
+    """More tasks to ask about, for the batch framework alone. Its tasks outlast the
+    silence of their agent, unless that is forgotten or it names them in `tasks`."""
     tasks: list[str] = field(default_factory=list)
 
 
@@ -681,6 +705,18 @@ class Roles:
 
 
 @dataclass(kw_only=True, slots=True)
+class Script:
+    """A file that the command names, as it was when it was submitted. The task sees
+    this in its place, or is given a copy if the file has gone."""
+
+    mode: int
+    """Its permissions, up to 0o777."""
+    path: str
+    """As a word of the command has it."""
+    text: bytes
+
+
+@dataclass(kw_only=True, slots=True)
 class SetRole:
     """What is left out is kept. An empty spec clears, and any other replaces the old
     one whole."""
@@ -782,6 +818,9 @@ class Task:
     """A registry reference, `docker-archive:FILE` or `oci-archive:FILE`; as the
     offer's want if left out."""
     labels: dict[str, str] = field(default_factory=dict)
+    live_output: bool = False
+    """Its owner reads its logs with `live` as it runs. What its agent cannot store
+    then waits for that reader, and so does the task."""
     offer: str | None = None
     """May be left out when the call names one offer."""
     output: str | None = None
@@ -795,6 +834,7 @@ class Task:
     """It runs on a terminal of this size, which its owner can type on and resize.
     All that the terminal shows is captured as stdout."""
     registry_auth: RegistryAuth | None = None
+    script: Script | None = None
     soft_limits: SoftLimits | None = None
     stdin: bool = False
     """Its stdin stays open for its owner to write to. Otherwise it is empty."""
@@ -907,6 +947,8 @@ class Update:
     stderr_tail: str = ""
     stdout_bytes: int = 0
     """How much it wrote; known in a final update."""
+    time_limit_secs: float | None = None
+    """Its own, or its role's."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -1006,6 +1048,9 @@ class Want:
     """The framework's first role if left out."""
     time_limit_secs: float | None = None
     """Its role's default if left out, and never more than its role's maximum."""
+    user: str | None = None
+    """Whom its tasks will belong to, if not the framework's user. A fraction of a
+    GPU goes beside another user's only if nothing else fits."""
 
 
 @dataclass(kw_only=True, slots=True)
