@@ -104,6 +104,8 @@ fn a_task_runs_as_its_owner_and_never_as_root_by_default() {
         return;
     }
     let cluster = Dev::new().option("--agents", 0).start();
+    // With a second login, only an administrator can speak for others.
+    cluster.add_user("ann", &[]);
     let _agent = cluster.spawn(&["agent", "--name", "node", "--dir", "agents/node"]);
     let run_as = |user: &str| {
         let mut framework = Framework::connect_as(&cluster.connection(), user, "accounts");

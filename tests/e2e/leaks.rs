@@ -89,12 +89,11 @@ fn a_user_who_is_added_to_roots_dev_cluster_has_their_own_account_or_none() {
 #[test]
 fn whoever_is_given_a_removed_name_cannot_read_its_old_logs() {
     let cluster = Dev::new().start();
-    let own = tender_host::machine::Account::current().unwrap().name;
-    let ann = cluster.add_user("ann", &["--account", &own]);
+    let ann = cluster.add_worker("ann", &[]);
     ann.run(&["run", "--", "echo", SECRET]).success();
     let ended = cluster.list(&["tasks", "--all"]).remove(0);
     cluster.run(&["user", "remove", "ann"]).success();
-    let other = cluster.add_user("ann", &["--account", &own]);
+    let other = cluster.add_worker("ann", &[]);
     assert_eq!(other.run(&["run", "--", "echo", "new"]).success(), "new\n");
 
     let refused = other.run(&["logs", "1"]);
@@ -154,8 +153,10 @@ fn a_jobs_public_name_is_only_its_programs() {
         cluster.list(&["jobs"]).iter().all(|job| job["state"] == "failed")
     });
     assert_eq!(bob.json(&["jobs"])[0]["name"], "train");
-    for args in [&["jobs"][..], &["tasks", "--all"], &["why", "1"], &["why", "2"]] {
-        let seen = bob.json(args).to_string();
+    for args in
+        [&["jobs", "--json"][..], &["tasks", "--all", "--json"], &["why", "1"], &["why", "2"]]
+    {
+        let seen = bob.run(args).success();
         assert!(!seen.contains(SECRET), "{seen}");
     }
 }

@@ -83,7 +83,7 @@ fn nothing_outlives_a_sigkill() {
 #[test]
 fn a_cluster_that_cannot_start_says_why_and_leaves_nothing() {
     let run = Run::new();
-    for (program, words) in [("/nonexistent", "TENDER_NATS_SERVER"), ("/bin/false", "ended with")] {
+    for (program, words) in [("/nonexistent", "TENDER_NATS_SERVER"), ("/bin/false", "it failed")] {
         let output = Output::of(run.command(&["--", "true"]).env("TENDER_NATS_SERVER", program));
         assert_eq!(output.code, 125);
         assert_contains(&output.stderr, words);

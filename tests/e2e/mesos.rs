@@ -50,7 +50,7 @@ fn gateway(cluster: &Cluster, address: &str) -> Process {
 }
 
 fn passwords(cluster: &Cluster) -> BTreeMap<&'static str, String> {
-    let add = |name| cluster.add_user(name, &["--open", "eng_ml"]).env["NATS_PASSWORD"].clone();
+    let add = |name| cluster.add_worker(name, &["--open", "eng_ml"]).env["NATS_PASSWORD"].clone();
     [("ANN", add("ann")), ("BOB", add("bob"))].into()
 }
 

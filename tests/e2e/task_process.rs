@@ -37,7 +37,7 @@ fn output_is_appended_to_a_file_as_the_user_and_never_capped() {
     };
     run("first", "head -c 2000000 /dev/zero", open.join("log"));
     let failed = run("second", "echo out; echo err >&2; exit 1", open.join("log"));
-    assert!(failed["stderr_tail"].as_str().unwrap().ends_with("\0out\nerr\n"), "{failed}");
+    assert_eq!(failed["stderr_tail"], "out\nerr\n");
     let file = fs::metadata(open.join("log")).unwrap();
     assert_eq!((file.len(), file.uid(), file.mode() & 0o777), (2_000_008, 65534, 0o640));
     let captured = cluster.path("agents/a/tasks").join(failed["launch"].as_str().unwrap());

@@ -88,7 +88,6 @@ message! {
         priority: i32,
         /// Whom its tasks will belong to, if not the framework's user. A fraction of a GPU goes
         /// beside another user's only if nothing else fits.
-        #[serde(skip_serializing_if = "Option::is_none")]
         user: Option<UserName>,
         /// As in [`Task`]. It is offered only agents that can run images.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -269,7 +268,6 @@ message! {
         tasks: Vec<TaskId>,
         /// More tasks to ask about, for the batch framework alone. Its tasks outlast the silence of
         /// their agent, unless that is forgotten or it names them in `tasks`.
-        #[serde(skip_serializing_if = "Vec::is_empty")]
         awaited: Vec<AwaitedTask>,
     }
 }

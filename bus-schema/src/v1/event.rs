@@ -234,7 +234,6 @@ message! {
         /// From its start to its end. GPU time is this times its GPUs.
         run_secs: Option<Seconds>,
         /// Its own, or its role's.
-        #[serde(skip_serializing_if = "Option::is_none")]
         time_limit_secs: Option<Seconds>,
     }
 }

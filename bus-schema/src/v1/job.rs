@@ -78,7 +78,6 @@ message! {
         gang: Option<u32>,
         preemptible: bool,
         /// A task is queued again when its silent agent is given up, though it may still be running.
-        #[serde(skip_serializing_if = "std::ops::Not::not")]
         requeue_lost: bool,
         /// For each attempt of each task.
         time_limit_secs: Option<Seconds>,
@@ -100,14 +99,12 @@ message! {
         /// A file to append stdout and stderr to, absolute or relative to `workdir`. In it `%j` or
         /// `%A` is the job's id, `%a` the index and `%%` a percent sign.
         output: Option<String>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         script: Option<Script>,
         /// Does nothing without a time limit, the job's or its role's.
         warning: Option<Warning>,
         /// As in [`super::Task`]. Only for a job of one task.
         stdin: bool,
         /// As in [`super::Task`].
-        #[serde(skip_serializing_if = "std::ops::Not::not")]
         live_output: bool,
         /// As in [`super::Task`]. Only for a job of one task.
         pty: Option<TerminalSize>,
@@ -292,7 +289,6 @@ message! {
         cpu_secs: Option<Seconds>,
         run_secs: Option<Seconds>,
         /// The job's, or its role's.
-        #[serde(skip_serializing_if = "Option::is_none")]
         time_limit_secs: Option<Seconds>,
     }
 }

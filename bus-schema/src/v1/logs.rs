@@ -28,7 +28,6 @@ message! {
         /// If there is nothing past `offset` and the task lives, wait so long for more.
         wait_ms: u64,
         /// From the one reader of a task with `live_output`: also take what is not stored.
-        #[serde(skip_serializing_if = "std::ops::Not::not")]
         live: bool,
     }
 }

@@ -114,7 +114,7 @@ fn on_a_full_disk_tasks_run_on_their_ends_arrive_and_launches_fail_until_there_i
 }
 
 #[test]
-fn after_a_reboot_tasks_are_lost_to_the_shutdown_and_old_sandboxes_go() {
+fn after_a_reboot_tasks_are_lost_to_the_shutdown_and_only_stray_sandboxes_go() {
     let cluster = Dev::new().option("--agents", 0).start();
     let mut agent = cluster.agent("node", &SMALL);
     let mut framework = cluster.declared_framework("reboot");
@@ -146,7 +146,7 @@ fn after_a_reboot_tasks_are_lost_to_the_shutdown_and_old_sandboxes_go() {
     let update = framework.final_update("t");
     assert_eq!((&update["state"], &update["reason"]), (&json!("lost"), &json!("machine_shutdown")));
     assert_contains(update["message"].as_str().unwrap(), "node was restarted");
-    wait_until("old sandboxes to go", || !old.exists() && !stray.exists());
-    assert!(recent.exists());
+    wait_until("the stray sandbox to go", || !stray.exists());
+    assert!(old.exists() && recent.exists());
     assert_eq!(framework.run(json!({"id": "next", "command": ["true"]}))["state"], "finished");
 }

@@ -111,7 +111,7 @@ fn nobody_can_log_in_where_nats_checks_no_passwords() {
 fn a_jobs_command_and_logs_are_for_its_user_and_administrators() {
     let cluster = Dev::new().start();
     let Some(browser) = Browser::start(&cluster.env["TENDER_HTTP"]) else { return };
-    let (ann, bob) = (cluster.add_user("ann", &[]), cluster.add_user("bob", &[]));
+    let (ann, bob) = (cluster.add_worker("ann", &[]), cluster.add_worker("bob", &[]));
     let script = "echo secret-out; echo secret-err >&2; exit 1";
     let submit = ["submit", "--env", "KEY=secret-env", "--workdir", "/", "--", "sh", "-c", script];
     let id = ann.run(&submit).success().trim().to_owned();

@@ -102,9 +102,9 @@ fn usage_outlives_the_records_of_old_jobs() {
         let info = || {
             cluster.framework("past").request("$JS.API.STREAM.INFO.tender_jobs", &[], b"").payload
         };
-        // The jobs that are kept, the total and the writer's opening record.
+        // The jobs that are kept, two notes of removals, the total and the writer's opening record.
         wait_until("their records to go", || {
-            serde_json::from_slice::<Value>(&info()).unwrap()["state"]["messages"] == 10_002
+            serde_json::from_slice::<Value>(&info()).unwrap()["state"]["messages"] == 10_004
         });
         let total = &cluster.list(&["usage"])[0];
         assert_eq!((&total["jobs"], &total["usage"]["gpu_secs"]), (&json!(10_150), &json!(60_900)));

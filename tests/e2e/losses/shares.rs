@@ -54,7 +54,7 @@ fn when_space_is_needed_output_goes_from_whoever_has_the_most() {
         bob("run --mem 64M -- head -c 3M /dev/zero >/dev/null").success();
     }
     wait_until("bob's oldest output to go", || bob("logs 2 >/dev/null").code != 0);
-    assert_contains(&bob("logs 2").stderr, "removed at 2");
+    assert_contains(&bob("logs 2").stderr, "removed this output at 2");
     bob("logs 5 >/dev/null").success();
     assert_eq!(hosts.run(&["logs", "1"]).success(), "older\n");
 }

@@ -85,8 +85,5 @@ fn the_attempt_after_a_lost_one_gets_all_of_a_pipe() {
     drop(writer);
     let _other = hosts.agent("c", 1);
     wait_until("the agent to be forgotten", || hosts.run(&["forget", "a"]).code == 0);
-    let output = run.wait();
-    assert_eq!(output.stdout, "1000\n");
-    // What the first attempt may have printed is out of reach.
-    assert_eq!(output.code, 125, "{output:?}");
+    assert_eq!(run.wait().success(), "1000\n");
 }

@@ -119,6 +119,13 @@ impl Cluster {
         User::with(&self.run(&[&["user", "add", name], options].concat()).success())
     }
 
+    /// One whose tasks run as the account that runs the test.
+    #[track_caller]
+    pub fn add_worker(&self, name: &str, options: &[&str]) -> User {
+        let own = tender_host::machine::Account::current().unwrap().name;
+        self.add_user(name, &[options, &["--account", &own]].concat())
+    }
+
     /// Starts another agent and waits until it has registered. The same name gets the same folder.
     #[track_caller]
     pub fn agent(&self, name: &str, args: &[&str]) -> Process {

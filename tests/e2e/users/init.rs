@@ -154,7 +154,7 @@ fn a_cluster_set_up_by_hand_is_open_until_it_has_an_administrator() {
     boss.run(&["user", "set", "boss", "--admin", "true"]).success();
     assert_not_permitted(ann.run(&["role", "set", "lab", "--weight", "3"]));
     assert_not_permitted(ann.run(&["submit", "--role", "lab", "--", "true"]));
-    boss.run(&["user", "set", "ann", "--open", "lab"]).success();
+    boss.run(&["user", "set", "ann", "--new", "--open", "lab"]).success();
     ann.run(&["submit", "--role", "lab", "--", "true"]).success();
     assert_contains(&boss.run(&["user", "remove", "ann"]).stderr, "NATS still lets them in");
     assert_not_permitted(ann.run(&["jobs"]));

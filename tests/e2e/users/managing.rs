@@ -13,7 +13,7 @@ use crate::support::{Dev, Output, User, assert_contains, tender, wait_until};
 #[test]
 fn removing_a_user_cuts_them_off_and_ends_their_work() {
     let cluster = Dev::new().start();
-    let (ann, bob) = (cluster.add_user("ann", &[]), cluster.add_user("bob", &[]));
+    let (ann, bob) = (cluster.add_worker("ann", &[]), cluster.add_worker("bob", &[]));
     ann.run(&["submit", "--", "sleep", "600"]).success();
     bob.run(&["submit", "--", "sleep", "600"]).success();
     let mut spark = ann.framework("spark");
@@ -37,7 +37,7 @@ fn removing_a_user_cuts_them_off_and_ends_their_work() {
             && cluster.list(&["frameworks"]).iter().all(|it| it["user"] != "ann")
     });
 
-    let again = cluster.add_user("ann", &[]);
+    let again = cluster.add_worker("ann", &[]);
     again.run(&["run", "--", "true"]).success();
     assert_not_permitted(ann.run(&["jobs"]));
 }

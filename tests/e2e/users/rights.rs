@@ -8,7 +8,7 @@ use crate::support::{Dev, assert_contains, wait_until};
 #[test]
 fn a_user_acts_only_in_the_roles_that_are_open_to_them() {
     let cluster = Dev::new().start();
-    let ann = cluster.add_user("ann", &["--role", "lab/vision", "--open", "web"]);
+    let ann = cluster.add_worker("ann", &["--role", "lab/vision", "--open", "web"]);
     let me = ann.json(&["whoami"]);
     assert_eq!((&me["admin"], &me["default_role"]), (&json!(false), &json!("lab/vision")));
     assert_eq!(me["roles"], json!(["ann", "lab/vision", "web"]));
@@ -54,7 +54,7 @@ fn a_user_acts_only_in_the_roles_that_are_open_to_them() {
 #[test]
 fn a_job_is_open_only_to_its_owner_and_administrators() {
     let cluster = Dev::new().start();
-    let (ann, bob) = (cluster.add_user("ann", &[]), cluster.add_user("bob", &[]));
+    let (ann, bob) = (cluster.add_worker("ann", &[]), cluster.add_worker("bob", &[]));
     let boss = cluster.add_user("boss", &["--admin"]);
     let script = "echo hush-$((1+1)); echo hush >&2; [ $TENDER_TASK_INDEX = 2 ] && sleep 600";
     let job = ["submit", "--array", "1-2", "--env", "KEY=hush", "--", "sh", "-c", script];

@@ -47,7 +47,7 @@ fn a_user_speaks_and_listens_only_as_themselves() {
 #[test]
 fn a_user_is_answered_only_in_their_own_inbox() {
     let cluster = Dev::new().start();
-    let (ann, watcher) = (cluster.add_user("ann", &[]), Wire::connect(&cluster.connection()));
+    let (ann, watcher) = (cluster.add_worker("ann", &[]), Wire::connect(&cluster.connection()));
     watcher.listen(">", "probe");
     let wire = Wire::connect(&ann.connection());
     let log = json!({"launch": "1-0-1-0", "stream": "stdout"}).to_string();

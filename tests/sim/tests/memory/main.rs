@@ -43,7 +43,7 @@ fn memory_is_flat_over_200_000_declines_and_revives() {
 #[test]
 fn memory_is_flat_over_100_000_finished_tasks() {
     let mut rig = Rig::new();
-    rig.submit(125_000);
+    rig.submit(151_000);
     let mut finish = |tasks: u64| {
         let finished = (0..100_000).any(|_| {
             rig.pass(1000);
@@ -51,9 +51,9 @@ fn memory_is_flat_over_100_000_finished_tasks() {
         });
         assert!(finished, "only {} tasks have finished", rig.finished);
     };
-    // An agent remembers its last 20,000 removals, and its launches of the last minute, which are fewer.
-    finish(24_000);
-    let grown = growth(|| finish(124_000));
+    // An agent remembers its last 20,000 removals, and its launches of the last minute.
+    finish(50_000);
+    let grown = growth(|| finish(150_000));
     assert!(grown < 400_000, "100,000 tasks left {grown} more bytes allocated");
 }
 

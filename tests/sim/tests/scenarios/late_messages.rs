@@ -1,7 +1,7 @@
 //! A proxy gets messages that were meant for an earlier task, or tell of an earlier time.
 
 use bus_schema::internal::timing::AGENT_LOST_AFTER;
-use bus_schema::internal::{Post, Time, ToAgent, ToProxy};
+use bus_schema::internal::{Epoch, Post, Time, ToProxy};
 use bus_schema::v1::{TaskState, Verb};
 use serde_json::{Value, json};
 use tender_framework_proxy::{Call, Effect, Input, Proxy};
@@ -9,7 +9,6 @@ use tender_framework_proxy::{Call, Effect, Input, Proxy};
 use crate::upgrades::{id, kills, news, successor};
 
 const BORN: u64 = 2000;
-const SUCCESSOR: u64 = 8000;
 const NOW: Time = Time(9000);
 
 /// It has heard of task `t1`, which the proxy born at `accepted_by` launched.
@@ -29,24 +28,17 @@ fn call(proxy: &mut Proxy, verb: Verb, body: Value) -> Vec<Effect> {
 }
 
 #[test]
-fn a_successors_task_is_killed_only_if_this_proxy_lives_on() {
-    let kill = |proxy: &mut Proxy| kills(&call(proxy, Verb::Kill, json!({"tasks": ["t1"]})));
-    assert!(kill(&mut knowing(500, TaskState::Running)));
-    let mut replaced = knowing(SUCCESSOR, TaskState::Running);
-    assert!(!kill(&mut replaced));
-    let mut later = (1..=40).map(|step| Time(NOW.0 + 100 * step));
-    assert!(later.any(|now| kills(&replaced.handle(now, Input::Tick { connected: true }))));
-}
-
-#[test]
-fn an_ack_of_a_successors_update_closes_nothing() {
-    let closes = |version: u64| {
-        let ack = json!({"updates": [{"task": "t1", "version": version}]});
-        let effects = call(&mut knowing(500, TaskState::Finished), Verb::Ack, ack);
-        effects.iter().any(|it| matches!(it, Effect::Post(Post::Agent(_, ToAgent::Ack { .. }))))
+fn a_proxys_commands_bear_its_epoch_and_it_steps_down_for_a_later_one() {
+    let mut proxy = knowing(500, TaskState::Running).under_lease(Epoch(4));
+    let epochs = call(&mut proxy, Verb::Kill, json!({"tasks": ["t1"]})).into_iter().map(|effect| {
+        if let Effect::Post(Post::Agent(_, command)) = effect { command.proxies() } else { None }
+    });
+    assert_eq!(epochs.flatten().collect::<Vec<_>>(), [Epoch(4)]);
+    let steps_down = |epoch| {
+        let effects = proxy.handle(NOW, Input::Message(ToProxy::Outranked(Epoch(epoch))));
+        effects.iter().any(|it| matches!(it, Effect::StepDown(_)))
     };
-    let versions = [BORN * 1000 + 1, SUCCESSOR * 1000 + 1, (1 << 53) - 1];
-    assert_eq!(versions.map(closes), [true, false, true]);
+    assert_eq!([4, 5].map(steps_down), [false, true]);
 }
 
 #[test]

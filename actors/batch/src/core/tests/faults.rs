@@ -76,7 +76,7 @@ impl World {
                     Some((_, update)) => update.clone(),
                     None => update(id.as_str(), TaskState::Lost, Some(Reason::UnknownTask)),
                 };
-                self.emit(Event::Updates(reconcile.tasks.iter().map(latest).collect()));
+                self.emit(Event::Updates(asked_about(reconcile).iter().map(latest).collect()));
             }
             _ => {}
         }

@@ -142,7 +142,7 @@ fn exit_codes_are_those_of_a_shell_and_a_failure_is_never_0() {
 }
 
 #[test]
-fn an_interrupted_task_is_queued_again_but_not_for_ever() {
+fn a_lost_task_is_queued_again_but_not_for_ever() {
     let mut bench = Bench::new();
     let job = bench.submit(spec());
     bench.refuse(Code::StaleOffer, |call| matches!(call, Call::Accept(_)));
@@ -151,7 +151,7 @@ fn an_interrupted_task_is_queued_again_but_not_for_ever() {
     for attempt in 1..=MAX_REQUEUES {
         let tasks = bench.offer(&[1]);
         assert_eq!(tasks[0].env["TENDER_ATTEMPT"], attempt.to_string());
-        bench.update(update(ids(&tasks)[0], TaskState::Preempted, Some(Reason::Reclaimed)));
+        bench.update(update(ids(&tasks)[0], TaskState::Lost, Some(Reason::AgentLost)));
     }
     assert_eq!(bench.status(job).job.state, JobState::Failed);
 }

@@ -245,12 +245,18 @@ fn answer_in(effects: Vec<Effect<()>>) -> Option<Result<Answer, Problem>> {
     })
 }
 
+fn asked_about(call: &bus_schema::v1::Reconcile) -> Vec<bus_schema::TaskId> {
+    call.tasks.iter().chain(call.awaited.iter().map(|it| &it.task)).cloned().collect()
+}
+
 /// The kinds of the effects, with the tasks that kills and reconciles name.
 fn outline(effects: &[Effect<()>]) -> Vec<String> {
     let name = |debug: String| debug.split(|it: char| !it.is_alphabetic()).next().unwrap().into();
     let describe = |effect: &Effect<()>| match effect {
         Effect::Call { call: Call::Kill(kill), .. } => format!("Kill {:?}", kill.tasks),
-        Effect::Call { call: Call::Reconcile(it), .. } => format!("Reconcile {:?}", it.tasks),
+        Effect::Call { call: Call::Reconcile(it), .. } => {
+            format!("Reconcile {:?}", asked_about(it))
+        }
         Effect::Call { call, .. } => name(format!("{call:?}")),
         other => name(format!("{other:?}")),
     };
