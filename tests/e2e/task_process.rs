@@ -54,7 +54,7 @@ fn output_is_appended_to_a_file_as_the_user_and_never_capped() {
     assert_contains(refused["message"].as_str().unwrap(), "secret): Permission denied");
     let swap = format!("ln -sf {} {}/swapped; exit 1", secret.display(), open.display());
     let swapped = run("swapped", &swap, open.join("swapped"));
-    assert_contains(swapped["stderr_tail"].as_str().unwrap(), "Permission denied");
+    assert_eq!(swapped["stderr_tail"], "");
 }
 
 #[test]

@@ -22,6 +22,7 @@ use tracing::{debug, error, warn};
 use crate::outbox::{Gate, Outbox};
 use crate::peers::{Peer, Peers, Stamp};
 use crate::trace::Seldom;
+use crate::turns::Turn;
 use crate::{QueryReply, ReplyTo, RuntimeError};
 
 /// The client gives up on a link after three pings with no answer.
@@ -116,7 +117,7 @@ impl Bus {
 
     /// Publishes JSON.
     pub fn publish(&self, subject: String, body: &impl Serialize) {
-        self.send(subject, Encoding::Json.encode(body).map(|payload| (None, payload)));
+        self.send(subject, Encoding::Json.encode(body).map(|payload| (None, payload)), None);
     }
 
     /// Answers a public request with JSON.
@@ -132,7 +133,7 @@ impl Bus {
             }
             encoded => {
                 to.1.answered();
-                self.send(subject.clone(), encoded.map(|payload| (None, payload)));
+                self.send(subject.clone(), encoded.map(|payload| (None, payload)), to.2.clone());
             }
         }
     }
@@ -148,7 +149,7 @@ impl Bus {
         headers.insert(ERROR_HEADER, line);
         headers.insert(ERROR_CODE_HEADER, problem.code.status().to_string());
         let encoded = Encoding::Json.encode(&Refusal::new(problem));
-        self.send(subject.clone(), encoded.map(|payload| (Some(headers), payload)));
+        self.send(subject.clone(), encoded.map(|payload| (Some(headers), payload)), None);
     }
 
     /// [`Bus::reply`] or [`Bus::refuse`].
@@ -203,17 +204,20 @@ impl Bus {
     }
 
     fn stamped(&self, subject: impl Into<Subject>, encoding: Encoding, message: &impl Serialize) {
-        self.send(subject, Stamp::encode(encoding, message));
+        self.send(subject, Stamp::encode(encoding, message), None);
     }
 
     fn send(
         &self,
         subject: impl Into<Subject>,
         encoded: Result<(Option<HeaderMap>, Vec<u8>), CodecError>,
+        turn: Option<Arc<Turn>>,
     ) {
         let subject = subject.into();
         match encoded {
-            Ok((headers, payload)) => self.outbox.push(subject, headers, Bytes::from(payload)),
+            Ok((headers, payload)) => {
+                self.outbox.push(subject, headers, Bytes::from(payload), turn)
+            }
             Err(error) => error!(%subject, %error, "cannot encode a message"),
         }
     }

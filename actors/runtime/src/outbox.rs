@@ -9,14 +9,23 @@ use bytes::Bytes;
 use tokio::sync::{mpsc, oneshot, watch};
 use tracing::{debug, error, warn};
 
+use crate::turns::Turn;
+
 const MAX_QUEUED_MESSAGES: usize = 128 * 1024;
 const MAX_QUEUED_BYTES: usize = 256 * 1024 * 1024;
+/// The NATS client's own queue counts messages, and with answers of this size it would take long to empty.
+const LARGE_ANSWER_BYTES: usize = 32 * 1024;
 
 /// Until when messages may leave. After that they wait for a later time, or are dropped if none can come.
 pub(crate) type Gate = watch::Receiver<Instant>;
 
 enum Item {
-    Message { subject: Subject, headers: Option<HeaderMap>, payload: Bytes },
+    Message {
+        subject: Subject,
+        headers: Option<HeaderMap>,
+        payload: Bytes,
+        turn: Option<Arc<Turn>>,
+    },
     Flush(oneshot::Sender<()>),
 }
 
@@ -35,10 +44,16 @@ impl Outbox {
         Self { queue, queued_bytes, dropped: AtomicU64::new(0) }
     }
 
-    pub(crate) fn push(&self, subject: Subject, headers: Option<HeaderMap>, payload: Bytes) {
+    pub(crate) fn push(
+        &self,
+        subject: Subject,
+        headers: Option<HeaderMap>,
+        payload: Bytes,
+        turn: Option<Arc<Turn>>,
+    ) {
         let size = payload.len();
         let fits = self.queued_bytes.fetch_add(size, Ordering::Relaxed) + size <= MAX_QUEUED_BYTES;
-        if fits && self.queue.try_send(Item::Message { subject, headers, payload }).is_ok() {
+        if fits && self.queue.try_send(Item::Message { subject, headers, payload, turn }).is_ok() {
             return;
         }
         self.queued_bytes.fetch_sub(size, Ordering::Relaxed);
@@ -68,7 +83,7 @@ async fn drain(
             continue;
         }
         match item {
-            Item::Message { subject, headers, payload } => {
+            Item::Message { subject, headers, payload, turn } => {
                 let bytes = payload.len();
                 let sent = match headers {
                     None => client.publish(subject.clone(), payload).await,
@@ -77,6 +92,11 @@ async fn drain(
                 queued_bytes.fetch_sub(bytes, Ordering::Relaxed);
                 if let Err(error) = sent {
                     error!(%subject, bytes, %error, "cannot publish a message");
+                } else if turn.is_some()
+                    && bytes >= LARGE_ANSWER_BYTES
+                    && let Err(error) = client.flush().await
+                {
+                    warn!(%error, "cannot flush the connection to NATS");
                 }
             }
             Item::Flush(done) => match client.flush().await {

@@ -25,7 +25,7 @@ const SORTED_AT_ONCE: usize = 16 * 1024;
 /// Only where anyone can speak as anyone are there more.
 const MAX_LINES: usize = 4096;
 
-/// Goes with a request until it is answered.
+/// Goes with a request until its answer has left.
 #[derive(Debug)]
 pub(crate) struct Turn {
     open: Arc<AtomicUsize>,
@@ -77,6 +77,8 @@ impl Turns {
                 if to.send(request).await.is_err() {
                     return "its actor has stopped";
                 }
+                // The answer is encoded meanwhile, and the actor's timers and other messages get through.
+                tokio::task::yield_now().await;
                 self.lines.entry(key).and_modify(|line| line.served_for += began.elapsed());
                 continue;
             }
