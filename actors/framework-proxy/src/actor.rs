@@ -125,6 +125,9 @@ impl ProxyActor {
         self.calls += 1;
         let span = spans::start_call(&verb, request);
         let may_linger = self.id.is_batch() && verb == Verb::Demand;
+        // Batch declares its demand again after any gap, so it need not wait for the store. But a
+        // session's number that was not stored could be given to its successor too.
+        let awaits_store = !self.id.is_batch() || verb == Verb::Subscribe;
         let call = Call {
             verb,
             body: &request.payload,
@@ -139,8 +142,7 @@ impl ProxyActor {
         } else if stores && self.unsaved.is_none() {
             self.lingers_until = Some(self.server.clock.now() + BATCH_DEMAND_LINGER);
         }
-        // Batch declares its demand again after any gap, so it need not wait for the store.
-        let stores = stores && !self.id.is_batch();
+        let stores = stores && awaits_store;
         match answer {
             Ok(Reply { body: Answer::Inquire(inquest), warnings, .. }) => {
                 self.explain(inquest, warnings, request.reply.clone(), ctx)

@@ -109,7 +109,7 @@ impl Cluster {
             None => (Err(Proxy::not_subscribed(&id)), Vec::new()),
         };
         let stores = effects.iter().any(|effect| matches!(effect, Effect::Store(_)));
-        let waits = stores && outcome.is_ok() && !id.is_batch();
+        let waits = stores && outcome.is_ok() && (!id.is_batch() || verb == Verb::Subscribe);
         let reply = Message::Reply(number, verb, outcome.map(|reply| json!(reply)));
         if waits {
             hub.next.replies.push((from, reply));
