@@ -187,7 +187,6 @@ message! {
         /// An absolute path. Stdout and stderr are appended to this file, which is opened as the
         /// task's user and never capped.
         output: Option<String>,
-        #[serde(skip_serializing_if = "Option::is_none")]
         script: Option<Script>,
         /// Does nothing without a time limit.
         warning: Option<Warning>,
@@ -195,7 +194,6 @@ message! {
         stdin: bool,
         /// Its owner reads its logs with `live` as it runs. What its agent cannot store then waits
         /// for that reader, and so does the task.
-        #[serde(skip_serializing_if = "std::ops::Not::not")]
         live_output: bool,
         /// It runs on a terminal of this size, which its owner can type on and resize. All that the
         /// terminal shows is captured as stdout.
