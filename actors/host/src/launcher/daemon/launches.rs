@@ -166,7 +166,6 @@ impl Launches {
             Err(outcome) => Task::unborn(cgroup, outcome),
         };
         task.grace = spec.options.grace;
-        task.relay_may_linger = spec.options.live_output || spec.options.output.is_some();
         task.deadline = spec.options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
         self.live.insert(id.clone(), task);
         self.advance(id);

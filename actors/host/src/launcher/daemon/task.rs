@@ -57,7 +57,7 @@ pub(super) struct Task {
     pub deadline: Option<Instant>,
     pub timed_out: bool,
     /// Its last output may be slow to go, and nobody has asked for its end.
-    pub relay_may_linger: bool,
+    relay_may_linger: bool,
     /// Its relay failed, with whatever output it had.
     pub lost_relay: bool,
     pub check_at: Option<Instant>,
@@ -83,7 +83,7 @@ impl Task {
             is_shut_down: false,
             deadline: None,
             timed_out: false,
-            relay_may_linger: false,
+            relay_may_linger: true,
             lost_relay: false,
             check_at: None,
             warned: false,

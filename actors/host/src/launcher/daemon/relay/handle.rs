@@ -14,7 +14,7 @@ use crate::launcher::relay::{self, Request, SOCKET_NAME};
 use crate::launcher::{LaunchId, TaskFiles, wire};
 
 const FINISH_PATIENCE: Duration = Duration::from_secs(10);
-/// For a relay that may be waiting for a slow reader, or for the user's file server.
+/// For a relay that may be waiting for a slow reader, or for a busy disk.
 const LONG_PATIENCE: Duration = Duration::from_secs(3600);
 
 /// The relay of one launch.

@@ -101,6 +101,7 @@ struct Relay<'a> {
     reader_heard: Option<Instant>,
     reader_patience: Duration,
     recorded_gaps: Gaps,
+    gaps_were_refused: bool,
     execs: BTreeMap<String, Exec>,
     waiting: Vec<Waiting>,
     warn_at: Option<Instant>,
@@ -144,6 +145,7 @@ impl<'a> Relay<'a> {
             reader_heard: options.live_output.then_some(now),
             reader_patience: READER_PATIENCE,
             recorded_gaps: Gaps::default(),
+            gaps_were_refused: false,
             execs: BTreeMap::new(),
             waiting: Vec::new(),
             warn_at: options.warning.and_then(|warning| began.checked_add(warning.after)),
@@ -172,7 +174,7 @@ impl<'a> Relay<'a> {
         // Only a relay with nothing left over serves another task.
         let is_drained = self.outputs.iter().all(|output| output.source.is_closed());
         self.outputs.iter_mut().for_each(|output| output.source.close());
-        self.record_gaps(false)?;
+        self.try_to_record_gaps();
         self.answer_waiting();
         while self.outputs.iter().any(|output| output.held_bytes() > 0) {
             self.take_turn()?;
@@ -203,7 +205,17 @@ impl<'a> Relay<'a> {
         self.answer_waiting();
         self.execs.retain(|_, exec| !exec.is_over());
         self.on_time(Instant::now()).unwrap_or_else(log);
-        self.record_gaps(false)
+        self.try_to_record_gaps();
+        Ok(())
+    }
+
+    /// A full disk may refuse even this, which must not end a task that we serve.
+    fn try_to_record_gaps(&mut self) {
+        if let Err(error) = self.record_gaps(false)
+            && !std::mem::replace(&mut self.gaps_were_refused, true)
+        {
+            log(error);
+        }
     }
 
     /// Until the last time, output that is held counts as lost, since we may die with it.
@@ -296,8 +308,11 @@ impl<'a> Relay<'a> {
             self.outputs.iter_mut().for_each(Capture::give_up_reader);
         }
         if self.writer_heard.take_if(|at| now - *at >= WRITER_PATIENCE).is_some() {
-            self.lost_input = !self.feed.is_closed() && !self.feed.is_terminal();
-            self.feed.close();
+            // What has all arrived stays for the task, however late that reads it.
+            if self.feed.is_terminal() || !self.feed.is_closed() {
+                self.lost_input |= !self.feed.is_terminal();
+                self.feed.close();
+            }
             if self.feed.is_terminal() {
                 // Closing the last copy of our side hangs the terminal up.
                 self.outputs[0].source.close();
