@@ -40,10 +40,11 @@ impl Collector {
             strays.into_iter().for_each(remove);
             while let Some((chore, launch)) = chores.blocking_recv() {
                 let folder = dir.join(launch.to_string());
-                match chore {
-                    Chore::Remove => remove(folder),
-                    Chore::Measure if sizes.blocking_send((launch, size_of(folder))).is_ok() => {}
-                    Chore::Measure => debug!(%launch, "the agent is stopping"),
+                if let Chore::Remove = chore {
+                    remove(folder.clone());
+                }
+                if sizes.blocking_send((launch, size_of(folder))).is_err() {
+                    debug!(%launch, "the agent is stopping");
                 }
             }
         };

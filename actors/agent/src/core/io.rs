@@ -51,7 +51,7 @@ pub enum Effect {
     Forget(LaunchId),
     /// [`Input::Measured`] should follow.
     Measure(LaunchId),
-    /// Delete its sandbox and output.
+    /// Delete its sandbox and output, and then measure it.
     Collect(LaunchId),
     /// The agent must stop, for this reason.
     Exit(String),

@@ -46,6 +46,8 @@ pub(super) struct Sandboxes {
     kept: BTreeMap<LaunchId, Kept>,
     shares: Shares<LaunchId>,
     removals: BTreeMap<LaunchId, Time>,
+    /// The last that is being deleted, and the bytes that will be free by the time that it has gone.
+    deleting: Option<(LaunchId, u64)>,
 }
 
 impl Sandboxes {
@@ -54,6 +56,7 @@ impl Sandboxes {
     }
 
     pub(super) fn on_measured(&mut self, launch: LaunchId, bytes: u64) {
+        self.deleting.take_if(|(last, _)| *last == launch);
         if let Some(Kept { owner, at, .. }) = self.kept.get(&launch) {
             self.shares.keep(owner, (*at, launch), bytes.clamp(LEAST_BYTES, 1 << 44));
         }
@@ -93,10 +96,13 @@ impl Agent {
     }
 
     pub(super) fn collect_sandboxes(&mut self, disk: Disk) {
-        let room = disk.room(self.sandboxes.shares.total().bytes);
+        let kept = self.sandboxes.shares.total().bytes;
+        let counted = kept + self.sandboxes.deleting.map_or(0, |(_, bytes)| bytes);
+        let room = disk.room(counted);
         for _ in 0..COLLECTED_PER_TICK {
             let Some(launch) = self.sandboxes.next_to_go(self.now, room) else { break };
             self.sandboxes.on_removed(launch, self.now);
+            self.sandboxes.deleting = Some((launch, counted - self.sandboxes.shares.total().bytes));
             self.emit(Effect::Collect(launch));
             self.emit(Effect::Record(Record::Collected { launch, at: self.now }));
         }

@@ -210,12 +210,13 @@ fn output_goes_only_for_space_and_then_from_the_user_who_keeps_the_most() {
         rig.feed(Input::Measured(vec![(id(seq), 1 << 20)]));
     }
     rig.pass(365 * 86_400);
-    let mut collect = |mib: u64| {
-        let seen = rig.feed(Input::Disk(Disk { size: mib << 20, free: mib << 19 }));
+    let mut collect = |free: u64| {
+        let seen = rig.feed(Input::Disk(Disk { size: 16 << 20, free }));
         let collected = |seq: &u64| seen.0.contains(&Effect::Collect(id(*seq)));
         (1..=4).filter(collected).collect::<Vec<_>>()
     };
-    assert_eq!([16, 8].map(&mut collect), [vec![], vec![2, 3]]);
+    // The disk is still full while those are being deleted.
+    assert_eq!([4 << 20, 0, 0].map(&mut collect), [vec![], vec![2, 3], vec![]]);
     rig.restart();
     assert_eq!([1, 2].map(|seq| rig.agent.removed_at(id(seq)).is_some()), [false, true]);
 }
