@@ -51,11 +51,10 @@ impl Courier {
         mut effects: Effects,
         errands: mpsc::Sender<Effect<Asker>>,
     ) -> Result<(), RuntimeError> {
-        let mut batch = Vec::new();
+        let (mut batch, mut to_erase) = (Vec::new(), BTreeSet::new());
         while effects.recv_many(&mut batch, EFFECTS_PER_BATCH).await > 0 {
             linger(&mut effects, &mut batch).await;
             let (mut changes, mut others) = (BTreeMap::<JobId, Vec<Entry>>::new(), Vec::new());
-            let mut to_erase = BTreeSet::new();
             for effect in batch.drain(..) {
                 match effect {
                     Effect::Store(job, entry) => changes.entry(job).or_default().push(entry),
@@ -100,8 +99,12 @@ impl Courier {
                     }
                 }
             }
-            for job in to_erase {
+            // Each takes two writes, so a backlog gives way to whatever else has come.
+            while let Some(job) = to_erase.pop_first() {
                 self.log.erase(job).await?;
+                if !effects.is_empty() {
+                    break;
+                }
             }
         }
         Ok(())
