@@ -44,6 +44,26 @@ fn a_script_runs_as_it_was_submitted_and_finds_the_files_beside_it() {
 }
 
 #[test]
+fn a_script_stays_as_it_was_submitted_when_it_is_replaced_under_its_task() {
+    let Some(hosts) = crate::failover::hosts::Hosts::with_nats_servers(1) else { return };
+    let mount = "mkdir -p /var/lib/tender; mount -t tmpfs -o noexec,mode=755 hard /var/lib/tender";
+    hosts.lab.run("root@a", mount).success();
+    let _daemons = (hosts.server(&[]), hosts.agent("a", 1));
+    let text = "#!/bin/sh
+        for edit in sed git vim; do
+            touch ready-$edit; until [ -e $edit ] && grep -qs 'f[i]rst' $0; do sleep 0.05; done
+        done # first";
+    fs::write(hosts.path("job.sh"), text).unwrap();
+    let user = "set -e; chmod +x job.sh; job=$(tender submit --mem 64M -- ./job.sh)
+        step() { until [ -e ready-$1 ]; do sleep 0.05; done; eval \"$2\"; touch $1; }
+        step sed 'sed -i s/first/second/ job.sh'
+        step git 'rm job.sh; echo third > job.sh'
+        step vim 'mv job.sh job.sh~; echo fourth > job.sh'
+        tender wait $job; cat job.sh";
+    assert_eq!(hosts.lab.run("admin@head", user).success(), "fourth\n");
+}
+
+#[test]
 fn a_submit_with_no_answer_says_how_to_repeat_it_and_the_job_runs_once() {
     let Some(hosts) = crate::failover::hosts::Hosts::with_nats_servers(1) else { return };
     let (server, _agent) = (hosts.server(&[]), hosts.agent("a", 1));

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, socketpair};
 
@@ -102,6 +103,12 @@ impl Keeper {
             Err(Errno::EAGAIN) => Ok(None),
             other => Ok(other.during(JOIN)?.1.pop()),
         }
+    }
+
+    pub fn join_when_made(&self) -> Result<(), StepError> {
+        let mut made = [PollFd::new(self.receiver.as_fd(), PollFlags::POLLIN)];
+        poll(&mut made, PollTimeout::NONE).during(JOIN)?;
+        self.join()
     }
 
     fn join(&self) -> Result<(), StepError> {

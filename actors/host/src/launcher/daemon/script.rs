@@ -1,12 +1,24 @@
 //! Has a task run its script as that was submitted, whatever has become of the file since.
 
-use std::fs::{self, OpenOptions, Permissions};
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
 use std::io::Write;
-use std::os::unix::fs::{PermissionsExt, fchown};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, openat};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::Mode;
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{Pid, getppid};
+
 use super::container::volumes;
+use super::namespace::Keeper;
 use super::plan::Plan;
+use super::sys;
 use crate::StepError;
 use crate::error::During;
 use crate::launcher::{LaunchSpec, Script, TaskFiles, Volume};
@@ -14,6 +26,8 @@ use crate::machine::Account;
 use crate::rights::as_user;
 
 const STEP: &str = "run the command's script as it was submitted";
+/// Between two looks at a script while no mount changes.
+const LONGEST_PAUSE_MS: u16 = 2048;
 
 pub(super) struct Snapshot {
     script: Script,
@@ -54,10 +68,7 @@ impl Snapshot {
             return Ok(false);
         }
         if can_mount {
-            let source = self.copy.clone();
-            // What is written to the copy would be lost.
-            let cover = [Volume { source, target: path, read_only: true, optional: false }];
-            volumes::attach(volumes::detach(&cover, user)?, user)?;
+            self.cover(path, user)?;
         } else if as_user(user, || fs::read(&path)).during(STEP)?.during_at(STEP, &path)?
             != self.script.text
         {
@@ -66,5 +77,80 @@ impl Snapshot {
             return Err(StepError::new(STEP, cause).at(path));
         }
         Ok(true)
+    }
+
+    fn cover(&self, target: PathBuf, user: Option<&Account>) -> Result<(), StepError> {
+        let flags =
+            as_user(user, || statvfs(&target)).during(STEP)?.during_at(STEP, &target)?.flags();
+        // What is written to the copy would be lost.
+        let cover =
+            [Volume { source: self.copy.clone(), target, read_only: true, optional: false }];
+        let detached = volumes::detach(&cover, user)?;
+        if !flags.contains(FsFlags::ST_NOEXEC) {
+            detached.iter().try_for_each(volumes::Detached::allow_exec)?;
+        }
+        volumes::attach(detached, user)
+    }
+
+    /// The kernel takes the copy away when the file is replaced, as editors and git do, and workers may
+    /// open the script long after the task has begun. This goes on until the relay has gone.
+    fn keep_in_place(&self, plan: &Plan, keeper: &Keeper) -> Result<(), StepError> {
+        let step = "keep the submitted script in its place";
+        // Acting as the user undoes this, so from then on it looks for itself.
+        set_pdeathsig(Signal::SIGKILL).during(step)?;
+        let relay = getppid();
+        // A container has another.
+        let proc = File::open("/proc").during(step)?;
+        keeper.join_when_made()?;
+        let mounts =
+            openat(&proc, "self/mountinfo", OFlag::O_RDONLY, Mode::empty()).during(step)?;
+        let (user, path) = (plan.user.as_ref(), plan.workdir.join(&self.script.path));
+        let mut pause_ms = LONGEST_PAUSE_MS;
+        while getppid() == relay {
+            let has_changed =
+                poll(&mut [PollFd::new(mounts.as_fd(), PollFlags::POLLPRI)], pause_ms);
+            // The new file may come a moment after the old one has gone.
+            pause_ms = match has_changed {
+                Ok(0) => LONGEST_PAUSE_MS.min(2 * pause_ms),
+                Ok(_) | Err(Errno::EINTR) => 1,
+                Err(errno) => return Err(StepError::os(step, errno)),
+            };
+            let identify = |file: &PathBuf| {
+                fs::metadata(file).ok().filter(Metadata::is_file).map(|it| (it.dev(), it.ino()))
+            };
+            match as_user(user, || [&path, &self.copy].map(identify)).during(step)? {
+                [Some(seen), Some(copy)] if seen != copy => match self.cover(path.clone(), user) {
+                    // It may have been replaced again meanwhile.
+                    Err(error) if pause_ms == LONGEST_PAUSE_MS => return Err(error),
+                    Ok(()) | Err(_) => {}
+                },
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A process that keeps a task's script in place, until this is dropped. Its file server may hang, so
+/// it is not the relay itself.
+pub(super) struct Watcher(Pid);
+
+impl Watcher {
+    pub fn start(plan: &Plan, keeper: Option<&Keeper>) -> Result<Option<Self>, StepError> {
+        let Some((script, keeper)) = plan.script.as_ref().zip(keeper) else { return Ok(None) };
+        let watch = || script.keep_in_place(plan, keeper);
+        let pid = sys::fork_helper(c"script-watcher", keeper.descriptors().into(), watch);
+        Ok(Some(Self(Pid::from_raw(pid.during("watch the task's script")? as i32))))
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        // Once it has been collected, its pid may be another's.
+        let killed = match sys::is_unreaped(self.0.as_raw() as u32) {
+            Ok(true) => kill(self.0, Signal::SIGKILL),
+            other => other.map(drop),
+        };
+        killed.during("end the watcher of the task's script").unwrap_or_else(sys::log);
     }
 }

@@ -59,14 +59,18 @@ fn find(command: &[String], is_file: &impl Fn(&str) -> bool) -> Option<(String, 
     // After one of these options, the words are code and data.
     let code_options: &[char] = match name {
         _ if WRAPPERS.contains(&name) => {
-            let is_program = |word: &String| word.ends_with(".py") || word.ends_with(".sh");
-            let at = args.iter().position(|word| is_interpreter(word) || is_program(word))?;
-            let direct = (is_program(&args[at]) && is_file(&args[at])).then(|| args[at].clone());
-            return direct.map(|word| (word, true)).or_else(|| find(&args[at..], is_file));
+            let command = wrapped(args, is_file)?;
+            let is_python = command[0].ends_with(".py") && is_file(&command[0]);
+            return if is_python {
+                Some((command[0].clone(), true))
+            } else {
+                find(command, is_file)
+            };
         }
-        _ if SHELLS.contains(&name) => &['c'],
-        _ if PYTHONS.contains(&name) => &['c', 'm'],
-        _ if OTHER_INTERPRETERS.contains(&name) => &['e', 'E', 'p'],
+        "node" => &['e', 'p', '-'],
+        _ if OTHER_INTERPRETERS.contains(&name) => &['e', 'E', '-'],
+        _ if SHELLS.contains(&name) => &['c', 's', '-'],
+        _ if PYTHONS.contains(&name) => &['c', 'm', '-'],
         _ => return (program.contains('/') && is_file(program)).then(|| (program.clone(), false)),
     };
     let is_code_option = |word: &str| match word.strip_prefix("--") {
@@ -80,12 +84,29 @@ fn find(command: &[String], is_file: &impl Fn(&str) -> bool) -> Option<(String, 
     match args.get(at + 1) {
         _ if is_script(&args[at]) => Some((args[at].clone(), true)),
         // A line of shell that is one plain command.
-        Some(line) if SHELLS.contains(&name) && !line.trim().contains([';', '&', '|', '\n']) => {
+        Some(line)
+            if SHELLS.contains(&name)
+                && args[at].ends_with('c')
+                && !line.trim().contains([';', '&', '|', '\n']) =>
+        {
             let words = shlex::split(line)?;
             find(&words[words.iter().position(|word| !word.contains('='))?..], is_file)
         }
         _ => None,
     }
+}
+
+/// What follows a wrapper's own options, their values and its settings.
+fn wrapped<'a>(args: &'a [String], is_file: &impl Fn(&str) -> bool) -> Option<&'a [String]> {
+    let is_own = |at: usize| {
+        let (word, before) = (&args[at], args[..at].last());
+        let is_value = before.is_some_and(|it| it.starts_with('-') && !it.contains('='));
+        let is_runnable = word.starts_with("./") || word.ends_with(".py");
+        let is_command = is_interpreter(word) || (is_runnable && is_file(word));
+        let is_setting = word.starts_with(|c: char| c == '-' || c.is_ascii_digit());
+        !is_command && (is_value || is_setting || word.contains('=') || word == "run")
+    };
+    (0..args.len()).find(|&at| !is_own(at)).map(|at| &args[at..])
 }
 
 /// With no folder and no version.
@@ -122,6 +143,11 @@ mod tests {
             ("sh -c './job.sh; sed -i s/a/b/ ./job.sh'", None),
             ("python -m tool out.csv", None),
             ("perl -pi -e s/a/b/ out.csv", None),
+            ("timeout 1h conda run -n lab ./job.sh", Some("./job.sh")),
+            ("julia -p 4 train.jl", Some("train.jl")),
+            ("uv run black train.py", None),
+            ("bash -s out.csv", None),
+            ("python - out.csv", None),
             ("chmod +x ./job.sh", None),
         ] {
             let is_file = |word: &str| word.contains('.') && !word.contains(' ');

@@ -116,8 +116,16 @@ pub(super) fn copy_tree(source: BorrowedFd) -> Result<OwnedFd, Errno> {
 }
 
 pub(super) fn restrict(tree: BorrowedFd, attributes: u64) -> Result<(), Errno> {
+    set_attributes(tree, attributes, 0)
+}
+
+pub(super) fn allow_exec(tree: BorrowedFd) -> Result<(), Errno> {
+    set_attributes(tree, 0, libc::MOUNT_ATTR_NOEXEC)
+}
+
+fn set_attributes(tree: BorrowedFd, set: u64, clear: u64) -> Result<(), Errno> {
     // `struct mount_attr`: what to set, what to clear, the propagation and a user namespace.
-    let (change, here) = ([attributes, 0, 0, 0], CString::default());
+    let (change, here) = ([set, clear, 0, 0], CString::default());
     let (tree, path, size) = (tree.as_raw_fd(), here.as_ptr(), size_of_val(&change));
     // SAFETY: the call only reads the path and the struct, which outlive it.
     Errno::result(unsafe {

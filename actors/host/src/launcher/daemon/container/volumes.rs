@@ -22,6 +22,13 @@ pub(in crate::launcher::daemon) struct Detached<'a> {
     is_folder: bool,
 }
 
+impl Detached<'_> {
+    /// Whatever the filesystem that it comes from is mounted with.
+    pub(in crate::launcher::daemon) fn allow_exec(&self) -> Result<(), StepError> {
+        mounts::allow_exec(self.tree.as_fd()).during_at("let the script be executed", self.target)
+    }
+}
+
 /// Call it on the host's side.
 pub(in crate::launcher::daemon) fn detach<'a>(
     volumes: &'a [Volume],

@@ -167,9 +167,12 @@ impl<'a> Relay<'a> {
         let hold = |name| UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?);
         let marks = self.task.spec.options.marks.iter().map(hold).collect::<io::Result<Vec<_>>>();
         let _marks = marks.during("mark the task's GPUs as taken").map_err(log);
+        let watcher =
+            super::script::Watcher::start(self.task.plan, self.keeper.as_ref()).map_err(log);
         while !self.finish_by.is_some_and(|by| self.execs.is_empty() || Instant::now() >= by) {
             self.take_turn()?;
         }
+        drop(watcher);
         self.outputs.iter_mut().for_each(|output| output.drain(&mut self.life.buffer));
         // Only a relay with nothing left over serves another task.
         let is_drained = self.outputs.iter().all(|output| output.source.is_closed());
