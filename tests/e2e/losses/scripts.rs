@@ -53,8 +53,8 @@ fn a_script_stays_as_it_was_submitted_when_it_is_replaced_under_its_task() {
         for edit in sed git vim; do
             touch ready-$edit; until [ -e $edit ] && grep -qs 'f[i]rst' $0; do sleep 0.05; done
         done # first";
-    fs::write(hosts.path("job.sh"), text).unwrap();
-    let user = "set -e; chmod +x job.sh; job=$(tender submit --mem 64M -- ./job.sh)
+    fs::write(hosts.path("text"), text).unwrap();
+    let user = "set -e; install text job.sh; job=$(tender submit --mem 64M -- ./job.sh)
         step() { until [ -e ready-$1 ]; do sleep 0.05; done; eval \"$2\"; touch $1; }
         step sed 'sed -i s/first/second/ job.sh'
         step git 'rm job.sh; echo third > job.sh'

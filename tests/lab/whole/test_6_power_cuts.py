@@ -46,7 +46,9 @@ def test_power_cuts_lose_nothing_that_was_acknowledged():
     try:
         for _ in range(CUTS):
             goal = len(lines(node, "told-*")) + chance.randint(2, 6)
-            wait_until("more is submitted", lambda n=goal: len(lines(node, "told-*")) >= n)
+            wait_until(
+                "more is submitted", lambda n=goal: len(lines(node, "told-*")) >= n
+            )
             head.cut_power(after=chance.uniform(0, 3))
     finally:
         node.root.run("touch /var/tmp/stop")
@@ -61,7 +63,9 @@ def test_power_cuts_lose_nothing_that_was_acknowledged():
     jobs = {job["id"]: job for job in wait_until("all jobs end", all_ended)}
     told = [line.split() for line in lines(node, "told-*")]
     assert len(told) >= 2 * CUTS
-    assert [(job, jobs.get(job, {}).get("name")) for job, _ in told] == [*map(tuple, told)]
+    assert [(job, jobs.get(job, {}).get("name")) for job, _ in told] == [
+        *map(tuple, told)
+    ]
     roles = json.loads(head.ops.run("tender roles --json"))
     weighted = {role["name"] for role in roles if role["weight"] == 2}
     assert set() < set(lines(node, "settings")) <= weighted

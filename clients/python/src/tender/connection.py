@@ -28,7 +28,7 @@ _VARIABLES = {
 
 def _read(what: str, path: str | Path) -> str:
     try:
-        return Path(path).read_text()
+        return Path(path).read_text(encoding="utf-8")
     except (OSError, ValueError) as error:
         raise CannotConnect(f"cannot read {what} {path}: {error}") from error
 

@@ -85,7 +85,10 @@ class LogReader:
         await self._ready.put(failure)
 
     def _on_attempt(
-        self, attempt: m.Attempt, readers: asyncio.TaskGroup, ended: set[asyncio.Task[None]]
+        self,
+        attempt: m.Attempt,
+        readers: asyncio.TaskGroup,
+        ended: set[asyncio.Task[None]],
     ) -> asyncio.Task[None] | None:
         """Returns the task that reads its logs, if it has ended."""
         key = attempt.index, attempt.number
@@ -125,8 +128,14 @@ class LogReader:
                     pending = pending[cut:]
                 is_caught_up = len(chunk.data) < MAX_CHUNK_BYTES
                 has_ended = followed.attempt.verdict is not None
-                if chunk.end and has_ended and not followed.is_read(stream, request.offset):
-                    message = f"{followed.agent} has only its first {request.offset} bytes"
+                if (
+                    chunk.end
+                    and has_ended
+                    and not followed.is_read(stream, request.offset)
+                ):
+                    message = (
+                        f"{followed.agent} has only its first {request.offset} bytes"
+                    )
                     raise Refused("not_found", message)
                 if chunk.end or (is_caught_up and not self._follow):
                     break
