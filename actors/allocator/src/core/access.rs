@@ -207,6 +207,11 @@ impl Allocator {
         shape.resources.gpus == Milli::ZERO && !exempt && !self.gets_classic_headroom(seeker)
     }
 
+    /// Then nothing may be kept for it, or that work could be waiting for it in turn.
+    pub(super) fn waits_for_gpu_work(&self, seeker: &Seeker<'_>) -> bool {
+        seeker.orders.needs_headroom && self.yields_to_gpus(seeker)
+    }
+
     /// Whether the request may go to this agent, leaving aside what is free there.
     pub(super) fn admits<'a>(&self, seeker: &Seeker<'a>, key: AgentKey) -> Result<(), Barrier<'a>> {
         let agent = &self.fleet[key];

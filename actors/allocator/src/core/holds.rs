@@ -92,17 +92,18 @@ impl Allocator {
     }
 
     pub(super) fn is_in_force(&self, hold: &Hold, agent: &Agent) -> bool {
-        hold.reclaiming || self.slots_when_drained(&self.seeker(hold.request), agent) > 0
+        let holder = self.seeker(hold.request);
+        (hold.reclaiming && !self.waits_for_gpu_work(&holder))
+            || self.slots_when_drained(&holder, agent) > 0
     }
 
     /// With the headroom of today: holding an agent that it still could not use would strand it.
     fn slots_when_drained(&self, seeker: &Seeker<'_>, agent: &Agent) -> u64 {
+        if self.waits_for_gpu_work(seeker) {
+            return 0;
+        }
         let mut space = Space::whole(agent, seeker.shape);
         if self.yields_to_gpus(seeker) {
-            // It waits for the GPU work, which so must not wait for any part of a gang of it.
-            if seeker.orders.needs_headroom {
-                return 0;
-            }
             space.keep_back(&headroom::now(
                 agent,
                 agent.healthy_gpu_count(),

@@ -137,7 +137,8 @@ impl Allocator {
         let (account, wanted) = (accounts[request.tenant].account, request.at_once());
         let preemptible = request.shape.preemptible;
         let hopeless = accounts.unused_quotas.obstacle(account, preemptible, &wanted).is_some();
-        if !request.orders.feasible || hopeless || self.is_idle(request) {
+        let stands_aside = self.is_idle(request) || self.waits_for_gpu_work(&self.seeker(key));
+        if !request.orders.feasible || hopeless || stands_aside {
             // Agents may have gone since it began to wait.
             return self.forget_quota_waiter(key);
         }

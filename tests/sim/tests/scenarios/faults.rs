@@ -3,7 +3,7 @@
 use tender_sim::faults::{self, Tally};
 
 /// Each of these once found a fault.
-const TELLING_SEEDS: [u64; 4] = [1442, 1530, 2681, 4425];
+const TELLING_SEEDS: [u64; 6] = [570, 1442, 1530, 1910, 2681, 4425];
 
 #[test]
 fn every_guarantee_holds_through_faults_and_the_cluster_converges() {
@@ -27,6 +27,7 @@ fn every_guarantee_holds_through_faults_and_the_cluster_converges() {
         "crashes of an agent",
         "crashes of a framework",
         "reboots",
+        "power cuts",
         "servers that acted past their lease",
         "long outages",
         "agents forgotten",
