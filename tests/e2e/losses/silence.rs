@@ -11,7 +11,8 @@ use crate::failover::hosts::Hosts;
 use crate::support::*;
 
 /// It notes each attempt in the file that is named as its job.
-const WORK: &str = "echo $TENDER_ATTEMPT $$ >> $TENDER_JOB_ID; until [ -e go ]; do sleep 0.2; done";
+const WORK: &str = "echo attempt $TENDER_ATTEMPT; echo $TENDER_ATTEMPT $$ >> $TENDER_JOB_ID
+    until [ -e go ]; do sleep 0.2; done";
 
 fn await_attempts(hosts: &Hosts, job: &str, count: usize) -> Vec<String> {
     wait_until(&format!("attempt {count} of job {job}"), || hosts.lines(job).len() >= count);
@@ -37,8 +38,10 @@ fn a_job_waits_for_its_silent_agent_until_that_is_forgotten_and_time_limits_hold
     agent.stop(Signal::SIGKILL);
     wait_until("the agent to be forgotten", || hosts.run(&["forget", "a"]).code == 0);
     await_attempts(&hosts, &plain, 2);
+    assert_contains(&hosts.run(&["logs", &plain]).stderr, "stdout of index 0 is missing");
     let _agent = hosts.agent("a", 2);
     wait_until("the first attempt to be killed", || !is_alive(&pids[0]));
+    assert_eq!(hosts.run(&["logs", &plain]).success(), "attempt 1\nattempt 2\n");
 }
 
 #[test]

@@ -35,6 +35,8 @@ class _Followed:
     after: list[asyncio.Task[None]]
     """The readers of the attempts that had ended when it began, whose output goes first."""
     reading: asyncio.Task[None] | None = None
+    is_unmeasured: bool = False
+    """It had started and was lost with its agent, which alone knows how much it wrote."""
 
     def is_read(self, stream: str, offset: int) -> bool:
         it = self.attempt
@@ -96,6 +98,7 @@ class LogReader:
         # The end of an attempt that was lost need not name its launch.
         if followed and attempt.launch in (None, followed.launch):
             followed.attempt = attempt
+            followed.is_unmeasured = attempt.reason == "agent_lost"
         elif attempt.agent and attempt.launch:
             agent = check_name("agent name", attempt.agent)
             followed = _Followed(attempt, agent, attempt.launch, [*ended])
@@ -137,7 +140,8 @@ class LogReader:
                         f"{followed.agent} has only its first {request.offset} bytes"
                     )
                     raise Refused("not_found", message)
-                if chunk.end or (is_caught_up and not self._follow):
+                may_stop = followed.is_unmeasured or not self._follow
+                if chunk.end or (is_caught_up and may_stop):
                     break
                 if not chunk.data:
                     await asyncio.sleep(max(PAUSE, 0.002 * len(self._live)))
@@ -153,7 +157,9 @@ class LogReader:
         subject = f"tender.v1.api.{self._bus.user}.logs.{followed.agent}"
         # When following, long enough for the agent to restart.
         deadline = time.monotonic() + (60 if self._follow else 2)
-        while not followed.is_read(request.stream, request.offset):
+        while followed.is_unmeasured or not followed.is_read(
+            request.stream, request.offset
+        ):
             # With many live attempts, waiting reads would leave no room for the others.
             waits = self._follow and len(self._live) <= AT_ONCE // 3
             request.wait_ms = POLL_MS if waits else 0

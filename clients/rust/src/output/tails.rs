@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use bus_schema::AgentName;
-use bus_schema::v1::{Attempt, Code, LogChunk, MAX_LOG_CHUNK_BYTES, Problem, ReadLog, Stream};
+use bus_schema::v1::{
+    Attempt, Code, LogChunk, MAX_LOG_CHUNK_BYTES, Problem, ReadLog, Reason, Stream,
+};
 use tokio::time::Instant;
 
 use super::Output;
@@ -44,6 +46,8 @@ struct Followed {
     attempt: Attempt,
     agent: AgentName,
     tails: [Tail; 2],
+    /// It had started and was lost with its agent, so only that agent knows how much it wrote.
+    is_unmeasured: bool,
     /// Its place among the starts and ends: that of its end, once it has one.
     place: u64,
 }
@@ -100,11 +104,15 @@ impl Tails {
             return self.ready.extend(has_ended.then_some(Output::Ended(attempt)));
         };
         let is_new = known.is_none();
+        // The live reader has had all that there was to hear.
+        let is_unmeasured = !is_new && !self.live && attempt.reason == Some(Reason::AgentLost);
         let tails = known.map(|it| it.tails).unwrap_or_default();
         let is_idle = tails.each_ref().map(|tail| is_new || tail.turn.is_some());
         self.places += 1;
-        self.launches
-            .insert(launch.clone(), Followed { attempt, agent, tails, place: self.places });
+        self.launches.insert(
+            launch.clone(),
+            Followed { attempt, agent, tails, is_unmeasured, place: self.places },
+        );
         self.ended.extend(has_ended.then_some(self.places));
         let delay = self.follow && self.mixed && !has_ended;
         for stream in (0..STREAMS.len()).filter(|&stream| is_idle[stream]) {
@@ -152,7 +160,9 @@ impl Tails {
 
     fn take_answer(&mut self, now: Instant, id: TailId, outcome: Result<LogChunk, Error>) {
         let pause = POLL_PAUSE.max(POLL_PAUSE_PER_ATTEMPT * self.launches.len() as u32);
-        let Some(Followed { attempt, agent, tails, .. }) = self.launches.get_mut(&id.0) else {
+        let Some(Followed { attempt, agent, tails, is_unmeasured, .. }) =
+            self.launches.get_mut(&id.0)
+        else {
             return;
         };
         let (tail, stream, is_live) = (&mut tails[id.1], STREAMS[id.1], attempt.verdict.is_none());
@@ -170,15 +180,20 @@ impl Tails {
                     let error = Problem::new(Code::NotFound, message).into();
                     self.ready.push_back(Output::Missing { index: attempt.index, stream, error });
                 }
-                let is_caught_up = is_live && !self.follow && length < MAX_LOG_CHUNK_BYTES;
+                let is_caught_up =
+                    (*is_unmeasured || (is_live && !self.follow)) && length < MAX_LOG_CHUNK_BYTES;
                 let due = if length > 0 { now } else { asked_at + pause };
                 (!chunk.end && !is_caught_up).then_some(due)
             }
             Err(error) => {
                 let silence = now - *self.silent_since.entry(agent.clone()).or_insert(asked_at);
-                let patience = if self.follow { AGENT_PATIENCE.0 } else { AGENT_PATIENCE.1 };
+                let patience = if self.follow && !*is_unmeasured {
+                    AGENT_PATIENCE.0
+                } else {
+                    AGENT_PATIENCE.1
+                };
                 let may_mend = (is_live && self.follow) || silence < patience;
-                let owed = is_live || tail.offset < written(attempt, stream);
+                let owed = is_live || *is_unmeasured || tail.offset < written(attempt, stream);
                 let again = error.is_transient() && may_mend;
                 if owed && !again {
                     self.ready.push_back(Output::Missing { index: attempt.index, stream, error });
@@ -196,12 +211,18 @@ impl Tails {
 
     /// Schedules a tail's next read, unless it is known that there is nothing more.
     fn plan(&mut self, id: TailId, due: Instant) {
-        let Some(Followed { attempt, tails, .. }) = self.launches.get_mut(&id.0) else { return };
+        let Some(Followed { attempt, tails, is_unmeasured, .. }) = self.launches.get_mut(&id.0)
+        else {
+            return;
+        };
         let tail = &mut tails[id.1];
         if let Some(turn) = tail.turn.take() {
             self.schedule.remove(&(turn, id.clone()));
         }
-        if attempt.verdict.is_some() && tail.offset >= written(attempt, STREAMS[id.1]) {
+        if attempt.verdict.is_some()
+            && !*is_unmeasured
+            && tail.offset >= written(attempt, STREAMS[id.1])
+        {
             return self.finish(&id);
         }
         self.turns += 1;
