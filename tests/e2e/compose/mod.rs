@@ -180,8 +180,10 @@ fn the_systemd_units_are_valid_and_their_options_exist() {
         if let Some(args) =
             unit.lines().find_map(|it| it.strip_prefix("ExecStart=/usr/bin/tender "))
         {
+            // Whatever follows `nats-server` is for that program.
             let args: Vec<_> = args.split(' ').filter(|word| !word.starts_with('$')).collect();
-            Output::of(tender(&args).arg("--help")).success();
+            let args = if args[0] == "nats-server" { &args[..1] } else { &args };
+            Output::of(tender(args).arg("--help")).success();
         }
         let path = folder.path().join(name);
         let unit = unit.replace("/usr/bin/tender", env!("CARGO_BIN_EXE_tender"));

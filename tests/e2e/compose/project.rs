@@ -43,7 +43,7 @@ impl Project {
         let login = docker(&["cp", &format!("{}:{LOGIN}", project.container("init")), "-"]);
         // It comes as a tar archive, in which the lines are easy to find.
         let pairs = login.split(['\n', '\0']).filter_map(|line| line.split_once('='));
-        let pairs = pairs.filter(|(name, _)| name.starts_with("NATS_"));
+        let pairs = pairs.filter(|(name, _)| name.starts_with("NATS_") || *name == "TENDER_CA");
         project.login = pairs.map(|(name, value)| (name.into(), value.into())).collect();
         let urls = (4222..=4224).map(|port| format!("nats://{}:{port}", project.address));
         project.login.insert("NATS_URL".into(), urls.collect::<Vec<_>>().join(","));

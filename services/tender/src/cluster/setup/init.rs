@@ -24,6 +24,9 @@ pub struct Options {
     /// Let passwords and jobs cross the network unencrypted
     #[arg(long, conflicts_with = "tls")]
     no_tls: bool,
+    /// More names or addresses by which clients reach those machines, for their certificates
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    alias: Vec<Host>,
     /// Change the hosts although the new ones will not have the cluster's jobs and settings
     #[arg(long, requires = "nats")]
     abandon_data: bool,
@@ -69,6 +72,9 @@ pub fn run(options: Options) -> Result<()> {
              clear. Pass --tls, copy every folder again and restart everything, or pass --no-tls"
         );
         state.tls = Some(Authority::new()?);
+    }
+    if let Some(authority) = &mut state.tls {
+        options.alias.into_iter().for_each(|alias| authority.add_alias(alias.name));
     }
     if setup.logins(Kind::Admin).next().is_none() {
         setup.ensure_login(Kind::Admin, &options.admin.map_or_else(|| "admin".parse(), Ok)?)?;

@@ -1,6 +1,6 @@
 //! The cluster's private certificate authority.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use rcgen::{
@@ -20,6 +20,9 @@ pub struct Identity {
 pub struct Authority {
     own: Identity,
     hosts: BTreeMap<String, Identity>,
+    /// Every host's certificate is valid for these too.
+    #[serde(default)]
+    aliases: BTreeSet<String>,
 }
 
 fn authority_params() -> CertificateParams {
@@ -34,7 +37,11 @@ impl Authority {
     pub fn new() -> Result<Self> {
         let key = KeyPair::generate().context("cannot make a key")?;
         let certificate = authority_params().self_signed(&key)?.pem();
-        Ok(Self { own: Identity { certificate, key: key.serialize_pem() }, hosts: BTreeMap::new() })
+        Ok(Self {
+            own: Identity { certificate, key: key.serialize_pem() },
+            hosts: BTreeMap::new(),
+            aliases: BTreeSet::new(),
+        })
     }
 
     pub fn certificate(&self) -> &str {
@@ -45,14 +52,22 @@ impl Authority {
         self.hosts.get(host).with_context(|| format!("there is no certificate for {host}"))
     }
 
+    /// Every host then needs a new certificate, if the alias is new.
+    pub fn add_alias(&mut self, alias: String) {
+        if self.aliases.insert(alias) {
+            self.hosts.clear();
+        }
+    }
+
     /// Makes a certificate for a host that has none.
     pub fn certify(&mut self, host: &str) -> Result<()> {
         if self.hosts.contains_key(host) {
             return Ok(());
         }
         // Loopback is how a port that is forwarded or published is reached.
+        let names = [host, "localhost", "127.0.0.1"].map(String::from).into_iter();
         let mut params =
-            CertificateParams::new([host, "localhost", "127.0.0.1"].map(String::from))?;
+            CertificateParams::new(names.chain(self.aliases.clone()).collect::<Vec<_>>())?;
         params.distinguished_name.push(DnType::CommonName, "Tender NATS server");
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
