@@ -90,11 +90,11 @@ fn a_user_who_is_added_to_roots_dev_cluster_has_their_own_account_or_none() {
 fn whoever_is_given_a_removed_name_cannot_read_its_old_logs() {
     let cluster = Dev::new().start();
     let ann = cluster.add_worker("ann", &[]);
-    ann.run(&["run", "--", "echo", SECRET]).success();
+    ann.run(&["run", "--token", "t", "--", "echo", SECRET]).success();
     let ended = cluster.list(&["tasks", "--all"]).remove(0);
     cluster.run(&["user", "remove", "ann"]).success();
     let other = cluster.add_worker("ann", &[]);
-    assert_eq!(other.run(&["run", "--", "echo", "new"]).success(), "new\n");
+    assert_eq!(other.run(&["run", "--token", "t", "--", "echo", "new"]).success(), "new\n");
 
     let refused = other.run(&["logs", "1"]);
     assert_eq!(refused.stdout, "");

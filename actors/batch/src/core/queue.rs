@@ -56,8 +56,8 @@ impl Queue {
         self.highest_id = self.highest_id.max(id.0);
     }
 
-    pub fn with_token(&self, user: &UserName, token: Option<&String>) -> Option<JobId> {
-        self.tokens.get(&(user.clone(), token?.clone())).copied()
+    pub fn with_token(&self, user: &UserName, token: Option<&String>) -> Option<&Job> {
+        self.jobs.get(self.tokens.get(&(user.clone(), token?.clone()))?)
     }
 
     pub fn active(&self) -> impl Iterator<Item = &Job> {
@@ -130,7 +130,8 @@ impl Queue {
     fn insert(&mut self, job: Job) {
         let user = &job.submission.user;
         if let Some(token) = &job.submission.token {
-            self.tokens.insert((user.clone(), token.clone()), job.id);
+            let newest = self.tokens.entry((user.clone(), token.clone())).or_insert(job.id);
+            *newest = job.id.max(*newest);
         }
         let own = self.unfinished.entry(user.clone()).or_default();
         (own.jobs, own.bytes) = (own.jobs + 1, own.bytes + job.spec_bytes);
@@ -147,8 +148,10 @@ impl Queue {
         }
         let job = self.jobs.remove(&id)?;
         self.ended.remove(&job.submission.user, (at, id));
-        if let Some(token) = &job.submission.token {
-            self.tokens.remove(&(job.submission.user.clone(), token.clone()));
+        // A later user of the name may have used it since.
+        let token = job.submission.token.clone().map(|token| (job.submission.user.clone(), token));
+        if let Some(token) = token.filter(|token| self.tokens.get(token) == Some(&id)) {
+            self.tokens.remove(&token);
         }
         Some(job)
     }

@@ -2,6 +2,7 @@
 
 use bus_schema::v1::{Code, Problem, Standing, Submit, Submitted};
 
+use super::job::Job;
 use super::session::Pending;
 use super::spec::{Shape, admit, remarks};
 use super::{Answer, Call, CallReply, Caller, Change, Core, Submission};
@@ -27,7 +28,9 @@ impl<C> Core<C> {
 
     /// The answer to a submit that is a repeat, or that the queue cannot take as it stands.
     fn settled(&self, from: &Caller<C>, submit: &Submit) -> Option<Result<Answer, Problem>> {
-        match self.queue.with_token(&from.user, submit.token.as_ref()) {
+        let earlier = self.queue.with_token(&from.user, submit.token.as_ref());
+        let is_theirs = |job: &&Job| job.submission.user_since == self.users.since(&from.user);
+        match earlier.filter(is_theirs).map(|job| job.id) {
             Some(id) => Some(Ok(Answer::Submitted(Submitted::new(id)))),
             None => (self.users.require_present(&from.user))
                 .and_then(|()| {
