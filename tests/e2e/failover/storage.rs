@@ -108,7 +108,7 @@ fn a_lost_store_stops_the_servers_and_then_allows_nothing_that_it_had_denied() {
     assert_ne!(hosts.submit("", "true"), "1");
     hosts
         .lab
-        .run("root@head", &format!("{AS_ADMIN}; tender user set ann --account nobody"))
+        .run("root@head", &format!("{AS_ADMIN}; tender user set ann --new --account nobody"))
         .success();
     assert_eq!(by(&hosts, "ann", whoami).success(), "nobody\n");
 }

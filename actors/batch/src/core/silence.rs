@@ -40,13 +40,14 @@ impl Job {
             (false, _) => format!(", or has been silent for {AGENT_LOST_AFTER}"),
             (true, None) => String::new(),
             (true, Some(over)) => format!(
-                ", or has been silent for {AGENT_LOST_AFTER} and the time limit has surely ended \
-                 the task, which is in {}",
+                ", or else for the later of two times: when the agent has been silent for \
+                 {AGENT_LOST_AFTER}, and in {}, when the time limit has surely ended the task",
                 Seconds::new(over.since(now).as_millis() / 1000)
             ),
         };
+        let fate = if self.is_cancelled() { "was cancelled, and waits" } else { "waits" };
         let message = format!(
-            "{what}. The job waits until that agent returns{until}. If the machine is down for \
+            "{what}. The job {fate} until that agent returns{until}. If the machine is down for \
              good, an administrator can run `tender forget {agent}`"
         );
         Some(Finding::new(Cause::Unreachable, message))

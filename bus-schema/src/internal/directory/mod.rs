@@ -91,7 +91,7 @@ impl Directory {
         if self.listed_only && !is_own && !self.users.contains_key(user) {
             let message = format!(
                 "{user} is not permitted, since the cluster has no settings for them. If its store \
-                 was lost, an administrator must give them again with `tender user set {user}`"
+                 was lost, an administrator must give them again with `tender user set {user} --new`"
             );
             return Err(Problem::new(Code::NotPermitted, message));
         }

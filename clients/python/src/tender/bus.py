@@ -21,6 +21,10 @@ from .messages import Refusal, Warnings
 
 T = TypeVar("T")
 log = logging.getLogger("tender")
+# asyncio says this at the close of each connection on which nats-py has started TLS.
+logging.getLogger("asyncio").addFilter(
+    lambda record: "from eof_received() has no effect" not in str(record.msg)
+)
 
 ANSWER_TIMEOUT = 5.0
 """For one try, beyond any wait that it asks for."""

@@ -83,17 +83,24 @@ fn find(command: &[String], is_file: &impl Fn(&str) -> bool) -> Option<(String, 
     let at = args.iter().position(|word| is_code_option(word) || is_script(word))?;
     match args.get(at + 1) {
         _ if is_script(&args[at]) => Some((args[at].clone(), true)),
-        // A line of shell that is one plain command.
-        Some(line)
-            if SHELLS.contains(&name)
-                && args[at].ends_with('c')
-                && !line.trim().contains([';', '&', '|', '\n']) =>
-        {
-            let words = shlex::split(line)?;
+        Some(line) if SHELLS.contains(&name) && args[at].ends_with('c') => {
+            let words = plain_command(line)?;
             find(&words[words.iter().position(|word| !word.contains('='))?..], is_file)
         }
         _ => None,
     }
+}
+
+/// The words of a line of shell, if that is one command.
+fn plain_command(line: &str) -> Option<Vec<String>> {
+    let redirected = line.trim().replace(">&", ">").replace("&>", ">");
+    let words = shlex::split(line).filter(|_| !redirected.contains([';', '&', '|', '\n']))?;
+    let expand = |word: String| {
+        let rest = ["~/", "$HOME/", "${HOME}/"].iter().find_map(|home| word.strip_prefix(home));
+        let home = std::env::var("HOME").ok();
+        home.zip(rest).map(|(home, rest)| format!("{home}/{rest}")).unwrap_or(word)
+    };
+    Some(words.into_iter().map(expand).collect())
 }
 
 /// What follows a wrapper's own options, their values and its settings.
@@ -139,12 +146,13 @@ mod tests {
             ("accelerate launch --config_file a.yaml train.py", Some("train.py")),
             ("uv run train.py out.csv", Some("train.py")),
             ("env A=b timeout 5 python train.py", Some("train.py")),
-            ("sh -ec 'A=b ./job.sh > out.csv'", Some("./job.sh")),
+            ("sh -ec 'A=b ./job.sh > out.csv 2>&1'", Some("./job.sh")),
             ("sh -c './job.sh; sed -i s/a/b/ ./job.sh'", None),
             ("python -m tool out.csv", None),
             ("perl -pi -e s/a/b/ out.csv", None),
             ("timeout 1h conda run -n lab ./job.sh", Some("./job.sh")),
             ("julia -p 4 train.jl", Some("train.jl")),
+            ("nice cp train.py backup.py", None),
             ("uv run black train.py", None),
             ("bash -s out.csv", None),
             ("python - out.csv", None),
