@@ -1,0 +1,37 @@
+//! What the allocator has to say, until its caller takes it.
+
+use std::collections::BTreeMap;
+
+use bus_schema::internal::{Post, ShardNews, ToProxy};
+
+use crate::core::state::State;
+use crate::core::state::framework::Framework;
+use crate::core::state::keys::FrameworkKey;
+
+/// Offers list an agent's GPUs and attributes, and a batch of them must fit one message.
+const GRANTS_AT_ONCE: usize = 100;
+
+#[derive(Default)]
+pub struct Outbox {
+    pub posts: Vec<Post>,
+    /// It is gathered, so that each proxy gets one message.
+    pub news: BTreeMap<FrameworkKey, ShardNews>,
+    pub news_has_outlooks: bool,
+}
+
+impl Outbox {
+    pub fn post_news(&mut self, state: &State) {
+        self.news_has_outlooks = false;
+        while let Some((key, mut news)) = self.news.pop_first() {
+            let Framework { id, term, .. } = &state.frameworks[key];
+            let post = |news| {
+                Post::Proxy(id.clone(), ToProxy::Shard { from: state.run, term: *term, news })
+            };
+            while news.grants.len() > GRANTS_AT_ONCE {
+                let grants = news.grants.drain(..GRANTS_AT_ONCE).collect();
+                self.posts.push(post(ShardNews { grants, ..ShardNews::default() }));
+            }
+            self.posts.push(post(news));
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Says, in quantities, what stands between a request and this shard's agents.
+
+pub mod line;
+pub mod room;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use bus_schema::internal::{AgentGroup, Inquiry, Orders, Shape, Survey};
+use bus_schema::v1::Cause;
+
+use crate::core::policy::explain::room::{HAS, Verdict};
+use crate::core::policy::fit::suits;
+use crate::core::policy::space::Space;
+use crate::core::policy::view::RequestView;
+use crate::core::policy::{fit, view};
+use crate::core::state::State;
+use crate::core::state::agent::Agent;
+use crate::core::state::framework::Topic;
+use crate::core::state::keys::FrameworkKey;
+
+pub const EXAMPLES: usize = 3;
+
+/// In an empty agent with every GPU in service: work waits for a GPU to come back, and is not refused.
+fn slots_mended(shape: &Shape, agent: &Agent) -> u64 {
+    let slots = |()| Space::whole(agent, shape).mended(agent, shape).slots(&shape.resources);
+    suits(agent, shape).map_or(0, slots)
+}
+
+/// It stops at the agent that proves it, where a survey would judge them all.
+pub fn could_fit(state: &State, shape: &Shape) -> bool {
+    let mut lacking = u64::from(shape.gang.unwrap_or(1));
+    state.fleet.iter().any(|(_, agent)| {
+        lacking = lacking.saturating_sub(slots_mended(shape, agent));
+        lacking == 0
+    })
+}
+
+pub fn explain(state: &State, framework: Option<FrameworkKey>, inquiry: Inquiry) -> Survey {
+    let (topic, shape) = match inquiry {
+        Inquiry::Want { id, shape } => (Topic::Want(id), shape),
+        Inquiry::Classic { role, preemptible } => {
+            (Topic::Classic(role.clone()), Shape::classic(role, preemptible))
+        }
+    };
+    let request = framework.and_then(|key| state.frameworks[key].requests.get(&topic).copied());
+    let unasked = RequestView {
+        request: None,
+        framework,
+        shape: &shape,
+        account: state.accounts.quotas.nearest(&shape.role),
+        orders: Orders::default(),
+        idle: false,
+    };
+    let view = request.map_or(unasked, |key| view::of(state, key));
+
+    let mut survey = Survey::default();
+    let mut groups: BTreeMap<(Cause, (String, String)), AgentGroup> = BTreeMap::new();
+    for (key, agent) in state.fleet.iter() {
+        survey.slots_ever = survey.slots_ever.saturating_add(slots_mended(view.shape, agent));
+        let slots =
+            fit::space_for(state, &view, key).map_or(0, |space| space.slots(&view.shape.resources));
+        survey.slots_now = survey.slots_now.saturating_add(slots);
+        let Verdict { cause, predicate, example } = room::judge(state, &view, key);
+        let blank = || AgentGroup {
+            cause: cause.clone(),
+            predicate: predicate.clone(),
+            agents: 0,
+            examples: Vec::new(),
+        };
+        let group = groups.entry((cause.clone(), predicate.clone())).or_insert_with(blank);
+        group.agents += 1;
+        group.examples.extend(example);
+        group.examples.sort_by(|a, b| (Reverse(a.0), &a.1).cmp(&(Reverse(b.0), &b.1)));
+        group.examples.truncate(EXAMPLES);
+    }
+    survey.groups = groups.into_values().collect();
+    if !state.roster.absent.is_empty() {
+        // Nothing is known of them, so any might be the one that it fits.
+        survey.slots_ever = survey.slots_ever.max(view.shape.gang.unwrap_or(1).into());
+        let verdict = Verdict::new(Cause::Unreachable, HAS, "not reported since a server started");
+        let names = state.roster.absent.keys().take(EXAMPLES);
+        survey.groups.push(AgentGroup {
+            cause: verdict.cause,
+            predicate: verdict.predicate,
+            agents: state.roster.absent.len() as u32,
+            examples: names.map(|name| (0, name.to_string())).collect(),
+        });
+    }
+    survey.findings.extend(line::quota_finding(state, &view));
+    if let Some(key) = request.filter(|&key| state.requests[key].is_waiting()) {
+        survey.findings.extend(line::window_finding(state, key));
+        let has_room = (1..=survey.slots_now).contains(&view::slots_at_once(state, key).into());
+        if has_room && survey.findings.is_empty() {
+            survey.findings.extend(line::pace_finding(state, &view));
+        }
+        if survey.slots_ever > 0 && survey.findings.is_empty() {
+            survey.findings.push(line::place_in_line(state, key));
+        }
+    }
+    survey
+}

@@ -1,0 +1,152 @@
+//! Does it fit? This is the one place that says what a request may use on an agent, and if nothing, why.
+//!
+//! Offers, holds, preemption and explanations all ask here.
+
+use bus_schema::internal::{ImageSupport, Shape};
+use bus_schema::{Constraint, Milli, Resources};
+
+use crate::core::policy::space::Space;
+use crate::core::policy::view::RequestView;
+use crate::core::policy::{gpus, headroom, holds};
+use crate::core::state::State;
+use crate::core::state::agent::{Agent, WHOLE};
+use crate::core::state::keys::AgentKey;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Barrier<'a> {
+    Unavailable,
+    Reserved,
+    Constraint(&'a Constraint),
+    Filtered,
+    Busy,
+    Headroom(Resources),
+    Held,
+}
+
+/// As [`space_for`], unless others are to have their turn at this agent first.
+pub fn space_in_turn(state: &State, view: &RequestView<'_>, key: AgentKey) -> Option<Space> {
+    let turns = &state.fleet[key].turns;
+    let had_turn = view.framework.is_some_and(|framework| turns.declined_by.contains(&framework));
+    if had_turn || (view.idle && turns.idle) { None } else { space_for(state, view, key).ok() }
+}
+
+fn meets(agent: &Agent, rule: &Constraint) -> bool {
+    let machine = &agent.machine;
+    match rule.key() {
+        Constraint::HOSTNAME | Constraint::AGENT => {
+            rule.allows_agent(&agent.name, &machine.hostname)
+        }
+        Constraint::GPU_MODEL if agent.has_gpus() => {
+            let mut models = machine.gpus.chunk_by(|a, b| a.model == b.model);
+            models.any(|alike| rule.allows(Some(&alike[0].model)))
+        }
+        Constraint::IMAGES => rule.allows((machine.images == ImageSupport::Ready).then_some("yes")),
+        key => rule.allows(machine.attributes.get(key).map(String::as_str)),
+    }
+}
+
+/// Whether work of this shape belongs on this agent at all.
+pub fn suits<'a>(agent: &Agent, shape: &'a Shape) -> Result<(), Barrier<'a>> {
+    if agent.machine.reserved_for.as_ref().is_some_and(|role| !shape.role.is_within(role)) {
+        return Err(Barrier::Reserved);
+    }
+    shape
+        .constraints
+        .iter()
+        .find(|rule| !meets(agent, rule))
+        .map_or(Ok(()), |rule| Err(Barrier::Constraint(rule)))
+}
+
+/// Whether the request may go to this agent, leaving aside what is free there.
+pub fn admits<'a>(state: &State, view: &RequestView<'a>, key: AgentKey) -> Result<(), Barrier<'a>> {
+    let agent = &state.fleet[key];
+    suits(agent, view.shape)?;
+    if !agent.is_available() {
+        return Err(Barrier::Unavailable);
+    }
+    let filter = view
+        .framework
+        .and_then(|framework| state.frameworks[framework].filter(key, &view.shape.role));
+    match filter {
+        Some(filter) if state.now < filter.until && agent.free.fits_in(&filter.free) => {
+            Err(Barrier::Filtered)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// What is left of `space` for the request once headroom and the agent's hold are kept back.
+pub fn narrow(
+    state: &State,
+    view: &RequestView<'_>,
+    agent: &Agent,
+    mut space: Space,
+) -> Result<Space, Barrier<'static>> {
+    let shape = &view.shape.resources;
+    if space.slots(shape) == 0 {
+        return Err(Barrier::Busy);
+    }
+    let mut kept = Resources::default();
+    if agent.has_gpus() && headroom::yields_to_gpus(state, view) {
+        // `space` may count GPUs as free that would only become idle with it.
+        let idle = agent.idle_gpu_count().max(gpus::slots(&space.gpus, WHOLE));
+        kept = headroom::now(agent, idle, &state.accounts.cluster);
+        space.keep_back(&kept);
+        if space.slots(shape) == 0 {
+            return Err(Barrier::Headroom(kept));
+        }
+    }
+    let Some(hold) = holds::binding_hold(state, agent, view) else {
+        return Ok(space);
+    };
+    // The holder may need headroom restored as well as its own part, and borrowers would undo that.
+    if hold.reclaiming && view.shape.preemptible {
+        return Err(Barrier::Held);
+    }
+    let held = state.requests[hold.request].shape.resources.times(hold.slots.into());
+    let mut beside = space.clone();
+    // Headroom is already kept for whoever needs the GPUs.
+    beside.keep_back(&if held.gpus > Milli::ZERO { held.minus(&kept) } else { held });
+    let may_backfill = holds::may_backfill(state, hold, view.shape);
+    match beside.slots(shape) {
+        0 if may_backfill => Ok(Space { backfills: true, ..space }),
+        0 => Err(Barrier::Held),
+        _ => Ok(beside),
+    }
+}
+
+pub fn space_for<'a>(
+    state: &State,
+    view: &RequestView<'a>,
+    key: AgentKey,
+) -> Result<Space, Barrier<'a>> {
+    admits(state, view, key)?;
+    let agent = &state.fleet[key];
+    if !view.shape.resources.fits_in(&agent.free) {
+        return Err(Barrier::Busy);
+    }
+    let mut space = Space::free(agent, view.shape);
+    if let Some(user) = view.keeps_apart() {
+        let offered = agent.offers.keys().map(|&offer| &state.offers[offer].assigned);
+        let assignments =
+            agent.launches.iter().map(|(_, allocation)| &allocation.assigned).chain(offered);
+        let of_others =
+            assignments.filter(|assigned| assigned.sharer.as_ref().is_some_and(|it| it != user));
+        of_others.flat_map(|assigned| assigned.gpus.keys()).for_each(|&gpu| space.gpus[gpu] = 0);
+        space.recount();
+    }
+    narrow(state, view, agent, space)
+}
+
+/// The slots that the request would have on this agent in an empty cluster: without headroom, and with.
+pub fn slots_ever(state: &State, shape: &Shape, agent: &Agent) -> (u64, u64) {
+    if suits(agent, shape).is_err() {
+        return (0, 0);
+    }
+    let mut space = Space::whole(agent, shape);
+    let with_headroom = space.slots(&shape.resources);
+    if agent.has_gpus() && shape.resources.gpus == Milli::ZERO && !shape.preemptible {
+        space.keep_back(&headroom::in_empty_cluster(agent, &state.accounts.cluster));
+    }
+    (space.slots(&shape.resources), with_headroom)
+}

@@ -1,0 +1,192 @@
+//! The policies, on a state that is put together by hand.
+
+use bus_schema::internal::{
+    Epoch, Gpu, LaunchId, Machine, OfferId, RoleTable, Shape, ShardId, ShardRun, Time,
+};
+use bus_schema::v1::RoleSettings;
+use bus_schema::{FrameworkId, Milli, Resources, Seconds};
+
+use super::fit::Barrier;
+use super::{fit, order, preemption, view, waiters};
+use crate::core::FAIR_QUEUE;
+use crate::core::state::State;
+use crate::core::state::agent::{Agent, Allocation, AssignedResources, Hold};
+use crate::core::state::amounts::WakeCondition;
+use crate::core::state::framework::{Framework, Topic};
+use crate::core::state::keys::{AgentKey, RequestKey};
+use crate::core::state::request::Request;
+
+const AGENT: AgentKey = 0;
+
+fn cpus(count: u64) -> Resources {
+    Resources::new(Milli::whole(count), count)
+}
+
+fn framework() -> FrameworkId {
+    "ann.f".parse().unwrap()
+}
+
+/// One agent with 20 CPUs and so many GPUs.
+fn cluster(gpus: u32) -> State {
+    let run = ShardRun { shard: ShardId::FIRST, epoch: Epoch(1), started: Time(0) };
+    let mut state = State::new(run, 1, FAIR_QUEUE, 0);
+    let gpu = |minor| Gpu {
+        uuid: format!("GPU-{minor}"),
+        minor,
+        model: "H100".into(),
+        mem_mib: None,
+        closeness: Vec::new(),
+        fault: None,
+    };
+    let total = cpus(20).with_gpus(Milli::whole(gpus.into()));
+    let machine = Machine { total, gpus: (0..gpus).map(gpu).collect(), ..Machine::default() };
+    let models = (0..gpus).map(|_| state.fleet.model_id("H100")).collect();
+    let mut agent = Agent::new("a".parse().unwrap(), machine, models);
+    agent.hindrance = None;
+    state.fleet.insert(agent);
+    state.accounts.cluster = state.fleet.capacity.clone();
+    state.accounts.adopt(RoleTable::default());
+    state.frameworks.insert(Framework::new(framework(), 1, Time(0)));
+    state
+}
+
+fn set_role(state: &mut State, role: &str, change: impl FnOnce(&mut RoleSettings)) {
+    let mut table = state.accounts.table.clone();
+    change(table.roles.entry(role.parse().unwrap()).or_default());
+    state.accounts.adopt(table);
+}
+
+/// Each has waited a little less than the one before.
+fn ask(state: &mut State, role: &str, resources: Resources) -> RequestKey {
+    let shape = Shape { resources, ..Shape::classic(role.parse().unwrap(), false) };
+    let key = state.requests.vacant_key();
+    let topic = Topic::Want(key.to_string().parse().unwrap());
+    let request =
+        Request::new(&mut state.accounts, (0, &framework()), (key, topic), shape, Time(key as u64));
+    let place = Some((request.lane, request.since, WakeCondition::NOTHING));
+    state.accounts.shares.queue(request.node, Resources::default(), place);
+    state.accounts.shares.rerank_changed();
+    state.requests.insert(request)
+}
+
+/// Each is younger than the one before.
+fn run(state: &mut State, role: &str, assigned: AssignedResources, preemptible: bool) -> LaunchId {
+    let tenant = state.accounts.tenant(&role.parse().unwrap(), &framework());
+    state.accounts.charge(tenant, &assigned.resources, preemptible);
+    state.accounts.shares.rerank_changed();
+    let seq = state.fleet[AGENT].launches.len() as u64;
+    let launch =
+        LaunchId { offer: OfferId { shard: ShardId::FIRST, started: Time(0), seq }, index: 0 };
+    let allocation = Allocation {
+        tenant,
+        assigned,
+        preemptible,
+        backfilled: false,
+        started: Time(seq),
+        ends_by: None,
+        grace: Seconds::new(1),
+        unconfirmed_until: None,
+        evicted: None,
+    };
+    state.fleet.change(AGENT, |agent| agent.add_launch(launch, allocation));
+    state.fleet.lenders.extend(preemptible.then_some(AGENT));
+    launch
+}
+
+fn holding(resources: Resources) -> AssignedResources {
+    AssignedResources { resources, ..AssignedResources::default() }
+}
+
+fn slots(state: &State, key: RequestKey) -> Result<u64, Barrier<'_>> {
+    let view = view::of(state, key);
+    fit::space_for(state, &view, AGENT).map(|space| space.slots(&view.shape.resources))
+}
+
+#[test]
+fn a_request_fits_what_is_free_on_an_agent_that_suits_it() {
+    let mut state = cluster(0);
+    run(&mut state, "a", holding(cpus(12)), false);
+    let [small, large, picky] = [4, 9, 1].map(|count| ask(&mut state, "a", cpus(count)));
+    state.requests[picky].shape.constraints.push("rack==b".parse().unwrap());
+    assert_eq!(slots(&state, small), Ok(2));
+    assert_eq!(slots(&state, large), Err(Barrier::Busy));
+    assert!(matches!(slots(&state, picky), Err(Barrier::Constraint(_))));
+}
+
+#[test]
+fn idle_gpus_keep_a_tenth_of_the_cluster_from_all_but_gpu_and_preemptible_work() {
+    let mut state = cluster(2);
+    let [most, all, borrower] = [18, 20, 20].map(|count| ask(&mut state, "a", cpus(count)));
+    state.requests[borrower].shape.preemptible = true;
+    let with_gpu = ask(&mut state, "a", cpus(20).with_gpus(Milli::ONE));
+    assert_eq!(slots(&state, all), Err(Barrier::Headroom(cpus(2))));
+    assert_eq!([most, borrower, with_gpu].map(|key| slots(&state, key)), [Ok(1), Ok(1), Ok(1)]);
+}
+
+#[test]
+fn a_fraction_keeps_off_another_users_gpu_until_nothing_else_fits() {
+    let mut state = cluster(1);
+    let half = cpus(1).with_gpus(Milli(500));
+    let bobs = AssignedResources {
+        gpus: [(0, 500)].into(),
+        sharer: "bob".parse().ok(),
+        ..holding(half.clone())
+    };
+    run(&mut state, "b", bobs, false);
+    let key = ask(&mut state, "a", half);
+    state.requests[key].shape.sharer = "ann".parse().ok();
+    assert_eq!(slots(&state, key), Err(Barrier::Busy));
+    state.requests[key].orders.spilled = true;
+    assert_eq!(slots(&state, key), Ok(1));
+}
+
+#[test]
+fn the_lower_weighted_share_goes_first_and_of_equal_shares_the_older() {
+    let mut state = cluster(0);
+    let [older, newer] = ["a", "b"].map(|role| ask(&mut state, role, cpus(1)));
+    assert!(order::compare(&state, older, newer).is_lt());
+    run(&mut state, "a", holding(cpus(4)), false);
+    run(&mut state, "b", holding(cpus(2)), false);
+    assert!(order::compare(&state, newer, older).is_lt());
+    set_role(&mut state, "a", |role| role.weight = Some(Milli::whole(3)));
+    assert!(order::compare(&state, older, newer).is_lt());
+}
+
+#[test]
+fn a_hold_binds_those_behind_it_unless_they_end_before_it_is_ready() {
+    let mut state = cluster(0);
+    run(&mut state, "a", holding(cpus(10)), false);
+    let [holder, behind, brief] = [20, 1, 1].map(|count| ask(&mut state, "a", cpus(count)));
+    state.requests[brief].shape.time_limit = Some(Seconds::new(60));
+    let hold = Hold { request: holder, slots: 1, ready_by: Some(Time(60_000)), reclaiming: false };
+    state.fleet.notes(AGENT).hold = Some(hold);
+    assert_eq!([behind, brief].map(|key| slots(&state, key)), [Err(Barrier::Held), Ok(10)]);
+}
+
+#[test]
+fn a_limit_and_others_guarantees_bound_what_a_role_may_take() {
+    let mut state = cluster(0);
+    set_role(&mut state, "lab", |role| role.limit = "cpus=8".parse().unwrap());
+    set_role(&mut state, "ops", |role| role.guarantee = "cpus=6".parse().unwrap());
+    run(&mut state, "lab/a", holding(cpus(5)), false);
+    let allowed = ["lab/b", "guest", "ops"].map(|role| {
+        let key = ask(&mut state, role, cpus(1));
+        waiters::within_quota(&state, &view::of(&state, key), &cpus(20)).cpus
+    });
+    assert_eq!(allowed, [3, 9, 15].map(Milli::whole));
+}
+
+#[test]
+fn a_guarantee_takes_back_the_fewest_and_youngest_borrowers_and_nothing_else() {
+    let mut state = cluster(0);
+    set_role(&mut state, "ops", |role| role.guarantee = "cpus=8".parse().unwrap());
+    let tasks =
+        [true, true, true, false].map(|lent| run(&mut state, "guest", holding(cpus(5)), lent));
+    let mut victims = |role| -> Vec<LaunchId> {
+        let key = ask(&mut state, role, cpus(8));
+        let plan = preemption::plan_evictions(&state, key, 1, Vec::new);
+        plan.into_iter().flat_map(|it| it.victims).map(|(launch, _)| launch).collect()
+    };
+    assert_eq!(victims("ops"), [tasks[2], tasks[1]]);
+    assert_eq!(victims("other"), []);
+}

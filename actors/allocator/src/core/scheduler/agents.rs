@@ -1,0 +1,111 @@
+//! Changes to an agent and its allocations, which the index has to hear of.
+
+use bus_schema::internal::{Holding, LaunchId, Time};
+
+use crate::core::index::Index;
+use crate::core::index::summary::AgentSummary;
+use crate::core::state::State;
+use crate::core::state::agent::{Agent, Allocation, AssignedResources};
+use crate::core::state::fleet::Fleet;
+use crate::core::state::keys::{AgentKey, TenantKey};
+
+/// The tenant has been charged for it.
+pub fn place(
+    state: &mut State,
+    index: &mut Index,
+    key: AgentKey,
+    (tenant, holding): (TenantKey, &Holding),
+    started: Time,
+    until: Option<Time>,
+    backfilled: bool,
+) {
+    release(state, index, key, holding.launch);
+    state.fleet.note_framework(key, &holding.framework);
+    let devices = &state.fleet[key].machine.gpus;
+    let places =
+        holding.gpus.iter().filter_map(|uuid| devices.iter().position(|gpu| gpu.uuid == *uuid));
+    let assigned = AssignedResources {
+        resources: holding.resources.clone(),
+        gpus: places.map(|gpu| (gpu, holding.share_of_each_gpu().0)).collect(),
+        ports: holding.ports.iter().copied().collect(),
+        sharer: (!holding.resources.gpus.is_whole()).then(|| holding.owner.clone()),
+    };
+    let allocation = Allocation {
+        tenant,
+        assigned,
+        preemptible: holding.preemptible,
+        backfilled,
+        started,
+        ends_by: holding.time_limit.map(|limit| started + limit),
+        grace: holding.grace,
+        unconfirmed_until: until,
+        evicted: None,
+    };
+    state.fleet.note_ending(key, holding.launch, allocation.ends_by);
+    occupy(&mut state.fleet, index, key, |agent| agent.add_launch(holding.launch, allocation));
+    if holding.preemptible {
+        state.fleet.lenders.insert(key);
+    }
+}
+
+pub fn release(state: &mut State, index: &mut Index, key: AgentKey, launch: LaunchId) {
+    if state.fleet[key].launches.get(&launch).is_some()
+        && let Some(allocation) = vacate(state, index, key, |agent| agent.remove_launch(launch))
+    {
+        state.accounts.refund(
+            allocation.tenant,
+            &allocation.assigned.resources,
+            allocation.preemptible,
+        );
+        state.accounts.let_go(allocation.tenant);
+        state.fleet.forget_ending(key, launch, allocation.ends_by);
+    }
+}
+
+/// Changes an agent so that something there may now be offered.
+pub fn vacate<T>(
+    state: &mut State,
+    index: &mut Index,
+    key: AgentKey,
+    change: impl FnOnce(&mut Agent) -> T,
+) -> T {
+    let result = gain(&mut state.fleet, index, key, change);
+    if !state.fleet[key].turns.declined_by.is_empty() {
+        state.fleet.declined.insert(key);
+    }
+    // Room under a quota can be used on any agent.
+    index.needs_rescan |= !state.accounts.quotas.is_empty();
+    result
+}
+
+/// Changes an agent in a way that frees nothing.
+pub fn occupy<T>(
+    fleet: &mut Fleet,
+    index: &mut Index,
+    key: AgentKey,
+    change: impl FnOnce(&mut Agent) -> T,
+) -> T {
+    let result = fleet.change(key, change);
+    index.free_agents.on_agent_changed(fleet, key, false);
+    result
+}
+
+/// Changes an agent in a way that waiting requests should notice.
+pub fn gain<T>(
+    fleet: &mut Fleet,
+    index: &mut Index,
+    key: AgentKey,
+    change: impl FnOnce(&mut Agent) -> T,
+) -> T {
+    let result = fleet.change(key, change);
+    index.free_agents.on_agent_changed(fleet, key, true);
+    result
+}
+
+/// Changes an agent's hold or its turns, which leaves as much free.
+pub fn mark(fleet: &mut Fleet, index: &mut Index, key: AgentKey, change: impl FnOnce(&mut Agent)) {
+    change(fleet.notes(key));
+    if let Some(class) = fleet.class_of(key) {
+        index.free_agents.refresh(AgentSummary::of(key, class, &fleet[key]));
+    }
+}
