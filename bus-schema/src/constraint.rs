@@ -22,17 +22,17 @@ impl Constraint {
     #[doc(hidden)]
     pub const IMAGES: &str = "tender.images";
 
-    /// What a want with an image asks of agents. An allocator of an earlier release finds none.
+    /// What a want with an image asks of agents.
     #[doc(hidden)]
     pub fn agent_runs_images() -> Self {
         Self { key: Self::IMAGES.into(), equal: true, values: vec!["yes".into()] }
     }
 
-    /// No agent meets this. It is stored beside an `image`, for releases that would pass over that.
+    /// Migrates a stored job or want with an image. The first release ended its constraints with one
+    /// that no agent meets.
     #[doc(hidden)]
-    pub fn server_knows_images() -> Self {
-        let values = vec!["a release with images".into()];
-        Self { key: "tender.server".into(), equal: true, values }
+    pub fn strip_stored_image_guard(constraints: &mut Vec<Self>) {
+        constraints.pop_if(|last| last.to_string() == "tender.server==a release with images");
     }
 
     #[doc(hidden)]

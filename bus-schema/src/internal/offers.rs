@@ -29,10 +29,7 @@ impl Shape {
         let mut resources = want.resources.clone();
         resources.custom.retain(|_, amount| amount.0 > 0);
         let mut constraints = want.constraints.clone();
-        if want.image.is_some() {
-            constraints.pop_if(|last| *last == Constraint::server_knows_images());
-            constraints.push(Constraint::agent_runs_images());
-        }
+        constraints.extend(want.image.is_some().then(Constraint::agent_runs_images));
         constraints.extend(Constraint::avoiding(&want.avoid));
         Self {
             resources,

@@ -1,11 +1,9 @@
 //! What can happen to a job. These types are stored, so they may only grow by optional fields.
 
-mod stored_spec;
-
 use bus_schema::internal::Time;
 use bus_schema::v1::{Attempt, JobId, JobSpec, JobState};
-use bus_schema::{AgentName, Indexes, UserName, WantId};
-use serde::{Deserialize, Serialize};
+use bus_schema::{AgentName, Constraint, Indexes, UserName, WantId};
+use serde::{Deserialize, Deserializer, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -56,8 +54,32 @@ pub struct Submission {
     /// Running tasks are counted against this id, so it has to outlive a restart.
     pub want: WantId,
     /// With its name and role filled in.
-    #[serde(with = "stored_spec")]
+    #[serde(deserialize_with = "migrated_spec")]
     pub spec: JobSpec,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub traceparent: Option<String>,
+}
+
+fn migrated_spec<'de, D: Deserializer<'de>>(stored: D) -> Result<JobSpec, D::Error> {
+    let mut spec = JobSpec::deserialize(stored)?;
+    if spec.image.is_some() {
+        Constraint::strip_stored_image_guard(&mut spec.constraints);
+    }
+    Ok(spec)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_released_job_with_an_image_loses_its_made_up_constraint() {
+        let constraints = ["a==b", "tender.server==a release with images"];
+        let spec = json!({"image": "ubuntu", "resources": {"cpus": 1}, "constraints": constraints});
+        let stored = json!({"user": "ann", "token": null, "want": "job-1", "spec": spec});
+        let submission: Submission = serde_json::from_value(stored).unwrap();
+        assert_eq!(json!(submission)["spec"]["constraints"], json!(["a==b"]));
+    }
 }

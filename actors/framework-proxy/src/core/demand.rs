@@ -104,13 +104,10 @@ impl Proxy {
                 Ok(want)
             });
             match checked {
-                Ok(mut want) => {
+                Ok(want) => {
                     for doubt in want.constraints.iter().filter_map(Constraint::doubt) {
                         self.warn(doubt.code, doubt.message);
                     }
-                    // It is stored, and a proxy of an earlier release must not place it without its image.
-                    want.constraints
-                        .extend(want.image.is_some().then(Constraint::server_knows_images));
                     wants.push(want);
                 }
                 Err((id, Problem { code, message, .. })) => {

@@ -8,7 +8,7 @@ use bus_schema::limits::{MAX_ROLE_SETTINGS, MAX_ROLES_PER_FRAMEWORK};
 use bus_schema::v1::{
     Code, DEFAULT_FAILOVER, Empty, Event, Problem, Reason, Roles, Subscribe, Subscribed, Want,
 };
-use bus_schema::{FrameworkId, RoleName, Seconds, quote};
+use bus_schema::{Constraint, FrameworkId, RoleName, Seconds, quote};
 use serde::{Deserialize, Serialize};
 
 use super::Proxy;
@@ -62,6 +62,9 @@ impl Proxy {
         proxy.is_restored = true;
         proxy.recovering_until = Some(now + RECOVERY);
         proxy.follow(record.session);
+        for want in record.wants.iter_mut().flatten().filter(|want| want.image.is_some()) {
+            Constraint::strip_stored_image_guard(&mut want.constraints);
+        }
         let wants = record.wants.clone().unwrap_or_default();
         proxy.record = Some(record);
         proxy.replace_wants(&wants);
@@ -281,5 +284,29 @@ impl Proxy {
         if self.now >= self.last_event + HEARTBEAT_EVERY {
             self.emit(Event::Heartbeat(Empty::new()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_released_want_with_an_image_loses_its_made_up_constraint() {
+        let constraints = ["a==b", "tender.server==a release with images"];
+        let want = json!({"id": "w", "image": "ubuntu", "resources": {"cpus": 1}, "constraints": constraints});
+        let record = json!({
+            "session": 1, "roles": ["ann"], "preemptible": false, "failover_secs": 60,
+            "suppressed": false, "exceptions": [], "wants": [want], "removal": null, "term": 1,
+        });
+        let id = "ann.sweep".parse().unwrap();
+        let proxy = Proxy::restore(id, 1, Time(2), from_value(record).unwrap());
+
+        let own: Constraint = "a==b".parse().unwrap();
+        let in_force = &proxy.wants.values().next().unwrap().shape.constraints;
+        assert_eq!(*in_force, [own.clone(), Constraint::agent_runs_images()]);
+        assert_eq!(proxy.record.unwrap().wants.unwrap()[0].constraints, [own]);
     }
 }
