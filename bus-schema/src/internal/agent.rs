@@ -158,13 +158,11 @@ pub struct ProcessOptions {
     pub container: Option<Box<Container>>,
 }
 
-/// As the fields of these names in [`crate::v1::Task`]. The launch's own `command` is empty, so that an
-/// earlier release, which drops all this, has nothing to run on the host.
+/// As the fields of these names in [`crate::v1::Task`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Container {
     pub image: String,
     pub entrypoint: Option<Vec<String>>,
-    pub command: Vec<String>,
     pub volumes: Vec<Volume>,
     pub registry_auth: Option<RegistryAuth>,
 }

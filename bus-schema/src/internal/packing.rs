@@ -140,7 +140,7 @@ impl Launch {
         let of_container = self.process.container.iter().flat_map(|container| {
             let volumes = container.volumes.iter();
             let paths = volumes.flat_map(|it| std::iter::once(&it.source).chain(&it.target));
-            container.command.iter().chain(container.entrypoint.iter().flatten()).chain(paths)
+            container.entrypoint.iter().flatten().chain(paths)
         });
         let pairs = self.env.iter().chain(&self.holding.labels);
         let texts = (pairs.flat_map(|(name, value)| [name, value]))

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use bus_schema::AgentName;
 use bus_schema::internal::{Container, ImageSupport};
 use bus_schema::v1::Reason;
 use tender_host::cgroup::Isolation;
@@ -28,9 +27,8 @@ pub(crate) fn image_support(connection: &Connection) -> ImageSupport {
 }
 
 pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<LaunchSpec, Outcome> {
-    let Waiting { mut launch, account, since, .. } = waited;
+    let Waiting { mut launch, container: asked, account, since, .. } = waited;
     let (agent, defaults) = (&config.name, parts.image.defaults());
-    let asked = launch.process.container.take().ok_or_else(|| lost_image(agent))?;
     let runtime = launcher::container_runtime().map_err(|why| agent_error(agent, why))?;
     let mut driver = match launch.holding.gpus.is_empty() {
         true => None,
@@ -44,7 +42,7 @@ pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<La
             .map_err(|error| agent_error(agent, error))?;
     }
 
-    launch.command = defaults.argv(asked.entrypoint.as_deref(), &asked.command);
+    launch.command = defaults.argv(asked.entrypoint.as_deref(), &launch.command);
     if launch.command.is_empty() {
         let message = "the command never ran: its image has no entrypoint or command; give one";
         return Err(Outcome::NotRun { reason: Reason::ExecFailed, message: message.into() });
@@ -85,12 +83,6 @@ pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<La
         group_line: format!("{name}:x:{gid}:"),
     }));
     Ok(spec)
-}
-
-/// A launch with neither a command nor an image has passed through a server that knows no images.
-pub(super) fn lost_image(agent: &AgentName) -> Outcome {
-    let message = format!("its image did not reach {agent}: finish the upgrade of the servers");
-    Outcome::NotRun { reason: Reason::ContainerFailed, message }
 }
 
 fn volumes(asked: &Container, workdir: Option<&Path>, sandbox: PathBuf) -> Vec<Volume> {

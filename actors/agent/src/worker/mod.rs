@@ -236,20 +236,19 @@ impl Worker {
         }
     }
 
-    fn start(&mut self, launch: Launch) {
+    fn start(&mut self, mut launch: Launch) {
         let (id, gpus) = (launch.holding.launch, launch.holding.gpus.clone());
-        let (agent, container) = (&self.config.name, launch.process.container.clone());
+        let (agent, container) = (&self.config.name, launch.process.container.take());
         let account = spec::account(&launch, &self.config, &mut self.accounts);
         let spec = match (account, container, &mut self.pulls) {
             (Err(outcome), ..) => Err(outcome),
-            (Ok(_), None, _) if launch.command.is_empty() => Err(container::lost_image(agent)),
             (Ok(account), None, _) => spec::build(launch, &self.config, account),
             (Ok(_), Some(_), Err(why)) => {
                 Err(agent_error(agent, format!("no image can run: {why}")))
             }
             (Ok(account), Some(container), Ok(pulls)) => {
                 let switches = !self.config.run_as.stays(&account);
-                return pulls.add(launch, &container, account, switches);
+                return pulls.add(launch, *container, account, switches);
             }
         };
         self.launch(id, &gpus, spec);

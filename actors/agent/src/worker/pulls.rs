@@ -55,6 +55,7 @@ type Pulled = (Fetched, Result<Driver, Error>);
 
 pub(super) struct Waiting {
     pub(super) launch: Launch,
+    pub(super) container: Container,
     pub(super) account: Account,
     pub(super) since: Instant,
     report_at: Instant,
@@ -108,7 +109,7 @@ impl Pulls {
     pub(super) fn add(
         &mut self,
         launch: Launch,
-        container: &Container,
+        container: Container,
         account: Account,
         switches: bool,
     ) {
@@ -127,7 +128,8 @@ impl Pulls {
             proposal: None,
         };
         let since = Instant::now();
-        self.join(request, Waiting { launch, account, since, report_at: since + FIRST_REPORT });
+        let report_at = since + FIRST_REPORT;
+        self.join(request, Waiting { launch, container, account, since, report_at });
     }
 
     fn join(&mut self, request: Request, waiting: Waiting) {

@@ -271,7 +271,6 @@ impl Proxy {
             Box::new(Container {
                 image,
                 entrypoint: task.entrypoint,
-                command: std::mem::take(&mut task.command),
                 volumes: task.volumes,
                 registry_auth: task.registry_auth,
             })
