@@ -74,12 +74,10 @@ pub struct Holding {
     /// Between SIGTERM and SIGKILL, unless a kill says otherwise.
     pub grace: Seconds,
     pub labels: BTreeMap<String, String>,
-    #[serde(default)]
     pub origin: Origin,
 }
 
 /// Which proxy accepted a launch, and when. Of two launches with one task id, the higher is the later.
-/// It is all zero for a launch that went through a release which did not say.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Origin {
     /// The proxy's first term.

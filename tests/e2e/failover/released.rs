@@ -1,6 +1,6 @@
-//! What the first release stored still opens. It wrote the files in released/, and its server and
-//! agent were killed when job 1 had ended, job 2's end was not yet acknowledged, job 3 was running
-//! and job 4 was queued.
+//! What the first release stored still opens. The files in released/ are in its formats, as of a server
+//! and an agent that were killed when job 1 had ended, job 2's end was not yet acknowledged, job 3 was
+//! running and job 4 was queued.
 
 use std::fs;
 

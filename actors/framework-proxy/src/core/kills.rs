@@ -27,9 +27,7 @@ pub struct StoredKill {
 
 impl StoredKill {
     fn covers(&self, task: &TaskId, origin: Origin) -> bool {
-        // A launch of unknown origin may be a later one, so only its id can doom it.
-        let is_known = origin != Origin::default();
-        origin < self.before && self.tasks.as_ref().map_or(is_known, |tasks| tasks.contains(task))
+        origin < self.before && self.tasks.as_ref().is_none_or(|tasks| tasks.contains(task))
     }
 }
 
@@ -96,7 +94,7 @@ impl Proxy {
         self.tasks.set_due(task, self.now + CHASE_EVERY);
     }
 
-    /// The id is in use again, by a launch whose origin an older agent may not keep.
+    /// The id is in use again, so the launch that a stored kill meant by it is over.
     pub(super) fn spare(&mut self, task: &TaskId) {
         let kills = self.record.iter_mut().flat_map(|record| &mut record.kills);
         for tasks in kills.filter_map(|kill| kill.tasks.as_mut()) {
@@ -122,9 +120,7 @@ impl Proxy {
             let before = kill.before;
             let is_open = |it: &Entry| !it.is_final() && it.status.holding.origin < before;
             let Some(tasks) = &mut kill.tasks else {
-                let is_doomed =
-                    |it: &Entry| kill.covers(&it.status.holding.task, it.status.holding.origin);
-                return self.tasks.launched_after(None).any(|it| is_open(it) && is_doomed(it));
+                return self.tasks.launched_after(None).any(is_open);
             };
             tasks.retain(|task| self.tasks.get(task).is_some_and(is_open));
             !tasks.is_empty()

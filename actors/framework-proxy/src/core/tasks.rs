@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::Hash;
 
 use bus_schema::internal::{
-    Holding, KillOrder, LaunchId, LaunchRef, OfferId, Origin, ShardId, Status, Time,
+    Holding, KillOrder, LaunchId, LaunchRef, OfferId, ShardId, Status, Time,
 };
 use bus_schema::v1::{Reason, TaskRow, TaskState, Update};
 use bus_schema::{AgentName, TaskId, WantId};
@@ -109,10 +109,9 @@ pub struct Tasks {
     by_due: BTreeSet<(Time, TaskId)>,
     /// By launch, oldest first.
     pub history: VecDeque<(LaunchId, TaskRow)>,
-    /// The first offer that this proxy had from each allocator. Launches from that one on are its own
-    /// unless they say otherwise, so one that is not in the table is over and done with.
-    first_offers: BTreeMap<(Time, ShardId), u64>,
-    /// The same for launches of an earlier proxy, which have to be remembered one by one.
+    /// The allocators that have made this proxy an offer, by when they began.
+    offering_runs: BTreeSet<(Time, ShardId)>,
+    /// Launches of an earlier proxy that have left the table. Its own need no list: they bear its origin.
     closed_adoptions: BTreeSet<LaunchId>,
     /// The proxy could not hear until then, so no agent's silence counts from earlier.
     pub excused_until: Time,
@@ -198,7 +197,7 @@ impl Tasks {
         unindex(&mut self.by_agent, &entry.agent, launch);
         entry.status.holding.want.iter().for_each(|want| unindex(&mut self.by_want, want, launch));
         self.closed_lately = true;
-        if !self.is_own(&entry.status.holding, born) {
+        if entry.status.holding.origin.proxy != born {
             self.closed_adoptions.insert(launch);
             if self.closed_adoptions.len() > REMEMBERED_ADOPTIONS {
                 self.closed_adoptions.pop_first();
@@ -224,29 +223,20 @@ impl Tasks {
     }
 
     pub fn note_own_offer(&mut self, offer: OfferId) {
-        self.first_offers.entry((offer.started, offer.shard)).or_insert(offer.seq);
-        if self.first_offers.len() > REMEMBERED_RUNS {
-            self.first_offers.pop_first();
+        self.offering_runs.insert((offer.started, offer.shard));
+        if self.offering_runs.len() > REMEMBERED_RUNS {
+            self.offering_runs.pop_first();
         }
     }
 
     pub fn had_offers_of_another_run(&self, shard: ShardId, started: Time) -> bool {
-        let may_have_forgotten = self.first_offers.len() == REMEMBERED_RUNS;
-        may_have_forgotten || self.first_offers.keys().any(|&(at, of)| of == shard && at != started)
-    }
-
-    fn is_own(&self, holding: &Holding, born: u64) -> bool {
-        if holding.origin != Origin::default() {
-            return holding.origin.proxy == born;
-        }
-        let offer = holding.launch.offer;
-        self.first_offers
-            .get(&(offer.started, offer.shard))
-            .is_some_and(|&first| offer.seq >= first)
+        let may_have_forgotten = self.offering_runs.len() == REMEMBERED_RUNS;
+        may_have_forgotten
+            || self.offering_runs.iter().any(|&(at, of)| of == shard && at != started)
     }
 
     /// For a launch that is not in the table: whether it was, and its final update was acknowledged.
     pub fn is_closed(&self, holding: &Holding, born: u64) -> bool {
-        self.is_own(holding, born) || self.closed_adoptions.contains(&holding.launch)
+        holding.origin.proxy == born || self.closed_adoptions.contains(&holding.launch)
     }
 }

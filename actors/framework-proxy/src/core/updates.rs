@@ -93,12 +93,8 @@ impl Proxy {
     fn on_stranger(&mut self, agent: &AgentName, status: Status) {
         let Holding { launch, origin, .. } = status.holding;
         let task = status.holding.task.clone();
-        let age = |entry: &Entry| match entry.status.holding.origin {
-            unknown if unknown == Origin::default() && !entry.is_final() => origin,
-            known => known,
-        };
-        let namesake = self.tasks.get(&task).map(age);
-        // A namesake that is not known to be older keeps the id.
+        let namesake = self.tasks.get(&task).map(|entry| entry.status.holding.origin);
+        // A namesake that is no older keeps the id.
         if self.tasks.is_closed(&status.holding, self.born) || namesake >= Some(origin) {
             if status.state.is_final() {
                 self.tasks.acks.entry(agent.clone()).or_default().push(launch);

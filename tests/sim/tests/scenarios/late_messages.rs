@@ -6,7 +6,7 @@ use bus_schema::v1::{TaskState, Verb};
 use serde_json::{Value, json};
 use tender_framework_proxy::{Call, Effect, Input, Proxy};
 
-use crate::upgrades::{id, kills, news, successor};
+use crate::takeovers::{id, kills, news, successor};
 
 const BORN: u64 = 2000;
 const NOW: Time = Time(9000);

@@ -21,4 +21,4 @@ mod recounts;
 mod silence;
 mod starvation;
 mod support;
-mod upgrades;
+mod takeovers;

@@ -7,7 +7,7 @@ use bus_schema::internal::{CountPart, Holders, Post, ShardId, Time, ToAgent, ToP
 use bus_schema::v1::Verb;
 use tender_framework_proxy::{Effect, Input, Proxy};
 
-use crate::upgrades::{id, successor};
+use crate::takeovers::{id, successor};
 
 const AGENTS: usize = 800;
 const BEGAN: u64 = 2000;

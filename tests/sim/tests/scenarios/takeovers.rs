@@ -1,4 +1,4 @@
-//! Proxies beside agents of the first release, which drop a launch's origin.
+//! A proxy takes over from another, and tells their launches apart by their origins.
 
 use bus_schema::FrameworkId;
 use bus_schema::internal::{Post, Status, Time, ToAgent, ToProxy};
@@ -40,10 +40,9 @@ fn is_killed(proxy: &mut Proxy, seq: u64, origin: Value) -> bool {
 }
 
 #[test]
-fn a_stored_teardown_spares_the_next_sessions_tasks_and_those_of_unknown_origin() {
+fn a_stored_teardown_spares_the_next_sessions_tasks() {
     let second = successor(Proxy::new(id(), 1, Time(500)), &[Verb::Subscribe], 2000);
     let mut third = successor(second, &[Verb::Teardown, Verb::Subscribe], 3000);
     assert!(is_killed(&mut third, 1, json!({"proxy": 500, "serial": 1})));
     assert!(!is_killed(&mut third, 2, json!({"proxy": 2000, "serial": 2_000_009})));
-    assert!(!is_killed(&mut third, 3, json!({"proxy": 0, "serial": 0})));
 }
