@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bus_schema::TaskId;
-use bus_schema::v1::{Attempt, JobId, Problem, Reply, Submit, TaskState};
+use bus_schema::v1::{Attempt, JobId, Problem, Reply, TaskState};
 use tender_runtime::trace::{self, Context, Span, TRACEPARENT_VARIABLE};
 use tender_runtime::{ReplyTo, Request};
 use tracing::debug;
@@ -18,10 +18,8 @@ pub struct Asker {
     pub span: Span,
 }
 
-pub fn start_submit(request: &Request, submit: &Submit) -> Span {
-    // That is how a command of an earlier release passes its caller's trace on.
-    let inherited = || Context::parse(submit.job.env.get(TRACEPARENT_VARIABLE)?);
-    Span::start("batch.submit", request.traceparent().and_then(Context::parse).or_else(inherited))
+pub fn start_submit(request: &Request) -> Span {
+    Span::start("batch.submit", request.traceparent().and_then(Context::parse))
 }
 
 pub fn end_request(span: Span, outcome: &Result<Reply<Answer>, Problem>) {
@@ -49,8 +47,7 @@ pub fn observe(core: &Core<Asker>, effect: &mut Effect<Asker>) {
     }
 }
 
-/// One accept may hold tasks of several jobs, so each has its context in its environment, which a proxy
-/// of an earlier release takes too.
+/// One accept may hold tasks of several jobs, so each has its context in its environment.
 fn on_launch(core: &Core<Asker>, id: &TaskId, env: &mut BTreeMap<String, String>) {
     let Some(TaskKey { job, index, launch }) = TaskKey::read(id.as_str()) else { return };
     let Some(traced) = core.trace_of(job, index, launch) else { return };

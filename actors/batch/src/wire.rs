@@ -41,9 +41,7 @@ pub fn read_request(request: &Request) -> Result<Input<Asker>, Problem> {
     }
     let warnings = unknown.iter().map(|field| Problem::ignored_field(field)).collect();
     let span = match &parsed {
-        JobRequest::Submit(submit) => {
-            spans::start_submit(request, submit).text("tender.user", &user)
-        }
+        JobRequest::Submit(_) => spans::start_submit(request).text("tender.user", &user),
         _ => Span::default(),
     };
     let traceparent = span.traceparent();

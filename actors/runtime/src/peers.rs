@@ -15,13 +15,15 @@ use bus_schema::v1::Empty;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Stamps JSON, in the way that every release reads.
+/// Stamps JSON.
 const SCHEMA_HEADER: &str = "Tender-Schema";
 /// Bincode is followed by the fingerprint and this byte, in which JSON never ends, since a header costs
 /// as much as a small message. Changing that needs a new fingerprint too.
 const BINCODE_MARK: u8 = 0;
-/// A peer that was silent for longer may have been replaced by another release.
+/// A peer that was silent for longer may have been replaced by another build.
 const TRUSTED_FOR: Duration = Duration::from_secs(10);
+const OTHER_BUILD: &str = "it is from another build of Tender, which cannot work with this one: \
+                           follow the upgrade steps in CHANGELOG.md";
 const MAX_PEERS: usize = 256 * 1024;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -135,8 +137,6 @@ impl Stamp {
                 let same_schema = rest.ends_with(FINGERPRINT.as_bytes());
                 Self { encoding: Encoding::Bincode, same_schema }
             }
-            // As earlier releases stamp it.
-            (Some("bincode"), _) => Self { encoding: Encoding::Bincode, same_schema: false },
             _ => Self { encoding: Encoding::Json, same_schema: schema == Some(FINGERPRINT) },
         }
     }
@@ -144,13 +144,14 @@ impl Stamp {
     /// `payload` is that of the message which has this stamp.
     pub(crate) fn decode<T: DeserializeOwned>(self, payload: &[u8]) -> Result<T, String> {
         let body = match self.encoding {
-            Encoding::Bincode if !self.same_schema => {
-                return Err("it is bincode of another release".into());
-            }
+            Encoding::Bincode if !self.same_schema => return Err(OTHER_BUILD.into()),
             Encoding::Bincode => &payload[..payload.len().saturating_sub(FINGERPRINT.len() + 1)],
             _ => payload,
         };
-        self.encoding.decode(body).map_err(|error| error.to_string())
+        self.encoding.decode(body).map_err(|error| match self.same_schema {
+            true => error.to_string(),
+            false => format!("{OTHER_BUILD} ({error})"),
+        })
     }
 }
 
@@ -181,5 +182,22 @@ impl Peers {
             Some(heard) if heard.elapsed() < TRUSTED_FOR => Encoding::Bincode,
             _ => Encoding::Json,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_of_the_released_build_is_refused_with_the_upgrade_step() {
+        let released = br#"{"Ack": {"launches": []}}"#;
+        let refusal = |encoding, same_schema| {
+            Stamp { encoding, same_schema }.decode::<ToAgent>(released).unwrap_err()
+        };
+        assert!(refusal(Encoding::Json, false).starts_with(OTHER_BUILD));
+        assert_eq!(refusal(Encoding::Bincode, false), OTHER_BUILD);
+        assert!(refusal(Encoding::Json, true).contains("proxies"));
+        assert!(!refusal(Encoding::Json, true).contains(OTHER_BUILD));
     }
 }

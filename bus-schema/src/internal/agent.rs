@@ -36,15 +36,13 @@ pub struct Machine {
     pub reserved_for: Option<RoleName>,
     pub notices: Vec<String>,
     /// Why it should be given no new tasks.
-    #[serde(default)]
     pub draining: Option<String>,
-    #[serde(default)]
     pub images: ImageSupport,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ImageSupport {
-    /// The agent is of a release without images.
+    /// The agent has not looked yet.
     #[default]
     Unknown,
     Ready,
@@ -61,6 +59,7 @@ pub struct Holding {
     /// The framework's user, or the one that batch launched it for.
     pub owner: UserName,
     /// As [`super::UserSettings::since`], so that whoever is later given the name cannot read its output.
+    /// The first release's journals lack it.
     #[serde(default)]
     pub owner_since: Time,
     pub role: RoleName,
@@ -83,7 +82,7 @@ pub struct Origin {
     /// The proxy's first term.
     pub proxy: u64,
     pub serial: u64,
-    /// Of its lease.
+    /// Of its lease. What the first release stored lacks it.
     #[serde(default)]
     pub epoch: Epoch,
 }
@@ -109,10 +108,8 @@ pub struct Launch {
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub workdir: Option<String>,
-    #[serde(default)]
     pub process: ProcessOptions,
     /// Set if other members of its gang run on the same machine.
-    #[serde(default)]
     pub neighbours: Option<Neighbours>,
     pub traceparent: Option<String>,
 }
@@ -139,7 +136,6 @@ pub fn list_neighbours_gpus(launches: &mut [Launch]) {
 
 /// As the fields of these names in [`crate::v1::Task`].
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct ProcessOptions {
     pub umask: Option<u32>,
     pub soft_limits: Option<SoftLimits>,
@@ -199,7 +195,6 @@ pub enum ToAgent {
         from: ShardRun,
         incarnation: Time,
         /// Between heartbeats. It is kept within the bounds in [`super::timing`].
-        #[serde(default)]
         pause: Seconds,
         proxies: Epoch,
     },
@@ -219,7 +214,7 @@ pub enum ToAgent {
     Query { framework: FrameworkId, launches: Vec<LaunchRef>, proxies: Epoch },
     /// These final statuses need not be kept any longer.
     Ack { launches: Vec<LaunchId>, proxies: Epoch },
-    /// As `Count`, for agents and allocators that know only this. It is broadcast and not confirmed.
+    /// As `Count`, for the agents that do not list their frameworks. It is broadcast and not confirmed.
     Recount { framework: FrameworkId },
     /// From a new proxy: send the status of all the framework's launches, in numbered parts.
     Count { framework: FrameworkId, round: Time, proxies: Epoch },
@@ -251,14 +246,11 @@ pub struct AgentReport {
     pub clock: Time,
     pub news: AgentNews,
     /// With a heartbeat: the latest readings, in the order of the machine's GPUs.
-    #[serde(default)]
     pub gpu_use: Vec<GpuUse>,
     /// With a registration or a heartbeat: whose launches or unacknowledged final statuses it has.
-    /// An agent that leaves it out does not answer [`ToAgent::Count`].
-    #[serde(default)]
+    /// An agent leaves it out if there are too many, and is then reached by [`ToAgent::Recount`].
     pub frameworks: Option<Vec<FrameworkId>>,
     /// The highest epoch of the proxies' lease that it has seen.
-    #[serde(default)]
     pub proxies: Epoch,
 }
 
@@ -306,7 +298,6 @@ pub struct Status {
     pub stderr_tail: String,
     pub stdout_bytes: u64,
     pub stderr_bytes: u64,
-    #[serde(default)]
     pub used: Used,
 }
 

@@ -133,7 +133,6 @@ pub struct DemandUpdate {
     pub revivals: u64,
     pub launches: u64,
     /// The roles that were revived by name, each with `revivals` as of then. Older filters spare them.
-    #[serde(default)]
     pub revived: BTreeMap<RoleName, u64>,
 }
 
@@ -171,10 +170,8 @@ pub struct FrameworkNote {
     /// Asks for a [`ToProxy::Census`].
     pub census: bool,
     /// Asks that the census list [`Holders`].
-    #[serde(default)]
     pub holders: Option<HoldersQuery>,
     /// Agents of this shard that do not answer. Those that are silent get a [`ToProxy::AgentSilent`].
-    #[serde(default)]
     pub missing: Vec<AgentName>,
 }
 
@@ -198,7 +195,6 @@ pub struct Holders {
     /// Some agent of the shard does not say whose launches it has.
     pub inexact: bool,
     /// When this allocator began, as in its offers' ids.
-    #[serde(default)]
     pub started: Option<Time>,
 }
 
@@ -243,13 +239,11 @@ pub enum ToProxy {
     Census {
         shard: ShardId,
         all_heard: bool,
-        #[serde(default)]
         holders: Option<Holders>,
     },
     Statuses {
         agent: AgentName,
         statuses: Vec<Status>,
-        #[serde(default)]
         part: Option<CountPart>,
     },
     /// These launches have not started and never will.
@@ -263,7 +257,6 @@ pub enum ToProxy {
         agent: AgentName,
         silence: Seconds,
         /// It was an administrator who gave it up.
-        #[serde(default)]
         forgotten: bool,
     },
 }

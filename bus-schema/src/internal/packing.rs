@@ -12,45 +12,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use super::{Holding, Launch, LaunchId, Neighbours, OfferId, Outcome, Permit, ProcessOptions};
 use crate::TaskId;
 use crate::codec::Encoding;
-use crate::limits::{BYTES_PER_TEXT, MAX_COPIED_BYTES, MAX_MESSAGE_BYTES};
+use crate::limits::{BYTES_PER_TEXT, MAX_COPIED_BYTES};
 
+#[derive(Serialize, Deserialize)]
 enum Packed<'a> {
     Whole(Cow<'a, Launch>),
     Like(Box<Differences>),
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Packed")]
-enum InBincode<'a> {
-    Whole(Cow<'a, Launch>),
-    Like(Box<Differences>),
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Packed", untagged)]
-enum InJson<'a> {
-    Whole(Cow<'a, Launch>),
-    Like(Box<Differences>),
-}
-
-impl Serialize for Packed<'_> {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        if to.is_human_readable() {
-            InJson::serialize(self, to)
-        } else {
-            InBincode::serialize(self, to)
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Packed<'_> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        if from.is_human_readable() {
-            InJson::deserialize(from)
-        } else {
-            InBincode::deserialize(from)
-        }
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -155,20 +122,11 @@ impl Launch {
     }
 }
 
-/// Packs all of a message's launches, in their order. JSON, which any build can read, keeps them whole
-/// where there is room.
-fn pack<'a>(
-    launches: impl Iterator<Item = &'a Launch> + Clone,
-    is_json: bool,
-) -> impl Iterator<Item = Packed<'a>> {
-    let take_room =
-        |room: usize, launch: &Launch| room.checked_sub(Encoding::Json.encode(launch).ok()?.len());
-    let stay_whole =
-        is_json && launches.clone().try_fold(MAX_MESSAGE_BYTES / 4 * 3, take_room).is_some();
+/// Packs all of a message's launches, in their order.
+fn pack<'a>(launches: impl Iterator<Item = &'a Launch>) -> impl Iterator<Item = Packed<'a>> {
     let mut last = None;
     launches.map(move |launch| {
-        let last = last.replace(launch).filter(|_| !stay_whole);
-        match last.and_then(|last| Differences::between(last, launch)) {
+        match last.replace(launch).and_then(|last| Differences::between(last, launch)) {
             Some(differences) => Packed::Like(Box::new(differences)),
             None => Packed::Whole(Cow::Borrowed(launch)),
         }
@@ -195,8 +153,8 @@ fn unpack<'a, E: de::Error>(
 }
 
 /// The most bytes that these launches take in a message, in either encoding.
-pub fn packed_bytes<'a>(launches: impl Iterator<Item = &'a Launch> + Clone) -> usize {
-    let packed: Vec<_> = pack(launches, false).collect();
+pub fn packed_bytes<'a>(launches: impl Iterator<Item = &'a Launch>) -> usize {
+    let packed: Vec<_> = pack(launches).collect();
     Encoding::Json.encode(&packed).map_or(usize::MAX, |json| json.len())
 }
 
@@ -204,7 +162,7 @@ pub(super) mod launches {
     use super::*;
 
     pub fn serialize<S: Serializer>(launches: &[Launch], to: S) -> Result<S::Ok, S::Error> {
-        pack(launches.iter(), to.is_human_readable()).collect::<Vec<_>>().serialize(to)
+        pack(launches.iter()).collect::<Vec<_>>().serialize(to)
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Launch>, D::Error> {
@@ -220,7 +178,7 @@ pub(super) mod outcomes {
 
     pub fn serialize<S: Serializer>(all: &[(OfferId, Outcome)], to: S) -> Result<S::Ok, S::Error> {
         let launches = all.iter().flat_map(|(_, outcome)| outcome.launches());
-        let mut packed = pack(launches, to.is_human_readable());
+        let mut packed = pack(launches);
         let all = all.iter().map(|(offer, outcome)| (*offer, outcome.refilled(&mut packed)));
         all.collect::<Outcomes<Packed>>().serialize(to)
     }

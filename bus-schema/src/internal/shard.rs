@@ -47,7 +47,7 @@ pub struct Usage {
     pub firm: Resources,
 }
 
-/// A digest is JSON and has thousands of these. Every release reads a missing amount as zero.
+/// A digest is JSON and has thousands of these. A missing amount is read as zero.
 fn without_zeros<S: Serializer>(resources: &Resources, serializer: S) -> Result<S::Ok, S::Error> {
     if !serializer.is_human_readable() {
         return resources.serialize(serializer);
@@ -127,8 +127,7 @@ pub enum ToShard {
     BudgetRequest(BudgetRequest),
     BudgetVerdict(BudgetVerdict),
     Roles(RoleTable),
-    /// Its usage is only what has changed since the digest before. It is a message of its own so that
-    /// no earlier release can take it for the whole.
+    /// Its usage is only what has changed since the digest before.
     DigestChange(Digest),
     /// Likewise, its usage is only of the roles that have changed since an earlier request.
     BudgetChange {

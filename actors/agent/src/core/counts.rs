@@ -20,7 +20,7 @@ impl Agent {
     /// A large shard's agents would swamp the proxies if all reported at once, and new proxies ask anyway.
     pub(super) fn report_unless_counted(&mut self) {
         let frameworks = self.all_holdings().map(|holding| holding.framework.clone()).collect();
-        // Old proxies never ask, so each agent has its own moment.
+        // Proxies that have not restarted never ask, so each agent has its own moment.
         let spread = Seconds::from_millis(self.settings.identity % COUNT_PATIENCE.as_millis());
         self.owed_reports = OwedReports(frameworks, self.now + COUNT_PATIENCE + spread);
     }

@@ -230,7 +230,7 @@ impl Proxy {
         self.conclude_recount();
     }
 
-    /// Agents and allocators of the first release can only be asked all at once, and waited for.
+    /// Agents with too many frameworks to list can only be asked all at once, and waited for.
     fn has_broadcast_for(&mut self, span: Seconds) -> bool {
         let at = *self.recount.broadcast.get_or_insert_with(|| {
             let recount = ToAgent::Recount { framework: self.id.clone() };

@@ -66,7 +66,6 @@ pub struct Ending {
     #[serde(default)]
     pub timed_out: bool,
     /// Not known for a task that never ran, or that an earlier launcher started.
-    #[serde(default)]
     pub run_time: Option<Duration>,
     #[serde(default)]
     pub lost_input: bool,
@@ -132,7 +131,6 @@ pub enum Outcome {
     ExecFailed {
         errno: i32,
         path: PathBuf,
-        #[serde(default)]
         flaw: Option<Flaw>,
     },
     /// The command never ran.

@@ -1,8 +1,7 @@
 //! What a task in a container image has beside the image's name.
 //!
-//! The fields that hold these are left out of JSON when they are not set, since a server of an earlier
-//! release refuses a task or a job with a field that it does not know. So their messages travel as
-//! JSON only.
+//! The fields that hold these are left out of JSON when they are not set. Bincode cannot leave a field
+//! out, so their messages travel as JSON only.
 
 use std::fmt;
 

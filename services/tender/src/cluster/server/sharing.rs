@@ -47,7 +47,7 @@ impl Peers {
     pub fn heir(&mut self, now: Instant, own: &Presence) -> Option<ServerId> {
         self.forget_the_silent(now);
         let others = || self.0.values().filter(|peer| peer.presence.server != own.server);
-        // Unless the counts add up, a lease is on the move or with a release that does not share.
+        // Unless the counts add up, a lease is on the move.
         let held = others().fold(own.held, |sum, peer| sum.saturating_add(peer.presence.held));
         let rank = |it: &Presence| (it.held, it.server);
         if held != own.leases || others().any(|peer| rank(&peer.presence) > rank(own)) {
