@@ -4,11 +4,52 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+/// What a step of a launch works on, which decides the reason that a task is given for its failure.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Concern {
+    Workdir,
+    Volume,
+    Container,
+    /// The file that the task named for its output.
+    OutputFile,
+    Account,
+    /// Its command, its script or its environment.
+    Command,
+    /// What the agent provides for every task, such as its sandbox and its pipes.
+    Agent,
+    /// Any step that names no other concern.
+    #[default]
+    Isolation,
+}
+
+impl Concern {
+    pub(crate) const fn step(self, text: &str) -> StepName<'_> {
+        StepName { text, concern: self }
+    }
+}
+
+/// A step's words and its concern. Bare words will do for a step that concerns isolation or no task.
+#[derive(Clone, Copy)]
+pub(crate) struct StepName<'a> {
+    text: &'a str,
+    concern: Concern,
+}
+
+impl<'a> From<&'a str> for StepName<'a> {
+    fn from(text: &'a str) -> Self {
+        Concern::Isolation.step(text)
+    }
+}
+
 /// A named step that failed, with the path and the value that it was working on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub struct StepError {
     /// Reads after "could not", such as "set the cgroup's memory limit".
     pub step: String,
+    /// The first release's launcher does not say.
+    #[serde(default)]
+    pub concern: Concern,
     pub path: Option<PathBuf>,
     pub value: Option<String>,
     pub cause: String,
@@ -16,11 +57,13 @@ pub struct StepError {
 }
 
 impl StepError {
-    pub(crate) fn new(step: &str, cause: impl Display) -> Self {
-        Self { step: step.into(), path: None, value: None, cause: cause.to_string(), errno: None }
+    pub(crate) fn new<'a>(step: impl Into<StepName<'a>>, cause: impl Display) -> Self {
+        let StepName { text, concern } = step.into();
+        let cause = cause.to_string();
+        Self { step: text.into(), concern, path: None, value: None, cause, errno: None }
     }
 
-    pub(crate) fn os(step: &str, cause: impl Into<io::Error>) -> Self {
+    pub(crate) fn os<'a>(step: impl Into<StepName<'a>>, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
         Self { errno: cause.raw_os_error(), ..Self::new(step, cause) }
     }
@@ -63,16 +106,24 @@ impl Display for StepError {
 
 /// Names the step behind an operating-system error.
 pub(crate) trait During<T> {
-    fn during(self, step: &str) -> Result<T, StepError>;
-    fn during_at(self, step: &str, path: impl AsRef<Path>) -> Result<T, StepError>;
+    fn during<'a>(self, step: impl Into<StepName<'a>>) -> Result<T, StepError>;
+    fn during_at<'a>(
+        self,
+        step: impl Into<StepName<'a>>,
+        path: impl AsRef<Path>,
+    ) -> Result<T, StepError>;
 }
 
 impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
-    fn during(self, step: &str) -> Result<T, StepError> {
+    fn during<'a>(self, step: impl Into<StepName<'a>>) -> Result<T, StepError> {
         self.map_err(|cause| StepError::os(step, cause))
     }
 
-    fn during_at(self, step: &str, path: impl AsRef<Path>) -> Result<T, StepError> {
+    fn during_at<'a>(
+        self,
+        step: impl Into<StepName<'a>>,
+        path: impl AsRef<Path>,
+    ) -> Result<T, StepError> {
         self.map_err(|cause| StepError::os(step, cause).at(path))
     }
 }

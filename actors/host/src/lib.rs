@@ -16,7 +16,7 @@ mod rights;
 mod steps;
 mod tree;
 
-pub use error::StepError;
+pub use error::{Concern, StepError};
 pub use heap::Heap;
 pub use rights::open_as;
 pub use steps::Step;

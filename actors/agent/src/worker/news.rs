@@ -6,8 +6,8 @@ use bus_schema::internal::Used;
 use bus_schema::v1::Reason;
 use bus_schema::{AgentName, quote};
 use nix::errno::Errno;
-use tender_host::StepError;
 use tender_host::launcher::{self, Flaw, LaunchState};
+use tender_host::{Concern, StepError};
 use tracing::warn;
 
 use super::agent_error;
@@ -124,30 +124,27 @@ fn setup_failed(error: &StepError, agent: &AgentName) -> Outcome {
         warn!(%agent, "a task could not start: {cause}");
         return agent_error(agent, cause);
     }
-    let concerns = |words: &[&str]| words.iter().any(|word| error.step.contains(word));
-    let (reason, remedy) = if concerns(&["working folder"]) {
-        (Reason::WorkdirUnusable, "name a folder that the task's user can enter there")
-    } else if concerns(&["the volume"]) {
-        (
+    let (reason, remedy) = match error.concern {
+        Concern::Workdir => {
+            (Reason::WorkdirUnusable, "name a folder that the task's user can enter there")
+        }
+        Concern::Volume => (
             Reason::VolumeUnusable,
             "name a source that the task's user can reach there, and a target of its kind",
-        )
-    } else if concerns(&["the container"]) {
-        (Reason::ContainerFailed, "check the image, and run `tender doctor` there")
-    } else if concerns(&["the file for its output"]) {
-        (
+        ),
+        Concern::Container => {
+            (Reason::ContainerFailed, "check the image, and run `tender doctor` there")
+        }
+        Concern::OutputFile => (
             Reason::OutputUnusable,
             "name a file that the task's user can write there, in a folder that exists",
-        )
-    } else if concerns(&["switch to the task's user"]) {
-        (Reason::AccountUnusable, "run the agent as root, or with --run-as its own user")
-    } else if concerns(&["the command", "the environment"]) {
-        (Reason::ExecFailed, "correct the command or its environment")
-    } else if concerns(&["sandbox", "folder", "output", "another launch", "stdin", "locked memory"])
-    {
-        return agent_error(agent, error);
-    } else {
-        (Reason::IsolationFailed, "run `tender doctor` there")
+        ),
+        Concern::Account => {
+            (Reason::AccountUnusable, "run the agent as root, or with --run-as its own user")
+        }
+        Concern::Command => (Reason::ExecFailed, "correct the command or its environment"),
+        Concern::Agent => return agent_error(agent, error),
+        Concern::Isolation => (Reason::IsolationFailed, "run `tender doctor` there"),
     };
     let message = format!("the command never ran: {agent} {error}; {remedy}");
     Outcome::NotRun { reason, message }

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 
 use super::relay::SOCKET_NAME;
 use super::{Ending, Intervention, LaunchId};
-use crate::error::{During, if_present};
+use crate::error::{Concern, During, if_present};
 use crate::machine::Account;
 use crate::{StepError, remove_tree};
 
@@ -111,16 +111,20 @@ impl TaskFiles {
     pub(super) fn populate(&self, owner: Option<&Account>) -> Result<Output, StepError> {
         let (uid, gid) = owner.map(|owner| (owner.uid, owner.gid)).unzip();
         let sandbox = &self.sandbox;
-        match DirBuilder::new().mode(0o700).create(sandbox).during_at("create the sandbox", sandbox)
+        match DirBuilder::new()
+            .mode(0o700)
+            .create(sandbox)
+            .during_at(Concern::Agent.step("create the sandbox"), sandbox)
         {
             Err(error) if !error.is(libc::EEXIST) => return Err(error),
             _ => {}
         }
         if owner.is_some() {
-            chown(sandbox, uid, gid).during_at("give the sandbox to the task's user", sandbox)?;
+            chown(sandbox, uid, gid)
+                .during_at(Concern::Agent.step("give the sandbox to the task's user"), sandbox)?;
         }
         let capture = |path: &Path| {
-            let step = "create the task's output file";
+            let step = Concern::Agent.step("create the task's output file");
             let mut options = OpenOptions::new();
             options.append(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
             let file = options.open(path).during_at(step, path)?;
@@ -264,7 +268,7 @@ pub(super) fn ensure_searchable(dir: &Path) -> Result<(), StepError> {
 }
 
 fn create_searchable(dir: &Path) -> Result<(), StepError> {
-    let step = "create a folder for tasks";
+    let step = Concern::Agent.step("create a folder for tasks");
     DirBuilder::new().mode(0o711).create(dir).during_at(step, dir)?;
     // The umask may have taken the search bits away.
     fs::set_permissions(dir, Permissions::from_mode(0o711)).during_at(step, dir)

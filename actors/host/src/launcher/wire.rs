@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{LaunchId, LaunchSpec, LaunchState};
 use crate::StepError;
 use crate::cgroup::{self, Confinement, Isolation};
-use crate::error::During;
+use crate::error::{During, StepName};
 
 /// Changes only when an optional field cannot express the change.
 pub(super) const VERSION: u32 = 1;
@@ -130,8 +130,8 @@ fn checked_length(length: usize) -> io::Result<usize> {
 }
 
 /// Calls `open` with a short alias of the socket's path, since an address holds only 108 bytes.
-pub(super) fn with_socket_path<T>(
-    step: &str,
+pub(super) fn with_socket_path<'a, T>(
+    step: impl Into<StepName<'a>> + Copy,
     dir: &Path,
     name: &str,
     open: impl FnOnce(PathBuf) -> io::Result<T>,

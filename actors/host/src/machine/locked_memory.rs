@@ -5,9 +5,9 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::StepError;
-use crate::error::During;
+use crate::error::{Concern, During, StepName};
 
-const STEP: &str = "set the limit on locked memory";
+const STEP: StepName = Concern::Agent.step("set the limit on locked memory");
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
+use tender_host::Concern;
 use tender_host::launcher::{Event, LaunchSpec, LaunchState, Outcome};
 
 use crate::support::{KILLED, PATIENCE, Rig, SUCCESS, command, id, is_alive, shell, skip};
@@ -33,18 +34,19 @@ fn a_command_that_cannot_run_never_starts() {
     let mut bad_variable = shell("variable", "true");
     bad_variable.env.insert("A=B".into(), String::new());
     let nowhere = LaunchSpec { workdir: Some("/no/such".into()), ..shell("workdir", "true") };
-    for (spec, step) in [
-        (nowhere, "enter the working folder"),
-        (command("empty", &[]), "accept the command"),
-        (shell("nul", "a\0b"), "accept the command"),
-        (bad_variable, "accept the environment"),
-        (LaunchSpec { gpu_minors: vec![255], ..shell("minor", "true") }, "allow the task's GPUs"),
+    for (spec, step, concern) in [
+        (nowhere, "enter the working folder", Concern::Workdir),
+        (command("empty", &[]), "accept the command", Concern::Command),
+        (shell("nul", "a\0b"), "accept the command", Concern::Command),
+        (bad_variable, "accept the environment", Concern::Command),
+        (
+            LaunchSpec { gpu_minors: vec![255], ..shell("minor", "true") },
+            "allow the task's GPUs",
+            Concern::Isolation,
+        ),
     ] {
-        let outcome = rig.refused(spec);
-        assert!(
-            matches!(&outcome, Outcome::SetupFailed(error) if error.step == step),
-            "{outcome:?}"
-        );
+        let Outcome::SetupFailed(error) = rig.refused(spec) else { panic!("{step} did not fail") };
+        assert_eq!((error.step.as_str(), error.concern), (step, concern));
     }
 }
 

@@ -24,7 +24,7 @@ use super::sys::{self, Fork};
 use super::vfork::{self, ExecArguments};
 use crate::StepError;
 use crate::cgroup::TaskCgroup;
-use crate::error::During;
+use crate::error::{Concern, During};
 use crate::launcher::{Flaw, Outcome};
 use crate::machine::Account;
 use crate::rights::as_user;
@@ -132,7 +132,7 @@ impl Child<'_> {
 
     /// Closing now, not at exec, keeps a child that hangs from holding the launcher's lock and sockets.
     fn replace_descriptors(&self, pipe: &File) -> Result<(), StepError> {
-        let step = "set up the task's stdin, stdout and stderr";
+        let step = Concern::Agent.step("set up the task's stdin, stdout and stderr");
         unistd::dup2_stdin(&self.stdio.stdin).during(step)?;
         unistd::dup2_stdout(&self.stdio.stdout).during(step)?;
         unistd::dup2_stderr(&self.stdio.stderr).during(step)?;
@@ -144,7 +144,7 @@ impl Child<'_> {
     fn shed_the_launcher(&self) -> Result<(), StepError> {
         unistd::setsid().during("start the task's session")?;
         if self.stdio.is_terminal {
-            sys::take_terminal().during("make stdin the task's terminal")?;
+            sys::take_terminal().during(Concern::Agent.step("make stdin the task's terminal"))?;
         }
         nix::sys::stat::umask(self.plan.umask);
         self.plan.locked_memory.apply()?;
@@ -167,12 +167,16 @@ impl Child<'_> {
         // The output file is the host's, so it is opened first if the namespace would hide it.
         let is_hidden = container.is_some() || output.as_deref().is_some_and(namespace::is_in_shm);
         if is_hidden {
-            as_user(user.as_ref(), || self.open_output()).during("switch to the task's user")??;
+            as_user(user.as_ref(), || self.open_output())
+                .during(Concern::Account.step("switch to the task's user"))??;
         }
         match self.keeper {
             Some(keeper) => keeper.enter(self.plan, self.stdio.is_terminal)?,
             None if container.is_some() => {
-                return Err(StepError::new("create the container", "tasks are not isolated here"));
+                return Err(StepError::new(
+                    Concern::Container.step("create the container"),
+                    "tasks are not isolated here",
+                ));
             }
             None => {}
         }
@@ -192,7 +196,8 @@ impl Child<'_> {
 
     fn drop_privileges(&self) -> Result<(), StepError> {
         if let Some(user) = &self.plan.user {
-            let refusal = |errno| StepError::os("switch to the task's user", errno);
+            let refusal =
+                |errno| StepError::os(Concern::Account.step("switch to the task's user"), errno);
             switch_to(user)
                 .map_err(|errno| refusal(errno).with_value(format!("{:.80}", user.name)))?;
         }
@@ -207,7 +212,7 @@ impl Child<'_> {
     fn enter_folders(&self) -> Result<(), StepError> {
         let Plan { sandbox, workdir, .. } = self.plan;
         unistd::access(sandbox, AccessFlags::X_OK).map_err(|errno| unreachable(sandbox, errno))?;
-        unistd::chdir(workdir).during_at("enter the working folder", workdir)
+        unistd::chdir(workdir).during_at(Concern::Workdir.step("enter the working folder"), workdir)
     }
 
     /// As the user too. Both streams share one description, so their order is kept.
@@ -217,7 +222,8 @@ impl Child<'_> {
         let file = file.during_at(OPEN_OUTPUT, path)?;
         // This is all that those who ask for the captured output will see.
         let note = format!("tender: the output is in {path:?}\n");
-        unistd::write(std::io::stderr(), note.as_bytes()).during("say where the output is")?;
+        unistd::write(std::io::stderr(), note.as_bytes())
+            .during(Concern::Agent.step("say where the output is"))?;
         let is_plain = file.metadata().during_at(OPEN_OUTPUT, path)?.is_file();
         let joined = match self.stdio.output_slot.as_ref().filter(|_| is_plain) {
             // The relay writes it, since `echo >/dev/stderr` would open it again and empty it.
@@ -273,7 +279,9 @@ fn switch_to(user: &Account) -> Result<(), Errno> {
 }
 
 fn unreachable(sandbox: &Path, errno: Errno) -> StepError {
-    let mut error = StepError::os("reach the sandbox as the task's user", errno).at(sandbox);
+    let mut error =
+        StepError::os(Concern::Agent.step("reach the sandbox as the task's user"), errno)
+            .at(sandbox);
     let closed = |dir: &&Path| unistd::access(*dir, AccessFlags::X_OK) == Err(Errno::EACCES);
     if let Some(dir) = sandbox.ancestors().take_while(closed).last() {
         error.cause = format!(

@@ -20,7 +20,7 @@ use super::task::{Leaders, Task};
 use super::tmpdir::{self, TempFolders};
 use super::{relay, stdio};
 use crate::cgroup::{Confinement, Root, TaskCgroup};
-use crate::error::{During, if_present};
+use crate::error::{Concern, During, if_present};
 use crate::launcher::files::Gaps;
 use crate::launcher::wire::Known;
 use crate::launcher::{
@@ -137,7 +137,10 @@ impl Launches {
         if let Some(cause) = self.reason_to_refuse() {
             let removed = self.next_cgroup.remove();
             self.or_warn(id, removed);
-            let outcome = Outcome::SetupFailed(StepError::new("take on another launch", cause));
+            let outcome = Outcome::SetupFailed(StepError::new(
+                Concern::Agent.step("take on another launch"),
+                cause,
+            ));
             let ending = self.ending(id, outcome, Usage::default(), None, self.closing);
             return self.events.push(Event::Ended { id: id.clone(), ending });
         }

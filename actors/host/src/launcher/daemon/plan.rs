@@ -11,12 +11,14 @@ use super::container::Entrance;
 use super::namespace::SharedMemory;
 use super::script::Snapshot;
 use crate::StepError;
-use crate::error::During;
+use crate::error::{Concern, During, StepName};
 use crate::launcher::{LaunchSpec, SoftLimits, TaskFiles};
 use crate::machine::{Account, LockedMemory};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-pub(super) const OPEN_OUTPUT: &str = "open the file for its output";
+const ACCEPT_COMMAND: StepName = Concern::Command.step("accept the command");
+const ACCEPT_ENV: StepName = Concern::Command.step("accept the environment");
+pub(super) const OPEN_OUTPUT: StepName = Concern::OutputFile.step("open the file for its output");
 
 /// What tasks get in place of the launcher's own settings.
 pub(super) struct Inheritance {
@@ -59,13 +61,11 @@ pub(super) struct Plan {
 impl Plan {
     pub fn new(spec: &LaunchSpec, files: &TaskFiles) -> Result<Self, StepError> {
         let Some(program) = spec.argv.first().filter(|program| !program.is_empty()) else {
-            return Err(StepError::new("accept the command", "it is empty"));
+            return Err(StepError::new(ACCEPT_COMMAND, "it is empty"));
         };
         if let Some(name) = spec.env.keys().find(|name| name.is_empty() || name.contains('=')) {
             let cause = "a variable's name must not be empty or hold '='";
-            return Err(
-                StepError::new("accept the environment", cause).with_value(format!("{name:.80}"))
-            );
+            return Err(StepError::new(ACCEPT_ENV, cause).with_value(format!("{name:.80}")));
         }
         let search = spec.env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
         let candidates = match program.contains('/') {
@@ -81,7 +81,10 @@ impl Plan {
         let workdir = spec.workdir.as_ref().map(|dir| files.sandbox.join(dir));
         let workdir = workdir.unwrap_or_else(|| files.sandbox.clone());
         if workdir.as_os_str().len() >= libc::PATH_MAX as usize {
-            return Err(StepError::os("enter the working folder", nix::errno::Errno::ENAMETOOLONG));
+            return Err(StepError::os(
+                Concern::Workdir.step("enter the working folder"),
+                nix::errno::Errno::ENAMETOOLONG,
+            ));
         }
         let options = &spec.options;
         if options
@@ -103,9 +106,9 @@ impl Plan {
             allow_new_privileges: options.allow_new_privileges && options.container.is_none(),
             container: Entrance::of(spec, files),
             program: format!("{program:.4096}").into(),
-            argv: c_strings("accept the command", spec.argv.iter().cloned())?,
-            env: c_strings("accept the environment", env)?,
-            candidates: c_strings("accept the command", candidates)?,
+            argv: c_strings(ACCEPT_COMMAND, spec.argv.iter().cloned())?,
+            env: c_strings(ACCEPT_ENV, env)?,
+            candidates: c_strings(ACCEPT_COMMAND, candidates)?,
             sandbox: files.sandbox.clone(),
             workdir,
             user: match &spec.user {
@@ -117,7 +120,7 @@ impl Plan {
 }
 
 fn c_strings(
-    step: &str,
+    step: StepName,
     texts: impl IntoIterator<Item = String>,
 ) -> Result<Vec<CString>, StepError> {
     let convert =

@@ -20,12 +20,12 @@ use super::namespace::Keeper;
 use super::plan::Plan;
 use super::sys;
 use crate::StepError;
-use crate::error::During;
+use crate::error::{Concern, During, StepName};
 use crate::launcher::{LaunchSpec, Script, TaskFiles, Volume};
 use crate::machine::Account;
 use crate::rights::as_user;
 
-const STEP: &str = "run the command's script as it was submitted";
+const STEP: StepName = Concern::Command.step("run the command's script as it was submitted");
 /// Between two looks at a script while no mount changes.
 const LONGEST_PAUSE_MS: u16 = 2048;
 
@@ -57,7 +57,7 @@ impl Snapshot {
             file.set_permissions(Permissions::from_mode(self.script.mode & 0o777 | 0o400))?;
             owner.map_or(Ok(()), |owner| fchown(&file, Some(owner.uid), Some(owner.gid)))
         };
-        write().during_at("copy the script to the sandbox", &self.copy)
+        write().during_at(Concern::Agent.step("copy the script to the sandbox"), &self.copy)
     }
 
     /// Covers the file with the copy, so that the script still finds what is beside it. That takes a

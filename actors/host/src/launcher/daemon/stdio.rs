@@ -11,10 +11,10 @@ use nix::sys::termios::{InputFlags, SetArg, tcgetattr, tcsetattr};
 use super::plan::Plan;
 use super::sys;
 use crate::StepError;
-use crate::error::During;
+use crate::error::{Concern, During, StepName};
 use crate::launcher::TerminalSize;
 
-const STEP: &str = "set up the task's stdin, stdout and stderr";
+const STEP: StepName = Concern::Agent.step("set up the task's stdin, stdout and stderr");
 
 pub(super) struct ProcessEnds {
     pub stdin: OwnedFd,

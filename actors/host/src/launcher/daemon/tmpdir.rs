@@ -13,7 +13,7 @@ use std::time::Duration;
 use siphasher::sip::SipHasher;
 
 use super::sys;
-use crate::error::{During, if_present};
+use crate::error::{Concern, During, if_present};
 use crate::launcher::{LaunchId, LaunchSpec, Volume};
 use crate::{StepError, remove_tree};
 
@@ -63,7 +63,8 @@ impl TempFolders {
         if spec.env.contains_key(VARIABLE) {
             return Ok(());
         }
-        let (step, path) = ("create the task's temporary folder", self.path(&spec.id));
+        let (step, path) =
+            (Concern::Agent.step("create the task's temporary folder"), self.path(&spec.id));
         DirBuilder::new().mode(0o700).create(&path).during_at(step, &path)?;
         // A launcher that is not root refuses a task of another user later, in better words.
         if let Some(user) = spec.user.as_ref().filter(|_| nix::unistd::geteuid().is_root()) {

@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 
 use super::Entrance;
 use crate::StepError;
-use crate::error::{During, if_present};
+use crate::error::{Concern, During, StepName, if_present};
 use crate::gpu::nodes::{self, CONTROL_MINOR, NVIDIA_MAJOR};
 use crate::launcher::daemon::namespace::{SHM, SharedMemory, shm_size};
 
-pub(super) const STEP: &str = "describe the container";
+pub(super) const STEP: StepName = Concern::Container.step("describe the container");
 
 pub(super) fn write(
     entrance: &Entrance,

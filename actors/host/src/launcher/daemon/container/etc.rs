@@ -5,13 +5,13 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
 use crate::StepError;
-use crate::error::{During, if_present};
+use crate::error::{Concern, During, StepName, if_present};
 use crate::launcher::Container;
 
 /// The container is on the host's network.
 const FROM_HOST: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 const MAX_TABLE_BYTES: u64 = 1 << 20;
-const STEP: &str = "prepare the container's files";
+const STEP: StepName = Concern::Container.step("prepare the container's files");
 
 pub(super) type Settings = Vec<(&'static str, Vec<u8>)>;
 

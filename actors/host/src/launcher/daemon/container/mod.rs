@@ -18,12 +18,12 @@ use nix::sched::{CloneFlags, setns};
 
 use super::plan::Plan;
 use crate::StepError;
-use crate::error::During;
+use crate::error::{Concern, During, StepName};
 use crate::launcher::{Container, LaunchSpec, TaskFiles};
 use crate::rights::as_user;
 
-const ENTER: &str = "enter the container";
-const ACT_AS_USER: &str = "switch to the task's user";
+const ENTER: StepName = Concern::Container.step("enter the container");
+const ACT_AS_USER: StepName = Concern::Account.step("switch to the task's user");
 
 pub(super) struct Entrance {
     container: Container,

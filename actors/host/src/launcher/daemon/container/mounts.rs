@@ -12,13 +12,13 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
 use crate::StepError;
-use crate::error::{During, if_present};
+use crate::error::{Concern, During, StepName, if_present};
 use crate::machine::Account;
 
 pub(super) const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY;
 pub(super) const INERT: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
 const RECURSIVELY_AT_FD: libc::c_int = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
-const OVERLAY: &str = "mount the container's root";
+const OVERLAY: StepName = Concern::Container.step("mount the container's root");
 
 /// What the host mounts later, as an automounter does, still arrives. Nothing goes the other way.
 pub(in crate::launcher::daemon) fn leave_the_hosts() -> Result<(), StepError> {
@@ -89,7 +89,10 @@ pub(super) fn make_mount_points(rootfs: &Path) -> Result<(), StepError> {
 
 /// With every cgroup read-only, the runtime can neither leave the task's nor change its rules.
 pub(super) fn seal_cgroups() -> Result<(), StepError> {
-    let (step, table) = ("keep the container's runtime from the cgroups", "/proc/self/mounts");
+    let (step, table) = (
+        Concern::Container.step("keep the container's runtime from the cgroups"),
+        "/proc/self/mounts",
+    );
     let mounts = fs::read(table).during_at(step, table)?;
     let mounts = String::from_utf8_lossy(&mounts);
     let elsewhere =

@@ -10,10 +10,10 @@ use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
 use crate::StepError;
-use crate::error::During;
+use crate::error::{Concern, During, StepName};
 use crate::launcher::files::read_tail;
 
-const STEP: &str = "create the container";
+const STEP: StepName = Concern::Container.step("create the container");
 
 pub(super) fn create(runtime: &Path, bundle: &Path) -> Result<File, StepError> {
     // The runtime leaves a process that waits to be started, and it must come to us.

@@ -11,7 +11,7 @@ use nix::fcntl::OFlag;
 
 use super::{ACT_AS_USER, mounts};
 use crate::StepError;
-use crate::error::During;
+use crate::error::{Concern, During};
 use crate::launcher::Volume;
 use crate::machine::Account;
 use crate::rights::{as_user, open_plainly};
@@ -36,7 +36,11 @@ pub(in crate::launcher::daemon) fn detach<'a>(
 ) -> Result<Vec<Detached<'a>>, StepError> {
     let mut detached = Vec::new();
     for Volume { source, target, read_only, optional } in volumes {
-        let step = if *optional { "mount the working folder" } else { "reach the volume" };
+        let step = if *optional {
+            Concern::Workdir.step("mount the working folder")
+        } else {
+            Concern::Volume.step("reach the volume")
+        };
         // Asking for a folder wakes an automounter.
         let open = || match open_plainly(source, OFlag::O_PATH | OFlag::O_DIRECTORY) {
             Err(Errno::ENOTDIR) => open_plainly(source, OFlag::O_PATH).map(|file| (file, false)),
@@ -59,7 +63,7 @@ pub(in crate::launcher::daemon) fn attach(
     volumes: Vec<Detached>,
     user: Option<&Account>,
 ) -> Result<(), StepError> {
-    let step = "make a place for the volume";
+    let step = Concern::Volume.step("make a place for the volume");
     for Detached { target, tree, is_folder } in volumes {
         let place = as_user(user, || make_place(target, is_folder)).during(ACT_AS_USER)?;
         let place = place.during_at(step, target)?;

@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use super::line::{Assignment, Line};
 use super::{BUFFER_BYTES, Gear, Relay, Task, log};
 use crate::StepError;
-use crate::error::During;
+use crate::error::{Concern, During, StepName};
 use crate::launcher::Outcome;
 use crate::launcher::daemon::child::Child;
 use crate::launcher::daemon::handshake;
@@ -20,7 +20,7 @@ use crate::launcher::daemon::plan::Plan;
 use crate::launcher::daemon::stdio::{self, RelayEnds};
 use crate::launcher::daemon::sys;
 
-pub(super) const START: &str = "start the relay for the task's output";
+pub(super) const START: StepName = Concern::Agent.step("start the relay for the task's output");
 const TELL: &str = "tell the launcher about the task";
 
 /// What a relay keeps from one task to the next.
