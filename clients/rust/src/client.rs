@@ -34,11 +34,27 @@ pub struct Client {
     pub(crate) nats: async_nats::Client,
     user: UserName,
     /// NATS answers a denied request with silence, and tells why only out of band.
-    denials: broadcast::Sender<String>,
+    denials: broadcast::Sender<Denial>,
     /// NATS has turned the login away since it last accepted it.
     revoked: watch::Sender<bool>,
     patience: Duration,
     traceparent: Option<String>,
+}
+
+/// A publish or a subscription that NATS did not permit.
+#[derive(Debug, Clone)]
+struct Denial {
+    subject: String,
+    text: String,
+}
+
+impl Denial {
+    /// NATS says it only in words, as in `Permissions Violation for Publish to "a.b"`.
+    fn read(text: String) -> Option<Self> {
+        let subject = text.split('"').nth(1)?.to_owned();
+        let is_denial = text.to_ascii_lowercase().contains("permissions violation");
+        is_denial.then_some(Self { subject, text })
+    }
 }
 
 /// One request, which can be sent more than once.
@@ -87,11 +103,11 @@ impl Client {
             .reconnect_to_server_callback(|servers, _| std::future::ready(first_try(&servers)))
             .event_callback(move |event| {
                 match event {
-                    Event::ServerError(ServerError::Other(text))
-                        if text.to_ascii_lowercase().contains("permissions violation") =>
-                    {
-                        // It fails only when no request is under way, and then there is nobody to tell.
-                        drop(report.send(text));
+                    Event::ServerError(ServerError::Other(text)) => {
+                        if let Some(denial) = Denial::read(text) {
+                            // It fails only when no request is under way, and then there is nobody to tell.
+                            drop(report.send(denial));
+                        }
                     }
                     Event::ServerError(ServerError::AuthorizationViolation) => {
                         report_revoked.send_replace(true);
@@ -110,14 +126,19 @@ impl Client {
                 std::future::ready(())
             });
         let nats = options.connect(servers).await.map_err(|cause| {
+            let login_refused = matches!(
+                cause.kind(),
+                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation
+            );
             let remedy = match cause.kind() {
-                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                _ if login_refused => {
                     "this login is not permitted: check NATS_USER and NATS_PASSWORD, or your other credentials"
                 }
                 ConnectErrorKind::Tls => "check NATS_CA, NATS_CERT and NATS_KEY",
                 _ => "check NATS_URL, or start a cluster with `tender dev`",
             };
-            Error::Connect { address: connection.address(), cause: cause.to_string(), remedy }
+            let address = connection.address();
+            Error::Connect { address, cause: cause.to_string(), remedy, login_refused }
         })?;
         Ok(Self { nats, user, denials, revoked, patience: DEFAULT_PATIENCE, traceparent: None })
     }
@@ -147,12 +168,19 @@ impl Client {
         Ok(Self { traceparent: Some(traceparent.to_owned()), ..self })
     }
 
-    /// Completes when NATS denies one of these subjects, our inbox or our login.
-    pub(crate) fn denial_of(&self, subjects: Vec<String>) -> impl Future<Output = Error> + use<> {
+    /// Completes when NATS denies this subject, our inbox or our login.
+    pub(crate) fn denial_of(&self, subject: String) -> impl Future<Output = Error> + use<> {
+        let inbox = format!("{}.", subject::inbox_prefix(&self.user));
+        self.denial_where(move |denied| denied == subject || denied.starts_with(&inbox))
+    }
+
+    /// Completes when NATS denies such a subject, or our login.
+    fn denial_where<F: Fn(&str) -> bool>(
+        &self,
+        is_awaited: F,
+    ) -> impl Future<Output = Error> + use<F> {
         let (mut denials, user) = (self.denials.subscribe(), self.user.clone());
         let mut revoked = self.revoked.subscribe();
-        let mut marks: Vec<_> = subjects.iter().map(|subject| format!("\"{subject}\"")).collect();
-        marks.push(format!("\"{}.", subject::inbox_prefix(&user)));
         async move {
             loop {
                 let denial = tokio::select! {
@@ -163,8 +191,8 @@ impl Client {
                     }
                 };
                 match denial {
-                    Ok(cause) if marks.iter().any(|mark| cause.contains(mark)) => {
-                        return Error::NotPermitted { user, cause };
+                    Ok(Denial { subject, text }) if is_awaited(&subject) => {
+                        return Error::NotPermitted { user, cause: text };
                     }
                     Ok(_) | Err(RecvError::Lagged(_)) => {}
                     Err(RecvError::Closed) => std::future::pending().await,
@@ -176,9 +204,9 @@ impl Client {
     /// Fails if NATS does not let this login subscribe to the subject.
     #[doc(hidden)]
     pub async fn check_subscription(&self, subject: String) -> Result<(), Error> {
-        let denial = self.denial_of(vec![subject.clone()]);
+        let denial = self.denial_where(|denied| denied == subject);
         let action = format!("subscribe to {subject}");
-        let subscribed = self.nats.subscribe(subject).await;
+        let subscribed = self.nats.subscribe(subject.clone()).await;
         let _kept = subscribed.map_err(|it| Error::Nats { action, cause: it.to_string() })?;
         // NATS confirms nothing, but it answers in order. Any outcome of a later request will do.
         let later = subject::cluster_request(&self.user, &Operation::Agents);
@@ -192,7 +220,7 @@ impl Client {
 
     pub(crate) async fn ask_once<T: DeserializeOwned>(&self, ask: &Ask) -> Result<Reply<T>, Error> {
         let no_answer = |cause: String| Error::NoAnswer { who: ask.who.clone(), cause };
-        let denial = self.denial_of(vec![ask.subject.clone()]);
+        let denial = self.denial_of(ask.subject.clone());
         let mut headers = ask.headers.clone();
         if let Some(traceparent) = &self.traceparent {
             headers.insert("traceparent", traceparent.as_str());

@@ -12,7 +12,13 @@ pub enum Error {
     #[error(transparent)]
     Settings(#[from] SettingsError),
     #[error("cannot connect to NATS at {address}: {cause}; {remedy}")]
-    Connect { address: String, cause: String, remedy: &'static str },
+    Connect {
+        address: String,
+        cause: String,
+        remedy: &'static str,
+        /// NATS was reached, and did not accept the credentials.
+        login_refused: bool,
+    },
     /// Tender turned the request down.
     #[error("{}: {}", .0.code, .0.message)]
     Refused(Problem),

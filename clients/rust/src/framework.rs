@@ -44,7 +44,7 @@ impl Client {
     ) -> Result<(Framework, Events), Error> {
         let id = FrameworkId::new(self.user().clone(), name);
         let events = subject::events(&id);
-        let denial = self.denial_of(vec![events.clone()]);
+        let denial = self.denial_of(events.clone());
         let subscriber = self.nats.subscribe(events.clone()).await.map_err(|cause| {
             Error::Nats { action: format!("subscribe to {events}"), cause: cause.to_string() }
         })?;

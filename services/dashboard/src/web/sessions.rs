@@ -72,7 +72,7 @@ impl Sessions {
         })?;
         let connection = self.way.clone().with_password(user.as_str(), password);
         let client = match Client::connect(&connection).await {
-            Err(error) if is_refusal(&error) => {
+            Err(Error::Connect { login_refused: true, .. }) => {
                 // Its name is left out, since people type passwords there too.
                 info!("a login to the dashboard was refused");
                 // In a task, so that a caller who hangs up does not free its turn early.
@@ -117,7 +117,7 @@ impl Sessions {
             (session.client.clone(), session.connection.clone())
         };
         let outcome = timeout(CHECK_PATIENCE, Client::connect(&connection)).await;
-        if matches!(&outcome, Ok(Err(error)) if is_refusal(error)) {
+        if matches!(&outcome, Ok(Err(Error::Connect { login_refused: true, .. }))) {
             info!(user = %client.user(), "NATS no longer accepts a user, whose session ends");
             self.end(token);
         }
@@ -139,7 +139,7 @@ impl Sessions {
     async fn require_password_checks(&self) -> Result<(), Failure> {
         let nobody = self.way.clone().with_password("_tender-dashboard-probe", random_text()?);
         match Client::connect(&nobody).await {
-            Err(error) if is_refusal(&error) => Ok(()),
+            Err(Error::Connect { login_refused: true, .. }) => Ok(()),
             Err(error) => Err(error.into()),
             Ok(_) => {
                 let message = "nobody can log in, since NATS accepts any password from this \
@@ -158,11 +158,6 @@ fn addresses(connection: &Connection) -> String {
         _ => address.to_owned(),
     };
     connection.url.split(',').map(bare).collect::<Vec<_>>().join(",")
-}
-
-fn is_refusal(error: &Error) -> bool {
-    let words = ["authorization violation", "authentication"];
-    matches!(error, Error::Connect { cause, .. } if words.iter().any(|it| cause.contains(it)))
 }
 
 fn random_text() -> Result<String, Failure> {

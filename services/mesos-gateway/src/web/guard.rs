@@ -81,7 +81,7 @@ pub async fn connect(settings: &Settings, login: Option<Login>) -> Result<Client
     let mut connection = Connection::new(settings.connection.address());
     connection.ca.clone_from(&settings.connection.ca);
     match Client::connect(&connection.with_password(login.user, login.password.0)).await {
-        Err(Error::Connect { remedy, .. }) if remedy.contains("not permitted") => Err(refused()),
+        Err(Error::Connect { login_refused: true, .. }) => Err(refused()),
         outcome => Ok(outcome?),
     }
 }

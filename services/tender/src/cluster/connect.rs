@@ -32,15 +32,13 @@ pub async fn agent_bus(connection: &Connection, name: &AgentName) -> Result<Bus>
 
 /// With another's credentials a server or an agent would wait in silence for ever.
 async fn check_rights(connection: &Connection, subject: String) -> Result<(), Error> {
-    let checked =
-        async { Client::connect(connection).await?.check_subscription(subject.clone()).await };
-    match checked.await {
-        // A login that was set up by hand need have no name, nor an inbox of that name.
-        Err(error) if !error.to_string().contains(&subject) => {
+    match Client::connect(connection).await {
+        Ok(client) => client.check_subscription(subject).await,
+        // A login that was set up by hand need have no name.
+        Err(error) => {
             debug!(%error, "the login's permissions are not checked in advance");
             Ok(())
         }
-        outcome => outcome,
     }
 }
 
