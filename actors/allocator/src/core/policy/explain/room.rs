@@ -82,7 +82,7 @@ pub fn judge(state: &State, view: &RequestView<'_>, key: AgentKey) -> Verdict {
         Err(Barrier::Constraint(rule)) if *rule == Constraint::agent_runs_images() => {
             let why = match &agent.machine.images {
                 ImageSupport::Unable(why) => why,
-                _ => "it is of an earlier release; upgrade it",
+                _ => "it has not said that it can",
             };
             Verdict::new(Cause::NoImages, ("cannot", "cannot"), "run images")
                 .such_as(0, format!("{name} ({why})"))
