@@ -85,6 +85,7 @@ class Guest:
     def reboot(self):
         """Returns once it is up again, with the journal of its last boot."""
         self.restart_by("systemctl reboot", after=2)
+        self.wait_for_boot()
         return self.root.run("journalctl --boot -1 --output cat _PID=1")
 
     def cut_power(self, after):
@@ -92,21 +93,24 @@ class Guest:
         self.restart_by("sh -c 'echo b >/proc/sysrq-trigger'", after + 1)
 
     def restart_by(self, command, after):
+        def ask(script):
+            """On a connection of its own, which may never end if the guest goes down under it."""
+            try:
+                ssh = [HERE / "ssh", "root", self.name, script]
+                return subprocess.check_output(ssh, timeout=45, text=True)
+            except subprocess.SubprocessError as error:
+                print(error)
+                return ""
+
         read_boot_id = "cat /proc/sys/kernel/random/boot_id"
         before = self.root.run(read_boot_id)
-        self.root.run(
-            f"systemd-run --on-active={after:.2f}s --timer-property=AccuracySec=1ms {command}"
-        )
         for login in self.logins:
             login.log_out()
-
-        def is_in_a_new_boot():
-            boot_id = self.root.attempt(read_boot_id).stdout
-            self.root.log_out()
-            return boot_id not in ("", before)
-
-        wait_until(f"{self.name} has rebooted", is_in_a_new_boot)
-        self.wait_for_boot()
+        timer = f"--on-active={after:.2f}s --timer-property=AccuracySec=1ms"
+        ask(f"systemd-run {timer} {command}")
+        wait_until(
+            f"{self.name} has rebooted", lambda: ask(read_boot_id) not in ("", before)
+        )
 
     def pids(self, *units):
         return self.root.run(

@@ -14,10 +14,11 @@ STREAM = f"""
 cd /var/tmp
 note='echo $TENDER_JOB_ID.$TENDER_ATTEMPT >>/var/tmp/ran-$USER; sync /var/tmp/ran-$USER'
 until [ -e stop ]; do
-    name=$USER-$((count += 1))
-    id=$(tender submit {SMALL} --name $name -- sh -c "$note") && echo $id $name >>told-$USER
+    name=$USER-$$-$((count += 1))
+    id=$(tender submit {SMALL} --name $name -- sh -c "$note") || {{ sleep 8; continue; }}
+    echo $id $name >>told-$USER
     [ $USER != ops ] || {{ tender role set $name --weight 2 && echo $name >>settings; }}
-    sleep 1
+    sleep 2
 done
 """
 USERS = ("ann", "ops")
@@ -45,7 +46,7 @@ def test_power_cuts_lose_nothing_that_was_acknowledged():
     head.root.run("sync")
     try:
         for _ in range(CUTS):
-            goal = len(lines(node, "told-*")) + chance.randint(2, 6)
+            goal = len(lines(node, "told-*")) + chance.randint(2, 4)
             wait_until(
                 "more is submitted", lambda n=goal: len(lines(node, "told-*")) >= n
             )
