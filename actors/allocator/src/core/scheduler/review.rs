@@ -166,8 +166,8 @@ fn count_ever(state: &mut State, key: RequestKey) -> (u32, u32) {
     let mut with_headroom = 0;
     for agent in state.fleet.big_enough(&request.shape.resources) {
         let slots = fit::slots_ever(state, &request.shape, &state.fleet[agent]);
-        plain = plain + slots.0.min(enough);
-        with_headroom = with_headroom + slots.1.min(enough);
+        plain += slots.0.min(enough);
+        with_headroom += slots.1.min(enough);
         if plain >= enough {
             break;
         }
