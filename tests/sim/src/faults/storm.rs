@@ -43,6 +43,11 @@ impl Cluster {
                 self.begin_long_outage();
             }
         }
+        // In a storm, an agent that is away for long is nearly always forgotten, and then nobody waits for it.
+        if !has_faults && long_outage {
+            self.run_for(millis(100))?;
+            self.begin_long_outage();
+        }
         self.network.weather = Weather::default();
         Ok(())
     }
