@@ -12,6 +12,8 @@ from pathlib import Path
 
 from processes import CACHE, DAEMON_LOG, sh, until
 
+# A trial has no network by which `tender dev` could fetch one.
+NATS = Path(__file__).resolve().parents[3] / "target/test-tools/nats/2.10/nats-server"
 CGROUPS = Path("/sys/fs/cgroup")
 UNIFIED = "unified"
 # A trial's cgroups lie beneath the caller's, so the caller's limits hold for all of it.
@@ -94,6 +96,7 @@ def confined(argv: list[str], scratch: Path) -> str:
             "HOME": str(run),
             "TMPDIR": "/run",
             "PEERS_CACHE": str(CACHE),
+            "TENDER_NATS_SERVER": os.environ.get("TENDER_NATS_SERVER", str(NATS)),
         }
         child = subprocess.Popen(
             enter + unshare + init + argv,
