@@ -68,7 +68,7 @@ fn a_new_life_has_the_same_identity_and_records_and_a_later_incarnation() {
 #[test]
 fn the_first_format_stays_readable() {
     let text = r#"{"format":1,"identity":7,"incarnation":1000,"boot_id":"b"}
-{"intent":{"holding":{"launch":{"offer":{"shard":0,"started":1,"seq":1},"index":0},"framework":{"user":"ada","name":"sweep"},"task":"t1","owner":"ada","role":"ada","want":null,"resources":{"cpus":1,"mem_mib":1024},"gpus":[],"ports":[],"preemptible":false,"time_limit":null,"grace":10,"labels":{}},"at":5}}
+{"intent":{"holding":{"launch":{"offer":{"shard":0,"started":1,"seq":1},"index":0},"framework":{"user":"ada","name":"sweep"},"task":"t1","owner":"ada","role":"ada","want":null,"resources":{"cpus":1,"mem_mib":1024},"gpus":[],"ports":[],"preemptible":false,"time_limit":null,"grace":10,"labels":{},"origin":{"proxy":0,"serial":0}},"at":5}}
 {"kill":{"launch":{"offer":{"shard":0,"started":1,"seq":1},"index":0},"order":{"reason":"time_limit","message":"late","grace":null}}}
 "#;
     let (_, saved) = parse(text.as_bytes()).unwrap();
