@@ -43,7 +43,7 @@ fn memory_is_flat_over_200_000_declines_and_revives() {
 #[test]
 fn memory_is_flat_over_100_000_finished_tasks() {
     let mut rig = Rig::new();
-    rig.submit(151_000);
+    rig.submit(171_000);
     let mut finish = |tasks: u64| {
         let finished = (0..100_000).any(|_| {
             rig.pass(1000);
@@ -52,8 +52,8 @@ fn memory_is_flat_over_100_000_finished_tasks() {
         assert!(finished, "only {} tasks have finished", rig.finished);
     };
     // An agent remembers its last 20,000 removals, and its launches of the last minute.
-    finish(50_000);
-    let grown = growth(|| finish(150_000));
+    finish(70_000);
+    let grown = growth(|| finish(170_000));
     assert!(grown < 400_000, "100,000 tasks left {grown} more bytes allocated");
 }
 
