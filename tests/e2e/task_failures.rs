@@ -5,7 +5,7 @@ use std::fs;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
-use tender_host::launcher;
+use tender_launcher as launcher;
 
 use crate::support::*;
 

@@ -11,7 +11,7 @@ use std::thread;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
-use tender_host::launcher;
+use tender_launcher as launcher;
 
 use crate::images::{Image, can_run_images};
 use crate::support::*;

@@ -12,7 +12,7 @@ use bus_schema::internal::{
 use bus_schema::v1::{Code, Empty, Problem, Reply};
 use bus_schema::{AgentName, Milli, Resources, UserName, subject};
 use nix::sys::statvfs::statvfs;
-use tender_host::launcher::{self, TaskFiles};
+use tender_launcher::{self as launcher, TaskFiles};
 use tender_runtime::{Bus, Clock, Inbound, Request, RuntimeError, Service, Tick};
 use tokio::sync::{Semaphore, watch};
 use tracing::debug;

@@ -11,8 +11,8 @@ use bus_schema::v1::{
 use bus_schema::{AgentName, ParseError, UserName, codec, quote, subject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tender_host::launcher::relay::{self, Answer};
-use tender_host::launcher::{self, TaskFiles};
+use tender_launcher::relay::{self, Answer};
+use tender_launcher::{self as launcher, TaskFiles};
 use tender_runtime::Request;
 
 use crate::core::Outcome;

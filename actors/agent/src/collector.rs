@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use bus_schema::internal::LaunchId;
-use tender_host::launcher::TaskFiles;
+use tender_launcher::TaskFiles;
 use tokio::sync::mpsc::{self, Sender};
 use tracing::{debug, warn};
 

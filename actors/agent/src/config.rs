@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bus_schema::internal::Machine;
 use bus_schema::{AgentName, UserName};
-use tender_host::launcher::{self, LauncherCommand};
 use tender_host::machine::{Account, LockedMemory};
+use tender_launcher::{self as launcher, LauncherCommand};
 
 use crate::{GpuWatch, HealthScript};
 

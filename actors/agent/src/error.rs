@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use tender_host::StepError;
-use tender_host::launcher::ConnectError;
+use tender_launcher::ConnectError;
 use tender_runtime::RuntimeError;
 
 #[derive(Debug, thiserror::Error)]

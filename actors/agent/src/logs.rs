@@ -13,8 +13,8 @@ use bus_schema::v1::{
 };
 use bus_schema::{UserName, codec, subject};
 use nix::fcntl::OFlag;
-use tender_host::launcher::TaskFiles;
-use tender_host::launcher::relay::{self, Answer};
+use tender_launcher::TaskFiles;
+use tender_launcher::relay::{self, Answer};
 use tender_runtime::Request;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};

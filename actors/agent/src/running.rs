@@ -9,7 +9,7 @@ use bus_schema::internal::{ALL_AGENTS, KillOrder, ToAgent, agent_subject};
 use bus_schema::v1::Reason;
 use bus_schema::{Seconds, subject};
 use tender_host::cgroup::Isolation;
-use tender_host::launcher::{self, Connection, LaunchState};
+use tender_launcher::{self as launcher, Connection, LaunchState};
 use tender_runtime::{Bus, Service};
 use tokio::sync::watch;
 use tracing::{debug, warn};

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use tender_host::launcher;
+use tender_launcher as launcher;
 
 use super::{SMALL, let_end, waiting};
 use crate::support::*;

@@ -23,7 +23,7 @@ fn tool(path: &str) -> PathBuf {
 /// Whether containers can run here. If not, it has said so.
 #[track_caller]
 pub fn can_run_images() -> bool {
-    let missing = tender_host::launcher::container_runtime()
+    let missing = tender_launcher::container_runtime()
         .err()
         .or_else(|| (!tool("bin/busybox").exists()).then(|| "run tests/tools/images first".into()));
     missing.as_deref().map(cannot_run).is_none() && can_isolate()
@@ -52,7 +52,7 @@ fn doctor_creates_a_container_or_says_why_it_cannot() {
         let report = Output::of(tender(&["doctor"]).env("TENDER_RUNC", runc)).stdout;
         report.lines().find(|line| line.contains("container images")).unwrap().to_owned()
     };
-    let runc = tender_host::launcher::container_runtime().unwrap();
+    let runc = tender_launcher::container_runtime().unwrap();
     for (runc, verdict) in [(runc.to_str().unwrap(), "ok"), ("/bin/false", "FAIL")] {
         let line = report(runc);
         assert!(line.starts_with(verdict), "{line}");

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tender_client::Connection;
-use tender_host::launcher;
+use tender_launcher as launcher;
 
 use super::{Framework, Output, Process, User, nvml_stand_in, scratch, tender, wait_until};
 

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 
 use tempfile::TempDir;
 use tender_host::cgroup::Isolation;
-use tender_host::launcher;
+use tender_launcher as launcher;
 
 use super::{Output, cannot_run};
 

@@ -4,7 +4,7 @@ use bus_schema::internal::{Holding, KillOrder, Status};
 use bus_schema::v1::{Reason, TaskState};
 use bus_schema::{AgentName, Seconds, format_mib};
 use nix::sys::signal::Signal;
-use tender_host::launcher::Intervention;
+use tender_launcher::Intervention;
 
 use super::{Ending, Outcome};
 

@@ -3,7 +3,7 @@
 use bus_schema::Seconds;
 use bus_schema::internal::{KillOrder, Launch, LaunchId, Post, ToAgent, Used};
 use bus_schema::v1::Reason;
-use tender_host::launcher::Intervention;
+use tender_launcher::Intervention;
 
 use super::{Disk, Record};
 use crate::GpuState;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use bus_schema::AgentName;
 use tender_host::gpu::{Claim, Claimant, Probe, Reading, Tasks};
-use tender_host::launcher::Snapshot;
+use tender_launcher::Snapshot;
 use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
 
@@ -59,7 +59,8 @@ impl Monitor {
         if config.gpus.gpus.is_empty() {
             return Ok(monitor);
         }
-        let (dir, tasks) = (config.launcher.dir.clone(), Tasks::of(launcher)?);
+        let (dir, tasks) =
+            (config.launcher.dir.clone(), Tasks::of(launcher.launcher_pid, &launcher.isolation)?);
         let saved = Memory::read(&dir, &tender_host::machine::boot_id()?);
         let saved = saved.map_err(AgentError::file("read", &dir.join(FILE)))?;
         let gpus = config.gpus.gpus.iter().map(|(_, gpu)| gpu.clone()).collect();

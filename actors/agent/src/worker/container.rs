@@ -7,9 +7,9 @@ use std::time::Duration;
 use bus_schema::internal::{Container, ImageSupport};
 use bus_schema::v1::Reason;
 use tender_host::cgroup::Isolation;
-use tender_host::launcher::{self, Connection, LaunchSpec, Volume};
 use tender_host::machine::Account;
 use tender_images::driver::{Driver, LIBRARY_DIR, PROGRAM_DIR};
+use tender_launcher::{self as launcher, Connection, LaunchSpec, Volume};
 
 use super::agent_error;
 use super::pulls::{Parts, Waiting};

@@ -6,7 +6,7 @@ use bus_schema::AgentName;
 use bus_schema::internal::LaunchId;
 use tender_host::StepError;
 use tender_host::cgroup::Isolation;
-use tender_host::launcher::{self, Event, Intervention, Receiver, Sender};
+use tender_launcher::{self as launcher, Event, Intervention, Receiver, Sender};
 use tokio::sync::watch;
 use tracing::{debug, error, warn};
 

@@ -19,7 +19,7 @@ use bus_schema::internal::{ImageSupport, Launch, LaunchId};
 use bus_schema::v1::Reason;
 use tender_host::StepError;
 use tender_host::gpu::Claim;
-use tender_host::launcher::{self, Connection, LaunchSpec, LaunchState, Sender};
+use tender_launcher::{self as launcher, Connection, LaunchSpec, LaunchState, Sender};
 use tender_runtime::{Bus, Clock};
 use tokio::sync::{mpsc, watch};
 use tracing::{debug, error, info, warn};
@@ -267,8 +267,9 @@ impl Worker {
                 visible_gpus::announce(&mut spec, gpus, &self.config, link.filters_devices);
                 let deadline = self.journal.saved().deadline(id);
                 spec.options.time_limit = deadline.map(|at| at.since(self.clock.now()).into());
-                let mark =
-                    |gpu: &String| Claim::mark(gpu, self.journal.header().identity, &spec.id);
+                let mark = |gpu: &String| {
+                    Claim::mark(gpu, self.journal.header().identity, spec.id.as_str())
+                };
                 spec.options.marks = gpus.iter().map(mark).collect();
                 spec.options.timed = self.spans.on_handed_over(id);
                 self.outstanding.insert(id);

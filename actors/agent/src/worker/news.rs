@@ -6,8 +6,8 @@ use bus_schema::internal::Used;
 use bus_schema::v1::Reason;
 use bus_schema::{AgentName, quote};
 use nix::errno::Errno;
-use tender_host::launcher::{self, Flaw, LaunchState};
 use tender_host::{Concern, StepError};
+use tender_launcher::{self as launcher, Flaw, LaunchState};
 use tracing::warn;
 
 use super::agent_error;

@@ -8,7 +8,7 @@ use bus_schema::AgentName;
 use bus_schema::internal::{Launch, LaunchId, Status};
 use bus_schema::v1::TaskState;
 use tender_host::Step;
-use tender_host::launcher::{Event, LaunchState, Outcome};
+use tender_launcher::{Event, LaunchState, Outcome};
 use tender_runtime::trace::{self, Context, Span};
 use tracing::debug;
 

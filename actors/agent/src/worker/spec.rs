@@ -10,8 +10,8 @@ use bus_schema::v1::{Reason, Script, SoftLimits, TerminalSize, Warning};
 use tender_host::StepError;
 use tender_host::cgroup::{Confinement, Limits};
 use tender_host::gpu::COMPANION_DEVICES;
-use tender_host::launcher::{self, LaunchSpec, ProcessOptions};
 use tender_host::machine::Account;
+use tender_launcher::{self as launcher, LaunchSpec, ProcessOptions};
 use tender_runtime::trace::TRACEPARENT_VARIABLE;
 
 use super::accounts::Accounts;

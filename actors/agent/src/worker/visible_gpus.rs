@@ -3,7 +3,7 @@
 //! CUDA and NVML list only the GPUs that a process can open, and number those from 0.
 
 use bus_schema::internal::Launch;
-use tender_host::launcher::LaunchSpec;
+use tender_launcher::LaunchSpec;
 
 use crate::Config;
 

@@ -11,8 +11,8 @@ use tender_agent::machine::{Hardware, Offering};
 use tender_agent::{AgentError, Config, Departure, GpuPolicy, PreparedAgent, RunAs, Strangers};
 use tender_client::Connection;
 use tender_host::cgroup::{DeviceControl, Scope};
-use tender_host::launcher::{self, ConnectError};
 use tender_host::machine::Account;
+use tender_launcher::{self as launcher, ConnectError};
 use tracing::{info, warn};
 
 use super::signals::Stop;

@@ -10,8 +10,8 @@ use bus_schema::subject;
 use bus_schema::v1::{AgentRow, AgentState, Empty, Operation, Page, Reply};
 use futures_util::StreamExt;
 use tender_client::Connection;
+use tender_doctor::{self as doctor, Check, Verdict};
 use tender_host::cgroup::DeviceControl;
-use tender_host::doctor::{self, Check, Verdict};
 
 use super::{launcher_command, nats};
 

@@ -23,7 +23,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use tender_host::launcher::LauncherCommand;
+use tender_launcher::LauncherCommand;
 use tender_runtime::trace::{self, Lifetime};
 
 pub use local::LocalCluster;
@@ -81,7 +81,7 @@ pub fn run(command: Command) -> ExitCode {
         Command::NatsServer { args } => nats::exec(args),
         Command::FetchNats { folder } => nats::fetch(&folder).map(drop),
         Command::Tether(tether) => tether.exec(),
-        Command::Launcher => return tender_host::launcher::main(),
+        Command::Launcher => return tender_launcher::main(),
     };
     outcome.map_or_else(
         |error| {

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use nix::unistd::geteuid;
 use tender_host::cgroup::Scope;
-use tender_host::launcher::LauncherCommand;
+use tender_launcher::LauncherCommand;
 
 use super::nats::Tether;
 use super::{own_program, say};

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use bus_schema::{Milli, PortSet, UserName};
 use tender_agent::machine::{Hardware, Offering};
 use tender_agent::{Config, GpuPolicy, RunAs, Strangers};
-use tender_host::launcher;
+use tender_launcher as launcher;
 
 use super::Options;
 use crate::cluster::agent::{DEFAULT_PORT_COUNT, FIRST_PORT};

@@ -1,0 +1,26 @@
+//! Confinement by cgroups, on v2, v1 and hybrid hosts. Every step fails closed.
+
+mod bpf;
+mod devices;
+mod dirs;
+mod extra_devices;
+pub(crate) mod file;
+mod isolation;
+mod layout;
+mod limits;
+mod root;
+mod scope;
+mod spares;
+mod task;
+
+pub use extra_devices::{USUAL_DEVICES, check_extra_device};
+pub use isolation::remedy;
+pub use isolation::{Confinement, DeviceControl, Isolation, Limits};
+pub use layout::Layout;
+pub use root::Root;
+pub(crate) use root::TASK_PREFIX;
+#[cfg(test)]
+pub(crate) use root::read_record;
+pub use scope::Scope;
+pub use task::TaskCgroup;
+pub use task::Usage;

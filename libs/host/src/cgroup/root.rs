@@ -1,0 +1,255 @@
+//! The cgroup that holds one agent's tasks, beneath the one that we were started in.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use super::devices::{self, Filters, Rule};
+use super::dirs::Dirs;
+use super::limits::Ceilings;
+use super::spares::{self, Spares};
+use super::{
+    Confinement, DeviceControl, Isolation, Layout, Limits, Scope, TaskCgroup, extra_devices, file,
+    limits, scope,
+};
+use crate::error::{During, if_present};
+use crate::machine::TaskBudget;
+use crate::timings::Stopwatch;
+use crate::{StepError, gpu, machine};
+
+pub(crate) const TASK_PREFIX: &str = "task-";
+
+pub struct Root {
+    /// Where new tasks go. It has the v1 devices hierarchy only if that is what denies devices.
+    active: Dirs,
+    /// This root in every hierarchy, after those of earlier launchers that were started elsewhere.
+    known: Vec<Dirs>,
+    record: PathBuf,
+    budget: TaskBudget,
+    ceilings: Ceilings,
+    denies_devices: bool,
+    filters: Filters,
+    spares: Spares,
+}
+
+impl Root {
+    /// The root of the agent in `dir`, and what it enforces: everything, or with `allow_unisolated` as
+    /// much as it can. Without cgroups there is no root.
+    pub fn isolate(
+        dir: &Path,
+        wanted: DeviceControl,
+        allow_unisolated: bool,
+    ) -> Result<(Isolation, Option<Self>), StepError> {
+        let cause = match Self::open(dir, Some(wanted)) {
+            Ok(root) => return Ok((root.isolation()?, Some(root))),
+            Err(cause) if allow_unisolated => cause,
+            Err(cause) => return Err(cause),
+        };
+        Ok(match Self::open(dir, None) {
+            Ok(root) => {
+                (Isolation::limits_only(cause, root.ceilings.cpu_millis.is_some()), Some(root))
+            }
+            Err(cause) => (Isolation::unisolated(cause), None),
+        })
+    }
+
+    /// Creates or reopens a root, and proves that it can confine. With no `devices` it only sets the
+    /// limits that it has controllers for, which takes no privilege in a delegated cgroup.
+    fn open(dir: &Path, devices: Option<DeviceControl>) -> Result<Self, StepError> {
+        Scope::enter()?;
+        let layout = Layout::detect()?;
+        let everywhere = Dirs::ours(&layout)?.child(&name_for(dir)?);
+        let record = dir.join("launcher.cgroups");
+        let mut known = read_record(&record)?;
+        known.retain(|earlier| *earlier != everywhere && earlier.pids.exists());
+        known.push(everywhere.clone());
+        let budget = TaskBudget::detect()?;
+        let cpu_millis = Some(layout.cpu_ceiling_millis()?.unwrap_or(u64::MAX));
+        let mut root = Self {
+            active: everywhere.clone(),
+            known,
+            record,
+            budget,
+            ceilings: Ceilings { cpu_millis, pids: budget.pids_per_task },
+            denies_devices: devices.is_some(),
+            filters: Filters::default(),
+            spares: Spares::default(),
+        };
+        root.write_record()?;
+        root.known.iter().try_for_each(spares::sweep)?;
+        let activated = match devices {
+            Some(wanted) => root.choose_device_control(&everywhere, wanted),
+            None => {
+                let unified = everywhere.unified.clone().filter(|_| everywhere.v2);
+                root.activate(Dirs { devices: None, unified, ..everywhere.clone() })
+            }
+        };
+        match activated {
+            Ok(()) => Ok(root),
+            Err(error) => Err(error.then(everywhere.remove().map(drop))),
+        }
+    }
+
+    fn choose_device_control(
+        &mut self,
+        all: &Dirs,
+        wanted: DeviceControl,
+    ) -> Result<(), StepError> {
+        // A v2 cgroup counts CPU time, so no hierarchy is joined for that alone.
+        let cpuacct = all.cpuacct.clone().filter(|dir| [&all.cpu, &all.pids].contains(&dir));
+        let filter = all.unified.is_some().then(|| Dirs { devices: None, cpuacct, ..all.clone() });
+        let unified = all.unified.clone().filter(|_| all.v2);
+        let rules = all.devices.is_some().then(|| Dirs { unified, ..all.clone() });
+        match (wanted, filter, rules) {
+            (DeviceControl::Auto, Some(filter), Some(rules)) => self
+                .activate(filter)
+                .or_else(|first| self.activate(rules).map_err(|second| first.then(Err(second)))),
+            (DeviceControl::Auto | DeviceControl::V2Filter, Some(dirs), _)
+            | (DeviceControl::Auto | DeviceControl::V1Rules, _, Some(dirs)) => self.activate(dirs),
+            _ => {
+                Err(StepError::new("find a cgroup hierarchy for device rules", "it is not mounted")
+                    .with_value(wanted))
+            }
+        }
+    }
+
+    fn activate(&mut self, dirs: Dirs) -> Result<(), StepError> {
+        for dir in dirs.distinct() {
+            file::ensure_dir("create the root cgroup for tasks", dir)?;
+        }
+        if dirs.v2 {
+            scope::hand_down_controllers(&dirs.pids)?;
+            match scope::require_controller(&dirs.cpu, "cpu") {
+                Err(_) if !self.denies_devices => self.ceilings.cpu_millis = None,
+                other => other?,
+            }
+        }
+        limits::apply_to_root(&dirs, self.budget)?;
+        self.active = dirs;
+        let trial = TaskCgroup { dirs: self.active.child("trial") };
+        trial.remove()?;
+        let limits = Limits { cpu_millis: 100, mem_mib: 64, max_pids: 8 };
+        let rules = Confinement { limits, gpu_minors: Vec::new(), extra_devices: Vec::new() };
+        let confined = self.confine(&trial, &rules, &mut Stopwatch::default());
+        let removed = trial.remove().map(drop);
+        match confined {
+            Ok(()) => removed,
+            Err(error) => Err(error.then(removed)),
+        }
+    }
+
+    fn isolation(&self) -> Result<Isolation, StepError> {
+        let dirs = &self.active;
+        let limits_swap = dirs.memory.join(limits::swap_file(dirs)).exists();
+        let mut caveats = Vec::new();
+        if !limits_swap && machine::meminfo_bytes("SwapTotal")? > 0 {
+            let caveat = "the kernel does not account swap, so a task can swap beyond its memory \
+                          limit; boot with swapaccount=1 or turn swap off";
+            caveats.push(caveat.into());
+        }
+        let rules = dirs.devices.is_some();
+        Ok(Isolation::Enforced {
+            devices: if rules { DeviceControl::V1Rules } else { DeviceControl::V2Filter },
+            roots: dirs.distinct().into_iter().map(Path::to_owned).collect(),
+            caveats,
+        })
+    }
+
+    /// Names a task's cgroup, and creates nothing.
+    pub fn task(&self, launch: &str) -> TaskCgroup {
+        TaskCgroup { dirs: self.active.child(&format!("{TASK_PREFIX}{launch}")) }
+    }
+
+    /// Creates the cgroup with every rule in force. After an error the caller removes it.
+    pub fn confine(
+        &mut self,
+        cgroup: &TaskCgroup,
+        Confinement { limits, gpu_minors, extra_devices }: &Confinement,
+        watch: &mut Stopwatch,
+    ) -> Result<(), StepError> {
+        let numbers = gpu::nodes::needed_for(gpu_minors)?;
+        let gpus: Vec<_> = numbers.iter().map(|&(major, minor)| Rule::one(major, minor)).collect();
+        let mut granted = [&gpus[..], &extra_devices::rules(extra_devices)?].concat();
+        granted.retain(|rule| !devices::HARMLESS.contains(rule));
+        granted.sort();
+        granted.dedup();
+
+        let dirs = &cgroup.dirs;
+        let past = watch.lap("cgroup.create", self.spares.create(dirs))?;
+        watch.lap("cgroup.limits", limits::apply(dirs, past, *limits, self.ceilings))?;
+        if !self.denies_devices {
+            return Ok(());
+        }
+        let denied = match (&dirs.devices, &dirs.unified) {
+            (Some(dir), _) => devices::write_rules(dir, &granted, &gpus),
+            (None, Some(dir)) => self.filters.attach(dir, &granted),
+            (None, None) => Err(StepError::new("deny the cgroup all devices", "no hierarchy can")),
+        };
+        watch.lap("cgroup.devices", denied)
+    }
+
+    /// Gets rid of a whole cgroup of this root in the cheapest way. After `false`, remove what is left.
+    pub fn retire(&mut self, cgroup: &TaskCgroup, now: Instant) -> Result<bool, StepError> {
+        self.spares.retire(&cgroup.dirs, now)
+    }
+
+    pub fn next_check(&self) -> Option<Instant> {
+        self.spares.next_check()
+    }
+
+    pub fn on_time(&mut self, now: Instant) -> Result<(), StepError> {
+        self.spares.expire(&self.active, now)
+    }
+
+    /// The task cgroups that exist now, by launch. At start-up these are a dead launcher's.
+    pub fn survivors(&self) -> Result<Vec<(String, TaskCgroup)>, StepError> {
+        let mut survivors = Vec::new();
+        for root in &self.known {
+            for dir in file::children(&root.pids)? {
+                let name = dir.file_name().unwrap_or_default().to_string_lossy();
+                if let Some(launch) = name.strip_prefix(TASK_PREFIX) {
+                    let cgroup = TaskCgroup { dirs: root.child(&name).existing() };
+                    survivors.push((launch.to_owned(), cgroup));
+                }
+            }
+        }
+        Ok(survivors)
+    }
+
+    pub fn remove(self) -> Result<(), StepError> {
+        for root in &self.known {
+            spares::sweep(root)?;
+            if !root.remove()? {
+                let cause = "a task that cannot be killed is still in it";
+                return Err(StepError::new("remove the root cgroup", cause).at(&root.pids));
+            }
+        }
+        let removal = fs::remove_file(&self.record);
+        if_present(removal.during_at("remove the record of cgroups", &self.record)).map(drop)
+    }
+
+    fn write_record(&self) -> Result<(), StepError> {
+        let (step, draft) = ("record where the cgroups are", self.record.with_extension("new"));
+        fs::write(&draft, serde_json::to_vec(&self.known).during(step)?).during_at(step, &draft)?;
+        fs::rename(&draft, &self.record).during_at(step, &self.record)
+    }
+}
+
+pub(crate) fn read_record(path: &Path) -> Result<Vec<Dirs>, StepError> {
+    let step = "read where earlier cgroups are";
+    match if_present(fs::read(path).during_at(step, path))? {
+        // A power cut can leave the file empty, and leaves no cgroup either.
+        Some(json) if !json.is_empty() => serde_json::from_slice(&json).during_at(step, path),
+        _ => Ok(Vec::new()),
+    }
+}
+
+/// FNV-1a of the folder's path, because the name must not change between releases.
+fn name_for(dir: &Path) -> Result<String, StepError> {
+    let dir = dir.canonicalize().during_at("find the agent's folder", dir)?;
+    let hash = dir.as_os_str().as_bytes().iter().fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    Ok(format!("tender-{hash:016x}"))
+}

@@ -1,0 +1,118 @@
+//! One task's cgroup: who is in it, what they used, and getting rid of both.
+
+mod oom;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+
+use super::dirs::Dirs;
+use super::file;
+use crate::error::if_present;
+use crate::{StepError, process};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Processes killed for memory. It can be above zero even when the task exits 0.
+    pub oom_kills: u64,
+    /// They were killed because the machine, or a cgroup above the task's, ran out.
+    #[serde(default)]
+    pub machine_ran_out: bool,
+    pub peak_memory_bytes: Option<u64>,
+    pub cpu_time: Option<Duration>,
+}
+
+/// It may not exist yet, or exist only in part; every method copes with that.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TaskCgroup {
+    pub(super) dirs: Dirs,
+}
+
+impl TaskCgroup {
+    /// The folder to give to `CLONE_INTO_CGROUP`.
+    pub fn unified(&self) -> Option<&Path> {
+        self.dirs.unified.as_deref()
+    }
+
+    /// The v1 files that a new process writes 0 to. `cgroup.procs` would take a global lock.
+    pub fn v1_doors(&self) -> Vec<PathBuf> {
+        let v1 = self.dirs.distinct().into_iter().filter(|&dir| Some(dir) != self.unified());
+        v1.map(|dir| dir.join("tasks")).collect()
+    }
+
+    pub fn members(&self) -> Result<Vec<u32>, StepError> {
+        let step = "list the cgroup's processes";
+        let mut members = Vec::new();
+        for path in file::subtree(&self.dirs.pids)?.iter().map(|dir| dir.join("cgroup.procs")) {
+            for line in if_present(file::read(step, &path))?.unwrap_or_default().lines() {
+                members.push(file::parse(step, &path, line)? as u32);
+            }
+        }
+        Ok(members)
+    }
+
+    /// Whether it has no members, which its count of processes mostly shows for less.
+    pub fn is_empty(&self) -> Result<bool, StepError> {
+        Ok(self.dirs.counts_no_process()? || self.members()?.is_empty())
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<(), StepError> {
+        self.members()?.into_iter().try_for_each(|pid| process::signal(pid, signal))
+    }
+
+    /// Without `cgroup.kill` one round can miss a new process, so repeat until removal succeeds.
+    pub fn kill(&self) -> Result<(), StepError> {
+        let step = "kill the cgroup";
+        if let Some(dir) = self.unified()
+            && if_present(file::write(step, &dir.join("cgroup.kill"), 1))?.is_some()
+        {
+            return Ok(());
+        }
+        // With no more forks, even a fork bomb runs out.
+        if_present(file::write(step, &self.dirs.pids.join("pids.max"), 0))?;
+        self.signal(Signal::SIGKILL)
+    }
+
+    pub fn usage(&self) -> Result<Usage, StepError> {
+        let step = "read the cgroup's usage";
+        let Dirs { memory, cpuacct, unified, v2, .. } = &self.dirs;
+        let (events, peak) = match v2 {
+            true => ("memory.events", "memory.peak"),
+            false => ("memory.oom_control", "memory.max_usage_in_bytes"),
+        };
+        let cpu_time = match (cpuacct, unified) {
+            (Some(dir), _) => {
+                file::number(step, &dir.join("cpuacct.usage"))?.map(Duration::from_nanos)
+            }
+            (None, Some(dir)) => {
+                file::keyed(step, &dir.join("cpu.stat"), "usage_usec")?.map(Duration::from_micros)
+            }
+            (None, None) => None,
+        };
+        let oom_kills = file::keyed(step, &memory.join(events), "oom_kill")?.unwrap_or(0);
+        Ok(Usage {
+            oom_kills,
+            machine_ran_out: oom_kills > 0 && !oom::was_at_own_limit(&self.dirs)?,
+            peak_memory_bytes: file::number(step, &memory.join(peak))?,
+            cpu_time,
+        })
+    }
+
+    /// The only proof that the task is gone: a dying process leaves `cgroup.procs` before it has
+    /// closed its GPUs, but the kernel refuses the removal until then.
+    pub fn remove(&self) -> Result<bool, StepError> {
+        if self.dirs.remove()? {
+            return Ok(true);
+        }
+        for dir in self.dirs.distinct() {
+            for nested in file::subtree(dir)?.iter().skip(1).rev() {
+                if !file::remove_dir(nested)? {
+                    return Ok(false);
+                }
+            }
+        }
+        self.dirs.remove()
+    }
+}

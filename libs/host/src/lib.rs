@@ -1,0 +1,21 @@
+//! What a Tender agent does to a machine: cgroups, device rules, accounts and NVML.
+//!
+//! Every call here blocks, and NVML calls can hang, so keep them off an actor's thread.
+
+pub mod cgroup;
+#[cfg(test)]
+mod damage;
+pub mod error;
+pub mod gpu;
+mod heap;
+pub mod machine;
+pub mod process;
+pub mod rights;
+pub mod timings;
+mod tree;
+
+pub use error::{Concern, StepError};
+pub use heap::Heap;
+pub use rights::open_as;
+pub use timings::Step;
+pub use tree::remove_tree;

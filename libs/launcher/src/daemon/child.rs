@@ -1,0 +1,293 @@
+//! Creates a process of a task, and is everything that it does between fork and exec.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, OpenOptions};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use nix::errno::Errno;
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::signal::SigSet;
+use nix::unistd::{self, AccessFlags, Gid, Uid};
+use tender_host::StepError;
+use tender_host::cgroup::TaskCgroup;
+use tender_host::error::{Concern, During};
+use tender_host::machine::Account;
+use tender_host::rights::as_user;
+use tender_host::timings::Stopwatch;
+
+use super::handshake::{self, Handshake};
+use super::namespace::{self, Keeper};
+use super::plan::{Inheritance, OPEN_OUTPUT, Plan};
+use super::program::Head;
+use super::soft_limits;
+use super::stdio::ProcessEnds;
+use super::sys::{self, Fork};
+use super::vfork::{self, ExecArguments};
+use crate::{Flaw, Outcome};
+
+const OOM_SCORE: &str = "/proc/self/oom_score_adj";
+const CREATE: &str = "create the task's process in its cgroup";
+
+pub(super) struct Child<'a> {
+    pub plan: &'a Plan,
+    pub stdio: &'a ProcessEnds,
+    pub cgroup: Option<&'a TaskCgroup>,
+    /// `None` if it stays in the host's mount namespace.
+    pub keeper: Option<&'a Keeper>,
+    pub inheritance: &'a Inheritance,
+}
+
+/// What a new process shares with its maker, if they share memory.
+struct Passage<'a> {
+    arguments: ExecArguments<'a>,
+    is_in_exec: AtomicBool,
+}
+
+impl Child<'_> {
+    /// Returns at once. Whatever might hang, such as entering a folder on NFS, happens in the child.
+    pub fn spawn(&self) -> Result<(u32, Handshake), StepError> {
+        let (watch, unified) = (Stopwatch::start(self.plan.timed), self.open_unified()?);
+        let (handshake, pipe) = Handshake::new()?;
+        match sys::fork_into(unified.as_ref().map(File::as_fd)).during(CREATE)? {
+            Fork::Parent { child } => Ok((child, handshake)),
+            Fork::Child { in_cgroup } => {
+                self.become_task(in_cgroup, &pipe.into(), watch, &self.passage())
+            }
+        }
+    }
+
+    /// Creates the process as our parent's child, and returns once it is past exec. If it ends before,
+    /// `never_ran` gets its pid, and must exit without allocating: see [`vfork::sibling`].
+    pub fn spawn_sibling(&self, pipe: &File, never_ran: impl Fn(u32)) -> Result<u32, StepError> {
+        let (watch, unified) = (Stopwatch::start(self.plan.timed), self.open_unified()?);
+        let passage = self.passage();
+        let child = |in_cgroup| self.become_task(in_cgroup, pipe, watch.clone(), &passage);
+        let pid = vfork::sibling(unified.as_ref().map(File::as_fd), &child).during(CREATE)?;
+        if !passage.is_in_exec.load(SeqCst) {
+            never_ran(pid);
+        }
+        Ok(pid)
+    }
+
+    fn open_unified(&self) -> Result<Option<File>, StepError> {
+        let unified = self.cgroup.and_then(TaskCgroup::unified);
+        unified.map(|dir| File::open(dir).during_at(CREATE, dir)).transpose()
+    }
+
+    fn passage(&self) -> Passage<'_> {
+        let arguments = ExecArguments::new(&self.plan.argv, &self.plan.env);
+        Passage { arguments, is_in_exec: AtomicBool::new(false) }
+    }
+
+    fn become_task(
+        &self,
+        in_unified: bool,
+        pipe: &File,
+        mut watch: Stopwatch,
+        passage: &Passage,
+    ) -> ! {
+        let birth = if self.cgroup.is_some() { "cgroup.join" } else { "process.create" };
+        let prepared = watch.lap(birth, self.join_cgroups(in_unified)).and_then(|()| {
+            let settled = self
+                .replace_descriptors(pipe)
+                .and_then(|()| self.shed_the_launcher())
+                .and_then(|()| self.settle_in());
+            watch.lap("process.prepare", settled)
+        });
+        let step = "report to the launcher";
+        let prepared = prepared
+            .and_then(|plan| {
+                handshake::announce_steps(pipe, &watch.steps).during(step).and(Ok(plan))
+            })
+            .and_then(|plan| handshake::announce_exec(pipe).during(step).and(Ok(plan)));
+        drop(watch);
+        let failure = match prepared {
+            Ok(None) => self.exec(passage),
+            Ok(Some(plan)) => {
+                let child = Child { plan, ..*self };
+                child.exec(&child.passage())
+            }
+            Err(error) => Outcome::SetupFailed(error),
+        };
+        // If the launcher cannot be told why, the code at least says that the command never ran.
+        sys::exit_now(if handshake::announce_failure(pipe, &failure).is_ok() { 127 } else { 126 })
+    }
+
+    fn join_cgroups(&self, in_unified: bool) -> Result<(), StepError> {
+        let Some(cgroup) = self.cgroup else {
+            // Its orphans then stay beneath it, where they cannot be taken for an ended task's.
+            return prctl::set_child_subreaper(true).during("keep the task's processes together");
+        };
+        let unified = cgroup.unified().filter(|_| !in_unified).map(|dir| dir.join("cgroup.procs"));
+        for door in cgroup.v1_doors().into_iter().chain(unified) {
+            fs::write(&door, "0").during_at("join the task's cgroup", &door)?;
+        }
+        Ok(())
+    }
+
+    /// Closing now, not at exec, keeps a child that hangs from holding the launcher's lock and sockets.
+    fn replace_descriptors(&self, pipe: &File) -> Result<(), StepError> {
+        let step = Concern::Agent.step("set up the task's stdin, stdout and stderr");
+        unistd::dup2_stdin(&self.stdio.stdin).during(step)?;
+        unistd::dup2_stdout(&self.stdio.stdout).during(step)?;
+        unistd::dup2_stderr(&self.stdio.stderr).during(step)?;
+        let kept = self.keeper.into_iter().flat_map(Keeper::descriptors).chain([pipe.as_raw_fd()]);
+        let kept = kept.chain(self.stdio.output_slot.as_ref().map(AsRawFd::as_raw_fd));
+        sys::close_all_but(kept.collect()).during("close the launcher's descriptors")
+    }
+
+    fn shed_the_launcher(&self) -> Result<(), StepError> {
+        unistd::setsid().during("start the task's session")?;
+        if self.stdio.is_terminal {
+            sys::take_terminal().during(Concern::Agent.step("make stdin the task's terminal"))?;
+        }
+        nix::sys::stat::umask(self.plan.umask);
+        self.plan.locked_memory.apply()?;
+        // The launcher gave every signal its default action, and only blocks some.
+        SigSet::empty().thread_set_mask().during("reset the task's signals")?;
+        let (soft, hard) = self.inheritance.open_files;
+        setrlimit(Resource::RLIMIT_NOFILE, soft, hard).during("restore the limit on open files")?;
+        soft_limits::apply(self.plan.soft_limits)?;
+        // Tender's own processes are shielded, which would void the task's memory limit.
+        let step = "expose the task to the OOM killer";
+        if fs::read(OOM_SCORE).during_at(step, OOM_SCORE)?.starts_with(b"-") {
+            fs::write(OOM_SCORE, "0").during_at(step, OOM_SCORE)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the plan to execute in place of its own, if there is one.
+    fn settle_in(&self) -> Result<Option<&Plan>, StepError> {
+        let Plan { user, container, output, .. } = self.plan;
+        // The output file is the host's, so it is opened first if the namespace would hide it.
+        let is_hidden = container.is_some() || output.as_deref().is_some_and(namespace::is_in_shm);
+        if is_hidden {
+            as_user(user.as_ref(), || self.open_output())
+                .during(Concern::Account.step("switch to the task's user"))??;
+        }
+        match self.keeper {
+            Some(keeper) => keeper.enter(self.plan, self.stdio.is_terminal)?,
+            None if container.is_some() => {
+                return Err(StepError::new(
+                    Concern::Container.step("create the container"),
+                    "tasks are not isolated here",
+                ));
+            }
+            None => {}
+        }
+        let other_plan = match &self.plan.script {
+            Some(script) if !script.put_in_place(self.plan, self.keeper.is_some())? => {
+                Some(&*script.with_the_copy)
+            }
+            _ => None,
+        };
+        self.drop_privileges()?;
+        self.enter_folders()?;
+        if !is_hidden {
+            self.open_output()?;
+        }
+        Ok(other_plan)
+    }
+
+    fn drop_privileges(&self) -> Result<(), StepError> {
+        if let Some(user) = &self.plan.user {
+            let refusal =
+                |errno| StepError::os(Concern::Account.step("switch to the task's user"), errno);
+            switch_to(user)
+                .map_err(|errno| refusal(errno).with_value(format!("{:.80}", user.name)))?;
+        }
+        sys::clear_ambient_capabilities().during("drop the launcher's capabilities")?;
+        if !self.plan.allow_new_privileges {
+            prctl::set_no_new_privs().during("forbid the task new privileges")?;
+        }
+        Ok(())
+    }
+
+    /// After the switch of user, so that permissions are the user's, even on root-squashed NFS.
+    fn enter_folders(&self) -> Result<(), StepError> {
+        let Plan { sandbox, workdir, .. } = self.plan;
+        unistd::access(sandbox, AccessFlags::X_OK).map_err(|errno| unreachable(sandbox, errno))?;
+        unistd::chdir(workdir).during_at(Concern::Workdir.step("enter the working folder"), workdir)
+    }
+
+    /// As the user too. Both streams share one description, so their order is kept.
+    fn open_output(&self) -> Result<(), StepError> {
+        let Some(path) = &self.plan.output else { return Ok(()) };
+        let file = OpenOptions::new().append(true).create(true).open(path);
+        let file = file.during_at(OPEN_OUTPUT, path)?;
+        // This is all that those who ask for the captured output will see.
+        let note = format!("tender: the output is in {path:?}\n");
+        unistd::write(std::io::stderr(), note.as_bytes())
+            .during(Concern::Agent.step("say where the output is"))?;
+        let is_plain = file.metadata().during_at(OPEN_OUTPUT, path)?.is_file();
+        let joined = match self.stdio.output_slot.as_ref().filter(|_| is_plain) {
+            // The relay writes it, since `echo >/dev/stderr` would open it again and empty it.
+            Some(slot) => sys::send_with(slot.as_fd(), b"\n", &[file.as_raw_fd()]),
+            None => unistd::dup2_stdout(&file),
+        };
+        joined.and_then(|()| unistd::dup2_stderr(std::io::stdout())).during_at(OPEN_OUTPUT, path)
+    }
+
+    /// Searches as a shell does: a refusal does not end the search, but beats "not found".
+    fn exec(&self, passage: &Passage) -> Outcome {
+        let Plan { program, candidates, .. } = self.plan;
+        let mut failure = None;
+        for candidate in candidates {
+            let path = Path::new(OsStr::from_bytes(candidate.to_bytes()));
+            let head = Head::of(path);
+            if head.as_ref().is_some_and(Head::is_spoilt_by_cr) {
+                return exec_failed(Errno::ENOEXEC, path, Some(Flaw::CarriageReturn));
+            }
+            passage.is_in_exec.store(true, SeqCst);
+            let errno = passage.arguments.exec(candidate);
+            passage.is_in_exec.store(false, SeqCst);
+            let is_missing = matches!(errno, Errno::ENOENT | Errno::ENOTDIR);
+            // A folder on PATH that the user cannot search also gives EACCES.
+            let is_out_of_reach = errno == Errno::EACCES && candidates.len() > 1 && !path.exists();
+            if head.is_none() && is_missing || is_out_of_reach {
+                continue;
+            }
+            failure = Some((errno, path, head));
+            if errno != Errno::EACCES && !is_missing {
+                break;
+            }
+        }
+        match failure {
+            Some((errno, path, head)) => {
+                exec_failed(errno, path, head.and_then(|it| it.flaw(errno)))
+            }
+            None => exec_failed(Errno::ENOENT, program, None),
+        }
+    }
+}
+
+fn exec_failed(errno: Errno, path: &Path, flaw: Option<Flaw>) -> Outcome {
+    let path = format!("{:.4096}", path.to_string_lossy());
+    Outcome::ExecFailed { errno: errno as i32, path: path.into(), flaw }
+}
+
+/// The uid goes last, because changing it gives up the right to change the others.
+fn switch_to(user: &Account) -> Result<(), Errno> {
+    unistd::setgroups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+    unistd::setgid(Gid::from_raw(user.gid))?;
+    unistd::setuid(Uid::from_raw(user.uid))
+}
+
+fn unreachable(sandbox: &Path, errno: Errno) -> StepError {
+    let mut error =
+        StepError::os(Concern::Agent.step("reach the sandbox as the task's user"), errno)
+            .at(sandbox);
+    let closed = |dir: &&Path| unistd::access(*dir, AccessFlags::X_OK) == Err(Errno::EACCES);
+    if let Some(dir) = sandbox.ancestors().take_while(closed).last() {
+        error.cause = format!(
+            "the user may not pass through {}; `chmod o+x` it, or keep tasks in another folder",
+            dir.display()
+        );
+    }
+    error
+}

@@ -1,0 +1,66 @@
+//! What programs expect of a system and an image lacks: the host's names, the user's account, a home.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::Path;
+
+use tender_host::StepError;
+use tender_host::error::{Concern, During, StepName, if_present};
+
+use crate::Container;
+
+/// The container is on the host's network.
+const FROM_HOST: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
+const MAX_TABLE_BYTES: u64 = 1 << 20;
+const STEP: StepName = Concern::Container.step("prepare the container's files");
+
+pub(super) type Settings = Vec<(&'static str, Vec<u8>)>;
+
+pub(super) fn read_host() -> Result<Settings, StepError> {
+    let mut settings = Vec::new();
+    for path in FROM_HOST {
+        settings.extend(if_present(fs::read(path).during_at(STEP, path))?.map(|text| (path, text)));
+    }
+    Ok(settings)
+}
+
+/// Call it inside the container, as the user, and before any volume could receive what it writes.
+pub(super) fn furnish(container: &Container, settings: &Settings) -> Result<(), StepError> {
+    fs::create_dir_all("/etc").during_at(STEP, "/etc")?;
+    for (path, text) in settings {
+        replace(path.as_ref(), text).during_at(STEP, path)?;
+    }
+    for (path, line) in
+        [("/etc/passwd", &container.passwd_line), ("/etc/group", &container.group_line)]
+    {
+        enrol(path.as_ref(), line).during_at(STEP, path)?;
+    }
+    for folder in &container.folders {
+        // Some accounts have a home such as /dev/null, and most programs do without one.
+        if let Err(error) = fs::create_dir_all(folder) {
+            writeln!(io::stderr(), "tender: cannot make {folder:?}: {error}").during(STEP)?;
+        }
+    }
+    Ok(())
+}
+
+/// In images these are often links to nowhere.
+fn replace(path: &Path, text: &[u8]) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        _ => File::create_new(path)?.write_all(text),
+    }
+}
+
+fn enrol(path: &Path, line: &str) -> io::Result<()> {
+    let mut table = Vec::new();
+    if path.is_file() {
+        File::open(path)?.take(MAX_TABLE_BYTES).read_to_end(&mut table)?;
+    }
+    let is_rival = |other: &str| {
+        [0, 2].iter().any(|&field| other.split(':').nth(field) == line.split(':').nth(field))
+    };
+    let table = String::from_utf8_lossy(&table);
+    let lines: Vec<_> = table.lines().filter(|other| !is_rival(other)).chain([line, ""]).collect();
+    replace(path, lines.join("\n").as_bytes())
+}

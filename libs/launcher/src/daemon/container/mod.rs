@@ -1,0 +1,72 @@
+//! Puts a new process, which is in its cgroup already, into its task's container.
+//!
+//! The runtime creates the container, and the process enters it as `runc exec` would and does the
+//! rest as on the host. So the task is still the launcher's own child, and nothing of the runtime stays.
+//! Every mount is in a namespace that ends with the task.
+
+mod bundle;
+mod etc;
+pub(super) mod mounts;
+mod runtime;
+pub(super) mod volumes;
+
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+
+use nix::sched::{CloneFlags, setns};
+use tender_host::StepError;
+use tender_host::error::{Concern, During, StepName};
+use tender_host::rights::as_user;
+
+use super::plan::Plan;
+use crate::{Container, LaunchSpec, TaskFiles};
+
+const ENTER: StepName = Concern::Container.step("enter the container");
+const ACT_AS_USER: StepName = Concern::Account.step("switch to the task's user");
+
+pub(super) struct Entrance {
+    container: Container,
+    files: TaskFiles,
+    gpu_minors: Vec<u32>,
+    extra_devices: Vec<PathBuf>,
+}
+
+impl Entrance {
+    pub fn of(spec: &LaunchSpec, files: &TaskFiles) -> Option<Self> {
+        Some(Self {
+            container: spec.options.container.as_deref()?.clone(),
+            files: files.clone(),
+            gpu_minors: spec.gpu_minors.clone(),
+            extra_devices: spec.options.extra_devices.clone(),
+        })
+    }
+
+    /// Only root can enter it.
+    fn bundle(&self) -> PathBuf {
+        self.files.folder.join("container")
+    }
+
+    /// Returns the container's mount namespace, which this process is then in.
+    pub fn create(&self, plan: &Plan, is_terminal: bool) -> Result<File, StepError> {
+        let user = plan.user.as_ref();
+        let (container, bundle) = (&self.container, self.bundle());
+        DirBuilder::new().mode(0o700).create(&bundle).during_at(bundle::STEP, &bundle)?;
+        let host_settings = etc::read_host()?;
+
+        mounts::leave_the_hosts()?;
+        // Before anything else is mounted, lest a volume above the agent's folder carry it along.
+        let volumes = volumes::detach(&container.volumes, user)?;
+        mounts::overlay(&container.rootfs, &bundle, user)?;
+        mounts::make_mount_points(&bundle.join("rootfs"))?;
+        mounts::seal_cgroups()?;
+        bundle::write(self, &plan.shared_memory, &bundle, is_terminal)?;
+        let namespace = runtime::create(&container.runtime, &bundle)?;
+        setns(&namespace, CloneFlags::CLONE_NEWNS).during(ENTER)?;
+
+        // From here on the image chooses where a path leads, so only the user follows one.
+        as_user(user, || etc::furnish(container, &host_settings)).during(ACT_AS_USER)??;
+        volumes::attach(volumes, user)?;
+        Ok(namespace)
+    }
+}

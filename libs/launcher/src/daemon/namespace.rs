@@ -1,0 +1,140 @@
+//! A task's mount namespace, in which it has a `/dev/shm` of its own.
+
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CloneFlags, setns};
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, socketpair};
+use tender_host::StepError;
+use tender_host::cgroup::TaskCgroup;
+use tender_host::error::During;
+
+use super::container::{mounts, volumes};
+use super::plan::Plan;
+use super::sys;
+use crate::{LaunchSpec, TaskFiles, Volume};
+
+pub(super) const SHM: &str = "/dev/shm";
+const MOUNT_SHM: &str = "give the task its own /dev/shm";
+const KEEP: &str = "keep the task's mount namespace";
+const JOIN: &str = "enter the task's mount namespace";
+
+/// Mounting takes root. Without cgroups Tender has said that tasks are not isolated.
+pub(super) fn is_possible(cgroup: Option<&TaskCgroup>) -> bool {
+    cgroup.is_some() && nix::unistd::geteuid().is_root()
+}
+
+/// Where a task's `/dev/shm` comes from.
+pub(super) enum SharedMemory {
+    Own {
+        mem_mib: u64,
+    },
+    /// It is mounted at this path.
+    Neighbours(PathBuf),
+}
+
+impl SharedMemory {
+    pub fn of(spec: &LaunchSpec, files: &TaskFiles) -> Self {
+        match spec.options.neighbours {
+            Some(_) => Self::Neighbours(files.shm_link()),
+            None => Self::Own { mem_mib: spec.limits.mem_mib },
+        }
+    }
+}
+
+/// Its pages count towards the memory of whoever writes them, so its size only tells programs of that.
+pub(super) fn shm_size(mem_mib: u64) -> String {
+    format!("size={}m", mem_mib.min(1 << 40))
+}
+
+pub(super) fn mount_shm(target: &Path, mem_mib: u64) -> Result<(), StepError> {
+    let (flags, options) = (MsFlags::MS_NOSUID | MsFlags::MS_NODEV, shm_size(mem_mib));
+    mount(Some("tmpfs"), target, Some("tmpfs"), flags, Some(&*options)).during_at(MOUNT_SHM, target)
+}
+
+/// Holds a task's namespace for the commands of `tender exec`, wherever its first process goes.
+///
+/// That process sends the namespace into a socket of its relay's, where it stays: a command only peeks.
+pub(super) struct Keeper {
+    sender: OwnedFd,
+    receiver: OwnedFd,
+}
+
+impl Keeper {
+    /// `None` if the task is to stay in the host's namespace.
+    pub fn new(cgroup: Option<&TaskCgroup>) -> Result<Option<Self>, StepError> {
+        if !is_possible(cgroup) {
+            return Ok(None);
+        }
+        let pair =
+            socketpair(AddressFamily::Unix, SockType::Datagram, None, SockFlag::SOCK_CLOEXEC);
+        pair.map(|(sender, receiver)| Some(Self { sender, receiver })).during(KEEP)
+    }
+
+    pub fn try_clone(&self) -> Result<Self, StepError> {
+        let copy = |end: &OwnedFd| end.try_clone().during(KEEP);
+        Ok(Self { sender: copy(&self.sender)?, receiver: copy(&self.receiver)? })
+    }
+
+    pub fn descriptors(&self) -> [RawFd; 2] {
+        [self.sender.as_raw_fd(), self.receiver.as_raw_fd()]
+    }
+
+    /// Puts this process, which is still root, into its task's namespace.
+    pub fn enter(&self, plan: &Plan, is_terminal: bool) -> Result<(), StepError> {
+        if plan.joins {
+            return self.join();
+        }
+        let namespace = match &plan.container {
+            Some(container) => container.create(plan, is_terminal)?,
+            None => create(plan)?,
+        };
+        sys::send_with(self.sender.as_fd(), b"\n", &[namespace.as_raw_fd()]).during(KEEP)
+    }
+
+    /// `None` until the task's first process has made it.
+    pub fn namespace(&self) -> Result<Option<OwnedFd>, StepError> {
+        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
+        match sys::receive_with(self.receiver.as_fd(), &mut [0], flags) {
+            Err(Errno::EAGAIN) => Ok(None),
+            other => Ok(other.during(JOIN)?.1.pop()),
+        }
+    }
+
+    pub fn join_when_made(&self) -> Result<(), StepError> {
+        let mut made = [PollFd::new(self.receiver.as_fd(), PollFlags::POLLIN)];
+        poll(&mut made, PollTimeout::NONE).during(JOIN)?;
+        self.join()
+    }
+
+    fn join(&self) -> Result<(), StepError> {
+        let too_early = || StepError::new(JOIN, "it has not started yet");
+        setns(self.namespace()?.ok_or_else(too_early)?, CloneFlags::CLONE_NEWNS).during(JOIN)
+    }
+}
+
+fn create(plan: &Plan) -> Result<File, StepError> {
+    mounts::leave_the_hosts()?;
+    // These stay in sight even if they are in the host's /dev/shm.
+    let workdir = Some(&plan.workdir).filter(|dir| !dir.starts_with(&plan.sandbox));
+    let hidden = workdir.into_iter().chain([&plan.sandbox]).filter(|dir| is_in_shm(dir));
+    let hidden: Vec<_> = hidden.map(|dir| Volume::in_place(dir.clone(), true)).collect();
+    let hidden = volumes::detach(&hidden, plan.user.as_ref())?;
+    match &plan.shared_memory {
+        SharedMemory::Own { mem_mib } => mount_shm(SHM.as_ref(), *mem_mib)?,
+        SharedMemory::Neighbours(source) => {
+            let none = None::<&str>;
+            mount(Some(source), SHM, none, MsFlags::MS_BIND, none).during_at(MOUNT_SHM, source)?;
+        }
+    }
+    volumes::attach(hidden, plan.user.as_ref())?;
+    File::open("/proc/self/ns/mnt").during(KEEP)
+}
+
+pub(super) fn is_in_shm(path: &Path) -> bool {
+    path.parent().is_some_and(|parent| parent.starts_with(SHM))
+}

@@ -1,0 +1,89 @@
+//! The launcher's side of a task's end: telling its relay, and waiting for it to store the last output.
+
+use std::io::{ErrorKind, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
+use tender_host::StepError;
+use tender_host::error::During;
+
+use super::Relays;
+use crate::relay::{self, Request, SOCKET_NAME};
+use crate::{LaunchId, TaskFiles, wire};
+
+const FINISH_PATIENCE: Duration = Duration::from_secs(10);
+/// For a relay that may be waiting for a slow reader, or for a busy disk.
+const LONG_PATIENCE: Duration = Duration::from_secs(3600);
+
+/// The relay of one launch.
+pub(in crate::daemon) struct Handle<'a> {
+    pub relays: &'a mut Relays,
+    pub id: &'a LaunchId,
+    pub files: &'a TaskFiles,
+}
+
+/// It works also for a relay that an earlier launcher started.
+pub(in crate::daemon) struct Farewell {
+    since: Instant,
+    /// The relay's exit closes it.
+    stream: Option<UnixStream>,
+}
+
+impl Farewell {
+    pub fn new(now: Instant) -> Self {
+        Self { since: now, stream: None }
+    }
+
+    /// Whether the relay is done. It never blocks, and an error means that we have given up.
+    pub fn is_done(
+        &mut self,
+        now: Instant,
+        relay: Handle,
+        may_linger: bool,
+    ) -> Result<bool, StepError> {
+        let step = "wait for the last of the task's output";
+        let is_overdue =
+            now - self.since >= if may_linger { LONG_PATIENCE } else { FINISH_PATIENCE };
+        match self.look(step, now, relay) {
+            Ok(true) => Ok(true),
+            Err(error) if relay::has_exited(&error) => Ok(true),
+            Ok(false) if is_overdue => Err(StepError::new(step, "its relay does not answer")),
+            Err(error) if is_overdue => Err(error),
+            Ok(false) | Err(_) => Ok(false),
+        }
+    }
+
+    fn look(&mut self, step: &str, now: Instant, relay: Handle) -> Result<bool, StepError> {
+        if let Some(is_done) = relay.relays.finish(relay.id, now).during(step)? {
+            return Ok(is_done);
+        }
+        let stream = match &mut self.stream {
+            Some(stream) => stream,
+            none => none.insert(tell(step, relay.files, &Request::Finish)?),
+        };
+        match stream.read(&mut [0]) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            other => other.map(|count| count == 0).during(step),
+        }
+    }
+}
+
+pub(in crate::daemon) fn announce_termination(files: &TaskFiles) -> Result<(), StepError> {
+    match tell("tell the relay that its task is ending", files, &Request::Terminating) {
+        Err(error) if !relay::has_exited(&error) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// It never blocks, and nor does the stream that it returns.
+fn tell(step: &str, files: &TaskFiles, request: &Request) -> Result<UnixStream, StepError> {
+    wire::with_socket_path(step, &files.folder, SOCKET_NAME, |path| {
+        let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+        let stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
+        connect(stream.as_raw_fd(), &UnixAddr::new(&path)?)?;
+        relay::send(&stream, request, &[])?;
+        Ok(stream)
+    })
+}

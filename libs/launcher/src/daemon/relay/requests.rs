@@ -1,0 +1,140 @@
+//! What the relay does for each request.
+
+use std::io::{self, ErrorKind};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use tender_host::StepError;
+
+use super::exec::Exec;
+use super::feed::Feed;
+use super::{LAST_READER_PATIENCE, Relay, log};
+use crate::relay::{self, Answer, Request};
+use crate::wire;
+
+const MAX_EXECS: usize = 16;
+const MAX_WAITING: usize = 4 * MAX_EXECS;
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// Only Tender's own processes can connect, and they send and read without pause.
+const PEER_PATIENCE: Duration = Duration::from_secs(1);
+/// For the callers of commands to hear how those ended.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub(super) struct Waiting {
+    stream: UnixStream,
+    request: Request,
+    bytes: Vec<u8>,
+    pub until: Instant,
+}
+
+impl Relay<'_> {
+    pub(super) fn accept(&mut self) -> io::Result<()> {
+        let stream = match self.listener.accept() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+            other => other?.0,
+        };
+        stream.set_read_timeout(Some(PEER_PATIENCE))?;
+        stream.set_write_timeout(Some(PEER_PATIENCE))?;
+        let Some((request, bytes)) = relay::receive::<Request>(&stream)? else { return Ok(()) };
+        let now = Instant::now();
+        if request == Request::Finish {
+            self.finish();
+            self.launcher = Some(stream);
+        } else {
+            let has_room = self.waiting.len() < MAX_WAITING;
+            let wait = if has_room { request.wait().min(LONGEST_WAIT) } else { Duration::ZERO };
+            self.waiting.push(Waiting { stream, request, bytes, until: now + wait });
+        }
+        Ok(())
+    }
+
+    /// Nothing of the task is left.
+    pub(super) fn finish(&mut self) {
+        self.execs.values().for_each(Exec::kill);
+        self.finish_by.get_or_insert(Instant::now() + LINGER);
+    }
+
+    pub(super) fn answer_waiting(&mut self) {
+        for waiting in std::mem::take(&mut self.waiting) {
+            let Some((answer, bytes)) = self.answer(&waiting) else {
+                self.waiting.push(waiting);
+                continue;
+            };
+            match relay::send(&waiting.stream, &answer, &bytes) {
+                Err(error) if !wire::is_hangup(&error) => log(StepError::os("answer", error)),
+                _ => {}
+            }
+        }
+    }
+
+    fn answer(&mut self, waiting: &Waiting) -> Option<(Answer, Vec<u8>)> {
+        let may_wait = Instant::now() < waiting.until;
+        let answer = match &waiting.request {
+            Request::Write { exec, offset, end, .. } => match self.feed_of(exec.as_ref()) {
+                Some(feed) => feed.offer(*offset, &waiting.bytes, *end, may_wait)?,
+                None => Answer::Gone,
+            },
+            Request::Resize { exec, size } => {
+                self.feed_of(exec.as_ref()).map_or(Answer::Gone, |feed| feed.resize(*size))
+            }
+            Request::Read { exec, offsets, .. } => {
+                match self.execs.get_mut(exec).and_then(Exec::hear_caller) {
+                    Some(exec) => return exec.read(*offsets, may_wait, &mut self.life.buffer),
+                    None => Answer::Gone,
+                }
+            }
+            Request::Pass { stream, offset, .. } => {
+                self.reader_heard = self.reader_heard.map(|_| Instant::now());
+                match self.outputs.get_mut(*stream).and_then(|output| output.pass(*offset)) {
+                    Some(bytes) if bytes.is_empty() && may_wait => return None,
+                    Some(bytes) => {
+                        return Some((
+                            Answer::Output { stdout_bytes: bytes.len(), outcome: None },
+                            bytes,
+                        ));
+                    }
+                    None => Answer::Done,
+                }
+            }
+            Request::Exec { exec, .. } if self.execs.contains_key(exec) => Answer::Done,
+            Request::Exec { .. } if self.finish_by.is_some() => Answer::Gone,
+            Request::Exec { .. } if self.execs.len() >= MAX_EXECS => {
+                Answer::Busy(format!("{MAX_EXECS} commands are running in the task: end one"))
+            }
+            Request::Exec { exec, argv, pty, term } => {
+                match Exec::start(&self.task, self.keeper.as_ref(), argv, *pty, term.as_ref()) {
+                    Ok(started) => {
+                        self.execs.insert(exec.clone(), started);
+                        Answer::Done
+                    }
+                    Err(error) => Answer::Invalid(error.to_string()),
+                }
+            }
+            Request::Close { exec } => {
+                self.execs
+                    .get_mut(exec)
+                    .and_then(Exec::hear_caller)
+                    .into_iter()
+                    .for_each(Exec::hang_up);
+                Answer::Done
+            }
+            Request::Terminating => {
+                self.reader_patience = LAST_READER_PATIENCE;
+                if self.feed.is_terminal() {
+                    self.feed.end();
+                }
+                Answer::Done
+            }
+            Request::Finish => Answer::Done,
+        };
+        Some((answer, Vec::new()))
+    }
+
+    fn feed_of(&mut self, exec: Option<&String>) -> Option<&mut Feed> {
+        let Some(exec) = exec else {
+            self.writer_heard = Some(Instant::now());
+            return Some(&mut self.feed);
+        };
+        self.execs.get_mut(exec)?.hear_caller().map(|exec| &mut exec.feed)
+    }
+}

@@ -1,0 +1,125 @@
+//! Sends the warning signal to the processes that ask for it, since it would end any other: a
+//! wrapping shell, `torchrun`, or a worker that loads data.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use nix::sys::signal::Signal;
+use tender_host::error::During;
+use tender_host::machine::Account;
+use tender_host::rights::as_user;
+use tender_host::{StepError, process};
+
+use super::{Task, log};
+use crate::Intervention;
+
+const STEP: &str = "send the warning signal";
+
+/// How much a process wants a signal. It goes to those of the task that want it most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Interest {
+    None,
+    /// It takes every signal, which says nothing of this one. Bash does so to run an EXIT trap
+    /// before it dies, and an init to pass the signal on to a child that may die of it.
+    AnySignal,
+    ThisSignal,
+}
+
+/// `false` means that no process asks for it yet.
+pub(super) fn send(task: &Task, signal: i32) -> Result<bool, StepError> {
+    let signal = Signal::try_from(signal).during(STEP)?;
+    let leader = task.files.recorded_pid()?;
+    let mut members = match task.cgroup {
+        Some(cgroup) => cgroup.members()?,
+        None => leader.map_or(Ok(Vec::new()), process::family)?,
+    };
+    // A script must hear it before the end of the program under it lets the script run on.
+    members.sort_by_key(|&pid| (Some(pid) != leader, pid));
+    members.dedup();
+    let user = task.plan.user.as_ref();
+    let interests: Vec<_> = members.iter().map(|&pid| interest(pid, signal, user)).collect();
+    let Some(&most) = interests.iter().max().filter(|&&most| most != Interest::None) else {
+        return Ok(false);
+    };
+    let warned = Intervention::Warned { signal: signal as i32 };
+    task.files.record_intervention(warned).unwrap_or_else(log);
+    for (pid, _) in members.into_iter().zip(interests).filter(|&(_, it)| it == most) {
+        let is_stopped = process::is_stopped(pid)?;
+        process::signal(pid, signal)?;
+        if is_stopped && signal != Signal::SIGSTOP {
+            process::signal(pid, Signal::SIGCONT)?;
+        }
+    }
+    Ok(true)
+}
+
+/// A process or thread whose files cannot be read has just ended.
+fn interest(pid: u32, signal: Signal, user: Option<&Account>) -> Interest {
+    // These cannot be handled, so whoever names one means it.
+    if matches!(signal, Signal::SIGKILL | Signal::SIGSTOP) {
+        return Interest::ThisSignal;
+    }
+    let listing = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let threads: Vec<_> = listing.filter_map(|entry| Thread::read(entry.path())).collect();
+    let Some(caught) = threads.first().map(|thread| thread.caught) else { return Interest::None };
+    // A signal that is not caught ends the process unless every thread holds it back.
+    let held = threads.iter().fold(u64::MAX, |held, thread| held & thread.held(user));
+    let wants = |signal| (caught | held) & bit(signal) != 0;
+    // Go's runtime catches them all too, SIGURG among them, and comes to no harm.
+    let wants_all = wants(Signal::SIGVTALRM) && wants(Signal::SIGSYS);
+    match wants(signal) {
+        false => Interest::None,
+        true if wants_all && caught & bit(Signal::SIGURG) == 0 => Interest::AnySignal,
+        true => Interest::ThisSignal,
+    }
+}
+
+fn bit(signal: Signal) -> u64 {
+    1 << (signal as i32 - 1)
+}
+
+struct Thread {
+    dir: PathBuf,
+    is_asleep: bool,
+    caught: u64,
+    blocked: u64,
+}
+
+impl Thread {
+    fn read(dir: PathBuf) -> Option<Self> {
+        let status = fs::read(dir.join("status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let mask = |name| u64::from_str_radix(field(name)?, 16).ok();
+        let state = field("State:").filter(|state| !state.starts_with(['Z', 'X']))?;
+        let is_asleep = state.starts_with('S');
+        Some(Self { dir, is_asleep, caught: mask("SigCgt:")?, blocked: mask("SigBlk:")? })
+    }
+
+    /// The signals that it keeps for `sigwait`, `signalfd` or `sigpending`.
+    fn held(&self, user: Option<&Account>) -> u64 {
+        // Shells and C libraries block everything for the moment that it takes to start a program.
+        if self.blocked & bit(Signal::SIGSEGV) != 0 && !self.is_asleep {
+            return 0;
+        }
+        // While it sleeps in `sigwait`, the kernel shows the signals that it waits for as unblocked.
+        // In a container, only its own user may see where it sleeps, and nobody what it waits for.
+        let place = as_user(user, || fs::read_to_string(self.dir.join("wchan")));
+        match place {
+            Ok(Ok(place)) if place.contains("sigtimedwait") => {
+                self.blocked | awaited(&self.dir).unwrap_or(u64::MAX)
+            }
+            _ => self.blocked,
+        }
+    }
+}
+
+/// The set to which the first argument of the thread's system call points.
+fn awaited(thread: &Path) -> Option<u64> {
+    let call = fs::read_to_string(thread.join("syscall")).ok()?;
+    let address = call.split(' ').nth(1)?.strip_prefix("0x")?;
+    let (address, mut set) = (u64::from_str_radix(address, 16).ok()?, [0; 8]);
+    File::open(thread.join("mem")).ok()?.read_exact_at(&mut set, address).ok()?;
+    Some(u64::from_ne_bytes(set))
+}

@@ -1,0 +1,156 @@
+//! Has a task run its script as that was submitted, whatever has become of the file since.
+
+use std::fs::{self, File, Metadata, OpenOptions, Permissions};
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, openat};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::Mode;
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{Pid, getppid};
+use tender_host::StepError;
+use tender_host::error::{Concern, During, StepName};
+use tender_host::machine::Account;
+use tender_host::rights::as_user;
+
+use super::container::volumes;
+use super::namespace::Keeper;
+use super::plan::Plan;
+use super::sys;
+use crate::{LaunchSpec, Script, TaskFiles, Volume};
+
+const STEP: StepName = Concern::Command.step("run the command's script as it was submitted");
+/// Between two looks at a script while no mount changes.
+const LONGEST_PAUSE_MS: u16 = 2048;
+
+pub(super) struct Snapshot {
+    script: Script,
+    /// In the sandbox.
+    copy: PathBuf,
+    /// What to do if the file has gone.
+    pub with_the_copy: Box<Plan>,
+}
+
+impl Snapshot {
+    pub fn of(spec: &LaunchSpec, files: &TaskFiles) -> Result<Option<Self>, StepError> {
+        let Some(script) = spec.options.script.clone() else { return Ok(None) };
+        let name = Path::new(&script.path).file_name();
+        let copy = files.sandbox.join(name.ok_or_else(|| StepError::new(STEP, "it has no name"))?);
+        let mut other = spec.clone();
+        other.options.script = None;
+        if let Some(word) = other.argv.iter_mut().find(|word| **word == script.path) {
+            *word = copy.to_string_lossy().into();
+        }
+        Ok(Some(Self { with_the_copy: Box::new(Plan::new(&other, files)?), script, copy }))
+    }
+
+    pub fn write_copy(&self, owner: Option<&Account>) -> Result<(), StepError> {
+        let write = || {
+            let mut file = OpenOptions::new().write(true).create_new(true).open(&self.copy)?;
+            file.write_all(&self.script.text)?;
+            file.set_permissions(Permissions::from_mode(self.script.mode & 0o777 | 0o400))?;
+            owner.map_or(Ok(()), |owner| fchown(&file, Some(owner.uid), Some(owner.gid)))
+        };
+        write().during_at(Concern::Agent.step("copy the script to the sandbox"), &self.copy)
+    }
+
+    /// Covers the file with the copy, so that the script still finds what is beside it. That takes a
+    /// mount namespace of the task's own. Tells whether the file is there.
+    pub fn put_in_place(&self, plan: &Plan, can_mount: bool) -> Result<bool, StepError> {
+        let (user, path) = (plan.user.as_ref(), plan.workdir.join(&self.script.path));
+        if !as_user(user, || path.is_file()).during(STEP)? {
+            return Ok(false);
+        }
+        if can_mount {
+            self.cover(path, user)?;
+        } else if as_user(user, || fs::read(&path)).during(STEP)?.during_at(STEP, &path)?
+            != self.script.text
+        {
+            let cause = "the script has changed, and an agent that does not isolate tasks cannot \
+                         put the old text in its place";
+            return Err(StepError::new(STEP, cause).at(path));
+        }
+        Ok(true)
+    }
+
+    fn cover(&self, target: PathBuf, user: Option<&Account>) -> Result<(), StepError> {
+        let flags =
+            as_user(user, || statvfs(&target)).during(STEP)?.during_at(STEP, &target)?.flags();
+        // What is written to the copy would be lost.
+        let cover =
+            [Volume { source: self.copy.clone(), target, read_only: true, optional: false }];
+        let detached = volumes::detach(&cover, user)?;
+        if !flags.contains(FsFlags::ST_NOEXEC) {
+            detached.iter().try_for_each(volumes::Detached::allow_exec)?;
+        }
+        volumes::attach(detached, user)
+    }
+
+    /// The kernel takes the copy away when the file is replaced, as editors and git do, and workers may
+    /// open the script long after the task has begun. This goes on until the relay has gone.
+    fn keep_in_place(&self, plan: &Plan, keeper: &Keeper) -> Result<(), StepError> {
+        let step = "keep the submitted script in its place";
+        // Acting as the user undoes this, so from then on it looks for itself.
+        set_pdeathsig(Signal::SIGKILL).during(step)?;
+        let relay = getppid();
+        // A container has another.
+        let proc = File::open("/proc").during(step)?;
+        keeper.join_when_made()?;
+        let mounts =
+            openat(&proc, "self/mountinfo", OFlag::O_RDONLY, Mode::empty()).during(step)?;
+        let (user, path) = (plan.user.as_ref(), plan.workdir.join(&self.script.path));
+        let mut pause_ms = LONGEST_PAUSE_MS;
+        while getppid() == relay {
+            let has_changed =
+                poll(&mut [PollFd::new(mounts.as_fd(), PollFlags::POLLPRI)], pause_ms);
+            // The new file may come a moment after the old one has gone.
+            pause_ms = match has_changed {
+                Ok(0) => LONGEST_PAUSE_MS.min(2 * pause_ms),
+                Ok(_) | Err(Errno::EINTR) => 1,
+                Err(errno) => return Err(StepError::os(step, errno)),
+            };
+            let identify = |file: &PathBuf| {
+                fs::metadata(file).ok().filter(Metadata::is_file).map(|it| (it.dev(), it.ino()))
+            };
+            match as_user(user, || [&path, &self.copy].map(identify)).during(step)? {
+                [Some(seen), Some(copy)] if seen != copy => match self.cover(path.clone(), user) {
+                    // It may have been replaced again meanwhile.
+                    Err(error) if pause_ms == LONGEST_PAUSE_MS => return Err(error),
+                    Ok(()) | Err(_) => {}
+                },
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A process that keeps a task's script in place, until this is dropped. Its file server may hang, so
+/// it is not the relay itself.
+pub(super) struct Watcher(Pid);
+
+impl Watcher {
+    pub fn start(plan: &Plan, keeper: Option<&Keeper>) -> Result<Option<Self>, StepError> {
+        let Some((script, keeper)) = plan.script.as_ref().zip(keeper) else { return Ok(None) };
+        let watch = || script.keep_in_place(plan, keeper);
+        let pid = sys::fork_helper(c"script-watcher", keeper.descriptors().into(), watch);
+        Ok(Some(Self(Pid::from_raw(pid.during("watch the task's script")? as i32))))
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        // Once it has been collected, its pid may be another's.
+        let killed = match sys::is_unreaped(self.0.as_raw() as u32) {
+            Ok(true) => kill(self.0, Signal::SIGKILL),
+            other => other.map(drop),
+        };
+        killed.during("end the watcher of the task's script").unwrap_or_else(sys::log);
+    }
+}

@@ -1,0 +1,141 @@
+//! Each task's `TMPDIR`: a private folder in `/tmp`, from its start to its end.
+//!
+//! Its name is made from a secret in the agent's folder. So no user can take a name first, and after
+//! a crash or a reboot a launcher can tell its own leftovers from other agents' folders.
+
+use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::{Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, lchown};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use siphasher::sip::SipHasher;
+use tender_host::error::{Concern, During, if_present};
+use tender_host::{StepError, remove_tree};
+
+use super::sys;
+use crate::{LaunchId, LaunchSpec, Volume};
+
+const PARENT: &str = "/tmp";
+const VARIABLE: &str = "TMPDIR";
+const REMOVE: &str = "remove a task's temporary folder";
+/// A task's end is reported after so long even if its folder is still being emptied.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub(super) struct TempFolders(SipHasher);
+
+impl TempFolders {
+    pub fn open(dir: &Path) -> Result<Self, StepError> {
+        let (step, path) =
+            ("keep the secret that names temporary folders", dir.join("launcher.key"));
+        let known = if_present(fs::read(&path).during_at(step, &path))?;
+        if let Some(key) = known.and_then(|key| key.try_into().ok()) {
+            return Ok(Self(SipHasher::new_with_key(&key)));
+        }
+        let mut key = [0; 16];
+        fs::File::open("/dev/urandom").and_then(|mut it| it.read_exact(&mut key)).during(step)?;
+        let mut options = OpenOptions::new();
+        let file = options.write(true).create(true).truncate(true).mode(0o600).open(&path);
+        file.and_then(|mut file| file.write_all(&key).and_then(|()| file.sync_all()))
+            .during_at(step, &path)?;
+        Ok(Self(SipHasher::new_with_key(&key)))
+    }
+
+    /// Eight letters and digits.
+    fn word(&self, text: &str) -> String {
+        let hash = self.0.hash(text.as_bytes());
+        let digit = |place| char::from_digit((hash / 36_u64.pow(place) % 36) as u32, 36);
+        (0..8).filter_map(digit).collect()
+    }
+
+    fn prefix(&self) -> String {
+        format!("tender-{}", self.word(""))
+    }
+
+    /// It has 28 bytes, which leaves most of a socket's address to the program.
+    pub fn path(&self, id: &LaunchId) -> PathBuf {
+        Path::new(PARENT).join(self.prefix() + &self.word(id.as_str()))
+    }
+
+    /// Makes the folder and names it in the task's environment, unless that names one already.
+    pub fn provide(&self, spec: &mut LaunchSpec) -> Result<(), StepError> {
+        if spec.env.contains_key(VARIABLE) {
+            return Ok(());
+        }
+        let (step, path) =
+            (Concern::Agent.step("create the task's temporary folder"), self.path(&spec.id));
+        DirBuilder::new().mode(0o700).create(&path).during_at(step, &path)?;
+        // A launcher that is not root refuses a task of another user later, in better words.
+        if let Some(user) = spec.user.as_ref().filter(|_| nix::unistd::geteuid().is_root()) {
+            lchown(&path, Some(user.uid), Some(user.gid)).during_at(step, &path)?;
+        }
+        let mut volume = Volume::in_place(path, false);
+        if let Some(container) = &mut spec.options.container {
+            // A mount point would be left behind in a folder of the user's, or be refused there.
+            if container.volumes.iter().any(|it| it.target == Path::new(PARENT)) {
+                volume.target = "/tender-tmp".into();
+            }
+            container.volumes.push(volume.clone());
+        }
+        spec.env.insert(VARIABLE.into(), volume.target.display().to_string());
+        Ok(())
+    }
+
+    /// Our folders that belong to none of `live`.
+    pub fn leftovers<'a>(
+        &self,
+        live: impl Iterator<Item = &'a LaunchId>,
+    ) -> Result<Vec<PathBuf>, StepError> {
+        let step = "look for old temporary folders";
+        let (prefix, live) = (self.prefix(), live.map(|id| self.path(id)).collect::<BTreeSet<_>>());
+        let mut leftovers = Vec::new();
+        for entry in fs::read_dir(PARENT).during_at(step, PARENT)? {
+            let entry = entry.during_at(step, PARENT)?;
+            let is_ours = entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes());
+            leftovers.extend(Some(entry.path()).filter(|path| is_ours && !live.contains(path)));
+        }
+        Ok(leftovers)
+    }
+}
+
+/// Tries them all, and returns the first failure.
+pub(super) fn remove(folders: &[PathBuf]) -> Result<(), StepError> {
+    let removals = folders.iter().map(|folder| remove_tree(folder).during_at(REMOVE, folder));
+    removals.collect::<Vec<_>>().into_iter().collect()
+}
+
+/// Has a child do it, since a large tree would hold up every other task. Returns the child's pid.
+pub(super) fn remove_in_background(folders: &[PathBuf]) -> Result<u32, StepError> {
+    sys::fork_helper(c"tmp-remover", Vec::new(), || remove(folders)).during(REMOVE)
+}
+
+/// How far the removal of an ended task's folder is.
+#[derive(Default)]
+pub(super) enum Removal {
+    #[default]
+    NotBegun,
+    By {
+        child: u32,
+    },
+    Over,
+}
+
+impl Removal {
+    /// It never blocks. What an error leaves goes when a launcher next starts or stops.
+    pub fn is_over(&mut self, folder: &Path, waited: Duration) -> Result<bool, StepError> {
+        *self = match std::mem::replace(self, Self::Over) {
+            Self::NotBegun => match if_present(fs::remove_dir(folder).during(REMOVE)) {
+                Ok(_) => Self::Over,
+                Err(_) => Self::By { child: remove_in_background(&[folder.into()])? },
+            },
+            Self::By { child }
+                if waited < PATIENCE && sys::is_unreaped(child).during(REMOVE)? =>
+            {
+                Self::By { child }
+            }
+            Self::By { .. } | Self::Over => Self::Over,
+        };
+        Ok(matches!(self, Self::Over))
+    }
+}

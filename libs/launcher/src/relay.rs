@@ -1,0 +1,137 @@
+//! Talking to a task's relay: the process that captures its output, feeds its stdin and runs more
+//! commands inside it.
+//!
+//! A connection carries one request and its answer. Each is a frame, then raw bytes up to the end of
+//! the stream. Every request may be repeated.
+
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tender_host::StepError;
+
+use super::{Outcome, TaskFiles, TerminalSize, wire};
+
+pub(super) const SOCKET_NAME: &str = "relay.sock";
+/// The most raw bytes in a request or an answer.
+pub const MAX_BYTES: usize = 256 << 10;
+/// For an answer, beyond the wait that its request asks for.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// `exec` names a command that [`Request::Exec`] started. Where it is `None`, the task is meant.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// The raw bytes are stdin from `offset` on. It waits until all of them are taken.
+    Write {
+        exec: Option<String>,
+        offset: u64,
+        end: bool,
+        wait: Duration,
+    },
+    Resize {
+        exec: Option<String>,
+        size: TerminalSize,
+    },
+    Exec {
+        exec: String,
+        argv: Vec<String>,
+        pty: Option<TerminalSize>,
+        term: Option<String>,
+    },
+    /// Gives up the stdout and stderr before these offsets, and waits for what follows them.
+    Read {
+        exec: String,
+        offsets: [u64; 2],
+        wait: Duration,
+    },
+    /// From the task's live reader: gives up its stdout (0) or stderr (1) before this offset, and
+    /// waits for what follows it and is not stored. [`Answer::Done`] means that none is held.
+    Pass {
+        stream: usize,
+        offset: u64,
+        wait: Duration,
+    },
+    /// Ends the command if it still runs, and forgets it.
+    Close {
+        exec: String,
+    },
+    /// From the launcher: the task has been asked to end. An interactive shell ignores SIGTERM, so a
+    /// terminal's input is ended too.
+    Terminating,
+    /// From the launcher: nothing of the task is left. The relay's exit is the answer.
+    Finish,
+}
+
+impl Request {
+    pub(super) fn wait(&self) -> Duration {
+        match self {
+            Self::Write { wait, .. } | Self::Read { wait, .. } | Self::Pass { wait, .. } => *wait,
+            _ => Duration::ZERO,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Done,
+    /// So many bytes of stdin have been taken in all. Once it is closed no more will be.
+    Taken {
+        offset: u64,
+        closed: bool,
+    },
+    /// The raw bytes are so much stdout, and then stderr. With an outcome, nothing follows them.
+    Output {
+        stdout_bytes: usize,
+        outcome: Option<Outcome>,
+    },
+    /// The task or the command is gone.
+    Gone,
+    Busy(String),
+    Invalid(String),
+}
+
+/// Blocks for the answer of the relay of the task that has these files.
+pub fn ask(
+    files: &TaskFiles,
+    request: &Request,
+    bytes: &[u8],
+) -> Result<(Answer, Vec<u8>), StepError> {
+    let exchange = |path| {
+        let stream = UnixStream::connect(path)?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(PATIENCE.saturating_add(request.wait())))?;
+        send(&stream, request, bytes)?;
+        receive(&stream)
+    };
+    match wire::with_socket_path("reach the task's relay", &files.folder, SOCKET_NAME, exchange) {
+        Ok(Some(answer)) => Ok(answer),
+        Err(error) if !has_exited(&error) => Err(error),
+        _ => Ok((Answer::Gone, Vec::new())),
+    }
+}
+
+pub(super) fn has_exited(error: &StepError) -> bool {
+    [libc::ENOENT, libc::ECONNREFUSED, libc::ECONNRESET, libc::EPIPE].iter().any(|&it| error.is(it))
+}
+
+pub(super) fn send(mut stream: &UnixStream, head: &impl Serialize, bytes: &[u8]) -> io::Result<()> {
+    stream.write_all(&wire::encode(head)?)?;
+    stream.write_all(bytes)?;
+    stream.shutdown(Shutdown::Write)
+}
+
+pub(super) fn receive<T: DeserializeOwned>(
+    mut stream: &UnixStream,
+) -> io::Result<Option<(T, Vec<u8>)>> {
+    let Some(head) = wire::read(&mut stream)? else { return Ok(None) };
+    let mut bytes = Vec::new();
+    if stream.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)? > MAX_BYTES {
+        return Err(io::Error::other(format!("a message has more than {MAX_BYTES} bytes")));
+    }
+    Ok(Some((head, bytes)))
+}
