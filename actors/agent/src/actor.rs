@@ -144,7 +144,7 @@ impl AgentActor {
             answered: self.core.is_answered(),
             used,
             gpu_shares,
-            running: self.core.holdings().len(),
+            running: self.core.allocations().len(),
             unacknowledged: self.core.unacknowledged(),
             gpus_held: self.core.gpus_held(),
             failure,
@@ -274,7 +274,7 @@ impl Handler<Inbound<ToAgent>> for AgentActor {
             let has_no_logins = !self.bus.client().server_info().auth_required;
             launches.iter_mut().for_each(|it| it.process.owner_is_claimed |= has_no_logins);
             // Another program may have taken one since it was last probed.
-            self.probe_ports(launches.iter().flat_map(|it| it.holding.ports.clone()).collect());
+            self.probe_ports(launches.iter().flat_map(|it| it.allocation.ports.clone()).collect());
         }
         self.feed(Input::Message(inbound.message));
     }

@@ -16,18 +16,18 @@ use crate::journal::{self, Journal};
 fn an_agent_starts_from_a_damaged_journal_or_says_why_not() {
     let dir = tempfile::tempdir().unwrap();
     let mut journal = Journal::open(dir.path(), "boot").unwrap().journal;
-    let mut holding = on_gpu(1, "a", 500);
-    holding.time_limit = Some(Seconds::new(60));
+    let mut allocation = on_gpu(1, "a", 500);
+    allocation.time_limit = Some(Seconds::new(60));
     let order = KillOrder { reason: Reason::TimeLimit, message: "late".into(), grace: None };
     for record in [
         Record::Intent {
-            holding: Box::new(holding.clone()),
+            allocation: Box::new(allocation.clone()),
             at: Time(5),
             neighbours: None,
             traceparent: None,
         },
         Record::Intent {
-            holding: Box::new(on_gpu(2, "a", 500)),
+            allocation: Box::new(on_gpu(2, "a", 500)),
             at: Time(6),
             neighbours: None,
             traceparent: None,
@@ -36,7 +36,7 @@ fn an_agent_starts_from_a_damaged_journal_or_says_why_not() {
         Record::Ended { status: Box::new(Status::new(on_gpu(3, "b", 1000), TaskState::Failed)) },
         Record::Acknowledged {
             launch: id(4),
-            owner: holding.owner,
+            owner: allocation.owner,
             owner_since: Time(1),
             at: Time(9),
         },
@@ -54,12 +54,12 @@ fn an_agent_starts_from_a_damaged_journal_or_says_why_not() {
         let now = header.incarnation;
         let (mut agent, _) = Agent::start(now, settings(), saved);
         drop(agent.handle(now + Seconds::new(3600), Input::Tick));
-        let end = |it: &bus_schema::internal::Holding| {
+        let end = |it: &bus_schema::internal::Allocation| {
             (it.launch, crate::core::Progress::Ended(Outcome::Exited(1).into()))
         };
-        let ends = agent.holdings().map(end).collect();
+        let ends = agent.allocations().map(end).collect();
         drop(agent.handle(now + Seconds::new(3601), Input::Launcher(ends)));
-        assert_eq!((agent.holdings().len(), agent.gpus_held()), (0, vec![false, false]));
+        assert_eq!((agent.allocations().len(), agent.gpus_held()), (0, vec![false, false]));
         true
     });
 }

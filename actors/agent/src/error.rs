@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_launcher::ConnectError;
 use tender_runtime::RuntimeError;
 
@@ -28,7 +28,7 @@ pub enum AgentError {
     #[error(transparent)]
     Launcher(#[from] ConnectError),
     #[error(transparent)]
-    Host(#[from] StepError),
+    Host(#[from] HostError),
     #[error(transparent)]
     Runtime(#[from] RuntimeError),
 }

@@ -9,10 +9,10 @@ use tender_runtime::trace::{Context, Span};
 pub fn trace_launches(post: &mut Post, since: SystemTime) {
     let Post::Agent(agent, ToAgent::Launch { from, launches }) = post else { return };
     for launch in launches {
-        let gpus = &launch.holding.gpus;
+        let gpus = &launch.allocation.gpus;
         let span = Span::start("allocator.assign", Context::of(launch))
             .since(since)
-            .about(&launch.holding)
+            .about(&launch.allocation)
             .number("tender.shard", Some(from.shard.0))
             .text("tender.agent", &*agent)
             .text_if("tender.gpus", (!gpus.is_empty()).then(|| gpus.join(",")));

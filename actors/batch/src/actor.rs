@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use tracing::warn;
 
 use crate::core::{Call, CallId, CallReply, Core, Effect, Input};
-use crate::courier::Courier;
+use crate::effects::EffectRunner;
 use crate::log::JobLog;
 use crate::spans::{self, Asker};
 use crate::{fit, wire};
@@ -60,7 +60,7 @@ pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeE
         .await?;
     let step_down = service.step_down();
     service.spawn(async move {
-        if let Err(error) = (Courier { bus, log, inbox }).run(queued).await {
+        if let Err(error) = (EffectRunner { bus, log, inbox }).run(queued).await {
             step_down.because(error);
         }
     });

@@ -4,9 +4,9 @@
 
 mod actor;
 pub mod core;
-mod courier;
 #[cfg(test)]
 mod damage;
+mod effects;
 mod fit;
 mod log;
 mod spans;

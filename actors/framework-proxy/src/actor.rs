@@ -14,7 +14,7 @@ use tracing::warn;
 use crate::desk::ask_every_shard;
 use crate::meter::Meter;
 use crate::spans::{self, LaunchSpans};
-use crate::{Answer, Call, Effect, Input, Inquest, Proxy, Record};
+use crate::{Answer, Call, Effect, ExplainQuery, Input, Proxy, Record};
 
 pub const RECORD_PREFIX: &str = "framework";
 /// Each may be a heap of messages.
@@ -72,7 +72,7 @@ impl Message for ListTasks {
 pub struct Inquire(pub Vec<WantId>);
 
 impl Message for Inquire {
-    type Result = Inquest;
+    type Result = ExplainQuery;
 }
 
 pub struct ProxyActor {
@@ -157,7 +157,7 @@ impl ProxyActor {
 
     fn explain(
         &mut self,
-        inquest: Inquest,
+        inquest: ExplainQuery,
         warnings: Vec<Problem>,
         to: ReplyTo,
         ctx: &mut Context<Self>,

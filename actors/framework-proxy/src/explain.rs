@@ -4,14 +4,16 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use bus_schema::FrameworkId;
-use bus_schema::internal::{AgentGroup, Inquiry, ShardAnswer, ShardId, ShardQuery, Survey};
+use bus_schema::internal::{
+    AgentGroup, Inquiry, ShardAnswer, ShardExplanation, ShardId, ShardQuery,
+};
 use bus_schema::v1::{Cause, Explanation, Finding, Standing};
 
 const EXAMPLES: usize = 3;
 
 /// An explanation that still lacks the shards' part.
 #[derive(Debug)]
-pub struct Inquest {
+pub struct ExplainQuery {
     framework: Option<FrameworkId>,
     open: Vec<(Inquiry, Standing)>,
     so_far: Explanation,
@@ -31,7 +33,7 @@ fn blank_standing(inquiry: &Inquiry) -> Standing {
     }
 }
 
-impl Inquest {
+impl ExplainQuery {
     pub(crate) fn new(framework: Option<FrameworkId>) -> Self {
         Self { framework, open: Vec::new(), so_far: Explanation::new() }
     }
@@ -56,7 +58,7 @@ impl Inquest {
     /// What to ask every shard.
     pub fn query(&self) -> ShardQuery {
         let inquiries = self.open.iter().map(|(inquiry, _)| inquiry.clone()).collect();
-        ShardQuery::Survey { framework: self.framework.clone(), inquiries }
+        ShardQuery::Explain { framework: self.framework.clone(), inquiries }
     }
 
     /// Takes each shard's answer, in the order of the shards, or why there is none.
@@ -64,14 +66,14 @@ impl Inquest {
         let (mut heard, mut silent) = (Vec::new(), Vec::new());
         for (shard, answer) in ShardId::all(u16::MAX).zip(answers) {
             match answer {
-                Ok(ShardAnswer::Surveys(surveys)) => heard.push(surveys.into_iter()),
+                Ok(ShardAnswer::Explanations(explanations)) => heard.push(explanations.into_iter()),
                 Ok(_) => silent.push(format!("shard {shard} gave the wrong kind of answer")),
                 Err(cause) => silent.push(cause),
             }
         }
         let standings = self.open.into_iter().map(|(inquiry, mut standing)| {
-            let surveys = heard.iter_mut().filter_map(Iterator::next).collect();
-            merge(&inquiry, &mut standing, surveys, &silent);
+            let explanations = heard.iter_mut().filter_map(Iterator::next).collect();
+            merge(&inquiry, &mut standing, explanations, &silent);
             standing
         });
         self.so_far.wants.splice(..0, standings);
@@ -79,21 +81,26 @@ impl Inquest {
     }
 }
 
-fn merge(inquiry: &Inquiry, standing: &mut Standing, surveys: Vec<Survey>, silent: &[String]) {
+fn merge(
+    inquiry: &Inquiry,
+    standing: &mut Standing,
+    explanations: Vec<ShardExplanation>,
+    silent: &[String],
+) {
     let mut groups: BTreeMap<(Cause, (String, String)), AgentGroup> = BTreeMap::new();
     let mut findings: BTreeMap<Cause, Finding> = BTreeMap::new();
     let (mut now, mut ever) = (0u64, 0u64);
-    for survey in surveys {
+    for explain in explanations {
         (now, ever) =
-            (now.saturating_add(survey.slots_now), ever.saturating_add(survey.slots_ever));
-        for group in survey.groups {
+            (now.saturating_add(explain.slots_now), ever.saturating_add(explain.slots_ever));
+        for group in explain.groups {
             let blank = AgentGroup { agents: 0, examples: Vec::new(), ..group.clone() };
             let merged = groups.entry((group.cause, group.predicate)).or_insert(blank);
             merged.agents += group.agents;
             merged.examples.extend(group.examples);
         }
         // Shards see nearly the same; the one that holds an agent for it has the most to say.
-        for finding in survey.findings {
+        for finding in explain.findings {
             if findings
                 .get(&finding.code)
                 .is_none_or(|kept| kept.message.len() < finding.message.len())

@@ -12,6 +12,6 @@ mod roles;
 mod spans;
 
 pub use core::{Answer, Call, Effect, Input, Proxy, Record};
-pub use explain::Inquest;
+pub use explain::ExplainQuery;
 pub use hub::start;
 pub use roles::set_role;

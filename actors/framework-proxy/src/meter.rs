@@ -49,7 +49,7 @@ impl Meter {
             counts.offer_ended(outcome);
             if let Outcome::Launched { launches, .. } = outcome {
                 let timed = launches.iter().take(MAX_STAGING.saturating_sub(self.staging.len()));
-                self.staging.extend(timed.map(|launch| (launch.holding.task.clone(), now)));
+                self.staging.extend(timed.map(|launch| (launch.allocation.task.clone(), now)));
             }
         }
         let Some(demand) = &note.demand else { return };

@@ -85,26 +85,26 @@ fn trace_launches(
     let mut offer: Option<Span> = None;
     let tasks = launches.len() as u32;
     for launch in launches {
-        let (holding, mut span) =
-            (&launch.holding, Span::start("proxy.launch", Context::of(launch)));
+        let (allocation, mut span) =
+            (&launch.allocation, Span::start("proxy.launch", Context::of(launch)));
         if span.is_recorded() {
             let described = |span: Span| {
-                span.text("tender.offer.id", holding.launch.offer)
-                    .text("tender.role", &holding.role)
+                span.text("tender.offer.id", allocation.launch.offer)
+                    .text("tender.role", &allocation.role)
             };
             let offer = offer.get_or_insert_with(|| {
                 described(Span::start_for_link("offer"))
                     .since(shown.as_ref().map_or(since, |(at, _)| *at))
-                    .text("tender.framework", &holding.framework)
+                    .text("tender.framework", &allocation.framework)
                     .text_if("tender.agent", shown.as_ref().map(|(_, agent)| agent))
-                    .text_if("tender.want", holding.want.as_ref())
+                    .text_if("tender.want", allocation.want.as_ref())
                     .number("tender.offer.tasks", Some(tasks))
             });
-            span = described(span.since(since).about(holding))
-                .text("tender.user", &holding.owner)
+            span = described(span.since(since).about(allocation))
+                .text("tender.user", &allocation.owner)
                 .link(offer.context());
         }
-        let (framework, task) = (&holding.framework, &holding.task);
+        let (framework, task) = (&allocation.framework, &allocation.task);
         debug!(%framework, %task, trace_id = span.trace_id(), "accepted a task");
         launch.traceparent = span.traceparent();
         span.end();

@@ -52,7 +52,7 @@ pub enum ImageSupport {
 
 /// What one launch holds and for whom: enough for a new allocator or proxy to rebuild its counts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Holding {
+pub struct Allocation {
     pub launch: LaunchId,
     pub framework: FrameworkId,
     pub task: TaskId,
@@ -65,7 +65,7 @@ pub struct Holding {
     pub role: RoleName,
     pub want: Option<WantId>,
     pub resources: Resources,
-    /// By UUID. The launch holds [`Holding::share_of_each_gpu`] of each.
+    /// By UUID. The launch holds [`Allocation::share_of_each_gpu`] of each.
     pub gpus: Vec<String>,
     pub ports: Vec<u16>,
     pub preemptible: bool,
@@ -87,7 +87,7 @@ pub struct Origin {
     pub epoch: Epoch,
 }
 
-impl Holding {
+impl Allocation {
     pub fn share_of_each_gpu(&self) -> Milli {
         self.resources.gpus.min(Milli::ONE)
     }
@@ -103,7 +103,7 @@ pub struct Permit {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
-    pub holding: Holding,
+    pub allocation: Allocation,
     pub permit: Permit,
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
@@ -128,7 +128,8 @@ pub struct Neighbours {
 /// Completes the launches of one offer, once their GPUs are picked. A gang has one offer on each agent.
 pub fn list_neighbours_gpus(launches: &mut [Launch]) {
     let members = launches.iter().filter(|launch| launch.neighbours.is_some());
-    let held: BTreeSet<String> = members.flat_map(|launch| launch.holding.gpus.clone()).collect();
+    let held: BTreeSet<String> =
+        members.flat_map(|launch| launch.allocation.gpus.clone()).collect();
     for neighbours in launches.iter_mut().flat_map(|launch| &mut launch.neighbours) {
         neighbours.gpus = held.iter().cloned().collect();
     }
@@ -269,13 +270,13 @@ pub enum AgentNews {
         machine: Box<Machine>,
         /// The launches that hold resources, each with how long it has run. Labels are left out, and
         /// only the first [`REGISTERED_AT_ONCE`] go here; the rest follow at once in `MoreLaunches`.
-        launches: Vec<(Holding, Seconds)>,
+        launches: Vec<(Allocation, Seconds)>,
         /// How many launches hold resources in all.
         count: u32,
         /// The highest that the agent has seen from this shard.
         highest_epoch: Epoch,
     },
-    MoreLaunches(Vec<(Holding, Seconds)>),
+    MoreLaunches(Vec<(Allocation, Seconds)>),
     /// Every launch that holds resources.
     Heartbeat(Vec<LaunchId>),
     /// Their cgroups are empty, or they never started. Sent before their final statuses.
@@ -289,7 +290,8 @@ pub const REGISTERED_AT_ONCE: usize = 400;
 /// `running` or a final one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Status {
-    pub holding: Holding,
+    #[serde(rename = "holding")]
+    pub allocation: Allocation,
     pub state: TaskState,
     pub reason: Option<Reason>,
     pub message: String,
@@ -310,9 +312,9 @@ pub struct Used {
 }
 
 impl Status {
-    pub fn new(holding: Holding, state: TaskState) -> Self {
+    pub fn new(allocation: Allocation, state: TaskState) -> Self {
         Self {
-            holding,
+            allocation,
             state,
             reason: None,
             message: String::new(),

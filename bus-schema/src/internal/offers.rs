@@ -100,7 +100,7 @@ pub struct Orders {
 
 /// A shard's answer to an [`Ask`] that it cannot meet now, or that only asks how a gang would fare.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outlook {
+pub struct Availability {
     pub round: u64,
     /// Slots that are free for it.
     pub free: u32,
@@ -169,14 +169,14 @@ pub struct FrameworkNote {
     pub demand: Option<DemandUpdate>,
     /// Asks for a [`ToProxy::Census`].
     pub census: bool,
-    /// Asks that the census list [`Holders`].
-    pub holders: Option<HoldersQuery>,
+    /// Asks that the census list [`AgentPage`].
+    pub holders: Option<AgentPageQuery>,
     /// Agents of this shard that do not answer. Those that are silent get a [`ToProxy::AgentSilent`].
     pub missing: Vec<AgentName>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct HoldersQuery {
+pub struct AgentPageQuery {
     /// The answer repeats it, so that a late one is not taken for news.
     pub round: u64,
     pub after: Option<AgentName>,
@@ -184,8 +184,8 @@ pub struct HoldersQuery {
 
 /// A page, by name, of the agents that may have a framework's launches or final statuses.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Holders {
-    pub query: HoldersQuery,
+pub struct AgentPage {
+    pub query: AgentPageQuery,
     pub agents: Vec<AgentName>,
     pub more: bool,
     /// Every agent on the roster has registered with this allocator.
@@ -221,7 +221,7 @@ pub struct ShardNews {
     pub grants: Vec<Grant>,
     /// The proxy gives these back unless they are already accepted.
     pub recalls: Vec<(OfferId, RescindReason)>,
-    pub outlooks: Vec<(WantId, Outlook)>,
+    pub availabilities: Vec<(WantId, Availability)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -239,7 +239,7 @@ pub enum ToProxy {
     Census {
         shard: ShardId,
         all_heard: bool,
-        holders: Option<Holders>,
+        holders: Option<AgentPage>,
     },
     Statuses {
         agent: AgentName,

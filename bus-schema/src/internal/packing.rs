@@ -9,7 +9,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::{Holding, Launch, LaunchId, Neighbours, OfferId, Outcome, Permit, ProcessOptions};
+use super::{Allocation, Launch, LaunchId, Neighbours, OfferId, Outcome, Permit, ProcessOptions};
 use crate::TaskId;
 use crate::codec::Encoding;
 use crate::limits::{BYTES_PER_TEXT, MAX_COPIED_BYTES};
@@ -38,13 +38,13 @@ struct Differences {
 impl Differences {
     /// `None` if the two differ in more than this can hold.
     fn between(last: &Launch, next: &Launch) -> Option<Self> {
-        let Launch { holding, permit, command, env, workdir, process, neighbours, traceparent } =
+        let Launch { allocation, permit, command, env, workdir, process, neighbours, traceparent } =
             next;
         let mut own = Self {
-            launch: holding.launch,
-            task: holding.task.clone(),
-            gpus: holding.gpus.clone(),
-            ports: holding.ports.clone(),
+            launch: allocation.launch,
+            task: allocation.task.clone(),
+            gpus: allocation.gpus.clone(),
+            ports: allocation.ports.clone(),
             permit: *permit,
             env: Vec::new(),
             output: process.output.clone(),
@@ -53,8 +53,8 @@ impl Differences {
             ),
             traceparent: traceparent.clone(),
         };
-        if (command, workdir, holding, process)
-            != (&last.command, &last.workdir, &own.holding(last), &own.process(last))
+        if (command, workdir, allocation, process)
+            != (&last.command, &last.workdir, &own.allocation(last), &own.process(last))
         {
             return None;
         }
@@ -71,9 +71,9 @@ impl Differences {
         Some(own)
     }
 
-    fn holding(&self, last: &Launch) -> Holding {
+    fn allocation(&self, last: &Launch) -> Allocation {
         let (task, gpus, ports) = (self.task.clone(), self.gpus.clone(), self.ports.clone());
-        Holding { launch: self.launch, task, gpus, ports, ..last.holding.clone() }
+        Allocation { launch: self.launch, task, gpus, ports, ..last.allocation.clone() }
     }
 
     fn process(&self, last: &Launch) -> ProcessOptions {
@@ -89,7 +89,7 @@ impl Differences {
             };
         }
         Launch {
-            holding: self.holding(last),
+            allocation: self.allocation(last),
             permit: self.permit,
             command: last.command.clone(),
             env,
@@ -109,9 +109,9 @@ impl Launch {
             let paths = volumes.flat_map(|it| std::iter::once(&it.source).chain(&it.target));
             container.entrypoint.iter().flatten().chain(paths)
         });
-        let pairs = self.env.iter().chain(&self.holding.labels);
+        let pairs = self.env.iter().chain(&self.allocation.labels);
         let texts = (pairs.flat_map(|(name, value)| [name, value]))
-            .chain(self.holding.resources.custom.keys())
+            .chain(self.allocation.resources.custom.keys())
             .chain(self.neighbours.iter().flat_map(|neighbours| &neighbours.gpus))
             .chain(&self.command)
             .chain(&self.workdir)

@@ -21,7 +21,7 @@ pub enum ShardQuery {
         limit: u32,
     },
     RoleUsage,
-    Survey {
+    Explain {
         framework: Option<FrameworkId>,
         inquiries: Vec<Inquiry>,
     },
@@ -54,7 +54,7 @@ pub struct AgentGroup {
 
 /// One shard's view of an [`Inquiry`].
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Survey {
+pub struct ShardExplanation {
     pub groups: Vec<AgentGroup>,
     /// Causes that are not about particular agents.
     pub findings: Vec<Finding>,
@@ -75,7 +75,7 @@ pub struct RoleUse {
 pub enum ShardAnswer {
     Agents(Vec<AgentRow>),
     RoleUsage { total: Resources, roles: Vec<RoleUse> },
-    Surveys(Vec<Survey>),
+    Explanations(Vec<ShardExplanation>),
     Adopted,
     Maintained(Result<Maintained, Problem>),
     CouldFit(bool),

@@ -29,8 +29,8 @@ fn resources() -> Resources {
     Resources::new(Milli(1500), 1024).with_gpus(Milli(500))
 }
 
-fn holding() -> Holding {
-    Holding {
+fn allocation() -> Allocation {
+    Allocation {
         origin: Origin { proxy: 1, serial: 2, epoch: RUN.epoch },
         owner_since: Time(3),
         launch: LAUNCH,
@@ -51,7 +51,7 @@ fn holding() -> Holding {
 
 fn launch() -> Launch {
     Launch {
-        holding: holding(),
+        allocation: allocation(),
         permit: PERMIT,
         command: vec!["true".into()],
         env: [("A".into(), "b".into())].into(),
@@ -92,7 +92,7 @@ fn messages_to_shards() {
     let machine = Machine { total: resources(), ports: PortSet::range(1, 9), ..Machine::default() };
     let news = AgentNews::Register {
         machine: Box::new(machine),
-        launches: vec![(holding(), Seconds::new(3))],
+        launches: vec![(allocation(), Seconds::new(3))],
         count: 1,
         highest_epoch: RUN.epoch,
     };
@@ -117,7 +117,7 @@ fn messages_to_shards() {
         outcomes: vec![(OFFER, launched), (OFFER, Outcome::Lapsed)],
         demand: None,
         census: true,
-        holders: Some(HoldersQuery { round: 1, after: Some(name("a")) }),
+        holders: Some(AgentPageQuery { round: 1, after: Some(name("a")) }),
         missing: vec![name("b")],
     };
     let mut settings = RoleSettings::new();
@@ -132,9 +132,9 @@ fn messages_to_proxies() {
     let news = ShardNews {
         grants: vec![Grant { id: OFFER, permit: PERMIT, round: 1, offer }],
         recalls: vec![(OFFER, RescindReason::Expired)],
-        outlooks: vec![(name("w"), Outlook::default())],
+        availabilities: vec![(name("w"), Availability::default())],
     };
-    let statuses = vec![Status::new(holding(), TaskState::Running)];
+    let statuses = vec![Status::new(allocation(), TaskState::Running)];
     check([
         ToProxy::Shard { from: RUN, term: 1, news },
         ToProxy::Statuses { agent: name("a"), statuses, part: None },
@@ -144,13 +144,16 @@ fn messages_to_proxies() {
 #[test]
 fn questions_to_shards_and_their_answers() {
     let inquiries = vec![Inquiry::Want { id: name("w"), shape: shape() }];
-    check([ShardQuery::RoleUsage, ShardQuery::Survey { framework: None, inquiries }]);
+    check([ShardQuery::RoleUsage, ShardQuery::Explain { framework: None, inquiries }]);
     check([ShardQuery::CouldFit(Box::new(shape()))]);
     check([ShardAnswer::CouldFit(true)]);
     let predicate = ("is busy".into(), "are busy".into());
     let group =
         AgentGroup { cause: Cause::Busy, predicate, agents: 2, examples: vec![(1, "a".into())] };
-    check([ShardAnswer::Surveys(vec![Survey { groups: vec![group], ..Survey::default() }])]);
+    check([ShardAnswer::Explanations(vec![ShardExplanation {
+        groups: vec![group],
+        ..ShardExplanation::default()
+    }])]);
 }
 
 #[test]
@@ -169,7 +172,7 @@ fn another_shard_takes_agents_only_for_itself() {
 fn what_launches_share_is_sent_once_and_they_arrive_whole() {
     let member = |index: u32| {
         let mut member = launch();
-        member.holding.launch.index = index;
+        member.allocation.launch.index = index;
         member.command.push("c".repeat(20_000));
         member.env.extend([("BIG".into(), "x".repeat(20_000)), ("RANK".into(), index.to_string())]);
         member.env.extend(index.is_multiple_of(3).then(|| ("SOME".into(), String::new())));

@@ -4,7 +4,7 @@ use std::env::temp_dir;
 use std::path::{Path, PathBuf};
 
 use nix::sys::statvfs::{FsFlags, statvfs};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::{self, DeviceControl, Isolation, Layout, Scope};
 use tender_host::error::During;
 use tender_launcher::{self as launcher, Config, ConnectError, LauncherCommand};
@@ -42,17 +42,17 @@ fn in_temporary_folder(
     command: &LauncherCommand,
     device_control: DeviceControl,
     checks: &mut Vec<Check>,
-) -> Result<(), StepError> {
-    let step = "use a temporary folder";
+) -> Result<(), HostError> {
+    let action = "use a temporary folder";
     // The device probe needs working device nodes, and /tmp is often mounted nodev.
     let has_devices =
         |dir: &PathBuf| statvfs(dir).is_ok_and(|fs| !fs.flags().contains(FsFlags::ST_NODEV));
     let parent =
         [temp_dir(), "/var/tmp".into()].into_iter().find(has_devices).unwrap_or_else(temp_dir);
     let folder = tempfile::Builder::new().prefix("tender-doctor-").tempdir_in(&parent);
-    let folder = folder.during_at(step, &parent)?;
+    let folder = folder.during_at(action, &parent)?;
     with_launcher(folder.path(), command, device_control, checks)?;
-    folder.close().during(step)
+    folder.close().during(action)
 }
 
 fn with_launcher(
@@ -60,7 +60,7 @@ fn with_launcher(
     command: &LauncherCommand,
     device_control: DeviceControl,
     checks: &mut Vec<Check>,
-) -> Result<(), StepError> {
+) -> Result<(), HostError> {
     let exit_with_pid = Some(std::process::id());
     let config = Config { device_control, exit_with_pid, ..Config::new(dir) };
     let connection = match launcher::connect_or_spawn(&config, command) {

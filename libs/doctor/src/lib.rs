@@ -18,7 +18,7 @@ pub enum Verdict {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Check {
-    pub step: &'static str,
+    pub subject: &'static str,
     pub verdict: Verdict,
     pub detail: String,
     /// Present unless the verdict is `Ok`.
@@ -26,20 +26,20 @@ pub struct Check {
 }
 
 impl Check {
-    fn ok(step: &'static str, detail: impl Display) -> Self {
-        Self { step, verdict: Verdict::Ok, detail: detail.to_string(), remedy: None }
+    fn ok(subject: &'static str, detail: impl Display) -> Self {
+        Self { subject, verdict: Verdict::Ok, detail: detail.to_string(), remedy: None }
     }
 
-    fn warning(step: &'static str, detail: impl Display, remedy: impl Display) -> Self {
+    fn warning(subject: &'static str, detail: impl Display, remedy: impl Display) -> Self {
         Self {
             verdict: Verdict::Warning,
             remedy: Some(remedy.to_string()),
-            ..Self::ok(step, detail)
+            ..Self::ok(subject, detail)
         }
     }
 
-    fn failure(step: &'static str, detail: impl Display, remedy: impl Display) -> Self {
-        Self { verdict: Verdict::Failure, ..Self::warning(step, detail, remedy) }
+    fn failure(subject: &'static str, detail: impl Display, remedy: impl Display) -> Self {
+        Self { verdict: Verdict::Failure, ..Self::warning(subject, detail, remedy) }
     }
 }
 

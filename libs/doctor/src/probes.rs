@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::Limits;
 use tender_host::error::During;
 use tender_host::gpu::nodes::{LAST_GPU_MINOR, NVIDIA_MAJOR};
@@ -26,35 +26,35 @@ pub(super) struct Prober {
 }
 
 impl Prober {
-    pub fn new(connection: Connection, dir: &Path) -> Result<Self, StepError> {
+    pub fn new(connection: Connection, dir: &Path) -> Result<Self, HostError> {
         connection.receiver.set_timeout(Some(PATIENCE))?;
         Ok(Self { connection, dir: dir.into() })
     }
 
-    pub fn run_all(&mut self, checks: &mut Vec<Check>) -> Result<(), StepError> {
+    pub fn run_all(&mut self, checks: &mut Vec<Check>) -> Result<(), HostError> {
         for probe in [Self::devices, Self::memory, Self::processes, Self::container, Self::cpu] {
             checks.push(probe(self)?);
         }
         Ok(())
     }
 
-    pub fn stop(mut self) -> Result<(), StepError> {
+    pub fn stop(mut self) -> Result<(), HostError> {
         self.connection.sender.shutdown()?;
         let mut result = Ok(());
         while let Some(event) = self.connection.receiver.recv()? {
             if let Event::Warning { message } = event {
-                result = Err(StepError::new("clean up after the probes", message));
+                result = Err(HostError::new("clean up after the probes", message));
             }
         }
         result
     }
 
     /// No real GPU has this minor, so an open that the rules allow fails in the driver instead.
-    fn devices(&mut self) -> Result<Check, StepError> {
-        let (step, node) = ("device denial", self.dir.join("gpu"));
+    fn devices(&mut self) -> Result<Check, HostError> {
+        let (subject, node) = ("device denial", self.dir.join("gpu"));
         let unproven = |why| {
             let remedy = "set TMPDIR to a filesystem without nodev, and run this as root";
-            Ok(Check::warning(step, format!("not probed: {why}"), remedy))
+            Ok(Check::warning(subject, format!("not probed: {why}"), remedy))
         };
         let number = makedev(NVIDIA_MAJOR.into(), LAST_GPU_MINOR.into());
         if let Err(errno) = mknod(&node, SFlag::S_IFCHR, Mode::S_IRUSR, number) {
@@ -69,26 +69,26 @@ impl Prober {
         let denied = |ending: &Ending| ending.stderr_tail.contains("Operation not permitted");
         let allowed = matches!(with.outcome, Outcome::Exited { .. }) && !denied(&with);
         Ok(match denied(&without) {
-            true => judge(step, allowed, "only the task that is given a GPU can open it", &with),
-            false => judge(step, false, "a task without GPUs is refused one", &without),
+            true => judge(subject, allowed, "only the task that is given a GPU can open it", &with),
+            false => judge(subject, false, "a task without GPUs is refused one", &without),
         })
     }
 
-    fn memory(&mut self) -> Result<Check, StepError> {
+    fn memory(&mut self) -> Result<Check, HostError> {
         let script = "s=x; i=0; while [ $i -lt 27 ]; do s=$s$s; i=$((i+1)); done";
         let ending = self.run("memory", script, Limits { mem_mib: 16, ..ROOMY }, &[])?;
         let claim = "a task that takes 128 MiB of its 16 MiB is killed";
         Ok(judge("memory limit", ending.usage.oom_kills > 0, claim, &ending))
     }
 
-    fn processes(&mut self) -> Result<Check, StepError> {
+    fn processes(&mut self) -> Result<Check, HostError> {
         let script = "for i in 1 2 3 4 5 6 7 8; do sleep 9 & done";
         let ending = self.run("processes", script, Limits { max_pids: 4, ..ROOMY }, &[])?;
         let claim = "a task allowed 4 processes cannot start 8";
         Ok(judge("process limit", ending.stderr_tail.contains("fork"), claim, &ending))
     }
 
-    fn cpu(&mut self) -> Result<Check, StepError> {
+    fn cpu(&mut self) -> Result<Check, HostError> {
         let began = Instant::now();
         let limits = Limits { cpu_millis: 100, ..ROOMY };
         let ending = self.run("cpu", "while :; do :; done & sleep 1", limits, &[])?;
@@ -98,11 +98,13 @@ impl Prober {
     }
 
     /// In an empty image there is no shell, so getting as far as not finding it is success.
-    fn container(&mut self) -> Result<Check, StepError> {
-        let (step, rootfs) = ("container images", self.dir.join("image"));
+    fn container(&mut self) -> Result<Check, HostError> {
+        let (subject, rootfs) = ("container images", self.dir.join("image"));
         let runtime = match container_runtime() {
             Ok(runtime) => runtime,
-            Err(why) => return Ok(Check::warning(step, "an agent here is given no images", why)),
+            Err(why) => {
+                return Ok(Check::warning(subject, "an agent here is given no images", why));
+            }
         };
         std::fs::create_dir(&rootfs).during_at("make an empty image", &rootfs)?;
         let claim = format!("{} creates a container inside a task's cgroup", runtime.display());
@@ -112,9 +114,9 @@ impl Prober {
         let options = ProcessOptions { container: Some(Box::new(container)), ..Default::default() };
         let remedy = "check that runc works, and that the kernel has overlayfs";
         Ok(match self.run_with("container", "true", ROOMY, &[], options)?.outcome {
-            Outcome::ExecFailed { errno: libc::ENOENT, .. } => Check::ok(step, claim),
-            Outcome::SetupFailed(error) => Check::failure(step, error, remedy),
-            outcome => Check::failure(step, format!("the probe ended as {outcome:?}"), remedy),
+            Outcome::ExecFailed { errno: libc::ENOENT, .. } => Check::ok(subject, claim),
+            Outcome::SetupFailed(error) => Check::failure(subject, error, remedy),
+            outcome => Check::failure(subject, format!("the probe ended as {outcome:?}"), remedy),
         })
     }
 
@@ -124,7 +126,7 @@ impl Prober {
         script: &str,
         limits: Limits,
         gpus: &[u32],
-    ) -> Result<Ending, StepError> {
+    ) -> Result<Ending, HostError> {
         self.run_with(name, script, limits, gpus, ProcessOptions::default())
     }
 
@@ -135,7 +137,7 @@ impl Prober {
         limits: Limits,
         gpus: &[u32],
         options: ProcessOptions,
-    ) -> Result<Ending, StepError> {
+    ) -> Result<Ending, HostError> {
         self.connection.sender.launch(LaunchSpec {
             id: LaunchId::new(name)?,
             argv: ["/bin/sh", "-c", script].map(String::from).into(),
@@ -151,17 +153,17 @@ impl Prober {
                 return Ok(ending);
             }
         }
-        Err(StepError::new("run a probe", "the launcher exited").with_value(name))
+        Err(HostError::new("run a probe", "the launcher exited").with_value(name))
     }
 }
 
-fn judge(step: &'static str, held: bool, claim: &str, ending: &Ending) -> Check {
+fn judge(subject: &'static str, held: bool, claim: &str, ending: &Ending) -> Check {
     let seen = match &ending.outcome {
-        _ if held => return Check::ok(step, claim),
+        _ if held => return Check::ok(subject, claim),
         Outcome::SetupFailed(error) => error.to_string(),
         outcome => {
             format!("the probe ended as {outcome:?}, saying {:?}", ending.stderr_tail.trim())
         }
     };
-    Check::failure(step, format!("expected that {claim}, but {seen}"), REMEDY)
+    Check::failure(subject, format!("expected that {claim}, but {seen}"), REMEDY)
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// What a step of a launch works on, which decides the reason that a task is given for its failure.
+/// What an action of a launch works on, which decides the reason that a task is given for its failure.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Concern {
@@ -18,36 +18,37 @@ pub enum Concern {
     Command,
     /// What the agent provides for every task, such as its sandbox and its pipes.
     Agent,
-    /// Any step that names no other concern.
+    /// Any action that names no other concern.
     #[default]
     Isolation,
 }
 
 impl Concern {
-    pub const fn step(self, text: &str) -> StepName<'_> {
-        StepName { text, concern: self }
+    pub const fn action(self, text: &str) -> Action<'_> {
+        Action { text, concern: self }
     }
 }
 
-/// A step's words and its concern. Bare words will do for a step that concerns isolation or no task.
+/// An action's words and its concern. Bare words will do for an action that concerns isolation or no task.
 #[derive(Clone, Copy)]
-pub struct StepName<'a> {
+pub struct Action<'a> {
     text: &'a str,
     concern: Concern,
 }
 
-impl<'a> From<&'a str> for StepName<'a> {
+impl<'a> From<&'a str> for Action<'a> {
     fn from(text: &'a str) -> Self {
-        Concern::Isolation.step(text)
+        Concern::Isolation.action(text)
     }
 }
 
-/// A named step that failed, with the path and the value that it was working on.
+/// A named action that failed, with the path and the value that it was working on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub struct StepError {
-    /// Reads after "could not", such as "set the cgroup's memory limit".
-    pub step: String,
-    /// The first release's launcher does not say.
+pub struct HostError {
+    /// Reads after "could not", such as "set the cgroup's memory limit". Agents' folders store it as `step`.
+    #[serde(rename = "step")]
+    pub action: String,
+    /// What the first release stored lacks it.
     #[serde(default)]
     pub concern: Concern,
     pub path: Option<PathBuf>,
@@ -56,16 +57,16 @@ pub struct StepError {
     pub errno: Option<i32>,
 }
 
-impl StepError {
-    pub fn new<'a>(step: impl Into<StepName<'a>>, cause: impl Display) -> Self {
-        let StepName { text, concern } = step.into();
+impl HostError {
+    pub fn new<'a>(action: impl Into<Action<'a>>, cause: impl Display) -> Self {
+        let Action { text, concern } = action.into();
         let cause = cause.to_string();
-        Self { step: text.into(), concern, path: None, value: None, cause, errno: None }
+        Self { action: text.into(), concern, path: None, value: None, cause, errno: None }
     }
 
-    pub fn os<'a>(step: impl Into<StepName<'a>>, cause: impl Into<io::Error>) -> Self {
+    pub fn os<'a>(action: impl Into<Action<'a>>, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
-        Self { errno: cause.raw_os_error(), ..Self::new(step, cause) }
+        Self { errno: cause.raw_os_error(), ..Self::new(action, cause) }
     }
 
     pub fn at(self, path: impl AsRef<Path>) -> Self {
@@ -91,9 +92,9 @@ impl StepError {
     }
 }
 
-impl Display for StepError {
+impl Display for HostError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "could not {}", self.step)?;
+        write!(f, "could not {}", self.action)?;
         match (&self.path, &self.value) {
             (Some(path), Some(value)) => write!(f, " ({} = {value})", path.display())?,
             (Some(path), None) => write!(f, " ({})", path.display())?,
@@ -104,32 +105,32 @@ impl Display for StepError {
     }
 }
 
-/// Names the step behind an operating-system error.
+/// Names the action behind an operating-system error.
 pub trait During<T> {
-    fn during<'a>(self, step: impl Into<StepName<'a>>) -> Result<T, StepError>;
+    fn during<'a>(self, action: impl Into<Action<'a>>) -> Result<T, HostError>;
     fn during_at<'a>(
         self,
-        step: impl Into<StepName<'a>>,
+        action: impl Into<Action<'a>>,
         path: impl AsRef<Path>,
-    ) -> Result<T, StepError>;
+    ) -> Result<T, HostError>;
 }
 
 impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
-    fn during<'a>(self, step: impl Into<StepName<'a>>) -> Result<T, StepError> {
-        self.map_err(|cause| StepError::os(step, cause))
+    fn during<'a>(self, action: impl Into<Action<'a>>) -> Result<T, HostError> {
+        self.map_err(|cause| HostError::os(action, cause))
     }
 
     fn during_at<'a>(
         self,
-        step: impl Into<StepName<'a>>,
+        action: impl Into<Action<'a>>,
         path: impl AsRef<Path>,
-    ) -> Result<T, StepError> {
-        self.map_err(|cause| StepError::os(step, cause).at(path))
+    ) -> Result<T, HostError> {
+        self.map_err(|cause| HostError::os(action, cause).at(path))
     }
 }
 
 /// Turns "no such file" into `None`, and keeps every other error.
-pub fn if_present<T>(result: Result<T, StepError>) -> Result<Option<T>, StepError> {
+pub fn if_present<T>(result: Result<T, HostError>) -> Result<Option<T>, HostError> {
     match result {
         Ok(value) => Ok(Some(value)),
         Err(error) if error.is(libc::ENOENT) => Ok(None),

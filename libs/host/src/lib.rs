@@ -14,8 +14,8 @@ pub mod rights;
 pub mod timings;
 mod tree;
 
-pub use error::{Concern, StepError};
+pub use error::{Concern, HostError};
 pub use heap::Heap;
 pub use rights::open_as;
-pub use timings::Step;
+pub use timings::Timing;
 pub use tree::remove_tree;

@@ -1,11 +1,11 @@
-//! When each step of a launch ran, for the agent's traces.
+//! When each phase of a launch ran, for the agent's traces.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Step {
+pub struct Timing {
     pub name: String,
     /// Both are nanoseconds since 1970.
     start: u64,
@@ -13,7 +13,7 @@ pub struct Step {
     pub failed: bool,
 }
 
-impl Step {
+impl Timing {
     pub fn start(&self) -> SystemTime {
         UNIX_EPOCH + Duration::from_nanos(self.start)
     }
@@ -22,30 +22,30 @@ impl Step {
         UNIX_EPOCH + Duration::from_nanos(self.end)
     }
 
-    /// A step that began when this one ended, and ends now.
+    /// A phase that began when this one ended, and ends now.
     pub fn followed_by(&self, name: &str, failed: bool) -> Self {
         Self { name: name.into(), start: self.end, end: now(), failed }
     }
 }
 
-/// Times steps that follow one another. The default one is off, and reads no clock.
+/// Times phases that follow one another. The default one is off, and reads no clock.
 #[derive(Clone, Default)]
 pub struct Stopwatch {
     last: Option<u64>,
-    pub steps: Vec<Step>,
+    pub timings: Vec<Timing>,
 }
 
 impl Stopwatch {
     pub fn start(is_on: bool) -> Self {
-        Self { last: is_on.then(now), steps: Vec::new() }
+        Self { last: is_on.then(now), timings: Vec::new() }
     }
 
-    /// Notes that a step has just ended with this result.
+    /// Notes that a phase has just ended with this result.
     pub fn lap<T, E>(&mut self, name: &str, result: Result<T, E>) -> Result<T, E> {
         if let Some(last) = &mut self.last {
             let (end, failed) = (now(), result.is_err());
             let start = std::mem::replace(last, end);
-            self.steps.push(Step { name: name.into(), start, end, failed });
+            self.timings.push(Timing { name: name.into(), start, end, failed });
         }
         result
     }

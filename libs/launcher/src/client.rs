@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::Confinement;
 use tender_host::error::During;
 
@@ -22,9 +22,9 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 pub enum ConnectError {
     /// Only when [`Config::allow_unisolated`] is off.
     #[error("tasks cannot be isolated here: {cause}; {remedy}")]
-    CannotIsolate { cause: Box<StepError>, remedy: String },
+    CannotIsolate { cause: Box<HostError>, remedy: String },
     #[error(transparent)]
-    Failed(#[from] StepError),
+    Failed(#[from] HostError),
 }
 
 /// Dropping a connection leaves the launcher and its tasks running.
@@ -56,19 +56,19 @@ pub fn connect_or_spawn(
         }
     }
     let cause = format!("it did not answer within {PATIENCE:?}; see its log");
-    Err(StepError::new("reach the launcher", cause).at(config.log_path()).into())
+    Err(HostError::new("reach the launcher", cause).at(config.log_path()).into())
 }
 
 /// Connects to the launcher of `dir`. `None` means that none is running.
-pub fn connect(dir: &Path) -> Result<Option<Connection>, StepError> {
-    let step = "connect to the launcher";
-    let stream = match wire::with_socket_path(step, dir, wire::SOCKET_NAME, UnixStream::connect) {
+pub fn connect(dir: &Path) -> Result<Option<Connection>, HostError> {
+    let action = "connect to the launcher";
+    let stream = match wire::with_socket_path(action, dir, wire::SOCKET_NAME, UnixStream::connect) {
         Ok(stream) => stream,
         Err(error) if error.is(libc::ENOENT) || error.is(libc::ECONNREFUSED) => return Ok(None),
         Err(error) => return Err(error),
     };
-    stream.set_write_timeout(Some(PATIENCE)).during(step)?;
-    let mut receiver = Receiver { stream: BufReader::new(stream.try_clone().during(step)?) };
+    stream.set_write_timeout(Some(PATIENCE)).during(action)?;
+    let mut receiver = Receiver { stream: BufReader::new(stream.try_clone().during(action)?) };
     receiver.set_timeout(Some(PATIENCE))?;
     let Some(Greeting { launcher_pid, isolation, launches: count, revision }) = receiver.frame()?
     else {
@@ -99,42 +99,42 @@ impl Sender {
 
     /// Lets the launcher create the cgroup of a launch that is about to be asked for. Nothing answers
     /// this, and the launch need not follow.
-    pub fn expect(&mut self, id: LaunchId, confinement: Confinement) -> Result<(), StepError> {
+    pub fn expect(&mut self, id: LaunchId, confinement: Confinement) -> Result<(), HostError> {
         if self.is_outdated() { Ok(()) } else { self.send(&Request::Expect { id, confinement }) }
     }
 
     /// Starts a task at most once. A repeat gets the launch's latest event again, or
     /// [`Outcome::ExitUnknown`](super::Outcome::ExitUnknown) if only its folder is left.
-    pub fn launch(&mut self, spec: LaunchSpec) -> Result<(), StepError> {
+    pub fn launch(&mut self, spec: LaunchSpec) -> Result<(), HostError> {
         if self.is_outdated() {
-            return Err(StepError::new("start a task", "the launcher is of an earlier release"));
+            return Err(HostError::new("start a task", "the launcher is of an earlier release"));
         }
         self.send(&Request::Launch(Box::new(spec)))
     }
 
     /// Sends SIGTERM to the task's processes, and SIGKILL after `grace`, which a repeat can shorten.
-    pub fn kill(&mut self, id: LaunchId, grace: Duration) -> Result<(), StepError> {
+    pub fn kill(&mut self, id: LaunchId, grace: Duration) -> Result<(), HostError> {
         self.send(&Request::Kill { id, grace })
     }
 
     /// Forgets an ended launch. Its files stay until [`TaskFiles::remove`](super::TaskFiles::remove).
-    pub fn release(&mut self, id: LaunchId) -> Result<(), StepError> {
+    pub fn release(&mut self, id: LaunchId) -> Result<(), HostError> {
         self.send(&Request::Release { id })
     }
 
     /// Kills every task and removes every cgroup. The receiver reaches its end once that is done.
-    pub fn shutdown(&mut self) -> Result<(), StepError> {
+    pub fn shutdown(&mut self) -> Result<(), HostError> {
         self.send(&Request::Shutdown)
     }
 
     /// Closes the connection, which wakes a thread that is blocked in [`Receiver::recv`].
-    pub fn disconnect(&self) -> Result<(), StepError> {
+    pub fn disconnect(&self) -> Result<(), HostError> {
         self.stream.shutdown(Shutdown::Both).during("disconnect from the launcher")
     }
 
-    fn send(&mut self, request: &Request) -> Result<(), StepError> {
-        let step = "send a request to the launcher";
-        self.stream.write_all(&wire::encode(request).during(step)?).during(step)
+    fn send(&mut self, request: &Request) -> Result<(), HostError> {
+        let action = "send a request to the launcher";
+        self.stream.write_all(&wire::encode(request).during(action)?).during(action)
     }
 }
 
@@ -145,16 +145,16 @@ pub struct Receiver {
 
 impl Receiver {
     /// Blocks for the next event. `None` means that the launcher has gone or has hung up.
-    pub fn recv(&mut self) -> Result<Option<Event>, StepError> {
+    pub fn recv(&mut self) -> Result<Option<Event>, HostError> {
         self.frame()
     }
 
     /// Makes [`recv`](Self::recv) fail after this much silence. Connect again after that.
-    pub fn set_timeout(&self, timeout: Option<Duration>) -> Result<(), StepError> {
+    pub fn set_timeout(&self, timeout: Option<Duration>) -> Result<(), HostError> {
         self.stream.get_ref().set_read_timeout(timeout).during("set the launcher's timeout")
     }
 
-    fn frame<T: DeserializeOwned>(&mut self) -> Result<Option<T>, StepError> {
+    fn frame<T: DeserializeOwned>(&mut self) -> Result<Option<T>, HostError> {
         wire::read(&mut self.stream).during("hear from the launcher")
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tender_host::cgroup::{Isolation, Usage};
-use tender_host::{Step, StepError};
+use tender_host::{HostError, Timing};
 
 use super::LaunchId;
 
@@ -44,7 +44,7 @@ pub enum Event {
         pid: u32,
         /// Of a timed launch, and told only once.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
-        steps: Vec<Step>,
+        timings: Vec<Timing>,
     },
     /// Nothing of the task is left, so its resources are free. Kept until it is released.
     Ended { id: LaunchId, ending: Ending },
@@ -78,7 +78,7 @@ pub struct Ending {
     pub stderr_tail: String,
     /// Of a timed launch that was never announced as started.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub steps: Vec<Step>,
+    pub timings: Vec<Timing>,
 }
 
 /// The last thing that the launcher or the relay did to a task without being asked by the agent.
@@ -134,7 +134,7 @@ pub enum Outcome {
         flaw: Option<Flaw>,
     },
     /// The command never ran.
-    SetupFailed(StepError),
+    SetupFailed(HostError),
     /// The launcher that started the task died, or its relay did during the start, and the exit status with it.
     ExitUnknown,
 }

@@ -16,7 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tender_host::error::{Concern, During, if_present};
 use tender_host::machine::Account;
-use tender_host::{StepError, remove_tree};
+use tender_host::{HostError, remove_tree};
 
 use super::relay::SOCKET_NAME;
 use super::{Ending, Intervention, LaunchId};
@@ -70,7 +70,7 @@ impl TaskFiles {
     }
 
     /// Deletes the sandbox and the output of an ended launch, following no symlink.
-    pub fn remove(&self) -> Result<(), StepError> {
+    pub fn remove(&self) -> Result<(), HostError> {
         // A disk may be slow to free the folder. Held open, that happens once the lock on its parent is
         // given back, which every launch needs.
         let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
@@ -85,13 +85,13 @@ impl TaskFiles {
     }
 
     /// Creates a folder that a later launch can take.
-    pub(super) fn prepare(&self) -> Result<(), StepError> {
+    pub(super) fn prepare(&self) -> Result<(), HostError> {
         self.remove()?;
         create_searchable(&self.folder).and_then(|()| self.populate(None).map(drop))
     }
 
     /// As [`Self::claim`], by renaming a prepared folder.
-    pub(super) fn claim_from(&self, prepared: &Self) -> Result<bool, StepError> {
+    pub(super) fn claim_from(&self, prepared: &Self) -> Result<bool, HostError> {
         let flags = RenameFlags::RENAME_NOREPLACE;
         let renamed = renameat2(AT_FDCWD, &prepared.folder, AT_FDCWD, &self.folder, flags);
         // It may be gone, or the filesystem may lack that flag. Any other cause is met again.
@@ -99,7 +99,7 @@ impl TaskFiles {
     }
 
     /// Creates the folder. `false` means that it exists, so this launch has been tried before.
-    pub(super) fn claim(&self) -> Result<bool, StepError> {
+    pub(super) fn claim(&self) -> Result<bool, HostError> {
         match create_searchable(&self.folder) {
             Ok(()) => Ok(true),
             Err(error) if error.is(libc::EEXIST) => Ok(false),
@@ -108,28 +108,28 @@ impl TaskFiles {
     }
 
     /// Whatever is there already was prepared by us, since no other account can write to the folder.
-    pub(super) fn populate(&self, owner: Option<&Account>) -> Result<Output, StepError> {
+    pub(super) fn populate(&self, owner: Option<&Account>) -> Result<Output, HostError> {
         let (uid, gid) = owner.map(|owner| (owner.uid, owner.gid)).unzip();
         let sandbox = &self.sandbox;
         match DirBuilder::new()
             .mode(0o700)
             .create(sandbox)
-            .during_at(Concern::Agent.step("create the sandbox"), sandbox)
+            .during_at(Concern::Agent.action("create the sandbox"), sandbox)
         {
             Err(error) if !error.is(libc::EEXIST) => return Err(error),
             _ => {}
         }
         if owner.is_some() {
             chown(sandbox, uid, gid)
-                .during_at(Concern::Agent.step("give the sandbox to the task's user"), sandbox)?;
+                .during_at(Concern::Agent.action("give the sandbox to the task's user"), sandbox)?;
         }
         let capture = |path: &Path| {
-            let step = Concern::Agent.step("create the task's output file");
+            let action = Concern::Agent.action("create the task's output file");
             let mut options = OpenOptions::new();
             options.append(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-            let file = options.open(path).during_at(step, path)?;
+            let file = options.open(path).during_at(action, path)?;
             if owner.is_some() {
-                fchown(&file, uid, gid).during_at(step, path)?;
+                fchown(&file, uid, gid).during_at(action, path)?;
             }
             Ok(file)
         };
@@ -137,16 +137,16 @@ impl TaskFiles {
     }
 
     /// Lets a later launcher tell the task's first process from the daemons that it left.
-    pub(super) fn record_pid(&self, pid: u32) -> Result<(), StepError> {
+    pub(super) fn record_pid(&self, pid: u32) -> Result<(), HostError> {
         let path = self.folder.join("pid");
         fs::write(&path, pid.to_string()).during_at("record the task's pid", path)
     }
 
-    pub(super) fn recorded_pid(&self) -> Result<Option<u32>, StepError> {
-        let (step, path) = ("read the task's pid", self.folder.join("pid"));
-        let text = if_present(fs::read_to_string(&path).during_at(step, &path))?;
+    pub(super) fn recorded_pid(&self) -> Result<Option<u32>, HostError> {
+        let (action, path) = ("read the task's pid", self.folder.join("pid"));
+        let text = if_present(fs::read_to_string(&path).during_at(action, &path))?;
         text.filter(|text| !text.is_empty())
-            .map(|text| text.parse().map_err(|error| StepError::new(step, error).at(&path)))
+            .map(|text| text.parse().map_err(|error| HostError::new(action, error).at(&path)))
             .transpose()
     }
 
@@ -155,59 +155,59 @@ impl TaskFiles {
         self.folder.join("shm")
     }
 
-    pub(super) fn record_intervention(&self, what: Intervention) -> Result<(), StepError> {
+    pub(super) fn record_intervention(&self, what: Intervention) -> Result<(), HostError> {
         self.record(INTERVENTION_NAME, &what)
     }
 
-    pub(super) fn recorded_intervention(&self) -> Result<Option<Intervention>, StepError> {
+    pub(super) fn recorded_intervention(&self) -> Result<Option<Intervention>, HostError> {
         self.recorded(INTERVENTION_NAME)
     }
 
     /// As the target of a link, which is short enough to need no room on a full disk.
-    pub(super) fn record_gaps(&self, gaps: Gaps) -> Result<(), StepError> {
-        let (step, path) = ("record what the task has lost", self.folder.join(GAPS_NAME));
+    pub(super) fn record_gaps(&self, gaps: Gaps) -> Result<(), HostError> {
+        let (action, path) = ("record what the task has lost", self.folder.join(GAPS_NAME));
         let json = serde_json::to_string(&(gaps.cut, gaps.lost_input, gaps.lost_output));
         let draft = path.with_extension("new");
-        symlink(json.during(step)?, &draft)
+        symlink(json.during(action)?, &draft)
             .and_then(|()| fs::rename(draft, &path))
-            .during_at(step, path)
+            .during_at(action, path)
     }
 
-    pub fn recorded_gaps(&self) -> Result<Gaps, StepError> {
-        let (step, path) = ("read what the task has lost", self.folder.join(GAPS_NAME));
-        let Some(json) = if_present(fs::read_link(&path).during_at(step, &path))? else {
+    pub fn recorded_gaps(&self) -> Result<Gaps, HostError> {
+        let (action, path) = ("read what the task has lost", self.folder.join(GAPS_NAME));
+        let Some(json) = if_present(fs::read_link(&path).during_at(action, &path))? else {
             return Ok(Gaps::default());
         };
         let (cut, lost_input, lost_output) =
-            serde_json::from_slice(json.as_os_str().as_encoded_bytes()).during_at(step, path)?;
+            serde_json::from_slice(json.as_os_str().as_encoded_bytes()).during_at(action, path)?;
         Ok(Gaps { cut, lost_input, lost_output })
     }
 
-    pub(super) fn record_ending(&self, ending: &Ending) -> Result<(), StepError> {
+    pub(super) fn record_ending(&self, ending: &Ending) -> Result<(), HostError> {
         self.record(ENDING_NAME, ending)
     }
 
     /// How the task ended, if its launcher stopped before an agent had released the launch.
-    pub fn recorded_ending(&self) -> Result<Option<Ending>, StepError> {
+    pub fn recorded_ending(&self) -> Result<Option<Ending>, HostError> {
         self.recorded(ENDING_NAME)
     }
 
-    fn record(&self, name: &str, value: &impl Serialize) -> Result<(), StepError> {
-        let (step, path) = ("record what became of the task", self.folder.join(name));
+    fn record(&self, name: &str, value: &impl Serialize) -> Result<(), HostError> {
+        let (action, path) = ("record what became of the task", self.folder.join(name));
         let mut options = OpenOptions::new();
         let file = options.write(true).create(true).truncate(true).mode(0o600).open(&path);
-        let json = serde_json::to_vec(value).during(step)?;
-        file.and_then(|mut file| file.write_all(&json)).during_at(step, path)
+        let json = serde_json::to_vec(value).during(action)?;
+        file.and_then(|mut file| file.write_all(&json)).during_at(action, path)
     }
 
-    fn recorded<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, StepError> {
-        let (step, path) = ("read what became of the task", self.folder.join(name));
-        let json = if_present(fs::read(&path).during_at(step, &path))?;
-        json.map(|json| serde_json::from_slice(&json).during_at(step, &path)).transpose()
+    fn recorded<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, HostError> {
+        let (action, path) = ("read what became of the task", self.folder.join(name));
+        let json = if_present(fs::read(&path).during_at(action, &path))?;
+        json.map(|json| serde_json::from_slice(&json).during_at(action, &path)).transpose()
     }
 
     /// Of stdout and stderr.
-    pub(super) fn sizes(&self) -> Result<(u64, u64), StepError> {
+    pub(super) fn sizes(&self) -> Result<(u64, u64), HostError> {
         let size = |path| {
             let metadata = fs::metadata(path).during_at("measure the task's output", path);
             Ok(if_present(metadata)?.map_or(0, |metadata| metadata.len()))
@@ -216,14 +216,14 @@ impl TaskFiles {
     }
 
     /// For the task's last words, where the captured stderr does not end with them.
-    pub(super) fn record_tail(&self, tail: &[u8]) -> Result<(), StepError> {
+    pub(super) fn record_tail(&self, tail: &[u8]) -> Result<(), HostError> {
         let path = self.folder.join(TAIL_NAME);
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
         let written = file.and_then(|mut file| file.write_all(tail));
         written.during_at("record the end of the task's output", path)
     }
 
-    pub(super) fn tail(&self, stderr_bytes: u64) -> Result<String, StepError> {
+    pub(super) fn tail(&self, stderr_bytes: u64) -> Result<String, HostError> {
         let read = |path: &Path| {
             let tail = File::open(path).and_then(|file| read_tail(&file));
             if_present(tail.during_at("read the end of stderr", path))
@@ -255,7 +255,7 @@ pub(super) fn read_tail(file: &File) -> io::Result<Vec<u8>> {
 }
 
 /// Creates `dir` and its missing parents so that other users can pass through but not list them.
-pub(super) fn ensure_searchable(dir: &Path) -> Result<(), StepError> {
+pub(super) fn ensure_searchable(dir: &Path) -> Result<(), HostError> {
     let missing: Vec<_> =
         dir.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
     for dir in missing.into_iter().rev() {
@@ -267,9 +267,9 @@ pub(super) fn ensure_searchable(dir: &Path) -> Result<(), StepError> {
     Ok(())
 }
 
-fn create_searchable(dir: &Path) -> Result<(), StepError> {
-    let step = Concern::Agent.step("create a folder for tasks");
-    DirBuilder::new().mode(0o711).create(dir).during_at(step, dir)?;
+fn create_searchable(dir: &Path) -> Result<(), HostError> {
+    let action = Concern::Agent.action("create a folder for tasks");
+    DirBuilder::new().mode(0o711).create(dir).during_at(action, dir)?;
     // The umask may have taken the search bits away.
-    fs::set_permissions(dir, Permissions::from_mode(0o711)).during_at(step, dir)
+    fs::set_permissions(dir, Permissions::from_mode(0o711)).during_at(action, dir)
 }

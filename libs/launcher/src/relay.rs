@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tender_host::StepError;
+use tender_host::HostError;
 
 use super::{Outcome, TaskFiles, TerminalSize, wire};
 
@@ -100,7 +100,7 @@ pub fn ask(
     files: &TaskFiles,
     request: &Request,
     bytes: &[u8],
-) -> Result<(Answer, Vec<u8>), StepError> {
+) -> Result<(Answer, Vec<u8>), HostError> {
     let exchange = |path| {
         let stream = UnixStream::connect(path)?;
         stream.set_write_timeout(Some(PATIENCE))?;
@@ -115,7 +115,7 @@ pub fn ask(
     }
 }
 
-pub(super) fn has_exited(error: &StepError) -> bool {
+pub(super) fn has_exited(error: &HostError) -> bool {
     [libc::ENOENT, libc::ECONNREFUSED, libc::ECONNRESET, libc::EPIPE].iter().any(|&it| error.is(it))
 }
 

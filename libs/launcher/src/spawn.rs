@@ -9,7 +9,7 @@ use std::path::absolute;
 use std::process::{Command, Stdio};
 use std::thread;
 
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::Scope;
 use tender_host::error::During;
 
@@ -17,11 +17,11 @@ use super::client::PATIENCE;
 use super::wire::{self, Startup};
 use super::{Config, LauncherCommand, files};
 
-pub(super) fn launcher(config: &Config, command: &LauncherCommand) -> Result<Startup, StepError> {
-    let step = "start the launcher";
+pub(super) fn launcher(config: &Config, command: &LauncherCommand) -> Result<Startup, HostError> {
+    let action = "start the launcher";
     let config = Config {
-        dir: absolute(&config.dir).during_at(step, &config.dir)?,
-        tasks_dir: absolute(&config.tasks_dir).during_at(step, &config.tasks_dir)?,
+        dir: absolute(&config.dir).during_at(action, &config.dir)?,
+        tasks_dir: absolute(&config.tasks_dir).during_at(action, &config.tasks_dir)?,
         ..config.clone()
     };
     // The scope stays for as long as the launcher, which may be longer than this process.
@@ -34,24 +34,24 @@ pub(super) fn launcher(config: &Config, command: &LauncherCommand) -> Result<Sta
     files::ensure_searchable(&config.dir)?;
     let log_path = config.log_path();
     let log = OpenOptions::new().append(true).create(true).mode(0o600).open(&log_path);
-    let (mut ours, theirs) = UnixStream::pair().during(step)?;
+    let (mut ours, theirs) = UnixStream::pair().during(action)?;
     let mut child = Command::new(&command.program)
         .args(&command.args)
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
-        .stderr(log.during_at(step, &log_path)?)
+        .stderr(log.during_at(action, &log_path)?)
         .spawn()
-        .during_at(step, &command.program)?;
+        .during_at(action, &command.program)?;
     let reap = move || {
         if let Err(error) = child.wait() {
             eprintln!("could not wait for the launcher: {error}");
         }
     };
-    thread::Builder::new().name("launcher-reaper".into()).spawn(reap).during(step)?;
+    thread::Builder::new().name("launcher-reaper".into()).spawn(reap).during(action)?;
 
-    ours.set_read_timeout(Some(PATIENCE)).during(step)?;
-    ours.write_all(&wire::encode(&config).during(step)?).during_at(step, &log_path)?;
+    ours.set_read_timeout(Some(PATIENCE)).during(action)?;
+    ours.write_all(&wire::encode(&config).during(action)?).during_at(action, &log_path)?;
     wire::read(&mut ours)
-        .during_at(step, &log_path)?
-        .ok_or_else(|| StepError::new(step, "it exited at once; see its log").at(&log_path))
+        .during_at(action, &log_path)?
+        .ok_or_else(|| HostError::new(action, "it exited at once; see its log").at(&log_path))
 }

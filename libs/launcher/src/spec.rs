@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::{Confinement, Limits};
 use tender_host::machine::{Account, LockedMemory};
 
@@ -19,14 +19,14 @@ pub struct LaunchId(String);
 
 impl LaunchId {
     /// Accepts 1 to 200 letters, digits, `-`, `_` and `.`, not starting with a dot.
-    pub fn new(id: impl Into<String>) -> Result<Self, StepError> {
+    pub fn new(id: impl Into<String>) -> Result<Self, HostError> {
         let id = id.into();
         let plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
         if plain && (1..=200).contains(&id.len()) && !id.starts_with('.') {
             return Ok(Self(id));
         }
         let rule = "use 1 to 200 letters, digits, '-', '_' and '.', with no leading dot";
-        Err(StepError::new("accept the launch id", rule).with_value(format!("{id:.200?}")))
+        Err(HostError::new("accept the launch id", rule).with_value(format!("{id:.200?}")))
     }
 
     pub fn as_str(&self) -> &str {
@@ -35,9 +35,9 @@ impl LaunchId {
 }
 
 impl TryFrom<String> for LaunchId {
-    type Error = StepError;
+    type Error = HostError;
 
-    fn try_from(id: String) -> Result<Self, StepError> {
+    fn try_from(id: String) -> Result<Self, HostError> {
         Self::new(id)
     }
 }

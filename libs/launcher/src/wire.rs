@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::{self, Confinement, Isolation};
-use tender_host::error::{During, StepName};
+use tender_host::error::{Action, During};
 
 use super::{LaunchId, LaunchSpec, LaunchState};
 
@@ -51,18 +51,18 @@ pub(super) type Known = (LaunchId, LaunchState);
 pub(super) enum Startup {
     Listening,
     AlreadyRunning,
-    CannotIsolate { cause: Box<StepError>, remedy: String },
-    Failed(StepError),
+    CannotIsolate { cause: Box<HostError>, remedy: String },
+    Failed(HostError),
 }
 
 impl Startup {
-    pub fn cannot_isolate(cause: StepError) -> Self {
+    pub fn cannot_isolate(cause: HostError) -> Self {
         Self::CannotIsolate { cause: Box::new(cause), remedy: cgroup::remedy() }
     }
 }
 
-impl From<StepError> for Startup {
-    fn from(error: StepError) -> Self {
+impl From<HostError> for Startup {
+    fn from(error: HostError) -> Self {
         Self::Failed(error)
     }
 }
@@ -131,14 +131,14 @@ fn checked_length(length: usize) -> io::Result<usize> {
 
 /// Calls `open` with a short alias of the socket's path, since an address holds only 108 bytes.
 pub(super) fn with_socket_path<'a, T>(
-    step: impl Into<StepName<'a>> + Copy,
+    action: impl Into<Action<'a>> + Copy,
     dir: &Path,
     name: &str,
     open: impl FnOnce(PathBuf) -> io::Result<T>,
-) -> Result<T, StepError> {
-    let handle = File::open(dir).during_at(step, dir)?;
+) -> Result<T, HostError> {
+    let handle = File::open(dir).during_at(action, dir)?;
     let alias = format!("/proc/self/fd/{}/{name}", handle.as_raw_fd());
-    open(alias.into()).during_at(step, dir.join(name))
+    open(alias.into()).during_at(action, dir.join(name))
 }
 
 #[cfg(test)]

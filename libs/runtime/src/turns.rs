@@ -40,7 +40,7 @@ impl Drop for Turn {
 }
 
 #[derive(Default)]
-struct Line {
+struct UserQueue {
     waiting: VecDeque<Request>,
     bytes: usize,
     open: Arc<AtomicUsize>,
@@ -53,7 +53,7 @@ type LineKey = (Option<UserName>, usize);
 pub(crate) struct Turns {
     bus: Bus,
     most_open: MostOpen,
-    lines: BTreeMap<LineKey, Line>,
+    lines: BTreeMap<LineKey, UserQueue>,
     /// Of the line that was served last. One that was idle starts from here, and has saved nothing up.
     served_for: Duration,
     turn_over: Arc<Notify>,
@@ -115,7 +115,7 @@ impl Turns {
 
     fn next(&mut self) -> Option<(LineKey, Request)> {
         self.lines.retain(|_, line| !line.waiting.is_empty() || line.open.load(Relaxed) > 0);
-        let may_go = |((_, most), line): &(&LineKey, &mut Line)| {
+        let may_go = |((_, most), line): &(&LineKey, &mut UserQueue)| {
             !line.waiting.is_empty() && line.open.load(Relaxed) < *most
         };
         let (key, line) =

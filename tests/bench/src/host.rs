@@ -106,7 +106,7 @@ impl Host {
         self.carry_out(at, effects);
         let member = &self.members[at];
         let is_busy =
-            member.has_new_readings || member.core.holdings().any(|it| it.time_limit.is_some());
+            member.has_new_readings || member.core.allocations().any(|it| it.time_limit.is_some());
         let report = member.core.next_report();
         self.alarms[at] =
             self.alarms[at].min(if is_busy { report.min(now + TICK) } else { report });
@@ -134,10 +134,10 @@ impl Host {
     }
 
     fn begin(&mut self, at: usize, launch: &Launch) -> Vec<(LaunchId, Progress)> {
-        let (id, now) = (launch.holding.launch, self.clock.now());
+        let (id, now) = (launch.allocation.launch, self.clock.now());
         let ends = run_time(&launch.command).map(|time| now + time);
         let task =
-            Task { ends, gpus: launch.holding.gpus.clone(), utilisation: utilisation(launch) };
+            Task { ends, gpus: launch.allocation.gpus.clone(), utilisation: utilisation(launch) };
         self.members[at].tasks.insert(id, task);
         self.slots.started.fetch_add(1, Relaxed);
         // It fails only once the watcher has seen enough.

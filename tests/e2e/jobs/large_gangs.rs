@@ -36,15 +36,15 @@ fn run_large_gang(cluster: &Cluster, launches: &Receiver<Launch>, options: &str)
 
     let mut members = next(launches, 1024);
     members.sort_by_key(|launch| launch.env["PET_NODE_RANK"].parse::<u32>().unwrap());
-    for (rank, Launch { holding, env: own, command, .. }) in members.iter().enumerate() {
-        assert_eq!(holding.task.as_str(), format!("1.{rank}.1"));
+    for (rank, Launch { allocation, env: own, command, .. }) in members.iter().enumerate() {
+        assert_eq!(allocation.task.as_str(), format!("1.{rank}.1"));
         assert_eq!(command, &["sleep", "1"]);
         assert!(env.iter().all(|(name, value)| own[name] == *value));
         for name in ["NODE_RANK", "PET_NODE_RANK", "TENDER_TASK_INDEX"] {
             assert_eq!(own[name], rank.to_string());
         }
         assert_eq!(own["PET_NNODES"], "1024");
-        assert_eq!(own["PET_MASTER_PORT"], members[0].holding.ports[0].to_string());
+        assert_eq!(own["PET_MASTER_PORT"], members[0].allocation.ports[0].to_string());
         assert_eq!(own["TENDER_HOSTS"], ["127.0.0.1"; 1024].join(","));
     }
     members
@@ -55,7 +55,7 @@ fn run_large_gang(cluster: &Cluster, launches: &Receiver<Launch>, options: &str)
 fn a_gang_of_1024_starts_on_as_many_machines() {
     let (cluster, _fleet, launches) = emulated(1024);
     for member in run_large_gang(&cluster, &launches, "--gpus 8 --cpus 64") {
-        assert_eq!((member.holding.gpus.len(), member.neighbours), (8, None));
+        assert_eq!((member.allocation.gpus.len(), member.neighbours), (8, None));
         assert_eq!(member.env["OMP_NUM_THREADS"], "8");
     }
 }
@@ -66,8 +66,8 @@ fn a_gang_of_1024_starts_on_two_machines() {
     let members = run_large_gang(&cluster, &launches, "--gpus 0.015 --cpus 0.1 --output %a.log");
     for (rank, member) in members.iter().enumerate() {
         let neighbours = member.neighbours.as_ref().unwrap();
-        let here = members.iter().filter(|it| it.holding.launch.offer == neighbours.id.offer);
-        let gpus: BTreeSet<_> = here.clone().flat_map(|it| &it.holding.gpus).collect();
+        let here = members.iter().filter(|it| it.allocation.launch.offer == neighbours.id.offer);
+        let gpus: BTreeSet<_> = here.clone().flat_map(|it| &it.allocation.gpus).collect();
         assert_eq!(here.count(), neighbours.members as usize);
         assert!(gpus.into_iter().eq(&neighbours.gpus));
         let output = cluster.path("").canonicalize().unwrap().join(format!("{rank}.log"));
@@ -94,13 +94,13 @@ fn a_framework_s_neighbours_can_open_the_gpus_that_they_hold_and_none_that_went_
     assert_eq!(framework.call("accept", accept)["accepted"], json!(["a", "chief", "b"]));
 
     let members = next(&launches, 3);
-    let held: BTreeSet<_> = members.iter().flat_map(|it| it.holding.gpus.clone()).collect();
+    let held: BTreeSet<_> = members.iter().flat_map(|it| it.allocation.gpus.clone()).collect();
     assert_eq!(held.len(), 2);
     for member in &members {
         let neighbours = member.neighbours.as_ref().unwrap();
         assert!(neighbours.members == 3 && held.iter().eq(&neighbours.gpus), "{neighbours:?}");
     }
-    let copy = members.iter().find(|it| it.holding.task.as_str() == "b").unwrap();
+    let copy = members.iter().find(|it| it.allocation.task.as_str() == "b").unwrap();
     assert_eq!(json!(copy.env), json!({"A": "1", "B": "2"}));
 
     run(&cluster, "--array 1-2 --gpus 1", "true").success();

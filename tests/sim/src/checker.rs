@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::internal::{Holding, LaunchId, Machine, RoleTable};
+use bus_schema::internal::{Allocation, LaunchId, Machine, RoleTable};
 use bus_schema::v1::{Event, Offer, Reason, Want};
 use bus_schema::{AgentName, FrameworkId, Resources, TaskId};
 
@@ -250,32 +250,33 @@ impl Checker {
         }
     }
 
-    pub(crate) fn on_start(&mut self, agent: &AgentName, holding: &Holding) {
-        if !self.started.insert(holding.launch) {
-            self.violations.push(format!("launch {} started twice", holding.launch));
+    pub(crate) fn on_start(&mut self, agent: &AgentName, allocation: &Allocation) {
+        if !self.started.insert(allocation.launch) {
+            self.violations.push(format!("launch {} started twice", allocation.launch));
         }
-        if holding.gpus.len() as u64 != holding.resources.gpus.0.div_ceil(1000) {
-            self.violations.push(format!("launch {} has the wrong number of GPUs", holding.launch));
+        if allocation.gpus.len() as u64 != allocation.resources.gpus.0.div_ceil(1000) {
+            self.violations
+                .push(format!("launch {} has the wrong number of GPUs", allocation.launch));
         }
-        if holding.preemptible {
-            self.preemptible_tasks.insert((holding.framework.clone(), holding.task.clone()));
+        if allocation.preemptible {
+            self.preemptible_tasks.insert((allocation.framework.clone(), allocation.task.clone()));
         }
-        let mut claimed = amounts(&holding.resources);
+        let mut claimed = amounts(&allocation.resources);
         claimed.extend(
-            holding
+            allocation
                 .gpus
                 .iter()
-                .map(|uuid| (format!("gpu {uuid}"), holding.resources.gpus.0.min(1000).into())),
+                .map(|uuid| (format!("gpu {uuid}"), allocation.resources.gpus.0.min(1000).into())),
         );
-        claimed.extend(holding.ports.iter().map(|port| (format!("port {port}"), 1)));
+        claimed.extend(allocation.ports.iter().map(|port| (format!("port {port}"), 1)));
         let claim = Claim {
             agent: agent.clone(),
-            role: holding.role.to_string(),
-            preemptible: holding.preemptible,
+            role: allocation.role.to_string(),
+            preemptible: allocation.preemptible,
             amounts: claimed,
         };
         self.count(&claim, 1);
-        self.tasks.insert(holding.launch, claim);
+        self.tasks.insert(allocation.launch, claim);
     }
 
     pub(crate) fn on_end(&mut self, launch: LaunchId) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bus_schema::internal::{Gpu, Holding, Launch, LaunchId, Machine, Time};
+use bus_schema::internal::{Allocation, Gpu, Launch, LaunchId, Machine, Time};
 use bus_schema::{Milli, PortSet, Resources, Seconds};
 use tender_agent::core::{Agent, Outcome};
 
@@ -35,7 +35,7 @@ pub fn machine(name: &str, mut total: Resources, model: &str) -> Machine {
 
 #[derive(Debug)]
 pub struct Running {
-    pub holding: Holding,
+    pub allocation: Allocation,
     pub started: Time,
     /// When and how it will end; `None` if it never will.
     pub end: Option<(Time, Outcome)>,
@@ -54,9 +54,12 @@ impl Node {
         let argument = |at: usize| launch.command.get(at).and_then(|text| text.parse::<u64>().ok());
         let outcome = Outcome::Exited(argument(2).unwrap_or(0) as i32);
         let ends = argument(1).map(|millis| now + Seconds::from_millis(millis));
-        let running =
-            Running { holding: launch.holding, started: now, end: ends.map(|at| (at, outcome)) };
-        self.running.insert(running.holding.launch, running);
+        let running = Running {
+            allocation: launch.allocation,
+            started: now,
+            end: ends.map(|at| (at, outcome)),
+        };
+        self.running.insert(running.allocation.launch, running);
         ends
     }
 

@@ -164,9 +164,12 @@ pub fn pack<'a>(nodes: &[NodeRow], pods: &'a [Pod], shards: u16, seed: u64) -> R
         let placed = |world: &World| {
             let (_, offer) = world.client(&framework).work[0].launches.first()?;
             let node = &world.nodes[&offer.agent];
-            let task =
-                node.running.values().find(|task| task.holding.want.as_ref() == Some(&want.id))?;
-            let gpus = node.machine.gpus.iter().filter(|gpu| task.holding.gpus.contains(&gpu.uuid));
+            let task = node
+                .running
+                .values()
+                .find(|task| task.allocation.want.as_ref() == Some(&want.id))?;
+            let gpus =
+                node.machine.gpus.iter().filter(|gpu| task.allocation.gpus.contains(&gpu.uuid));
             Some((offer.agent.to_string(), gpus.map(|gpu| gpu.minor).collect()))
         };
         world.run_until(PATIENCE + PATIENCE_PER_SHARD * u64::from(shards), |world| {

@@ -378,8 +378,8 @@ impl World {
                     continue;
                 }
                 agent::Effect::Start(launch) => {
-                    let id = launch.holding.launch;
-                    self.checker.on_start(name, &launch.holding);
+                    let id = launch.allocation.launch;
+                    self.checker.on_start(name, &launch.allocation);
                     started.push((id, Progress::Started));
                     node.start(self.now, *launch).map(|at| (at, id))
                 }

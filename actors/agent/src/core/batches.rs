@@ -1,7 +1,7 @@
 //! Cuts lists into parts that each fit a message, in either encoding.
 
 use bus_schema::Seconds;
-use bus_schema::internal::{Holding, LaunchId, REGISTERED_AT_ONCE, Status};
+use bus_schema::internal::{Allocation, LaunchId, REGISTERED_AT_ONCE, Status};
 use bus_schema::limits::MAX_MESSAGE_BYTES;
 
 /// Leaves room for what a message holds beside the list, such as the description of the machine.
@@ -14,29 +14,31 @@ pub(super) fn of_ids(ids: Vec<LaunchId>) -> Vec<Vec<LaunchId>> {
     cut(ids, IDS_AT_ONCE, |_| 0)
 }
 
-pub(super) fn of_holdings(holdings: Vec<(Holding, Seconds)>) -> Vec<Vec<(Holding, Seconds)>> {
-    cut(holdings, REGISTERED_AT_ONCE, |(holding, _)| holding_bytes(holding))
+pub(super) fn of_allocations(
+    allocations: Vec<(Allocation, Seconds)>,
+) -> Vec<Vec<(Allocation, Seconds)>> {
+    cut(allocations, REGISTERED_AT_ONCE, |(allocation, _)| holding_bytes(allocation))
 }
 
 pub(super) fn of_statuses(statuses: Vec<Status>) -> Vec<Vec<Status>> {
     cut(statuses, usize::MAX, |status| {
-        holding_bytes(&status.holding)
+        holding_bytes(&status.allocation)
             + text_bytes(&status.message)
             + text_bytes(&status.stderr_tail)
     })
 }
 
-fn holding_bytes(holding: &Holding) -> usize {
-    let labels = holding.labels.iter().flat_map(|(key, value)| [key.as_str(), value]);
-    let texts = [holding.task.as_str(), holding.role.as_str()]
+fn holding_bytes(allocation: &Allocation) -> usize {
+    let labels = allocation.labels.iter().flat_map(|(key, value)| [key.as_str(), value]);
+    let texts = [allocation.task.as_str(), allocation.role.as_str()]
         .into_iter()
-        .chain(holding.want.iter().map(|want| want.as_str()))
-        .chain(holding.gpus.iter().map(String::as_str))
+        .chain(allocation.want.iter().map(|want| want.as_str()))
+        .chain(allocation.gpus.iter().map(String::as_str))
         .chain(labels);
     FIXED_BYTES
         + texts.map(text_bytes).sum::<usize>()
-        + holding.ports.len() * "65535,".len()
-        + holding.resources.custom.len() * 96
+        + allocation.ports.len() * "65535,".len()
+        + allocation.resources.custom.len() * 96
 }
 
 /// At least its length as a JSON string, with the punctuation around it.

@@ -19,7 +19,8 @@ pub(super) struct OwedReports(BTreeSet<FrameworkId>, Time);
 impl Agent {
     /// A large shard's agents would swamp the proxies if all reported at once, and new proxies ask anyway.
     pub(super) fn report_unless_counted(&mut self) {
-        let frameworks = self.all_holdings().map(|holding| holding.framework.clone()).collect();
+        let frameworks =
+            self.all_allocations().map(|allocation| allocation.framework.clone()).collect();
         // Proxies that have not restarted never ask, so each agent has its own moment.
         let spread = Seconds::from_millis(self.settings.identity % COUNT_PATIENCE.as_millis());
         self.owed_reports = OwedReports(frameworks, self.now + COUNT_PATIENCE + spread);
@@ -33,8 +34,9 @@ impl Agent {
     }
 
     pub(super) fn on_count(&mut self, framework: &FrameworkId, round: Time) {
-        let theirs = self.all_holdings().filter(|holding| holding.framework == *framework);
-        let Some(statuses) = theirs.map(|holding| self.status_of(holding.launch)).collect() else {
+        let theirs = self.all_allocations().filter(|allocation| allocation.framework == *framework);
+        let Some(statuses) = theirs.map(|allocation| self.status_of(allocation.launch)).collect()
+        else {
             return;
         };
         self.owed_reports.0.remove(framework);
@@ -52,7 +54,8 @@ impl Agent {
 
     /// As [`bus_schema::internal::AgentReport::frameworks`].
     pub(super) fn frameworks(&self) -> Option<Vec<FrameworkId>> {
-        let all: BTreeSet<_> = self.all_holdings().map(|holding| &holding.framework).collect();
+        let all: BTreeSet<_> =
+            self.all_allocations().map(|allocation| &allocation.framework).collect();
         (all.len() <= MAX_FRAMEWORKS_LISTED).then(|| all.into_iter().cloned().collect())
     }
 }

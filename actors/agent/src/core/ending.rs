@@ -1,6 +1,6 @@
 //! Puts a launch's end into a state, a reason and words.
 
-use bus_schema::internal::{Holding, KillOrder, Status};
+use bus_schema::internal::{Allocation, KillOrder, Status};
 use bus_schema::v1::{Reason, TaskState};
 use bus_schema::{AgentName, Seconds, format_mib};
 use nix::sys::signal::Signal;
@@ -11,11 +11,11 @@ use super::{Ending, Outcome};
 const HUNG_UP: &str = "it hung up the task's terminal, whose user had been gone for 10 minutes";
 
 /// The status of a launch that the agent would not take.
-pub(super) fn refused(holding: Holding, agent: &AgentName, obstacle: &str) -> Status {
+pub(super) fn refused(allocation: Allocation, agent: &AgentName, obstacle: &str) -> Status {
     Status {
         reason: Some(Reason::NeverStarted),
         message: format!("it did not fit on {agent}, so nothing ran: {obstacle}; launch it again"),
-        ..Status::new(holding, TaskState::Lost)
+        ..Status::new(allocation, TaskState::Lost)
     }
 }
 
@@ -25,14 +25,14 @@ pub(super) fn at_time_limit(limit: Seconds) -> KillOrder {
 }
 
 pub(super) fn status(
-    holding: Holding,
+    allocation: Allocation,
     kill: Option<KillOrder>,
     ending: Ending,
     agent: &AgentName,
 ) -> Status {
     // No kill had reached the launcher by then.
-    let kill = holding.time_limit.filter(|_| ending.timed_out).map(at_time_limit).or(kill);
-    let (state, reason, message) = match (kill, failure(&holding, &ending, agent)) {
+    let kill = allocation.time_limit.filter(|_| ending.timed_out).map(at_time_limit).or(kill);
+    let (state, reason, message) = match (kill, failure(&allocation, &ending, agent)) {
         (Some(KillOrder { reason, mut message, .. }), _) => {
             if reason == Reason::TimeLimit {
                 message += &remark(&ending);
@@ -57,7 +57,7 @@ pub(super) fn status(
     // Nobody looks for the cause of a success, and every update would carry it.
     let stderr_tail = if state == TaskState::Finished { String::new() } else { stderr_tail };
     Status {
-        holding,
+        allocation,
         state,
         reason,
         message,
@@ -102,10 +102,14 @@ fn state_after_kill(reason: &Reason) -> TaskState {
 }
 
 /// What the ending itself shows to have gone wrong, if anything did.
-fn failure(holding: &Holding, ending: &Ending, agent: &AgentName) -> Option<(Reason, String)> {
+fn failure(
+    allocation: &Allocation,
+    ending: &Ending,
+    agent: &AgentName,
+) -> Option<(Reason, String)> {
     // These come first, since a task can exit 0 on SIGTERM, or after its child was killed for memory.
     if ending.oom_kills > 0 {
-        return Some(out_of_memory(holding, ending, agent));
+        return Some(out_of_memory(allocation, ending, agent));
     }
     if ending.intervention == Some(Intervention::Shutdown) {
         let message = format!(
@@ -150,8 +154,8 @@ fn failure(holding: &Holding, ending: &Ending, agent: &AgentName) -> Option<(Rea
     })
 }
 
-fn out_of_memory(holding: &Holding, ending: &Ending, agent: &AgentName) -> (Reason, String) {
-    let (limit, killed) = (format_mib(holding.resources.mem_mib), ending.oom_kills);
+fn out_of_memory(allocation: &Allocation, ending: &Ending, agent: &AgentName) -> (Reason, String) {
+    let (limit, killed) = (format_mib(allocation.resources.mem_mib), ending.oom_kills);
     if ending.machine_ran_out {
         let message = format!(
             "{agent} ran out of memory, and the kernel killed {killed} of the task's processes, \

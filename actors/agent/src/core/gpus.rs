@@ -10,13 +10,13 @@ use crate::GpuState;
 impl Agent {
     /// For each of the machine's GPUs, whether a launch holds any of it.
     pub fn gpus_held(&self) -> Vec<bool> {
-        self.settings.machine.gpus.iter().map(|gpu| self.ledger.holds_gpu(&gpu.uuid)).collect()
+        self.settings.machine.gpus.iter().map(|gpu| self.held.holds_gpu(&gpu.uuid)).collect()
     }
 
     /// What launches hold in all, and of each of the machine's GPUs.
     pub fn held(&self) -> (Resources, Vec<Milli>) {
         let gpus = self.settings.machine.gpus.iter();
-        (self.ledger.used.clone(), gpus.map(|gpu| self.ledger.share_of_gpu(&gpu.uuid)).collect())
+        (self.held.used.clone(), gpus.map(|gpu| self.held.share_of_gpu(&gpu.uuid)).collect())
     }
 
     pub(super) fn on_gpus(&mut self, states: Vec<GpuState>) {
@@ -35,8 +35,12 @@ impl Agent {
 
     /// A task that fails on a faulty GPU rarely knows why itself.
     pub(super) fn with_gpu_faults(&self, mut status: Status) -> Status {
-        let its =
-            self.settings.machine.gpus.iter().filter(|it| status.holding.gpus.contains(&it.uuid));
+        let its = self
+            .settings
+            .machine
+            .gpus
+            .iter()
+            .filter(|it| status.allocation.gpus.contains(&it.uuid));
         let mut faulty = its.filter_map(|gpu| Some((&gpu.uuid, gpu.fault.as_ref()?)));
         if let Some((uuid, fault)) = faulty.next().filter(|_| status.state == TaskState::Failed) {
             let agent = &self.settings.name;

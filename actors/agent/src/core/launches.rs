@@ -2,7 +2,7 @@
 
 use bus_schema::internal::timing::STATUS_RESEND;
 use bus_schema::internal::{
-    Holding, KillOrder, Launch, LaunchId, LaunchRef, ShardRun, Status, Time, ToProxy,
+    Allocation, KillOrder, Launch, LaunchId, LaunchRef, ShardRun, Status, Time, ToProxy,
 };
 use bus_schema::v1::TaskState;
 use bus_schema::{FrameworkId, Seconds};
@@ -20,17 +20,17 @@ impl Agent {
     pub(super) fn recover(&mut self, saved: Saved) {
         for record in saved.records().cloned() {
             match record {
-                Record::Intent { holding, at, neighbours, .. } => {
-                    self.emit(Effect::Inquire(holding.launch));
-                    self.ledger.take(&holding);
+                Record::Intent { allocation, at, neighbours, .. } => {
+                    self.emit(Effect::Inquire(allocation.launch));
+                    self.held.take(&allocation);
                     let live = Live {
-                        holding: *holding,
+                        allocation: *allocation,
                         neighbours,
                         since: at,
                         stage: Stage::Recovering,
                         kill: None,
                     };
-                    self.live.insert(live.holding.launch, live);
+                    self.live.insert(live.allocation.launch, live);
                 }
                 Record::Kill { launch, order } => {
                     self.live.entry(launch).and_modify(|live| live.kill = Some(order));
@@ -47,20 +47,20 @@ impl Agent {
     pub(super) fn on_launches(&mut self, from: ShardRun, launches: Vec<Launch>) {
         let may_start = self.registration.is_current(from) && self.is_welcome() && !self.closing;
         for launch in launches {
-            let (id, permit) = (launch.holding.launch, launch.permit);
+            let (id, permit) = (launch.allocation.launch, launch.permit);
             let for_us = permit.incarnation == self.incarnation;
             // Before the welcome, another incarnation may be a live agent of our name.
-            if self.holding(id).is_some() || !(for_us || self.is_welcome()) {
+            if self.allocation(id).is_some() || !(for_us || self.is_welcome()) {
                 continue;
             }
             let holds = for_us && self.now <= permit.until;
             let fresh = holds
                 && !self.tombstones.forbids(id, permit.until)
-                && self.admits_proxies(launch.holding.origin.epoch);
+                && self.admits_proxies(launch.allocation.origin.epoch);
             if holds {
                 self.tombstones.add(id, permit.until);
             }
-            let unacknowledged = self.finals_by_owner.get(&launch.holding.owner);
+            let unacknowledged = self.finals_by_owner.get(&launch.allocation.owner);
             if may_start && fresh && unacknowledged < Some(&MAX_UNACKNOWLEDGED) {
                 self.admit(launch);
             } else {
@@ -70,35 +70,36 @@ impl Agent {
     }
 
     fn admit(&mut self, launch: Launch) {
-        let (holding, neighbours) = (launch.holding.clone(), launch.neighbours.clone());
+        let (allocation, neighbours) = (launch.allocation.clone(), launch.neighbours.clone());
         if let Some(obstacle) = self.obstacle(&launch) {
-            let status = ending::refused(holding, &self.settings.name, &obstacle);
+            let status = ending::refused(allocation, &self.settings.name, &obstacle);
             return self.conclude(status, None);
         }
-        self.ledger.take(&holding);
+        self.held.take(&allocation);
         let traceparent = launch.traceparent.clone();
         let intent = Record::Intent {
-            holding: Box::new(holding.clone()),
+            allocation: Box::new(allocation.clone()),
             at: self.now,
             neighbours: neighbours.clone(),
             traceparent,
         };
         self.emit(Effect::Record(intent));
         self.emit(Effect::Start(Box::new(launch)));
-        let live = Live { holding, neighbours, since: self.now, stage: Stage::Staging, kill: None };
-        self.live.insert(live.holding.launch, live);
+        let live =
+            Live { allocation, neighbours, since: self.now, stage: Stage::Staging, kill: None };
+        self.live.insert(live.allocation.launch, live);
     }
 
     fn obstacle(&self, launch: &Launch) -> Option<String> {
         if self.live.len() >= MAX_LIVE {
             return Some(format!("an agent runs at most {MAX_LIVE} tasks at once"));
         }
-        let holding = &launch.holding;
-        if let Some(port) = holding.ports.iter().find(|port| self.busy_ports.contains(port)) {
+        let allocation = &launch.allocation;
+        if let Some(port) = allocation.ports.iter().find(|port| self.busy_ports.contains(port)) {
             return Some(format!("another program has port {port}"));
         }
         let misfit =
-            self.ledger.obstacle(&self.settings.machine, holding, |gpu| self.fault_of(gpu));
+            self.held.obstacle(&self.settings.machine, allocation, |gpu| self.fault_of(gpu));
         misfit.or_else(|| self.obstacle_among_neighbours(launch))
     }
 
@@ -109,7 +110,7 @@ impl Agent {
             Progress::Pulling(message) => {
                 let status = live.status().filter(|_| was == Stage::Staging);
                 let statuses = status.map(|status| Status { message, ..status });
-                let framework = live.holding.framework.clone();
+                let framework = live.allocation.framework.clone();
                 return self.pending.statuses.entry(framework).or_default().extend(statuses);
             }
             Progress::Started => {
@@ -121,15 +122,15 @@ impl Agent {
             }
             Progress::Stuck => live.stage = Stage::Stuck,
             Progress::Ended(mut ending) => {
-                let Some(Live { holding, kill, since, .. }) = self.live.remove(&launch) else {
+                let Some(Live { allocation, kill, since, .. }) = self.live.remove(&launch) else {
                     return;
                 };
                 if !matches!(ending.outcome, Outcome::NotRun { .. } | Outcome::NeverStarted) {
                     // The launcher's figure is better, since the agent may have been away at the end.
                     ending.used.run.get_or_insert(self.now.since(since));
                 }
-                self.ledger.give_back(&holding);
-                let status = ending::status(holding, kill, ending, &self.settings.name);
+                self.held.give_back(&allocation);
+                let status = ending::status(allocation, kill, ending, &self.settings.name);
                 self.conclude(self.with_gpu_faults(status), Some(since));
                 self.emit(Effect::Forget(launch));
             }
@@ -144,7 +145,7 @@ impl Agent {
     }
 
     fn conclude(&mut self, status: Status, began: Option<Time>) {
-        let launch = status.holding.launch;
+        let launch = status.allocation.launch;
         self.emit(Effect::Record(Record::Ended { status: Box::new(status.clone()) }));
         self.keep_final(status);
         self.release(launch, began);
@@ -152,9 +153,9 @@ impl Agent {
     }
 
     fn keep_final(&mut self, status: Status) {
-        self.resends.push_back((self.now + STATUS_RESEND, status.holding.launch));
-        let owner = status.holding.owner.clone();
-        if self.finals.insert(status.holding.launch, status).is_none() {
+        self.resends.push_back((self.now + STATUS_RESEND, status.allocation.launch));
+        let owner = status.allocation.owner.clone();
+        if self.finals.insert(status.allocation.launch, status).is_none() {
             *self.finals_by_owner.entry(owner).or_default() += 1;
         }
     }
@@ -177,7 +178,7 @@ impl Agent {
     /// The first order gives the reason. A later one can only shorten the grace.
     fn kill(&mut self, launch: LaunchId, order: &KillOrder) {
         let Some(live) = self.live.get_mut(&launch) else { return };
-        let grace = order.grace.unwrap_or(live.holding.grace);
+        let grace = order.grace.unwrap_or(live.allocation.grace);
         if live.grace_of_kill().is_some_and(|earlier| earlier <= grace) {
             return;
         }
@@ -195,7 +196,7 @@ impl Agent {
         let overdue = self.live.iter().filter(|(_, live)| live.stage != Stage::Recovering);
         let overdue = overdue.filter(|(_, live)| live.kill.is_none());
         let overdue = overdue.filter_map(|(&launch, live)| {
-            let limit = live.holding.time_limit?;
+            let limit = live.allocation.time_limit?;
             (as_of.since(live.since) >= limit).then_some((launch, limit))
         });
         for (launch, limit) in overdue.collect::<Vec<_>>() {
@@ -218,8 +219,8 @@ impl Agent {
     fn sift(&mut self, framework: &FrameworkId, launches: &[LaunchRef]) -> Vec<LaunchId> {
         let (mut known, mut unknown) = (Vec::new(), Vec::new());
         for &LaunchRef { launch, until } in launches {
-            match self.holding(launch) {
-                Some(holding) if holding.framework == *framework => known.push(launch),
+            match self.allocation(launch) {
+                Some(allocation) if allocation.framework == *framework => known.push(launch),
                 Some(_) => {}
                 None if self.is_welcome() => {
                     self.tombstones.add(launch, until);
@@ -241,7 +242,7 @@ impl Agent {
 
     pub(super) fn on_ack(&mut self, launch: LaunchId) {
         if let Some(status) = self.finals.remove(&launch) {
-            let (Holding { owner, owner_since, .. }, at) = (status.holding, self.now);
+            let (Allocation { owner, owner_since, .. }, at) = (status.allocation, self.now);
             self.finals_by_owner.entry(owner.clone()).and_modify(|count| *count -= 1);
             self.finals_by_owner.retain(|_, count| *count > 0);
             self.keep_sandbox(launch, (owner.clone(), owner_since), at);
@@ -264,21 +265,22 @@ impl Agent {
 
     /// Sends the status of every launch, or of one framework's.
     pub(super) fn report_all(&mut self, framework: Option<&FrameworkId>) {
-        let wanted =
-            self.all_holdings().filter(|it| framework.is_none_or(|wanted| *wanted == it.framework));
-        for launch in wanted.map(|holding| holding.launch).collect::<Vec<_>>() {
+        let wanted = self
+            .all_allocations()
+            .filter(|it| framework.is_none_or(|wanted| *wanted == it.framework));
+        for launch in wanted.map(|allocation| allocation.launch).collect::<Vec<_>>() {
             self.report(launch);
         }
     }
 
     /// Of the live launches, and of those whose final statuses are kept.
-    pub(super) fn all_holdings(&self) -> impl Iterator<Item = &Holding> {
-        self.holdings().chain(self.final_holdings())
+    pub(super) fn all_allocations(&self) -> impl Iterator<Item = &Allocation> {
+        self.allocations().chain(self.final_allocations())
     }
 
     /// Of the launches whose final statuses wait for their acknowledgement.
-    pub fn final_holdings(&self) -> impl Iterator<Item = &Holding> {
-        self.finals.values().map(|status| &status.holding)
+    pub fn final_allocations(&self) -> impl Iterator<Item = &Allocation> {
+        self.finals.values().map(|status| &status.allocation)
     }
 
     pub(super) fn status_of(&self, launch: LaunchId) -> Option<Status> {
@@ -288,7 +290,11 @@ impl Agent {
 
     fn report(&mut self, launch: LaunchId) {
         if let Some(status) = self.status_of(launch) {
-            self.pending.statuses.entry(status.holding.framework.clone()).or_default().push(status);
+            self.pending
+                .statuses
+                .entry(status.allocation.framework.clone())
+                .or_default()
+                .push(status);
         }
     }
 }
@@ -300,10 +306,10 @@ impl Live {
             Stage::Staging => TaskState::Staging,
             Stage::Running | Stage::Stuck => TaskState::Running,
         };
-        Some(Status::new(self.holding.clone(), state))
+        Some(Status::new(self.allocation.clone(), state))
     }
 
     fn grace_of_kill(&self) -> Option<Seconds> {
-        self.kill.as_ref().map(|order| order.grace.unwrap_or(self.holding.grace))
+        self.kill.as_ref().map(|order| order.grace.unwrap_or(self.allocation.grace))
     }
 }

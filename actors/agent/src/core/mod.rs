@@ -4,9 +4,9 @@ mod batches;
 mod counts;
 mod ending;
 mod gpus;
+mod held;
 mod io;
 mod launches;
-mod ledger;
 mod neighbours;
 mod ports;
 mod registration;
@@ -19,8 +19,8 @@ mod tombstones;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bus_schema::internal::{
-    Epoch, GpuUse, Holding, KillOrder, LaunchId, Machine, Neighbours, Post, Status, Time, ToAgent,
-    ToProxy,
+    Allocation, Epoch, GpuUse, KillOrder, LaunchId, Machine, Neighbours, Post, Status, Time,
+    ToAgent, ToProxy,
 };
 use bus_schema::{AgentName, FrameworkId, Seconds, UserName};
 
@@ -29,7 +29,7 @@ pub use retention::{Disk, MAX_SANDBOXES};
 pub use saved::{Record, Saved};
 
 use self::counts::OwedReports;
-use self::ledger::Ledger;
+use self::held::HeldResources;
 use self::registration::Registration;
 use self::retention::Sandboxes;
 use self::tombstones::Tombstones;
@@ -48,7 +48,7 @@ pub struct Settings {
 /// A launch that holds resources.
 #[derive(Debug)]
 struct Live {
-    holding: Holding,
+    allocation: Allocation,
     neighbours: Option<Neighbours>,
     since: Time,
     stage: Stage,
@@ -80,7 +80,7 @@ pub struct Agent {
     now: Time,
     last_tick: Time,
     registration: Registration,
-    ledger: Ledger,
+    held: HeldResources,
     gpu_use: Vec<GpuUse>,
     /// Ports of the machine's range that other programs have.
     busy_ports: BTreeSet<u16>,
@@ -110,7 +110,7 @@ impl Agent {
             now,
             last_tick: now,
             registration: Registration::default(),
-            ledger: Ledger::default(),
+            held: HeldResources::default(),
             gpu_use: Vec::new(),
             busy_ports: BTreeSet::new(),
             exposed_gpus: BTreeMap::new(),
@@ -126,7 +126,7 @@ impl Agent {
             pending: Pending::default(),
         };
         agent.recover(saved);
-        agent.proxies = agent.all_holdings().map(|it| it.origin.epoch).max().unwrap_or_default();
+        agent.proxies = agent.all_allocations().map(|it| it.origin.epoch).max().unwrap_or_default();
         agent.exposed_gpus = neighbours::exposed_gpus(agent.live.values());
         agent.register();
         let effects = agent.flush();
@@ -169,8 +169,8 @@ impl Agent {
     }
 
     /// The launches that hold resources.
-    pub fn holdings(&self) -> impl ExactSizeIterator<Item = &Holding> {
-        self.live.values().map(|live| &live.holding)
+    pub fn allocations(&self) -> impl ExactSizeIterator<Item = &Allocation> {
+        self.live.values().map(|live| &live.allocation)
     }
 
     pub fn is_live(&self, launch: LaunchId) -> bool {
@@ -182,15 +182,16 @@ impl Agent {
         self.finals.len()
     }
 
-    /// Whose launch this is and [since when](Holding::owner_since), for as long as its output is kept.
+    /// Whose launch this is and [since when](Allocation::owner_since), for as long as its output is kept.
     pub fn owner_of(&self, launch: LaunchId) -> Option<(&UserName, Time)> {
-        let owner = self.holding(launch).map(|holding| (&holding.owner, holding.owner_since));
+        let owner =
+            self.allocation(launch).map(|allocation| (&allocation.owner, allocation.owner_since));
         owner.or_else(|| self.sandboxes.owner(launch))
     }
 
-    fn holding(&self, launch: LaunchId) -> Option<&Holding> {
-        let ended = || self.finals.get(&launch).map(|status| &status.holding);
-        self.live.get(&launch).map(|live| &live.holding).or_else(ended)
+    fn allocation(&self, launch: LaunchId) -> Option<&Allocation> {
+        let ended = || self.finals.get(&launch).map(|status| &status.allocation);
+        self.live.get(&launch).map(|live| &live.allocation).or_else(ended)
     }
 
     /// Notes an epoch of the proxies' lease, and tells whether it is the highest so far.

@@ -15,9 +15,9 @@ pub(super) fn exposed_gpus<'a>(
     let mut gangs = BTreeMap::new();
     for live in launches {
         let Some(group) = &live.neighbours else { continue };
-        let first = || (live.holding.launch, BTreeSet::from_iter(&group.gpus));
+        let first = || (live.allocation.launch, BTreeSet::from_iter(&group.gpus));
         let (_, unheld) = gangs.entry(group.id).or_insert_with(first);
-        for uuid in &live.holding.gpus {
+        for uuid in &live.allocation.gpus {
             unheld.remove(uuid);
         }
     }
@@ -39,7 +39,7 @@ impl Agent {
     }
 
     pub(super) fn exposure_of(&self, gpu: &Gpu) -> Option<String> {
-        let task = &self.live.get(self.exposed_gpus.get(&gpu.uuid)?)?.holding.task;
+        let task = &self.live.get(self.exposed_gpus.get(&gpu.uuid)?)?.allocation.task;
         Some(format!(
             "task {task} can still open it, as its gang did; it returns when that task ends"
         ))
@@ -47,7 +47,7 @@ impl Agent {
 
     /// A launch may not take a GPU that another gang can open, nor open one that a stranger has whole.
     pub(super) fn obstacle_among_neighbours(&self, launch: &Launch) -> Option<String> {
-        if launch.holding.gpus.is_empty() {
+        if launch.allocation.gpus.is_empty() {
             return None;
         }
         let own = launch.neighbours.as_ref();
@@ -55,12 +55,13 @@ impl Agent {
             |live: &Live| live.neighbours.as_ref().zip(own).is_some_and(|(a, b)| a.id == b.id);
         let strangers = self.live.values().filter(|live| !is_neighbour(live));
         let exposed = exposed_gpus(strangers.clone());
-        if let Some(uuid) = launch.holding.gpus.iter().find(|&uuid| exposed.contains_key(uuid)) {
+        if let Some(uuid) = launch.allocation.gpus.iter().find(|&uuid| exposed.contains_key(uuid)) {
             return Some(format!("a gang can still open GPU {uuid}"));
         }
         let opened = &own?.gpus;
-        let mut whole = strangers.filter(|live| live.holding.resources.gpus.is_whole());
-        let taken = whole.find_map(|live| live.holding.gpus.iter().find(|it| opened.contains(it)));
+        let mut whole = strangers.filter(|live| live.allocation.resources.gpus.is_whole());
+        let taken =
+            whole.find_map(|live| live.allocation.gpus.iter().find(|it| opened.contains(it)));
         taken.map(|uuid| format!("another task has its gang's GPU {uuid}"))
     }
 }

@@ -8,7 +8,7 @@ impl Agent {
     /// Whether to look for another program on this port. A task's own port is left alone, since
     /// looking takes the port for a moment.
     pub fn may_probe(&self, port: u16) -> bool {
-        self.settings.machine.ports.contains(port) && !self.ledger.holds_port(port)
+        self.settings.machine.ports.contains(port) && !self.held.holds_port(port)
     }
 
     pub(super) fn on_ports(&mut self, probed: Vec<(u16, bool)>) {

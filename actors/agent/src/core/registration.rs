@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use bus_schema::Seconds;
 use bus_schema::internal::timing::{AGENT_HEARTBEAT, SLOWEST_HEARTBEAT};
 use bus_schema::internal::{
-    AgentNews, AgentReport, Epoch, Gpu, Holding, LaunchId, Machine, Post, ShardId, ShardRun, Time,
-    ToShard,
+    AgentNews, AgentReport, Allocation, Epoch, Gpu, LaunchId, Machine, Post, ShardId, ShardRun,
+    Time, ToShard,
 };
 
 use super::{Agent, Effect, Stage, batches};
@@ -182,11 +182,11 @@ impl Agent {
     }
 
     fn register_with(&mut self, shard: ShardId) {
-        let holdings = self.live.values().map(|live| {
-            let holding = Holding { labels: BTreeMap::new(), ..live.holding.clone() };
-            (holding, self.now.since(live.since))
+        let allocations = self.live.values().map(|live| {
+            let allocation = Allocation { labels: BTreeMap::new(), ..live.allocation.clone() };
+            (allocation, self.now.since(live.since))
         });
-        let mut parts = batches::of_holdings(holdings.collect()).into_iter();
+        let mut parts = batches::of_allocations(allocations.collect()).into_iter();
         let register = AgentNews::Register {
             machine: Box::new(self.machine()),
             launches: parts.next().unwrap_or_default(),
@@ -216,8 +216,9 @@ impl Agent {
 
     pub(super) fn fault_of(&self, gpu: &Gpu) -> Option<String> {
         let mut stuck = self.live.values().filter(|live| live.stage == Stage::Stuck);
-        let holder = stuck.find(|live| live.holding.gpus.contains(&gpu.uuid));
-        let fault = holder.map(|live| format!("launch {} cannot be killed", live.holding.launch));
+        let holder = stuck.find(|live| live.allocation.gpus.contains(&gpu.uuid));
+        let fault =
+            holder.map(|live| format!("launch {} cannot be killed", live.allocation.launch));
         gpu.fault.clone().or(fault)
     }
 

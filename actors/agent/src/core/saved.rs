@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bus_schema::UserName;
-use bus_schema::internal::{Holding, KillOrder, LaunchId, Neighbours, Status, Time};
+use bus_schema::internal::{Allocation, KillOrder, LaunchId, Neighbours, Status, Time};
 use serde::{Deserialize, Serialize};
 
 use super::retention::MAX_REMOVALS;
@@ -14,7 +14,8 @@ use super::retention::MAX_REMOVALS;
 pub enum Record {
     /// The task may exist from here on.
     Intent {
-        holding: Box<Holding>,
+        #[serde(rename = "holding")]
+        allocation: Box<Allocation>,
         at: Time,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         neighbours: Option<Neighbours>,
@@ -54,8 +55,8 @@ pub struct Saved {
 impl Saved {
     pub fn apply(&mut self, record: Record) {
         let launch = match &record {
-            Record::Intent { holding, .. } => holding.launch,
-            Record::Ended { status } => status.holding.launch,
+            Record::Intent { allocation, .. } => allocation.launch,
+            Record::Ended { status } => status.allocation.launch,
             Record::Acknowledged { launch, .. } => *launch,
             Record::Kill { launch, .. } => {
                 if self.is_live(*launch) {
@@ -92,8 +93,8 @@ impl Saved {
 
     /// When the time limit of a live launch ends.
     pub fn deadline(&self, launch: LaunchId) -> Option<Time> {
-        let Record::Intent { holding, at, .. } = self.latest.get(&launch)? else { return None };
-        Some(*at + holding.time_limit?)
+        let Record::Intent { allocation, at, .. } = self.latest.get(&launch)? else { return None };
+        Some(*at + allocation.time_limit?)
     }
 
     /// Whether it has an intent and no end.

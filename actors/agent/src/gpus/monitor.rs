@@ -73,7 +73,7 @@ impl Monitor {
             let xids = memory.xids.get(&gpu.uuid).cloned().unwrap_or_default();
             let clearing_file = std::path::absolute(dir.join(format!("clear-{}", gpu.uuid)));
             let clearing_file = clearing_file.map_err(AgentError::file("find", &dir))?;
-            let holds = |record: &Record| matches!(record, Record::Intent { holding, .. } if holding.gpus.contains(&gpu.uuid));
+            let holds = |record: &Record| matches!(record, Record::Intent { allocation, .. } if allocation.gpus.contains(&gpu.uuid));
             gpus.push(Watched {
                 uuid: gpu.uuid.clone(),
                 health: Health::new(&gpu.uuid, clearing_file, config.gpus.policy, xids),

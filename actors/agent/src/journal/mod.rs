@@ -79,7 +79,7 @@ impl Journal {
         };
         let rebooted = header.boot_id != boot_id;
         let before_reboot = saved.records().filter_map(|record| match record {
-            Record::Intent { holding, .. } if rebooted => Some(holding.launch),
+            Record::Intent { allocation, .. } if rebooted => Some(allocation.launch),
             _ => None,
         });
         let mut journal = Self {

@@ -3,23 +3,23 @@ use bus_schema::v1::{Reason, TaskState};
 use fastrand::Rng;
 
 use super::*;
-use crate::core::tests::{holding, id};
+use crate::core::tests::{allocation, id};
 
 /// A launch's records, in order.
 fn life(seq: u64) -> [Record; 5] {
     let order = KillOrder { reason: Reason::TimeLimit, message: "late".into(), grace: None };
     [
         Record::Intent {
-            holding: Box::new(holding(seq)),
+            allocation: Box::new(allocation(seq)),
             at: Time(5),
             neighbours: None,
             traceparent: None,
         },
         Record::Kill { launch: id(seq), order },
-        Record::Ended { status: Box::new(Status::new(holding(seq), TaskState::Failed)) },
+        Record::Ended { status: Box::new(Status::new(allocation(seq), TaskState::Failed)) },
         Record::Acknowledged {
             launch: id(seq),
-            owner: holding(seq).owner,
+            owner: allocation(seq).owner,
             owner_since: Time(1),
             at: Time(9),
         },

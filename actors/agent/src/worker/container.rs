@@ -30,12 +30,12 @@ pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<La
     let Waiting { mut launch, container: asked, account, since, .. } = waited;
     let (agent, defaults) = (&config.name, parts.image.defaults());
     let runtime = launcher::container_runtime().map_err(|why| agent_error(agent, why))?;
-    let mut driver = match launch.holding.gpus.is_empty() {
+    let mut driver = match launch.allocation.gpus.is_empty() {
         true => None,
         false => Some(parts.driver.map_err(|error| agent_error(agent, error))?),
     };
     if let Some((driver, branch)) =
-        driver.as_mut().zip(config.gpus.upgradable_driver(&launch.holding.gpus))
+        driver.as_mut().zip(config.gpus.upgradable_driver(&launch.allocation.gpus))
     {
         driver
             .prefer_newer(parts.image.rootfs(), branch)
@@ -51,8 +51,8 @@ pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<La
     launch.env = of_image.chain(std::mem::take(&mut launch.env)).collect();
     // The warning is timed from here, and the limit has been running since the pull began.
     let left = |limit| Duration::from(limit).saturating_sub(since.elapsed()).into();
-    launch.holding.time_limit = launch.holding.time_limit.map(left);
-    let gpus = launch.holding.gpus.join(",");
+    launch.allocation.time_limit = launch.allocation.time_limit.map(left);
+    let gpus = launch.allocation.gpus.join(",");
 
     let mut spec = super::spec::build(launch, config, account.clone())?;
     let sandbox = config.launcher.files(&spec.id).sandbox;

@@ -4,7 +4,7 @@ use std::thread::{self, JoinHandle};
 
 use bus_schema::AgentName;
 use bus_schema::internal::LaunchId;
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::Isolation;
 use tender_launcher::{self as launcher, Event, Intervention, Receiver, Sender};
 use tokio::sync::watch;
@@ -14,7 +14,7 @@ use super::spans::Spans;
 use super::{News, news};
 use crate::core::Progress;
 
-pub(crate) fn host_id(launch: LaunchId) -> Result<launcher::LaunchId, StepError> {
+pub(crate) fn host_id(launch: LaunchId) -> Result<launcher::LaunchId, HostError> {
     launcher::LaunchId::new(launch.to_string())
 }
 

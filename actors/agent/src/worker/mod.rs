@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use bus_schema::AgentName;
 use bus_schema::internal::{ImageSupport, Launch, LaunchId};
 use bus_schema::v1::Reason;
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::gpu::Claim;
 use tender_launcher::{self as launcher, Connection, LaunchSpec, LaunchState, Sender};
 use tender_runtime::{Bus, Clock};
@@ -195,7 +195,7 @@ impl Worker {
             match (effect, &committed) {
                 (Effect::Start(launch), Ok(())) => self.start(*launch),
                 (Effect::Start(launch), Err(error)) => {
-                    self.news.end(launch.holding.launch, agent_error(&self.config.name, error));
+                    self.news.end(launch.allocation.launch, agent_error(&self.config.name, error));
                 }
                 // The answer comes with the launcher's snapshot.
                 (Effect::Inquire(launch), _) => drop(self.outstanding.insert(launch)),
@@ -227,7 +227,7 @@ impl Worker {
         let is_plain = |it: &Launch| it.process.container.is_none() && it.traceparent.is_none();
         if let Some((launch, link)) = first.filter(|it| is_plain(it)).zip(self.link.as_mut()) {
             let confinement = spec::confinement(launch, &self.config);
-            let id = host_id(launch.holding.launch);
+            let id = host_id(launch.allocation.launch);
             if let Err(error) = id.and_then(|id| link.sender.expect(id, confinement)) {
                 warn!(agent = %self.config.name, "{error}");
                 // The launch then fails to be sent, and the next snapshot shows it as never started.
@@ -237,7 +237,7 @@ impl Worker {
     }
 
     fn start(&mut self, mut launch: Launch) {
-        let (id, gpus) = (launch.holding.launch, launch.holding.gpus.clone());
+        let (id, gpus) = (launch.allocation.launch, launch.allocation.gpus.clone());
         let (agent, container) = (&self.config.name, launch.process.container.take());
         let account = spec::account(&launch, &self.config, &mut self.accounts);
         let spec = match (account, container, &mut self.pulls) {
@@ -295,14 +295,15 @@ impl Worker {
             self.news.tell(launch, Progress::Pulling(progress));
         }
         for (waited, parts) in done {
-            let (id, gpus) = (waited.launch.holding.launch, waited.launch.holding.gpus.clone());
+            let (id, gpus) =
+                (waited.launch.allocation.launch, waited.launch.allocation.gpus.clone());
             let spec = parts.and_then(|parts| container::build(waited, parts, &self.config));
             self.launch(id, &gpus, spec);
         }
     }
 
     /// What a failed request leaves open, the next connection's snapshot settles.
-    fn ask(&mut self, request: impl FnOnce(&mut Sender) -> Result<(), StepError>) {
+    fn ask(&mut self, request: impl FnOnce(&mut Sender) -> Result<(), HostError>) {
         if let Some(Err(error)) = self.link.as_mut().map(|link| request(&mut link.sender)) {
             warn!(agent = %self.config.name, "{error}");
             self.link.take().into_iter().for_each(Link::close);

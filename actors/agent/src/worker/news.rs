@@ -6,7 +6,7 @@ use bus_schema::internal::Used;
 use bus_schema::v1::Reason;
 use bus_schema::{AgentName, quote};
 use nix::errno::Errno;
-use tender_host::{Concern, StepError};
+use tender_host::{Concern, HostError};
 use tender_launcher::{self as launcher, Flaw, LaunchState};
 use tracing::warn;
 
@@ -114,7 +114,7 @@ fn exec_remedy(errno: Errno, program: &str) -> &'static str {
     }
 }
 
-fn setup_failed(error: &StepError, agent: &AgentName) -> Outcome {
+fn setup_failed(error: &HostError, agent: &AgentName) -> Outcome {
     // A cgroup that may have no more children gives this too, but then there is a path.
     if error.errno == Some(Errno::EAGAIN as i32) && error.path.is_none() {
         let cause = format!(

@@ -115,7 +115,7 @@ impl Pulls {
     ) {
         let request = Request {
             owner: Owner {
-                user: launch.holding.owner.to_string(),
+                user: launch.allocation.owner.to_string(),
                 uid: account.uid,
                 gid: account.gid,
             },
@@ -133,7 +133,7 @@ impl Pulls {
     }
 
     fn join(&mut self, request: Request, waiting: Waiting) {
-        let id = waiting.launch.holding.launch;
+        let id = waiting.launch.allocation.launch;
         match self.pulls.iter_mut().find(|it| it.request == request && !it.waiting.is_empty()) {
             Some(pull) => drop(pull.waiting.insert(id, waiting)),
             None => {
@@ -194,7 +194,7 @@ impl Pulls {
             for (id, waiting) in pull.waiting {
                 let resolved =
                     result.as_ref().ok().and_then(|(fetched, _)| fetched.resolved.clone());
-                if let Some((job, digest)) = job_of(&waiting.launch.holding).zip(resolved) {
+                if let Some((job, digest)) = job_of(&waiting.launch.allocation).zip(resolved) {
                     let proposal = Some(JobImage { job, digest });
                     self.join(Request { proposal, ..pull.request.clone() }, waiting);
                     continue;

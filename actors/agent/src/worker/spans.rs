@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use bus_schema::AgentName;
 use bus_schema::internal::{Launch, LaunchId, Status};
 use bus_schema::v1::TaskState;
-use tender_host::Step;
+use tender_host::Timing;
 use tender_launcher::{Event, LaunchState, Outcome};
 use tender_runtime::trace::{self, Context, Span};
 use tracing::debug;
@@ -45,25 +45,29 @@ fn spans_of(id: LaunchId, parent: Option<Context>) -> (Span, Span) {
 impl Spans {
     pub(super) fn recover(saved: &Saved) -> Self {
         let traced = saved.records().filter_map(|record| {
-            let Record::Intent { holding, at, traceparent, .. } = record else { return None };
-            let (_, run) = spans_of(holding.launch, Some(Context::parse(traceparent.as_ref()?)?));
-            Some((holding.launch, Traced { stage: Stage::Recovered(trace::wall_time(*at)), run }))
+            let Record::Intent { allocation, at, traceparent, .. } = record else { return None };
+            let (_, run) =
+                spans_of(allocation.launch, Some(Context::parse(traceparent.as_ref()?)?));
+            Some((
+                allocation.launch,
+                Traced { stage: Stage::Recovered(trace::wall_time(*at)), run },
+            ))
         });
         Self(Arc::new(Mutex::new(traced.collect())))
     }
 
     /// Gives the launch the `traceparent` that its task is to see.
     pub(super) fn on_admitted(&self, launch: &mut Launch, agent: &AgentName) {
-        let holding = &launch.holding;
-        let (span, run) = spans_of(holding.launch, Context::of(launch));
-        let (id, task) = (holding.launch, &holding.task);
+        let allocation = &launch.allocation;
+        let (span, run) = spans_of(allocation.launch, Context::of(launch));
+        let (id, task) = (allocation.launch, &allocation.task);
         debug!(%agent, launch = %id, %task, trace_id = span.trace_id(), "starting a task");
         launch.traceparent = run.traceparent();
         if launch.traceparent.is_some() {
             let wait =
                 if launch.process.container.is_some() { "image.pull" } else { "agent.journal" };
             let wait = Span::start(wait, span.context());
-            let launch = span.about(holding).text("tender.agent", agent);
+            let launch = span.about(allocation).text("tender.agent", agent);
             self.lock().insert(id, Traced { stage: Stage::Launching { launch, wait }, run });
         }
     }
@@ -83,8 +87,8 @@ impl Spans {
         let (Event::Started { id, .. } | Event::Ended { id, .. }) = event else { return };
         let Ok(id) = id.as_str().parse() else { return };
         match event {
-            Event::Started { pid, steps, .. } => self.on_started(id, Some(*pid), steps),
-            Event::Ended { ending, .. } => self.on_steps(id, &ending.steps),
+            Event::Started { pid, timings, .. } => self.on_started(id, Some(*pid), timings),
+            Event::Ended { ending, .. } => self.on_steps(id, &ending.timings),
             _ => {}
         }
     }
@@ -102,33 +106,33 @@ impl Spans {
         }
     }
 
-    fn on_steps(&self, id: LaunchId, steps: &[Step]) {
+    fn on_steps(&self, id: LaunchId, timings: &[Timing]) {
         let all = self.lock();
         let Some(Stage::Launching { launch, .. }) = all.get(&id).map(|it| &it.stage) else {
             return;
         };
-        for step in steps {
+        for step in timings {
             let span = Span::start(step.name.clone(), launch.context()).since(step.start());
             span.failed_if(step.failed.then_some("failed")).end_at(step.end());
         }
     }
 
-    fn on_started(&self, id: LaunchId, pid: Option<u32>, steps: &[Step]) {
-        self.on_steps(id, steps);
+    fn on_started(&self, id: LaunchId, pid: Option<u32>, timings: &[Timing]) {
+        self.on_steps(id, timings);
         let mut all = self.lock();
         let is_launching = |it: &&mut Traced| matches!(it.stage, Stage::Launching { .. });
         let Some(Traced { stage, run }) = all.get_mut(&id).filter(is_launching) else { return };
         if let Stage::Launching { launch, .. } = std::mem::replace(stage, Stage::Running) {
-            let at = steps.last().map_or_else(SystemTime::now, Step::end);
+            let at = timings.last().map_or_else(SystemTime::now, Timing::end);
             launch.end_at(at);
             *run = std::mem::take(run).since(at).number("process.pid", pid);
         }
     }
 
     pub(super) fn on_ended(&self, status: &Status, agent: &AgentName) {
-        let Status { holding, state, reason, .. } = status;
-        let traced = self.lock().remove(&holding.launch);
-        let (launch, task) = (holding.launch, &holding.task);
+        let Status { allocation, state, reason, .. } = status;
+        let traced = self.lock().remove(&allocation.launch);
+        let (launch, task) = (allocation.launch, &allocation.task);
         debug!(
             %agent, %launch, %task, %state,
             reason = reason.as_ref().map(|reason| reason.as_str()),
@@ -149,7 +153,7 @@ impl Spans {
                 (run.since(since), end)
             }
         };
-        judged(run.about(holding).text("tender.agent", agent))
+        judged(run.about(allocation).text("tender.agent", agent))
             .number("process.exit.code", status.exit_code)
             .number("tender.task.signal", status.signal)
             .end_at(end.unwrap_or_else(SystemTime::now));

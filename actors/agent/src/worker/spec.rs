@@ -7,7 +7,7 @@ use std::time::Duration;
 use bus_schema::Seconds;
 use bus_schema::internal::Launch;
 use bus_schema::v1::{Reason, Script, SoftLimits, TerminalSize, Warning};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::{Confinement, Limits};
 use tender_host::gpu::COMPANION_DEVICES;
 use tender_host::machine::Account;
@@ -41,8 +41,8 @@ pub(super) fn build(
     config: &Config,
     account: Account,
 ) -> Result<LaunchSpec, Outcome> {
-    let (holding, agent) = (&launch.holding, &config.name);
-    let id = host_id(holding.launch).map_err(|error| agent_error(agent, error))?;
+    let (allocation, agent) = (&launch.allocation, &config.name);
+    let id = host_id(allocation.launch).map_err(|error| agent_error(agent, error))?;
     let Confinement { limits, gpu_minors, extra_devices } = confinement(&launch, config);
     Ok(LaunchSpec {
         env: environment(&launch, config, &account, &config.launcher.files(&id).sandbox),
@@ -58,18 +58,18 @@ pub(super) fn build(
 }
 
 pub(super) fn confinement(launch: &Launch, config: &Config) -> Confinement {
-    let (holding, reachable) = (&launch.holding, visible_gpus::reachable(launch));
+    let (allocation, reachable) = (&launch.allocation, visible_gpus::reachable(launch));
     let gpus = config.machine.gpus.iter().filter(|gpu| reachable.contains(&&gpu.uuid));
     let gpu_minors: Vec<_> = gpus.map(|gpu| gpu.minor).collect();
     let mut extra_devices = config.policy.extra_devices.clone();
     if !gpu_minors.is_empty() {
         extra_devices.extend(COMPANION_DEVICES.map(PathBuf::from));
     }
-    let cpu_millis = holding.resources.cpus.0;
+    let cpu_millis = allocation.resources.cpus.0;
     Confinement {
         limits: Limits {
             cpu_millis,
-            mem_mib: holding.resources.mem_mib,
+            mem_mib: allocation.resources.mem_mib,
             max_pids: (cpu_millis / 1000).saturating_mul(PIDS_PER_CPU).clamp(LEAST_PIDS, 1 << 20),
         },
         gpu_minors,
@@ -81,16 +81,16 @@ fn options(
     launch: &Launch,
     policy: &TaskPolicy,
     extra_devices: Vec<PathBuf>,
-) -> Result<ProcessOptions, StepError> {
+) -> Result<ProcessOptions, HostError> {
     let process = &launch.process;
-    let warning = process.warning.as_ref().zip(launch.holding.time_limit);
+    let warning = process.warning.as_ref().zip(launch.allocation.time_limit);
     let neighbours = launch.neighbours.as_ref().map(|group| {
         host_id(group.id).map(|id| launcher::Neighbours { id, members: group.members })
     });
     Ok(ProcessOptions {
         umask: process.umask,
         soft_limits: process.soft_limits.map(host_limits).unwrap_or_default(),
-        grace: launch.holding.grace.into(),
+        grace: launch.allocation.grace.into(),
         neighbours: neighbours.transpose()?,
         output: process.output.as_ref().map(Into::into),
         script: (process.script.clone()).map(|Script { path, text, mode, .. }| launcher::Script {
@@ -136,7 +136,7 @@ fn environment(
     account: &Account,
     sandbox: &Path,
 ) -> BTreeMap<String, String> {
-    let holding = &launch.holding;
+    let allocation = &launch.allocation;
     let base = [
         ("PATH", DEFAULT_PATH.to_owned()),
         ("HOME", account.home.display().to_string()),
@@ -147,9 +147,9 @@ fn environment(
     let is_in_gang = launch.env.contains_key("TENDER_HOSTS");
     let interface = is_in_gang.then(|| network::interface_with(&config.machine.address)).flatten();
     let base = base.into_iter().chain(interface.map(|name| ("GLOO_SOCKET_IFNAME", name)));
-    let ports: Vec<String> = holding.ports.iter().map(u16::to_string).collect();
+    let ports: Vec<String> = allocation.ports.iter().map(u16::to_string).collect();
     let ours = [
-        ("TENDER_TASK_ID", holding.task.to_string()),
+        ("TENDER_TASK_ID", allocation.task.to_string()),
         ("TENDER_AGENT", config.name.to_string()),
         ("TENDER_PORTS", ports.join(",")),
         ("TENDER_SANDBOX", sandbox.display().to_string()),

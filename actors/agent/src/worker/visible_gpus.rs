@@ -10,7 +10,7 @@ use crate::Config;
 /// The GPUs that its cgroup lets it open. NCCL expects to reach those of its neighbours.
 pub(super) fn reachable(launch: &Launch) -> Vec<&String> {
     let of_neighbours = launch.neighbours.iter().flat_map(|group| &group.gpus);
-    launch.holding.gpus.iter().chain(of_neighbours).collect()
+    launch.allocation.gpus.iter().chain(of_neighbours).collect()
 }
 
 /// Without a device filter, the task can open all of the machine's GPUs, offered or not.

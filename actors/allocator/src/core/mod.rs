@@ -79,7 +79,7 @@ impl Allocator {
         let mut ticked = false;
         for input in inputs {
             // A proxy reads a message's outlooks last, and would take them to allow for later offers.
-            if self.out.news_has_outlooks {
+            if self.out.news_has_availabilities {
                 self.out.post_news(&self.state);
             }
             ticked |= matches!(input, Input::Tick { .. });

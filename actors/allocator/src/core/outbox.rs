@@ -16,12 +16,12 @@ pub struct Outbox {
     pub posts: Vec<Post>,
     /// It is gathered, so that each proxy gets one message.
     pub news: BTreeMap<FrameworkKey, ShardNews>,
-    pub news_has_outlooks: bool,
+    pub news_has_availabilities: bool,
 }
 
 impl Outbox {
     pub fn post_news(&mut self, state: &State) {
-        self.news_has_outlooks = false;
+        self.news_has_availabilities = false;
         while let Some((key, mut news)) = self.news.pop_first() {
             let Framework { id, term, .. } = &state.frameworks[key];
             let post = |news| {

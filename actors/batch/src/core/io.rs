@@ -67,7 +67,7 @@ pub enum Effect<C> {
     /// Stores a total, which holds every earlier [`Effect::Store`] and no later one.
     StoreUsage(UsageRow),
     /// Stores nothing, but fails as a store would if another server has taken over the log.
-    Fence,
+    CheckLease,
     /// Takes an ended job's secrets out of its records.
     Erase(JobId),
     StoreRemoval(Removal),

@@ -246,7 +246,7 @@ impl<C> Core<C> {
     fn begin(&mut self, session: u64) {
         info!(session, jobs = self.queue.jobs.len(), "the job queue is subscribed");
         // A server that was replaced would acknowledge and kill tasks of which it knows nothing.
-        self.effects.push(Effect::Fence);
+        self.effects.push(Effect::CheckLease);
         self.session.link = Link::Up { session, last_seq: 0 };
         self.session.missed_updates = true;
         self.session.arriving.clear();

@@ -124,9 +124,9 @@ impl Proxy {
                 .filter_map(|id| Some(std::mem::take(&mut uses.get_mut(id)?.launches)))
                 .flatten()
             {
-                reply.accepted.retain(|task| *task != launch.holding.task);
+                reply.accepted.retain(|task| *task != launch.allocation.task);
                 reply.rejected.push(RejectedTask::new(
-                    launch.holding.task.to_string(),
+                    launch.allocation.task.to_string(),
                     Code::IncompleteGang,
                     message.clone(),
                 ));

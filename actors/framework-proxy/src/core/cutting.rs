@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::{
-    Container, Holding, Launch, LaunchId, Neighbours, OfferId, ProcessOptions, packed_bytes,
+    Allocation, Container, Launch, LaunchId, Neighbours, OfferId, ProcessOptions, packed_bytes,
 };
 use bus_schema::limits::{
     BYTES_PER_TEXT, MAX_COPIED_BYTES, MAX_LAUNCHES_BYTES, MAX_TASKS_PER_FRAMEWORK,
@@ -249,7 +249,7 @@ impl Proxy {
             .extend(excess.map(|excess| format!("task {}: {excess}", quote(task.id.as_str()))));
         let account = self.users.account(&owner);
         let owner_is_claimed = self.users.is_only_claimed(&owner);
-        let holding = Holding {
+        let allocation = Allocation {
             launch: LaunchId { offer: id, index: used.launches.len() as u32 },
             framework: self.id.clone(),
             task: task.id,
@@ -276,7 +276,7 @@ impl Proxy {
             })
         });
         used.launches.push(Launch {
-            holding,
+            allocation,
             permit: grant.permit,
             command: task.command,
             env: task.env,
@@ -304,7 +304,7 @@ impl Proxy {
     fn introduce_neighbours(&self, uses: &mut BTreeMap<OfferId, Use>) {
         for (offer, Use { launches, .. }) in uses {
             if launches.len() > 1 && !self.offers[offer].gang.is_empty() {
-                let (id, members) = (launches[0].holding.launch, launches.len() as u32);
+                let (id, members) = (launches[0].allocation.launch, launches.len() as u32);
                 for launch in launches {
                     launch.neighbours = Some(Neighbours { id, members, gpus: Vec::new() });
                 }

@@ -105,7 +105,7 @@ impl Proxy {
     pub(super) fn enforce_stored_kills(&mut self, task: &TaskId) {
         let (Some(record), Some(entry)) = (&self.record, self.tasks.get(task)) else { return };
         let kills =
-            record.kills.iter().filter(|kill| kill.covers(task, entry.status.holding.origin));
+            record.kills.iter().filter(|kill| kill.covers(task, entry.status.allocation.origin));
         for order in kills.map(|kill| kill.order.clone()).collect::<Vec<_>>() {
             self.order_kill(task, order);
         }
@@ -118,7 +118,7 @@ impl Proxy {
         let count = record.kills.len();
         record.kills.retain_mut(|kill| {
             let before = kill.before;
-            let is_open = |it: &Entry| !it.is_final() && it.status.holding.origin < before;
+            let is_open = |it: &Entry| !it.is_final() && it.status.allocation.origin < before;
             let Some(tasks) = &mut kill.tasks else {
                 return self.tasks.launched_after(None).any(is_open);
             };

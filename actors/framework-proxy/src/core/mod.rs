@@ -40,7 +40,7 @@ use self::recount::Recount;
 pub use self::session::Record;
 use self::spent::Spent;
 use self::tasks::Tasks;
-use crate::Inquest;
+use crate::ExplainQuery;
 
 const HOUSEKEEPING: Seconds = Seconds::from_millis(500);
 
@@ -62,7 +62,7 @@ pub enum Answer {
     Accepted(Accepted),
     /// The shards must be asked before the caller can be answered.
     #[serde(skip)]
-    Inquire(Inquest),
+    Inquire(ExplainQuery),
 }
 
 #[derive(Debug)]
@@ -270,7 +270,7 @@ impl Proxy {
                 self.on_census(shard, all_heard)
             }
             Input::Message(ToProxy::Statuses { agent, mut statuses, part }) => {
-                statuses.retain(|status| self.may_report(&agent, status.holding.launch));
+                statuses.retain(|status| self.may_report(&agent, status.allocation.launch));
                 let found = !statuses.is_empty();
                 statuses.into_iter().for_each(|status| self.on_status(&agent, status));
                 part.into_iter().for_each(|part| self.on_count_part(&agent, part, found));

@@ -87,10 +87,10 @@ impl Proxy {
             }
         }
         self.patience = Seconds::from_millis(patience);
-        for (want, outlook) in news.outlooks {
-            self.links[shard].is_barren = outlook.ever_with_headroom == 0;
+        for (want, availability) in news.availabilities {
+            self.links[shard].is_barren = availability.ever_with_headroom == 0;
             if let Some(pursuit) = self.wants.get_mut(&want) {
-                pursuit.on_outlook(shard, outlook);
+                pursuit.on_availability(shard, availability);
                 self.stale_wants.insert(want);
             }
         }

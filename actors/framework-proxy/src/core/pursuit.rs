@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use bus_schema::Seconds;
 use bus_schema::internal::timing::{HOLD_STALLS_AFTER, OFFER_LIFETIME};
-use bus_schema::internal::{OfferId, Orders, Outlook, Shape, Time};
+use bus_schema::internal::{Availability, OfferId, Orders, Shape, Time};
 
 /// How long a shard's answer is waited for.
 const PATIENCE: Seconds = Seconds::from_millis(250);
@@ -34,7 +34,7 @@ struct Restraint {
 
 #[derive(Debug, Clone, Copy, Default)]
 struct ShardView {
-    outlook: Option<Outlook>,
+    availability: Option<Availability>,
     /// The slots that this shard is to take back or, for a gang, to hold for or provide.
     planned: u32,
     /// The members of a gang that it has provided.
@@ -99,9 +99,9 @@ impl Pursuit {
         }
     }
 
-    pub fn on_outlook(&mut self, shard: usize, outlook: Outlook) {
-        if outlook.round == self.round {
-            self.shards[shard].outlook = Some(outlook);
+    pub fn on_availability(&mut self, shard: usize, availability: Availability) {
+        if availability.round == self.round {
+            self.shards[shard].availability = Some(availability);
         }
     }
 
@@ -113,9 +113,9 @@ impl Pursuit {
             view.planned = view.planned.saturating_sub(slots);
             self.unsettled.push_back((now, slots));
         }
-        view.outlook
+        view.availability
             .iter_mut()
-            .for_each(|outlook| outlook.soon = outlook.soon.saturating_sub(slots));
+            .for_each(|availability| availability.soon = availability.soon.saturating_sub(slots));
     }
 
     /// The framework has declined an offer, or let it lapse.
@@ -151,7 +151,8 @@ impl Pursuit {
     pub fn should_give_up_parts(&self, now: Time) -> bool {
         let falls_short = |shard: usize| {
             let view = self.shards[shard];
-            self.answer(shard).is_some_and(|outlook| outlook.soon < view.planned - view.provided)
+            self.answer(shard)
+                .is_some_and(|availability| availability.soon < view.planned - view.provided)
         };
         self.taking
             && (now >= self.asked_at + OFFER_LIFETIME || (0..self.shards.len()).any(falls_short))
@@ -169,8 +170,8 @@ impl Pursuit {
         (self.round, self.asked_at) = (*rounds, now);
     }
 
-    fn answer(&self, shard: usize) -> Option<Outlook> {
-        self.shards[shard].outlook.filter(|outlook| outlook.round == self.round)
+    fn answer(&self, shard: usize) -> Option<Availability> {
+        self.shards[shard].availability.filter(|availability| availability.round == self.round)
     }
 
     fn in_order(&self) -> impl Iterator<Item = usize> + use<> {
@@ -204,12 +205,15 @@ impl Pursuit {
 
     /// The orders that are the same for every shard.
     fn common_orders(&self) -> Orders {
-        let outlooks = || self.shards.iter().filter_map(|view| view.outlook);
+        let availabilities = || self.shards.iter().filter_map(|view| view.availability);
         let needed = u64::from(self.shape.gang.unwrap_or(1));
-        let feasible =
-            outlooks().map(|outlook| u64::from(outlook.ever_with_headroom)).sum::<u64>() >= needed;
-        let kept_out = outlooks().count() == self.shards.len()
-            && outlooks().map(|outlook| u64::from(outlook.ever)).sum::<u64>() < needed;
+        let feasible = availabilities()
+            .map(|availability| u64::from(availability.ever_with_headroom))
+            .sum::<u64>()
+            >= needed;
+        let kept_out = availabilities().count() == self.shards.len()
+            && availabilities().map(|availability| u64::from(availability.ever)).sum::<u64>()
+                < needed;
         Orders {
             spilled: self.spilled,
             feasible,
@@ -219,8 +223,8 @@ impl Pursuit {
     }
 
     fn ever(&self, shard: usize, orders: Orders) -> u32 {
-        let outlook = self.shards[shard].outlook.unwrap_or_default();
-        if orders.needs_headroom { outlook.ever_with_headroom } else { outlook.ever }
+        let availability = self.shards[shard].availability.unwrap_or_default();
+        if orders.needs_headroom { availability.ever_with_headroom } else { availability.ever }
     }
 
     pub fn plan(&mut self, now: Time, unmet: u32, rounds: &mut u64, shard_seed: usize) -> Plan {
@@ -244,8 +248,10 @@ impl Pursuit {
         self.restraint.has_reclaimed |= orders.iter().flatten().any(|orders| orders.reclaim > 0);
         let alarm =
             if self.taking { self.asked_at + OFFER_LIFETIME } else { self.asked_at + PATIENCE };
-        let lends =
-            self.shards.iter().any(|view| view.outlook.is_some_and(|outlook| outlook.soon > 0));
+        let lends = self
+            .shards
+            .iter()
+            .any(|view| view.availability.is_some_and(|availability| availability.soon > 0));
         let settled = self.unsettled.back().filter(|_| lends).map(|&(at, _)| at + SETTLING);
         let alarm = [alarm, self.awaited_until].into_iter().find(|&at| at > now).or(settled);
         Plan { orders, alarm: alarm.into_iter().chain(self.restraint.until).min() }
@@ -283,7 +289,7 @@ impl Pursuit {
 
     /// What a shard is taking back stays with that shard, so that no task is preempted in vain.
     fn plan_reclaims(&mut self, unmet: u32) {
-        let soon = |shard: usize| self.answer(shard).map_or(0, |outlook| outlook.soon);
+        let soon = |shard: usize| self.answer(shard).map_or(0, |availability| availability.soon);
         let mut parts = vec![0; self.shards.len()];
         self.fill(&mut parts, unmet, |shard| self.shards[shard].planned.min(soon(shard)));
         let guaranteed = self.in_order().filter_map(|shard| self.answer(shard)?.guaranteed).min();
@@ -298,7 +304,7 @@ impl Pursuit {
 
     fn plan_gang(&mut self, now: Time, size: u32, rounds: &mut u64) -> Vec<Option<Orders>> {
         if !self.taking {
-            self.weigh_outlooks(now, size, rounds);
+            self.weigh_availabilities(now, size, rounds);
         }
         let mut holding = (0..self.shards.len()).filter(|&shard| self.shards[shard].planned > 0);
         let ready_by = holding
@@ -314,7 +320,7 @@ impl Pursuit {
         self.shards.iter().map(orders).collect()
     }
 
-    fn weigh_outlooks(&mut self, now: Time, size: u32, rounds: &mut u64) {
+    fn weigh_availabilities(&mut self, now: Time, size: u32, rounds: &mut u64) {
         let answer = |shard: usize| self.answer(shard).unwrap_or_default();
         let mut parts = vec![0; self.shards.len()];
         let settled = self.all_answered(now);
@@ -353,7 +359,10 @@ mod tests {
         let mut pursuit = Pursuit::new(Shape::classic("ada".parse().unwrap(), false), 0, 2);
         let (mut now, mut rounds) = (Time(10_000), 0);
         loop {
-            pursuit.on_outlook(1, Outlook { round: pursuit.round, ..Outlook::default() });
+            pursuit.on_availability(
+                1,
+                Availability { round: pursuit.round, ..Availability::default() },
+            );
             pursuit.await_busy_shards(|shard| last_offer.filter(|_| shard == 0));
             let plan = pursuit.plan(now, 5, &mut rounds, 0);
             if pursuit.spilled {

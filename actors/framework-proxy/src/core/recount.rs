@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::RECOVERY;
 use bus_schema::internal::{
-    CountPart, Holders, HoldersQuery, LaunchId, Post, ShardId, Status, Time, ToAgent,
+    AgentPage, AgentPageQuery, CountPart, LaunchId, Post, ShardId, Status, Time, ToAgent,
 };
 use bus_schema::{AgentName, Seconds};
 
@@ -120,9 +120,9 @@ impl Recount {
         (!self.is_complete()).then_some(self.next_step)
     }
 
-    pub fn query_for(&self, shard: ShardId) -> Option<HoldersQuery> {
+    pub fn query_for(&self, shard: ShardId) -> Option<AgentPageQuery> {
         let walk = self.walks.get(usize::from(shard.0)).filter(|walk| !walk.done)?;
-        Some(HoldersQuery { round: self.round, after: walk.after.clone() })
+        Some(AgentPageQuery { round: self.round, after: walk.after.clone() })
     }
 
     fn most_awaited(&self) -> usize {
@@ -157,7 +157,7 @@ impl Recount {
     }
 
     pub fn withhold(&mut self, agent: &AgentName, status: Status) {
-        self.withheld.insert(status.holding.launch, (agent.clone(), status));
+        self.withheld.insert(status.allocation.launch, (agent.clone(), status));
     }
 }
 
@@ -203,7 +203,7 @@ impl Proxy {
         self.recovering_until = self.recovering_until.map(|until| until.max(longer));
     }
 
-    pub(super) fn on_holders(&mut self, shard: ShardId, all_heard: bool, page: Option<Holders>) {
+    pub(super) fn on_holders(&mut self, shard: ShardId, all_heard: bool, page: Option<AgentPage>) {
         let Some(asked) = self.recount.query_for(shard) else { return };
         if page.as_ref().is_some_and(|page| page.query != asked) {
             return;
@@ -281,7 +281,7 @@ impl Proxy {
         }
         let mut withheld: Vec<_> =
             std::mem::take(&mut self.recount.withheld).into_values().collect();
-        withheld.sort_by_key(|(_, status)| Reverse(status.holding.origin));
+        withheld.sort_by_key(|(_, status)| Reverse(status.allocation.origin));
         withheld.into_iter().for_each(|(agent, status)| self.on_status(&agent, status));
         self.reconsider_all_wants();
     }

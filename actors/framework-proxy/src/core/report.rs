@@ -7,7 +7,7 @@ use bus_schema::{Resources, RoleName, WantId, quote};
 use super::Proxy;
 use super::demand::{check_want, over_max_time};
 use super::session::SILENT_AFTER;
-use crate::Inquest;
+use crate::ExplainQuery;
 
 /// Each inquiry has every shard look at every agent.
 const EXPLAINED_AT_ONCE: usize = 64;
@@ -28,7 +28,7 @@ impl Proxy {
         row.used = Resources::default();
         for entry in self.tasks.launched_after(None).filter(|entry| !entry.is_final()) {
             row.tasks += 1;
-            row.used += &entry.status.holding.resources;
+            row.used += &entry.status.allocation.resources;
         }
         row.waiting =
             self.wants.iter().map(|(id, pursuit)| u64::from(self.unmet(id, pursuit))).sum();
@@ -50,7 +50,7 @@ impl Proxy {
         let listed =
             self.tasks.launched_after(after).filter(|entry| ended_too || !entry.is_final());
         let mut rows: Vec<_> =
-            listed.take(limit).map(|entry| (entry.status.holding.launch, entry.row())).collect();
+            listed.take(limit).map(|entry| (entry.status.allocation.launch, entry.row())).collect();
         rows.extend(
             self.tasks
                 .history
@@ -68,20 +68,20 @@ impl Proxy {
         want: &Want,
         default_role: &RoleName,
         roles: &RoleTable,
-    ) -> Result<Inquest, Problem> {
+    ) -> Result<ExplainQuery, Problem> {
         check_want(want)?;
         let shape = Shape::of(want, default_role, false, roles);
         if let Some(excess) = over_max_time(roles, &shape.role, want.time_limit_secs) {
             return Err(Problem::new(Code::NotPermitted, format!("{excess}: ask for less")));
         }
-        let mut inquest = Inquest::new(None);
+        let mut inquest = ExplainQuery::new(None);
         inquest.ask(Inquiry::Want { id: want.id.clone(), shape }, Vec::new());
         Ok(inquest)
     }
 
     /// Empty `wants` means all.
-    pub fn inquest(&self, wants: &[WantId]) -> Inquest {
-        let mut inquest = Inquest::new(Some(self.id.clone()));
+    pub fn inquest(&self, wants: &[WantId]) -> ExplainQuery {
+        let mut inquest = ExplainQuery::new(Some(self.id.clone()));
         let Some(record) = &self.record else { return inquest };
         if self.silent {
             let silence = self.now.since(self.last_call);

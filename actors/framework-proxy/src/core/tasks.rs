@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::Hash;
 
 use bus_schema::internal::{
-    Holding, KillOrder, LaunchId, LaunchRef, OfferId, ShardId, Status, Time,
+    Allocation, KillOrder, LaunchId, LaunchRef, OfferId, ShardId, Status, Time,
 };
 use bus_schema::v1::{Reason, TaskRow, TaskState, Update};
 use bus_schema::{AgentName, TaskId, WantId};
@@ -57,23 +57,27 @@ impl Entry {
     }
 
     pub fn reference(&self) -> LaunchRef {
-        LaunchRef { launch: self.status.holding.launch, until: self.permit_ends }
+        LaunchRef { launch: self.status.allocation.launch, until: self.permit_ends }
     }
 
     pub fn update(&self) -> Update {
-        let (status, holding) = (&self.status, &self.status.holding);
-        let mut update =
-            Update::new(holding.task.clone(), self.version, status.state.clone(), self.is_final());
+        let (status, allocation) = (&self.status, &self.status.allocation);
+        let mut update = Update::new(
+            allocation.task.clone(),
+            self.version,
+            status.state.clone(),
+            self.is_final(),
+        );
         (update.reason, update.message) = (status.reason.clone(), status.message.clone());
         (update.agent, update.launch) =
-            (Some(self.agent.clone()), Some(holding.launch.to_string()));
-        (update.gpus, update.ports) = (holding.gpus.clone(), holding.ports.clone());
+            (Some(self.agent.clone()), Some(allocation.launch.to_string()));
+        (update.gpus, update.ports) = (allocation.gpus.clone(), allocation.ports.clone());
         (update.exit_code, update.signal) = (status.exit_code, status.signal);
         update.stderr_tail = status.stderr_tail.clone();
         (update.stdout_bytes, update.stderr_bytes) = (status.stdout_bytes, status.stderr_bytes);
         update.peak_mem_mib = status.used.peak_mem_mib;
         (update.cpu_secs, update.run_secs) = (status.used.cpu, status.used.run);
-        update.time_limit_secs = holding.time_limit;
+        update.time_limit_secs = allocation.time_limit;
         update
     }
 
@@ -83,18 +87,18 @@ impl Entry {
     }
 
     pub fn row(&self) -> TaskRow {
-        let (status, holding) = (&self.status, self.status.holding.clone());
+        let (status, allocation) = (&self.status, self.status.allocation.clone());
         let mut row = TaskRow::new(
-            holding.owner,
-            holding.framework.name,
-            holding.task,
-            holding.role,
+            allocation.owner,
+            allocation.framework.name,
+            allocation.task,
+            allocation.role,
             self.agent.clone(),
             status.state.clone(),
         );
-        (row.reason, row.launch) = (status.reason.clone(), holding.launch.to_string());
+        (row.reason, row.launch) = (status.reason.clone(), allocation.launch.to_string());
         (row.resources, row.gpus, row.ports, row.labels) =
-            (holding.resources, holding.gpus, holding.ports, holding.labels);
+            (allocation.resources, allocation.gpus, allocation.ports, allocation.labels);
         row
     }
 }
@@ -180,24 +184,29 @@ impl Tasks {
     }
 
     pub fn insert(&mut self, entry: Entry) {
-        let (holding, task) = (&entry.status.holding, entry.status.holding.task.clone());
-        self.by_launch.insert(holding.launch, task.clone());
-        self.by_agent.entry(entry.agent.clone()).or_default().insert(holding.launch);
-        if let Some(want) = &holding.want {
-            self.by_want.entry(want.clone()).or_default().insert(holding.launch);
+        let (allocation, task) = (&entry.status.allocation, entry.status.allocation.task.clone());
+        self.by_launch.insert(allocation.launch, task.clone());
+        self.by_agent.entry(entry.agent.clone()).or_default().insert(allocation.launch);
+        if let Some(want) = &allocation.want {
+            self.by_want.entry(want.clone()).or_default().insert(allocation.launch);
         }
         self.entries.insert(task, Box::new(entry));
     }
 
     pub fn remove(&mut self, task: &TaskId, born: u64) -> Option<Entry> {
         let entry = self.entries.remove(task)?;
-        let launch = entry.status.holding.launch;
+        let launch = entry.status.allocation.launch;
         self.by_launch.remove(&launch);
         self.by_due.remove(&(entry.due, task.clone()));
         unindex(&mut self.by_agent, &entry.agent, launch);
-        entry.status.holding.want.iter().for_each(|want| unindex(&mut self.by_want, want, launch));
+        entry
+            .status
+            .allocation
+            .want
+            .iter()
+            .for_each(|want| unindex(&mut self.by_want, want, launch));
         self.closed_lately = true;
-        if entry.status.holding.origin.proxy != born {
+        if entry.status.allocation.origin.proxy != born {
             self.closed_adoptions.insert(launch);
             if self.closed_adoptions.len() > REMEMBERED_ADOPTIONS {
                 self.closed_adoptions.pop_first();
@@ -236,7 +245,7 @@ impl Tasks {
     }
 
     /// For a launch that is not in the table: whether it was, and its final update was acknowledged.
-    pub fn is_closed(&self, holding: &Holding, born: u64) -> bool {
-        holding.origin.proxy == born || self.closed_adoptions.contains(&holding.launch)
+    pub fn is_closed(&self, allocation: &Allocation, born: u64) -> bool {
+        allocation.origin.proxy == born || self.closed_adoptions.contains(&allocation.launch)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bus_schema::internal::timing::{AGENT_LOST_AFTER, AGENT_UNREACHABLE_AFTER};
 use bus_schema::internal::{
-    Holding, KillOrder, Launch, LaunchId, LaunchRef, Origin, Post, Status, Time, ToAgent,
+    Allocation, KillOrder, Launch, LaunchId, LaunchRef, Origin, Post, Status, Time, ToAgent,
 };
 use bus_schema::v1::{Ack, Event, Reason, TaskState};
 use bus_schema::{AgentName, Seconds, TaskId, quote};
@@ -37,16 +37,16 @@ impl Proxy {
         in_gang: bool,
         count: usize,
     ) {
-        let status = Status::new(launch.holding.clone(), TaskState::Staging);
+        let status = Status::new(launch.allocation.clone(), TaskState::Staging);
         let mut entry = Entry::new(agent.clone(), status, launch.permit.until, self.now, in_gang);
         entry.version = self.next_version();
         self.tasks.insert(entry);
         let for_others = Seconds::from_millis(CHASE_MS_PER_MEMBER * (count as u64 - 1));
         let first_chase =
             self.now + FIRST_CHASE + if in_gang { for_others } else { Seconds::new(0) };
-        self.tasks.set_due(&launch.holding.task, first_chase);
-        self.doubts.dismiss(&launch.holding.task);
-        self.spare(&launch.holding.task);
+        self.tasks.set_due(&launch.allocation.task, first_chase);
+        self.doubts.dismiss(&launch.allocation.task);
+        self.spare(&launch.allocation.task);
     }
 
     /// Above that of every launch so far.
@@ -60,12 +60,12 @@ impl Proxy {
     }
 
     pub(super) fn on_status(&mut self, agent: &AgentName, status: Status) {
-        let (launch, task) = (status.holding.launch, status.holding.task.clone());
-        if status.holding.framework != self.id {
+        let (launch, task) = (status.allocation.launch, status.allocation.task.clone());
+        if status.allocation.framework != self.id {
             return;
         }
         let Some(entry) =
-            self.tasks.get_mut(&task).filter(|entry| entry.status.holding.launch == launch)
+            self.tasks.get_mut(&task).filter(|entry| entry.status.allocation.launch == launch)
         else {
             return self.on_stranger(agent, status);
         };
@@ -91,11 +91,11 @@ impl Proxy {
 
     /// A status for a launch that is not in the table.
     fn on_stranger(&mut self, agent: &AgentName, status: Status) {
-        let Holding { launch, origin, .. } = status.holding;
-        let task = status.holding.task.clone();
-        let namesake = self.tasks.get(&task).map(|entry| entry.status.holding.origin);
+        let Allocation { launch, origin, .. } = status.allocation;
+        let task = status.allocation.task.clone();
+        let namesake = self.tasks.get(&task).map(|entry| entry.status.allocation.origin);
         // A namesake that is no older keeps the id.
-        if self.tasks.is_closed(&status.holding, self.born) || namesake >= Some(origin) {
+        if self.tasks.is_closed(&status.allocation, self.born) || namesake >= Some(origin) {
             if status.state.is_final() {
                 self.tasks.acks.entry(agent.clone()).or_default().push(launch);
             } else if namesake != Some(origin) {
@@ -109,11 +109,11 @@ impl Proxy {
         }
         if let Some(older) = self.tasks.get(&task) {
             if !older.is_final() {
-                self.disown(&older.agent.clone(), older.status.holding.launch);
+                self.disown(&older.agent.clone(), older.status.allocation.launch);
             }
             self.close(&task);
         }
-        let want = status.holding.want.as_ref();
+        let want = status.allocation.want.as_ref();
         let in_gang = want
             .and_then(|want| self.wants.get(want))
             .is_some_and(|pursuit| pursuit.shape.gang.is_some());
@@ -138,7 +138,7 @@ impl Proxy {
         self.updates.push(entry.update());
         let (state, want) = (
             entry.status.state.clone(),
-            entry.status.holding.want.clone().filter(|_| entry.in_gang),
+            entry.status.allocation.want.clone().filter(|_| entry.in_gang),
         );
         let wait = match state {
             TaskState::Running if entry.kill.is_none() => CHECK_EVERY,
@@ -166,7 +166,7 @@ impl Proxy {
                 Status {
                     reason: Some(reason),
                     message,
-                    ..Status::new(entry.status.holding.clone(), state)
+                    ..Status::new(entry.status.allocation.clone(), state)
                 },
             );
         }
@@ -221,7 +221,7 @@ impl Proxy {
     /// `cause` follows the name of its agent.
     pub(super) fn give_up(&mut self, task: &TaskId, cause: &str) {
         let Some(entry) = self.tasks.get(task).filter(|entry| !entry.is_final()) else { return };
-        let (agent, launch) = (entry.agent.clone(), entry.status.holding.launch);
+        let (agent, launch) = (entry.agent.clone(), entry.status.allocation.launch);
         // If this news is late, the agent is back and its allocator will kill nothing more.
         self.disown(&agent, launch);
         let message = format!(
@@ -262,8 +262,8 @@ impl Proxy {
 
     fn close(&mut self, task: &TaskId) {
         let Some(Entry { agent, status, .. }) = self.tasks.remove(task, self.born) else { return };
-        self.tasks.acks.entry(agent).or_default().push(status.holding.launch);
-        self.stale_wants.extend(status.holding.want);
+        self.tasks.acks.entry(agent).or_default().push(status.allocation.launch);
+        self.stale_wants.extend(status.allocation.want);
     }
 
     pub(super) fn repeat_final_updates(&mut self) {
@@ -301,7 +301,7 @@ impl Proxy {
                 .since((*entry.unanswered_since.get_or_insert(self.now)).max(excused_until));
             let late_for_gang =
                 entry.in_gang && !entry.has_run && self.now >= entry.accepted + GANG_START;
-            let late_want = entry.status.holding.want.clone().filter(|_| late_for_gang);
+            let late_want = entry.status.allocation.want.clone().filter(|_| late_for_gang);
 
             self.tasks.kills.extend(kill.map(|order| (agent.clone(), order, launch)));
             self.tasks.queries.entry(agent.clone()).or_default().push(launch);

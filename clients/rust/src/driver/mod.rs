@@ -1,7 +1,7 @@
 //! A framework that is kept alive, and told the truth about its tasks, whatever happens to the servers.
 
-mod ledger;
 mod session;
+mod tracker;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -14,8 +14,8 @@ use bus_schema::{FrameworkId, FrameworkName, TaskId};
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
-use self::ledger::Ledger;
 use self::session::{Answer, Order, Session};
+use self::tracker::Tracker;
 use crate::{Client, Error};
 
 const ORDERS_WAITING: usize = 64;
@@ -76,7 +76,7 @@ pub struct Driver {
 
 #[derive(Debug)]
 struct Shared {
-    ledger: Mutex<Ledger>,
+    tracker: Mutex<Tracker>,
     /// The ledger may have something for the framework.
     news: Notify,
     /// It may have something for the cluster.
@@ -84,12 +84,12 @@ struct Shared {
 }
 
 impl Shared {
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    fn tracker(&self) -> MutexGuard<'_, Tracker> {
+        self.tracker.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
-        let outcome = change(&mut self.ledger());
+    fn change<T>(&self, change: impl FnOnce(&mut Tracker) -> T) -> T {
+        let outcome = change(&mut self.tracker());
         self.news.notify_waiters();
         self.chores.notify_one();
         outcome
@@ -104,8 +104,8 @@ impl Client {
         settings: DriverSettings,
     ) -> Result<Driver, Error> {
         let first = self.subscribe(name, &settings.subscribe).await?;
-        let ledger = Mutex::new(Ledger::new(&settings));
-        let shared = Arc::new(Shared { ledger, news: Notify::new(), chores: Notify::new() });
+        let tracker = Mutex::new(Tracker::new(&settings));
+        let shared = Arc::new(Shared { tracker, news: Notify::new(), chores: Notify::new() });
         let (id, (orders, inbox)) = (first.0.id().clone(), mpsc::channel(ORDERS_WAITING));
         let session = Session::new(self.clone(), settings, shared.clone(), inbox);
         Ok(Driver { id, shared, orders, background: tokio::spawn(session.run(first)) })
@@ -121,7 +121,7 @@ impl Driver {
     pub async fn next(&self) -> Result<Notice, Error> {
         loop {
             let news = self.shared.news.notified();
-            let notice = self.shared.ledger().next_notice()?;
+            let notice = self.shared.tracker().next_notice()?;
             self.shared.chores.notify_one();
             match notice {
                 Some(notice) => return Ok(notice),
@@ -132,7 +132,7 @@ impl Driver {
 
     /// Tasks that are queued or live, or whose final update [`Driver::next`] has yet to return.
     pub fn unfinished(&self) -> usize {
-        self.shared.ledger().unfinished()
+        self.shared.tracker().unfinished()
     }
 
     /// Runs each of these tasks once, in this order, at most `want.count` at a time if that is set.
@@ -173,7 +173,7 @@ impl Driver {
     /// Every task in `accepted` gets a final update. If a failover hid the outcome, the tasks count
     /// as accepted, and those that never started end as `lost`.
     pub async fn accept(&self, accept: Accept) -> Result<Accepted, Error> {
-        self.shared.change(|ledger| accept.task_ids().for_each(|task| ledger.ack(task)));
+        self.shared.change(|tracker| accept.task_ids().for_each(|task| tracker.ack(task)));
         self.order(|answer| Order::Accept(accept, answer)).await
     }
 
@@ -200,18 +200,18 @@ impl Driver {
 
     /// Acknowledges this task's final update, if [`Driver::next`] has returned one.
     pub fn ack(&self, task: &TaskId) {
-        self.shared.change(|ledger| ledger.ack(task));
+        self.shared.change(|tracker| tracker.ack(task));
     }
 
     /// Asks for an update of each of these tasks, changed or not; empty means all that are known.
     /// Name here the tasks that an earlier process accepted: those that are gone end as `lost`.
     pub fn reconcile(&self, tasks: Vec<TaskId>) {
-        self.shared.change(|ledger| ledger.reconcile(tasks));
+        self.shared.change(|tracker| tracker.reconcile(tasks));
     }
 
     /// Sends what acknowledgements are due and stops, leaving the tasks for a later process.
     pub async fn close(&self) -> Result<(), Error> {
-        self.shared.change(Ledger::ack_last_told);
+        self.shared.change(Tracker::ack_last_told);
         self.order(|answer| Order::Stop { teardown: false, answer }).await
     }
 
@@ -227,7 +227,7 @@ impl Driver {
         {
             return outcome;
         }
-        Err(self.shared.ledger().stopped.clone().unwrap_or_else(closed))
+        Err(self.shared.tracker().stopped.clone().unwrap_or_else(closed))
     }
 }
 

@@ -13,7 +13,7 @@ use futures_util::StreamExt;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::ledger::{Chores, Ledger};
+use super::tracker::{Chores, Tracker};
 use super::{DriverSettings, Notice, Shared, closed};
 use crate::{Client, Error, Events, Framework};
 
@@ -100,7 +100,7 @@ impl Session {
                 _ => break ended.err().unwrap_or_else(closed),
             }
         };
-        shared.change(|ledger| ledger.stopped = Some(cause));
+        shared.change(|tracker| tracker.stopped = Some(cause));
     }
 
     /// Returns `Ok` when it is told to stop.
@@ -109,7 +109,7 @@ impl Session {
         let mut heartbeat = Instant::now() + HEARTBEAT_EVERY;
         loop {
             let launches = !matches!(self.current, Some(Order::Stop { .. }));
-            let chores = self.caller.shared.ledger().take_chores(launches);
+            let chores = self.caller.shared.tracker().take_chores(launches);
             let stopping = match self.caller.do_chores(framework, chores).await {
                 Err(error) if launches || error.code() != Some(Code::NotSubscribed) => {
                     return Err(error);
@@ -124,7 +124,7 @@ impl Session {
                 biased;
                 () = sleep_until(heartbeat) => {
                     self.caller.call(|| framework.heartbeat()).await?;
-                    self.caller.shared.ledger().on_beat();
+                    self.caller.shared.tracker().on_beat();
                     heartbeat = Instant::now() + HEARTBEAT_EVERY;
                 }
                 order = self.orders.recv() => self.current = Some(order.ok_or_else(closed)?),
@@ -184,10 +184,10 @@ impl Session {
 /// Returns when a later session has the name.
 async fn listen(shared: &Shared, events: &mut Events) {
     while let Some(event) = events.next().await {
-        shared.change(|ledger| match event {
-            Ok(envelope) => ledger.on_event(envelope),
+        shared.change(|tracker| match event {
+            Ok(envelope) => tracker.on_event(envelope),
             // The next event shows the gap that this leaves.
-            Err(error) => ledger.tell(Notice::Warning(Problem::new(
+            Err(error) => tracker.tell(Notice::Warning(Problem::new(
                 Code::BadRequest,
                 format!("an event was skipped: {error}"),
             ))),
@@ -209,14 +209,14 @@ impl Caller {
                     }
                     if !in_outage && error.code() != Some(Code::TooFast) {
                         in_outage = true;
-                        self.shared.change(|ledger| ledger.tell(Notice::Outage(error)));
+                        self.shared.change(|tracker| tracker.tell(Notice::Outage(error)));
                     }
                     sleep(delay).await;
                     delay = (delay * 2).min(MAX_RETRY_DELAY);
                 }
                 outcome => {
                     if in_outage {
-                        self.shared.change(|ledger| ledger.tell(Notice::Restored));
+                        self.shared.change(|tracker| tracker.tell(Notice::Restored));
                     }
                     return outcome;
                 }
@@ -230,25 +230,25 @@ impl Caller {
     {
         let reply = self.persist(attempt).await?;
         for warning in reply.warnings {
-            self.shared.change(|ledger| ledger.tell(Notice::Warning(warning)));
+            self.shared.change(|tracker| tracker.tell(Notice::Warning(warning)));
         }
         Ok(reply.body)
     }
 
     async fn subscribe_again(&self, id: &FrameworkId) -> Result<(Framework, Events), Error> {
         let mut subscribe = self.settings.subscribe.clone();
-        subscribe.suppressed = self.shared.ledger().suppressed;
+        subscribe.suppressed = self.shared.tracker().suppressed;
         let next = self.persist(|| self.client.subscribe(id.name.clone(), &subscribe)).await?;
-        self.shared.change(Ledger::on_new_session);
+        self.shared.change(Tracker::on_new_session);
         Ok(next)
     }
 
     async fn open(&self, framework: &Framework) -> Result<(), Error> {
         let mut roles = Roles::new();
         let suppressed = {
-            let ledger = self.shared.ledger();
-            roles.roles.extend(ledger.exceptions.iter().cloned());
-            ledger.suppressed
+            let tracker = self.shared.tracker();
+            roles.roles.extend(tracker.exceptions.iter().cloned());
+            tracker.suppressed
         };
         if roles.roles.is_empty() {
             return Ok(());
@@ -300,9 +300,9 @@ impl Caller {
     }
 
     async fn demand(&self, framework: &Framework, own: &[Want]) -> Result<Demanded, Error> {
-        let wants = self.shared.ledger().propose_demand(own)?;
+        let wants = self.shared.tracker().propose_demand(own)?;
         let reply = self.declare(framework, wants).await?;
-        self.shared.change(|ledger| ledger.on_demanded(own, &reply));
+        self.shared.change(|tracker| tracker.on_demanded(own, &reply));
         Ok(reply)
     }
 
@@ -313,7 +313,7 @@ impl Caller {
         tasks: &[Task],
         resumed: bool,
     ) -> Result<(), Error> {
-        let proposal = self.shared.ledger().propose_queue(want, tasks)?;
+        let proposal = self.shared.tracker().propose_queue(want, tasks)?;
         if let Some(wants) = proposal {
             let mut rejected = self.declare(framework, wants).await?.rejected.into_iter();
             if let Some(it) = rejected.find(|it| it.want == want.id.as_str()) {
@@ -322,20 +322,20 @@ impl Caller {
                 );
             }
         }
-        self.shared.change(|ledger| ledger.queue(want, tasks, resumed));
+        self.shared.change(|tracker| tracker.queue(want, tasks, resumed));
         Ok(())
     }
 
     async fn accept(&self, framework: &Framework, accept: &Accept) -> Result<Accepted, Error> {
-        self.shared.ledger().on_accepting(accept);
+        self.shared.tracker().on_accepting(accept);
         match self.call(|| framework.accept(accept)).await {
             Err(error) if ends_session(&error) => Err(error),
-            outcome => self.shared.change(|ledger| ledger.on_accept_outcome(accept, outcome)),
+            outcome => self.shared.change(|tracker| tracker.on_accept_outcome(accept, outcome)),
         }
     }
 
     async fn decline(&self, framework: &Framework, decline: &Decline) -> Result<(), Error> {
-        self.shared.ledger().forget_offers(&decline.offers);
+        self.shared.tracker().forget_offers(&decline.offers);
         self.call(|| framework.decline(decline)).await.map(drop)
     }
 
@@ -344,12 +344,12 @@ impl Caller {
             true => self.call(|| framework.suppress(roles)).await?,
             false => self.call(|| framework.revive(roles)).await?,
         };
-        self.shared.ledger().on_suppressed(&roles.roles, on);
+        self.shared.tracker().on_suppressed(&roles.roles, on);
         Ok(())
     }
 
     async fn kill(&self, framework: &Framework, kill: &Kill) -> Result<(), Error> {
-        let kill = self.shared.change(|ledger| ledger.kill(kill));
+        let kill = self.shared.change(|tracker| tracker.kill(kill));
         self.call(|| framework.kill(&kill)).await.map(drop)
     }
 

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use super::{bpf, file};
-use crate::StepError;
+use crate::HostError;
 use crate::error::During;
 
 /// A character device that may be opened. No minor means all of them.
@@ -50,27 +50,27 @@ pub(super) fn write_rules(
     dir: &Path,
     granted: &[Rule],
     promised: &[Rule],
-) -> Result<(), StepError> {
+) -> Result<(), HostError> {
     file::write("deny the cgroup all devices", &dir.join("devices.deny"), "a")?;
-    let (step, path) = ("allow the cgroup a device", dir.join("devices.allow"));
-    let mut allow = OpenOptions::new().write(true).open(&path).during_at(step, &path)?;
+    let (action, path) = ("allow the cgroup a device", dir.join("devices.allow"));
+    let mut allow = OpenOptions::new().write(true).open(&path).during_at(action, &path)?;
     let mut expected = Vec::new();
     for rule in HARMLESS.iter().chain(granted) {
         let line = rule.to_string();
-        match allow.write_all(line.as_bytes()).during_at(step, &path) {
+        match allow.write_all(line.as_bytes()).during_at(action, &path) {
             Ok(()) => expected.push(line),
             // A cgroup above ours denies it, and no task was promised it.
             Err(error) if error.is(libc::EPERM) && !promised.contains(rule) => {}
             Err(error) => return Err(error.with_value(line)),
         }
     }
-    let (step, path) = ("check the cgroup's device rules", dir.join("devices.list"));
-    let listed = file::read(step, &path)?;
+    let (action, path) = ("check the cgroup's device rules", dir.join("devices.list"));
+    let listed = file::read(action, &path)?;
     if listed.lines().eq(&expected) {
         return Ok(());
     }
     let cause = format!("the kernel shows {listed:?} instead");
-    Err(StepError::new(step, cause).at(path).with_value(expected.join(", ")))
+    Err(HostError::new(action, cause).at(path).with_value(expected.join(", ")))
 }
 
 const MAX_CACHED_FILTERS: usize = 64;
@@ -80,7 +80,7 @@ const MAX_CACHED_FILTERS: usize = 64;
 pub(super) struct Filters(BTreeMap<Vec<Rule>, OwnedFd>);
 
 impl Filters {
-    pub fn attach(&mut self, dir: &Path, granted: &[Rule]) -> Result<(), StepError> {
+    pub fn attach(&mut self, dir: &Path, granted: &[Rule]) -> Result<(), HostError> {
         if self.0.len() >= MAX_CACHED_FILTERS && !self.0.contains_key(granted) {
             // Cgroups keep their own reference.
             self.0.pop_last();
@@ -92,11 +92,11 @@ impl Filters {
                 slot.insert(program.during("load the cgroup's BPF device filter")?)
             }
         };
-        let step = "attach the cgroup's BPF device filter";
-        let cgroup = std::fs::File::open(dir).during_at(step, dir)?;
-        bpf::attach(cgroup.as_fd(), program.as_fd()).during_at(step, dir)?;
-        match bpf::count_attached(cgroup.as_fd()).during_at(step, dir)? {
-            0 => Err(StepError::new(step, "the kernel shows no filter there").at(dir)),
+        let action = "attach the cgroup's BPF device filter";
+        let cgroup = std::fs::File::open(dir).during_at(action, dir)?;
+        bpf::attach(cgroup.as_fd(), program.as_fd()).during_at(action, dir)?;
+        match bpf::count_attached(cgroup.as_fd()).during_at(action, dir)? {
+            0 => Err(HostError::new(action, "the kernel shows no filter there").at(dir)),
             _ => Ok(()),
         }
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::{Layout, file};
-use crate::StepError;
+use crate::HostError;
 
 /// On v2, and wherever v1 controllers share a mount, several of these are the same folder.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,12 +22,12 @@ pub(crate) struct Dirs {
 
 impl Dirs {
     /// The cgroups that we were started in.
-    pub fn ours(layout: &Layout) -> Result<Self, StepError> {
+    pub fn ours(layout: &Layout) -> Result<Self, HostError> {
         let unified = layout.unified_base().map(Path::to_owned);
         let v1 = |controller: &str| layout.v1.get(controller).map(|place| place.dir.clone());
         let required = |controller| {
             let dir = if layout.is_v2() { unified.clone() } else { v1(controller) };
-            let missing = || StepError::new("find a cgroup controller", "it is not mounted");
+            let missing = || HostError::new("find a cgroup controller", "it is not mounted");
             dir.ok_or_else(|| missing().with_value(controller))
         };
         Ok(Self {
@@ -77,13 +77,13 @@ impl Dirs {
     }
 
     /// The count includes zombies, and the cgroups beneath.
-    pub fn counts_no_process(&self) -> Result<bool, StepError> {
+    pub fn counts_no_process(&self) -> Result<bool, HostError> {
         let count = file::number("count the cgroup's processes", &self.pids.join("pids.current"))?;
         Ok(count == Some(0))
     }
 
     /// Removes the cgroup if it has no children. `false` means that something is still inside.
-    pub fn remove(&self) -> Result<bool, StepError> {
+    pub fn remove(&self) -> Result<bool, HostError> {
         for dir in self.distinct().into_iter().rev() {
             if dir.exists() && !file::remove_dir(dir)? {
                 return Ok(false);

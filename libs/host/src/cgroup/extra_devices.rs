@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use nix::sys::stat::{major, minor};
 
 use super::devices::Rule;
-use crate::StepError;
+use crate::HostError;
 use crate::error::{During, if_present};
 use crate::gpu::nodes::{MODESET_MINOR, NVIDIA_MAJOR};
 
@@ -17,20 +17,20 @@ pub const USUAL_DEVICES: [&str; 2] = ["/dev/infiniband", "/dev/fuse"];
 const DRM_MAJOR: u32 = 226;
 /// With room for all 2,048 IMEX channels that the driver has by default.
 const MAX_DEVICES: usize = 2560;
-const STEP: &str = "allow an extra device";
+const ACTION: &str = "allow an extra device";
 
 /// Whether this character device, or folder of them, is there and may be opened to every task.
-pub fn check_extra_device(path: &Path) -> Result<(), StepError> {
-    fs::metadata(path).during_at(STEP, path)?;
+pub fn check_extra_device(path: &Path) -> Result<(), HostError> {
+    fs::metadata(path).during_at(ACTION, path)?;
     if rules(&[path.into()])?.is_empty() {
         let cause = "it is neither a character device nor a folder that holds any";
-        return Err(StepError::new(STEP, cause).at(path));
+        return Err(HostError::new(ACTION, cause).at(path));
     }
     Ok(())
 }
 
 /// Looked up at each launch, since a driver may load late. What is absent is left out.
-pub(super) fn rules(paths: &[PathBuf]) -> Result<Vec<Rule>, StepError> {
+pub(super) fn rules(paths: &[PathBuf]) -> Result<Vec<Rule>, HostError> {
     let mut rules = Vec::new();
     for path in paths {
         let node = look_up(path)?;
@@ -38,28 +38,28 @@ pub(super) fn rules(paths: &[PathBuf]) -> Result<Vec<Rule>, StepError> {
             rules.extend(rule(path, node)?);
             continue;
         }
-        for entry in fs::read_dir(path).during_at(STEP, path)? {
-            let path = entry.during_at(STEP, path)?.path();
+        for entry in fs::read_dir(path).during_at(ACTION, path)? {
+            let path = entry.during_at(ACTION, path)?.path();
             rules.extend(rule(&path, look_up(&path)?)?);
         }
     }
     if rules.len() > MAX_DEVICES {
-        return Err(StepError::new(STEP, format!("there are more than {MAX_DEVICES}")));
+        return Err(HostError::new(ACTION, format!("there are more than {MAX_DEVICES}")));
     }
     Ok(rules)
 }
 
-fn look_up(path: &Path) -> Result<Option<Metadata>, StepError> {
-    if_present(fs::metadata(path).during_at(STEP, path))
+fn look_up(path: &Path) -> Result<Option<Metadata>, HostError> {
+    if_present(fs::metadata(path).during_at(ACTION, path))
 }
 
-fn rule(path: &Path, node: Option<Metadata>) -> Result<Option<Rule>, StepError> {
+fn rule(path: &Path, node: Option<Metadata>) -> Result<Option<Rule>, HostError> {
     let Some(node) = node.filter(|node| node.file_type().is_char_device()) else { return Ok(None) };
     let rule = Rule::one(major(node.rdev()) as u32, minor(node.rdev()) as u32);
     let is_modeset = rule == Rule::one(NVIDIA_MAJOR, MODESET_MINOR);
     if [NVIDIA_MAJOR, DRM_MAJOR].contains(&rule.major) && !is_modeset {
         let cause = "it belongs to a GPU, and a task opens only the GPUs that it asked for";
-        return Err(StepError::new(STEP, cause).at(path));
+        return Err(HostError::new(ACTION, cause).at(path));
     }
     Ok(Some(rule))
 }

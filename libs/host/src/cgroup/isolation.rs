@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::StepError;
+use crate::HostError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
@@ -73,7 +73,7 @@ pub enum Isolation {
     },
     /// Nothing denies devices, so every task can open every GPU.
     Unisolated {
-        cause: StepError,
+        cause: HostError,
         remedy: String,
         not_enforced: Vec<String>,
         /// Tasks have cgroups even so, with the limits that `not_enforced` does not name.
@@ -83,7 +83,7 @@ pub enum Isolation {
 }
 
 impl Isolation {
-    pub(super) fn unisolated(cause: StepError) -> Self {
+    pub(super) fn unisolated(cause: HostError) -> Self {
         let gaps = vec![
             "CPU limits",
             "memory limits",
@@ -93,13 +93,13 @@ impl Isolation {
         Self::without_device_rules(cause, gaps, false)
     }
 
-    pub(super) fn limits_only(cause: StepError, limits_cpu: bool) -> Self {
+    pub(super) fn limits_only(cause: HostError, limits_cpu: bool) -> Self {
         let gaps = if limits_cpu { Vec::new() } else { vec!["CPU limits"] };
         Self::without_device_rules(cause, gaps, true)
     }
 
     fn without_device_rules(
-        cause: StepError,
+        cause: HostError,
         mut not_enforced: Vec<&str>,
         has_limits: bool,
     ) -> Self {

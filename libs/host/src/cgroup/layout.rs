@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::{file, scope};
-use crate::StepError;
+use crate::HostError;
 use crate::error::if_present;
 
 /// Our own cgroup in one hierarchy.
@@ -29,11 +29,11 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn detect() -> Result<Self, StepError> {
+    pub fn detect() -> Result<Self, HostError> {
         let read = |path: &str| {
             let bytes = std::fs::read(path);
-            let bytes = bytes.map_err(|error| StepError::os("find our cgroups", error).at(path))?;
-            Ok::<_, StepError>(String::from_utf8_lossy(&bytes).into_owned())
+            let bytes = bytes.map_err(|error| HostError::os("find our cgroups", error).at(path))?;
+            Ok::<_, HostError>(String::from_utf8_lossy(&bytes).into_owned())
         };
         let memberships = if_present(read("/proc/self/cgroup"))?.unwrap_or_default();
         Ok(Self::parse(&memberships, &read("/proc/self/mountinfo")?))
@@ -84,11 +84,11 @@ impl Layout {
     }
 
     /// The tightest CPU quota on us, in thousandths of a CPU.
-    pub fn cpu_ceiling_millis(&self) -> Result<Option<u64>, StepError> {
-        let step = "read the CPU quota of our cgroup";
+    pub fn cpu_ceiling_millis(&self) -> Result<Option<u64>, HostError> {
+        let action = "read the CPU quota of our cgroup";
         let mut ceilings = Vec::new();
         for dir in self.lineage_of("cpu") {
-            let read = |name| if_present(file::read(step, &dir.join(name)));
+            let read = |name| if_present(file::read(action, &dir.join(name)));
             let pair = match (read("cpu.cfs_quota_us")?, read("cpu.cfs_period_us")?) {
                 (Some(quota), Some(period)) => format!("{quota} {period}"),
                 _ => read("cpu.max")?.unwrap_or_default(),
@@ -96,30 +96,36 @@ impl Layout {
             if let Some((quota, period)) = pair.split_once(' ')
                 && !matches!(quota, "max" | "-1")
             {
-                let quota = file::parse(step, dir, quota)?.saturating_mul(1000);
-                ceilings.extend(quota.checked_div(file::parse(step, dir, period)?));
+                let quota = file::parse(action, dir, quota)?.saturating_mul(1000);
+                ceilings.extend(quota.checked_div(file::parse(action, dir, period)?));
             }
         }
         Ok(ceilings.into_iter().min())
     }
 
     /// The tightest memory limit on us.
-    pub fn memory_ceiling_bytes(&self) -> Result<Option<u64>, StepError> {
-        let step = "read the memory limit of our cgroup";
+    pub fn memory_ceiling_bytes(&self) -> Result<Option<u64>, HostError> {
+        let action = "read the memory limit of our cgroup";
         let name = if self.is_v2() { "memory.max" } else { "memory.limit_in_bytes" };
-        self.tightest(step, "memory", name)
+        self.tightest(action, "memory", name)
     }
 
     /// The tightest limit on our processes and threads.
-    pub fn pids_ceiling(&self) -> Result<Option<u64>, StepError> {
+    pub fn pids_ceiling(&self) -> Result<Option<u64>, HostError> {
         self.tightest("read the process limit of our cgroup", "pids", "pids.max")
     }
 
-    fn tightest(&self, step: &str, controller: &str, name: &str) -> Result<Option<u64>, StepError> {
+    fn tightest(
+        &self,
+        action: &str,
+        controller: &str,
+        name: &str,
+    ) -> Result<Option<u64>, HostError> {
         let mut ceilings = Vec::new();
         for path in self.lineage_of(controller).map(|dir| dir.join(name)) {
-            if let Some(text) = if_present(file::read(step, &path))?.filter(|text| text != "max") {
-                ceilings.push(file::parse(step, &path, &text)?);
+            if let Some(text) = if_present(file::read(action, &path))?.filter(|text| text != "max")
+            {
+                ceilings.push(file::parse(action, &path, &text)?);
             }
         }
         Ok(ceilings.into_iter().min())

@@ -16,7 +16,7 @@ use cgroups_rs::fs::pid::PidController;
 
 use super::dirs::Dirs;
 use super::{Limits, file};
-use crate::StepError;
+use crate::HostError;
 use crate::machine::TaskBudget;
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
@@ -48,7 +48,7 @@ pub(super) fn apply(
     past: Past,
     limits: Limits,
     ceilings: Ceilings,
-) -> Result<(), StepError> {
+) -> Result<(), HostError> {
     if let Some(ceiling) = ceilings.cpu_millis {
         let millis = limits.cpu_millis.min(ceiling).clamp(MIN_CPU_MILLIS, MAX_CPU_MILLIS);
         limit_cpu(dirs, past, millis)?;
@@ -59,7 +59,7 @@ pub(super) fn apply(
 }
 
 /// Bounds the cgroup that holds all tasks, whatever their own limits add up to.
-pub(super) fn apply_to_root(dirs: &Dirs, budget: TaskBudget) -> Result<(), StepError> {
+pub(super) fn apply_to_root(dirs: &Dirs, budget: TaskBudget) -> Result<(), HostError> {
     limit_memory(dirs, budget.mem_mib)?;
     limit_pids(dirs, Past::New, budget.pids)
 }
@@ -68,7 +68,7 @@ pub(super) fn swap_file(dirs: &Dirs) -> &'static str {
     if dirs.v2 { "memory.swap.max" } else { "memory.memsw.limit_in_bytes" }
 }
 
-fn limit_cpu(dirs: &Dirs, past: Past, millis: u64) -> Result<(), StepError> {
+fn limit_cpu(dirs: &Dirs, past: Past, millis: u64) -> Result<(), HostError> {
     let (dir, quota) = (&dirs.cpu, millis * CPU_PERIOD_MICROS / 1000);
     let cpu = CpuController::new(dir.clone(), dir.clone(), dirs.v2);
     // One CPU gets the kernel's default weight.
@@ -79,12 +79,12 @@ fn limit_cpu(dirs: &Dirs, past: Past, millis: u64) -> Result<(), StepError> {
         let shares = (millis * 1024 / 1000).clamp(2, 262_144);
         ("cpu.shares", shares, "cpu.cfs_quota_us", quota.to_string())
     };
-    let step = "set the cgroup's CPU weight";
-    ensure(step, &dir.join(weight_file), weight, past, || cpu.set_shares(weight))?;
+    let action = "set the cgroup's CPU weight";
+    ensure(action, &dir.join(weight_file), weight, past, || cpu.set_shares(weight))?;
     // Each write of either makes the kernel check every CPU cgroup, and the period is the default.
-    let step = "read the cgroup's CPU period";
-    let has_period =
-        !dirs.v2 && file::number(step, &dir.join("cpu.cfs_period_us"))? == Some(CPU_PERIOD_MICROS);
+    let action = "read the cgroup's CPU period";
+    let has_period = !dirs.v2
+        && file::number(action, &dir.join("cpu.cfs_period_us"))? == Some(CPU_PERIOD_MICROS);
     let period = (!has_period).then_some(CPU_PERIOD_MICROS);
     // Even if it is the same, since that refills what the last task has spent.
     let written = cpu.set_cfs_quota_and_period(Some(quota as i64), period);
@@ -95,63 +95,63 @@ fn in_bytes(mem_mib: u64) -> i64 {
     (mem_mib.min(MAX_MEM_MIB) << 20) as i64
 }
 
-fn limit_memory(dirs: &Dirs, mem_mib: u64) -> Result<(), StepError> {
+fn limit_memory(dirs: &Dirs, mem_mib: u64) -> Result<(), HostError> {
     let (dir, bytes) = (&dirs.memory, in_bytes(mem_mib));
     let memory = MemController::new(dir.clone(), dir.clone(), dirs.v2);
     let limit = dir.join(if dirs.v2 { "memory.max" } else { "memory.limit_in_bytes" });
     confirm("set the cgroup's memory limit", &limit, bytes, memory.set_limit(bytes))
 }
 
-fn limit_swap(dirs: &Dirs, mem_mib: u64) -> Result<(), StepError> {
+fn limit_swap(dirs: &Dirs, mem_mib: u64) -> Result<(), HostError> {
     let dir = &dirs.memory;
     let memory = MemController::new(dir.clone(), dir.clone(), dirs.v2);
-    let (step, swap) = ("set the cgroup's swap limit", dir.join(swap_file(dirs)));
+    let (action, swap) = ("set the cgroup's swap limit", dir.join(swap_file(dirs)));
     if swap.exists() {
         // v2 limits swap alone; v1 limits the sum, and only once memory is limited.
         let bytes = if dirs.v2 { 0 } else { in_bytes(mem_mib) };
-        confirm(step, &swap, bytes, memory.set_memswap_limit(bytes))
+        confirm(action, &swap, bytes, memory.set_memswap_limit(bytes))
     } else if dirs.v2 {
         // The root reports this as a caveat if the machine has swap.
         Ok(())
     } else {
-        confirm(step, &dir.join("memory.swappiness"), 0, memory.set_swappiness(0))
+        confirm(action, &dir.join("memory.swappiness"), 0, memory.set_swappiness(0))
     }
 }
 
-fn limit_pids(dirs: &Dirs, past: Past, max: u64) -> Result<(), StepError> {
+fn limit_pids(dirs: &Dirs, past: Past, max: u64) -> Result<(), HostError> {
     let pids = PidController::new(dirs.pids.clone(), dirs.pids.clone(), dirs.v2);
     let write = || pids.set_pid_max(MaxValue::Value(max as i64));
     ensure("set the cgroup's process limit", &dirs.pids.join("pids.max"), max, past, write)
 }
 
 fn ensure(
-    step: &str,
+    action: &str,
     path: &Path,
     value: impl Display,
     past: Past,
     write: impl FnOnce() -> Result<(), SetterError>,
-) -> Result<(), StepError> {
-    if past == Past::Used && file::read(step, path)? == value.to_string() {
+) -> Result<(), HostError> {
+    if past == Past::Used && file::read(action, path)? == value.to_string() {
         return Ok(());
     }
-    confirm(step, path, value, write())
+    confirm(action, path, value, write())
 }
 
 /// Checks both that the write succeeded and that the kernel now shows the value.
 fn confirm(
-    step: &str,
+    action: &str,
     path: &Path,
     value: impl Display,
     written: Result<(), SetterError>,
-) -> Result<(), StepError> {
+) -> Result<(), HostError> {
     let error = match written {
-        Ok(()) => match file::read(step, path)? {
+        Ok(()) => match file::read(action, path)? {
             shown if shown == value.to_string() => return Ok(()),
-            shown => StepError::new(step, format!("the kernel shows {shown} instead")),
+            shown => HostError::new(action, format!("the kernel shows {shown} instead")),
         },
         Err(error) => match errno_of(&error) {
-            Some(errno) => StepError::os(step, io::Error::from_raw_os_error(errno)),
-            None => StepError::new(step, error),
+            Some(errno) => HostError::os(action, io::Error::from_raw_os_error(errno)),
+            None => HostError::new(action, error),
         },
     };
     Err(error.at(path).with_value(value))

@@ -16,7 +16,7 @@ use super::{
 use crate::error::{During, if_present};
 use crate::machine::TaskBudget;
 use crate::timings::Stopwatch;
-use crate::{StepError, gpu, machine};
+use crate::{HostError, gpu, machine};
 
 pub(crate) const TASK_PREFIX: &str = "task-";
 
@@ -40,7 +40,7 @@ impl Root {
         dir: &Path,
         wanted: DeviceControl,
         allow_unisolated: bool,
-    ) -> Result<(Isolation, Option<Self>), StepError> {
+    ) -> Result<(Isolation, Option<Self>), HostError> {
         let cause = match Self::open(dir, Some(wanted)) {
             Ok(root) => return Ok((root.isolation()?, Some(root))),
             Err(cause) if allow_unisolated => cause,
@@ -56,7 +56,7 @@ impl Root {
 
     /// Creates or reopens a root, and proves that it can confine. With no `devices` it only sets the
     /// limits that it has controllers for, which takes no privilege in a delegated cgroup.
-    fn open(dir: &Path, devices: Option<DeviceControl>) -> Result<Self, StepError> {
+    fn open(dir: &Path, devices: Option<DeviceControl>) -> Result<Self, HostError> {
         Scope::enter()?;
         let layout = Layout::detect()?;
         let everywhere = Dirs::ours(&layout)?.child(&name_for(dir)?);
@@ -95,7 +95,7 @@ impl Root {
         &mut self,
         all: &Dirs,
         wanted: DeviceControl,
-    ) -> Result<(), StepError> {
+    ) -> Result<(), HostError> {
         // A v2 cgroup counts CPU time, so no hierarchy is joined for that alone.
         let cpuacct = all.cpuacct.clone().filter(|dir| [&all.cpu, &all.pids].contains(&dir));
         let filter = all.unified.is_some().then(|| Dirs { devices: None, cpuacct, ..all.clone() });
@@ -108,13 +108,13 @@ impl Root {
             (DeviceControl::Auto | DeviceControl::V2Filter, Some(dirs), _)
             | (DeviceControl::Auto | DeviceControl::V1Rules, _, Some(dirs)) => self.activate(dirs),
             _ => {
-                Err(StepError::new("find a cgroup hierarchy for device rules", "it is not mounted")
+                Err(HostError::new("find a cgroup hierarchy for device rules", "it is not mounted")
                     .with_value(wanted))
             }
         }
     }
 
-    fn activate(&mut self, dirs: Dirs) -> Result<(), StepError> {
+    fn activate(&mut self, dirs: Dirs) -> Result<(), HostError> {
         for dir in dirs.distinct() {
             file::ensure_dir("create the root cgroup for tasks", dir)?;
         }
@@ -139,7 +139,7 @@ impl Root {
         }
     }
 
-    fn isolation(&self) -> Result<Isolation, StepError> {
+    fn isolation(&self) -> Result<Isolation, HostError> {
         let dirs = &self.active;
         let limits_swap = dirs.memory.join(limits::swap_file(dirs)).exists();
         let mut caveats = Vec::new();
@@ -167,7 +167,7 @@ impl Root {
         cgroup: &TaskCgroup,
         Confinement { limits, gpu_minors, extra_devices }: &Confinement,
         watch: &mut Stopwatch,
-    ) -> Result<(), StepError> {
+    ) -> Result<(), HostError> {
         let numbers = gpu::nodes::needed_for(gpu_minors)?;
         let gpus: Vec<_> = numbers.iter().map(|&(major, minor)| Rule::one(major, minor)).collect();
         let mut granted = [&gpus[..], &extra_devices::rules(extra_devices)?].concat();
@@ -184,13 +184,13 @@ impl Root {
         let denied = match (&dirs.devices, &dirs.unified) {
             (Some(dir), _) => devices::write_rules(dir, &granted, &gpus),
             (None, Some(dir)) => self.filters.attach(dir, &granted),
-            (None, None) => Err(StepError::new("deny the cgroup all devices", "no hierarchy can")),
+            (None, None) => Err(HostError::new("deny the cgroup all devices", "no hierarchy can")),
         };
         watch.lap("cgroup.devices", denied)
     }
 
     /// Gets rid of a whole cgroup of this root in the cheapest way. After `false`, remove what is left.
-    pub fn retire(&mut self, cgroup: &TaskCgroup, now: Instant) -> Result<bool, StepError> {
+    pub fn retire(&mut self, cgroup: &TaskCgroup, now: Instant) -> Result<bool, HostError> {
         self.spares.retire(&cgroup.dirs, now)
     }
 
@@ -198,12 +198,12 @@ impl Root {
         self.spares.next_check()
     }
 
-    pub fn on_time(&mut self, now: Instant) -> Result<(), StepError> {
+    pub fn on_time(&mut self, now: Instant) -> Result<(), HostError> {
         self.spares.expire(&self.active, now)
     }
 
     /// The task cgroups that exist now, by launch. At start-up these are a dead launcher's.
-    pub fn survivors(&self) -> Result<Vec<(String, TaskCgroup)>, StepError> {
+    pub fn survivors(&self) -> Result<Vec<(String, TaskCgroup)>, HostError> {
         let mut survivors = Vec::new();
         for root in &self.known {
             for dir in file::children(&root.pids)? {
@@ -217,36 +217,37 @@ impl Root {
         Ok(survivors)
     }
 
-    pub fn remove(self) -> Result<(), StepError> {
+    pub fn remove(self) -> Result<(), HostError> {
         for root in &self.known {
             spares::sweep(root)?;
             if !root.remove()? {
                 let cause = "a task that cannot be killed is still in it";
-                return Err(StepError::new("remove the root cgroup", cause).at(&root.pids));
+                return Err(HostError::new("remove the root cgroup", cause).at(&root.pids));
             }
         }
         let removal = fs::remove_file(&self.record);
         if_present(removal.during_at("remove the record of cgroups", &self.record)).map(drop)
     }
 
-    fn write_record(&self) -> Result<(), StepError> {
-        let (step, draft) = ("record where the cgroups are", self.record.with_extension("new"));
-        fs::write(&draft, serde_json::to_vec(&self.known).during(step)?).during_at(step, &draft)?;
-        fs::rename(&draft, &self.record).during_at(step, &self.record)
+    fn write_record(&self) -> Result<(), HostError> {
+        let (action, draft) = ("record where the cgroups are", self.record.with_extension("new"));
+        fs::write(&draft, serde_json::to_vec(&self.known).during(action)?)
+            .during_at(action, &draft)?;
+        fs::rename(&draft, &self.record).during_at(action, &self.record)
     }
 }
 
-pub(crate) fn read_record(path: &Path) -> Result<Vec<Dirs>, StepError> {
-    let step = "read where earlier cgroups are";
-    match if_present(fs::read(path).during_at(step, path))? {
+pub(crate) fn read_record(path: &Path) -> Result<Vec<Dirs>, HostError> {
+    let action = "read where earlier cgroups are";
+    match if_present(fs::read(path).during_at(action, path))? {
         // A power cut can leave the file empty, and leaves no cgroup either.
-        Some(json) if !json.is_empty() => serde_json::from_slice(&json).during_at(step, path),
+        Some(json) if !json.is_empty() => serde_json::from_slice(&json).during_at(action, path),
         _ => Ok(Vec::new()),
     }
 }
 
 /// FNV-1a of the folder's path, because the name must not change between releases.
-fn name_for(dir: &Path) -> Result<String, StepError> {
+fn name_for(dir: &Path) -> Result<String, HostError> {
     let dir = dir.canonicalize().during_at("find the agent's folder", dir)?;
     let hash = dir.as_os_str().as_bytes().iter().fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)

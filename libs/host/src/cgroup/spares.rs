@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::dirs::Dirs;
 use super::file;
 use super::limits::Past;
-use crate::StepError;
+use crate::HostError;
 use crate::error::During;
 
 const PREFIX: &str = "spare-";
@@ -39,7 +39,7 @@ fn name(number: u64) -> String {
 }
 
 impl Spares {
-    pub fn create(&mut self, dirs: &Dirs) -> Result<Past, StepError> {
+    pub fn create(&mut self, dirs: &Dirs) -> Result<Past, HostError> {
         let (spare, reusable) = (self.idle.pop_back(), reusable(dirs));
         let created = dirs.distinct().into_iter().try_for_each(|dir| {
             let created = match spare.filter(|_| reusable.contains(&dir)) {
@@ -57,7 +57,7 @@ impl Spares {
 
     /// Removes a whole cgroup with no process in `pids`, and keeps what it can. After `false` some of it
     /// is still there.
-    pub fn retire(&mut self, dirs: &Dirs, now: Instant) -> Result<bool, StepError> {
+    pub fn retire(&mut self, dirs: &Dirs, now: Instant) -> Result<bool, HostError> {
         let reusable = reusable(dirs);
         if reusable.is_empty() || self.idle.len() >= MAX_SPARES {
             return Ok(false);
@@ -85,7 +85,7 @@ impl Spares {
         self.idle.front().map(|(_, since)| *since + MAX_IDLE)
     }
 
-    pub fn expire(&mut self, root: &Dirs, now: Instant) -> Result<(), StepError> {
+    pub fn expire(&mut self, root: &Dirs, now: Instant) -> Result<(), HostError> {
         while let Some((number, _)) = self.idle.pop_front_if(|(_, since)| *since + MAX_IDLE <= now)
         {
             reusable(root).into_iter().try_for_each(|dir| remove(&dir.join(name(number))))?;
@@ -95,7 +95,7 @@ impl Spares {
 }
 
 /// Removes every spare of a root, also those that a dead launcher or a failed step left.
-pub(super) fn sweep(root: &Dirs) -> Result<(), StepError> {
+pub(super) fn sweep(root: &Dirs) -> Result<(), HostError> {
     for dir in [file::children(&root.cpu)?, file::children(&root.pids)?].concat() {
         if dir.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX)) {
             remove(&dir)?;
@@ -104,7 +104,7 @@ pub(super) fn sweep(root: &Dirs) -> Result<(), StepError> {
     Ok(())
 }
 
-fn is_vacant(dirs: &Dirs, dir: &Path) -> Result<bool, StepError> {
+fn is_vacant(dirs: &Dirs, dir: &Path) -> Result<bool, HostError> {
     let has_no_process = match dir == dirs.pids {
         // A zombie is not listed, and would count against the next task's limit.
         true => dirs.counts_no_process()?,
@@ -113,7 +113,7 @@ fn is_vacant(dirs: &Dirs, dir: &Path) -> Result<bool, StepError> {
     Ok(has_no_process && file::children(dir)?.is_empty())
 }
 
-fn remove(dir: &Path) -> Result<(), StepError> {
-    let busy = || StepError::new("remove a spare cgroup", "something was put in it").at(dir);
+fn remove(dir: &Path) -> Result<(), HostError> {
+    let busy = || HostError::new("remove a spare cgroup", "something was put in it").at(dir);
     file::remove_dir(dir)?.then_some(()).ok_or_else(busy)
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::dirs::Dirs;
 use super::file;
 use crate::error::if_present;
-use crate::{StepError, process};
+use crate::{HostError, process};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
@@ -42,41 +42,41 @@ impl TaskCgroup {
         v1.map(|dir| dir.join("tasks")).collect()
     }
 
-    pub fn members(&self) -> Result<Vec<u32>, StepError> {
-        let step = "list the cgroup's processes";
+    pub fn members(&self) -> Result<Vec<u32>, HostError> {
+        let action = "list the cgroup's processes";
         let mut members = Vec::new();
         for path in file::subtree(&self.dirs.pids)?.iter().map(|dir| dir.join("cgroup.procs")) {
-            for line in if_present(file::read(step, &path))?.unwrap_or_default().lines() {
-                members.push(file::parse(step, &path, line)? as u32);
+            for line in if_present(file::read(action, &path))?.unwrap_or_default().lines() {
+                members.push(file::parse(action, &path, line)? as u32);
             }
         }
         Ok(members)
     }
 
     /// Whether it has no members, which its count of processes mostly shows for less.
-    pub fn is_empty(&self) -> Result<bool, StepError> {
+    pub fn is_empty(&self) -> Result<bool, HostError> {
         Ok(self.dirs.counts_no_process()? || self.members()?.is_empty())
     }
 
-    pub fn signal(&self, signal: Signal) -> Result<(), StepError> {
+    pub fn signal(&self, signal: Signal) -> Result<(), HostError> {
         self.members()?.into_iter().try_for_each(|pid| process::signal(pid, signal))
     }
 
     /// Without `cgroup.kill` one round can miss a new process, so repeat until removal succeeds.
-    pub fn kill(&self) -> Result<(), StepError> {
-        let step = "kill the cgroup";
+    pub fn kill(&self) -> Result<(), HostError> {
+        let action = "kill the cgroup";
         if let Some(dir) = self.unified()
-            && if_present(file::write(step, &dir.join("cgroup.kill"), 1))?.is_some()
+            && if_present(file::write(action, &dir.join("cgroup.kill"), 1))?.is_some()
         {
             return Ok(());
         }
         // With no more forks, even a fork bomb runs out.
-        if_present(file::write(step, &self.dirs.pids.join("pids.max"), 0))?;
+        if_present(file::write(action, &self.dirs.pids.join("pids.max"), 0))?;
         self.signal(Signal::SIGKILL)
     }
 
-    pub fn usage(&self) -> Result<Usage, StepError> {
-        let step = "read the cgroup's usage";
+    pub fn usage(&self) -> Result<Usage, HostError> {
+        let action = "read the cgroup's usage";
         let Dirs { memory, cpuacct, unified, v2, .. } = &self.dirs;
         let (events, peak) = match v2 {
             true => ("memory.events", "memory.peak"),
@@ -84,25 +84,25 @@ impl TaskCgroup {
         };
         let cpu_time = match (cpuacct, unified) {
             (Some(dir), _) => {
-                file::number(step, &dir.join("cpuacct.usage"))?.map(Duration::from_nanos)
+                file::number(action, &dir.join("cpuacct.usage"))?.map(Duration::from_nanos)
             }
             (None, Some(dir)) => {
-                file::keyed(step, &dir.join("cpu.stat"), "usage_usec")?.map(Duration::from_micros)
+                file::keyed(action, &dir.join("cpu.stat"), "usage_usec")?.map(Duration::from_micros)
             }
             (None, None) => None,
         };
-        let oom_kills = file::keyed(step, &memory.join(events), "oom_kill")?.unwrap_or(0);
+        let oom_kills = file::keyed(action, &memory.join(events), "oom_kill")?.unwrap_or(0);
         Ok(Usage {
             oom_kills,
             machine_ran_out: oom_kills > 0 && !oom::was_at_own_limit(&self.dirs)?,
-            peak_memory_bytes: file::number(step, &memory.join(peak))?,
+            peak_memory_bytes: file::number(action, &memory.join(peak))?,
             cpu_time,
         })
     }
 
     /// The only proof that the task is gone: a dying process leaves `cgroup.procs` before it has
     /// closed its GPUs, but the kernel refuses the removal until then.
-    pub fn remove(&self) -> Result<bool, StepError> {
+    pub fn remove(&self) -> Result<bool, HostError> {
         if self.dirs.remove()? {
             return Ok(true);
         }

@@ -25,7 +25,7 @@ pub use processes::{Origin, Process, Tasks};
 pub use readiness::{Recovery, how_to_reset};
 pub use topology::Closeness;
 
-use crate::StepError;
+use crate::HostError;
 
 /// How long NVML may take over one GPU before that counts as hung.
 pub const USUAL_PATIENCE: Duration = Duration::from_secs(20);
@@ -104,9 +104,9 @@ impl NvmlHandle {
         self.driver_branch
     }
 
-    pub fn driver_version(&self) -> Result<String, StepError> {
+    pub fn driver_version(&self) -> Result<String, HostError> {
         let version = self.nvml.sys_driver_version();
-        version.map_err(|error| StepError::new("read the NVIDIA driver's version", error))
+        version.map_err(|error| HostError::new("read the NVIDIA driver's version", error))
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use nix::sys::stat::makedev;
 
-use crate::StepError;
+use crate::HostError;
 use crate::error::During;
 
 pub const NVIDIA_MAJOR: u32 = 195;
@@ -33,11 +33,11 @@ pub fn problem_with(path: &str, major: u32, minor: u32) -> Option<String> {
 }
 
 /// Every `/dev/nvidia<N>`.
-pub(crate) fn present() -> Result<Vec<PathBuf>, StepError> {
-    let step = "list the GPU device nodes";
+pub(crate) fn present() -> Result<Vec<PathBuf>, HostError> {
+    let action = "list the GPU device nodes";
     let mut nodes = Vec::new();
-    for entry in fs::read_dir("/dev").during_at(step, "/dev")? {
-        let entry = entry.during_at(step, "/dev")?;
+    for entry in fs::read_dir("/dev").during_at(action, "/dev")? {
+        let entry = entry.during_at(action, "/dev")?;
         let name = entry.file_name();
         let minor = name.to_str().and_then(|name| name.strip_prefix("nvidia"));
         if minor.is_some_and(|minor| minor.parse::<u8>().is_ok()) {
@@ -49,13 +49,13 @@ pub(crate) fn present() -> Result<Vec<PathBuf>, StepError> {
 }
 
 /// The (major, minor) of each character device that a task with these GPUs opens.
-pub fn needed_for(gpu_minors: &[u32]) -> Result<Vec<(u32, u32)>, StepError> {
+pub fn needed_for(gpu_minors: &[u32]) -> Result<Vec<(u32, u32)>, HostError> {
     if gpu_minors.is_empty() {
         return Ok(Vec::new());
     }
     if let Some(minor) = gpu_minors.iter().find(|&&minor| minor > LAST_GPU_MINOR) {
         return Err(
-            StepError::new("allow the task's GPUs", "no GPU has this minor").with_value(minor)
+            HostError::new("allow the task's GPUs", "no GPU has this minor").with_value(minor)
         );
     }
     let mut numbers: Vec<_> =
@@ -66,7 +66,7 @@ pub fn needed_for(gpu_minors: &[u32]) -> Result<Vec<(u32, u32)>, StepError> {
 }
 
 /// Read afresh each time, since the module may load after we start.
-pub(crate) fn uvm_major() -> Result<Option<u32>, StepError> {
+pub(crate) fn uvm_major() -> Result<Option<u32>, HostError> {
     let path = "/proc/devices";
     let devices = fs::read_to_string(path).during_at("look up the nvidia-uvm device", path)?;
     Ok(character_major(&devices, "nvidia-uvm"))

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Isolation, TASK_PREFIX};
-use crate::{StepError, process};
+use crate::{HostError, process};
 
 /// The kernel gives the machine's first pid namespace this inode.
 const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -42,7 +42,7 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    pub fn of(launcher_pid: u32, isolation: &Isolation) -> Result<Self, StepError> {
+    pub fn of(launcher_pid: u32, isolation: &Isolation) -> Result<Self, HostError> {
         let root = match isolation {
             Isolation::Enforced { roots, .. } => roots.first().cloned(),
             Isolation::Unisolated { .. } => None,

@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::nodes;
-use crate::StepError;
+use crate::HostError;
 use crate::error::During;
 
 /// By minor.
@@ -36,8 +36,8 @@ pub(super) fn obstacle(gpu_minor: u32) -> Option<String> {
 }
 
 /// Makes it if it is missing. The threads of all GPUs share one attempt, and its outcome.
-pub(super) fn provide(gpu_minor: u32) -> Result<(), StepError> {
-    static LAST: Mutex<Option<(Instant, Result<(), StepError>)>> = Mutex::new(None);
+pub(super) fn provide(gpu_minor: u32) -> Result<(), HostError> {
+    static LAST: Mutex<Option<(Instant, Result<(), HostError>)>> = Mutex::new(None);
     if obstacle(gpu_minor).is_none() {
         return Ok(());
     }
@@ -46,7 +46,7 @@ pub(super) fn provide(gpu_minor: u32) -> Result<(), StepError> {
     last.get_or_insert_with(|| (Instant::now(), make())).1.clone()
 }
 
-fn make() -> Result<(), StepError> {
+fn make() -> Result<(), HostError> {
     let helped = run_helper();
     // A container often has the module but not the helper.
     match nodes::uvm_major()? {
@@ -55,26 +55,26 @@ fn make() -> Result<(), StepError> {
     }
 }
 
-fn run_helper() -> Result<(), StepError> {
-    let step = "run nvidia-modprobe";
+fn run_helper() -> Result<(), HostError> {
+    let action = "run nvidia-modprobe";
     let mut helper = Command::new(HELPER);
-    let output = helper.args(["-u", "-c", "0"]).stdin(Stdio::null()).output().during(step)?;
+    let output = helper.args(["-u", "-c", "0"]).stdin(Stdio::null()).output().during(action)?;
     if output.status.success() {
         return Ok(());
     }
     let said = String::from_utf8_lossy(&output.stderr);
-    Err(StepError::new(step, format!("{} {:.200}", output.status, said.trim())))
+    Err(HostError::new(action, format!("{} {:.200}", output.status, said.trim())))
 }
 
 /// Open to all, as the driver makes them.
-fn make_nodes(major: u32) -> Result<(), StepError> {
-    let step = "make the device node";
+fn make_nodes(major: u32) -> Result<(), HostError> {
+    let action = "make the device node";
     for (minor, path) in (0..).zip(NODES) {
         match mknod(path, SFlag::S_IFCHR, Mode::empty(), makedev(major.into(), minor)) {
             Err(Errno::EEXIST) => continue,
-            made => made.during_at(step, path)?,
+            made => made.during_at(action, path)?,
         }
-        fs::set_permissions(path, Permissions::from_mode(0o666)).during_at(step, path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o666)).during_at(action, path)?;
     }
     Ok(())
 }

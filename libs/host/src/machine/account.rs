@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use nix::unistd::{self, Gid, User};
 use serde::{Deserialize, Serialize};
 
-use crate::StepError;
+use crate::HostError;
 use crate::error::During;
 
-const STEP: &str = "look up the Unix account";
+const ACTION: &str = "look up the Unix account";
 
 /// A Unix account. Looking one up may ask a directory server, so the launcher never does.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,31 +23,31 @@ pub struct Account {
 
 impl Account {
     /// `None` means that this machine has no such account.
-    pub fn by_name(name: &str) -> Result<Option<Self>, StepError> {
-        let user = User::from_name(name).during(STEP).map_err(|error| error.with_value(name))?;
+    pub fn by_name(name: &str) -> Result<Option<Self>, HostError> {
+        let user = User::from_name(name).during(ACTION).map_err(|error| error.with_value(name))?;
         user.map(Self::with_groups).transpose()
     }
 
     /// The account of this process. One with no passwd entry, as in a container, is named by its uid.
-    pub fn current() -> Result<Self, StepError> {
+    pub fn current() -> Result<Self, HostError> {
         let uid = unistd::geteuid();
-        if let Some(user) = User::from_uid(uid).during(STEP)? {
+        if let Some(user) = User::from_uid(uid).during(ACTION)? {
             return Self::with_groups(user);
         }
         Ok(Self {
             name: uid.to_string(),
             uid: uid.as_raw(),
             gid: unistd::getegid().as_raw(),
-            groups: unistd::getgroups().during(STEP)?.into_iter().map(Gid::as_raw).collect(),
+            groups: unistd::getgroups().during(ACTION)?.into_iter().map(Gid::as_raw).collect(),
             home: "/".into(),
             shell: "/bin/sh".into(),
         })
     }
 
-    fn with_groups(user: User) -> Result<Self, StepError> {
-        let name = CString::new(user.name.as_str()).during(STEP)?;
+    fn with_groups(user: User) -> Result<Self, HostError> {
+        let name = CString::new(user.name.as_str()).during(ACTION)?;
         let groups = unistd::getgrouplist(&name, user.gid).map_err(|error| {
-            StepError::os("list the account's groups", error).with_value(&user.name)
+            HostError::os("list the account's groups", error).with_value(&user.name)
         })?;
         Ok(Self {
             name: user.name,

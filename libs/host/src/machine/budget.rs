@@ -3,7 +3,7 @@
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::usable_mem_mib;
-use crate::StepError;
+use crate::HostError;
 use crate::cgroup::{Layout, file};
 use crate::error::During;
 
@@ -23,14 +23,14 @@ pub struct TaskBudget {
 }
 
 impl TaskBudget {
-    pub fn detect() -> Result<Self, StepError> {
-        let (step, layout) = ("read the machine's limits on threads", Layout::detect()?);
+    pub fn detect() -> Result<Self, HostError> {
+        let (action, layout) = ("read the machine's limits on threads", Layout::detect()?);
         let mut limits = vec![layout.pids_ceiling()?];
         for path in ["/proc/sys/kernel/threads-max", "/proc/sys/kernel/pid_max"] {
-            limits.push(file::number(step, path.as_ref())?);
+            limits.push(file::number(action, path.as_ref())?);
         }
         let pids = limits.into_iter().flatten().fold(MOST_PIDS, u64::min);
-        let (pids_per_account, _) = getrlimit(Resource::RLIMIT_NPROC).during(step)?;
+        let (pids_per_account, _) = getrlimit(Resource::RLIMIT_NPROC).during(action)?;
         Ok(Self::within(usable_mem_mib(&layout)?, pids, pids_per_account))
     }
 

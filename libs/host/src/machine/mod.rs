@@ -14,7 +14,7 @@ pub use account::Account;
 pub use budget::TaskBudget;
 pub use locked_memory::LockedMemory;
 
-use crate::StepError;
+use crate::HostError;
 use crate::cgroup::Layout;
 use crate::error::During;
 
@@ -30,7 +30,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn detect() -> Result<Self, StepError> {
+    pub fn detect() -> Result<Self, HostError> {
         let layout = Layout::detect()?;
         let hostname = nix::unistd::gethostname().during("read the hostname")?;
         let cpu_ceiling = layout.cpu_ceiling_millis()?.unwrap_or(u64::MAX);
@@ -51,45 +51,45 @@ pub struct DiskSpace {
 }
 
 /// The space on the filesystem that holds `folder`, which must exist.
-pub fn disk_space(folder: &Path) -> Result<DiskSpace, StepError> {
+pub fn disk_space(folder: &Path) -> Result<DiskSpace, HostError> {
     let stats = nix::sys::statvfs::statvfs(folder).during_at("measure disk space", folder)?;
     let mib = |blocks: u64| blocks.saturating_mul(stats.fragment_size()) >> 20;
     Ok(DiskSpace { total_mib: mib(stats.blocks()), available_mib: mib(stats.blocks_available()) })
 }
 
-pub fn boot_id() -> Result<String, StepError> {
+pub fn boot_id() -> Result<String, HostError> {
     let path = "/proc/sys/kernel/random/boot_id";
     Ok(fs::read_to_string(path).during_at("read the boot id", path)?.trim().to_owned())
 }
 
 /// Makes the kernel kill almost anything else first when the machine runs out of memory. Children
 /// inherit this, and tasks shed it. Without `CAP_SYS_RESOURCE` it fails.
-pub fn shield_from_oom_killer() -> Result<(), StepError> {
-    let (step, path) = ("shield Tender from the OOM killer", "/proc/self/oom_score_adj");
+pub fn shield_from_oom_killer() -> Result<(), HostError> {
+    let (action, path) = ("shield Tender from the OOM killer", "/proc/self/oom_score_adj");
     // An operator's own setting stays.
-    if fs::read_to_string(path).during_at(step, path)?.trim() == "0" {
-        fs::write(path, "-900").during_at(step, path)?;
+    if fs::read_to_string(path).during_at(action, path)?.trim() == "0" {
+        fs::write(path, "-900").during_at(action, path)?;
     }
     Ok(())
 }
 
-fn usable_mem_mib(layout: &Layout) -> Result<u64, StepError> {
+fn usable_mem_mib(layout: &Layout) -> Result<u64, HostError> {
     // Huge pages that are set aside serve only programs that ask for them. Not every kernel has any.
     let huge_pages = meminfo_bytes("Hugetlb").unwrap_or(0);
     let bytes = meminfo_bytes("MemTotal")?.saturating_sub(huge_pages);
     Ok(bytes.min(layout.memory_ceiling_bytes()?.unwrap_or(u64::MAX)) >> 20)
 }
 
-fn usable_cpus() -> Result<u64, StepError> {
+fn usable_cpus() -> Result<u64, HostError> {
     let allowed = sched_getaffinity(Pid::from_raw(0)).during("read our CPU affinity")?;
     Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).count() as u64)
 }
 
-pub(crate) fn meminfo_bytes(key: &str) -> Result<u64, StepError> {
-    let (step, path) = ("read the size of memory", "/proc/meminfo");
-    let text = fs::read_to_string(path).during_at(step, path)?;
+pub(crate) fn meminfo_bytes(key: &str) -> Result<u64, HostError> {
+    let (action, path) = ("read the size of memory", "/proc/meminfo");
+    let text = fs::read_to_string(path).during_at(action, path)?;
     bytes_in_meminfo(&text, key)
-        .map_err(|error| StepError::new(step, error).at(path).with_value(key))
+        .map_err(|error| HostError::new(action, error).at(path).with_value(key))
 }
 
 pub(crate) fn bytes_in_meminfo(text: &str, key: &str) -> Result<u64, std::num::ParseIntError> {

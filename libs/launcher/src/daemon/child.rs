@@ -13,7 +13,7 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::unistd::{self, AccessFlags, Gid, Uid};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::TaskCgroup;
 use tender_host::error::{Concern, During};
 use tender_host::machine::Account;
@@ -21,7 +21,7 @@ use tender_host::rights::as_user;
 use tender_host::timings::Stopwatch;
 
 use super::handshake::{self, Handshake};
-use super::namespace::{self, Keeper};
+use super::namespace::{self, NamespaceKeeper};
 use super::plan::{Inheritance, OPEN_OUTPUT, Plan};
 use super::program::Head;
 use super::soft_limits;
@@ -38,7 +38,7 @@ pub(super) struct Child<'a> {
     pub stdio: &'a ProcessEnds,
     pub cgroup: Option<&'a TaskCgroup>,
     /// `None` if it stays in the host's mount namespace.
-    pub keeper: Option<&'a Keeper>,
+    pub keeper: Option<&'a NamespaceKeeper>,
     pub inheritance: &'a Inheritance,
 }
 
@@ -50,7 +50,7 @@ struct Passage<'a> {
 
 impl Child<'_> {
     /// Returns at once. Whatever might hang, such as entering a folder on NFS, happens in the child.
-    pub fn spawn(&self) -> Result<(u32, Handshake), StepError> {
+    pub fn spawn(&self) -> Result<(u32, Handshake), HostError> {
         let (watch, unified) = (Stopwatch::start(self.plan.timed), self.open_unified()?);
         let (handshake, pipe) = Handshake::new()?;
         match sys::fork_into(unified.as_ref().map(File::as_fd)).during(CREATE)? {
@@ -63,7 +63,7 @@ impl Child<'_> {
 
     /// Creates the process as our parent's child, and returns once it is past exec. If it ends before,
     /// `never_ran` gets its pid, and must exit without allocating: see [`vfork::sibling`].
-    pub fn spawn_sibling(&self, pipe: &File, never_ran: impl Fn(u32)) -> Result<u32, StepError> {
+    pub fn spawn_sibling(&self, pipe: &File, never_ran: impl Fn(u32)) -> Result<u32, HostError> {
         let (watch, unified) = (Stopwatch::start(self.plan.timed), self.open_unified()?);
         let passage = self.passage();
         let child = |in_cgroup| self.become_task(in_cgroup, pipe, watch.clone(), &passage);
@@ -74,7 +74,7 @@ impl Child<'_> {
         Ok(pid)
     }
 
-    fn open_unified(&self) -> Result<Option<File>, StepError> {
+    fn open_unified(&self) -> Result<Option<File>, HostError> {
         let unified = self.cgroup.and_then(TaskCgroup::unified);
         unified.map(|dir| File::open(dir).during_at(CREATE, dir)).transpose()
     }
@@ -99,12 +99,12 @@ impl Child<'_> {
                 .and_then(|()| self.settle_in());
             watch.lap("process.prepare", settled)
         });
-        let step = "report to the launcher";
+        let action = "report to the launcher";
         let prepared = prepared
             .and_then(|plan| {
-                handshake::announce_steps(pipe, &watch.steps).during(step).and(Ok(plan))
+                handshake::announce_timings(pipe, &watch.timings).during(action).and(Ok(plan))
             })
-            .and_then(|plan| handshake::announce_exec(pipe).during(step).and(Ok(plan)));
+            .and_then(|plan| handshake::announce_exec(pipe).during(action).and(Ok(plan)));
         drop(watch);
         let failure = match prepared {
             Ok(None) => self.exec(passage),
@@ -118,7 +118,7 @@ impl Child<'_> {
         sys::exit_now(if handshake::announce_failure(pipe, &failure).is_ok() { 127 } else { 126 })
     }
 
-    fn join_cgroups(&self, in_unified: bool) -> Result<(), StepError> {
+    fn join_cgroups(&self, in_unified: bool) -> Result<(), HostError> {
         let Some(cgroup) = self.cgroup else {
             // Its orphans then stay beneath it, where they cannot be taken for an ended task's.
             return prctl::set_child_subreaper(true).during("keep the task's processes together");
@@ -131,20 +131,24 @@ impl Child<'_> {
     }
 
     /// Closing now, not at exec, keeps a child that hangs from holding the launcher's lock and sockets.
-    fn replace_descriptors(&self, pipe: &File) -> Result<(), StepError> {
-        let step = Concern::Agent.step("set up the task's stdin, stdout and stderr");
-        unistd::dup2_stdin(&self.stdio.stdin).during(step)?;
-        unistd::dup2_stdout(&self.stdio.stdout).during(step)?;
-        unistd::dup2_stderr(&self.stdio.stderr).during(step)?;
-        let kept = self.keeper.into_iter().flat_map(Keeper::descriptors).chain([pipe.as_raw_fd()]);
+    fn replace_descriptors(&self, pipe: &File) -> Result<(), HostError> {
+        let action = Concern::Agent.action("set up the task's stdin, stdout and stderr");
+        unistd::dup2_stdin(&self.stdio.stdin).during(action)?;
+        unistd::dup2_stdout(&self.stdio.stdout).during(action)?;
+        unistd::dup2_stderr(&self.stdio.stderr).during(action)?;
+        let kept = self
+            .keeper
+            .into_iter()
+            .flat_map(NamespaceKeeper::descriptors)
+            .chain([pipe.as_raw_fd()]);
         let kept = kept.chain(self.stdio.output_slot.as_ref().map(AsRawFd::as_raw_fd));
         sys::close_all_but(kept.collect()).during("close the launcher's descriptors")
     }
 
-    fn shed_the_launcher(&self) -> Result<(), StepError> {
+    fn shed_the_launcher(&self) -> Result<(), HostError> {
         unistd::setsid().during("start the task's session")?;
         if self.stdio.is_terminal {
-            sys::take_terminal().during(Concern::Agent.step("make stdin the task's terminal"))?;
+            sys::take_terminal().during(Concern::Agent.action("make stdin the task's terminal"))?;
         }
         nix::sys::stat::umask(self.plan.umask);
         self.plan.locked_memory.apply()?;
@@ -154,27 +158,27 @@ impl Child<'_> {
         setrlimit(Resource::RLIMIT_NOFILE, soft, hard).during("restore the limit on open files")?;
         soft_limits::apply(self.plan.soft_limits)?;
         // Tender's own processes are shielded, which would void the task's memory limit.
-        let step = "expose the task to the OOM killer";
-        if fs::read(OOM_SCORE).during_at(step, OOM_SCORE)?.starts_with(b"-") {
-            fs::write(OOM_SCORE, "0").during_at(step, OOM_SCORE)?;
+        let action = "expose the task to the OOM killer";
+        if fs::read(OOM_SCORE).during_at(action, OOM_SCORE)?.starts_with(b"-") {
+            fs::write(OOM_SCORE, "0").during_at(action, OOM_SCORE)?;
         }
         Ok(())
     }
 
     /// Returns the plan to execute in place of its own, if there is one.
-    fn settle_in(&self) -> Result<Option<&Plan>, StepError> {
+    fn settle_in(&self) -> Result<Option<&Plan>, HostError> {
         let Plan { user, container, output, .. } = self.plan;
         // The output file is the host's, so it is opened first if the namespace would hide it.
         let is_hidden = container.is_some() || output.as_deref().is_some_and(namespace::is_in_shm);
         if is_hidden {
             as_user(user.as_ref(), || self.open_output())
-                .during(Concern::Account.step("switch to the task's user"))??;
+                .during(Concern::Account.action("switch to the task's user"))??;
         }
         match self.keeper {
             Some(keeper) => keeper.enter(self.plan, self.stdio.is_terminal)?,
             None if container.is_some() => {
-                return Err(StepError::new(
-                    Concern::Container.step("create the container"),
+                return Err(HostError::new(
+                    Concern::Container.action("create the container"),
                     "tasks are not isolated here",
                 ));
             }
@@ -194,10 +198,10 @@ impl Child<'_> {
         Ok(other_plan)
     }
 
-    fn drop_privileges(&self) -> Result<(), StepError> {
+    fn drop_privileges(&self) -> Result<(), HostError> {
         if let Some(user) = &self.plan.user {
             let refusal =
-                |errno| StepError::os(Concern::Account.step("switch to the task's user"), errno);
+                |errno| HostError::os(Concern::Account.action("switch to the task's user"), errno);
             switch_to(user)
                 .map_err(|errno| refusal(errno).with_value(format!("{:.80}", user.name)))?;
         }
@@ -209,21 +213,22 @@ impl Child<'_> {
     }
 
     /// After the switch of user, so that permissions are the user's, even on root-squashed NFS.
-    fn enter_folders(&self) -> Result<(), StepError> {
+    fn enter_folders(&self) -> Result<(), HostError> {
         let Plan { sandbox, workdir, .. } = self.plan;
         unistd::access(sandbox, AccessFlags::X_OK).map_err(|errno| unreachable(sandbox, errno))?;
-        unistd::chdir(workdir).during_at(Concern::Workdir.step("enter the working folder"), workdir)
+        unistd::chdir(workdir)
+            .during_at(Concern::Workdir.action("enter the working folder"), workdir)
     }
 
     /// As the user too. Both streams share one description, so their order is kept.
-    fn open_output(&self) -> Result<(), StepError> {
+    fn open_output(&self) -> Result<(), HostError> {
         let Some(path) = &self.plan.output else { return Ok(()) };
         let file = OpenOptions::new().append(true).create(true).open(path);
         let file = file.during_at(OPEN_OUTPUT, path)?;
         // This is all that those who ask for the captured output will see.
         let note = format!("tender: the output is in {path:?}\n");
         unistd::write(std::io::stderr(), note.as_bytes())
-            .during(Concern::Agent.step("say where the output is"))?;
+            .during(Concern::Agent.action("say where the output is"))?;
         let is_plain = file.metadata().during_at(OPEN_OUTPUT, path)?.is_file();
         let joined = match self.stdio.output_slot.as_ref().filter(|_| is_plain) {
             // The relay writes it, since `echo >/dev/stderr` would open it again and empty it.
@@ -278,9 +283,9 @@ fn switch_to(user: &Account) -> Result<(), Errno> {
     unistd::setuid(Uid::from_raw(user.uid))
 }
 
-fn unreachable(sandbox: &Path, errno: Errno) -> StepError {
+fn unreachable(sandbox: &Path, errno: Errno) -> HostError {
     let mut error =
-        StepError::os(Concern::Agent.step("reach the sandbox as the task's user"), errno)
+        HostError::os(Concern::Agent.action("reach the sandbox as the task's user"), errno)
             .at(sandbox);
     let closed = |dir: &&Path| unistd::access(*dir, AccessFlags::X_OK) == Err(Errno::EACCES);
     if let Some(dir) = sandbox.ancestors().take_while(closed).last() {

@@ -9,14 +9,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tender_host::error::During;
-use tender_host::{Step, StepError};
+use tender_host::{HostError, Timing};
 
 use crate::Outcome;
 
 const ABOUT_TO_EXEC: &[u8] = b"\n";
 /// Ends the timed steps, which come first if there are any. JSON never holds it.
-const END_OF_STEPS: u8 = 0;
-const STEP: &str = "hear from the new process";
+const END_OF_TIMINGS: u8 = 0;
+const ACTION: &str = "hear from the new process";
 
 pub(super) enum Report {
     Executed,
@@ -29,36 +29,36 @@ pub(super) struct Handshake(File);
 
 impl Handshake {
     /// Also returns the child's end.
-    pub fn new() -> Result<(Self, OwnedFd), StepError> {
-        let (read, write) = nix::unistd::pipe2(OFlag::O_CLOEXEC).during(STEP)?;
+    pub fn new() -> Result<(Self, OwnedFd), HostError> {
+        let (read, write) = nix::unistd::pipe2(OFlag::O_CLOEXEC).during(ACTION)?;
         Ok((Self(read.into()), write))
     }
 
-    pub fn has_hung_up(&self) -> Result<bool, StepError> {
+    pub fn has_hung_up(&self) -> Result<bool, HostError> {
         let mut pipe = [PollFd::new(self.as_fd(), PollFlags::empty())];
-        Ok(poll(&mut pipe, PollTimeout::ZERO).during(STEP)? > 0)
+        Ok(poll(&mut pipe, PollTimeout::ZERO).during(ACTION)? > 0)
     }
 
     /// Blocks unless the pipe has hung up or the child has been reaped.
-    pub fn finish(self) -> Result<Report, StepError> {
+    pub fn finish(self) -> Result<Report, HostError> {
         self.finish_timed(&mut Vec::new())
     }
 
     /// The same, and adds the steps that the child timed, with exec as the last.
-    pub fn finish_timed(mut self, steps: &mut Vec<Step>) -> Result<Report, StepError> {
+    pub fn finish_timed(mut self, timings: &mut Vec<Timing>) -> Result<Report, HostError> {
         let mut said = Vec::new();
         // Through `take`, so that the pipe is not first asked for its size and position.
-        (&mut self.0).take(u64::MAX).read_to_end(&mut said).during(STEP)?;
-        if let Some(end) = said.iter().position(|&byte| byte == END_OF_STEPS) {
-            steps.extend(serde_json::from_slice::<Vec<Step>>(&said[..end]).during(STEP)?);
+        (&mut self.0).take(u64::MAX).read_to_end(&mut said).during(ACTION)?;
+        if let Some(end) = said.iter().position(|&byte| byte == END_OF_TIMINGS) {
+            timings.extend(serde_json::from_slice::<Vec<Timing>>(&said[..end]).during(ACTION)?);
             said.drain(..=end);
-            let last = steps.last().filter(|_| said.starts_with(ABOUT_TO_EXEC));
-            steps.extend(last.map(|last| last.followed_by("exec", said != ABOUT_TO_EXEC)));
+            let last = timings.last().filter(|_| said.starts_with(ABOUT_TO_EXEC));
+            timings.extend(last.map(|last| last.followed_by("exec", said != ABOUT_TO_EXEC)));
         }
         Ok(match said.as_slice() {
             [] => Report::DiedEarly,
             ABOUT_TO_EXEC => Report::Executed,
-            failure => Report::Failed(serde_json::from_slice(failure).during(STEP)?),
+            failure => Report::Failed(serde_json::from_slice(failure).during(ACTION)?),
         })
     }
 }
@@ -69,11 +69,11 @@ impl AsFd for Handshake {
     }
 }
 
-pub(super) fn announce_steps(mut pipe: &File, steps: &[Step]) -> io::Result<()> {
-    if steps.is_empty() {
+pub(super) fn announce_timings(mut pipe: &File, timings: &[Timing]) -> io::Result<()> {
+    if timings.is_empty() {
         return Ok(());
     }
-    pipe.write_all(&[serde_json::to_vec(steps)?, vec![END_OF_STEPS]].concat())
+    pipe.write_all(&[serde_json::to_vec(timings)?, vec![END_OF_TIMINGS]].concat())
 }
 
 pub(super) fn announce_exec(mut pipe: &File) -> io::Result<()> {

@@ -8,12 +8,12 @@ use nix::poll::{PollFd, PollFlags};
 use tender_host::cgroup::{Confinement, Root, TaskCgroup};
 use tender_host::error::{Concern, During, if_present};
 use tender_host::timings::Stopwatch;
-use tender_host::{Step, StepError};
+use tender_host::{HostError, Timing};
 
 use super::child::Child;
 use super::early::EarlyExits;
 use super::handshake::{Handshake, Report};
-use super::namespace::{self, Keeper};
+use super::namespace::{self, NamespaceKeeper};
 use super::neighbours::Groups;
 use super::next_cgroup::NextCgroup;
 use super::next_folder::NextFolder;
@@ -58,7 +58,7 @@ pub(super) struct Launches {
     /// Each costs a descriptor, until its exec.
     handshakes: BTreeMap<LaunchId, Handshake>,
     /// Of timed launches, until their start or end is announced.
-    steps: BTreeMap<LaunchId, Vec<Step>>,
+    timings: BTreeMap<LaunchId, Vec<Timing>>,
     leaders: Leaders,
     relays: Relays,
     early_exits: EarlyExits,
@@ -74,11 +74,11 @@ impl Launches {
         config: Config,
         root: Option<Root>,
         inheritance: Inheritance,
-    ) -> Result<Self, StepError> {
+    ) -> Result<Self, HostError> {
         let survivors = root.as_ref().map_or(Ok(Vec::new()), Root::survivors)?;
         let survivors = (survivors.into_iter())
             .map(|(name, cgroup)| Ok((LaunchId::new(name)?, cgroup)))
-            .collect::<Result<BTreeMap<_, _>, StepError>>()?;
+            .collect::<Result<BTreeMap<_, _>, HostError>>()?;
         let temp_folders = TempFolders::open(&config.dir)?;
         let leftovers = temp_folders.leftovers(survivors.keys())?;
         if !leftovers.is_empty() {
@@ -96,7 +96,7 @@ impl Launches {
             live: BTreeMap::new(),
             ended: BTreeMap::new(),
             handshakes: BTreeMap::new(),
-            steps: BTreeMap::new(),
+            timings: BTreeMap::new(),
             leaders: Leaders::new(),
             early_exits: EarlyExits::default(),
             checks: BTreeSet::new(),
@@ -137,8 +137,8 @@ impl Launches {
         if let Some(cause) = self.reason_to_refuse() {
             let removed = self.next_cgroup.remove();
             self.or_warn(id, removed);
-            let outcome = Outcome::SetupFailed(StepError::new(
-                Concern::Agent.step("take on another launch"),
+            let outcome = Outcome::SetupFailed(HostError::new(
+                Concern::Agent.action("take on another launch"),
                 cause,
             ));
             let ending = self.ending(id, outcome, Usage::default(), None, self.closing);
@@ -156,7 +156,7 @@ impl Launches {
             Err(error) => Err(Outcome::SetupFailed(error)),
         };
         if spec.options.timed {
-            self.steps.insert(id.clone(), watch.steps);
+            self.timings.insert(id.clone(), watch.timings);
         }
         let mut task = match spawned {
             Ok(None) => Task::new(cgroup, None),
@@ -258,7 +258,7 @@ impl Launches {
             return;
         };
         let before = task.state();
-        let report = handshake.finish_timed(self.steps.get_mut(id).unwrap_or(&mut Vec::new()));
+        let report = handshake.finish_timed(self.timings.get_mut(id).unwrap_or(&mut Vec::new()));
         task.on_report(report.unwrap_or_else(|error| Report::Failed(Outcome::SetupFailed(error))));
         if task.state() != before {
             self.announce(id);
@@ -347,27 +347,27 @@ impl Launches {
         self.relays.let_idle_go();
     }
 
-    pub fn dismiss_relays(&mut self) -> Result<(), StepError> {
+    pub fn dismiss_relays(&mut self) -> Result<(), HostError> {
         self.relays.dismiss()
     }
 
-    pub fn remove_preparations(&mut self) -> [Result<(), StepError>; 2] {
+    pub fn remove_preparations(&mut self) -> [Result<(), HostError>; 2] {
         [self.next_folder.remove(), self.next_cgroup.remove()]
     }
 
-    pub fn remove_what_tasks_left(&mut self) -> [Result<(), StepError>; 2] {
+    pub fn remove_what_tasks_left(&mut self) -> [Result<(), HostError>; 2] {
         let leftovers = self.temp_folders.leftovers(self.live.keys());
         [leftovers.and_then(|folders| tmpdir::remove(&folders)), self.neighbours.remove_all()]
     }
 
     /// For the agent's next life, which will find another launcher.
-    pub fn record_endings(&self) -> Vec<Result<(), StepError>> {
+    pub fn record_endings(&self) -> Vec<Result<(), HostError>> {
         let record =
             |(id, ending)| if_present(self.config.files(id).record_ending(ending)).map(drop);
         self.ended.iter().map(record).collect()
     }
 
-    pub fn remove_root(&mut self) -> Result<(), StepError> {
+    pub fn remove_root(&mut self) -> Result<(), HostError> {
         self.root.take().map_or(Ok(()), Root::remove)
     }
 
@@ -401,7 +401,7 @@ impl Launches {
         cgroup: Option<&TaskCgroup>,
         is_confined: bool,
         watch: &mut Stopwatch,
-    ) -> Result<Option<(u32, Handshake)>, StepError> {
+    ) -> Result<Option<(u32, Handshake)>, HostError> {
         self.temp_folders.provide(spec)?;
         if let Some(group) =
             spec.options.neighbours.as_ref().filter(|_| namespace::is_possible(cgroup))
@@ -420,7 +420,7 @@ impl Launches {
             return watch.lap("relay.start", self.relays.delegate(task, output)).map(|()| None);
         }
         let (stdio, ends) = stdio::connect(options.stdin, options.pty, &plan)?;
-        let keeper = Keeper::new(cgroup)?;
+        let keeper = NamespaceKeeper::new(cgroup)?;
         watch.lap("relay.start", self.relays.start_single(task, ends, keeper.as_ref(), output))?;
         Child { plan: &plan, stdio: &stdio, cgroup, keeper: keeper.as_ref(), inheritance }
             .spawn()
@@ -480,7 +480,7 @@ impl Launches {
             self.warn(format!("launch {id}: {error}"));
             Gaps { lost_output: true, ..Gaps::default() }
         });
-        let steps = self.steps.remove(id).unwrap_or_default();
+        let timings = self.timings.remove(id).unwrap_or_default();
         let intervention = match is_shut_down {
             true => Some(Intervention::Shutdown),
             false => self.or_warn(id, files.recorded_intervention()),
@@ -496,7 +496,7 @@ impl Launches {
             stdout_bytes: cut[0].unwrap_or(stdout_bytes),
             stderr_bytes: cut[1].unwrap_or(stderr_bytes),
             stderr_tail,
-            steps,
+            timings,
         }
     }
 
@@ -510,7 +510,7 @@ impl Launches {
         self.events.push(match state {
             Some(LaunchState::Starting) => return,
             Some(LaunchState::Running { pid }) => {
-                Event::Started { steps: self.steps.remove(&id).unwrap_or_default(), id, pid }
+                Event::Started { timings: self.timings.remove(&id).unwrap_or_default(), id, pid }
             }
             Some(LaunchState::Stuck { pids }) => Event::Stuck { id, pids },
             Some(LaunchState::Ended(ending)) => Event::Ended { id, ending },
@@ -519,7 +519,7 @@ impl Launches {
     }
 
     /// For failures that must not change how a launch ends.
-    fn or_warn<T: Default>(&mut self, id: &LaunchId, result: Result<T, StepError>) -> T {
+    fn or_warn<T: Default>(&mut self, id: &LaunchId, result: Result<T, HostError>) -> T {
         result.unwrap_or_else(|error| {
             self.warn(format!("launch {id}: {error}"));
             T::default()

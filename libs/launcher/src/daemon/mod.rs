@@ -31,7 +31,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use nix::sys::stat::{Mode, umask};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::Root;
 use tender_host::error::{During, if_present};
 
@@ -53,16 +53,16 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run() -> Result<(), StepError> {
+fn run() -> Result<(), HostError> {
     sys::close_all_but(Vec::new()).during("close inherited descriptors")?;
-    let step = "read the launcher's settings from the agent that starts it";
-    let mut spawner = File::from(io::stdin().as_fd().try_clone_to_owned().during(step)?);
-    let config = wire::read(&mut spawner).during(step)?;
-    let config: Config = config.ok_or_else(|| StepError::new(step, "there were none"))?;
+    let action = "read the launcher's settings from the agent that starts it";
+    let mut spawner = File::from(io::stdin().as_fd().try_clone_to_owned().during(action)?);
+    let config = wire::read(&mut spawner).during(action)?;
+    let config: Config = config.ok_or_else(|| HostError::new(action, "there were none"))?;
 
     let mut answer = |startup: &Startup| {
-        let step = "answer the agent that started the launcher";
-        spawner.write_all(&wire::encode(startup).during(step)?).during(step)
+        let action = "answer the agent that started the launcher";
+        spawner.write_all(&wire::encode(startup).during(action)?).during(action)
     };
     match start(config) {
         Ok((_lock, mut server)) => {
@@ -91,38 +91,38 @@ fn start(config: Config) -> Result<(File, Server), Startup> {
     Ok((lock, Server::new(listener, socket, signals, owner, isolation, launches)))
 }
 
-fn detach() -> Result<(), StepError> {
-    let step = "set up the launcher process";
-    let threads = fs::read_dir("/proc/self/task").during_at(step, "/proc/self/task")?.count();
+fn detach() -> Result<(), HostError> {
+    let action = "set up the launcher process";
+    let threads = fs::read_dir("/proc/self/task").during_at(action, "/proc/self/task")?.count();
     if threads != 1 {
-        return Err(StepError::new(step, format!("it has {threads} threads, so it cannot fork")));
+        return Err(HostError::new(action, format!("it has {threads} threads, so it cannot fork")));
     }
     // A Ctrl-C or a kill of the agent's process group must not reach us.
-    nix::unistd::setsid().during(step)?;
+    nix::unistd::setsid().during(action)?;
     // Orphans come to us, so no zombie depends on a container having a real init.
-    nix::sys::prctl::set_child_subreaper(true).during(step)?;
+    nix::sys::prctl::set_child_subreaper(true).during(action)?;
     umask(Mode::from_bits_truncate(0o022));
-    std::env::set_current_dir("/").during(step)
+    std::env::set_current_dir("/").during(action)
 }
 
 /// `None` means that another launcher has this folder.
-fn lock(dir: &Path) -> Result<Option<File>, StepError> {
-    let (step, path) = ("lock the launcher's folder", dir.join("launcher.lock"));
+fn lock(dir: &Path) -> Result<Option<File>, HostError> {
+    let (action, path) = ("lock the launcher's folder", dir.join("launcher.lock"));
     let file = OpenOptions::new().append(true).create(true).mode(0o600).open(&path);
-    let file = file.during_at(step, &path)?;
+    let file = file.during_at(action, &path)?;
     match file.try_lock() {
         Ok(()) => Ok(Some(file)),
         Err(TryLockError::WouldBlock) => Ok(None),
-        Err(TryLockError::Error(error)) => Err(StepError::os(step, error).at(path)),
+        Err(TryLockError::Error(error)) => Err(HostError::os(action, error).at(path)),
     }
 }
 
-fn listen(dir: &Path) -> Result<UnixListener, StepError> {
-    let (step, path) = ("listen on the launcher's socket", dir.join(wire::SOCKET_NAME));
-    if_present(fs::remove_file(&path).during_at(step, &path))?;
+fn listen(dir: &Path) -> Result<UnixListener, HostError> {
+    let (action, path) = ("listen on the launcher's socket", dir.join(wire::SOCKET_NAME));
+    if_present(fs::remove_file(&path).during_at(action, &path))?;
     // Connecting needs write permission, which our umask already keeps from everyone else.
-    let listener = wire::with_socket_path(step, dir, wire::SOCKET_NAME, UnixListener::bind)?;
-    fs::set_permissions(&path, Permissions::from_mode(0o600)).during_at(step, &path)?;
-    listener.set_nonblocking(true).during_at(step, &path)?;
+    let listener = wire::with_socket_path(action, dir, wire::SOCKET_NAME, UnixListener::bind)?;
+    fs::set_permissions(&path, Permissions::from_mode(0o600)).during_at(action, &path)?;
+    listener.set_nonblocking(true).during_at(action, &path)?;
     Ok(listener)
 }

@@ -9,7 +9,7 @@ use nix::mount::{MsFlags, mount};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, socketpair};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::TaskCgroup;
 use tender_host::error::During;
 
@@ -51,7 +51,7 @@ pub(super) fn shm_size(mem_mib: u64) -> String {
     format!("size={}m", mem_mib.min(1 << 40))
 }
 
-pub(super) fn mount_shm(target: &Path, mem_mib: u64) -> Result<(), StepError> {
+pub(super) fn mount_shm(target: &Path, mem_mib: u64) -> Result<(), HostError> {
     let (flags, options) = (MsFlags::MS_NOSUID | MsFlags::MS_NODEV, shm_size(mem_mib));
     mount(Some("tmpfs"), target, Some("tmpfs"), flags, Some(&*options)).during_at(MOUNT_SHM, target)
 }
@@ -59,14 +59,14 @@ pub(super) fn mount_shm(target: &Path, mem_mib: u64) -> Result<(), StepError> {
 /// Holds a task's namespace for the commands of `tender exec`, wherever its first process goes.
 ///
 /// That process sends the namespace into a socket of its relay's, where it stays: a command only peeks.
-pub(super) struct Keeper {
+pub(super) struct NamespaceKeeper {
     sender: OwnedFd,
     receiver: OwnedFd,
 }
 
-impl Keeper {
+impl NamespaceKeeper {
     /// `None` if the task is to stay in the host's namespace.
-    pub fn new(cgroup: Option<&TaskCgroup>) -> Result<Option<Self>, StepError> {
+    pub fn new(cgroup: Option<&TaskCgroup>) -> Result<Option<Self>, HostError> {
         if !is_possible(cgroup) {
             return Ok(None);
         }
@@ -75,7 +75,7 @@ impl Keeper {
         pair.map(|(sender, receiver)| Some(Self { sender, receiver })).during(KEEP)
     }
 
-    pub fn try_clone(&self) -> Result<Self, StepError> {
+    pub fn try_clone(&self) -> Result<Self, HostError> {
         let copy = |end: &OwnedFd| end.try_clone().during(KEEP);
         Ok(Self { sender: copy(&self.sender)?, receiver: copy(&self.receiver)? })
     }
@@ -85,7 +85,7 @@ impl Keeper {
     }
 
     /// Puts this process, which is still root, into its task's namespace.
-    pub fn enter(&self, plan: &Plan, is_terminal: bool) -> Result<(), StepError> {
+    pub fn enter(&self, plan: &Plan, is_terminal: bool) -> Result<(), HostError> {
         if plan.joins {
             return self.join();
         }
@@ -97,7 +97,7 @@ impl Keeper {
     }
 
     /// `None` until the task's first process has made it.
-    pub fn namespace(&self) -> Result<Option<OwnedFd>, StepError> {
+    pub fn namespace(&self) -> Result<Option<OwnedFd>, HostError> {
         let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
         match sys::receive_with(self.receiver.as_fd(), &mut [0], flags) {
             Err(Errno::EAGAIN) => Ok(None),
@@ -105,19 +105,19 @@ impl Keeper {
         }
     }
 
-    pub fn join_when_made(&self) -> Result<(), StepError> {
+    pub fn join_when_made(&self) -> Result<(), HostError> {
         let mut made = [PollFd::new(self.receiver.as_fd(), PollFlags::POLLIN)];
         poll(&mut made, PollTimeout::NONE).during(JOIN)?;
         self.join()
     }
 
-    fn join(&self) -> Result<(), StepError> {
-        let too_early = || StepError::new(JOIN, "it has not started yet");
+    fn join(&self) -> Result<(), HostError> {
+        let too_early = || HostError::new(JOIN, "it has not started yet");
         setns(self.namespace()?.ok_or_else(too_early)?, CloneFlags::CLONE_NEWNS).during(JOIN)
     }
 }
 
-fn create(plan: &Plan) -> Result<File, StepError> {
+fn create(plan: &Plan) -> Result<File, HostError> {
     mounts::leave_the_hosts()?;
     // These stay in sight even if they are in the host's /dev/shm.
     let workdir = Some(&plan.workdir).filter(|dir| !dir.starts_with(&plan.sandbox));

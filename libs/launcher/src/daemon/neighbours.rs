@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::mount::{MntFlags, umount2};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::error::{During, if_present};
 
 use super::namespace;
@@ -43,16 +43,16 @@ impl Groups {
     pub fn adopting<'a>(
         config: &Config,
         live: impl Iterator<Item = &'a LaunchId>,
-    ) -> Result<Self, StepError> {
-        let (step, dir) = ("look for gangs' shared memory", config.dir.join("shm"));
+    ) -> Result<Self, HostError> {
+        let (action, dir) = ("look for gangs' shared memory", config.dir.join("shm"));
         let mut groups = BTreeMap::new();
-        for entry in if_present(fs::read_dir(&dir).during_at(step, &dir))?.into_iter().flatten() {
+        for entry in if_present(fs::read_dir(&dir).during_at(action, &dir))?.into_iter().flatten() {
             let unused = Group { remove_at: Some(Instant::now()), ..Group::default() };
-            groups.insert(entry.during_at(step, &dir)?.path(), unused);
+            groups.insert(entry.during_at(action, &dir)?.path(), unused);
         }
         for id in live {
             let link = config.files(id).shm_link();
-            let place = if_present(fs::read_link(&link).during_at(step, &link))?;
+            let place = if_present(fs::read_link(&link).during_at(action, &link))?;
             let place = place.and_then(|place| Some(dir.join(place.file_name()?)));
             if let Some(group) = place.and_then(|place| groups.get_mut(&place)) {
                 group.live.insert(id.clone());
@@ -67,7 +67,7 @@ impl Groups {
         spec: &LaunchSpec,
         Neighbours { id, members }: &Neighbours,
         files: &TaskFiles,
-    ) -> Result<(), StepError> {
+    ) -> Result<(), HostError> {
         let place = self.dir.join(id.as_str());
         let group = match self.groups.entry(place.clone()) {
             Entry::Occupied(known) => known.into_mut(),
@@ -85,7 +85,7 @@ impl Groups {
         symlink(&place, files.shm_link()).during_at(SHARE, &place)
     }
 
-    pub fn on_ended(&mut self, id: &LaunchId, now: Instant) -> Result<(), StepError> {
+    pub fn on_ended(&mut self, id: &LaunchId, now: Instant) -> Result<(), HostError> {
         for group in self.groups.values_mut() {
             if group.live.remove(id) && group.live.is_empty() {
                 let patience = if group.awaited > 0 { LATECOMER_PATIENCE } else { Duration::ZERO };
@@ -99,24 +99,24 @@ impl Groups {
         self.groups.values().filter_map(|group| group.remove_at).min()
     }
 
-    pub fn on_time(&mut self, now: Instant) -> Result<(), StepError> {
+    pub fn on_time(&mut self, now: Instant) -> Result<(), HostError> {
         self.remove_if(|group| group.remove_at.is_some_and(|at| at <= now))
     }
 
-    pub fn remove_all(&mut self) -> Result<(), StepError> {
+    pub fn remove_all(&mut self) -> Result<(), HostError> {
         self.remove_if(|_| true)
     }
 
-    fn remove_if(&mut self, is_due: impl Fn(&Group) -> bool) -> Result<(), StepError> {
+    fn remove_if(&mut self, is_due: impl Fn(&Group) -> bool) -> Result<(), HostError> {
         self.groups.extract_if(.., |_, group| is_due(group)).try_for_each(|(at, _)| remove(&at))
     }
 }
 
 /// Removing the folder also takes away the copies of the mount in other tasks' namespaces.
-fn remove(place: &Path) -> Result<(), StepError> {
+fn remove(place: &Path) -> Result<(), HostError> {
     match umount2(place, MntFlags::MNT_DETACH) {
         // A reboot leaves only the folder.
         Ok(()) | Err(Errno::EINVAL) => fs::remove_dir(place).during_at(REMOVE, place),
-        Err(errno) => Err(StepError::os(REMOVE, errno).at(place)),
+        Err(errno) => Err(HostError::os(REMOVE, errno).at(place)),
     }
 }

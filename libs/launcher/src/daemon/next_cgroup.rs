@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::{Confinement, Root, TaskCgroup};
 use tender_host::timings::Stopwatch;
 
@@ -27,7 +27,7 @@ impl NextCgroup {
         root: &mut Root,
         id: LaunchId,
         confinement: Confinement,
-    ) -> Result<(), StepError> {
+    ) -> Result<(), HostError> {
         self.remove()?;
         let cgroup = root.task(id.as_str());
         // The launch will meet the same failure, and report it.
@@ -39,7 +39,7 @@ impl NextCgroup {
     }
 
     /// Whether this launch's cgroup is there already, with just these rules. It is the caller's from now on.
-    pub fn take(&mut self, spec: &LaunchSpec) -> Result<bool, StepError> {
+    pub fn take(&mut self, spec: &LaunchSpec) -> Result<bool, HostError> {
         match self.0.take_if(|ready| ready.id == spec.id) {
             Some(ready) if ready.confinement == spec.confinement() => Ok(true),
             Some(ready) => remove(&ready.cgroup).map(|()| false),
@@ -51,16 +51,16 @@ impl NextCgroup {
         self.0.as_ref().map(|ready| ready.until)
     }
 
-    pub fn on_time(&mut self, now: Instant) -> Result<(), StepError> {
+    pub fn on_time(&mut self, now: Instant) -> Result<(), HostError> {
         if self.next_check().is_some_and(|until| until <= now) { self.remove() } else { Ok(()) }
     }
 
-    pub fn remove(&mut self) -> Result<(), StepError> {
+    pub fn remove(&mut self) -> Result<(), HostError> {
         self.0.take().map_or(Ok(()), |ready| remove(&ready.cgroup))
     }
 }
 
-fn remove(cgroup: &TaskCgroup) -> Result<(), StepError> {
-    let busy = || StepError::new("remove a cgroup that was not used", "something was put in it");
+fn remove(cgroup: &TaskCgroup) -> Result<(), HostError> {
+    let busy = || HostError::new("remove a cgroup that was not used", "something was put in it");
     cgroup.remove()?.then_some(()).ok_or_else(busy)
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use tender_host::StepError;
+use tender_host::HostError;
 
 use crate::TaskFiles;
 
@@ -25,7 +25,7 @@ impl NextFolder {
     }
 
     /// As [`TaskFiles::claim`].
-    pub fn claim(&mut self, files: &TaskFiles, now: Instant) -> Result<bool, StepError> {
+    pub fn claim(&mut self, files: &TaskFiles, now: Instant) -> Result<bool, HostError> {
         self.prepare_at = Some(now + QUIET);
         match std::mem::take(&mut self.is_ready) {
             true => files.claim_from(&self.files),
@@ -38,7 +38,7 @@ impl NextFolder {
     }
 
     /// After an error it is not tried again until the next launch.
-    pub fn on_time(&mut self, now: Instant) -> Result<(), StepError> {
+    pub fn on_time(&mut self, now: Instant) -> Result<(), HostError> {
         if self.prepare_at.take_if(|at| *at <= now).is_some() {
             self.files.prepare()?;
             self.is_ready = true;
@@ -46,7 +46,7 @@ impl NextFolder {
         Ok(())
     }
 
-    pub fn remove(&mut self) -> Result<(), StepError> {
+    pub fn remove(&mut self) -> Result<(), HostError> {
         self.is_ready = false;
         self.files.remove()
     }

@@ -6,19 +6,19 @@ use std::path::PathBuf;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::Mode;
 use nix::unistd::{self, Gid};
-use tender_host::StepError;
-use tender_host::error::{Concern, During, StepName};
+use tender_host::HostError;
+use tender_host::error::{Action, Concern, During};
 use tender_host::machine::{Account, LockedMemory};
 
-use super::container::Entrance;
+use super::container::ContainerPlan;
 use super::namespace::SharedMemory;
 use super::script::Snapshot;
 use crate::{LaunchSpec, SoftLimits, TaskFiles};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-const ACCEPT_COMMAND: StepName = Concern::Command.step("accept the command");
-const ACCEPT_ENV: StepName = Concern::Command.step("accept the environment");
-pub(super) const OPEN_OUTPUT: StepName = Concern::OutputFile.step("open the file for its output");
+const ACCEPT_COMMAND: Action = Concern::Command.action("accept the command");
+const ACCEPT_ENV: Action = Concern::Command.action("accept the environment");
+pub(super) const OPEN_OUTPUT: Action = Concern::OutputFile.action("open the file for its output");
 
 /// What tasks get in place of the launcher's own settings.
 pub(super) struct Inheritance {
@@ -27,10 +27,10 @@ pub(super) struct Inheritance {
 }
 
 impl Inheritance {
-    pub fn capture() -> Result<Self, StepError> {
-        let step = "raise the launcher's limit on open files";
-        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).during(step)?;
-        setrlimit(Resource::RLIMIT_NOFILE, hard, hard).during(step)?;
+    pub fn capture() -> Result<Self, HostError> {
+        let action = "raise the launcher's limit on open files";
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).during(action)?;
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard).during(action)?;
         Ok(Self { open_files: (soft, hard) })
     }
 }
@@ -51,7 +51,7 @@ pub(super) struct Plan {
     pub locked_memory: LockedMemory,
     pub soft_limits: SoftLimits,
     pub allow_new_privileges: bool,
-    pub container: Option<Entrance>,
+    pub container: Option<ContainerPlan>,
     pub shared_memory: SharedMemory,
     /// The process is one more in a task that runs.
     pub joins: bool,
@@ -59,13 +59,13 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub fn new(spec: &LaunchSpec, files: &TaskFiles) -> Result<Self, StepError> {
+    pub fn new(spec: &LaunchSpec, files: &TaskFiles) -> Result<Self, HostError> {
         let Some(program) = spec.argv.first().filter(|program| !program.is_empty()) else {
-            return Err(StepError::new(ACCEPT_COMMAND, "it is empty"));
+            return Err(HostError::new(ACCEPT_COMMAND, "it is empty"));
         };
         if let Some(name) = spec.env.keys().find(|name| name.is_empty() || name.contains('=')) {
             let cause = "a variable's name must not be empty or hold '='";
-            return Err(StepError::new(ACCEPT_ENV, cause).with_value(format!("{name:.80}")));
+            return Err(HostError::new(ACCEPT_ENV, cause).with_value(format!("{name:.80}")));
         }
         let search = spec.env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
         let candidates = match program.contains('/') {
@@ -81,8 +81,8 @@ impl Plan {
         let workdir = spec.workdir.as_ref().map(|dir| files.sandbox.join(dir));
         let workdir = workdir.unwrap_or_else(|| files.sandbox.clone());
         if workdir.as_os_str().len() >= libc::PATH_MAX as usize {
-            return Err(StepError::os(
-                Concern::Workdir.step("enter the working folder"),
+            return Err(HostError::os(
+                Concern::Workdir.action("enter the working folder"),
                 nix::errno::Errno::ENAMETOOLONG,
             ));
         }
@@ -92,7 +92,7 @@ impl Plan {
             .as_ref()
             .is_some_and(|path| path.as_os_str().len() >= libc::PATH_MAX as usize)
         {
-            return Err(StepError::os(OPEN_OUTPUT, nix::errno::Errno::ENAMETOOLONG));
+            return Err(HostError::os(OPEN_OUTPUT, nix::errno::Errno::ENAMETOOLONG));
         }
         Ok(Self {
             umask: Mode::from_bits_truncate(options.umask.unwrap_or(0o022)),
@@ -104,7 +104,7 @@ impl Plan {
             joins: false,
             timed: options.timed,
             allow_new_privileges: options.allow_new_privileges && options.container.is_none(),
-            container: Entrance::of(spec, files),
+            container: ContainerPlan::of(spec, files),
             program: format!("{program:.4096}").into(),
             argv: c_strings(ACCEPT_COMMAND, spec.argv.iter().cloned())?,
             env: c_strings(ACCEPT_ENV, env)?,
@@ -120,16 +120,16 @@ impl Plan {
 }
 
 fn c_strings(
-    step: StepName,
+    action: Action,
     texts: impl IntoIterator<Item = String>,
-) -> Result<Vec<CString>, StepError> {
+) -> Result<Vec<CString>, HostError> {
     let convert =
-        |text| CString::new(text).map_err(|_| StepError::new(step, "it holds a NUL byte"));
+        |text| CString::new(text).map_err(|_| HostError::new(action, "it holds a NUL byte"));
     texts.into_iter().map(convert).collect()
 }
 
 /// Only root can change its groups, and in a user namespace not even root may be able to.
-fn already_are(user: &Account) -> Result<bool, StepError> {
+fn already_are(user: &Account) -> Result<bool, HostError> {
     let uid = unistd::geteuid();
     if user.uid != uid.as_raw() || !uid.is_root() {
         return Ok(user.uid == uid.as_raw());

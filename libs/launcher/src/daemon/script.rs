@@ -14,18 +14,18 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::Mode;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{Pid, getppid};
-use tender_host::StepError;
-use tender_host::error::{Concern, During, StepName};
+use tender_host::HostError;
+use tender_host::error::{Action, Concern, During};
 use tender_host::machine::Account;
 use tender_host::rights::as_user;
 
 use super::container::volumes;
-use super::namespace::Keeper;
+use super::namespace::NamespaceKeeper;
 use super::plan::Plan;
 use super::sys;
 use crate::{LaunchSpec, Script, TaskFiles, Volume};
 
-const STEP: StepName = Concern::Command.step("run the command's script as it was submitted");
+const ACTION: Action = Concern::Command.action("run the command's script as it was submitted");
 /// Between two looks at a script while no mount changes.
 const LONGEST_PAUSE_MS: u16 = 2048;
 
@@ -38,10 +38,11 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn of(spec: &LaunchSpec, files: &TaskFiles) -> Result<Option<Self>, StepError> {
+    pub fn of(spec: &LaunchSpec, files: &TaskFiles) -> Result<Option<Self>, HostError> {
         let Some(script) = spec.options.script.clone() else { return Ok(None) };
         let name = Path::new(&script.path).file_name();
-        let copy = files.sandbox.join(name.ok_or_else(|| StepError::new(STEP, "it has no name"))?);
+        let copy =
+            files.sandbox.join(name.ok_or_else(|| HostError::new(ACTION, "it has no name"))?);
         let mut other = spec.clone();
         other.options.script = None;
         if let Some(word) = other.argv.iter_mut().find(|word| **word == script.path) {
@@ -50,38 +51,38 @@ impl Snapshot {
         Ok(Some(Self { with_the_copy: Box::new(Plan::new(&other, files)?), script, copy }))
     }
 
-    pub fn write_copy(&self, owner: Option<&Account>) -> Result<(), StepError> {
+    pub fn write_copy(&self, owner: Option<&Account>) -> Result<(), HostError> {
         let write = || {
             let mut file = OpenOptions::new().write(true).create_new(true).open(&self.copy)?;
             file.write_all(&self.script.text)?;
             file.set_permissions(Permissions::from_mode(self.script.mode & 0o777 | 0o400))?;
             owner.map_or(Ok(()), |owner| fchown(&file, Some(owner.uid), Some(owner.gid)))
         };
-        write().during_at(Concern::Agent.step("copy the script to the sandbox"), &self.copy)
+        write().during_at(Concern::Agent.action("copy the script to the sandbox"), &self.copy)
     }
 
     /// Covers the file with the copy, so that the script still finds what is beside it. That takes a
     /// mount namespace of the task's own. Tells whether the file is there.
-    pub fn put_in_place(&self, plan: &Plan, can_mount: bool) -> Result<bool, StepError> {
+    pub fn put_in_place(&self, plan: &Plan, can_mount: bool) -> Result<bool, HostError> {
         let (user, path) = (plan.user.as_ref(), plan.workdir.join(&self.script.path));
-        if !as_user(user, || path.is_file()).during(STEP)? {
+        if !as_user(user, || path.is_file()).during(ACTION)? {
             return Ok(false);
         }
         if can_mount {
             self.cover(path, user)?;
-        } else if as_user(user, || fs::read(&path)).during(STEP)?.during_at(STEP, &path)?
+        } else if as_user(user, || fs::read(&path)).during(ACTION)?.during_at(ACTION, &path)?
             != self.script.text
         {
             let cause = "the script has changed, and an agent that does not isolate tasks cannot \
                          put the old text in its place";
-            return Err(StepError::new(STEP, cause).at(path));
+            return Err(HostError::new(ACTION, cause).at(path));
         }
         Ok(true)
     }
 
-    fn cover(&self, target: PathBuf, user: Option<&Account>) -> Result<(), StepError> {
+    fn cover(&self, target: PathBuf, user: Option<&Account>) -> Result<(), HostError> {
         let flags =
-            as_user(user, || statvfs(&target)).during(STEP)?.during_at(STEP, &target)?.flags();
+            as_user(user, || statvfs(&target)).during(ACTION)?.during_at(ACTION, &target)?.flags();
         // What is written to the copy would be lost.
         let cover =
             [Volume { source: self.copy.clone(), target, read_only: true, optional: false }];
@@ -94,16 +95,16 @@ impl Snapshot {
 
     /// The kernel takes the copy away when the file is replaced, as editors and git do, and workers may
     /// open the script long after the task has begun. This goes on until the relay has gone.
-    fn keep_in_place(&self, plan: &Plan, keeper: &Keeper) -> Result<(), StepError> {
-        let step = "keep the submitted script in its place";
+    fn keep_in_place(&self, plan: &Plan, keeper: &NamespaceKeeper) -> Result<(), HostError> {
+        let action = "keep the submitted script in its place";
         // Acting as the user undoes this, so from then on it looks for itself.
-        set_pdeathsig(Signal::SIGKILL).during(step)?;
+        set_pdeathsig(Signal::SIGKILL).during(action)?;
         let relay = getppid();
         // A container has another.
-        let proc = File::open("/proc").during(step)?;
+        let proc = File::open("/proc").during(action)?;
         keeper.join_when_made()?;
         let mounts =
-            openat(&proc, "self/mountinfo", OFlag::O_RDONLY, Mode::empty()).during(step)?;
+            openat(&proc, "self/mountinfo", OFlag::O_RDONLY, Mode::empty()).during(action)?;
         let (user, path) = (plan.user.as_ref(), plan.workdir.join(&self.script.path));
         let mut pause_ms = LONGEST_PAUSE_MS;
         while getppid() == relay {
@@ -113,12 +114,12 @@ impl Snapshot {
             pause_ms = match has_changed {
                 Ok(0) => LONGEST_PAUSE_MS.min(2 * pause_ms),
                 Ok(_) | Err(Errno::EINTR) => 1,
-                Err(errno) => return Err(StepError::os(step, errno)),
+                Err(errno) => return Err(HostError::os(action, errno)),
             };
             let identify = |file: &PathBuf| {
                 fs::metadata(file).ok().filter(Metadata::is_file).map(|it| (it.dev(), it.ino()))
             };
-            match as_user(user, || [&path, &self.copy].map(identify)).during(step)? {
+            match as_user(user, || [&path, &self.copy].map(identify)).during(action)? {
                 [Some(seen), Some(copy)] if seen != copy => match self.cover(path.clone(), user) {
                     // It may have been replaced again meanwhile.
                     Err(error) if pause_ms == LONGEST_PAUSE_MS => return Err(error),
@@ -136,7 +137,7 @@ impl Snapshot {
 pub(super) struct Watcher(Pid);
 
 impl Watcher {
-    pub fn start(plan: &Plan, keeper: Option<&Keeper>) -> Result<Option<Self>, StepError> {
+    pub fn start(plan: &Plan, keeper: Option<&NamespaceKeeper>) -> Result<Option<Self>, HostError> {
         let Some((script, keeper)) = plan.script.as_ref().zip(keeper) else { return Ok(None) };
         let watch = || script.keep_in_place(plan, keeper);
         let pid = sys::fork_helper(c"script-watcher", keeper.descriptors().into(), watch);

@@ -14,7 +14,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tender_host::cgroup::{Isolation, Scope};
 use tender_host::error::{During, if_present};
-use tender_host::{StepError, process};
+use tender_host::{HostError, process};
 
 use super::launches::{Launches, Shutdown};
 use super::peer::Peer;
@@ -36,24 +36,24 @@ pub(super) struct Owner {
 }
 
 impl Owner {
-    pub fn new(pid: u32) -> Result<Self, StepError> {
+    pub fn new(pid: u32) -> Result<Self, HostError> {
         Ok(Self { pid, start_time: process::start_time(pid)? })
     }
 
-    fn has_ended(&self) -> Result<bool, StepError> {
+    fn has_ended(&self) -> Result<bool, HostError> {
         Ok(self.start_time.is_none() || process::start_time(self.pid)? != self.start_time)
     }
 }
 
 /// SIGTERM and SIGINT mean shut down; SIGHUP and SIGPIPE mean nothing.
-pub(super) fn take_signals() -> Result<SignalFd, StepError> {
+pub(super) fn take_signals() -> Result<SignalFd, HostError> {
     use Signal::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGTERM};
-    let step = "take over the launcher's signals";
+    let action = "take over the launcher's signals";
     let signals = SigSet::from_iter([SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGPIPE]);
-    signals.thread_block().during(step)?;
+    signals.thread_block().during(action)?;
     // If SIGCHLD came to us ignored, the kernel would throw exit statuses away.
-    sys::default_signal_actions().during(step)?;
-    SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC).during(step)
+    sys::default_signal_actions().during(action)?;
+    SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC).during(action)
 }
 
 pub(super) struct Server {
@@ -93,7 +93,7 @@ impl Server {
     }
 
     /// An error leaves tasks running, for the next launcher to adopt.
-    pub fn serve(mut self) -> Result<(), StepError> {
+    pub fn serve(mut self) -> Result<(), HostError> {
         while !self.launches.is_finished() {
             for id in self.wait()? {
                 self.launches.on_ready(&id);
@@ -119,7 +119,7 @@ impl Server {
     }
 
     /// Sleeps until there may be work, and returns the launches that have news.
-    fn wait(&self) -> Result<Vec<LaunchId>, StepError> {
+    fn wait(&self) -> Result<Vec<LaunchId>, HostError> {
         let now = Instant::now();
         let busy = self.more_requests || !self.launches.events.is_empty();
         let owner_check = self.owner.as_ref().map(|_| self.next_owner_check);
@@ -136,13 +136,13 @@ impl Server {
             .collect();
         match poll(&mut fds, PollTimeout::from(timeout)) {
             Ok(_) | Err(Errno::EINTR) => {}
-            Err(errno) => return Err(StepError::os("wait for work", errno)),
+            Err(errno) => return Err(HostError::os("wait for work", errno)),
         }
         let ready = self.launches.awaited().zip(&fds).filter(|(_, fd)| fd.any() == Some(true));
         Ok(ready.map(|((id, _), _)| id.clone()).collect())
     }
 
-    fn handle_signals(&mut self) -> Result<(), StepError> {
+    fn handle_signals(&mut self) -> Result<(), HostError> {
         while let Some(signal) = self.signals.read_signal().during("read a signal")? {
             match (signal.ssi_signo as i32, signal.ssi_pid) {
                 (libc::SIGTERM, 1) => self.launches.on_shutdown(Shutdown::ByServiceManager),
@@ -159,7 +159,7 @@ impl Server {
         nix::sys::signal::raise(Signal::SIGCHLD).during("put off collecting exit statuses")
     }
 
-    fn watch_owner(&mut self) -> Result<(), StepError> {
+    fn watch_owner(&mut self) -> Result<(), HostError> {
         let now = Instant::now();
         if now >= self.next_owner_check {
             self.next_owner_check = now + OWNER_CHECK;
@@ -170,7 +170,7 @@ impl Server {
         Ok(())
     }
 
-    fn owner_has_ended(&self) -> Result<bool, StepError> {
+    fn owner_has_ended(&self) -> Result<bool, HostError> {
         self.owner.as_ref().map_or(Ok(false), Owner::has_ended)
     }
 
@@ -201,7 +201,7 @@ impl Server {
         });
     }
 
-    fn broadcast(&mut self) -> Result<(), StepError> {
+    fn broadcast(&mut self) -> Result<(), HostError> {
         let mut frames = Vec::new();
         for mut event in mem::take(&mut self.launches.events) {
             // The log keeps warnings for when no agent is listening.
@@ -238,7 +238,7 @@ impl Server {
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(error) => {
-                self.warn(StepError::os("accept a client", error));
+                self.warn(HostError::os("accept a client", error));
                 // The client is still queued, and without a pause we would spin on it.
                 std::thread::sleep(OWNER_CHECK);
             }
@@ -260,7 +260,7 @@ impl Server {
     }
 
     /// Clients are parted from last, so the end of their stream means that the clean-up is done.
-    fn close(mut self) -> Result<(), StepError> {
+    fn close(mut self) -> Result<(), HostError> {
         let unlinked = fs::remove_file(&self.socket).during_at("remove the socket", &self.socket);
         let mut results = vec![if_present(unlinked).map(drop), self.launches.dismiss_relays()];
         results.extend(self.launches.record_endings());

@@ -1,15 +1,15 @@
 //! The soft limits that a task's submitter raised.
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::error::During;
 
 use crate::SoftLimits;
 
 /// A limit above what a login usually has was chosen, so the task gets just that. A lower one may be
 /// meant for a login node, so the task keeps its own if that is higher.
-pub(super) fn apply(limits: SoftLimits) -> Result<(), StepError> {
-    let step = "set the task's soft limits";
+pub(super) fn apply(limits: SoftLimits) -> Result<(), HostError> {
+    let action = "set the task's soft limits";
     for (resource, asked, usual) in [
         (Resource::RLIMIT_NOFILE, limits.open_files, 1024),
         (Resource::RLIMIT_STACK, limits.stack_bytes, 8 << 20),
@@ -18,9 +18,9 @@ pub(super) fn apply(limits: SoftLimits) -> Result<(), StepError> {
         (Resource::RLIMIT_NPROC, limits.processes, u64::MAX),
     ] {
         let Some(asked) = asked else { continue };
-        let (own, hard) = getrlimit(resource).during(step)?;
+        let (own, hard) = getrlimit(resource).during(action)?;
         let soft = if asked > usual { asked } else { asked.max(own) };
-        setrlimit(resource, soft.min(hard), hard).during(step)?;
+        setrlimit(resource, soft.min(hard), hard).during(action)?;
     }
     Ok(())
 }

@@ -7,14 +7,14 @@ use std::os::unix::net::UnixDatagram;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::termios::{InputFlags, SetArg, tcgetattr, tcsetattr};
-use tender_host::StepError;
-use tender_host::error::{Concern, During, StepName};
+use tender_host::HostError;
+use tender_host::error::{Action, Concern, During};
 
 use super::plan::Plan;
 use super::sys;
 use crate::TerminalSize;
 
-const STEP: StepName = Concern::Agent.step("set up the task's stdin, stdout and stderr");
+const ACTION: Action = Concern::Agent.action("set up the task's stdin, stdout and stderr");
 
 pub(super) struct ProcessEnds {
     pub stdin: OwnedFd,
@@ -48,27 +48,27 @@ pub(super) fn connect(
     with_stdin: bool,
     pty: Option<TerminalSize>,
     plan: &Plan,
-) -> Result<(ProcessEnds, RelayEnds), StepError> {
+) -> Result<(ProcessEnds, RelayEnds), HostError> {
     let uid = plan.user.as_ref().map(|user| user.uid);
     let (mut process, mut relay) = match pty {
         Some(size) => terminal(size, uid)?,
         None => pipes(with_stdin, uid)?,
     };
-    let slot = plan.output.as_ref().map(|_| UnixDatagram::pair()).transpose().during(STEP)?;
+    let slot = plan.output.as_ref().map(|_| UnixDatagram::pair()).transpose().during(ACTION)?;
     (process.output_slot, relay.output_slot) = slot.map(|(a, b)| (a.into(), b.into())).unzip();
     Ok((process, relay))
 }
 
-fn pipes(with_stdin: bool, uid: Option<u32>) -> Result<(ProcessEnds, RelayEnds), StepError> {
+fn pipes(with_stdin: bool, uid: Option<u32>) -> Result<(ProcessEnds, RelayEnds), HostError> {
     let pipe = || {
-        let (read, write) = nix::unistd::pipe2(OFlag::O_CLOEXEC).during(STEP)?;
+        let (read, write) = nix::unistd::pipe2(OFlag::O_CLOEXEC).during(ACTION)?;
         // Opening /dev/stdout checks the owner afresh.
-        fchown(&read, uid, None).during(STEP)?;
-        Ok::<_, StepError>((read, write))
+        fchown(&read, uid, None).during(ACTION)?;
+        Ok::<_, HostError>((read, write))
     };
     let (stdin, feed) = match with_stdin {
         true => pipe().map(|(read, write)| (read, Some(write)))?,
-        false => (File::open("/dev/null").during_at(STEP, "/dev/null")?.into(), None),
+        false => (File::open("/dev/null").during_at(ACTION, "/dev/null")?.into(), None),
     };
     let ((from_stdout, stdout), (from_stderr, stderr)) = (pipe()?, pipe()?);
     let relay = RelayEnds {
@@ -81,15 +81,15 @@ fn pipes(with_stdin: bool, uid: Option<u32>) -> Result<(ProcessEnds, RelayEnds),
     Ok((ProcessEnds { stdin, stdout, stderr, is_terminal: false, output_slot: None }, relay))
 }
 
-fn terminal(size: TerminalSize, uid: Option<u32>) -> Result<(ProcessEnds, RelayEnds), StepError> {
-    let pty = nix::pty::openpty(None, None).during(STEP)?;
-    sys::resize_terminal(pty.master.as_fd(), size).during(STEP)?;
-    fchown(&pty.slave, uid, None).during(STEP)?;
-    let mut modes = tcgetattr(&pty.slave).during(STEP)?;
+fn terminal(size: TerminalSize, uid: Option<u32>) -> Result<(ProcessEnds, RelayEnds), HostError> {
+    let pty = nix::pty::openpty(None, None).during(ACTION)?;
+    sys::resize_terminal(pty.master.as_fd(), size).during(ACTION)?;
+    fchown(&pty.slave, uid, None).during(ACTION)?;
+    let mut modes = tcgetattr(&pty.slave).during(ACTION)?;
     modes.input_flags.insert(InputFlags::IUTF8);
-    tcsetattr(&pty.slave, SetArg::TCSANOW, &modes).during(STEP)?;
+    tcsetattr(&pty.slave, SetArg::TCSANOW, &modes).during(ACTION)?;
 
-    let copy = || pty.slave.try_clone().during(STEP);
+    let copy = || pty.slave.try_clone().during(ACTION);
     let process = ProcessEnds {
         stdin: copy()?,
         stdout: copy()?,
@@ -98,14 +98,14 @@ fn terminal(size: TerminalSize, uid: Option<u32>) -> Result<(ProcessEnds, RelayE
         output_slot: None,
     };
     let stdout = nonblocking(pty.master)?;
-    let stdin = Some(stdout.try_clone().during(STEP)?);
+    let stdin = Some(stdout.try_clone().during(ACTION)?);
     Ok((
         process,
         RelayEnds { stdin, stdout, stderr: None, terminal: Some(pty.slave), output_slot: None },
     ))
 }
 
-fn nonblocking(end: OwnedFd) -> Result<File, StepError> {
-    fcntl(&end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).during(STEP)?;
+fn nonblocking(end: OwnedFd) -> Result<File, HostError> {
+    fcntl(&end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).during(ACTION)?;
     Ok(end.into())
 }

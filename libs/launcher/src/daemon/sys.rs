@@ -12,7 +12,7 @@ use std::{fs, io, mem, ptr};
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use tender_host::error::During;
-use tender_host::{StepError, process};
+use tender_host::{HostError, process};
 
 use crate::{Outcome, TerminalSize, Usage};
 
@@ -51,7 +51,7 @@ pub(super) fn fork_into(cgroup: Option<BorrowedFd>) -> Result<Fork, Errno> {
 pub(super) fn fork_helper(
     name: &CStr,
     kept: Vec<RawFd>,
-    work: impl FnOnce() -> Result<(), StepError>,
+    work: impl FnOnce() -> Result<(), HostError>,
 ) -> Result<u32, Errno> {
     if let Fork::Parent { child } = fork_into(None)? {
         return Ok(child);

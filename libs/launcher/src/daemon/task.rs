@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use tender_host::cgroup::{Root, TaskCgroup};
-use tender_host::{StepError, process};
+use tender_host::{HostError, process};
 
 use super::handshake::Report;
 use super::relay::{self, Farewell};
@@ -166,7 +166,7 @@ impl Task {
         now: Instant,
         grace: Duration,
         has_sigterm: bool,
-    ) -> Result<(), StepError> {
+    ) -> Result<(), HostError> {
         let until = now + grace.min(LONGEST_GRACE);
         self.relay_may_linger = false;
         match self.stop {
@@ -194,9 +194,9 @@ impl Task {
         tmpdir: &Path,
         root: Option<&mut Root>,
         leaders: &Leaders,
-        problems: &mut Vec<StepError>,
+        problems: &mut Vec<HostError>,
     ) -> Option<(Outcome, Usage)> {
-        let mut note = |result: Result<(), StepError>| problems.extend(result.err());
+        let mut note = |result: Result<(), HostError>| problems.extend(result.err());
         if self.adopted && self.outcome.is_none() {
             // Its relay may record the pid only now, on seeing that the last launcher has gone.
             if self.pid.is_none() {
@@ -242,7 +242,7 @@ impl Task {
         now: Instant,
         patience: Duration,
         leaders: &Leaders,
-    ) -> Result<(), StepError> {
+    ) -> Result<(), HostError> {
         let is_overdue = matches!(self.stop, Stop::Killing { since } if now - since >= patience);
         if is_overdue && self.cleared.is_none() {
             self.stop = Stop::Stuck { pids: Vec::new() };
@@ -267,7 +267,7 @@ impl Task {
         }
     }
 
-    fn look_for_adopted_leader(&mut self) -> Result<(), StepError> {
+    fn look_for_adopted_leader(&mut self) -> Result<(), HostError> {
         let members = self.members(&Leaders::new())?;
         if self.pid.map_or(members.is_empty(), |pid| !members.contains(&pid)) {
             self.outcome = Some(Outcome::ExitUnknown);
@@ -280,8 +280,8 @@ impl Task {
         now: Instant,
         root: Option<&mut Root>,
         leaders: &Leaders,
-        note: &mut impl FnMut(Result<(), StepError>),
-    ) -> Result<bool, StepError> {
+        note: &mut impl FnMut(Result<(), HostError>),
+    ) -> Result<bool, HostError> {
         let Some(cgroup) = &self.cgroup else { return Ok(self.members(leaders)?.is_empty()) };
         if !cgroup.is_empty()? {
             return Ok(false);
@@ -310,7 +310,7 @@ impl Task {
         self.pid.filter(|_| !self.adopted && self.outcome.is_none())
     }
 
-    fn signal(&self, mut signals: impl Iterator<Item = Signal>) -> Result<(), StepError> {
+    fn signal(&self, mut signals: impl Iterator<Item = Signal>) -> Result<(), HostError> {
         let members = match (&self.cgroup, self.live_leader()) {
             (Some(cgroup), _) => cgroup.members()?,
             (None, Some(leader)) => process::family(leader)?,
@@ -320,7 +320,7 @@ impl Task {
             .try_for_each(|signal| members.iter().try_for_each(|&pid| process::signal(pid, signal)))
     }
 
-    fn kill(&self, leaders: &Leaders) -> Result<(), StepError> {
+    fn kill(&self, leaders: &Leaders) -> Result<(), HostError> {
         let kill = |pid| process::signal(pid, Signal::SIGKILL);
         match &self.cgroup {
             // On v1 a very young leader has not joined its cgroups yet.
@@ -331,7 +331,7 @@ impl Task {
 
     /// Without a cgroup this is the top of what is left: each generation that is killed hands the
     /// next to the launcher. An orphan in no live task's session counts for every ended task.
-    fn members(&self, leaders: &Leaders) -> Result<Vec<u32>, StepError> {
+    fn members(&self, leaders: &Leaders) -> Result<Vec<u32>, HostError> {
         let pid = match (&self.cgroup, self.pid) {
             (Some(cgroup), _) => return cgroup.members(),
             (None, None) => return Ok(Vec::new()),

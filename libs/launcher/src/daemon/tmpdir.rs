@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use siphasher::sip::SipHasher;
 use tender_host::error::{Concern, During, if_present};
-use tender_host::{StepError, remove_tree};
+use tender_host::{HostError, remove_tree};
 
 use super::sys;
 use crate::{LaunchId, LaunchSpec, Volume};
@@ -26,19 +26,19 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub(super) struct TempFolders(SipHasher);
 
 impl TempFolders {
-    pub fn open(dir: &Path) -> Result<Self, StepError> {
-        let (step, path) =
+    pub fn open(dir: &Path) -> Result<Self, HostError> {
+        let (action, path) =
             ("keep the secret that names temporary folders", dir.join("launcher.key"));
-        let known = if_present(fs::read(&path).during_at(step, &path))?;
+        let known = if_present(fs::read(&path).during_at(action, &path))?;
         if let Some(key) = known.and_then(|key| key.try_into().ok()) {
             return Ok(Self(SipHasher::new_with_key(&key)));
         }
         let mut key = [0; 16];
-        fs::File::open("/dev/urandom").and_then(|mut it| it.read_exact(&mut key)).during(step)?;
+        fs::File::open("/dev/urandom").and_then(|mut it| it.read_exact(&mut key)).during(action)?;
         let mut options = OpenOptions::new();
         let file = options.write(true).create(true).truncate(true).mode(0o600).open(&path);
         file.and_then(|mut file| file.write_all(&key).and_then(|()| file.sync_all()))
-            .during_at(step, &path)?;
+            .during_at(action, &path)?;
         Ok(Self(SipHasher::new_with_key(&key)))
     }
 
@@ -59,16 +59,16 @@ impl TempFolders {
     }
 
     /// Makes the folder and names it in the task's environment, unless that names one already.
-    pub fn provide(&self, spec: &mut LaunchSpec) -> Result<(), StepError> {
+    pub fn provide(&self, spec: &mut LaunchSpec) -> Result<(), HostError> {
         if spec.env.contains_key(VARIABLE) {
             return Ok(());
         }
-        let (step, path) =
-            (Concern::Agent.step("create the task's temporary folder"), self.path(&spec.id));
-        DirBuilder::new().mode(0o700).create(&path).during_at(step, &path)?;
+        let (action, path) =
+            (Concern::Agent.action("create the task's temporary folder"), self.path(&spec.id));
+        DirBuilder::new().mode(0o700).create(&path).during_at(action, &path)?;
         // A launcher that is not root refuses a task of another user later, in better words.
         if let Some(user) = spec.user.as_ref().filter(|_| nix::unistd::geteuid().is_root()) {
-            lchown(&path, Some(user.uid), Some(user.gid)).during_at(step, &path)?;
+            lchown(&path, Some(user.uid), Some(user.gid)).during_at(action, &path)?;
         }
         let mut volume = Volume::in_place(path, false);
         if let Some(container) = &mut spec.options.container {
@@ -86,12 +86,12 @@ impl TempFolders {
     pub fn leftovers<'a>(
         &self,
         live: impl Iterator<Item = &'a LaunchId>,
-    ) -> Result<Vec<PathBuf>, StepError> {
-        let step = "look for old temporary folders";
+    ) -> Result<Vec<PathBuf>, HostError> {
+        let action = "look for old temporary folders";
         let (prefix, live) = (self.prefix(), live.map(|id| self.path(id)).collect::<BTreeSet<_>>());
         let mut leftovers = Vec::new();
-        for entry in fs::read_dir(PARENT).during_at(step, PARENT)? {
-            let entry = entry.during_at(step, PARENT)?;
+        for entry in fs::read_dir(PARENT).during_at(action, PARENT)? {
+            let entry = entry.during_at(action, PARENT)?;
             let is_ours = entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes());
             leftovers.extend(Some(entry.path()).filter(|path| is_ours && !live.contains(path)));
         }
@@ -100,13 +100,13 @@ impl TempFolders {
 }
 
 /// Tries them all, and returns the first failure.
-pub(super) fn remove(folders: &[PathBuf]) -> Result<(), StepError> {
+pub(super) fn remove(folders: &[PathBuf]) -> Result<(), HostError> {
     let removals = folders.iter().map(|folder| remove_tree(folder).during_at(REMOVE, folder));
     removals.collect::<Vec<_>>().into_iter().collect()
 }
 
 /// Has a child do it, since a large tree would hold up every other task. Returns the child's pid.
-pub(super) fn remove_in_background(folders: &[PathBuf]) -> Result<u32, StepError> {
+pub(super) fn remove_in_background(folders: &[PathBuf]) -> Result<u32, HostError> {
     sys::fork_helper(c"tmp-remover", Vec::new(), || remove(folders)).during(REMOVE)
 }
 
@@ -123,7 +123,7 @@ pub(super) enum Removal {
 
 impl Removal {
     /// It never blocks. What an error leaves goes when a launcher next starts or stops.
-    pub fn is_over(&mut self, folder: &Path, waited: Duration) -> Result<bool, StepError> {
+    pub fn is_over(&mut self, folder: &Path, waited: Duration) -> Result<bool, HostError> {
         *self = match std::mem::replace(self, Self::Over) {
             Self::NotBegun => match if_present(fs::remove_dir(folder).during(REMOVE)) {
                 Ok(_) => Self::Over,

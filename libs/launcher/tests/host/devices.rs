@@ -119,7 +119,7 @@ fn a_gpu_that_v1_refuses_fails_the_launch() {
     fs::write(root.join("devices.deny"), "c 195:1 rwm").unwrap();
     let spec = LaunchSpec { gpu_minors: vec![1], ..shell("task", "echo ran") };
     let Outcome::SetupFailed(error) = rig.refused(spec) else { panic!("set-up did not fail") };
-    assert_eq!(error.step, "allow the cgroup a device");
+    assert_eq!(error.action, "allow the cgroup a device");
     assert_eq!(error.value.as_deref(), Some("c 195:1 rwm"));
     assert_eq!(rig.stdout("task"), "");
 }

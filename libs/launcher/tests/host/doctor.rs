@@ -11,8 +11,8 @@ fn examine(role: &str) -> Vec<Check> {
 
 /// The `doctor` role.
 pub fn print() {
-    for Check { step, verdict, detail, remedy } in examine("launcher") {
-        println!("{verdict:?} {step}: {detail}; {remedy:?}");
+    for Check { subject, verdict, detail, remedy } in examine("launcher") {
+        println!("{verdict:?} {subject}: {detail}; {remedy:?}");
     }
 }
 
@@ -20,12 +20,14 @@ pub fn print() {
 fn its_probes_show_that_confinement_holds() {
     let Some(_can_isolate) = Rig::start() else { return };
     let checks = examine("launcher");
-    for step in ["cgroup delegation", "device denial", "memory limit", "process limit", "CPU limit"]
+    for subject in
+        ["cgroup delegation", "device denial", "memory limit", "process limit", "CPU limit"]
     {
-        let passed = checks.iter().any(|check| check.step == step && check.verdict == Verdict::Ok);
-        assert!(passed, "{step}: {checks:#?}");
+        let passed =
+            checks.iter().any(|check| check.subject == subject && check.verdict == Verdict::Ok);
+        assert!(passed, "{subject}: {checks:#?}");
     }
-    assert_eq!(checks.last().unwrap().step, "CPU limit");
+    assert_eq!(checks.last().unwrap().subject, "CPU limit");
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn a_command_that_cannot_run_never_starts() {
     let mut bad_variable = shell("variable", "true");
     bad_variable.env.insert("A=B".into(), String::new());
     let nowhere = LaunchSpec { workdir: Some("/no/such".into()), ..shell("workdir", "true") };
-    for (spec, step, concern) in [
+    for (spec, action, concern) in [
         (nowhere, "enter the working folder", Concern::Workdir),
         (command("empty", &[]), "accept the command", Concern::Command),
         (shell("nul", "a\0b"), "accept the command", Concern::Command),
@@ -45,8 +45,10 @@ fn a_command_that_cannot_run_never_starts() {
             Concern::Isolation,
         ),
     ] {
-        let Outcome::SetupFailed(error) = rig.refused(spec) else { panic!("{step} did not fail") };
-        assert_eq!((error.step.as_str(), error.concern), (step, concern));
+        let Outcome::SetupFailed(error) = rig.refused(spec) else {
+            panic!("{action} did not fail")
+        };
+        assert_eq!((error.action.as_str(), error.concern), (action, concern));
     }
 }
 

@@ -78,7 +78,7 @@ fn folders_are_entered_with_the_users_permissions() {
     let spec = LaunchSpec { workdir: Some(private), ..as_nobody(shell("workdir", "true")) };
     let Outcome::SetupFailed(error) = rig.refused(spec) else { panic!("set-up did not fail") };
     assert_eq!(
-        (error.step.as_str(), error.errno),
+        (error.action.as_str(), error.errno),
         ("enter the working folder", Some(libc::EACCES))
     );
 

@@ -77,7 +77,7 @@ fn a_busy_task_is_throttled_to_its_cpus() {
 fn a_limit_that_the_kernel_refuses_fails_the_launch_and_names_the_step() {
     let Some(mut rig) = Rig::start() else { return };
     // On v1 no quota may exceed the parent's. On v2 the parent withholds the controller.
-    let (file, value, step) = match rig.root_with("cpu.cfs_quota_us") {
+    let (file, value, action) = match rig.root_with("cpu.cfs_quota_us") {
         Some(root) => (root.join("cpu.cfs_quota_us"), "50000", "quota"),
         None => {
             (rig.root_with("cpu.max").unwrap().join("cgroup.subtree_control"), "-cpu", "weight")
@@ -87,7 +87,10 @@ fn a_limit_that_the_kernel_refuses_fails_the_launch_and_names_the_step() {
     let outcome = rig.refused(shell("task", "echo ran"));
     let Outcome::SetupFailed(error) = outcome else { panic!("set-up did not fail") };
     let message = error.to_string();
-    assert!(message.starts_with(&format!("could not set the cgroup's CPU {step} (/")), "{message}");
+    assert!(
+        message.starts_with(&format!("could not set the cgroup's CPU {action} (/")),
+        "{message}"
+    );
     assert_eq!(rig.stdout("task"), "");
 }
 
@@ -115,7 +118,7 @@ fn a_vanished_root_fails_the_launch() {
     fs::remove_dir(rig.root_with("memory.stat").unwrap()).unwrap();
     let outcome = rig.refused(shell("task", "echo ran"));
     assert!(
-        matches!(outcome, Outcome::SetupFailed(error) if error.step == "create the task's cgroup")
+        matches!(outcome, Outcome::SetupFailed(error) if error.action == "create the task's cgroup")
     );
     assert_eq!(rig.stdout("task"), "");
 }

@@ -49,7 +49,7 @@ fn it_lists_what_it_does_not_enforce_and_never_runs_as_the_wrong_user() {
     assert!(["memory limits", "any GPU", "separate users"].iter().all(|gap| warning.contains(gap)));
     let spec = LaunchSpec { user: Account::by_name("root").unwrap(), ..shell("root", "true") };
     assert!(
-        matches!(rig.refused(spec), Outcome::SetupFailed(error) if error.step.contains("user"))
+        matches!(rig.refused(spec), Outcome::SetupFailed(error) if error.action.contains("user"))
     );
 }
 

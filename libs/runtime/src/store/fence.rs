@@ -23,7 +23,7 @@ const MAX_PAUSE_MS: u64 = 50;
 /// Tells whether the record under a key is the lease holder's to keep.
 pub type Keeps = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 
-pub(super) struct Fence {
+pub(super) struct WriteFence {
     lease: String,
     epoch: Epoch,
     keeps: Keeps,
@@ -33,7 +33,7 @@ pub(super) struct Fence {
     copies: Mutex<BTreeMap<String, Bytes>>,
 }
 
-impl Fence {
+impl WriteFence {
     pub fn new(lease: String, epoch: Epoch, keeps: Keeps) -> Self {
         Self { lease, epoch, keeps, cleared: None.into(), copies: Mutex::default() }
     }

@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::runtime::Handle;
 
-use self::fence::Fence;
 pub(crate) use self::fence::Keeps;
+use self::fence::WriteFence;
 use crate::{Replicas, RuntimeError, streams, write_failures};
 
 const BUCKET: &str = "tender";
@@ -42,7 +42,7 @@ pub struct Store {
     /// Where it was opened. Fenced writes take their turns there, however busy their callers are.
     home: Handle,
     /// Set in a lease holder's store, whose `put` and `delete` fail once it has a successor.
-    fence: Option<Arc<Fence>>,
+    fence: Option<Arc<WriteFence>>,
 }
 
 impl Store {
@@ -78,7 +78,7 @@ impl Store {
     }
 
     pub(crate) fn fenced(&self, lease: String, epoch: Epoch, keeps: Keeps) -> Self {
-        Self { fence: Some(Arc::new(Fence::new(lease, epoch, keeps))), ..self.clone() }
+        Self { fence: Some(Arc::new(WriteFence::new(lease, epoch, keeps))), ..self.clone() }
     }
 
     pub async fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, RuntimeError> {

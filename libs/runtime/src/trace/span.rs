@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use bus_schema::internal::{Holding, Time};
+use bus_schema::internal::{Allocation, Time};
 use opentelemetry::trace::{Link, SpanId, SpanKind, Status};
 use opentelemetry::{InstrumentationScope, KeyValue};
 use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
@@ -121,10 +121,10 @@ impl Span {
     }
 
     /// Says which task it is about.
-    pub fn about(self, holding: &Holding) -> Self {
-        self.text("tender.framework", &holding.framework)
-            .text("tender.task.id", &holding.task)
-            .text("tender.launch.id", holding.launch)
+    pub fn about(self, allocation: &Allocation) -> Self {
+        self.text("tender.framework", &allocation.framework)
+            .text("tender.task.id", &allocation.task)
+            .text("tender.launch.id", allocation.launch)
     }
 
     pub fn link(self, to: Option<Context>) -> Self {

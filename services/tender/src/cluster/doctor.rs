@@ -39,15 +39,15 @@ pub async fn run(options: Options) -> Result<()> {
     let stopped_at = examine_cluster(&mut checks).await.err();
     checks.extend(stopped_at);
 
-    let width = checks.iter().map(|check| check.step.len()).max().unwrap_or(0);
+    let width = checks.iter().map(|check| check.subject.len()).max().unwrap_or(0);
     let mut out = std::io::stdout().lock();
-    for Check { step, verdict, detail, remedy } in &checks {
+    for Check { subject, verdict, detail, remedy } in &checks {
         let verdict = match verdict {
             Verdict::Ok => "ok",
             Verdict::Warning => "warn",
             Verdict::Failure => "FAIL",
         };
-        writeln!(out, "{verdict:4}  {step:width$}  {detail}")?;
+        writeln!(out, "{verdict:4}  {subject:width$}  {detail}")?;
         if let Some(remedy) = remedy {
             writeln!(out, "{:4}  {:width$}  remedy: {remedy}", "", "")?;
         }
@@ -59,28 +59,29 @@ pub async fn run(options: Options) -> Result<()> {
 
 /// Each step needs the one before, so the first that does not pass is returned.
 async fn examine_cluster(checks: &mut Vec<Check>) -> Result<(), Check> {
-    let (step, remedy) = ("NATS settings", "correct the NATS_* variables, or start `tender dev`");
+    let (subject, remedy) =
+        ("NATS settings", "correct the NATS_* variables, or start `tender dev`");
     let is_configured =
         std::env::vars_os().any(|(name, _)| name.as_encoded_bytes().starts_with(b"NATS_"));
     let connection = Connection::from_env().map_err(|error| match is_configured {
-        true => failed(step, error, remedy),
-        false => warned(step, error, "none is needed to check this machine"),
+        true => failed(subject, error, remedy),
+        false => warned(subject, error, "none is needed to check this machine"),
     })?;
     let settings = (|| Ok((connection.user()?, connection.options()?, connection.servers()?)))();
     let (user, options, servers) =
-        settings.map_err(|error: tender_client::SettingsError| failed(step, error, remedy))?;
-    checks.push(passed(step, format!("{} as {user}", connection.address())));
+        settings.map_err(|error: tender_client::SettingsError| failed(subject, error, remedy))?;
+    checks.push(passed(subject, format!("{} as {user}", connection.address())));
 
-    let step = "NATS connection";
+    let subject = "NATS connection";
     let options = options.connection_timeout(PATIENCE).request_timeout(Some(PATIENCE));
     let connected =
         options.custom_inbox_prefix(subject::inbox_prefix(&user)).connect(servers).await;
     let remedy = "check that nats-server runs at that address, and the user and its credentials";
-    let client = connected.map_err(|error| failed(step, error, remedy))?;
+    let client = connected.map_err(|error| failed(subject, error, remedy))?;
     let info = client.server_info();
     let version = format!("nats-server {}", info.version);
-    nats::require_version(&info.version).map_err(|error| failed(step, error, nats::INSTALL))?;
-    checks.push(passed(step, version));
+    nats::require_version(&info.version).map_err(|error| failed(subject, error, nats::INSTALL))?;
+    checks.push(passed(subject, version));
 
     if !info.jetstream {
         return Err(failed("JetStream", "it is off", "start nats-server with --jetstream"));
@@ -94,8 +95,8 @@ async fn examine_cluster(checks: &mut Vec<Check>) -> Result<(), Check> {
 
 /// Only the servers that write know whether they can, so all are heard.
 async fn examine_writes(client: &Client, request: String) -> Result<Check, Check> {
-    let (step, inbox) = ("JetStream", client.new_inbox());
-    let cannot_ask = |error: &dyn Display| failed(step, error, "check the connection to NATS");
+    let (subject, inbox) = ("JetStream", client.new_inbox());
+    let cannot_ask = |error: &dyn Display| failed(subject, error, "check the connection to NATS");
     let replies = client.subscribe(inbox.clone()).await.map_err(|error| cannot_ask(&error))?;
     let sent = client.publish_with_reply(request, inbox, "".into()).await;
     sent.map_err(|error| cannot_ask(&error))?;
@@ -103,34 +104,38 @@ async fn examine_writes(client: &Client, request: String) -> Result<Check, Check
     let outcomes: Vec<_> =
         replies.iter().flat_map(|it| Reply::<Empty>::read(&it.payload)).collect();
     match outcomes.iter().find_map(|outcome| outcome.as_ref().err()) {
-        Some(problem) => Err(failed(step, "it takes no writes", &problem.message)),
-        None if outcomes.is_empty() => Ok(passed(step, "it is on; no server has said more")),
-        None => Ok(passed(step, "it is on, and takes the servers' writes")),
+        Some(problem) => Err(failed(subject, "it takes no writes", &problem.message)),
+        None if outcomes.is_empty() => Ok(passed(subject, "it is on; no server has said more")),
+        None => Ok(passed(subject, "it is on, and takes the servers' writes")),
     }
 }
 
 async fn examine_servers(client: &Client, request: &str) -> Result<Check, Check> {
-    let (step, remedy) = ("Tender servers", "start `tender server`, or see its log");
+    let (subject, remedy) = ("Tender servers", "start `tender server`, or see its log");
     let reply = client.request(request.to_owned(), "".into()).await;
-    let reply = reply.map_err(|error| failed(step, format!("none answers: {error}"), remedy))?;
+    let reply = reply.map_err(|error| failed(subject, format!("none answers: {error}"), remedy))?;
     let reply = Reply::<Page<AgentRow>>::read(&reply.payload);
-    let reply = reply.map_err(|error| failed(step, error, remedy))?;
-    let agents = reply.map_err(|problem| failed(step, problem, remedy))?.body.items;
+    let reply = reply.map_err(|error| failed(subject, error, remedy))?;
+    let agents = reply.map_err(|problem| failed(subject, problem, remedy))?.body.items;
     Ok(if agents.iter().any(|agent| agent.state == AgentState::Active) {
-        passed(step, "they answer, and have active agents")
+        passed(subject, "they answer, and have active agents")
     } else {
-        warned(step, "they answer, but no agent is active", "start `tender agent` on each machine")
+        warned(
+            subject,
+            "they answer, but no agent is active",
+            "start `tender agent` on each machine",
+        )
     })
 }
 
-fn passed(step: &'static str, detail: impl Display) -> Check {
-    Check { step, verdict: Verdict::Ok, detail: detail.to_string(), remedy: None }
+fn passed(subject: &'static str, detail: impl Display) -> Check {
+    Check { subject, verdict: Verdict::Ok, detail: detail.to_string(), remedy: None }
 }
 
-fn warned(step: &'static str, detail: impl Display, remedy: &str) -> Check {
-    Check { verdict: Verdict::Warning, remedy: Some(remedy.into()), ..passed(step, detail) }
+fn warned(subject: &'static str, detail: impl Display, remedy: &str) -> Check {
+    Check { verdict: Verdict::Warning, remedy: Some(remedy.into()), ..passed(subject, detail) }
 }
 
-fn failed(step: &'static str, detail: impl Display, remedy: &str) -> Check {
-    Check { verdict: Verdict::Failure, ..warned(step, detail, remedy) }
+fn failed(subject: &'static str, detail: impl Display, remedy: &str) -> Check {
+    Check { verdict: Verdict::Failure, ..warned(subject, detail, remedy) }
 }

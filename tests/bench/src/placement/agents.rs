@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use bus_schema::internal::{
-    AgentNews, AgentReport, GpuUse, Holding, LaunchId, Machine, Post, ShardId, Time, ToShard,
+    AgentNews, AgentReport, Allocation, GpuUse, LaunchId, Machine, Post, ShardId, Time, ToShard,
 };
 use bus_schema::{AgentName, FrameworkId, Resources, Seconds, WantId};
 
@@ -47,7 +47,7 @@ impl Agents {
         now: Time,
         (name, shard): (AgentName, ShardId),
         machine: Machine,
-        holdings: Vec<Holding>,
+        allocations: Vec<Allocation>,
     ) -> Result<Post> {
         let (number, gpus, free) = (self.agents.len(), machine.gpus.len(), machine.total.clone());
         self.total += &free;
@@ -60,26 +60,29 @@ impl Agents {
             free,
             tasks: Vec::new(),
         });
-        holdings.iter().try_for_each(|holding| self.start(&name, holding))?;
+        allocations.iter().try_for_each(|allocation| self.start(&name, allocation))?;
         let news = AgentNews::Register {
             machine: Box::new(machine),
-            count: holdings.len() as u32,
-            launches: holdings.into_iter().map(|holding| (holding, Seconds::new(0))).collect(),
+            count: allocations.len() as u32,
+            launches: allocations
+                .into_iter()
+                .map(|allocation| (allocation, Seconds::new(0)))
+                .collect(),
             highest_epoch: EPOCH,
         };
         Ok(self.agents[number].report(now, news))
     }
 
-    pub fn start(&mut self, name: &AgentName, holding: &Holding) -> Result<()> {
+    pub fn start(&mut self, name: &AgentName, allocation: &Allocation) -> Result<()> {
         let number = *self.numbers.get(name).context("a launch is for no known agent")?;
-        let (agent, resources) = (&mut self.agents[number], holding.resources.clone());
+        let (agent, resources) = (&mut self.agents[number], allocation.resources.clone());
         ensure!(resources.fits_in(&agent.free), "{name} has no room for {resources}");
         let gpus = resources.gpus.0.div_ceil(1000) as usize;
-        ensure!(holding.gpus.len() == gpus, "a launch of {resources} names the wrong GPUs");
+        ensure!(allocation.gpus.len() == gpus, "a launch of {resources} names the wrong GPUs");
         agent.free -= &resources;
         self.used += &resources;
-        let (launch, framework) = (holding.launch, holding.framework.clone());
-        agent.tasks.push(Task { launch, framework, want: holding.want.clone(), resources });
+        let (launch, framework) = (allocation.launch, allocation.framework.clone());
+        agent.tasks.push(Task { launch, framework, want: allocation.want.clone(), resources });
         self.running.push(number);
         Ok(())
     }

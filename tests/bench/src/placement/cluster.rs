@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bus_schema::codec::Encoding;
 use bus_schema::internal::timing::{AGENT_HEARTBEAT, HOLD_STALLS_AFTER};
 use bus_schema::internal::{
-    Holding, LaunchId, Machine, OfferId, Post, Shape, ShardId, Time, ToAgent, ToProxy, ToShard,
+    Allocation, LaunchId, Machine, OfferId, Post, Shape, ShardId, Time, ToAgent, ToProxy, ToShard,
 };
 use bus_schema::{AgentName, FrameworkId, Milli};
 use tender_allocator::{Input, TICK};
@@ -99,8 +99,8 @@ impl Cluster {
         for number in 0..case.agents {
             let name: AgentName = format!("node-{number}").parse()?;
             let (machine, shard) = (machine_of(&name, number)?, ShardId::of(&name, case.shards));
-            let holdings = cluster.first_tasks(&machine, shard)?;
-            let post = cluster.agents.register(START, (name, shard), machine, holdings)?;
+            let allocations = cluster.first_tasks(&machine, shard)?;
+            let post = cluster.agents.register(START, (name, shard), machine, allocations)?;
             cluster.send([post], Work::Periodic)?;
         }
         cluster.usual_cpus = cluster.agents.used.cpus;
@@ -130,11 +130,11 @@ impl Cluster {
         (framework, self.rng.usize(..self.frameworks[framework].wants()))
     }
 
-    fn first_tasks(&mut self, machine: &Machine, shard: ShardId) -> Result<Vec<Holding>> {
+    fn first_tasks(&mut self, machine: &Machine, shard: ShardId) -> Result<Vec<Allocation>> {
         let percent = if self.case.full { 100 } else { self.rng.u64(10..=100) };
         let mut free = machine.total.map(|_, amount| amount * percent / 100);
         let (mut gpus, mut ports) = (machine.gpus.iter(), machine.ports.iter());
-        let (mut holdings, mut misfits) = (Vec::new(), 0);
+        let (mut allocations, mut misfits) = (Vec::new(), 0);
         while misfits < MISFITS {
             let (framework, want) = self.any_want();
             let shape = self.frameworks[framework].shape(want);
@@ -154,15 +154,15 @@ impl Cluster {
             }
             free -= &needed;
             let offer = OfferId { shard, started: Time(1), seq: self.agents.tasks() as u64 };
-            let launch = LaunchId { offer, index: holdings.len() as u32 };
-            let mut holding = self.frameworks[framework].holding(want, launch)?;
+            let launch = LaunchId { offer, index: allocations.len() as u32 };
+            let mut allocation = self.frameworks[framework].allocation(want, launch)?;
             let own = gpus.by_ref().take((needed.gpus.0 / Milli::ONE.0) as usize);
-            holding.gpus.extend(own.map(|gpu| gpu.uuid.clone()));
-            holding.ports.extend(ports.by_ref().take(needed.ports as usize));
+            allocation.gpus.extend(own.map(|gpu| gpu.uuid.clone()));
+            allocation.ports.extend(ports.by_ref().take(needed.ports as usize));
             self.frameworks[framework].adopt_task(want);
-            holdings.push(holding);
+            allocations.push(allocation);
         }
-        Ok(holdings)
+        Ok(allocations)
     }
 
     /// Runs until waiting requests have all the holds that they may have.
@@ -288,7 +288,7 @@ impl Cluster {
             }
             Post::Agent(name, ToAgent::Launch { launches, .. }) => {
                 self.placements += launches.len() as u64;
-                launches.iter().try_for_each(|it| self.agents.start(&name, &it.holding))?;
+                launches.iter().try_for_each(|it| self.agents.start(&name, &it.allocation))?;
             }
             Post::Agent(_, ToAgent::Welcome { .. }) | Post::AllAgents(ToAgent::RollCall { .. }) => {
             }

@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 use bus_schema::internal::{
-    Ask, DemandUpdate, FrameworkNote, Grant, Holding, Launch, LaunchId, OfferId, Orders, Outcome,
-    Outlook, Post, Shape, ShardId, ShardNews, Time, ToShard,
+    Allocation, Ask, Availability, DemandUpdate, FrameworkNote, Grant, Launch, LaunchId, OfferId,
+    Orders, Outcome, Post, Shape, ShardId, ShardNews, Time, ToShard,
 };
 use bus_schema::{FrameworkId, Milli, Seconds, WantId};
 
@@ -132,7 +132,7 @@ impl Framework {
         for grant in news.grants {
             posts.extend(self.on_grant(now, shard, grant)?);
         }
-        for (id, Outlook { round, ever, .. }) in news.outlooks {
+        for (id, Availability { round, ever, .. }) in news.availabilities {
             self.rounds += 1;
             let next_round = self.rounds;
             posts.extend(self.change(self.want(Some(&id))?, None, |want| {
@@ -163,11 +163,11 @@ impl Framework {
         let mut fractions = (offer.gpu_devices.iter().filter(|_| is_fraction))
             .flat_map(|gpu| std::iter::repeat_n(&gpu.uuid, (gpu.free.0 / asked.0) as usize));
         let launch = |index| {
-            let mut holding = self.holding(number, LaunchId { offer: grant.id, index })?;
-            holding.gpus.extend(fractions.next().cloned());
-            holding.ports.extend(ports.by_ref().take(shape.resources.ports as usize));
+            let mut allocation = self.allocation(number, LaunchId { offer: grant.id, index })?;
+            allocation.gpus.extend(fractions.next().cloned());
+            allocation.ports.extend(ports.by_ref().take(shape.resources.ports as usize));
             Ok(Launch {
-                holding,
+                allocation,
                 permit: grant.permit,
                 command: vec!["true".into()],
                 env: Default::default(),
@@ -187,9 +187,9 @@ impl Framework {
     }
 
     /// It names no GPU and no port.
-    pub fn holding(&self, want: usize, launch: LaunchId) -> Result<Holding> {
+    pub fn allocation(&self, want: usize, launch: LaunchId) -> Result<Allocation> {
         let Want { id, shape, .. } = &self.wants[want];
-        Ok(Holding {
+        Ok(Allocation {
             launch,
             framework: self.id.clone(),
             task: launch.to_string().parse()?,

@@ -196,11 +196,11 @@ impl Cluster {
                     host.journal.apply(record);
                 }
                 Effect::Start(launch) => {
-                    let id = launch.holding.launch;
+                    let id = launch.allocation.launch;
                     self.referee.on_start(&host.name, &launch);
                     *self.tally.entry("tasks started").or_default() += 1;
                     news.push((id, Progress::Started));
-                    if let Some(limit) = launch.holding.time_limit {
+                    if let Some(limit) = launch.allocation.time_limit {
                         let timer = (Party::Agent(at), Happening::TimeLimit(id));
                         self.agenda.add(self.now + limit, timer);
                     }

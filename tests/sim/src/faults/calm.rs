@@ -134,16 +134,16 @@ impl Cluster {
         let is_gone = |id| self.frameworks.iter().any(|it| it.is_leaving && it.id == id);
         for host in &self.machines {
             if let Some(task) = host.node.running.values().next() {
-                bail!("guarantee 8 is broken: {} still runs {:?}", host.name, task.holding);
+                bail!("guarantee 8 is broken: {} still runs {:?}", host.name, task.allocation);
             }
             // Nobody is left to acknowledge what an agent brings back for a framework that is gone.
-            let mut kept = host.node.core.final_holdings();
-            if let Some(holding) = kept.find(|it| {
+            let mut kept = host.node.core.final_allocations();
+            if let Some(allocation) = kept.find(|it| {
                 let is_brought_back = self.referee.may_be_given_up.contains_key(&host.name)
                     || self.referee.acked_before_a_crash.contains(&it.launch);
                 !(is_brought_back && is_gone(it.framework.clone()))
             }) {
-                bail!("guarantee 5 is broken: {} still keeps the end of {holding:?}", host.name);
+                bail!("guarantee 5 is broken: {} still keeps the end of {allocation:?}", host.name);
             }
         }
         if let Some(id) = self.store.frameworks.keys().find(|&id| is_gone(id.clone())) {

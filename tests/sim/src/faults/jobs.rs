@@ -100,8 +100,8 @@ impl Cluster {
 
     fn carry_out_for_batch(&mut self, at: usize, written: bool) {
         while let Actor::Batch(batch) = &mut self.servers[at].actor {
-            batch.writing =
-                !written && matches!(batch.queue.front(), Some(Effect::Store(..) | Effect::Fence));
+            batch.writing = !written
+                && matches!(batch.queue.front(), Some(Effect::Store(..) | Effect::CheckLease));
             if batch.writing {
                 return self.begin_write(at);
             }

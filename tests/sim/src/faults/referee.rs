@@ -127,7 +127,7 @@ impl Referee {
             if let ToAgent::Launch { launches, .. } = command
                 && from.epoch < *highest
             {
-                self.stale.extend(launches.iter().map(|launch| launch.holding.launch));
+                self.stale.extend(launches.iter().map(|launch| launch.allocation.launch));
             }
         }
     }
@@ -135,7 +135,7 @@ impl Referee {
     pub fn on_decision(&mut self, agent: &AgentName, effect: &Effect) {
         match effect {
             Effect::Start(launch) => {
-                let id = launch.holding.launch;
+                let id = launch.allocation.launch;
                 self.expect(!self.stale.contains(&id), 1, || {
                     format!(
                         "{agent} took launch {id} from an allocator that it knew to be replaced"
@@ -169,21 +169,21 @@ impl Referee {
     }
 
     pub fn on_start(&mut self, agent: &AgentName, launch: &Launch) {
-        let holding = &launch.holding;
-        self.resources.on_start(agent, holding);
-        let (index, number) = holding.task.as_str().rsplit_once('.').unwrap_or_default();
-        let work = holding.labels.get(TRY_LABEL).map_or(index, String::as_str).to_owned();
+        let allocation = &launch.allocation;
+        self.resources.on_start(agent, allocation);
+        let (index, number) = allocation.task.as_str().rsplit_once('.').unwrap_or_default();
+        let work = allocation.labels.get(TRY_LABEL).map_or(index, String::as_str).to_owned();
         let is_marked = |mark| launch.command.iter().any(|word| word == mark);
         let job = index.split('.').next().filter(|_| is_marked(GANG_MARK));
         let run = Run {
             agent: agent.clone(),
-            framework: holding.framework.clone(),
+            framework: allocation.framework.clone(),
             work: work.clone(),
             outcome: None,
-            preemptible: holding.preemptible,
-            has_time_limit: holding.time_limit.is_some(),
+            preemptible: allocation.preemptible,
+            has_time_limit: allocation.time_limit.is_some(),
             in_gang_job: job.is_some(),
-            may_overlap: holding.preemptible || is_marked(REQUEUE_MARK),
+            may_overlap: allocation.preemptible || is_marked(REQUEUE_MARK),
             attempt: (job.unwrap_or(&work).to_owned(), number.to_owned()),
         };
         let is_rival = |it: &Run| it.attempt.0 == run.attempt.0 && it.attempt != run.attempt;
@@ -192,10 +192,10 @@ impl Referee {
         let rival = running.find(|(_, it)| is_rival(it) && !self.may_be_abandoned(it));
         if let Some((&rival, _)) = rival.filter(|_| run.framework.is_batch()) {
             self.expect(self.may_be_abandoned(&run), 12, || {
-                format!("{work} starts as launch {} while launch {rival} runs", holding.launch)
+                format!("{work} starts as launch {} while launch {rival} runs", allocation.launch)
             });
         }
-        if let Some(earlier) = self.by_work.insert(work.clone(), holding.launch) {
+        if let Some(earlier) = self.by_work.insert(work.clone(), allocation.launch) {
             // A job's index is queued again if it is lost, or after it has made way.
             let before = &self.runs[&earlier];
             let is_lost = self.may_be_abandoned(before)
@@ -203,8 +203,8 @@ impl Referee {
                 || (before.has_time_limit && self.given_up.contains(&before.agent));
             let made_way = before.outcome.is_some()
                 && (self.preempted.contains(&earlier) || before.in_gang_job);
-            self.expect(holding.framework.is_batch() && (is_lost || made_way), 4, || {
-                format!("{work} ran as launch {earlier}, and again as {}", holding.launch)
+            self.expect(allocation.framework.is_batch() && (is_lost || made_way), 4, || {
+                format!("{work} ran as launch {earlier}, and again as {}", allocation.launch)
             });
         }
         if let Some(denial) =
@@ -212,7 +212,7 @@ impl Referee {
         {
             self.expect(false, 4, || format!("{work} started after it was told: {denial}"));
         }
-        self.runs.insert(holding.launch, run);
+        self.runs.insert(allocation.launch, run);
     }
 
     pub fn on_end(&mut self, now: Time, launch: LaunchId, outcome: &Outcome) {

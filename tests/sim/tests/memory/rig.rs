@@ -130,7 +130,7 @@ impl Rig {
                 agent::Effect::Record(record) => self.journal.apply(record),
                 agent::Effect::Start(launch) => {
                     let life = [Progress::Started, Progress::Ended(Outcome::Exited(0).into())];
-                    news.extend(life.map(|progress| (launch.holding.launch, progress)));
+                    news.extend(life.map(|progress| (launch.allocation.launch, progress)));
                 }
                 _ => {}
             }

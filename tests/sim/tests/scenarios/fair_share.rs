@@ -62,9 +62,9 @@ fn check(case: Case) {
             frameworks.iter().map(|(id, _)| (id.clone(), running(&cluster, id))).collect();
         assert_eq!(counts, frameworks, "after {round} rounds of replacement");
         let churned =
-            cluster.running().filter(|task| case.held.is_none() || task.holding.gpus.is_empty());
+            cluster.running().filter(|task| case.held.is_none() || task.allocation.gpus.is_empty());
         let mut oldest_first: Vec<_> =
-            churned.map(|task| (task.started, task.holding.launch)).collect();
+            churned.map(|task| (task.started, task.allocation.launch)).collect();
         oldest_first.sort();
         for (_, launch) in oldest_first {
             cluster.end_task(launch, 0).unwrap();

@@ -113,7 +113,7 @@ fn when_one_member_fails_the_rest_are_killed() {
     let mut cluster = Cluster::new(3, 1).agents("gpu", 4, "cpus=32,gpus=8");
     let job = cluster.declare("job", gang(3, "gpus=8"));
     cluster.expect_running(&job, 3, 100);
-    let member = cluster.running().next().unwrap().holding.launch;
+    let member = cluster.running().next().unwrap().allocation.launch;
     cluster.end_task(member, 1).unwrap();
     cluster.run_for(200);
     let reasons: Vec<_> =
@@ -127,7 +127,7 @@ fn a_gang_is_offered_again_only_when_no_member_lives() {
     let job = cluster.declare("job", gang(2, "cpus=4").in_all(4));
     cluster.expect_running(&job, 2, 100);
     for left in [1, 2] {
-        let member = cluster.running().next().unwrap().holding.launch;
+        let member = cluster.running().next().unwrap().allocation.launch;
         cluster.end_task(member, 0).unwrap();
         cluster.run_for(2000);
         assert_eq!(running(&cluster, &job), left);

@@ -28,8 +28,8 @@ fn four_gpus_come_from_one_island_also_after_two_single_ones() {
             cluster.call(&framework, Verb::Suppress, &json!({})).unwrap();
             cluster.run_for(10);
         }
-        let big = cluster.running().find(|task| task.holding.gpus.len() == 4).unwrap();
-        assert_eq!(big.holding.gpus, ["dgx/1", "dgx/3", "dgx/5", "dgx/7"], "{manner:?}");
+        let big = cluster.running().find(|task| task.allocation.gpus.len() == 4).unwrap();
+        assert_eq!(big.allocation.gpus, ["dgx/1", "dgx/3", "dgx/5", "dgx/7"], "{manner:?}");
     }
 }
 
@@ -70,7 +70,7 @@ fn a_model_constraint_picks_among_the_gpus_of_one_agent() {
     );
     cluster.run_for(1000);
     assert_eq!(
-        cluster.running().flat_map(|task| &task.holding.gpus).collect::<Vec<_>>(),
+        cluster.running().flat_map(|task| &task.allocation.gpus).collect::<Vec<_>>(),
         ["mixed/1"]
     );
 }

@@ -147,7 +147,7 @@ fn resources_are_conserved_and_nothing_that_fits_waits_without_a_named_cause() {
             cluster.nodes[&row.name]
                 .running
                 .values()
-                .for_each(|task| used += &task.holding.resources);
+                .for_each(|task| used += &task.allocation.resources);
             assert_eq!(
                 (row.used, row.offered),
                 (used, Resources::default()),
@@ -199,7 +199,7 @@ fn resources_are_conserved_and_nothing_that_fits_waits_without_a_named_cause() {
             });
         }
         cluster.run_for(50);
-        let launches: Vec<_> = cluster.running().map(|task| task.holding.launch).collect();
+        let launches: Vec<_> = cluster.running().map(|task| task.allocation.launch).collect();
         launches.into_iter().for_each(|launch| cluster.end_task(launch, 0).unwrap());
         cluster.run_for(500);
         assert!(

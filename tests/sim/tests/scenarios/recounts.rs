@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use bus_schema::AgentName;
-use bus_schema::internal::{CountPart, Holders, Post, ShardId, Time, ToAgent, ToProxy, ToShard};
+use bus_schema::internal::{AgentPage, CountPart, Post, ShardId, Time, ToAgent, ToProxy, ToShard};
 use bus_schema::v1::Verb;
 use tender_framework_proxy::{Effect, Input, Proxy};
 
@@ -45,7 +45,7 @@ fn recount(is_silent: impl Fn(usize) -> bool) -> (usize, u64) {
                     }
                     on_their_way.extend(note.holders.map(|query| {
                         let (agents, started) = (names.clone(), Some(Time(1)));
-                        let page = Holders {
+                        let page = AgentPage {
                             fenced: true,
                             query,
                             agents,

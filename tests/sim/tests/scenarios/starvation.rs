@@ -112,10 +112,10 @@ fn reviving_one_role_ends_the_filters_for_that_role_alone() {
         });
         cluster.call(&id, Verb::Revive, &json!({ "roles": [revived] })).unwrap();
         cluster.expect_running(&id, 4, 3000);
-        assert!(cluster.running().all(|task| task.holding.role.as_str() == revived));
+        assert!(cluster.running().all(|task| task.allocation.role.as_str() == revived));
 
         cluster.call(&id, Verb::Suppress, &json!({ "roles": [revived] })).unwrap();
-        let launches: Vec<_> = cluster.running().map(|task| task.holding.launch).collect();
+        let launches: Vec<_> = cluster.running().map(|task| task.allocation.launch).collect();
         launches.into_iter().for_each(|launch| cluster.end_task(launch, 0).unwrap());
         cluster.run_for(3000);
         assert_eq!(running(&cluster, &id), 0);

@@ -105,7 +105,7 @@ impl Cluster {
 }
 
 pub fn running(world: &World, framework: &FrameworkId) -> usize {
-    world.running().filter(|task| task.holding.framework == *framework).count()
+    world.running().filter(|task| task.allocation.framework == *framework).count()
 }
 
 impl Deref for Cluster {

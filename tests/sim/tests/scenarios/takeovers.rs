@@ -22,12 +22,12 @@ pub fn successor(mut proxy: Proxy, verbs: &[Verb], at: u64) -> Proxy {
 
 /// What agent `a` says of task `t<seq>`.
 pub fn news(seq: u64, origin: Value, state: TaskState) -> Input {
-    let holding = json!({
+    let allocation = json!({
         "launch": {"offer": {"shard": 0, "started": 1, "seq": seq}, "index": 0}, "framework": id(),
         "task": format!("t{seq}"), "owner": "ann", "role": "ann", "resources": {}, "gpus": [],
         "ports": [], "preemptible": false, "grace": 1, "labels": {}, "origin": origin,
     });
-    let statuses = vec![Status::new(from_value(holding).unwrap(), state)];
+    let statuses = vec![Status::new(from_value(allocation).unwrap(), state)];
     Input::Message(ToProxy::Statuses { agent: "a".parse().unwrap(), statuses, part: None })
 }
 

@@ -8,7 +8,7 @@ use crate::core::{Disk, Ending, Record};
 #[test]
 fn a_launch_is_journalled_first_and_released_before_its_final_status() {
     let mut rig = Rig::new();
-    let seen = rig.launch(holding(1));
+    let seen = rig.launch(allocation(1));
     assert!(matches!(seen.0[..], [Effect::Record(Record::Intent { .. }), Effect::Start(_)]));
     assert_eq!(rig.query(1).status().state, TaskState::Staging);
     assert_eq!(rig.progress(1, Progress::Started).status().state, TaskState::Running);
@@ -28,7 +28,7 @@ fn a_launch_is_journalled_first_and_released_before_its_final_status() {
 #[test]
 fn a_final_status_is_resent_until_acknowledged_also_after_a_restart() {
     let mut rig = Rig::new();
-    rig.launch(holding(1));
+    rig.launch(allocation(1));
     let status = rig.end(1, Outcome::Exited(3)).status();
     assert_eq!(rig.pass(4).statuses(), []);
     assert_eq!(rig.pass(1).status(), status);
@@ -43,7 +43,7 @@ fn a_final_status_is_resent_until_acknowledged_also_after_a_restart() {
 #[test]
 fn a_repeated_launch_never_starts_twice() {
     let mut rig = Rig::new();
-    let launch = rig.permitted(holding(1));
+    let launch = rig.permitted(allocation(1));
     assert_eq!(rig.send(&launch).started(), [id(1)]);
     assert_eq!(rig.send(&launch).0, []);
     rig.end(1, Outcome::Exited(0));
@@ -58,7 +58,7 @@ fn a_repeated_launch_never_starts_twice() {
 #[test]
 fn a_launch_with_a_bad_permit_or_an_old_epoch_is_dropped_and_released() {
     let mut rig = Rig::new();
-    let (late, of_last_life) = (rig.permitted(holding(1)), rig.permitted(holding(2)));
+    let (late, of_last_life) = (rig.permitted(allocation(1)), rig.permitted(allocation(2)));
     rig.pass(46);
     let dropped = |seen: Seen, seq| assert_eq!((seen.0.len(), seen.released()), (1, vec![id(seq)]));
     dropped(rig.send(&late), 1);
@@ -66,7 +66,7 @@ fn a_launch_with_a_bad_permit_or_an_old_epoch_is_dropped_and_released() {
     rig.welcome();
     let permit = Permit { until: rig.now + Seconds::new(9), ..of_last_life.permit };
     dropped(rig.send(&Launch { permit, ..of_last_life }), 2);
-    let launch = rig.permitted(holding(3));
+    let launch = rig.permitted(allocation(3));
     let from = ShardRun { epoch: Epoch(1), ..SHARD };
     dropped(rig.tell(ToAgent::Launch { from, launches: vec![launch.clone()] }), 3);
     // The allocator has been told that it is released.
@@ -76,7 +76,7 @@ fn a_launch_with_a_bad_permit_or_an_old_epoch_is_dropped_and_released() {
 #[test]
 fn a_launch_that_was_disowned_cannot_start_later() {
     let mut rig = Rig::new();
-    let launches = [rig.permitted(holding(1)), rig.permitted(holding(2))];
+    let launches = [rig.permitted(allocation(1)), rig.permitted(allocation(2))];
     for seen in [rig.query(1), rig.kill(2, order(Reason::KillRequested, None))] {
         assert!(matches!(seen.for_proxies()[..], [ToProxy::NeverStarted { .. }]));
         assert_eq!(seen.released().len(), 1);
@@ -89,9 +89,9 @@ fn what_does_not_fit_is_lost_with_the_numbers() {
     let mut rig = Rig::new();
     rig.launch(on_gpu(1, "a", 600));
     rig.launch(on_port(2, 1));
-    let big = Holding { resources: Resources::new(Milli::whole(3), 1), ..holding(3) };
-    let unnamed = Holding { gpus: Vec::new(), ..on_gpu(8, "b", 1000) };
-    for (holding, words) in [
+    let big = Allocation { resources: Resources::new(Milli::whole(3), 1), ..allocation(3) };
+    let unnamed = Allocation { gpus: Vec::new(), ..on_gpu(8, "b", 1000) };
+    for (allocation, words) in [
         (big, "it needs 3 CPUs, and there is 2 free"),
         (on_gpu(4, "a", 500), "it needs 0.5 of GPU a, and 0.6 of that is in use"),
         (on_gpu(5, "c", 500), "no GPU \"c\""),
@@ -99,7 +99,7 @@ fn what_does_not_fit_is_lost_with_the_numbers() {
         (on_port(7, 9), "port 9 is not free"),
         (unnamed, "do not make 1"),
     ] {
-        let seen = rig.launch(holding);
+        let seen = rig.launch(allocation);
         let status = seen.status();
         assert_eq!((status.state, status.reason), (TaskState::Lost, Some(Reason::NeverStarted)));
         assert!(status.message.contains(words), "{}", status.message);
@@ -111,7 +111,7 @@ fn what_does_not_fit_is_lost_with_the_numbers() {
 #[test]
 fn the_first_kill_gives_the_reason_and_a_later_one_only_shortens_the_grace() {
     let mut rig = Rig::new();
-    rig.launch(holding(1));
+    rig.launch(allocation(1));
     let kill = |seconds| Effect::Kill { launch: id(1), grace: Seconds::new(seconds) };
     assert!(rig.kill(1, order(Reason::Reclaimed, None)).0.contains(&kill(10)));
     assert_eq!(rig.kill(1, order(Reason::KillRequested, Some(10))).0, []);
@@ -126,7 +126,7 @@ fn the_first_kill_gives_the_reason_and_a_later_one_only_shortens_the_grace() {
 #[test]
 fn another_framework_can_neither_kill_nor_ask_about_a_launch() {
     let mut rig = Rig::new();
-    rig.launch(holding(1));
+    rig.launch(allocation(1));
     let (framework, launches) = (FrameworkId::batch(), rig.refs(1));
     let query = ToAgent::Query {
         framework: framework.clone(),
@@ -141,7 +141,7 @@ fn another_framework_can_neither_kill_nor_ask_about_a_launch() {
 #[test]
 fn a_task_that_ended_in_time_while_its_agent_was_paused_has_finished() {
     let mut rig = Rig::new();
-    rig.launch(Holding { time_limit: Some(Seconds::new(60)), ..holding(1) });
+    rig.launch(Allocation { time_limit: Some(Seconds::new(60)), ..allocation(1) });
     rig.pass(3600);
     assert_eq!(rig.end(1, Outcome::Exited(0)).status().state, TaskState::Finished);
 }
@@ -149,7 +149,7 @@ fn a_task_that_ended_in_time_while_its_agent_was_paused_has_finished() {
 #[test]
 fn a_time_limit_runs_on_across_a_restart() {
     let mut rig = Rig::new();
-    rig.launch(Holding { time_limit: Some(Seconds::new(60)), ..holding(1) });
+    rig.launch(Allocation { time_limit: Some(Seconds::new(60)), ..allocation(1) });
     let kills = |seen: Seen| seen.0.iter().any(|effect| matches!(effect, Effect::Kill { .. }));
     assert!(!kills(rig.pass(58)));
     rig.restart();
@@ -165,7 +165,7 @@ fn a_time_limit_runs_on_across_a_restart() {
 #[test]
 fn running_out_of_memory_is_a_failure_even_with_exit_code_zero() {
     let mut rig = Rig::new();
-    rig.launch(holding(1));
+    rig.launch(allocation(1));
     let ending = Ending { oom_kills: 1, ..Outcome::Exited(0).into() };
     let status = rig.progress(1, Progress::Ended(ending)).status();
     assert_eq!((status.state, status.reason), (TaskState::Failed, Some(Reason::OutOfMemory)));
@@ -193,18 +193,18 @@ fn a_stuck_task_keeps_its_resources_and_takes_its_gpu_out_of_service() {
 #[test]
 fn a_closing_agent_ends_its_tasks_and_frees_nothing() {
     let mut rig = Rig::new();
-    rig.launch(holding(1));
+    rig.launch(allocation(1));
     rig.feed(Input::Close(order(Reason::KillRequested, Some(0))));
     let seen = rig.end(1, Outcome::Signaled(9));
     assert_eq!((seen.status().state, seen.reports().len()), (TaskState::Killed, 0));
-    assert_eq!(rig.launch(holding(2)).0, []);
+    assert_eq!(rig.launch(allocation(2)).0, []);
 }
 
 #[test]
 fn output_goes_only_for_space_and_then_from_the_user_who_keeps_the_most() {
     let mut rig = Rig::new();
     for (seq, owner) in (1..).zip(["ann", "bob", "bob", "bob"]) {
-        rig.launch(Holding { owner: owner.parse().unwrap(), ..holding(seq) });
+        rig.launch(Allocation { owner: owner.parse().unwrap(), ..allocation(seq) });
         rig.end(seq, Outcome::Exited(0));
         rig.ack(seq);
         rig.feed(Input::Measured(vec![(id(seq), 1 << 20)]));
@@ -224,9 +224,9 @@ fn output_goes_only_for_space_and_then_from_the_user_who_keeps_the_most() {
 #[test]
 fn nothing_of_a_replaced_proxy_is_obeyed() {
     let mut rig = Rig::new();
-    rig.launch(holding(1));
+    rig.launch(allocation(1));
     rig.tell(ToAgent::Count { framework: framework(), round: rig.now, proxies: Epoch(2) });
-    assert_eq!(rig.launch(holding(2)).started(), []);
+    assert_eq!(rig.launch(allocation(2)).started(), []);
     assert_eq!(rig.kill(1, order(Reason::KillRequested, None)).0, []);
     rig.end(1, Outcome::Exited(0));
     assert_eq!((rig.query(1).0, rig.ack(1).0), (vec![], vec![]));
@@ -241,7 +241,7 @@ fn every_message_fits_however_much_there_is_to_say() {
     let awkward = "\u{1}".repeat(256);
     for seq in 0..900 {
         let (task, want) = (awkward.parse().unwrap(), awkward.parse().ok());
-        rig.launch(Holding { task, want, ..holding(seq) });
+        rig.launch(Allocation { task, want, ..allocation(seq) });
     }
     let mut effects = rig.tell(ToAgent::RollCall { from: SHARD, shards: 1 }).0;
     let ending = Ending { stderr_tail: awkward.repeat(8), ..Outcome::Exited(1).into() };
@@ -262,7 +262,7 @@ fn every_message_fits_however_much_there_is_to_say() {
 fn a_task_that_ended_in_time_while_its_agent_was_down_has_not_met_its_time_limit() {
     let mut rig = Rig::new();
     for seq in [1, 2] {
-        rig.launch(Holding { time_limit: Some(Seconds::new(60)), ..holding(seq) });
+        rig.launch(Allocation { time_limit: Some(Seconds::new(60)), ..allocation(seq) });
     }
     rig.restart();
     rig.welcome();

@@ -73,7 +73,7 @@ fn a_member_does_not_start_if_a_stranger_has_a_gpu_that_it_would_open() {
 #[test]
 fn at_a_shutdown_a_task_has_its_own_grace_and_is_lost_whatever_its_exit_code() {
     let mut rig = Rig::new();
-    rig.launch(Holding { grace: Seconds::new(60), ..holding(1) });
+    rig.launch(Allocation { grace: Seconds::new(60), ..allocation(1) });
     rig.feed(Input::Health(Some("it is shutting down".into())));
     let seen = rig.feed(Input::Close(order(Reason::MachineShutdown, None)));
     assert!(seen.0.contains(&Effect::Kill { launch: id(1), grace: Seconds::new(60) }), "{seen:?}");

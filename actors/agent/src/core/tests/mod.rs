@@ -23,8 +23,8 @@ fn framework() -> FrameworkId {
 }
 
 /// 1 CPU and 1 GiB.
-pub(crate) fn holding(seq: u64) -> Holding {
-    Holding {
+pub(crate) fn allocation(seq: u64) -> Allocation {
+    Allocation {
         origin: Default::default(),
         owner_since: Time(0),
         launch: id(seq),
@@ -43,16 +43,16 @@ pub(crate) fn holding(seq: u64) -> Holding {
     }
 }
 
-pub(crate) fn on_gpu(seq: u64, uuid: &str, share: u64) -> Holding {
-    let holding = holding(seq);
-    let resources = holding.resources.clone().with_gpus(Milli(share));
-    Holding { resources, gpus: vec![uuid.into()], ..holding }
+pub(crate) fn on_gpu(seq: u64, uuid: &str, share: u64) -> Allocation {
+    let allocation = allocation(seq);
+    let resources = allocation.resources.clone().with_gpus(Milli(share));
+    Allocation { resources, gpus: vec![uuid.into()], ..allocation }
 }
 
-fn on_port(seq: u64, port: u16) -> Holding {
-    let mut holding = Holding { ports: vec![port], ..holding(seq) };
-    holding.resources.ports = 1;
-    holding
+fn on_port(seq: u64, port: u16) -> Allocation {
+    let mut allocation = Allocation { ports: vec![port], ..allocation(seq) };
+    allocation.resources.ports = 1;
+    allocation
 }
 
 fn order(reason: Reason, grace: Option<u64>) -> KillOrder {
@@ -83,7 +83,7 @@ struct Seen(Vec<Effect>);
 impl Seen {
     fn started(&self) -> Vec<LaunchId> {
         let started = |effect: &Effect| match effect {
-            Effect::Start(launch) => Some(launch.holding.launch),
+            Effect::Start(launch) => Some(launch.allocation.launch),
             _ => None,
         };
         self.0.iter().filter_map(started).collect()
@@ -186,9 +186,9 @@ impl Rig {
         self.feed(Input::Tick)
     }
 
-    fn permitted(&self, holding: Holding) -> Launch {
+    fn permitted(&self, allocation: Allocation) -> Launch {
         Launch {
-            holding,
+            allocation,
             permit: Permit {
                 incarnation: self.incarnation,
                 until: self.now + timing::LAUNCH_WINDOW,
@@ -206,8 +206,8 @@ impl Rig {
         self.tell(ToAgent::Launch { from: SHARD, launches: vec![launch.clone()] })
     }
 
-    fn launch(&mut self, holding: Holding) -> Seen {
-        self.send(&self.permitted(holding))
+    fn launch(&mut self, allocation: Allocation) -> Seen {
+        self.send(&self.permitted(allocation))
     }
 
     fn refs(&self, seq: u64) -> Vec<LaunchRef> {

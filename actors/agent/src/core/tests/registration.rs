@@ -38,10 +38,10 @@ fn it_tells_an_allocator_with_a_lower_epoch_of_the_higher() {
 fn before_its_welcome_it_starts_nothing_and_answers_no_proxy() {
     let (mut rig, _) = Rig::unwelcomed(settings());
     rig.tell(welcome(SHARD, Time(5)));
-    assert_eq!(rig.launch(holding(1)).started(), []);
+    assert_eq!(rig.launch(allocation(1)).started(), []);
     assert_eq!(rig.query(2).0, []);
     let permit = Permit { incarnation: Time(5), until: Time(u64::MAX) };
-    assert_eq!(rig.send(&Launch { permit, ..rig.permitted(holding(3)) }).0, []);
+    assert_eq!(rig.send(&Launch { permit, ..rig.permitted(allocation(3)) }).0, []);
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn only_the_agent_that_is_refused_exits() {
 #[test]
 fn after_an_outage_it_registers_and_repeats_every_status() {
     let mut rig = Rig::new();
-    rig.launch(holding(1));
+    rig.launch(allocation(1));
     let lost = rig.progress(1, Progress::Started).status();
     assert_eq!(rig.feed(Input::Reconnected).registered_with(), [ShardId::FIRST]);
     assert_eq!(rig.welcome().status(), lost);
@@ -64,7 +64,7 @@ fn after_an_outage_it_registers_and_repeats_every_status() {
 #[test]
 fn a_release_is_repeated_until_a_later_heartbeat_is_welcomed() {
     let mut rig = Rig::new();
-    rig.launch(holding(1));
+    rig.launch(allocation(1));
     rig.end(1, Outcome::Exited(0));
     rig.ack(1);
     assert_eq!(rig.pass(2).released(), [id(1)]);
@@ -78,9 +78,9 @@ fn a_release_is_repeated_until_a_later_heartbeat_is_welcomed() {
 #[test]
 fn a_release_is_sent_once_if_a_welcomed_heartbeat_listed_its_launch() {
     let mut rig = Rig::new();
-    rig.launch(holding(1));
+    rig.launch(allocation(1));
     rig.pass(2);
-    rig.launch(holding(2));
+    rig.launch(allocation(2));
     rig.welcome();
     rig.end(1, Outcome::Exited(0));
     rig.end(2, Outcome::Exited(0));
@@ -168,7 +168,7 @@ fn after_a_large_shards_failover_it_waits_to_be_counted_before_it_reports() {
             pause: Seconds::new(pause),
         };
         rig.tell(welcome(SHARD, pause_before));
-        rig.launch(holding(1));
+        rig.launch(allocation(1));
         let from = ShardRun { epoch: Epoch(9), ..SHARD };
         rig.tell(ToAgent::RollCall { from, shards: 1 });
         let at_once = rig.tell(welcome(from, pause_after)).statuses().len();
@@ -182,6 +182,6 @@ fn after_a_large_shards_failover_it_waits_to_be_counted_before_it_reports() {
 
     let (mut asked, _) = fail_over(5, 5);
     let count = ToAgent::Count { framework: framework(), proxies: Epoch(9), round: asked.now };
-    assert_eq!(asked.tell(count).status().holding, holding(1));
+    assert_eq!(asked.tell(count).status().allocation, allocation(1));
     assert_eq!(asked.pass(60).statuses(), []);
 }

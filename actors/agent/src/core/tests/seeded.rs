@@ -8,7 +8,7 @@ use super::*;
 
 #[derive(Default)]
 struct Checker {
-    running: BTreeMap<LaunchId, Holding>,
+    running: BTreeMap<LaunchId, Allocation>,
     ever_started: BTreeSet<LaunchId>,
     /// Someone has been told that these do not run.
     declared_over: BTreeSet<LaunchId>,
@@ -19,10 +19,10 @@ impl Checker {
     fn watch(&mut self, seen: &Seen) {
         for effect in &seen.0 {
             if let Effect::Start(launch) = effect {
-                let id = launch.holding.launch;
+                let id = launch.allocation.launch;
                 assert!(self.ever_started.insert(id), "{id} started twice");
                 assert!(!self.declared_over.contains(&id), "{id} started after it was given up");
-                self.running.insert(id, launch.holding.clone());
+                self.running.insert(id, launch.allocation.clone());
             }
         }
         let mut over = seen.released();
@@ -32,7 +32,7 @@ impl Checker {
             }
         }
         for status in seen.statuses() {
-            let id = status.holding.launch;
+            let id = status.allocation.launch;
             assert!(self.finals.get(&id).is_none_or(|it| *it == status), "{id} changed its end");
             if status.state.is_final() {
                 self.finals.insert(id, status);
@@ -42,7 +42,7 @@ impl Checker {
         assert!(over.iter().all(|id| !self.running.contains_key(id)), "{over:?} has not ended");
         self.declared_over.extend(over);
 
-        let sum = |of: &dyn Fn(&Holding) -> u64| self.running.values().map(of).sum::<u64>();
+        let sum = |of: &dyn Fn(&Allocation) -> u64| self.running.values().map(of).sum::<u64>();
         assert!(sum(&|it| it.resources.cpus.0) <= 4000);
         for uuid in ["a", "b"] {
             assert!(sum(&|it| if it.gpus == [uuid] { it.resources.gpus.0 } else { 0 }) <= 1000);
@@ -62,12 +62,12 @@ fn run(seed: u64) -> usize {
         let running = rng.choice(checker.running.keys()).map(|launch| launch.offer.seq);
         let seen = match (rng.u8(..24), launches.get(recent as usize), running) {
             (0..5, ..) => {
-                let holding = match rng.u8(..3) {
-                    0 => holding(next),
+                let allocation = match rng.u8(..3) {
+                    0 => allocation(next),
                     1 => on_port(next, rng.u16(1..=2)),
                     _ => on_gpu(next, ["a", "b"][rng.usize(..2)], 250 * rng.u64(1..=4)),
                 };
-                launches.push(rig.permitted(holding));
+                launches.push(rig.permitted(allocation));
                 continue;
             }
             (5..12, Some(launch), _) => rig.send(launch),
@@ -92,7 +92,7 @@ fn run(seed: u64) -> usize {
     checker.watch(&rig.pass(5));
     assert!(checker.ever_started.iter().all(|id| checker.finals.contains_key(id)));
     checker.finals.keys().for_each(|launch| drop(rig.ack(launch.offer.seq)));
-    assert_eq!((rig.agent.holdings().len(), rig.agent.unacknowledged()), (0, 0));
+    assert_eq!((rig.agent.allocations().len(), rig.agent.unacknowledged()), (0, 0));
     checker.ever_started.len()
 }
 

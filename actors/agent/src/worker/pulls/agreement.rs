@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_nats::Request;
 use bus_schema::AgentName;
-use bus_schema::internal::{Holding, JobImage, agent_inbox, image_proposal_subject};
+use bus_schema::internal::{Allocation, JobImage, agent_inbox, image_proposal_subject};
 use bus_schema::v1::{JobId, Reply};
 use tender_images::{Error, Watch};
 use tender_runtime::Bus;
@@ -14,8 +14,8 @@ use tokio::runtime::Handle;
 const PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
-pub(super) fn job_of(holding: &Holding) -> Option<JobId> {
-    holding.labels.get("job").filter(|_| holding.framework.is_batch())?.parse().ok()
+pub(super) fn job_of(allocation: &Allocation) -> Option<JobId> {
+    allocation.labels.get("job").filter(|_| allocation.framework.is_batch())?.parse().ok()
 }
 
 #[derive(Clone)]

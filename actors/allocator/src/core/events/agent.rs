@@ -2,7 +2,7 @@
 
 use bus_schema::internal::timing::{AGENT_HEARTBEAT, SLOWEST_HEARTBEAT};
 use bus_schema::internal::{
-    AgentNews, AgentReport, Holding, LaunchId, Machine, Post, Time, ToAgent,
+    AgentNews, AgentReport, Allocation, LaunchId, Machine, Post, Time, ToAgent,
 };
 use bus_schema::limits::MAX_GPUS_PER_AGENT;
 use bus_schema::{AgentName, Milli, Seconds};
@@ -123,9 +123,7 @@ pub fn on_agent_report(
             });
         }
         let accounts = &state.accounts;
-        state
-            .fleet
-            .note_frameworks(key, frameworks, |allocation| &accounts[allocation.tenant].framework);
+        state.fleet.note_frameworks(key, frameworks, |tracked| &accounts[tracked.tenant].framework);
     }
     // Whatever the roster has to say of an agent, it has made a hindrance of.
     let agent = &state.fleet[key];
@@ -168,7 +166,7 @@ fn register(
             let confirmed = state.fleet[key]
                 .launches
                 .iter()
-                .filter(|(_, allocation)| allocation.unconfirmed_until.is_none());
+                .filter(|(_, tracked)| tracked.unconfirmed_until.is_none());
             for launch in confirmed.map(|(&launch, _)| launch).collect::<Vec<_>>() {
                 agents::release(state, index, key, launch);
             }
@@ -199,16 +197,16 @@ fn adopt_launches(
     state: &mut State,
     index: &mut Index,
     key: AgentKey,
-    launches: Vec<(Holding, Seconds)>,
+    launches: Vec<(Allocation, Seconds)>,
 ) {
     let count = launches.len() as u32;
-    for (holding, ran) in launches {
-        let tenant = state.accounts.charge_for(&holding);
+    for (allocation, ran) in launches {
+        let tenant = state.accounts.charge_for(&allocation);
         agents::place(
             state,
             index,
             key,
-            (tenant, &holding),
+            (tenant, &allocation),
             Time(state.now.0.saturating_sub(ran.as_millis())),
             None,
             false,
@@ -234,10 +232,10 @@ fn compare_launches(
     }
     let mut gone = Vec::new();
     agent.awaits_launches = false;
-    for (launch, allocation) in agent.launches.iter_mut() {
+    for (launch, tracked) in agent.launches.iter_mut() {
         if live.binary_search(launch).is_ok() {
-            allocation.unconfirmed_until = None;
-        } else if allocation.unconfirmed_until.is_none_or(|until| clock > until) {
+            tracked.unconfirmed_until = None;
+        } else if tracked.unconfirmed_until.is_none_or(|until| clock > until) {
             gone.push(*launch);
         } else {
             agent.awaits_launches = true;

@@ -120,7 +120,7 @@ fn on_ask(
     topic: Topic,
     ask: Ask,
     unseen: u32,
-    repeat_outlook: bool,
+    repeat_availability: bool,
 ) {
     if ask.shape.resources.is_empty() {
         return;
@@ -145,8 +145,8 @@ fn on_ask(
     request.left = left;
     request.since = ask.since;
     request.running = ask.running.saturating_add(unseen);
-    if repeat_outlook {
-        request.outlook_sent = None;
+    if repeat_availability {
+        request.availability_sent = None;
     }
     let unreviewed = request.next_review.is_none();
     wake::note_hold_wish(state, key);

@@ -39,9 +39,9 @@ pub fn on_outcome(
         Outcome::Surplus => return,
         Outcome::Launched { launches, hit_headroom } => {
             framework.window.on_launch(state.now);
-            let last_task = launches.last().map(|launch| launch.holding.resources.clone());
+            let last_task = launches.last().map(|launch| launch.allocation.resources.clone());
             let uses_gpus =
-                launches.iter().any(|launch| launch.holding.resources.gpus > Milli::ZERO);
+                launches.iter().any(|launch| launch.allocation.resources.gpus > Milli::ZERO);
             let ignores_headroom =
                 (hit_headroom || framework.habits.ignores_headroom) && !uses_gpus;
             framework.habits = Habits { last_task, declined_since_launch: false, ignores_headroom };
@@ -96,7 +96,7 @@ fn launch(
     let devices = &state.fleet[offer.agent].machine.gpus;
     let mut free: Vec<u64> =
         (0..devices.len()).map(|gpu| offer.assigned.gpus.get(&gpu).copied().unwrap_or(0)).collect();
-    for uuid in launches.iter().flat_map(|launch| &launch.holding.gpus) {
+    for uuid in launches.iter().flat_map(|launch| &launch.allocation.gpus) {
         offer
             .assigned
             .gpus
@@ -105,30 +105,30 @@ fn launch(
             .for_each(|&gpu| free[gpu] = 0);
     }
     // The tasks with the most GPUs have the most to gain from good links.
-    launches.sort_by_key(|launch| std::cmp::Reverse(launch.holding.resources.gpus));
-    for Launch { holding, permit, .. } in &mut launches {
-        let count = (holding.resources.gpus.0 / WHOLE) as usize;
+    launches.sort_by_key(|launch| std::cmp::Reverse(launch.allocation.resources.gpus));
+    for Launch { allocation, permit, .. } in &mut launches {
+        let count = (allocation.resources.gpus.0 / WHOLE) as usize;
         if count > 0 {
             let devices = &state.fleet[offer.agent].machine.gpus;
             // The proxy has checked the count, and the agent refuses a launch that lacks its GPUs.
             for gpu in gpus::best_connected(devices, &free, count).unwrap_or_default() {
                 free[gpu] = 0;
-                holding.gpus.push(devices[gpu].uuid.clone());
+                allocation.gpus.push(devices[gpu].uuid.clone());
             }
         }
         // Its time limit let it into a hold, and a long grace would undo that.
-        if offer.backfills && !holding.preemptible {
-            holding.grace = holding.grace.min(DEFAULT_GRACE);
+        if offer.backfills && !allocation.preemptible {
+            allocation.grace = allocation.grace.min(DEFAULT_GRACE);
         }
         let tenant = match charged {
             Some(tenant) => state.accounts.keep(tenant),
-            None => state.accounts.charge_for(holding),
+            None => state.accounts.charge_for(allocation),
         };
         agents::place(
             state,
             index,
             offer.agent,
-            (tenant, holding),
+            (tenant, allocation),
             state.now,
             Some(permit.until),
             offer.backfills,

@@ -45,7 +45,7 @@ pub fn send_digest(state: &mut State, out: &mut Outbox) {
         capacity: state.fleet.capacity.clone(),
         usage: Vec::new(),
         agents: state.silence.agent_counts,
-        gpu_work_waits: state.line.waiting_gpu_requests > 0,
+        gpu_work_waits: state.waiting.waiting_gpu_requests > 0,
         launching: classic::launched_lately(state),
         reads_changes: true,
     };

@@ -31,9 +31,9 @@ pub fn answer(
             total: state.fleet.capacity.total.clone(),
             roles: role_usage(state),
         },
-        ShardQuery::Survey { framework, inquiries } => {
+        ShardQuery::Explain { framework, inquiries } => {
             let framework = framework.and_then(|id| state.framework_keys.get(&id).copied());
-            ShardAnswer::Surveys(
+            ShardAnswer::Explanations(
                 inquiries
                     .into_iter()
                     .map(|inquiry| explain::explain(state, framework, inquiry))

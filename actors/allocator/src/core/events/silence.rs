@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bus_schema::internal::timing::{AGENT_LOST_AFTER, AGENT_UNREACHABLE_AFTER, RECOVERY};
 use bus_schema::internal::{
-    Holders, HoldersQuery, KillOrder, LaunchRef, Post, Time, ToAgent, ToProxy,
+    AgentPage, AgentPageQuery, KillOrder, LaunchRef, Post, Time, ToAgent, ToProxy,
 };
 use bus_schema::v1::Reason;
 use bus_schema::{AgentName, FrameworkId, Seconds};
@@ -133,7 +133,7 @@ pub fn answer_census(
     state: &State,
     out: &mut Outbox,
     framework: &FrameworkId,
-    query: Option<HoldersQuery>,
+    query: Option<AgentPageQuery>,
 ) {
     let whole = !liveness::is_recovering(state)
         && state.now >= state.silence.doubted_until
@@ -145,7 +145,7 @@ pub fn answer_census(
         let inexact = state.fleet.inexact > 0;
         let fenced = liveness::is_fenced(state);
         let started = Some(state.run.started);
-        Holders { query, agents, more, whole, fenced, inexact, started }
+        AgentPage { query, agents, more, whole, fenced, inexact, started }
     });
     let all_heard = whole && state.fleet.unheard == 0 && liveness::is_fenced(state);
     let census = ToProxy::Census { shard: state.run.shard, all_heard, holders };

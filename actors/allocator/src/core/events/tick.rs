@@ -32,13 +32,13 @@ fn time_out_offers(state: &mut State, index: &mut Index, out: &mut Outbox) {
 /// Idle frameworks may have taken more than their allowance before anyone was launching, and one
 /// that sits on the whole of it keeps the others from their turns.
 fn recall_idle_excess(state: &mut State, out: &mut Outbox) {
-    let queue = !state.line.rotation.is_empty() && !classic::idle_may_have_offer(state);
+    let queue = !state.waiting.rotation.is_empty() && !classic::idle_may_have_offer(state);
     let Some(allowance) =
         classic::idle_allowance(state).filter(|_| classic::is_anyone_launching(state))
     else {
         return;
     };
-    if state.line.busy_classic_requests == 0 && !queue {
+    if state.waiting.busy_classic_requests == 0 && !queue {
         return;
     }
     let mut held = state.offers.held_by_idle.clone();

@@ -137,7 +137,7 @@ pub fn gather(state: &State, index: &mut Index) -> (Supply, Vec<Cutoff>) {
     let may_withhold = are_apart && index.withholding.searches < WITHHELD_FOR;
     let supply = Supply { gains, most, unclaimed, withheld: may_withhold.then(Cell::default) };
     cutoffs.extend(
-        state.line.recent_blockers.iter().filter_map(|&it| waiter_cutoff(state, it, &supply)),
+        state.waiting.recent_blockers.iter().filter_map(|&it| waiter_cutoff(state, it, &supply)),
     );
     (supply, cutoffs)
 }

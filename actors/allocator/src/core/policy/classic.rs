@@ -62,7 +62,7 @@ fn pick_gpus(agent: &Agent, space: &Space, amount: u64) -> BTreeMap<usize, u64> 
 }
 
 pub fn launched_lately(state: &State) -> bool {
-    state.line.busy_classic_requests > 0
+    state.waiting.busy_classic_requests > 0
         || state.last_launch.is_some_and(|at| state.now < at + LATELY)
 }
 
@@ -88,7 +88,7 @@ fn idle_room(state: &State) -> Option<Resources> {
 }
 
 pub fn idle_may_have_offer(state: &State) -> bool {
-    !state.line.rotation.is_empty()
+    !state.waiting.rotation.is_empty()
         && idle_room(state).is_none_or(|room| room.cpus >= Milli::ONE && room.mem_mib > 0)
 }
 

@@ -129,7 +129,7 @@ pub fn space_for<'a>(
     if let Some(user) = view.keeps_apart() {
         let offered = agent.offers.keys().map(|&offer| &state.offers[offer].assigned);
         let assignments =
-            agent.launches.iter().map(|(_, allocation)| &allocation.assigned).chain(offered);
+            agent.launches.iter().map(|(_, tracked)| &tracked.assigned).chain(offered);
         let of_others =
             assignments.filter(|assigned| assigned.sharer.as_ref().is_some_and(|it| it != user));
         of_others.flat_map(|assigned| assigned.gpus.keys()).for_each(|&gpu| space.gpus[gpu] = 0);

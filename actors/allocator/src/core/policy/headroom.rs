@@ -50,7 +50,7 @@ pub fn in_empty_cluster(agent: &Agent, cluster: &Capacity) -> Resources {
 }
 
 fn gpu_work_waits(state: &State) -> bool {
-    state.line.waiting_gpu_requests > 0
+    state.waiting.waiting_gpu_requests > 0
         || state.peers.digests.values().any(|digest| digest.gpu_work_waits)
 }
 

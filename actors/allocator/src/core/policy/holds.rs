@@ -11,7 +11,7 @@ use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
 use crate::core::policy::{fit, headroom, order, view};
 use crate::core::state::State;
-use crate::core::state::agent::{Agent, Allocation, Hold};
+use crate::core::state::agent::{Agent, Hold, TrackedAllocation};
 use crate::core::state::keys::{AgentKey, RequestKey};
 
 /// Each holder leaves resources idle, so only the first few in line on a shard get to hold any.
@@ -121,22 +121,19 @@ pub fn wants_hold(state: &State, key: RequestKey) -> bool {
 }
 
 pub fn ready_by(agent: &Agent, shape: &Shape, slots: u32) -> Option<Time> {
-    let mut ending: Vec<(Time, &Allocation)> = Vec::new();
-    for allocation in agent.launches.values() {
-        let ends = if allocation.backfilled && allocation.preemptible {
-            Some(Time(0))
-        } else {
-            allocation.ends_by
-        };
-        ending.extend(ends.map(|ends| (ends, &**allocation)));
+    let mut ending: Vec<(Time, &TrackedAllocation)> = Vec::new();
+    for tracked in agent.launches.values() {
+        let ends =
+            if tracked.backfilled && tracked.preemptible { Some(Time(0)) } else { tracked.ends_by };
+        ending.extend(ends.map(|ends| (ends, &**tracked)));
     }
     ending.sort_by_key(|&(ends, _)| ends);
     let mut space = Space::free(agent, shape);
     let mut ready = Time(0);
     let mut ending = ending.into_iter();
     while space.slots(&shape.resources) < slots.into() {
-        let (ends, allocation) = ending.next()?;
-        space.add(agent, shape, &allocation.assigned);
+        let (ends, tracked) = ending.next()?;
+        space.add(agent, shape, &tracked.assigned);
         ready = ends;
     }
     Some(ready)
@@ -168,7 +165,7 @@ pub fn add_options(
 
 /// The last in line of the other holders, if there may be no more.
 pub fn holder_to_displace(state: &State, view: Option<RequestKey>) -> Option<RequestKey> {
-    let others = state.line.holders.iter().copied().filter(|&other| {
+    let others = state.waiting.holders.iter().copied().filter(|&other| {
         Some(other) != view && held_slots(state, other, |hold| hold.reclaiming) == 0
     });
     others.clone().nth(MAX_HOLDERS - 1)?;

@@ -11,7 +11,7 @@ use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
 use crate::core::policy::{fit, headroom, holds, quota, view};
 use crate::core::state::State;
-use crate::core::state::agent::{Agent, Allocation};
+use crate::core::state::agent::{Agent, TrackedAllocation};
 use crate::core::state::keys::{AgentKey, RequestKey};
 
 /// By role, what its tasks hold that are being evicted or are about to be.
@@ -33,9 +33,9 @@ pub struct Eviction {
     pub victims: Vec<(LaunchId, String)>,
 }
 
-fn note_leaving(state: &State, leaving: &mut Leaving, allocation: &Allocation) {
-    let role = state.accounts[allocation.tenant].role.clone();
-    *leaving.entry(role).or_default() += &allocation.assigned.resources;
+fn note_leaving(state: &State, leaving: &mut Leaving, tracked: &TrackedAllocation) {
+    let role = state.accounts[tracked.tenant].role.clone();
+    *leaving.entry(role).or_default() += &tracked.assigned.resources;
 }
 
 /// What this task has borrowed that the request may ask back.
@@ -43,19 +43,19 @@ fn loan<'a>(
     state: &'a State,
     view: &RequestView<'_>,
     agent: &Agent,
-    allocation: &Allocation,
+    tracked: &TrackedAllocation,
     leaving: &Leaving,
 ) -> Option<Loan<'a>> {
     let shape = view.shape;
     let quotas = &state.accounts.quotas;
-    let task = &allocation.assigned.resources;
-    if !allocation.preemptible {
+    let task = &tracked.assigned.resources;
+    if !tracked.preemptible {
         return None;
     }
-    if allocation.evicted.is_some() {
+    if tracked.evicted.is_some() {
         return Some(Loan::Returning);
     }
-    if allocation.backfilled
+    if tracked.backfilled
         && agent.hold.as_ref().is_some_and(|hold| Some(hold.request) == view.request)
     {
         return Some(Loan::Hold);
@@ -75,7 +75,7 @@ fn loan<'a>(
         shape.gang.map_or(1, |size| if view.orders.take > 0 { view.orders.take } else { size });
     let (owner, _) = quota::guaranteed_slots(quotas, view.account, &shape.resources)
         .filter(|&(_, slots)| slots >= needed.into())?;
-    let tenant = &state.accounts[allocation.tenant];
+    let tenant = &state.accounts[tracked.tenant];
     let borrowed = !tenant.role.is_within(owner)
         && !quota::is_covered(quotas, tenant.account, task, &shape.role, leaving);
     borrowed.then_some(Loan::Guarantee(owner))
@@ -95,35 +95,33 @@ fn eviction(
         return None;
     }
     let mut youngest_first: Vec<_> =
-        agent.launches.iter().map(|(id, allocation)| (id, &**allocation)).collect();
-    youngest_first.sort_by_key(|&(&id, allocation)| {
-        (allocation.evicted.is_none(), Reverse((allocation.started, id)))
-    });
+        agent.launches.iter().map(|(id, tracked)| (id, &**tracked)).collect();
+    youngest_first
+        .sort_by_key(|&(&id, tracked)| (tracked.evicted.is_none(), Reverse((tracked.started, id))));
     let mut victims = Vec::new();
-    for (&id, allocation) in youngest_first {
-        let Some(loan) = loan(state, view, agent, allocation, &leaving) else { continue };
+    for (&id, tracked) in youngest_first {
+        let Some(loan) = loan(state, view, agent, tracked, &leaving) else { continue };
         if !matches!(loan, Loan::Returning) {
-            note_leaving(state, &mut leaving, allocation);
+            note_leaving(state, &mut leaving, tracked);
         }
-        victims.push((id, allocation, loan));
+        victims.push((id, tracked, loan));
     }
-    let slots_without = |victims: &mut dyn Iterator<Item = &Allocation>| {
+    let slots_without = |victims: &mut dyn Iterator<Item = &TrackedAllocation>| {
         let mut space = Space::free(agent, shape);
-        victims.for_each(|allocation| space.add(agent, shape, &allocation.assigned));
+        victims.for_each(|tracked| space.add(agent, shape, &tracked.assigned));
         fit::narrow(state, view, agent, space).map_or(0, |space| space.slots(&shape.resources))
     };
-    let slots = slots_without(&mut victims.iter().map(|&(_, allocation, _)| allocation)).min(most);
+    let slots = slots_without(&mut victims.iter().map(|&(_, tracked, _)| tracked)).min(most);
     if slots == 0 {
         return None;
     }
     let prefixes: Vec<usize> = (0..victims.len()).collect();
-    let first = |count: usize| {
-        slots_without(&mut victims[..count].iter().map(|&(_, allocation, _)| allocation))
-    };
+    let first =
+        |count: usize| slots_without(&mut victims[..count].iter().map(|&(_, tracked, _)| tracked));
     victims.truncate(prefixes.partition_point(|&count| first(count) < slots));
     for spared in (0..victims.len()).rev() {
         let others = victims.iter().enumerate().filter(|&(at, _)| at != spared);
-        if slots_without(&mut others.map(|(_, &(_, allocation, _))| allocation)) >= slots {
+        if slots_without(&mut others.map(|(_, &(_, tracked, _))| tracked)) >= slots {
             victims.remove(spared);
         }
     }
@@ -170,8 +168,8 @@ pub fn plan_evictions(
     let agents = lenders.chain(open.filter(|agent| !state.fleet.lenders.contains(agent)));
     let mut evicted = Leaving::new();
     let lent = state.fleet.lenders.iter().flat_map(|&agent| state.fleet[agent].launches.values());
-    lent.filter(|allocation| allocation.evicted.is_some())
-        .for_each(|allocation| note_leaving(state, &mut evicted, allocation));
+    lent.filter(|tracked| tracked.evicted.is_some())
+        .for_each(|tracked| note_leaving(state, &mut evicted, tracked));
     let harm = |agent: AgentKey| {
         let harm = eviction(state, &view, agent, 1, evicted.clone())?.victims.len();
         Some((!request.held.contains(&agent), harm, agent))
@@ -200,7 +198,7 @@ pub fn plan_evictions(
         for other in plan.values().filter(|other| other.agent != agent) {
             let launches = &state.fleet[other.agent].launches;
             let victims = other.victims.iter().filter_map(|(launch, _)| launches.get(launch));
-            victims.for_each(|allocation| note_leaving(state, &mut leaving, allocation));
+            victims.for_each(|tracked| note_leaving(state, &mut leaving, tracked));
         }
         if let Some(eviction) = eviction(state, &view, agent, most.min(had + left), leaving) {
             left = had + left - eviction.slots;

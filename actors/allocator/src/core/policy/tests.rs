@@ -10,7 +10,7 @@ use super::fit::Barrier;
 use super::{fit, order, preemption, view, waiters};
 use crate::core::FAIR_QUEUE;
 use crate::core::state::State;
-use crate::core::state::agent::{Agent, Allocation, AssignedResources, Hold};
+use crate::core::state::agent::{Agent, AssignedResources, Hold, TrackedAllocation};
 use crate::core::state::amounts::WakeCondition;
 use crate::core::state::framework::{Framework, Topic};
 use crate::core::state::keys::{AgentKey, RequestKey};
@@ -77,7 +77,7 @@ fn run(state: &mut State, role: &str, assigned: AssignedResources, preemptible: 
     let seq = state.fleet[AGENT].launches.len() as u64;
     let launch =
         LaunchId { offer: OfferId { shard: ShardId::FIRST, started: Time(0), seq }, index: 0 };
-    let allocation = Allocation {
+    let tracked = TrackedAllocation {
         tenant,
         assigned,
         preemptible,
@@ -88,12 +88,12 @@ fn run(state: &mut State, role: &str, assigned: AssignedResources, preemptible: 
         unconfirmed_until: None,
         evicted: None,
     };
-    state.fleet.change(AGENT, |agent| agent.add_launch(launch, allocation));
+    state.fleet.change(AGENT, |agent| agent.add_launch(launch, tracked));
     state.fleet.lenders.extend(preemptible.then_some(AGENT));
     launch
 }
 
-fn holding(resources: Resources) -> AssignedResources {
+fn allocation(resources: Resources) -> AssignedResources {
     AssignedResources { resources, ..AssignedResources::default() }
 }
 
@@ -105,7 +105,7 @@ fn slots(state: &State, key: RequestKey) -> Result<u64, Barrier<'_>> {
 #[test]
 fn a_request_fits_what_is_free_on_an_agent_that_suits_it() {
     let mut state = cluster(0);
-    run(&mut state, "a", holding(cpus(12)), false);
+    run(&mut state, "a", allocation(cpus(12)), false);
     let [small, large, picky] = [4, 9, 1].map(|count| ask(&mut state, "a", cpus(count)));
     state.requests[picky].shape.constraints.push("rack==b".parse().unwrap());
     assert_eq!(slots(&state, small), Ok(2));
@@ -130,7 +130,7 @@ fn a_fraction_keeps_off_another_users_gpu_until_nothing_else_fits() {
     let bobs = AssignedResources {
         gpus: [(0, 500)].into(),
         sharer: "bob".parse().ok(),
-        ..holding(half.clone())
+        ..allocation(half.clone())
     };
     run(&mut state, "b", bobs, false);
     let key = ask(&mut state, "a", half);
@@ -145,8 +145,8 @@ fn the_lower_weighted_share_goes_first_and_of_equal_shares_the_older() {
     let mut state = cluster(0);
     let [older, newer] = ["a", "b"].map(|role| ask(&mut state, role, cpus(1)));
     assert!(order::compare(&state, older, newer).is_lt());
-    run(&mut state, "a", holding(cpus(4)), false);
-    run(&mut state, "b", holding(cpus(2)), false);
+    run(&mut state, "a", allocation(cpus(4)), false);
+    run(&mut state, "b", allocation(cpus(2)), false);
     assert!(order::compare(&state, newer, older).is_lt());
     set_role(&mut state, "a", |role| role.weight = Some(Milli::whole(3)));
     assert!(order::compare(&state, older, newer).is_lt());
@@ -155,7 +155,7 @@ fn the_lower_weighted_share_goes_first_and_of_equal_shares_the_older() {
 #[test]
 fn a_hold_binds_those_behind_it_unless_they_end_before_it_is_ready() {
     let mut state = cluster(0);
-    run(&mut state, "a", holding(cpus(10)), false);
+    run(&mut state, "a", allocation(cpus(10)), false);
     let [holder, behind, brief] = [20, 1, 1].map(|count| ask(&mut state, "a", cpus(count)));
     state.requests[brief].shape.time_limit = Some(Seconds::new(60));
     let hold = Hold { request: holder, slots: 1, ready_by: Some(Time(60_000)), reclaiming: false };
@@ -168,7 +168,7 @@ fn a_limit_and_others_guarantees_bound_what_a_role_may_take() {
     let mut state = cluster(0);
     set_role(&mut state, "lab", |role| role.limit = "cpus=8".parse().unwrap());
     set_role(&mut state, "ops", |role| role.guarantee = "cpus=6".parse().unwrap());
-    run(&mut state, "lab/a", holding(cpus(5)), false);
+    run(&mut state, "lab/a", allocation(cpus(5)), false);
     let allowed = ["lab/b", "guest", "ops"].map(|role| {
         let key = ask(&mut state, role, cpus(1));
         waiters::within_quota(&state, &view::of(&state, key), &cpus(20)).cpus
@@ -181,7 +181,7 @@ fn a_guarantee_takes_back_the_fewest_and_youngest_borrowers_and_nothing_else() {
     let mut state = cluster(0);
     set_role(&mut state, "ops", |role| role.guarantee = "cpus=8".parse().unwrap());
     let tasks =
-        [true, true, true, false].map(|lent| run(&mut state, "guest", holding(cpus(5)), lent));
+        [true, true, true, false].map(|lent| run(&mut state, "guest", allocation(cpus(5)), lent));
     let mut victims = |role| -> Vec<LaunchId> {
         let key = ask(&mut state, role, cpus(8));
         let plan = preemption::plan_evictions(&state, key, 1, Vec::new);

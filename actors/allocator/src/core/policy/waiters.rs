@@ -74,7 +74,7 @@ fn waiter_needing_more(
     debug_assert!(own.is_none_or(|own| walk(own).is_some() == scan().is_some()));
     let is_owed = |key| state.requests.get(key).is_some_and(|it| it.is_owed_room);
     let mut usual =
-        state.line.recent_blockers.iter().map(|&(key, _)| key).filter(|_| own.is_some());
+        state.waiting.recent_blockers.iter().map(|&(key, _)| key).filter(|_| own.is_some());
     let found = (usual.find(|&key| is_owed(key) && bars(key)))
         .or_else(|| own.filter(|_| line.waiters.len() > FEW_WAITERS).map_or_else(scan, walk));
     found.map(|key| (key, needed(key)))

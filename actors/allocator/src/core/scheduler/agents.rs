@@ -1,11 +1,11 @@
 //! Changes to an agent and its allocations, which the index has to hear of.
 
-use bus_schema::internal::{Holding, LaunchId, Time};
+use bus_schema::internal::{Allocation, LaunchId, Time};
 
 use crate::core::index::Index;
 use crate::core::index::summary::AgentSummary;
 use crate::core::state::State;
-use crate::core::state::agent::{Agent, Allocation, AssignedResources};
+use crate::core::state::agent::{Agent, AssignedResources, TrackedAllocation};
 use crate::core::state::fleet::Fleet;
 use crate::core::state::keys::{AgentKey, TenantKey};
 
@@ -14,51 +14,47 @@ pub fn place(
     state: &mut State,
     index: &mut Index,
     key: AgentKey,
-    (tenant, holding): (TenantKey, &Holding),
+    (tenant, allocation): (TenantKey, &Allocation),
     started: Time,
     until: Option<Time>,
     backfilled: bool,
 ) {
-    release(state, index, key, holding.launch);
-    state.fleet.note_framework(key, &holding.framework);
+    release(state, index, key, allocation.launch);
+    state.fleet.note_framework(key, &allocation.framework);
     let devices = &state.fleet[key].machine.gpus;
     let places =
-        holding.gpus.iter().filter_map(|uuid| devices.iter().position(|gpu| gpu.uuid == *uuid));
+        allocation.gpus.iter().filter_map(|uuid| devices.iter().position(|gpu| gpu.uuid == *uuid));
     let assigned = AssignedResources {
-        resources: holding.resources.clone(),
-        gpus: places.map(|gpu| (gpu, holding.share_of_each_gpu().0)).collect(),
-        ports: holding.ports.iter().copied().collect(),
-        sharer: (!holding.resources.gpus.is_whole()).then(|| holding.owner.clone()),
+        resources: allocation.resources.clone(),
+        gpus: places.map(|gpu| (gpu, allocation.share_of_each_gpu().0)).collect(),
+        ports: allocation.ports.iter().copied().collect(),
+        sharer: (!allocation.resources.gpus.is_whole()).then(|| allocation.owner.clone()),
     };
-    let allocation = Allocation {
+    let tracked = TrackedAllocation {
         tenant,
         assigned,
-        preemptible: holding.preemptible,
+        preemptible: allocation.preemptible,
         backfilled,
         started,
-        ends_by: holding.time_limit.map(|limit| started + limit),
-        grace: holding.grace,
+        ends_by: allocation.time_limit.map(|limit| started + limit),
+        grace: allocation.grace,
         unconfirmed_until: until,
         evicted: None,
     };
-    state.fleet.note_ending(key, holding.launch, allocation.ends_by);
-    occupy(&mut state.fleet, index, key, |agent| agent.add_launch(holding.launch, allocation));
-    if holding.preemptible {
+    state.fleet.note_ending(key, allocation.launch, tracked.ends_by);
+    occupy(&mut state.fleet, index, key, |agent| agent.add_launch(allocation.launch, tracked));
+    if allocation.preemptible {
         state.fleet.lenders.insert(key);
     }
 }
 
 pub fn release(state: &mut State, index: &mut Index, key: AgentKey, launch: LaunchId) {
     if state.fleet[key].launches.get(&launch).is_some()
-        && let Some(allocation) = vacate(state, index, key, |agent| agent.remove_launch(launch))
+        && let Some(tracked) = vacate(state, index, key, |agent| agent.remove_launch(launch))
     {
-        state.accounts.refund(
-            allocation.tenant,
-            &allocation.assigned.resources,
-            allocation.preemptible,
-        );
-        state.accounts.let_go(allocation.tenant);
-        state.fleet.forget_ending(key, launch, allocation.ends_by);
+        state.accounts.refund(tracked.tenant, &tracked.assigned.resources, tracked.preemptible);
+        state.accounts.let_go(tracked.tenant);
+        state.fleet.forget_ending(key, launch, tracked.ends_by);
     }
 }
 

@@ -28,8 +28,8 @@ pub fn reclaim(
     for Eviction { agent, slots, victims } in plan {
         holding::set_hold(state, index, key, agent, clamp(slots), true);
         for (launch, message) in victims {
-            if let Some(allocation) = state.fleet.notes(agent).launches.get_mut(&launch) {
-                allocation.evicted = Some(message);
+            if let Some(tracked) = state.fleet.notes(agent).launches.get_mut(&launch) {
+                tracked.evicted = Some(message);
             }
         }
         send_evictions(state, out, agent);
@@ -38,16 +38,16 @@ pub fn reclaim(
 
 fn send_evictions(state: &State, out: &mut Outbox, key: AgentKey) {
     let agent = &state.fleet[key];
-    for (&launch, allocation) in agent.launches.iter() {
-        let Some(message) = allocation.evicted.clone() else { continue };
+    for (&launch, tracked) in agent.launches.iter() {
+        let Some(message) = tracked.evicted.clone() else { continue };
         let launches =
-            vec![LaunchRef { launch, until: allocation.unconfirmed_until.unwrap_or(Time(0)) }];
+            vec![LaunchRef { launch, until: tracked.unconfirmed_until.unwrap_or(Time(0)) }];
         let order = KillOrder {
             reason: Reason::Reclaimed,
             message,
-            grace: Some(allocation.grace.min(LONGEST_GRACE)),
+            grace: Some(tracked.grace.min(LONGEST_GRACE)),
         };
-        let framework = state.accounts[allocation.tenant].framework.clone();
+        let framework = state.accounts[tracked.tenant].framework.clone();
         let kill = ToAgent::Kill { framework, launches, order, proxies: state.proxy_fence.epoch };
         out.posts.push(Post::Agent(agent.name.clone(), kill));
     }
@@ -55,7 +55,7 @@ fn send_evictions(state: &State, out: &mut Outbox, key: AgentKey) {
 
 pub fn repeat_evictions(state: &mut State, out: &mut Outbox) {
     for key in state.fleet.lenders.clone() {
-        if state.fleet[key].launches.values().any(|allocation| allocation.preemptible) {
+        if state.fleet[key].launches.values().any(|tracked| tracked.preemptible) {
             send_evictions(state, out, key);
         } else {
             state.fleet.lenders.remove(&key);

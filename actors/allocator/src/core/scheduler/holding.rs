@@ -85,7 +85,7 @@ pub fn set_hold(
         if reclaiming {
             wake::on_request_changed(&mut state.accounts.shares, request);
         }
-        state.line.holders.insert(key);
+        state.waiting.holders.insert(key);
         wake::note_hold_wish(state, key);
     }
 }
@@ -99,7 +99,7 @@ pub fn clear_hold(state: &mut State, index: &mut Index, agent: AgentKey) {
     request.held.remove(&agent);
     request.next_hold_scan = Time(0);
     if request.held.is_empty() {
-        state.line.holders.remove(&hold.request);
+        state.waiting.holders.remove(&hold.request);
     }
     wake::note_hold_wish(state, hold.request);
 }

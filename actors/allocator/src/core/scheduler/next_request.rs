@@ -109,7 +109,7 @@ pub fn find_heads(
         && !state.offers.are_paced(state.now, true)
         && index.free_agents.keys_from(0).any(|key| !state.fleet[key].turns.idle)
     {
-        for &(_, key) in &state.line.rotation {
+        for &(_, key) in &state.waiting.rotation {
             match prospect(state, index, key) {
                 Prospect::Barred(..) => {}
                 Prospect::NoRoom => {
@@ -136,9 +136,9 @@ fn note_prospect(state: &mut State, index: &Index, key: RequestKey, prospect: Pr
         Prospect::Servable(since) => (request.wait_reason, since),
         Prospect::NoRoom => (WaitReason::NoRoom, index.free_agents.newest()),
         Prospect::Barred(wait_reason, waiter) => {
-            if let Some(waiter) = waiter.filter(|it| !state.line.recent_blockers.contains(it)) {
-                state.line.recent_blockers.truncate(RECENT_BLOCKERS_KEPT - 1);
-                state.line.recent_blockers.push_front(waiter);
+            if let Some(waiter) = waiter.filter(|it| !state.waiting.recent_blockers.contains(it)) {
+                state.waiting.recent_blockers.truncate(RECENT_BLOCKERS_KEPT - 1);
+                state.waiting.recent_blockers.push_front(waiter);
             }
             (wait_reason, 0)
         }

@@ -156,9 +156,9 @@ pub fn is_taken_whole(state: &State, key: OfferKey, launches: &[Launch]) -> bool
     let turns = &state.fleet[offer.agent].turns;
     let id = &state.frameworks[offer.framework].id;
     let mut taken = Resources::default();
-    let are_as_offered = launches.iter().map(|launch| &launch.holding).all(|holding| {
-        taken += &holding.resources;
-        (holding.preemptible, &holding.role, &holding.framework)
+    let are_as_offered = launches.iter().map(|launch| &launch.allocation).all(|allocation| {
+        taken += &allocation.resources;
+        (allocation.preemptible, &allocation.role, &allocation.framework)
             == (offer.preemptible, &offer.role, id)
     });
     let has_had_turns = turns.idle || !turns.declined_by.is_empty();

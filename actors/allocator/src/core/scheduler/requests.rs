@@ -25,8 +25,8 @@ pub fn add_request(
     let mut request =
         Request::new(&mut state.accounts, (framework, &owner.id), (key, topic), shape, state.now);
     // A newcomer goes to the front: it is likelier to have work than those that had a turn.
-    state.line.turns_given += 1;
-    request.turn = -state.line.turns_given;
+    state.waiting.turns_given += 1;
+    request.turn = -state.waiting.turns_given;
     state.requests.insert(request)
 }
 
@@ -36,7 +36,7 @@ pub fn remove_request(state: &mut State, index: &mut Index, key: RequestKey) {
     wake::set_wait_reason(state, index, key, WaitReason::Woken);
     set_standing(state, key, Standing::default());
     let request = state.requests.remove(key);
-    request.next_review.map(|at| state.line.reviews.remove(&(at, key)));
+    request.next_review.map(|at| state.waiting.reviews.remove(&(at, key)));
     state.accounts.shares.remove_request(request.node);
     state.accounts.let_go(request.tenant);
     state.frameworks[request.framework].requests.remove(&request.topic);
@@ -92,12 +92,12 @@ pub fn requeue(state: &mut State, index: &mut Index, key: RequestKey) {
 
 fn set_standing(state: &mut State, key: RequestKey, new: Standing) {
     let old = std::mem::replace(&mut state.requests[key].standing, new);
-    old.in_rotation.map(|turn| state.line.rotation.remove(&(turn, key)));
-    new.in_rotation.map(|turn| state.line.rotation.insert((turn, key)));
-    state.line.busy_classic_requests += usize::from(new.busy_classic);
-    state.line.busy_classic_requests -= usize::from(old.busy_classic);
-    state.line.waiting_gpu_requests += usize::from(new.waits_for_gpus);
-    state.line.waiting_gpu_requests -= usize::from(old.waits_for_gpus);
+    old.in_rotation.map(|turn| state.waiting.rotation.remove(&(turn, key)));
+    new.in_rotation.map(|turn| state.waiting.rotation.insert((turn, key)));
+    state.waiting.busy_classic_requests += usize::from(new.busy_classic);
+    state.waiting.busy_classic_requests -= usize::from(old.busy_classic);
+    state.waiting.waiting_gpu_requests += usize::from(new.waits_for_gpus);
+    state.waiting.waiting_gpu_requests -= usize::from(old.waits_for_gpus);
 }
 
 /// After a change in a framework's window or open offers. Trusted wants depend on neither, so

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use bus_schema::Seconds;
-use bus_schema::internal::{Outlook, Time};
+use bus_schema::internal::{Availability, Time};
 use bus_schema::v1::RescindReason;
 
 use crate::core::index::summary::AgentSummary;
@@ -26,18 +26,21 @@ const REVIEWS_AT_ONCE: usize = 256;
 const OFFERS_A_REVIEW: usize = 256;
 
 pub fn review_at(state: &mut State, key: RequestKey, at: Time) {
-    state.requests[key].next_review.replace(at).map(|old| state.line.reviews.remove(&(old, key)));
-    state.line.reviews.insert((at, key));
+    state.requests[key]
+        .next_review
+        .replace(at)
+        .map(|old| state.waiting.reviews.remove(&(old, key)));
+    state.waiting.reviews.insert((at, key));
 }
 
 /// Tells whether any was due.
 pub fn review_due_requests(state: &mut State, index: &mut Index, out: &mut Outbox) -> bool {
     for done in 0..REVIEWS_AT_ONCE {
-        let Some(&(at, key)) = state.line.reviews.first().filter(|&&(at, _)| at <= state.now)
+        let Some(&(at, key)) = state.waiting.reviews.first().filter(|&&(at, _)| at <= state.now)
         else {
             return done > 0;
         };
-        state.line.reviews.remove(&(at, key));
+        state.waiting.reviews.remove(&(at, key));
         state.requests[key].next_review = None;
         if !state.requests[key].is_waiting() {
             continue;
@@ -112,7 +115,7 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
             evictions::reclaim(state, index, out, key, plan);
         }
     }
-    send_outlook(state, out, key, free, soon);
+    send_availability(state, out, key, free, soon);
 }
 
 fn free_slots(state: &State, index: &Index, key: RequestKey, enough: u64) -> u64 {
@@ -123,7 +126,7 @@ fn free_slots(state: &State, index: &Index, key: RequestKey, enough: u64) -> u64
     slots.take(enough as usize).sum::<u64>().min(enough)
 }
 
-fn send_outlook(state: &mut State, out: &mut Outbox, key: RequestKey, free: u64, soon: u64) {
+fn send_availability(state: &mut State, out: &mut Outbox, key: RequestKey, free: u64, soon: u64) {
     let (ever, ever_with_headroom) = count_ever(state, key);
     let ready_by = holds::holds_ready_by(state, key);
     let request = &mut state.requests[key];
@@ -137,7 +140,7 @@ fn send_outlook(state: &mut State, out: &mut Outbox, key: RequestKey, free: u64,
     let account = state.accounts[request.tenant].account;
     let guaranteed =
         quota::guaranteed_slots(&state.accounts.quotas, account, &request.shape.resources);
-    let outlook = Outlook {
+    let availability = Availability {
         round: request.round,
         ready_by,
         guaranteed: guaranteed.map(|(_, slots)| clamp(slots)),
@@ -146,9 +149,13 @@ fn send_outlook(state: &mut State, out: &mut Outbox, key: RequestKey, free: u64,
         ever,
         ever_with_headroom,
     };
-    if request.outlook_sent.replace(outlook) != Some(outlook) {
-        out.news.entry(request.framework).or_default().outlooks.push((want.clone(), outlook));
-        out.news_has_outlooks = true;
+    if request.availability_sent.replace(availability) != Some(availability) {
+        out.news
+            .entry(request.framework)
+            .or_default()
+            .availabilities
+            .push((want.clone(), availability));
+        out.news_has_availabilities = true;
     }
 }
 

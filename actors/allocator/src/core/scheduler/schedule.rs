@@ -92,8 +92,8 @@ fn serve(state: &mut State, index: &mut Index, key: RequestKey) -> bool {
     // Only now, or a gang's first members would put it behind a rival, whose hold then bars the rest.
     let request = &state.requests[key];
     state.accounts.charge(request.tenant, &served, request.shape.preemptible);
-    state.line.turns_given += 1;
-    state.requests[key].turn = state.line.turns_given;
+    state.waiting.turns_given += 1;
+    state.requests[key].turn = state.waiting.turns_given;
     requests::requeue_framework(state, index, state.requests[key].framework, window);
     // Taking an offer makes nothing possible that was not.
     index.needs_rescan = needs_rescan;

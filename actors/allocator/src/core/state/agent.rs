@@ -33,7 +33,7 @@ impl AssignedResources {
 
 /// A launch that holds resources.
 #[derive(Debug)]
-pub struct Allocation {
+pub struct TrackedAllocation {
     pub tenant: TenantKey,
     pub assigned: AssignedResources,
     pub preemptible: bool,
@@ -116,7 +116,7 @@ pub struct Agent {
     pub beside_idle_gpus: Resources,
     pub free_ports: PortSet,
 
-    pub launches: SmallMap<LaunchId, Box<Allocation>>,
+    pub launches: SmallMap<LaunchId, Box<TrackedAllocation>>,
     /// Some of those may be unconfirmed.
     pub awaits_launches: bool,
     pub offers: SmallMap<OfferKey, ()>,
@@ -242,27 +242,27 @@ impl Agent {
         beside
     }
 
-    pub fn add_launch(&mut self, id: LaunchId, allocation: Allocation) {
-        self.used += &allocation.assigned.resources;
-        allocation.assigned.gpus.iter().for_each(|(&gpu, share)| self.gpu_taken[gpu].used += share);
-        self.take_ports(&allocation.assigned.ports);
-        self.recount_free(!allocation.assigned.ports.is_empty());
-        self.awaits_launches |= allocation.unconfirmed_until.is_some();
-        self.launches.insert(id, Box::new(allocation));
+    pub fn add_launch(&mut self, id: LaunchId, tracked: TrackedAllocation) {
+        self.used += &tracked.assigned.resources;
+        tracked.assigned.gpus.iter().for_each(|(&gpu, share)| self.gpu_taken[gpu].used += share);
+        self.take_ports(&tracked.assigned.ports);
+        self.recount_free(!tracked.assigned.ports.is_empty());
+        self.awaits_launches |= tracked.unconfirmed_until.is_some();
+        self.launches.insert(id, Box::new(tracked));
     }
 
-    pub fn remove_launch(&mut self, id: LaunchId) -> Option<Box<Allocation>> {
-        let allocation = self.launches.remove(&id)?;
-        self.used -= &allocation.assigned.resources;
-        allocation.assigned.gpus.iter().for_each(|(&gpu, share)| self.gpu_taken[gpu].used -= share);
-        if !allocation.assigned.ports.is_empty() {
+    pub fn remove_launch(&mut self, id: LaunchId) -> Option<Box<TrackedAllocation>> {
+        let tracked = self.launches.remove(&id)?;
+        self.used -= &tracked.assigned.resources;
+        tracked.assigned.gpus.iter().for_each(|(&gpu, share)| self.gpu_taken[gpu].used -= share);
+        if !tracked.assigned.ports.is_empty() {
             // An agent can come back with another port range while its tasks keep their old ports.
             let own =
-                allocation.assigned.ports.iter().filter(|&port| self.machine.ports.contains(port));
+                tracked.assigned.ports.iter().filter(|&port| self.machine.ports.contains(port));
             self.free_ports.add(&own.collect());
         }
-        self.recount_free(!allocation.assigned.ports.is_empty());
-        Some(allocation)
+        self.recount_free(!tracked.assigned.ports.is_empty());
+        Some(tracked)
     }
 
     fn take_ports(&mut self, ports: &PortSet) {

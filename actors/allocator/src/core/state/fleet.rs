@@ -7,7 +7,7 @@ use bus_schema::internal::{Capacity, LaunchId, Machine, Time};
 use bus_schema::{AgentName, FrameworkId, Resources};
 use slab::Slab;
 
-use crate::core::state::agent::{Agent, Allocation};
+use crate::core::state::agent::{Agent, TrackedAllocation};
 use crate::core::state::keys::{AgentKey, ClassKey};
 use crate::core::state::maps::Lookup;
 
@@ -136,7 +136,7 @@ impl Fleet {
         &mut self,
         key: AgentKey,
         listed: Option<Vec<FrameworkId>>,
-        framework_of: impl Fn(&Allocation) -> &'a FrameworkId,
+        framework_of: impl Fn(&TrackedAllocation) -> &'a FrameworkId,
     ) {
         let listed = listed.unwrap_or_default();
         let known = &mut self.agents[key].0.frameworks;
@@ -150,8 +150,8 @@ impl Fleet {
         let agent = &self[key];
         if agent.frameworks.len() > listed.len() {
             let mut kept: BTreeSet<&FrameworkId> = listed.iter().collect();
-            for allocation in agent.launches.values() {
-                kept.insert(framework_of(allocation));
+            for tracked in agent.launches.values() {
+                kept.insert(framework_of(tracked));
             }
             self.keep_frameworks(key, |framework| kept.contains(framework));
         }

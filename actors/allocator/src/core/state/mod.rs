@@ -30,7 +30,7 @@ use self::keys::{AgentKey, FrameworkKey, Scope};
 use self::maps::Lookup;
 use self::offers::{Budget, Offers};
 use self::peers::Peers;
-use self::request::{Line, QuotaLine, Request};
+use self::request::{QuotaLine, Request, Waiting};
 use self::roster::Roster;
 use self::shares::Rules;
 use self::usage::Accounts;
@@ -54,7 +54,7 @@ pub struct State {
     pub frameworks: Slab<Framework>,
     pub framework_keys: Lookup<FrameworkId, FrameworkKey>,
     pub requests: Slab<Request>,
-    pub line: Line,
+    pub waiting: Waiting,
     pub quota_lines: BTreeMap<Scope, QuotaLine>,
     pub arrivals: Arrivals,
 
@@ -116,7 +116,7 @@ impl State {
             frameworks: Slab::new(),
             framework_keys: Lookup::default(),
             requests: Slab::new(),
-            line: Line::default(),
+            waiting: Waiting::default(),
             quota_lines: BTreeMap::new(),
             arrivals: Arrivals::default(),
             offers: Offers::default(),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use bus_schema::internal::{Orders, Outlook, Shape, Time};
+use bus_schema::internal::{Availability, Orders, Shape, Time};
 use bus_schema::{FrameworkId, Kind, Resources};
 
 use crate::core::state::amounts::Size;
@@ -49,7 +49,7 @@ pub struct Request {
     /// At its last review, free resources would not have helped it.
     pub barred: bool,
     pub next_review: Option<Time>,
-    pub outlook_sent: Option<Outlook>,
+    pub availability_sent: Option<Availability>,
     /// The slots on empty agents, without and with headroom, and the cluster that they were counted in.
     pub ever: Option<((u64, Resources), (u32, u32))>,
     pub held: BTreeSet<AgentKey>,
@@ -99,7 +99,7 @@ impl Request {
             denied_until: Time(0),
             barred: false,
             next_review: None,
-            outlook_sent: None,
+            availability_sent: None,
             ever: None,
             held: BTreeSet::new(),
             hold_sought: false,
@@ -163,7 +163,7 @@ pub struct QuotaLine {
 
 /// The lists and counts of waiting requests, besides the fair queue.
 #[derive(Default)]
-pub struct Line {
+pub struct Waiting {
     /// Requests of frameworks that are not launching, by whose turn it is. They are not served from the
     /// fair queue, where their empty shares would put them all ahead of every busy framework.
     pub rotation: BTreeSet<(Turn, RequestKey)>,

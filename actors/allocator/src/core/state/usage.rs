@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use bus_schema::internal::{Capacity, Holding, RoleTable, ShardId, Usage};
+use bus_schema::internal::{Allocation, Capacity, RoleTable, ShardId, Usage};
 use bus_schema::{FrameworkId, Resources, RoleName};
 use slab::Slab;
 
@@ -141,7 +141,7 @@ impl Accounts {
     }
 
     /// As [`Self::tenant`], and charges it for the launch.
-    pub fn charge_for(&mut self, launch: &Holding) -> TenantKey {
+    pub fn charge_for(&mut self, launch: &Allocation) -> TenantKey {
         let key = self.tenant(&launch.role, &launch.framework);
         self.charge(key, &launch.resources, launch.preemptible);
         key

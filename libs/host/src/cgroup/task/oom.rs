@@ -5,21 +5,21 @@ use std::io::{ErrorKind, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use crate::StepError;
+use crate::HostError;
 use crate::cgroup::dirs::Dirs;
 use crate::cgroup::file;
 
-const STEP: &str = "find out whose memory ran out";
+const ACTION: &str = "find out whose memory ran out";
 /// The kernel kills only over a small request, so a cgroup at its limit had come this close to it.
 const SLACK_BYTES: u64 = 1 << 20;
 
 /// Of a cgroup in which a process was killed for memory.
-pub(super) fn was_at_own_limit(Dirs { memory, v2, .. }: &Dirs) -> Result<bool, StepError> {
+pub(super) fn was_at_own_limit(Dirs { memory, v2, .. }: &Dirs) -> Result<bool, HostError> {
     if *v2 {
         // `oom` is counted where the limit was, and `oom_kill` where the victim was.
-        return Ok(file::keyed(STEP, &memory.join("memory.events"), "oom")? != Some(0));
+        return Ok(file::keyed(ACTION, &memory.join("memory.events"), "oom")? != Some(0));
     }
-    let number = |name| file::number(STEP, &memory.join(name)).map(Option::unwrap_or_default);
+    let number = |name| file::number(ACTION, &memory.join(name)).map(Option::unwrap_or_default);
     let peak = number("memory.max_usage_in_bytes")?.max(number("memory.memsw.max_usage_in_bytes")?);
     let has_reached_limit = peak + SLACK_BYTES >= number("memory.limit_in_bytes")?;
     // v1 has no such count, and cached files fill a cgroup too, so the kernel's log has the last word.

@@ -6,21 +6,21 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::stat::{major, minor};
 use serde_json::{Value, json};
-use tender_host::StepError;
-use tender_host::error::{Concern, During, StepName, if_present};
+use tender_host::HostError;
+use tender_host::error::{Action, Concern, During, if_present};
 use tender_host::gpu::nodes::{self, CONTROL_MINOR, NVIDIA_MAJOR};
 
-use super::Entrance;
+use super::ContainerPlan;
 use crate::daemon::namespace::{SHM, SharedMemory, shm_size};
 
-pub(super) const STEP: StepName = Concern::Container.step("describe the container");
+pub(super) const ACTION: Action = Concern::Container.action("describe the container");
 
 pub(super) fn write(
-    entrance: &Entrance,
+    entrance: &ContainerPlan,
     shared_memory: &SharedMemory,
     bundle: &Path,
     is_terminal: bool,
-) -> Result<(), StepError> {
+) -> Result<(), HostError> {
     let special = |path: &str, kind: &str, options: &[&str]| json!({"destination": path, "type": kind, "source": kind, "options": options});
     let bind = |target: &Path, source: &Path| {
         let (target, source) = (target.to_string_lossy(), source.to_string_lossy());
@@ -31,7 +31,7 @@ pub(super) fn write(
             special(SHM, "tmpfs", &["nosuid", "nodev", "mode=1777", &shm_size(*mem_mib)])
         }
         SharedMemory::Neighbours(link) => {
-            let source = fs::read_link(link).during_at(STEP, link)?;
+            let source = fs::read_link(link).during_at(ACTION, link)?;
             json!({"destination": SHM, "type": "bind", "source": source.to_string_lossy(), "options": ["bind"]})
         }
     };
@@ -44,7 +44,7 @@ pub(super) fn write(
     ];
     if is_terminal {
         // It is not in the container's /dev/pts, and `ttyname` looks in /dev next.
-        let terminal = fs::read_link("/proc/self/fd/0").during(STEP)?;
+        let terminal = fs::read_link("/proc/self/fd/0").during(ACTION)?;
         mounts.push(bind("/dev/console".as_ref(), &terminal));
     }
     mounts
@@ -59,11 +59,11 @@ pub(super) fn write(
         "linux": {"namespaces": [{"type": "mount"}], "devices": devices(entrance)?},
     });
     let path = bundle.join("config.json");
-    fs::write(&path, config.to_string()).during_at(STEP, &path)
+    fs::write(&path, config.to_string()).during_at(ACTION, &path)
 }
 
 /// Nodes for what the cgroup allows, beside the usual ones that the runtime adds.
-fn devices(entrance: &Entrance) -> Result<Vec<Value>, StepError> {
+fn devices(entrance: &ContainerPlan) -> Result<Vec<Value>, HostError> {
     let mut devices = Vec::new();
     let mut add = |path: &Path, (major, minor): (u64, u64), (mode, uid, gid): (u32, u32, u32)| {
         devices.push(json!({
@@ -80,7 +80,7 @@ fn devices(entrance: &Entrance) -> Result<Vec<Value>, StepError> {
             _ => "/dev/nvidia-uvm-tools".into(),
         });
         // The driver makes a missing node on first use, open to all.
-        let node = if_present(fs::metadata(&path).during_at(STEP, &path))?;
+        let node = if_present(fs::metadata(&path).during_at(ACTION, &path))?;
         add(&path, (major.into(), minor.into()), node.as_ref().map_or((0o666, 0, 0), access));
     }
     for extra in &entrance.extra_devices {
@@ -88,8 +88,8 @@ fn devices(entrance: &Entrance) -> Result<Vec<Value>, StepError> {
             true => fs::read_dir(extra).and_then(|all| all.map(|it| Ok(it?.path())).collect()),
             false => Ok(vec![extra.clone()]),
         };
-        for path in paths.during_at(STEP, extra)? {
-            let node = if_present(fs::metadata(&path).during_at(STEP, &path))?;
+        for path in paths.during_at(ACTION, extra)? {
+            let node = if_present(fs::metadata(&path).during_at(ACTION, &path))?;
             if let Some(node) = node.filter(|node| node.file_type().is_char_device()) {
                 add(&path, (major(node.rdev()), minor(node.rdev())), access(&node));
             }

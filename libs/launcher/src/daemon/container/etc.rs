@@ -4,41 +4,42 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
 
-use tender_host::StepError;
-use tender_host::error::{Concern, During, StepName, if_present};
+use tender_host::HostError;
+use tender_host::error::{Action, Concern, During, if_present};
 
 use crate::Container;
 
 /// The container is on the host's network.
 const FROM_HOST: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
 const MAX_TABLE_BYTES: u64 = 1 << 20;
-const STEP: StepName = Concern::Container.step("prepare the container's files");
+const ACTION: Action = Concern::Container.action("prepare the container's files");
 
 pub(super) type Settings = Vec<(&'static str, Vec<u8>)>;
 
-pub(super) fn read_host() -> Result<Settings, StepError> {
+pub(super) fn read_host() -> Result<Settings, HostError> {
     let mut settings = Vec::new();
     for path in FROM_HOST {
-        settings.extend(if_present(fs::read(path).during_at(STEP, path))?.map(|text| (path, text)));
+        settings
+            .extend(if_present(fs::read(path).during_at(ACTION, path))?.map(|text| (path, text)));
     }
     Ok(settings)
 }
 
 /// Call it inside the container, as the user, and before any volume could receive what it writes.
-pub(super) fn furnish(container: &Container, settings: &Settings) -> Result<(), StepError> {
-    fs::create_dir_all("/etc").during_at(STEP, "/etc")?;
+pub(super) fn furnish(container: &Container, settings: &Settings) -> Result<(), HostError> {
+    fs::create_dir_all("/etc").during_at(ACTION, "/etc")?;
     for (path, text) in settings {
-        replace(path.as_ref(), text).during_at(STEP, path)?;
+        replace(path.as_ref(), text).during_at(ACTION, path)?;
     }
     for (path, line) in
         [("/etc/passwd", &container.passwd_line), ("/etc/group", &container.group_line)]
     {
-        enrol(path.as_ref(), line).during_at(STEP, path)?;
+        enrol(path.as_ref(), line).during_at(ACTION, path)?;
     }
     for folder in &container.folders {
         // Some accounts have a home such as /dev/null, and most programs do without one.
         if let Err(error) = fs::create_dir_all(folder) {
-            writeln!(io::stderr(), "tender: cannot make {folder:?}: {error}").during(STEP)?;
+            writeln!(io::stderr(), "tender: cannot make {folder:?}: {error}").during(ACTION)?;
         }
     }
     Ok(())

@@ -15,24 +15,24 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
 use nix::sched::{CloneFlags, setns};
-use tender_host::StepError;
-use tender_host::error::{Concern, During, StepName};
+use tender_host::HostError;
+use tender_host::error::{Action, Concern, During};
 use tender_host::rights::as_user;
 
 use super::plan::Plan;
 use crate::{Container, LaunchSpec, TaskFiles};
 
-const ENTER: StepName = Concern::Container.step("enter the container");
-const ACT_AS_USER: StepName = Concern::Account.step("switch to the task's user");
+const ENTER: Action = Concern::Container.action("enter the container");
+const ACT_AS_USER: Action = Concern::Account.action("switch to the task's user");
 
-pub(super) struct Entrance {
+pub(super) struct ContainerPlan {
     container: Container,
     files: TaskFiles,
     gpu_minors: Vec<u32>,
     extra_devices: Vec<PathBuf>,
 }
 
-impl Entrance {
+impl ContainerPlan {
     pub fn of(spec: &LaunchSpec, files: &TaskFiles) -> Option<Self> {
         Some(Self {
             container: spec.options.container.as_deref()?.clone(),
@@ -48,10 +48,10 @@ impl Entrance {
     }
 
     /// Returns the container's mount namespace, which this process is then in.
-    pub fn create(&self, plan: &Plan, is_terminal: bool) -> Result<File, StepError> {
+    pub fn create(&self, plan: &Plan, is_terminal: bool) -> Result<File, HostError> {
         let user = plan.user.as_ref();
         let (container, bundle) = (&self.container, self.bundle());
-        DirBuilder::new().mode(0o700).create(&bundle).during_at(bundle::STEP, &bundle)?;
+        DirBuilder::new().mode(0o700).create(&bundle).during_at(bundle::ACTION, &bundle)?;
         let host_settings = etc::read_host()?;
 
         mounts::leave_the_hosts()?;

@@ -10,20 +10,20 @@ use std::path::Path;
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
-use tender_host::StepError;
-use tender_host::error::{Concern, During, StepName, if_present};
+use tender_host::HostError;
+use tender_host::error::{Action, Concern, During, if_present};
 use tender_host::machine::Account;
 
 pub(super) const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY;
 pub(super) const INERT: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
 const RECURSIVELY_AT_FD: libc::c_int = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
-const OVERLAY: StepName = Concern::Container.step("mount the container's root");
+const OVERLAY: Action = Concern::Container.action("mount the container's root");
 
 /// What the host mounts later, as an automounter does, still arrives. Nothing goes the other way.
-pub(in crate::daemon) fn leave_the_hosts() -> Result<(), StepError> {
-    let (step, none) = ("give the task its own mounts", None::<&str>);
-    unshare(CloneFlags::CLONE_NEWNS).during(step)?;
-    mount(none, "/", none, MsFlags::MS_SLAVE | MsFlags::MS_REC, none).during(step)
+pub(in crate::daemon) fn leave_the_hosts() -> Result<(), HostError> {
+    let (action, none) = ("give the task its own mounts", None::<&str>);
+    unshare(CloneFlags::CLONE_NEWNS).during(action)?;
+    mount(none, "/", none, MsFlags::MS_SLAVE | MsFlags::MS_REC, none).during(action)
 }
 
 /// Mounts the image on `bundle/rootfs`, beneath a layer that the user can write to.
@@ -31,7 +31,7 @@ pub(super) fn overlay(
     image: &Path,
     bundle: &Path,
     user: Option<&Account>,
-) -> Result<(), StepError> {
+) -> Result<(), HostError> {
     let (layer, rootfs) = (bundle.join("layer"), bundle.join("rootfs"));
     for folder in [&layer, &rootfs] {
         fs::create_dir(folder).during_at(OVERLAY, folder)?;
@@ -53,7 +53,7 @@ fn overlay_with(
     layer: &Path,
     rootfs: &Path,
     user: Option<&Account>,
-) -> Result<(), StepError> {
+) -> Result<(), HostError> {
     let (upper, work) = (layer.join("upper"), layer.join("work"));
     for folder in [&upper, &work] {
         fs::create_dir(folder).during_at(OVERLAY, folder)?;
@@ -74,7 +74,7 @@ fn overlay_with(
 }
 
 /// The runtime works beneath these as root, and must not be led away by a link in their place.
-pub(super) fn make_mount_points(rootfs: &Path) -> Result<(), StepError> {
+pub(super) fn make_mount_points(rootfs: &Path) -> Result<(), HostError> {
     for path in ["dev", "proc", "sys"].map(|name| rootfs.join(name)) {
         match if_present(fs::symlink_metadata(&path).during_at(OVERLAY, &path))? {
             Some(found) if found.is_dir() => continue,
@@ -87,12 +87,12 @@ pub(super) fn make_mount_points(rootfs: &Path) -> Result<(), StepError> {
 }
 
 /// With every cgroup read-only, the runtime can neither leave the task's nor change its rules.
-pub(super) fn seal_cgroups() -> Result<(), StepError> {
-    let (step, table) = (
-        Concern::Container.step("keep the container's runtime from the cgroups"),
+pub(super) fn seal_cgroups() -> Result<(), HostError> {
+    let (action, table) = (
+        Concern::Container.action("keep the container's runtime from the cgroups"),
         "/proc/self/mounts",
     );
-    let mounts = fs::read(table).during_at(step, table)?;
+    let mounts = fs::read(table).during_at(action, table)?;
     let mounts = String::from_utf8_lossy(&mounts);
     let elsewhere =
         mounts.lines().filter_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
@@ -100,8 +100,8 @@ pub(super) fn seal_cgroups() -> Result<(), StepError> {
             _ => None,
         });
     for path in elsewhere.chain(["/sys"]) {
-        let top = File::open(path).during_at(step, path)?;
-        restrict(top.as_fd(), READ_ONLY).during_at(step, path)?;
+        let top = File::open(path).during_at(action, path)?;
+        restrict(top.as_fd(), READ_ONLY).during_at(action, path)?;
     }
     Ok(())
 }

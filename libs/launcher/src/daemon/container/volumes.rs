@@ -8,7 +8,7 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::error::{Concern, During};
 use tender_host::machine::Account;
 use tender_host::rights::{as_user, open_plainly};
@@ -24,7 +24,7 @@ pub(in crate::daemon) struct Detached<'a> {
 
 impl Detached<'_> {
     /// Whatever the filesystem that it comes from is mounted with.
-    pub(in crate::daemon) fn allow_exec(&self) -> Result<(), StepError> {
+    pub(in crate::daemon) fn allow_exec(&self) -> Result<(), HostError> {
         mounts::allow_exec(self.tree.as_fd()).during_at("let the script be executed", self.target)
     }
 }
@@ -33,13 +33,13 @@ impl Detached<'_> {
 pub(in crate::daemon) fn detach<'a>(
     volumes: &'a [Volume],
     user: Option<&Account>,
-) -> Result<Vec<Detached<'a>>, StepError> {
+) -> Result<Vec<Detached<'a>>, HostError> {
     let mut detached = Vec::new();
     for Volume { source, target, read_only, optional } in volumes {
-        let step = if *optional {
-            Concern::Workdir.step("mount the working folder")
+        let action = if *optional {
+            Concern::Workdir.action("mount the working folder")
         } else {
-            Concern::Volume.step("reach the volume")
+            Concern::Volume.action("reach the volume")
         };
         // Asking for a folder wakes an automounter.
         let open = || match open_plainly(source, OFlag::O_PATH | OFlag::O_DIRECTORY) {
@@ -48,11 +48,11 @@ pub(in crate::daemon) fn detach<'a>(
         };
         let (opened, is_folder) = match as_user(user, open).during(ACT_AS_USER)? {
             Err(Errno::ENOENT) if *optional => continue,
-            opened => opened.during_at(step, source)?,
+            opened => opened.during_at(action, source)?,
         };
-        let tree = mounts::copy_tree(opened.as_fd()).during_at(step, source)?;
+        let tree = mounts::copy_tree(opened.as_fd()).during_at(action, source)?;
         let attributes = mounts::INERT | if *read_only { mounts::READ_ONLY } else { 0 };
-        mounts::restrict(tree.as_fd(), attributes).during_at(step, source)?;
+        mounts::restrict(tree.as_fd(), attributes).during_at(action, source)?;
         detached.push(Detached { target, tree, is_folder });
     }
     Ok(detached)
@@ -62,12 +62,12 @@ pub(in crate::daemon) fn detach<'a>(
 pub(in crate::daemon) fn attach(
     volumes: Vec<Detached>,
     user: Option<&Account>,
-) -> Result<(), StepError> {
-    let step = Concern::Volume.step("make a place for the volume");
+) -> Result<(), HostError> {
+    let action = Concern::Volume.action("make a place for the volume");
     for Detached { target, tree, is_folder } in volumes {
         let place = as_user(user, || make_place(target, is_folder)).during(ACT_AS_USER)?;
-        let place = place.during_at(step, target)?;
-        mounts::attach(tree.as_fd(), place.as_fd()).during_at(step, target)?;
+        let place = place.during_at(action, target)?;
+        mounts::attach(tree.as_fd(), place.as_fd()).during_at(action, target)?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use nix::poll::PollFd;
 use nix::sys::socket::MsgFlags;
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::machine::Account;
 use tender_host::rights::as_user;
 
@@ -128,7 +128,7 @@ impl<'a> Capture<'a> {
 
     fn lose(&mut self, error: io::Error) {
         if !std::mem::replace(&mut self.is_lost, true) {
-            log(StepError::os("write the task's output file", error));
+            log(HostError::os("write the task's output file", error));
         }
     }
 }
@@ -141,7 +141,7 @@ fn store(file: &mut File, room: &mut u64, bytes: &[u8]) -> usize {
             Ok(0) => break,
             Ok(count) => stored += count,
             Err(error) => {
-                log(StepError::os("store the task's output", error));
+                log(HostError::os("store the task's output", error));
                 break;
             }
         }

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use nix::poll::PollFd;
 use nix::sys::signal::Signal;
-use tender_host::{StepError, process};
+use tender_host::{HostError, process};
 
 use super::feed::Feed;
 use super::source::Source;
 use super::{Task, log};
 use crate::daemon::child::Child;
 use crate::daemon::handshake::{Handshake, Report};
-use crate::daemon::namespace::Keeper;
+use crate::daemon::namespace::NamespaceKeeper;
 use crate::daemon::plan::Plan;
 use crate::daemon::stdio;
 use crate::relay::{Answer, MAX_BYTES};
@@ -53,11 +53,11 @@ pub(super) struct Exec {
 impl Exec {
     pub fn start(
         task: &Task,
-        keeper: Option<&Keeper>,
+        keeper: Option<&NamespaceKeeper>,
         argv: &[String],
         pty: Option<TerminalSize>,
         term: Option<&String>,
-    ) -> Result<Self, StepError> {
+    ) -> Result<Self, HostError> {
         let mut spec = task.spec.clone();
         (spec.argv, spec.options.output, spec.options.script) = (argv.to_vec(), None, None);
         spec.env.extend(term.map(|term| ("TERM".to_owned(), term.clone())));

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags};
-use tender_host::StepError;
+use tender_host::HostError;
 
 use super::log;
 use crate::TerminalSize;
@@ -86,7 +86,7 @@ impl Feed {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => self.close(),
                 Err(error) => {
-                    log(StepError::os("write to the task's stdin", error));
+                    log(HostError::os("write to the task's stdin", error));
                     self.close();
                 }
             }

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::error::During;
 
 use super::Relays;
@@ -42,35 +42,35 @@ impl Farewell {
         now: Instant,
         relay: Handle,
         may_linger: bool,
-    ) -> Result<bool, StepError> {
-        let step = "wait for the last of the task's output";
+    ) -> Result<bool, HostError> {
+        let action = "wait for the last of the task's output";
         let is_overdue =
             now - self.since >= if may_linger { LONG_PATIENCE } else { FINISH_PATIENCE };
-        match self.look(step, now, relay) {
+        match self.look(action, now, relay) {
             Ok(true) => Ok(true),
             Err(error) if relay::has_exited(&error) => Ok(true),
-            Ok(false) if is_overdue => Err(StepError::new(step, "its relay does not answer")),
+            Ok(false) if is_overdue => Err(HostError::new(action, "its relay does not answer")),
             Err(error) if is_overdue => Err(error),
             Ok(false) | Err(_) => Ok(false),
         }
     }
 
-    fn look(&mut self, step: &str, now: Instant, relay: Handle) -> Result<bool, StepError> {
-        if let Some(is_done) = relay.relays.finish(relay.id, now).during(step)? {
+    fn look(&mut self, action: &str, now: Instant, relay: Handle) -> Result<bool, HostError> {
+        if let Some(is_done) = relay.relays.finish(relay.id, now).during(action)? {
             return Ok(is_done);
         }
         let stream = match &mut self.stream {
             Some(stream) => stream,
-            none => none.insert(tell(step, relay.files, &Request::Finish)?),
+            none => none.insert(tell(action, relay.files, &Request::Finish)?),
         };
         match stream.read(&mut [0]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
-            other => other.map(|count| count == 0).during(step),
+            other => other.map(|count| count == 0).during(action),
         }
     }
 }
 
-pub(in crate::daemon) fn announce_termination(files: &TaskFiles) -> Result<(), StepError> {
+pub(in crate::daemon) fn announce_termination(files: &TaskFiles) -> Result<(), HostError> {
     match tell("tell the relay that its task is ending", files, &Request::Terminating) {
         Err(error) if !relay::has_exited(&error) => Err(error),
         _ => Ok(()),
@@ -78,8 +78,8 @@ pub(in crate::daemon) fn announce_termination(files: &TaskFiles) -> Result<(), S
 }
 
 /// It never blocks, and nor does the stream that it returns.
-fn tell(step: &str, files: &TaskFiles, request: &Request) -> Result<UnixStream, StepError> {
-    wire::with_socket_path(step, &files.folder, SOCKET_NAME, |path| {
+fn tell(action: &str, files: &TaskFiles, request: &Request) -> Result<UnixStream, HostError> {
+    wire::with_socket_path(action, &files.folder, SOCKET_NAME, |path| {
         let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
         let stream = UnixStream::from(socket(AddressFamily::Unix, SockType::Stream, flags, None)?);
         connect(stream.as_raw_fd(), &UnixAddr::new(&path)?)?;

@@ -7,20 +7,20 @@ use std::time::Instant;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
-use tender_host::StepError;
-use tender_host::error::{Concern, During, StepName};
+use tender_host::HostError;
+use tender_host::error::{Action, Concern, During};
 
 use super::line::{Assignment, Line};
 use super::{BUFFER_BYTES, Gear, Relay, Task, log};
 use crate::Outcome;
 use crate::daemon::child::Child;
 use crate::daemon::handshake;
-use crate::daemon::namespace::Keeper;
+use crate::daemon::namespace::NamespaceKeeper;
 use crate::daemon::plan::Plan;
 use crate::daemon::stdio::{self, RelayEnds};
 use crate::daemon::sys;
 
-pub(super) const START: StepName = Concern::Agent.step("start the relay for the task's output");
+pub(super) const START: Action = Concern::Agent.action("start the relay for the task's output");
 const TELL: &str = "tell the launcher about the task";
 
 /// What a relay keeps from one task to the next.
@@ -37,10 +37,10 @@ pub(super) fn spawn_single(
     task: Task,
     gear: Gear,
     ends: RelayEnds,
-    keeper: Option<&Keeper>,
-) -> Result<u32, StepError> {
-    let keeper = keeper.map(Keeper::try_clone).transpose()?;
-    let of_keeper = keeper.iter().flat_map(Keeper::descriptors);
+    keeper: Option<&NamespaceKeeper>,
+) -> Result<u32, HostError> {
+    let keeper = keeper.map(NamespaceKeeper::try_clone).transpose()?;
+    let of_keeper = keeper.iter().flat_map(NamespaceKeeper::descriptors);
     let own = ends.descriptors().chain(gear.descriptors()).chain(of_keeper).collect();
     spawn(own, |life| Relay::new(task, gear, ends, keeper, life, Instant::now()).run())
 }
@@ -51,7 +51,7 @@ pub(super) fn spawn_kept(
     gear: Gear,
     handshake: OwnedFd,
     line: Line,
-) -> Result<u32, StepError> {
+) -> Result<u32, HostError> {
     let own = [handshake.as_raw_fd(), line.as_fd().as_raw_fd()];
     spawn(own.into_iter().chain(gear.descriptors()).collect(), |life| {
         life.line = Some(line);
@@ -72,8 +72,8 @@ pub(super) fn spawn_kept(
 
 fn spawn(
     own: Vec<RawFd>,
-    live: impl FnOnce(&mut Life) -> Result<(), StepError>,
-) -> Result<u32, StepError> {
+    live: impl FnOnce(&mut Life) -> Result<(), HostError>,
+) -> Result<u32, HostError> {
     let parent = nix::unistd::getpid();
     let run = || {
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
@@ -85,12 +85,12 @@ fn spawn(
 }
 
 impl Life {
-    fn create_and_serve(&mut self, task: Task, gear: Gear, pipe: OwnedFd) -> Result<(), StepError> {
+    fn create_and_serve(&mut self, task: Task, gear: Gear, pipe: OwnedFd) -> Result<(), HostError> {
         let began = Instant::now();
         let (Task { plan, cgroup, inheritance, .. }, pipe) = (task, File::from(pipe));
-        let line = self.line.take().ok_or_else(|| StepError::new(TELL, "it has hung up"))?;
+        let line = self.line.take().ok_or_else(|| HostError::new(TELL, "it has hung up"))?;
         let created = stdio::connect(false, None, plan).and_then(|(stdio, ends)| {
-            let keeper = Keeper::new(cgroup)?;
+            let keeper = NamespaceKeeper::new(cgroup)?;
             let child = Child { plan, stdio: &stdio, cgroup, keeper: keeper.as_ref(), inheritance };
             // With no command there is no output to wait for, and our heap cannot be trusted.
             let leave = |pid| sys::exit_now(line.say_born(Some(pid)).map_or(1, |_| 0));

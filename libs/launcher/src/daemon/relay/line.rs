@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockType, recv, send, socketpair};
-use tender_host::StepError;
+use tender_host::HostError;
 use tender_host::cgroup::TaskCgroup;
 use tender_host::error::During;
 
@@ -42,7 +42,7 @@ impl Line {
     }
 
     /// `None` for a large task, which a new relay has to inherit.
-    pub fn encode(task: &Task) -> Result<Option<Vec<u8>>, StepError> {
+    pub fn encode(task: &Task) -> Result<Option<Vec<u8>>, HostError> {
         let json = serde_json::to_vec(&(task.spec, task.cgroup)).during("describe the task")?;
         Ok((json.len() <= BUFFER_BYTES).then_some(json))
     }
@@ -54,20 +54,20 @@ impl Line {
     }
 
     /// Blocks. `None` means that the launcher has no more for us.
-    pub fn next_task(&self, buffer: &mut [u8]) -> Result<Option<Assignment>, StepError> {
-        let step = "take the next task from the launcher";
+    pub fn next_task(&self, buffer: &mut [u8]) -> Result<Option<Assignment>, HostError> {
+        let action = "take the next task from the launcher";
         let (length, descriptors) = match sys::receive_with(self.as_fd(), buffer, MsgFlags::empty())
         {
             Ok((0, _)) | Err(Errno::ECONNRESET) => return Ok(None),
-            other => other.during(step)?,
+            other => other.during(action)?,
         };
         let Ok([listener, stdout, stderr, handshake]) = <[OwnedFd; 4]>::try_from(descriptors)
         else {
-            return Err(StepError::new(step, "some of its descriptors are missing"));
+            return Err(HostError::new(action, "some of its descriptors are missing"));
         };
         let output = Output { stdout: stdout.into(), stderr: stderr.into() };
         let gear = Gear { listener: listener.into(), output };
-        let (spec, cgroup) = serde_json::from_slice(&buffer[..length]).during(step)?;
+        let (spec, cgroup) = serde_json::from_slice(&buffer[..length]).during(action)?;
         Ok(Some(Assignment { spec, cgroup, gear, handshake }))
     }
 

@@ -36,7 +36,7 @@ use self::feed::Feed;
 use self::life::Life;
 use self::line::Heard;
 use self::requests::Waiting;
-use super::namespace::Keeper;
+use super::namespace::NamespaceKeeper;
 use super::plan::{Inheritance, Plan};
 use super::stdio::RelayEnds;
 use super::sys::{self, log};
@@ -45,7 +45,7 @@ use crate::relay::SOCKET_NAME;
 use crate::{Intervention, LaunchSpec, TaskFiles, Warning, wire};
 use tender_host::cgroup::TaskCgroup;
 use tender_host::error::During;
-use tender_host::{StepError, process};
+use tender_host::{HostError, process};
 
 const BUFFER_BYTES: usize = 64 << 10;
 const IDLE_CHECK: Duration = Duration::from_secs(5);
@@ -75,7 +75,7 @@ struct Gear {
 }
 
 impl Gear {
-    fn new(files: &TaskFiles, output: Output) -> Result<Self, StepError> {
+    fn new(files: &TaskFiles, output: Output) -> Result<Self, HostError> {
         // Connecting needs write permission, which our umask keeps from everyone else.
         let listener =
             wire::with_socket_path(life::START, &files.folder, SOCKET_NAME, UnixListener::bind)?;
@@ -92,7 +92,7 @@ struct Relay<'a> {
     task: Task<'a>,
     life: &'a mut Life,
     listener: UnixListener,
-    keeper: Option<Keeper>,
+    keeper: Option<NamespaceKeeper>,
     feed: Feed,
     writer_heard: Option<Instant>,
     lost_input: bool,
@@ -121,7 +121,7 @@ impl<'a> Relay<'a> {
         task: Task<'a>,
         Gear { listener, output }: Gear,
         ends: RelayEnds,
-        keeper: Option<Keeper>,
+        keeper: Option<NamespaceKeeper>,
         life: &'a mut Life,
         began: Instant,
     ) -> Self {
@@ -163,7 +163,7 @@ impl<'a> Relay<'a> {
     }
 
     /// After an error the launcher takes the task's output for lost.
-    fn run(mut self) -> Result<(), StepError> {
+    fn run(mut self) -> Result<(), HostError> {
         let hold = |name| UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?);
         let marks = self.task.spec.options.marks.iter().map(hold).collect::<io::Result<Vec<_>>>();
         let _marks = marks.during("mark the task's GPUs as taken").map_err(log);
@@ -190,7 +190,7 @@ impl<'a> Relay<'a> {
         Ok(())
     }
 
-    fn take_turn(&mut self) -> Result<(), StepError> {
+    fn take_turn(&mut self) -> Result<(), HostError> {
         self.record_pid_if_due(Instant::now()).unwrap_or_else(log);
         let [has_caller, has_exits, has_word] = self.wait()?;
         self.outputs.iter_mut().for_each(|output| output.pump(&mut self.life.buffer));
@@ -222,7 +222,7 @@ impl<'a> Relay<'a> {
     }
 
     /// Until the last time, output that is held counts as lost, since we may die with it.
-    fn record_gaps(&mut self, is_last: bool) -> Result<(), StepError> {
+    fn record_gaps(&mut self, is_last: bool) -> Result<(), HostError> {
         let cut = self.outputs.each_ref().map(Capture::cut);
         let is_lost = |output: &Capture| output.is_lost || (!is_last && output.cut().is_some());
         let lost_output = self.outputs.iter().any(is_lost);
@@ -236,7 +236,7 @@ impl<'a> Relay<'a> {
     }
 
     /// Its last words, if its captured stderr does not end with them.
-    fn record_tail(&self) -> Result<(), StepError> {
+    fn record_tail(&self) -> Result<(), HostError> {
         let [stdout, stderr] = &self.outputs;
         if self.task.plan.output.is_some() || self.feed.is_terminal() {
             return self.task.files.record_tail(&stdout.tail);
@@ -244,13 +244,13 @@ impl<'a> Relay<'a> {
         stderr.cut().map_or(Ok(()), |_| self.task.files.record_tail(&stderr.tail))
     }
 
-    fn record_pid_if_due(&mut self, now: Instant) -> Result<(), StepError> {
+    fn record_pid_if_due(&mut self, now: Instant) -> Result<(), HostError> {
         let is_needed = self.life.line.is_none() || self.warn_at.is_some();
         let due = self.unrecorded_pid.take_if(|(_, by)| is_needed || *by <= now);
         due.map_or(Ok(()), |(pid, _)| self.task.files.record_pid(pid))
     }
 
-    fn hear_launcher(&mut self) -> Result<(), StepError> {
+    fn hear_launcher(&mut self) -> Result<(), HostError> {
         let Some(line) = self.life.line.take() else { return Ok(()) };
         match line.listen().during("hear from the launcher")? {
             Heard::Nothing | Heard::Born(_) => {}
@@ -262,7 +262,7 @@ impl<'a> Relay<'a> {
     }
 
     /// Whether there is a caller, a child that has ended, and word from the launcher.
-    fn wait(&self) -> Result<[bool; 3], StepError> {
+    fn wait(&self) -> Result<[bool; 3], HostError> {
         let finish_by = self.finish_by.filter(|&by| by > Instant::now());
         let own = [self.warn_at, finish_by, self.feed.next_check()].into_iter().flatten();
         let wake = own
@@ -283,14 +283,14 @@ impl<'a> Relay<'a> {
             Ok(_) | Err(Errno::EINTR) => {
                 Ok([0, 1, 2].map(|at| watched[at].is_some() && fds[at].any() != Some(false)))
             }
-            Err(errno) => Err(StepError::os("wait for the task's output", errno)),
+            Err(errno) => Err(HostError::os("wait for the task's output", errno)),
         }
     }
 
-    fn reap(&mut self) -> Result<(), StepError> {
-        let step = "collect a command's exit status";
-        if self.life.exits.read_signal().during(step)?.is_some() {
-            while let Some(reaped) = sys::reap().during(step)? {
+    fn reap(&mut self) -> Result<(), HostError> {
+        let action = "collect a command's exit status";
+        if self.life.exits.read_signal().during(action)?.is_some() {
+            while let Some(reaped) = sys::reap().during(action)? {
                 self.execs
                     .values_mut()
                     .for_each(|exec| exec.on_reaped(reaped.pid, &reaped.outcome));
@@ -299,7 +299,7 @@ impl<'a> Relay<'a> {
         Ok(())
     }
 
-    fn on_time(&mut self, now: Instant) -> Result<(), StepError> {
+    fn on_time(&mut self, now: Instant) -> Result<(), HostError> {
         if self.warn_at.take_if(|at| *at <= now).is_some() && self.finish_by.is_none() {
             self.warn(now)?;
         }
@@ -336,7 +336,7 @@ impl<'a> Relay<'a> {
         Ok(())
     }
 
-    fn task_lives(&self) -> Result<bool, StepError> {
+    fn task_lives(&self) -> Result<bool, HostError> {
         Ok(match (self.task.cgroup, self.task.files.recorded_pid()?) {
             (Some(cgroup), _) => !cgroup.members()?.is_empty(),
             (None, Some(leader)) => process::start_time(leader)?.is_some(),
@@ -345,7 +345,7 @@ impl<'a> Relay<'a> {
     }
 
     /// A program that is still starting gets the warning once it has set its handler.
-    fn warn(&mut self, now: Instant) -> Result<(), StepError> {
+    fn warn(&mut self, now: Instant) -> Result<(), HostError> {
         let Some(Warning { signal, .. }) = self.task.spec.options.warning else { return Ok(()) };
         // Until then its processes may be the container's runtime, which handles every signal.
         let is_set_up =

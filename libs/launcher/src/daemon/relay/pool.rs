@@ -10,14 +10,14 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 use tender_host::error::During;
-use tender_host::{StepError, process};
+use tender_host::{HostError, process};
 
 use super::life::{self, START};
 use super::line::{Heard, Line};
 use super::{Gear, Task};
 use crate::LaunchId;
 use crate::daemon::handshake::Handshake;
-use crate::daemon::namespace::Keeper;
+use crate::daemon::namespace::NamespaceKeeper;
 use crate::daemon::stdio::RelayEnds;
 use crate::daemon::vfork;
 use crate::files::Output;
@@ -79,9 +79,9 @@ impl Relays {
         &mut self,
         task: Task,
         ends: RelayEnds,
-        keeper: Option<&Keeper>,
+        keeper: Option<&NamespaceKeeper>,
         output: Output,
-    ) -> Result<(), StepError> {
+    ) -> Result<(), HostError> {
         let pid = life::spawn_single(task, Gear::new(task.files, output)?, ends, keeper)?;
         self.tasks.insert(pid, Some(task.spec.id.clone()));
         Ok(())
@@ -103,7 +103,7 @@ impl Relays {
     }
 
     /// Has a relay create the task's process. [`Self::birth`] tells how that went.
-    pub fn delegate(&mut self, task: Task, output: Output) -> Result<(), StepError> {
+    pub fn delegate(&mut self, task: Task, output: Output) -> Result<(), HostError> {
         let (gear, (handshake, pipe)) = (Gear::new(task.files, output)?, Handshake::new()?);
         let (pid, line) = match self.pass_to_idle(&task, &gear, pipe.as_fd())? {
             Some(Kept { pid, line, .. }) => (pid, line),
@@ -125,7 +125,7 @@ impl Relays {
     }
 
     /// `None` while there is no news. After an error the birth is unknown.
-    pub fn birth(&mut self, id: &LaunchId) -> Result<Option<Birth>, StepError> {
+    pub fn birth(&mut self, id: &LaunchId) -> Result<Option<Birth>, HostError> {
         let Some((relay, handshake)) = self.creating.remove(id) else { return Ok(None) };
         Ok(match relay.line.listen().during("hear from the task's relay")? {
             Heard::Nothing => {
@@ -145,7 +145,7 @@ impl Relays {
         task: &Task,
         gear: &Gear,
         handshake: BorrowedFd,
-    ) -> Result<Option<Kept>, StepError> {
+    ) -> Result<Option<Kept>, HostError> {
         let Some(task) = Line::encode(task)? else { return Ok(None) };
         let Some(relay) = self.idle.pop_back() else { return Ok(None) };
         match relay.line.assign(&task, gear, handshake) {
@@ -154,7 +154,7 @@ impl Relays {
             Err(Errno::EPIPE | Errno::ECONNRESET | Errno::EMSGSIZE | Errno::ETOOMANYREFS) => {
                 Ok(None)
             }
-            Err(errno) => Err(StepError::os(START, errno)),
+            Err(errno) => Err(HostError::os(START, errno)),
         }
     }
 
@@ -229,7 +229,7 @@ impl Relays {
     }
 
     /// Ends those with no task, so that none is in the launcher's cgroup once it has gone.
-    pub fn dismiss(&mut self) -> Result<(), StepError> {
+    pub fn dismiss(&mut self) -> Result<(), HostError> {
         self.idle.clear();
         self.tasks.extract_if(.., |_, task| task.is_none()).try_for_each(|(pid, _)| {
             process::signal(pid, Signal::SIGKILL)?;

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use tender_host::StepError;
+use tender_host::HostError;
 
 use super::exec::Exec;
 use super::feed::Feed;
@@ -61,7 +61,7 @@ impl Relay<'_> {
                 continue;
             };
             match relay::send(&waiting.stream, &answer, &bytes) {
-                Err(error) if !wire::is_hangup(&error) => log(StepError::os("answer", error)),
+                Err(error) if !wire::is_hangup(&error) => log(HostError::os("answer", error)),
                 _ => {}
             }
         }

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Read};
 use std::os::fd::AsFd;
 
 use nix::poll::{PollFd, PollFlags};
-use tender_host::StepError;
+use tender_host::HostError;
 
 use super::log;
 
@@ -27,7 +27,7 @@ impl Source {
             Some(Ok(count)) => return &buffer[..count],
             Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
             Some(Err(error)) => {
-                log(StepError::os("read the task's output", error));
+                log(HostError::os("read the task's output", error));
                 self.close();
             }
         }

@@ -9,12 +9,12 @@ use nix::sys::signal::Signal;
 use tender_host::error::During;
 use tender_host::machine::Account;
 use tender_host::rights::as_user;
-use tender_host::{StepError, process};
+use tender_host::{HostError, process};
 
 use super::{Task, log};
 use crate::Intervention;
 
-const STEP: &str = "send the warning signal";
+const ACTION: &str = "send the warning signal";
 
 /// How much a process wants a signal. It goes to those of the task that want it most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,8 +27,8 @@ enum Interest {
 }
 
 /// `false` means that no process asks for it yet.
-pub(super) fn send(task: &Task, signal: i32) -> Result<bool, StepError> {
-    let signal = Signal::try_from(signal).during(STEP)?;
+pub(super) fn send(task: &Task, signal: i32) -> Result<bool, HostError> {
+    let signal = Signal::try_from(signal).during(ACTION)?;
     let leader = task.files.recorded_pid()?;
     let mut members = match task.cgroup {
         Some(cgroup) => cgroup.members()?,

@@ -91,7 +91,7 @@ pub fn window_finding(state: &State, key: RequestKey) -> Option<Finding> {
         format!("its offer window is full, with {open} open: accept or decline them to get more")
     } else if view::is_idle(state, request) && !classic::idle_may_have_offer(state) {
         let held = &state.offers.held_by_idle;
-        let others = state.line.rotation.len();
+        let others = state.waiting.rotation.len();
         format!(
             "it has not launched lately, so it takes turns with {others} like it at 0.5% of the cluster; they hold {held}"
         )
@@ -122,7 +122,7 @@ pub fn place_in_line(state: &State, key: RequestKey) -> Finding {
     if holds().any(|(_, hold)| hold.reclaiming) {
         let ending = holds()
             .flat_map(|(agent, _)| agent.launches.values())
-            .filter(|allocation| allocation.evicted.is_some())
+            .filter(|tracked| tracked.evicted.is_some())
             .count();
         return Finding::new(
             Cause::Reclaiming,

@@ -6,7 +6,7 @@ pub mod room;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use bus_schema::internal::{AgentGroup, Inquiry, Orders, Shape, Survey};
+use bus_schema::internal::{AgentGroup, Inquiry, Orders, Shape, ShardExplanation};
 use bus_schema::v1::Cause;
 
 use crate::core::policy::explain::room::{HAS, Verdict};
@@ -36,7 +36,11 @@ pub fn could_fit(state: &State, shape: &Shape) -> bool {
     })
 }
 
-pub fn explain(state: &State, framework: Option<FrameworkKey>, inquiry: Inquiry) -> Survey {
+pub fn explain(
+    state: &State,
+    framework: Option<FrameworkKey>,
+    inquiry: Inquiry,
+) -> ShardExplanation {
     let (topic, shape) = match inquiry {
         Inquiry::Want { id, shape } => (Topic::Want(id), shape),
         Inquiry::Classic { role, preemptible } => {
@@ -54,13 +58,13 @@ pub fn explain(state: &State, framework: Option<FrameworkKey>, inquiry: Inquiry)
     };
     let view = request.map_or(unasked, |key| view::of(state, key));
 
-    let mut survey = Survey::default();
+    let mut explain = ShardExplanation::default();
     let mut groups: BTreeMap<(Cause, (String, String)), AgentGroup> = BTreeMap::new();
     for (key, agent) in state.fleet.iter() {
-        survey.slots_ever = survey.slots_ever.saturating_add(slots_mended(view.shape, agent));
+        explain.slots_ever = explain.slots_ever.saturating_add(slots_mended(view.shape, agent));
         let slots =
             fit::space_for(state, &view, key).map_or(0, |space| space.slots(&view.shape.resources));
-        survey.slots_now = survey.slots_now.saturating_add(slots);
+        explain.slots_now = explain.slots_now.saturating_add(slots);
         let Verdict { cause, predicate, example } = room::judge(state, &view, key);
         let blank = || AgentGroup {
             cause: cause.clone(),
@@ -74,29 +78,29 @@ pub fn explain(state: &State, framework: Option<FrameworkKey>, inquiry: Inquiry)
         group.examples.sort_by(|a, b| (Reverse(a.0), &a.1).cmp(&(Reverse(b.0), &b.1)));
         group.examples.truncate(EXAMPLES);
     }
-    survey.groups = groups.into_values().collect();
+    explain.groups = groups.into_values().collect();
     if !state.roster.absent.is_empty() {
         // Nothing is known of them, so any might be the one that it fits.
-        survey.slots_ever = survey.slots_ever.max(view.shape.gang.unwrap_or(1).into());
+        explain.slots_ever = explain.slots_ever.max(view.shape.gang.unwrap_or(1).into());
         let verdict = Verdict::new(Cause::Unreachable, HAS, "not reported since a server started");
         let names = state.roster.absent.keys().take(EXAMPLES);
-        survey.groups.push(AgentGroup {
+        explain.groups.push(AgentGroup {
             cause: verdict.cause,
             predicate: verdict.predicate,
             agents: state.roster.absent.len() as u32,
             examples: names.map(|name| (0, name.to_string())).collect(),
         });
     }
-    survey.findings.extend(line::quota_finding(state, &view));
+    explain.findings.extend(line::quota_finding(state, &view));
     if let Some(key) = request.filter(|&key| state.requests[key].is_waiting()) {
-        survey.findings.extend(line::window_finding(state, key));
-        let has_room = (1..=survey.slots_now).contains(&view::slots_at_once(state, key).into());
-        if has_room && survey.findings.is_empty() {
-            survey.findings.extend(line::pace_finding(state, &view));
+        explain.findings.extend(line::window_finding(state, key));
+        let has_room = (1..=explain.slots_now).contains(&view::slots_at_once(state, key).into());
+        if has_room && explain.findings.is_empty() {
+            explain.findings.extend(line::pace_finding(state, &view));
         }
-        if survey.slots_ever > 0 && survey.findings.is_empty() {
-            survey.findings.push(line::place_in_line(state, key));
+        if explain.slots_ever > 0 && explain.findings.is_empty() {
+            explain.findings.push(line::place_in_line(state, key));
         }
     }
-    survey
+    explain
 }

@@ -2,33 +2,33 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::internal::{Gpu, Holding, Machine};
+use bus_schema::internal::{Allocation, Gpu, Machine};
 use bus_schema::{Milli, Resources, quote};
 
 #[derive(Debug, Default)]
-pub(super) struct Ledger {
+pub(super) struct HeldResources {
     pub(super) used: Resources,
     gpu_shares: BTreeMap<String, Milli>,
     ports: BTreeSet<u16>,
 }
 
-impl Ledger {
-    pub(super) fn take(&mut self, holding: &Holding) {
-        self.used += &holding.resources;
-        self.ports.extend(&holding.ports);
-        for uuid in &holding.gpus {
-            self.gpu_shares.entry(uuid.clone()).or_default().0 += holding.share_of_each_gpu().0;
+impl HeldResources {
+    pub(super) fn take(&mut self, allocation: &Allocation) {
+        self.used += &allocation.resources;
+        self.ports.extend(&allocation.ports);
+        for uuid in &allocation.gpus {
+            self.gpu_shares.entry(uuid.clone()).or_default().0 += allocation.share_of_each_gpu().0;
         }
     }
 
-    pub(super) fn give_back(&mut self, holding: &Holding) {
-        self.used -= &holding.resources;
-        for port in &holding.ports {
+    pub(super) fn give_back(&mut self, allocation: &Allocation) {
+        self.used -= &allocation.resources;
+        for port in &allocation.ports {
             self.ports.remove(port);
         }
-        for uuid in &holding.gpus {
+        for uuid in &allocation.gpus {
             if let Some(share) = self.gpu_shares.get_mut(uuid) {
-                share.0 = share.0.saturating_sub(holding.share_of_each_gpu().0);
+                share.0 = share.0.saturating_sub(allocation.share_of_each_gpu().0);
             }
         }
     }
@@ -49,10 +49,10 @@ impl Ledger {
     pub(super) fn obstacle(
         &self,
         machine: &Machine,
-        holding: &Holding,
+        allocation: &Allocation,
         fault_of: impl Fn(&Gpu) -> Option<String>,
     ) -> Option<String> {
-        let asked = &holding.resources;
+        let asked = &allocation.resources;
         if let Some(problem) = asked.task_shape_problem() {
             return Some(problem);
         }
@@ -61,17 +61,17 @@ impl Ledger {
             let (needed, left) = (kind.describe(asked.get(kind)), kind.number(free.get(kind)));
             return Some(format!("it needs {needed}, and there is {left} free"));
         }
-        if !names_exactly(&holding.gpus, asked.gpus.0.div_ceil(Milli::ONE.0)) {
+        if !names_exactly(&allocation.gpus, asked.gpus.0.div_ceil(Milli::ONE.0)) {
             return Some(format!("the GPUs that it names do not make {}", asked.gpus));
         }
-        if !names_exactly(&holding.ports, asked.ports) {
+        if !names_exactly(&allocation.ports, asked.ports) {
             return Some(format!("the ports that it names do not make {}", asked.ports));
         }
         let taken = |port: &&u16| !machine.ports.contains(**port) || self.ports.contains(port);
-        if let Some(port) = holding.ports.iter().find(taken) {
+        if let Some(port) = allocation.ports.iter().find(taken) {
             return Some(format!("port {port} is not free"));
         }
-        holding.gpus.iter().find_map(|uuid| {
+        allocation.gpus.iter().find_map(|uuid| {
             let Some(gpu) = machine.gpus.iter().find(|gpu| gpu.uuid == *uuid) else {
                 return Some(format!("the agent has no GPU {}", quote(uuid)));
             };
@@ -79,7 +79,7 @@ impl Ledger {
                 return Some(format!("GPU {uuid} is out of service: {fault}"));
             }
             let held = self.share_of_gpu(uuid);
-            let share = holding.share_of_each_gpu();
+            let share = allocation.share_of_each_gpu();
             (held.0 + share.0 > Milli::ONE.0)
                 .then(|| format!("it needs {share} of GPU {uuid}, and {held} of that is in use"))
         })

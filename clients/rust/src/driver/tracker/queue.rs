@@ -6,7 +6,7 @@ use bus_schema::limits::{MAX_CALL_BYTES, MAX_TASKS_PER_ACCEPT, MAX_TASKS_PER_FRA
 use bus_schema::v1::{Accept, Code, Demanded, Problem, Task, Want};
 use bus_schema::{TaskId, WantId};
 
-use super::Ledger;
+use super::Tracker;
 use super::tasks::{Entry, Phase};
 
 /// An accept is no longer than this, unless it has just one task, which then fails alone.
@@ -39,7 +39,7 @@ fn bad<T>(message: String) -> Result<T, Problem> {
     Err(Problem::new(Code::BadRequest, message))
 }
 
-impl Ledger {
+impl Tracker {
     pub(super) fn is_own(&self, want: &WantId) -> bool {
         self.own_wants.iter().flatten().any(|own| own.id == *want)
     }

@@ -28,14 +28,14 @@ const ERRANDS_AT_ONCE: usize = 8;
 
 type Effects = mpsc::Receiver<Effect<Asker>>;
 
-pub struct Courier {
+pub struct EffectRunner {
     pub bus: Bus,
     pub log: JobLog,
     /// Where answers to calls go.
     pub inbox: String,
 }
 
-impl Courier {
+impl EffectRunner {
     /// After an error the core is ahead of the log, and has to be rebuilt from it.
     pub async fn run(self, effects: Effects) -> Result<(), RuntimeError> {
         let (errands, queued) = mpsc::channel(MAX_QUEUED_ERRANDS);
@@ -73,7 +73,7 @@ impl Courier {
                         to_erase.remove(&job);
                         others.push(effect);
                     }
-                    Effect::Fence => self.log.fence().await?,
+                    Effect::CheckLease => self.log.fence().await?,
                     // It starts and acknowledges nothing, and a successor declares its own. So the
                     // offers can be on their way while a new job is being stored.
                     Effect::Call { id, session, call: call @ Call::Demand(_) }
@@ -194,7 +194,7 @@ async fn run_errands(bus: &Bus, history: &History, mut errands: Effects) {
             }
         }
         Effect::Store(..)
-        | Effect::Fence
+        | Effect::CheckLease
         | Effect::Erase(_)
         | Effect::Call { .. }
         | Effect::Answer(..) => {}

@@ -36,7 +36,7 @@ pub struct Chores {
 }
 
 #[derive(Debug, Default)]
-pub struct Ledger {
+pub struct Tracker {
     pub stopped: Option<Error>,
     /// Whether roles are suppressed, except for those in `exceptions`.
     pub suppressed: bool,
@@ -73,7 +73,7 @@ pub struct Ledger {
     surplus: Vec<String>,
 }
 
-impl Ledger {
+impl Tracker {
     pub fn new(settings: &DriverSettings) -> Self {
         Self {
             suppressed: settings.subscribe.suppressed,

@@ -5,7 +5,7 @@ use bus_schema::v1::{
     Accept, Accepted, Code, Kill, Reason, RejectedTask, TaskState, Update, UpdateRef,
 };
 
-use super::Ledger;
+use super::Tracker;
 use super::queue::Plan;
 use crate::Error;
 use crate::driver::Notice;
@@ -76,7 +76,7 @@ fn own_end(task: &TaskId, state: TaskState, reason: Reason, message: String) -> 
     update
 }
 
-impl Ledger {
+impl Tracker {
     pub(super) fn on_update(&mut self, update: Update) {
         let task = update.task.clone();
         let entry = match &update.launch {
