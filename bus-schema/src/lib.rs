@@ -5,6 +5,9 @@
 
 #[macro_use]
 mod macros;
+#[doc(hidden)]
+#[macro_use]
+pub mod task;
 
 #[cfg(test)]
 mod asyncapi;

@@ -103,10 +103,15 @@ macro_rules! words {
 
 /// A public message: `#[non_exhaustive]`, with a `new` that takes the required fields, which come
 /// before the `;`. The others may be left out of JSON and start at their defaults.
+///
+/// `with [process_fields]` also gives it a group of the fields in [`crate::task`].
 macro_rules! message {
+    ($(#[$doc:meta])* pub struct $name:ident with [$group:ident $(, $others:ident)*] $fields:tt) => {
+        $group! { $(#[$doc])* pub struct $name with [$($others),*] $fields }
+    };
     (
         $(#[$doc:meta])*
-        pub struct $name:ident {
+        pub struct $name:ident $(with [])? {
             $($(#[$required_meta:meta])* $required:ident: $required_type:ty,)*
             ;
             $($(#[$optional_meta:meta])* $optional:ident: $optional_type:ty,)*
@@ -125,6 +130,63 @@ macro_rules! message {
             #[allow(clippy::new_without_default, reason = "those with no required field derive it")]
             pub fn new($($required: $required_type),*) -> Self {
                 Self { $($required,)* $($optional: Default::default(),)* }
+            }
+        }
+    };
+}
+
+/// A group of fields that is written once. With `define` it becomes a struct. Given a message, it adds
+/// the optional fields to that, flat, with a getter and a setter for the whole group. The message
+/// lists the required ones itself, since they have their places in its `new`.
+macro_rules! shared_fields {
+    (
+        [define]
+        $(#[$doc:meta])*
+        pub struct $group:ident ($get:ident, $set:ident) {
+            $($required:ident: $required_type:ty,)*
+            ;
+            $($(#[$meta:meta])* $optional:ident: $optional_type:ty,)*
+        }
+    ) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
+        pub struct $group {
+            $(pub $required: $required_type,)*
+            $(#[serde(default)] pub $optional: $optional_type,)*
+        }
+
+        impl $group {
+            pub fn new($($required: $required_type),*) -> Self {
+                Self { $($required,)* $($optional: Default::default(),)* }
+            }
+        }
+    };
+    (
+        [$(#[$doc:meta])* pub struct $name:ident with $others:tt { $($own:tt)* }]
+        $(#[$group_doc:meta])*
+        pub struct $group:ident ($get:ident, $set:ident) {
+            $($required:ident: $required_type:ty,)*
+            ;
+            $($(#[$meta:meta])* $optional:ident: $optional_type:ty,)*
+        }
+    ) => {
+        message! {
+            $(#[$doc])*
+            pub struct $name with $others { $($own)* $($(#[$meta])* $optional: $optional_type,)* }
+        }
+
+        #[doc(hidden)]
+        impl $name {
+            pub fn $get(&self) -> crate::task::$group {
+                crate::task::$group {
+                    $($required: self.$required.clone(),)*
+                    $($optional: self.$optional.clone(),)*
+                }
+            }
+
+            pub fn $set(&mut self, whole: crate::task::$group) {
+                $(self.$required = whole.$required;)*
+                $(self.$optional = whole.$optional;)*
             }
         }
     };

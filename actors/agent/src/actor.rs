@@ -272,7 +272,7 @@ impl Handler<Inbound<ToAgent>> for AgentActor {
     fn handle(&mut self, mut inbound: Inbound<ToAgent>, _: &mut Context<Self>) {
         if let ToAgent::Launch { launches, .. } = &mut inbound.message {
             let has_no_logins = !self.bus.client().server_info().auth_required;
-            launches.iter_mut().for_each(|it| it.process.owner_is_claimed |= has_no_logins);
+            launches.iter_mut().for_each(|it| it.owner_is_claimed |= has_no_logins);
             // Another program may have taken one since it was last probed.
             self.probe_ports(launches.iter().flat_map(|it| it.allocation.ports.clone()).collect());
         }

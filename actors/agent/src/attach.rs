@@ -1,4 +1,4 @@
-//! Answers requests about a running task's stdin, terminal and extra commands, through its relay.
+//! Answers requests about a running task's stdin, terminal and later steps, through its relay.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use tender_launcher::{self as launcher, TaskFiles};
 use tender_runtime::Request;
 
 use crate::core::Outcome;
-use crate::worker::{host_size, outcome};
+use crate::worker::outcome;
 
 const TENDER_FAILED: u8 = 125;
 const NOT_EXECUTED: u8 = 127;
@@ -66,29 +66,27 @@ impl AttachRequest {
                     read(payload, &mut warnings)?;
                 at_most("data", data.len(), MAX_INPUT_BYTES)?;
                 input = data;
-                (launch, relay::Request::Write { exec, offset, end, wait: wait(wait_ms) })
+                (launch, relay::Request::Write { step: exec, offset, end, wait: wait(wait_ms) })
             }
             AttachOperation::Resize => {
                 let Resize { launch, exec, size, .. } = read(payload, &mut warnings)?;
-                (launch, relay::Request::Resize { exec, size: host_size(size) })
+                (launch, relay::Request::Resize { step: exec, size })
             }
             AttachOperation::Exec => {
                 let Exec { launch, exec, command, pty, term, .. } = read(payload, &mut warnings)?;
                 at_most("exec", exec.len(), MAX_ID_BYTES)?;
-                (
-                    launch,
-                    relay::Request::Exec { exec, argv: command, pty: pty.map(host_size), term },
-                )
+                let env = term.map(|term| ("TERM".to_owned(), term)).into_iter().collect();
+                (launch, relay::Request::StartStep { step: exec, command, env, pty })
             }
             AttachOperation::Read => {
                 let ReadExec { launch, exec, stdout_offset, stderr_offset, wait_ms, .. } =
                     read(payload, &mut warnings)?;
                 let offsets = [stdout_offset, stderr_offset];
-                (launch, relay::Request::Read { exec, offsets, wait: wait(wait_ms) })
+                (launch, relay::Request::Read { step: exec, offsets, wait: wait(wait_ms) })
             }
             AttachOperation::Close => {
                 let CloseExec { launch, exec, .. } = read(payload, &mut warnings)?;
-                (launch, relay::Request::Close { exec })
+                (launch, relay::Request::Close { step: exec })
             }
             other => {
                 let known = AttachOperation::KNOWN.join(", ");
@@ -103,7 +101,7 @@ impl AttachRequest {
     pub(crate) fn is_typing(&self) -> bool {
         matches!(
             self.request,
-            relay::Request::Write { exec: None, .. } | relay::Request::Resize { exec: None, .. }
+            relay::Request::Write { step: None, .. } | relay::Request::Resize { step: None, .. }
         )
     }
 

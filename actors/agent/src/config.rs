@@ -23,7 +23,7 @@ pub struct Config {
     pub launcher_command: LauncherCommand,
 }
 
-/// What the operator sets for every task, as in [`launcher::ProcessOptions`].
+/// What the operator sets for every task, as in [`launcher::AllocationSpec`].
 #[derive(Debug, Clone)]
 pub struct TaskPolicy {
     pub log_cap_bytes: u64,

@@ -47,7 +47,7 @@ fn an_agent_starts_from_a_damaged_journal_or_says_why_not() {
     journal.commit().unwrap();
     let written = fs::read_to_string(dir.path().join("journal")).unwrap();
     // Its own header is different on every run.
-    let header = r#"{"format":1,"identity":7,"incarnation":1000,"boot_id":"boot"}"#;
+    let header = r#"{"format":2,"identity":7,"incarnation":1000,"boot_id":"boot"}"#;
     let sample = format!("{header}\n{}", written.split_once('\n').unwrap().1);
     Damage::default().seeds(3000).bytes(&[sample], |bytes| {
         let Ok((header, saved)) = journal::parse(bytes, "next boot") else { return false };

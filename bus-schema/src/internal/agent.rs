@@ -5,9 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Epoch, LaunchId, ShardRun, Time};
-use crate::v1::{
-    Reason, RegistryAuth, Script, SoftLimits, TaskState, TerminalSize, Volume, Warning,
-};
+use crate::task::{ProcessSpec, TaskResult};
+use crate::v1::{Reason, TaskState};
 use crate::{
     AgentName, FrameworkId, Milli, PortSet, Resources, RoleName, Seconds, TaskId, UserName, WantId,
 };
@@ -50,7 +49,8 @@ pub enum ImageSupport {
     Unable(String),
 }
 
-/// What one launch holds and for whom: enough for a new allocator or proxy to rebuild its counts.
+/// The resources that one launch holds on an agent, for whom and for how long. That is enough for a new
+/// allocator or proxy to rebuild its counts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Allocation {
     pub launch: LaunchId,
@@ -105,13 +105,29 @@ pub struct Permit {
 pub struct Launch {
     pub allocation: Allocation,
     pub permit: Permit,
-    pub command: Vec<String>,
-    pub env: BTreeMap<String, String>,
-    pub workdir: Option<String>,
-    pub process: ProcessOptions,
+    /// Its first step.
+    pub process: ProcessSpec,
+    /// The Unix account that the operator has mapped its owner to, if not the one of the same name.
+    pub account: Option<String>,
+    /// Nothing has proved its owner's name, so it must not get the account of that name.
+    pub owner_is_claimed: bool,
     /// Set if other members of its gang run on the same machine.
     pub neighbours: Option<Neighbours>,
     pub traceparent: Option<String>,
+}
+
+impl Launch {
+    pub fn new(allocation: Allocation, permit: Permit, process: ProcessSpec) -> Self {
+        Self {
+            allocation,
+            permit,
+            process,
+            account: None,
+            owner_is_claimed: false,
+            neighbours: None,
+            traceparent: None,
+        }
+    }
 }
 
 /// The members of one gang on one machine. They share a `/dev/shm` and can open each other's GPUs,
@@ -133,33 +149,6 @@ pub fn list_neighbours_gpus(launches: &mut [Launch]) {
     for neighbours in launches.iter_mut().flat_map(|launch| &mut launch.neighbours) {
         neighbours.gpus = held.iter().cloned().collect();
     }
-}
-
-/// As the fields of these names in [`crate::v1::Task`].
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct ProcessOptions {
-    pub umask: Option<u32>,
-    pub soft_limits: Option<SoftLimits>,
-    pub output: Option<String>,
-    pub script: Option<Script>,
-    pub warning: Option<Warning>,
-    pub stdin: bool,
-    pub live_output: bool,
-    pub pty: Option<TerminalSize>,
-    /// The Unix account that the operator has mapped its owner to, if not the one of the same name.
-    pub account: Option<String>,
-    /// Nothing has proved its owner's name, so it must not get the account of that name.
-    pub owner_is_claimed: bool,
-    pub container: Option<Box<Container>>,
-}
-
-/// As the fields of these names in [`crate::v1::Task`].
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Container {
-    pub image: String,
-    pub entrypoint: Option<Vec<String>>,
-    pub volumes: Vec<Volume>,
-    pub registry_auth: Option<RegistryAuth>,
 }
 
 /// A launch that a proxy has accepted, and that its agent may not have heard of yet.
@@ -290,40 +279,12 @@ pub const REGISTERED_AT_ONCE: usize = 400;
 /// `running` or a final one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Status {
-    #[serde(rename = "holding")]
     pub allocation: Allocation,
-    pub state: TaskState,
-    pub reason: Option<Reason>,
-    pub message: String,
-    pub exit_code: Option<i32>,
-    pub signal: Option<i32>,
-    pub stderr_tail: String,
-    pub stdout_bytes: u64,
-    pub stderr_bytes: u64,
-    pub used: Used,
-}
-
-/// What an ended launch used, as far as that is known.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Used {
-    pub peak_mem_mib: Option<u64>,
-    pub cpu: Option<Seconds>,
-    pub run: Option<Seconds>,
+    pub result: TaskResult,
 }
 
 impl Status {
     pub fn new(allocation: Allocation, state: TaskState) -> Self {
-        Self {
-            allocation,
-            state,
-            reason: None,
-            message: String::new(),
-            exit_code: None,
-            signal: None,
-            stderr_tail: String::new(),
-            stdout_bytes: 0,
-            stderr_bytes: 0,
-            used: Used::default(),
-        }
+        Self { allocation, result: TaskResult::new(state) }
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Epoch, Launch, LaunchId, OfferId, Permit, RoleTable, ShardId, ShardRun, Status, Time};
+use crate::task::Placement;
 use crate::v1::{Offer, RescindReason, Want};
 use crate::{AgentName, Constraint, FrameworkId, Resources, RoleName, Seconds, UserName, WantId};
 
@@ -25,18 +26,19 @@ pub struct Shape {
 
 impl Shape {
     pub fn of(want: &Want, default_role: &RoleName, preemptible: bool, roles: &RoleTable) -> Self {
-        let role = want.role.clone().unwrap_or_else(|| default_role.clone());
-        let mut resources = want.resources.clone();
+        // Every field is named, so that a new option does not compile until it is dealt with.
+        let Placement { mut resources, role, mut constraints, time_limit_secs, priority } =
+            want.placement();
+        let role = role.unwrap_or_else(|| default_role.clone());
         resources.custom.retain(|_, amount| amount.0 > 0);
-        let mut constraints = want.constraints.clone();
         constraints.extend(want.image.is_some().then(Constraint::agent_runs_images));
         constraints.extend(Constraint::avoiding(&want.avoid));
         Self {
             resources,
             constraints,
             preemptible: want.preemptible.unwrap_or(preemptible),
-            time_limit: roles.time_limit(&role, want.time_limit_secs),
-            priority: want.priority,
+            time_limit: roles.time_limit(&role, time_limit_secs),
+            priority,
             gang: want.gang.then(|| want.count.unwrap_or(1)),
             role,
             sharer: None,

@@ -9,7 +9,7 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::{Allocation, Launch, LaunchId, Neighbours, OfferId, Outcome, Permit, ProcessOptions};
+use super::{Launch, LaunchId, Neighbours, OfferId, Outcome, Permit};
 use crate::TaskId;
 use crate::codec::Encoding;
 use crate::limits::{BYTES_PER_TEXT, MAX_COPIED_BYTES};
@@ -20,7 +20,7 @@ enum Packed<'a> {
     Like(Box<Differences>),
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Differences {
     launch: LaunchId,
     task: TaskId,
@@ -38,8 +38,7 @@ struct Differences {
 impl Differences {
     /// `None` if the two differ in more than this can hold.
     fn between(last: &Launch, next: &Launch) -> Option<Self> {
-        let Launch { allocation, permit, command, env, workdir, process, neighbours, traceparent } =
-            next;
+        let Launch { allocation, permit, process, neighbours, traceparent, .. } = next;
         let mut own = Self {
             launch: allocation.launch,
             task: allocation.task.clone(),
@@ -53,13 +52,8 @@ impl Differences {
             ),
             traceparent: traceparent.clone(),
         };
-        if (command, workdir, allocation, process)
-            != (&last.command, &last.workdir, &own.allocation(last), &own.process(last))
-        {
-            return None;
-        }
-        let mut before = last.env.iter().peekable();
-        for (name, value) in env {
+        let mut before = last.process.env.iter().peekable();
+        for (name, value) in &process.env {
             while let Some((gone, _)) = before.next_if(|(earlier, _)| *earlier < name) {
                 own.env.push((gone.clone(), None));
             }
@@ -68,57 +62,38 @@ impl Differences {
             }
         }
         own.env.extend(before.map(|(gone, _)| (gone.clone(), None)));
-        Some(own)
-    }
-
-    fn allocation(&self, last: &Launch) -> Allocation {
-        let (task, gpus, ports) = (self.task.clone(), self.gpus.clone(), self.ports.clone());
-        Allocation { launch: self.launch, task, gpus, ports, ..last.allocation.clone() }
-    }
-
-    fn process(&self, last: &Launch) -> ProcessOptions {
-        ProcessOptions { output: self.output.clone(), ..last.process.clone() }
+        (own.clone().applied_to(last) == *next).then_some(own)
     }
 
     fn applied_to(mut self, last: &Launch) -> Launch {
-        let mut env = last.env.clone();
-        for (name, value) in std::mem::take(&mut self.env) {
+        let mut next = last.clone();
+        next.allocation.launch = self.launch;
+        next.allocation.task = self.task;
+        next.allocation.gpus = self.gpus;
+        next.allocation.ports = self.ports;
+        next.permit = self.permit;
+        next.process.output = self.output;
+        next.traceparent = self.traceparent;
+        if let Some(neighbours) = self.neighbours.pop() {
+            next.neighbours = neighbours;
+        }
+        for (name, value) in self.env {
             match value {
-                Some(value) => env.insert(name, value),
-                None => env.remove(&name),
+                Some(value) => next.process.env.insert(name, value),
+                None => next.process.env.remove(&name),
             };
         }
-        Launch {
-            allocation: self.allocation(last),
-            permit: self.permit,
-            command: last.command.clone(),
-            env,
-            workdir: last.workdir.clone(),
-            process: self.process(last),
-            neighbours: self.neighbours.pop().unwrap_or_else(|| last.neighbours.clone()),
-            traceparent: self.traceparent,
-        }
+        next
     }
 }
 
 impl Launch {
     /// About the memory that its lists and texts take.
     fn bulk(&self) -> usize {
-        let of_container = self.process.container.iter().flat_map(|container| {
-            let volumes = container.volumes.iter();
-            let paths = volumes.flat_map(|it| std::iter::once(&it.source).chain(&it.target));
-            container.entrypoint.iter().flatten().chain(paths)
-        });
-        let pairs = self.env.iter().chain(&self.allocation.labels);
-        let texts = (pairs.flat_map(|(name, value)| [name, value]))
+        let texts = (self.allocation.labels.iter().flat_map(|(name, value)| [name, value]))
             .chain(self.allocation.resources.custom.keys())
-            .chain(self.neighbours.iter().flat_map(|neighbours| &neighbours.gpus))
-            .chain(&self.command)
-            .chain(&self.workdir)
-            .chain(&self.process.output)
-            .chain(of_container);
-        let script = self.process.script.as_ref().map_or(0, |script| script.text.len());
-        script + texts.map(|text| text.len() + BYTES_PER_TEXT).sum::<usize>()
+            .chain(self.neighbours.iter().flat_map(|neighbours| &neighbours.gpus));
+        self.process.bulk() + texts.map(|text| text.len() + BYTES_PER_TEXT).sum::<usize>()
     }
 }
 

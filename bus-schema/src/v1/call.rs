@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Code, Reason, RegistryAuth, Script, SoftLimits, TerminalSize, Volume, Warning};
-use crate::{AgentName, Constraint, Resources, RoleName, Seconds, TaskId, UserName, WantId};
+use super::{Code, Reason};
+use crate::{AgentName, Resources, RoleName, Seconds, TaskId, UserName, WantId};
 
 words! {
     /// The last token of a call's subject.
@@ -66,15 +66,12 @@ message! {
 
 message! {
     /// A number of tasks of one shape.
-    pub struct Want {
+    pub struct Want with [placement_fields] {
         id: WantId,
         resources: Resources,
         ;
         /// How many at once, counting those whose final update is not yet acknowledged; 1 if left out.
         count: Option<u32>,
-        /// The framework's first role if left out.
-        role: Option<RoleName>,
-        constraints: Vec<Constraint>,
         /// Agents that it is not to be offered, such as those on which its tasks cannot start.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         avoid: Vec<AgentName>,
@@ -82,10 +79,6 @@ message! {
         gang: bool,
         /// As the framework subscribed if left out.
         preemptible: Option<bool>,
-        /// Its role's default if left out, and never more than its role's maximum.
-        time_limit_secs: Option<Seconds>,
-        /// Higher goes first among this framework's wants in one role.
-        priority: i32,
         /// Whom its tasks will belong to, if not the framework's user. A fraction of a GPU goes
         /// beside another user's only if nothing else fits.
         user: Option<UserName>,
@@ -156,7 +149,7 @@ impl TaskCopy {
 }
 
 message! {
-    pub struct Task {
+    pub struct Task with [process_fields] {
         id: TaskId,
         /// The program and its arguments. No shell reads them. With an image they follow its
         /// entrypoint, and if there are none, the image's own command does.
@@ -166,9 +159,6 @@ message! {
         ;
         /// May be left out when the call names one offer.
         offer: Option<String>,
-        env: BTreeMap<String, String>,
-        /// The task's sandbox if left out.
-        workdir: Option<String>,
         labels: BTreeMap<String, String>,
         /// Ports picked from the offer. Tender picks any more that `resources` asks for.
         port_numbers: Vec<u16>,
@@ -180,36 +170,6 @@ message! {
         grace_secs: Option<Seconds>,
         /// Whom the task belongs to and runs as. Only the batch framework may name another user.
         user: Option<UserName>,
-        /// Up to 0o777; 0o022 if left out.
-        umask: Option<u32>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        soft_limits: Option<SoftLimits>,
-        /// An absolute path. Stdout and stderr are appended to this file, which is opened as the
-        /// task's user and never capped.
-        output: Option<String>,
-        script: Option<Script>,
-        /// Does nothing without a time limit.
-        warning: Option<Warning>,
-        /// Its stdin stays open for its owner to write to. Otherwise it is empty.
-        stdin: bool,
-        /// Its owner reads its logs with `live` as it runs. What its agent cannot store then waits
-        /// for that reader, and so does the task.
-        live_output: bool,
-        /// It runs on a terminal of this size, which its owner can type on and resize. All that the
-        /// terminal shows is captured as stdout.
-        pty: Option<TerminalSize>,
-        /// A registry reference, `docker-archive:FILE` or `oci-archive:FILE`; as the offer's want if
-        /// left out.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        image: Option<String>,
-        /// Replaces the image's entrypoint, and drops the image's command. Empty means none.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        entrypoint: Option<Vec<String>>,
-        /// What the container sees of the agent's files, beside `workdir` and the sandbox.
-        #[serde(skip_serializing_if = "Vec::is_empty")]
-        volumes: Vec<Volume>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        registry_auth: Option<RegistryAuth>,
     }
 }
 

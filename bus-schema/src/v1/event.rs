@@ -207,7 +207,7 @@ impl Reason {
 
 message! {
     /// A task's state. A final update is sent again until it is acknowledged.
-    pub struct Update {
+    pub struct Update with [result_fields] {
         task: TaskId,
         /// Rises with each change, also when the task's id is used again.
         version: u64,
@@ -215,24 +215,11 @@ message! {
         #[serde(rename = "final")]
         is_final: bool,
         ;
-        reason: Option<Reason>,
-        message: String,
         agent: Option<AgentName>,
         /// Names this run of the task when asking its agent for logs.
         launch: Option<String>,
         gpus: Vec<String>,
         ports: Vec<u16>,
-        exit_code: Option<i32>,
-        signal: Option<i32>,
-        stderr_tail: String,
-        /// How much it wrote; known in a final update.
-        stdout_bytes: u64,
-        stderr_bytes: u64,
-        /// What it used; known in the final update of a task that ran.
-        peak_mem_mib: Option<u64>,
-        cpu_secs: Option<Seconds>,
-        /// From its start to its end. GPU time is this times its GPUs.
-        run_secs: Option<Seconds>,
         /// Its own, or its role's.
         time_limit_secs: Option<Seconds>,
     }

@@ -1,17 +1,10 @@
 //! Submitting jobs and following them.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use super::{
-    Finding, Reason, RegistryAuth, Script, SoftLimits, Standing, TaskState, TerminalSize, Usage,
-    Volume, Warning,
-};
-use crate::{
-    AgentName, Array, Constraint, Indexes, ParseError, Resources, RoleName, Seconds, UserName,
-    quote,
-};
+use super::{Finding, Standing, TaskState, Usage};
+use crate::{AgentName, Array, Indexes, ParseError, Resources, RoleName, Seconds, UserName, quote};
 
 words! {
     /// The last token of a request about jobs. Each may be repeated safely, a submit if it has a token.
@@ -59,7 +52,7 @@ serde_as_text!(JobId);
 
 message! {
     /// What to run. A field that the server does not know refuses the job.
-    pub struct JobSpec {
+    pub struct JobSpec with [process_fields, placement_fields] {
         /// The program and its arguments. No shell reads them. With an image they follow its
         /// entrypoint, and if there are none, the image's own command does.
         #[serde(default)]
@@ -69,9 +62,6 @@ message! {
         ;
         /// Every user can see it. The program's file name if left out.
         name: Option<String>,
-        /// The role that bears the user's name if left out.
-        role: Option<RoleName>,
-        constraints: Vec<Constraint>,
         /// A task for each index. With neither this nor `gang`, there is one task, of index 0.
         array: Option<Array>,
         /// So many tasks, indexed from 0, that start together and fail together.
@@ -79,46 +69,12 @@ message! {
         preemptible: bool,
         /// A task is queued again when its silent agent is given up, though it may still be running.
         requeue_lost: bool,
-        /// For each attempt of each task.
-        time_limit_secs: Option<Seconds>,
         /// Between SIGTERM and SIGKILL; [`super::DEFAULT_GRACE`] if left out.
         grace_secs: Option<Seconds>,
         /// More tries for each index that fails, or for the gang as a whole.
         retries: u32,
-        env: BTreeMap<String, String>,
-        /// An absolute path. Each task's sandbox if left out.
-        workdir: Option<String>,
-        /// Among the waiting jobs of one role, higher goes first.
-        priority: i32,
         /// It starts once all of these have finished, and is cancelled if one ends in any other way.
         after: Vec<JobId>,
-        /// Up to 0o777; 0o022 if left out.
-        umask: Option<u32>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        soft_limits: Option<SoftLimits>,
-        /// A file to append stdout and stderr to, absolute or relative to `workdir`. In it `%j` or
-        /// `%A` is the job's id, `%a` the index and `%%` a percent sign.
-        output: Option<String>,
-        script: Option<Script>,
-        /// Does nothing without a time limit, the job's or its role's.
-        warning: Option<Warning>,
-        /// As in [`super::Task`]. Only for a job of one task.
-        stdin: bool,
-        /// As in [`super::Task`].
-        live_output: bool,
-        /// As in [`super::Task`]. Only for a job of one task.
-        pty: Option<TerminalSize>,
-        /// A registry reference, `docker-archive:FILE` or `oci-archive:FILE`.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        image: Option<String>,
-        /// Replaces the image's entrypoint, and drops the image's command. Empty means none.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        entrypoint: Option<Vec<String>>,
-        /// What the container sees of the agent's files, beside `workdir` and the sandbox.
-        #[serde(skip_serializing_if = "Vec::is_empty")]
-        volumes: Vec<Volume>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        registry_auth: Option<RegistryAuth>,
     }
 }
 
@@ -263,7 +219,7 @@ words! {
 
 message! {
     /// One try at one index, as it was when it started or when it ended.
-    pub struct Attempt {
+    pub struct Attempt with [result_fields] {
         index: u32,
         /// From 1, as in `TENDER_ATTEMPT`.
         number: u32,
@@ -271,23 +227,11 @@ message! {
         ;
         /// Set once it has ended.
         verdict: Option<Verdict>,
-        reason: Option<Reason>,
-        message: String,
         /// With `launch`, where its logs are.
         agent: Option<AgentName>,
         launch: Option<String>,
         gpus: Vec<String>,
         ports: Vec<u16>,
-        exit_code: Option<i32>,
-        signal: Option<i32>,
-        /// Kept unless it finished.
-        stderr_tail: String,
-        stdout_bytes: u64,
-        stderr_bytes: u64,
-        /// What it used; known at the end of one that ran.
-        peak_mem_mib: Option<u64>,
-        cpu_secs: Option<Seconds>,
-        run_secs: Option<Seconds>,
         /// The job's, or its role's.
         time_limit_secs: Option<Seconds>,
     }

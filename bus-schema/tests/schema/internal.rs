@@ -50,16 +50,9 @@ fn allocation() -> Allocation {
 }
 
 fn launch() -> Launch {
-    Launch {
-        allocation: allocation(),
-        permit: PERMIT,
-        command: vec!["true".into()],
-        env: [("A".into(), "b".into())].into(),
-        workdir: None,
-        process: Default::default(),
-        neighbours: None,
-        traceparent: None,
-    }
+    let mut process = bus_schema::task::ProcessSpec::new(vec!["true".into()]);
+    process.env.insert("A".into(), "b".into());
+    Launch::new(allocation(), PERMIT, process)
 }
 
 fn shape() -> Shape {
@@ -173,9 +166,12 @@ fn what_launches_share_is_sent_once_and_they_arrive_whole() {
     let member = |index: u32| {
         let mut member = launch();
         member.allocation.launch.index = index;
-        member.command.push("c".repeat(20_000));
-        member.env.extend([("BIG".into(), "x".repeat(20_000)), ("RANK".into(), index.to_string())]);
-        member.env.extend(index.is_multiple_of(3).then(|| ("SOME".into(), String::new())));
+        member.process.command.push("c".repeat(20_000));
+        member
+            .process
+            .env
+            .extend([("BIG".into(), "x".repeat(20_000)), ("RANK".into(), index.to_string())]);
+        member.process.env.extend(index.is_multiple_of(3).then(|| ("SOME".into(), String::new())));
         member.process.output = Some(format!("/{index}.log"));
         let neighbours =
             Neighbours { id: LAUNCH, members: index / 100, gpus: vec!["g".repeat(40); 64] };

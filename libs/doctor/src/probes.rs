@@ -3,13 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use bus_schema::task::ProcessSpec;
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use tender_host::HostError;
-use tender_host::cgroup::Limits;
+use tender_host::cgroup::{Confinement, Limits};
 use tender_host::error::During;
 use tender_host::gpu::nodes::{LAST_GPU_MINOR, NVIDIA_MAJOR};
 use tender_launcher::{
-    Connection, Container, Ending, Event, LaunchId, LaunchSpec, Outcome, ProcessOptions,
+    AllocationSpec, Connection, Container, Ending, Event, LaunchId, LaunchSpec, Outcome,
     container_runtime,
 };
 
@@ -111,9 +112,8 @@ impl Prober {
         let sandbox = self.dir.join("tasks/container/sandbox");
         let container =
             Container { runtime, rootfs, folders: vec![sandbox], ..Container::default() };
-        let options = ProcessOptions { container: Some(Box::new(container)), ..Default::default() };
         let remedy = "check that runc works, and that the kernel has overlayfs";
-        Ok(match self.run_with("container", "true", ROOMY, &[], options)?.outcome {
+        Ok(match self.run_with("container", "true", ROOMY, &[], Some(container))?.outcome {
             Outcome::ExecFailed { errno: libc::ENOENT, .. } => Check::ok(subject, claim),
             Outcome::SetupFailed(error) => Check::failure(subject, error, remedy),
             outcome => Check::failure(subject, format!("the probe ended as {outcome:?}"), remedy),
@@ -127,7 +127,7 @@ impl Prober {
         limits: Limits,
         gpus: &[u32],
     ) -> Result<Ending, HostError> {
-        self.run_with(name, script, limits, gpus, ProcessOptions::default())
+        self.run_with(name, script, limits, gpus, None)
     }
 
     fn run_with(
@@ -136,18 +136,15 @@ impl Prober {
         script: &str,
         limits: Limits,
         gpus: &[u32],
-        options: ProcessOptions,
+        container: Option<Container>,
     ) -> Result<Ending, HostError> {
-        self.connection.sender.launch(LaunchSpec {
-            id: LaunchId::new(name)?,
-            argv: ["/bin/sh", "-c", script].map(String::from).into(),
-            env: [("PATH".into(), "/usr/bin:/bin".into())].into(),
-            workdir: None,
-            user: None,
-            limits,
-            gpu_minors: gpus.into(),
-            options,
-        })?;
+        let confinement =
+            Confinement { limits, gpu_minors: gpus.into(), extra_devices: Vec::new() };
+        let mut allocation = AllocationSpec::new(LaunchId::new(name)?, confinement);
+        allocation.container = container.map(Box::new);
+        let mut process = ProcessSpec::new(["/bin/sh", "-c", script].map(String::from).into());
+        process.env.insert("PATH".into(), "/usr/bin:/bin".into());
+        self.connection.sender.launch(LaunchSpec { allocation, process })?;
         while let Some(event) = self.connection.receiver.recv()? {
             if let Event::Ended { ending, .. } = event {
                 return Ok(ending);

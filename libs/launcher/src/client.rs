@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use tender_host::HostError;
-use tender_host::cgroup::Confinement;
 use tender_host::error::During;
 
 use super::wire::{self, Greeting, Known, Request, Startup};
@@ -95,12 +94,6 @@ impl Sender {
     /// Whether the launcher is of an earlier release, which would confine a task less than is asked.
     pub fn is_outdated(&self) -> bool {
         self.revision < wire::REVISION
-    }
-
-    /// Lets the launcher create the cgroup of a launch that is about to be asked for. Nothing answers
-    /// this, and the launch need not follow.
-    pub fn expect(&mut self, id: LaunchId, confinement: Confinement) -> Result<(), HostError> {
-        if self.is_outdated() { Ok(()) } else { self.send(&Request::Expect { id, confinement }) }
     }
 
     /// Starts a task at most once. A repeat gets the launch's latest event again, or

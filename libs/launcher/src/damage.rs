@@ -26,13 +26,15 @@ fn check<T: DeserializeOwned>(body: &str) {
 #[test]
 fn what_the_launcher_is_told() {
     check::<Request>(
-        r#"{"launch":{"id":"1-0-4-0","argv":["true"],"env":{"A":"b"},"workdir":"/",
-        "limits":{"cpu_millis":1000,"mem_mib":64,"max_pids":4096},"gpu_minors":[3],
-        "options":{"umask":18,"warning":{"signal":10,"after":{"secs":5,"nanos":0}}}}}"#,
+        r#"{"launch":{"allocation":{"id":"1-0-4-0","grace":{"secs":5,"nanos":0},"marks":[],
+        "confinement":{"limits":{"cpu_millis":1000,"mem_mib":64,"max_pids":4096},"gpu_minors":[3],
+        "extra_devices":[]},"locked_memory":"unlimited","allow_new_privileges":false,"timed":true},
+        "process":{"command":["true"],"env":{"A":"b"},"workdir":"/","umask":18,
+        "warning":{"signal":"USR1","before_secs":5}}}}"#,
     );
     check::<Request>(r#"{"kill":{"id":"1-0-4-0","grace":{"secs":10,"nanos":0}}}"#);
     check::<Config>(&serde_json::to_string(&Config::new("/agent")).unwrap());
-    check::<relay::Request>(r#"{"read":{"exec":"e","offsets":[3,0],"wait":{"secs":2,"nanos":0}}}"#);
+    check::<relay::Request>(r#"{"read":{"step":"e","offsets":[3,0],"wait":{"secs":2,"nanos":0}}}"#);
 }
 
 #[test]

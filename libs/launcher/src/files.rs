@@ -9,7 +9,7 @@ use std::os::unix::fs::{
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{AT_FDCWD, OFlag, RenameFlags, open, renameat2};
+use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 use serde::Serialize;
@@ -19,12 +19,13 @@ use tender_host::machine::Account;
 use tender_host::{HostError, remove_tree};
 
 use super::relay::SOCKET_NAME;
-use super::{Ending, Intervention, LaunchId};
+use super::{Ending, Intervention};
 
 pub(super) const TAIL_BYTES: usize = 2048;
 const SANDBOX_NAME: &str = "sandbox";
 const STDOUT_NAME: &str = "stdout";
 const STDERR_NAME: &str = "stderr";
+const PID_NAME: &str = "pid";
 const TAIL_NAME: &str = "tail";
 const INTERVENTION_NAME: &str = "intervention";
 const GAPS_NAME: &str = "gaps";
@@ -64,11 +65,6 @@ impl TaskFiles {
         }
     }
 
-    /// Those of another launch of the same launcher.
-    pub(super) fn beside(&self, other: &LaunchId) -> Self {
-        Self::new(self.folder.with_file_name(other.as_str()))
-    }
-
     /// Deletes the sandbox and the output of an ended launch, following no symlink.
     pub fn remove(&self) -> Result<(), HostError> {
         // A disk may be slow to free the folder. Held open, that happens once the lock on its parent is
@@ -84,20 +80,6 @@ impl TaskFiles {
         if_present(removal.during_at("remove the task's folder", &self.folder)).map(drop)
     }
 
-    /// Creates a folder that a later launch can take.
-    pub(super) fn prepare(&self) -> Result<(), HostError> {
-        self.remove()?;
-        create_searchable(&self.folder).and_then(|()| self.populate(None).map(drop))
-    }
-
-    /// As [`Self::claim`], by renaming a prepared folder.
-    pub(super) fn claim_from(&self, prepared: &Self) -> Result<bool, HostError> {
-        let flags = RenameFlags::RENAME_NOREPLACE;
-        let renamed = renameat2(AT_FDCWD, &prepared.folder, AT_FDCWD, &self.folder, flags);
-        // It may be gone, or the filesystem may lack that flag. Any other cause is met again.
-        renamed.map(|()| true).or_else(|_| self.claim())
-    }
-
     /// Creates the folder. `false` means that it exists, so this launch has been tried before.
     pub(super) fn claim(&self) -> Result<bool, HostError> {
         match create_searchable(&self.folder) {
@@ -107,18 +89,12 @@ impl TaskFiles {
         }
     }
 
-    /// Whatever is there already was prepared by us, since no other account can write to the folder.
+    /// Creates the sandbox and the output files in a folder that was just claimed.
     pub(super) fn populate(&self, owner: Option<&Account>) -> Result<Output, HostError> {
         let (uid, gid) = owner.map(|owner| (owner.uid, owner.gid)).unzip();
         let sandbox = &self.sandbox;
-        match DirBuilder::new()
-            .mode(0o700)
-            .create(sandbox)
-            .during_at(Concern::Agent.action("create the sandbox"), sandbox)
-        {
-            Err(error) if !error.is(libc::EEXIST) => return Err(error),
-            _ => {}
-        }
+        let created = DirBuilder::new().mode(0o700).create(sandbox);
+        created.during_at(Concern::Agent.action("create the sandbox"), sandbox)?;
         if owner.is_some() {
             chown(sandbox, uid, gid)
                 .during_at(Concern::Agent.action("give the sandbox to the task's user"), sandbox)?;
@@ -138,12 +114,12 @@ impl TaskFiles {
 
     /// Lets a later launcher tell the task's first process from the daemons that it left.
     pub(super) fn record_pid(&self, pid: u32) -> Result<(), HostError> {
-        let path = self.folder.join("pid");
+        let path = self.folder.join(PID_NAME);
         fs::write(&path, pid.to_string()).during_at("record the task's pid", path)
     }
 
     pub(super) fn recorded_pid(&self) -> Result<Option<u32>, HostError> {
-        let (action, path) = ("read the task's pid", self.folder.join("pid"));
+        let (action, path) = ("read the task's pid", self.folder.join(PID_NAME));
         let text = if_present(fs::read_to_string(&path).during_at(action, &path))?;
         text.filter(|text| !text.is_empty())
             .map(|text| text.parse().map_err(|error| HostError::new(action, error).at(&path)))
@@ -241,7 +217,7 @@ impl TaskFiles {
 /// All that most folders hold, by name, which is cheaper than listing them.
 fn remove_usual_entries(folder: &OwnedFd) -> Result<(), Errno> {
     unlinkat(folder, SANDBOX_NAME, UnlinkatFlags::RemoveDir)?;
-    [STDOUT_NAME, STDERR_NAME, SOCKET_NAME]
+    [STDOUT_NAME, STDERR_NAME, PID_NAME, SOCKET_NAME]
         .into_iter()
         .try_for_each(|name| unlinkat(folder, name, UnlinkatFlags::NoRemoveDir))
 }

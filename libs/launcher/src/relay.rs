@@ -1,19 +1,21 @@
-//! Talking to a task's relay: the process that captures its output, feeds its stdin and runs more
-//! commands inside it.
+//! Talking to a task's relay: the process that captures its output, feeds its stdin and starts its
+//! later steps.
 //!
 //! A connection carries one request and its answer. Each is a frame, then raw bytes up to the end of
 //! the stream. Every request may be repeated.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use bus_schema::v1::TerminalSize;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tender_host::HostError;
 
-use super::{Outcome, TaskFiles, TerminalSize, wire};
+use super::{Outcome, TaskFiles, wire};
 
 pub(super) const SOCKET_NAME: &str = "relay.sock";
 /// The most raw bytes in a request or an answer.
@@ -21,30 +23,31 @@ pub const MAX_BYTES: usize = 256 << 10;
 /// For an answer, beyond the wait that its request asks for.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// `exec` names a command that [`Request::Exec`] started. Where it is `None`, the task is meant.
+/// `step` names one that [`Request::StartStep`] started. Where it is `None`, the first is meant.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     /// The raw bytes are stdin from `offset` on. It waits until all of them are taken.
     Write {
-        exec: Option<String>,
+        step: Option<String>,
         offset: u64,
         end: bool,
         wait: Duration,
     },
     Resize {
-        exec: Option<String>,
+        step: Option<String>,
         size: TerminalSize,
     },
-    Exec {
-        exec: String,
-        argv: Vec<String>,
+    /// The step has the first one's settings, and `env` on top of its variables.
+    StartStep {
+        step: String,
+        command: Vec<String>,
+        env: BTreeMap<String, String>,
         pty: Option<TerminalSize>,
-        term: Option<String>,
     },
     /// Gives up the stdout and stderr before these offsets, and waits for what follows them.
     Read {
-        exec: String,
+        step: String,
         offsets: [u64; 2],
         wait: Duration,
     },
@@ -55,9 +58,9 @@ pub enum Request {
         offset: u64,
         wait: Duration,
     },
-    /// Ends the command if it still runs, and forgets it.
+    /// Ends the step if it still runs, and forgets it.
     Close {
-        exec: String,
+        step: String,
     },
     /// From the launcher: the task has been asked to end. An interactive shell ignores SIGTERM, so a
     /// terminal's input is ended too.
@@ -89,7 +92,7 @@ pub enum Answer {
         stdout_bytes: usize,
         outcome: Option<Outcome>,
     },
-    /// The task or the command is gone.
+    /// The task or the step is gone.
     Gone,
     Busy(String),
     Invalid(String),
@@ -110,6 +113,11 @@ pub fn ask(
     };
     match wire::with_socket_path("reach the task's relay", &files.folder, SOCKET_NAME, exchange) {
         Ok(Some(answer)) => Ok(answer),
+        Ok(None) if matches!(request, Request::StartStep { .. }) => {
+            let problem = "the task was started by an earlier release of Tender, so this one cannot \
+                           run a command in it";
+            Ok((Answer::Invalid(problem.into()), Vec::new()))
+        }
         Err(error) if !has_exited(&error) => Err(error),
         _ => Ok((Answer::Gone, Vec::new())),
     }

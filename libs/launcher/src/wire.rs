@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tender_host::HostError;
-use tender_host::cgroup::{self, Confinement, Isolation};
+use tender_host::cgroup::{self, Isolation};
 use tender_host::error::{Action, During};
 
 use super::{LaunchId, LaunchSpec, LaunchState};
@@ -18,7 +18,7 @@ use super::{LaunchId, LaunchSpec, LaunchState};
 pub(super) const VERSION: u32 = 1;
 /// Goes up when a launch gains something that an earlier launcher would pass over in silence. Such
 /// a launcher is still asked about the tasks that it has, and is given no more.
-pub(super) const REVISION: u32 = 2;
+pub(super) const REVISION: u32 = 3;
 const MAX_FRAME_BYTES: usize = 8 << 20;
 const HEADER_BYTES: usize = 4;
 pub(super) const SOCKET_NAME: &str = "launcher.sock";
@@ -26,7 +26,6 @@ pub(super) const SOCKET_NAME: &str = "launcher.sock";
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Request {
-    Expect { id: LaunchId, confinement: Confinement },
     Launch(Box<LaunchSpec>),
     Kill { id: LaunchId, grace: Duration },
     Release { id: LaunchId },

@@ -135,7 +135,7 @@ impl Host {
 
     fn begin(&mut self, at: usize, launch: &Launch) -> Vec<(LaunchId, Progress)> {
         let (id, now) = (launch.allocation.launch, self.clock.now());
-        let ends = run_time(&launch.command).map(|time| now + time);
+        let ends = run_time(&launch.process.command).map(|time| now + time);
         let task =
             Task { ends, gpus: launch.allocation.gpus.clone(), utilisation: utilisation(launch) };
         self.members[at].tasks.insert(id, task);

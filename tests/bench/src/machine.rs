@@ -43,7 +43,7 @@ pub fn run_time(command: &[String]) -> Option<Seconds> {
 
 /// How busy the task keeps its GPUs, in percent.
 pub fn utilisation(launch: &Launch) -> u8 {
-    let named = launch.env.get(UTILISATION_VARIABLE).and_then(|text| text.parse().ok());
+    let named = launch.process.env.get(UTILISATION_VARIABLE).and_then(|text| text.parse().ok());
     named.unwrap_or(DEFAULT_UTILISATION).min(100)
 }
 

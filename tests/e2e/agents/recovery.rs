@@ -32,7 +32,7 @@ fn a_torn_last_record_costs_no_task_and_no_exit_code() {
     start(&cluster, &mut framework, "runs", 4);
     agent.stop(Signal::SIGKILL);
     let_end(&cluster, "ends");
-    edit_journal(&cluster, |text| text + r#"{"ended":{"status":{"holding":{"lau"#);
+    edit_journal(&cluster, |text| text + r#"{"ended":{"status":{"allocation":{"lau"#);
     let mut agent = cluster.agent("node", &SMALL);
     assert_eq!(framework.final_update("ends")["exit_code"], 3);
     assert_contains(&agent.stop(Signal::SIGKILL).stderr, "torn last record");

@@ -35,8 +35,9 @@ fn run_large_gang(cluster: &Cluster, launches: &Receiver<Launch>, options: &str)
     assert_eq!(row(cluster, "1")["tasks"]["finished"], 1024);
 
     let mut members = next(launches, 1024);
-    members.sort_by_key(|launch| launch.env["PET_NODE_RANK"].parse::<u32>().unwrap());
-    for (rank, Launch { allocation, env: own, command, .. }) in members.iter().enumerate() {
+    members.sort_by_key(|launch| launch.process.env["PET_NODE_RANK"].parse::<u32>().unwrap());
+    for (rank, Launch { allocation, process, .. }) in members.iter().enumerate() {
+        let (own, command) = (&process.env, &process.command);
         assert_eq!(allocation.task.as_str(), format!("1.{rank}.1"));
         assert_eq!(command, &["sleep", "1"]);
         assert!(env.iter().all(|(name, value)| own[name] == *value));
@@ -56,7 +57,7 @@ fn a_gang_of_1024_starts_on_as_many_machines() {
     let (cluster, _fleet, launches) = emulated(1024);
     for member in run_large_gang(&cluster, &launches, "--gpus 8 --cpus 64") {
         assert_eq!((member.allocation.gpus.len(), member.neighbours), (8, None));
-        assert_eq!(member.env["OMP_NUM_THREADS"], "8");
+        assert_eq!(member.process.env["OMP_NUM_THREADS"], "8");
     }
 }
 
@@ -101,7 +102,7 @@ fn a_framework_s_neighbours_can_open_the_gpus_that_they_hold_and_none_that_went_
         assert!(neighbours.members == 3 && held.iter().eq(&neighbours.gpus), "{neighbours:?}");
     }
     let copy = members.iter().find(|it| it.allocation.task.as_str() == "b").unwrap();
-    assert_eq!(json!(copy.env), json!({"A": "1", "B": "2"}));
+    assert_eq!(json!(copy.process.env), json!({"A": "1", "B": "2"}));
 
     run(&cluster, "--array 1-2 --gpus 1", "true").success();
     assert!(next(&launches, 2).iter().all(|launch| launch.neighbours.is_none()));

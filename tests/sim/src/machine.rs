@@ -51,7 +51,8 @@ pub struct Node {
 impl Node {
     /// The command is `sleep MILLISECONDS [EXIT_CODE]`, or a bare `sleep`. Returns when it will end.
     pub(crate) fn start(&mut self, now: Time, launch: Launch) -> Option<Time> {
-        let argument = |at: usize| launch.command.get(at).and_then(|text| text.parse::<u64>().ok());
+        let argument =
+            |at: usize| launch.process.command.get(at).and_then(|text| text.parse::<u64>().ok());
         let outcome = Outcome::Exited(argument(2).unwrap_or(0) as i32);
         let ends = argument(1).map(|millis| now + Seconds::from_millis(millis));
         let running = Running {

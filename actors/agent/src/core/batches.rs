@@ -23,8 +23,8 @@ pub(super) fn of_allocations(
 pub(super) fn of_statuses(statuses: Vec<Status>) -> Vec<Vec<Status>> {
     cut(statuses, usize::MAX, |status| {
         holding_bytes(&status.allocation)
-            + text_bytes(&status.message)
-            + text_bytes(&status.stderr_tail)
+            + text_bytes(&status.result.message)
+            + text_bytes(&status.result.stderr_tail)
     })
 }
 

@@ -1,6 +1,7 @@
 //! Puts a launch's end into a state, a reason and words.
 
 use bus_schema::internal::{Allocation, KillOrder, Status};
+use bus_schema::task::TaskResult;
 use bus_schema::v1::{Reason, TaskState};
 use bus_schema::{AgentName, Seconds, format_mib};
 use nix::sys::signal::Signal;
@@ -12,10 +13,10 @@ const HUNG_UP: &str = "it hung up the task's terminal, whose user had been gone 
 
 /// The status of a launch that the agent would not take.
 pub(super) fn refused(allocation: Allocation, agent: &AgentName, obstacle: &str) -> Status {
+    let message = format!("it did not fit on {agent}, so nothing ran: {obstacle}; launch it again");
     Status {
-        reason: Some(Reason::NeverStarted),
-        message: format!("it did not fit on {agent}, so nothing ran: {obstacle}; launch it again"),
-        ..Status::new(allocation, TaskState::Lost)
+        allocation,
+        result: TaskResult::because(TaskState::Lost, Reason::NeverStarted, message),
     }
 }
 
@@ -53,21 +54,12 @@ pub(super) fn status(
         Outcome::Signaled(signal) => (None, Some(signal)),
         _ => (None, None),
     };
-    let Ending { stderr_tail, stdout_bytes, stderr_bytes, used, .. } = ending;
-    // Nobody looks for the cause of a success, and every update would carry it.
-    let stderr_tail = if state == TaskState::Finished { String::new() } else { stderr_tail };
-    Status {
-        allocation,
-        state,
-        reason,
-        message,
-        exit_code,
-        signal,
-        stderr_tail,
-        stdout_bytes,
-        stderr_bytes,
-        used,
+    let mut result = TaskResult { state, reason, message, exit_code, signal, ..ending.measured };
+    if result.state == TaskState::Finished {
+        // Nobody looks for the cause of a success, and every update would carry it.
+        result.stderr_tail.clear();
     }
+    Status { allocation, result }
 }
 
 /// Why exit code 0 is not the whole truth.
@@ -121,7 +113,8 @@ fn failure(
     Some(match &ending.outcome {
         Outcome::Exited(0) => return None,
         Outcome::Exited(code) => {
-            let hint = match (ending.stderr_bytes, ending.stderr_tail.is_empty()) {
+            let hint = match (ending.measured.stderr_bytes, ending.measured.stderr_tail.is_empty())
+            {
                 (1.., _) => "see its stderr",
                 (0, false) => "see what its terminal showed",
                 (0, true) => "its stderr is empty",

@@ -42,9 +42,12 @@ impl Agent {
             .iter()
             .filter(|it| status.allocation.gpus.contains(&it.uuid));
         let mut faulty = its.filter_map(|gpu| Some((&gpu.uuid, gpu.fault.as_ref()?)));
-        if let Some((uuid, fault)) = faulty.next().filter(|_| status.state == TaskState::Failed) {
+        if let Some((uuid, fault)) =
+            faulty.next().filter(|_| status.result.state == TaskState::Failed)
+        {
             let agent = &self.settings.name;
-            status.message += &format!(". Its GPU {uuid} on {agent} is out of service: {fault}");
+            status.result.message +=
+                &format!(". Its GPU {uuid} on {agent} is out of service: {fault}");
         }
         status
     }

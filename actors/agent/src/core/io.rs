@@ -1,8 +1,9 @@
 //! What the core is told, and what it asks for.
 
 use bus_schema::Seconds;
-use bus_schema::internal::{KillOrder, Launch, LaunchId, Post, ToAgent, Used};
-use bus_schema::v1::Reason;
+use bus_schema::internal::{KillOrder, Launch, LaunchId, Post, ToAgent};
+use bus_schema::task::TaskResult;
+use bus_schema::v1::{Reason, TaskState};
 use tender_launcher::Intervention;
 
 use super::{Disk, Record};
@@ -58,6 +59,7 @@ pub enum Effect {
 }
 
 #[derive(Debug, Clone, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "every launch comes to its end")]
 pub enum Progress {
     /// How far the pull of its image is. This repeats until the pull ends.
     Pulling(String),
@@ -81,15 +83,12 @@ pub struct Ending {
     pub timed_out: bool,
     pub lost_input: bool,
     pub lost_output: bool,
-    pub stderr_tail: String,
-    pub stdout_bytes: u64,
-    pub stderr_bytes: u64,
-    pub used: Used,
+    /// Its output and its usage. The core adds the state, the reason and the words.
+    pub measured: TaskResult,
 }
 
 impl From<Outcome> for Ending {
     fn from(outcome: Outcome) -> Self {
-        let (stderr_tail, used) = (String::new(), Used::default());
         Self {
             outcome,
             oom_kills: 0,
@@ -98,10 +97,7 @@ impl From<Outcome> for Ending {
             timed_out: false,
             lost_input: false,
             lost_output: false,
-            stderr_tail,
-            stdout_bytes: 0,
-            stderr_bytes: 0,
-            used,
+            measured: TaskResult::new(TaskState::Running),
         }
     }
 }

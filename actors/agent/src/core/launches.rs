@@ -108,10 +108,12 @@ impl Agent {
         let was = live.stage;
         match progress {
             Progress::Pulling(message) => {
-                let status = live.status().filter(|_| was == Stage::Staging);
-                let statuses = status.map(|status| Status { message, ..status });
-                let framework = live.allocation.framework.clone();
-                return self.pending.statuses.entry(framework).or_default().extend(statuses);
+                if let Some(mut status) = live.status().filter(|_| was == Stage::Staging) {
+                    status.result.message = message;
+                    let framework = live.allocation.framework.clone();
+                    self.pending.statuses.entry(framework).or_default().push(status);
+                }
+                return;
             }
             Progress::Started => {
                 live.stage = Stage::Running;
@@ -127,7 +129,7 @@ impl Agent {
                 };
                 if !matches!(ending.outcome, Outcome::NotRun { .. } | Outcome::NeverStarted) {
                     // The launcher's figure is better, since the agent may have been away at the end.
-                    ending.used.run.get_or_insert(self.now.since(since));
+                    ending.measured.run_secs.get_or_insert(self.now.since(since));
                 }
                 self.held.give_back(&allocation);
                 let status = ending::status(allocation, kill, ending, &self.settings.name);

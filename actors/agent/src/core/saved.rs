@@ -14,7 +14,6 @@ use super::retention::MAX_REMOVALS;
 pub enum Record {
     /// The task may exist from here on.
     Intent {
-        #[serde(rename = "holding")]
         allocation: Box<Allocation>,
         at: Time,
         #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -1,5 +1,6 @@
 //! The agent's journal: a header line, then one [`Record`] a line, all JSON.
 
+mod format_1;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +17,7 @@ use tracing::warn;
 use crate::AgentError;
 use crate::core::{Record, Saved};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const FILE: &str = "journal";
 const DRAFT: &str = "journal.new";
 /// Far more than a record can have, since its launch came in one message.
@@ -255,7 +256,11 @@ pub(crate) fn parse(mut input: impl BufRead, boot_id: &str) -> Result<(Header, S
     let mut hole = None;
     while !line.is_empty() {
         let following = next_line()?;
-        match (serde_json::from_slice(&line), &mut hole) {
+        let record = match format {
+            1 => format_1::read_record(&line),
+            _ => serde_json::from_slice(&line),
+        };
+        match (record, &mut hole) {
             // An intent is synced with all before it, so no power cut made that hole.
             (Ok(Record::Intent { .. }), Some(problem)) => return Err(std::mem::take(problem)),
             (Ok(record), _) => saved.apply(record),

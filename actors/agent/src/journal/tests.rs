@@ -73,7 +73,29 @@ fn the_first_format_stays_readable() {
 "#;
     let (_, saved) = parse(text.as_bytes()).unwrap();
     assert!(saved.records().eq(&life(1)[..2]));
-    assert!(parse(&b"{\"format\":2}\n"[..]).unwrap_err().contains("newer release"));
+    assert!(parse(&b"{\"format\":3}\n"[..]).unwrap_err().contains("newer release"));
+}
+
+#[test]
+fn an_end_in_the_first_format_keeps_its_whole_result_through_the_migration() {
+    let text = r#"{"format":1,"identity":7,"incarnation":1000,"boot_id":"boot"}
+{"ended":{"status":{"holding":{"launch":{"offer":{"shard":0,"started":1,"seq":1},"index":0},"framework":{"user":"ada","name":"sweep"},"task":"t1","owner":"ada","role":"ada","want":null,"resources":{"cpus":1,"mem_mib":1024},"gpus":[],"ports":[],"preemptible":false,"time_limit":null,"grace":10,"labels":{},"origin":{"proxy":0,"serial":0}},"state":"failed","reason":"exit_code","message":"m","exit_code":3,"signal":null,"stderr_tail":"oh","stdout_bytes":4,"stderr_bytes":2,"used":{"peak_mem_mib":5,"cpu":1.5,"run":7}}}}
+"#;
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join(FILE), text).unwrap();
+    drop(open(dir.path()));
+    assert!(fs::read_to_string(dir.path().join(FILE)).unwrap().starts_with(r#"{"format":2,"#));
+
+    let journal = open(dir.path());
+    let [Record::Ended { status }] = journal.saved().records().collect::<Vec<_>>()[..] else {
+        panic!("{:?}", journal.saved())
+    };
+    assert_eq!(status.allocation, allocation(1));
+    let result = serde_json::json!({
+        "state": "failed", "reason": "exit_code", "message": "m", "exit_code": 3, "stderr_tail": "oh",
+        "stdout_bytes": 4, "stderr_bytes": 2, "peak_mem_mib": 5, "cpu_secs": 1.5, "run_secs": 7,
+    });
+    assert_eq!(status.result, serde_json::from_value(result).unwrap());
 }
 
 #[test]

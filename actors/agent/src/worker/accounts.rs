@@ -41,8 +41,8 @@ impl Accounts {
 
     pub(super) fn for_task(&mut self, run_as: &RunAs, launch: &Launch) -> Result<Account, String> {
         let owner = &launch.allocation.owner;
-        let mapped = launch.process.account.as_deref().filter(|name| !name.is_empty());
-        let is_claimed = launch.process.owner_is_claimed;
+        let mapped = launch.account.as_deref().filter(|name| !name.is_empty());
+        let is_claimed = launch.owner_is_claimed;
         let allow_root = match run_as {
             RunAs::Account(name) => return self.named(name),
             // While that user has the only login, every name is theirs.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use bus_schema::internal::{Container, ImageSupport};
+use bus_schema::internal::ImageSupport;
+use bus_schema::task::ProcessSpec;
 use bus_schema::v1::Reason;
 use tender_host::cgroup::Isolation;
 use tender_host::machine::Account;
@@ -27,7 +27,7 @@ pub(crate) fn image_support(connection: &Connection) -> ImageSupport {
 }
 
 pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<LaunchSpec, Outcome> {
-    let Waiting { mut launch, container: asked, account, since, .. } = waited;
+    let Waiting { mut launch, account, .. } = waited;
     let (agent, defaults) = (&config.name, parts.image.defaults());
     let runtime = launcher::container_runtime().map_err(|why| agent_error(agent, why))?;
     let mut driver = match launch.allocation.gpus.is_empty() {
@@ -42,38 +42,36 @@ pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<La
             .map_err(|error| agent_error(agent, error))?;
     }
 
-    launch.command = defaults.argv(asked.entrypoint.as_deref(), &launch.command);
-    if launch.command.is_empty() {
+    launch.process.command =
+        defaults.argv(launch.process.entrypoint.as_deref(), &launch.process.command);
+    if launch.process.command.is_empty() {
         let message = "the command never ran: its image has no entrypoint or command; give one";
         return Err(Outcome::NotRun { reason: Reason::ExecFailed, message: message.into() });
     }
     let of_image = defaults.variables().map(|(name, value)| (name.to_owned(), value.to_owned()));
-    launch.env = of_image.chain(std::mem::take(&mut launch.env)).collect();
-    // The warning is timed from here, and the limit has been running since the pull began.
-    let left = |limit| Duration::from(limit).saturating_sub(since.elapsed()).into();
-    launch.allocation.time_limit = launch.allocation.time_limit.map(left);
+    launch.process.env = of_image.chain(std::mem::take(&mut launch.process.env)).collect();
     let gpus = launch.allocation.gpus.join(",");
 
     let mut spec = super::spec::build(launch, config, account.clone())?;
-    let sandbox = config.launcher.files(&spec.id).sandbox;
-    let volumes = volumes(&asked, spec.workdir.as_deref(), sandbox);
+    let sandbox = config.launcher.files(&spec.allocation.id).sandbox;
+    let volumes = volumes(&spec.process, sandbox);
     let mut folders = vec!["/tmp".into()];
-    folders.extend(spec.env.get("HOME").map(PathBuf::from));
-    if spec.workdir.is_none() {
+    folders.extend(spec.process.env.get("HOME").map(PathBuf::from));
+    if spec.process.workdir.is_none() {
         let own = defaults.working_dir.as_deref().filter(|dir| !dir.is_empty());
-        spec.workdir = own.map(|dir| Path::new("/").join(dir));
-        folders.extend(spec.workdir.clone());
+        spec.process.workdir = own.map(|dir| Path::new("/").join(dir).display().to_string());
+        folders.extend(spec.process.workdir.iter().map(PathBuf::from));
     }
     if let Some(driver) = &driver {
-        add_driver(&mut spec.env, driver);
+        add_driver(&mut spec.process.env, driver);
     }
     // Nothing here obeys it, but CUDA's images set it to `all`, and programs read it.
-    spec.env.insert(
+    spec.process.env.insert(
         "NVIDIA_VISIBLE_DEVICES".into(),
         if gpus.is_empty() { "void".into() } else { gpus },
     );
     let (Account { name, uid, gid, .. }, rootfs) = (&account, parts.image.rootfs());
-    spec.options.container = Some(Box::new(launcher::Container {
+    spec.allocation.container = Some(Box::new(launcher::Container {
         runtime,
         host_files: driver.map(|driver| driver.mounts(rootfs)).unwrap_or_default(),
         rootfs: rootfs.into(),
@@ -85,7 +83,7 @@ pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<La
     Ok(spec)
 }
 
-fn volumes(asked: &Container, workdir: Option<&Path>, sandbox: PathBuf) -> Vec<Volume> {
+fn volumes(asked: &ProcessSpec, sandbox: PathBuf) -> Vec<Volume> {
     let named = asked.volumes.iter().map(|volume| Volume {
         source: volume.source.clone().into(),
         target: volume.target.as_ref().unwrap_or(&volume.source).into(),
@@ -95,6 +93,7 @@ fn volumes(asked: &Container, workdir: Option<&Path>, sandbox: PathBuf) -> Vec<V
     let mut volumes: Vec<_> = named.collect();
     let is_there =
         |dir: &Path| dir.parent().is_none() || volumes.iter().any(|it| dir.starts_with(&it.target));
+    let workdir = asked.workdir.as_deref().map(Path::new);
     let workdir =
         workdir.filter(|dir| !is_there(dir)).map(|dir| Volume::in_place(dir.into(), true));
     volumes.extend(workdir.into_iter().chain([Volume::in_place(sandbox, false)]));

@@ -47,15 +47,11 @@ impl Link {
         self.listener.is_finished()
     }
 
-    pub(super) fn hang_up(&self) {
+    /// Everything that the launcher had said has been passed on when this returns.
+    pub(super) fn close(self) {
         if let Err(error) = self.sender.disconnect() {
             debug!(%error, "the launcher had hung up already");
         }
-    }
-
-    /// Everything that the launcher had said has been passed on when this returns.
-    pub(super) fn close(self) {
-        self.hang_up();
         self.wait_for_end();
     }
 

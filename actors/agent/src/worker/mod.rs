@@ -27,7 +27,6 @@ use tracing::{debug, error, info, warn};
 pub(crate) use container::image_support;
 pub(crate) use link::host_id;
 pub(crate) use news::outcome;
-pub(crate) use spec::host_size;
 
 use self::accounts::Accounts;
 use self::link::Link;
@@ -185,7 +184,6 @@ impl Worker {
                 other => rest.push(other),
             }
         }
-        self.foretell(&rest);
         let committed = self.journal.commit();
         if let (Err(error), false) = (&committed, self.journal_is_failing) {
             error!(agent = %self.config.name, "{error}; no task can start until it can");
@@ -217,38 +215,18 @@ impl Worker {
         }
     }
 
-    /// The launcher makes the first cgroup while we wait for the disk.
-    fn foretell(&mut self, effects: &[Effect]) {
-        let first = effects.iter().find_map(|effect| match effect {
-            Effect::Start(launch) => Some(launch),
-            _ => None,
-        });
-        // An image may be long in coming, and a trace shows the steps one after another.
-        let is_plain = |it: &Launch| it.process.container.is_none() && it.traceparent.is_none();
-        if let Some((launch, link)) = first.filter(|it| is_plain(it)).zip(self.link.as_mut()) {
-            let confinement = spec::confinement(launch, &self.config);
-            let id = host_id(launch.allocation.launch);
-            if let Err(error) = id.and_then(|id| link.sender.expect(id, confinement)) {
-                warn!(agent = %self.config.name, "{error}");
-                // The launch then fails to be sent, and the next snapshot shows it as never started.
-                link.hang_up();
-            }
-        }
-    }
-
-    fn start(&mut self, mut launch: Launch) {
+    fn start(&mut self, launch: Launch) {
         let (id, gpus) = (launch.allocation.launch, launch.allocation.gpus.clone());
-        let (agent, container) = (&self.config.name, launch.process.container.take());
         let account = spec::account(&launch, &self.config, &mut self.accounts);
-        let spec = match (account, container, &mut self.pulls) {
+        let spec = match (account, launch.process.image.clone(), &mut self.pulls) {
             (Err(outcome), ..) => Err(outcome),
             (Ok(account), None, _) => spec::build(launch, &self.config, account),
             (Ok(_), Some(_), Err(why)) => {
-                Err(agent_error(agent, format!("no image can run: {why}")))
+                Err(agent_error(&self.config.name, format!("no image can run: {why}")))
             }
-            (Ok(account), Some(container), Ok(pulls)) => {
+            (Ok(account), Some(image), Ok(pulls)) => {
                 let switches = !self.config.run_as.stays(&account);
-                return pulls.add(launch, *container, account, switches);
+                return pulls.add(launch, image, account, switches);
             }
         };
         self.launch(id, &gpus, spec);
@@ -266,12 +244,12 @@ impl Worker {
             (Ok(mut spec), Some(link)) => {
                 visible_gpus::announce(&mut spec, gpus, &self.config, link.filters_devices);
                 let deadline = self.journal.saved().deadline(id);
-                spec.options.time_limit = deadline.map(|at| at.since(self.clock.now()).into());
+                spec.allocation.time_limit = deadline.map(|at| at.since(self.clock.now()).into());
                 let mark = |gpu: &String| {
-                    Claim::mark(gpu, self.journal.header().identity, spec.id.as_str())
+                    Claim::mark(gpu, self.journal.header().identity, spec.allocation.id.as_str())
                 };
-                spec.options.marks = gpus.iter().map(mark).collect();
-                spec.options.timed = self.spans.on_handed_over(id);
+                spec.allocation.marks = gpus.iter().map(mark).collect();
+                spec.allocation.timed = self.spans.on_handed_over(id);
                 self.outstanding.insert(id);
                 self.ask(|launcher| launcher.launch(spec));
             }

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use bus_schema::internal::Used;
-use bus_schema::v1::Reason;
+use bus_schema::task::TaskResult;
+use bus_schema::v1::{Reason, TaskState};
 use bus_schema::{AgentName, quote};
 use nix::errno::Errno;
 use tender_host::{Concern, HostError};
@@ -50,13 +50,14 @@ pub(super) fn ended(ending: launcher::Ending, agent: &AgentName) -> Progress {
         timed_out: ending.timed_out,
         lost_input: ending.lost_input,
         lost_output: ending.lost_output,
-        stderr_tail: if has_run { ending.stderr_tail } else { String::new() },
-        stdout_bytes: ending.stdout_bytes,
-        stderr_bytes: ending.stderr_bytes,
-        used: Used {
+        measured: TaskResult {
+            stderr_tail: if has_run { ending.stderr_tail } else { String::new() },
+            stdout_bytes: ending.stdout_bytes,
+            stderr_bytes: ending.stderr_bytes,
             peak_mem_mib: ending.usage.peak_memory_bytes.map(|bytes| bytes.div_ceil(1 << 20)),
-            cpu: ending.usage.cpu_time.map(Into::into),
-            run: ending.run_time.map(Into::into),
+            cpu_secs: ending.usage.cpu_time.map(Into::into),
+            run_secs: ending.run_time.map(Into::into),
+            ..TaskResult::new(TaskState::Running)
         },
     })
 }

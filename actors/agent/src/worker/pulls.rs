@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use bus_schema::internal::{Container, JobImage, Launch, LaunchId};
+use bus_schema::internal::{JobImage, Launch, LaunchId};
 use bus_schema::v1::{Reason, split_archive};
 use bus_schema::{AgentName, quote};
 use tender_host::machine::Account;
@@ -55,9 +55,7 @@ type Pulled = (Fetched, Result<Driver, Error>);
 
 pub(super) struct Waiting {
     pub(super) launch: Launch,
-    pub(super) container: Container,
     pub(super) account: Account,
-    pub(super) since: Instant,
     report_at: Instant,
 }
 
@@ -106,13 +104,7 @@ impl Pulls {
         !self.pulls.is_empty()
     }
 
-    pub(super) fn add(
-        &mut self,
-        launch: Launch,
-        container: Container,
-        account: Account,
-        switches: bool,
-    ) {
+    pub(super) fn add(&mut self, launch: Launch, image: String, account: Account, switches: bool) {
         let request = Request {
             owner: Owner {
                 user: launch.allocation.owner.to_string(),
@@ -120,16 +112,15 @@ impl Pulls {
                 gid: account.gid,
             },
             account: switches.then(|| account.clone()),
-            image: container.image.clone(),
-            login: container.registry_auth.as_ref().map(|auth| Login {
+            image,
+            login: launch.process.registry_auth.as_ref().map(|auth| Login {
                 username: auth.username.clone(),
                 password: auth.password.0.clone(),
             }),
             proposal: None,
         };
-        let since = Instant::now();
-        let report_at = since + FIRST_REPORT;
-        self.join(request, Waiting { launch, container, account, since, report_at });
+        let report_at = Instant::now() + FIRST_REPORT;
+        self.join(request, Waiting { launch, account, report_at });
     }
 
     fn join(&mut self, request: Request, waiting: Waiting) {

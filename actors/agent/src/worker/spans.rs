@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use bus_schema::AgentName;
 use bus_schema::internal::{Launch, LaunchId, Status};
+use bus_schema::task::TaskResult;
 use bus_schema::v1::TaskState;
 use tender_host::Timing;
 use tender_launcher::{Event, LaunchState, Outcome};
@@ -64,8 +65,7 @@ impl Spans {
         debug!(%agent, launch = %id, %task, trace_id = span.trace_id(), "starting a task");
         launch.traceparent = run.traceparent();
         if launch.traceparent.is_some() {
-            let wait =
-                if launch.process.container.is_some() { "image.pull" } else { "agent.journal" };
+            let wait = if launch.process.image.is_some() { "image.pull" } else { "agent.journal" };
             let wait = Span::start(wait, span.context());
             let launch = span.about(allocation).text("tender.agent", agent);
             self.lock().insert(id, Traced { stage: Stage::Launching { launch, wait }, run });
@@ -130,7 +130,7 @@ impl Spans {
     }
 
     pub(super) fn on_ended(&self, status: &Status, agent: &AgentName) {
-        let Status { allocation, state, reason, .. } = status;
+        let Status { allocation, result: TaskResult { state, reason, run_secs, .. } } = status;
         let traced = self.lock().remove(&allocation.launch);
         let (launch, task) = (allocation.launch, &allocation.task);
         debug!(
@@ -149,13 +149,13 @@ impl Spans {
             }
             Stage::Running => (run, None),
             Stage::Recovered(since) => {
-                let end = status.used.run.and_then(|run| since.checked_add(Duration::from(run)));
+                let end = run_secs.and_then(|run| since.checked_add(Duration::from(run)));
                 (run.since(since), end)
             }
         };
         judged(run.about(allocation).text("tender.agent", agent))
-            .number("process.exit.code", status.exit_code)
-            .number("tender.task.signal", status.signal)
+            .number("process.exit.code", status.result.exit_code)
+            .number("tender.task.signal", status.result.signal)
             .end_at(end.unwrap_or_else(SystemTime::now));
     }
 

@@ -15,7 +15,11 @@ pub(super) fn reachable(launch: &Launch) -> Vec<&String> {
 
 /// Without a device filter, the task can open all of the machine's GPUs, offered or not.
 pub(super) fn announce(spec: &mut LaunchSpec, own: &[String], config: &Config, is_filtered: bool) {
-    let open = config.machine.gpus.iter().filter(|gpu| spec.gpu_minors.contains(&gpu.minor));
+    let open = config
+        .machine
+        .gpus
+        .iter()
+        .filter(|gpu| spec.allocation.confinement.gpu_minors.contains(&gpu.minor));
     let mut open: Vec<_> = open.map(|gpu| (config.gpus.pci_place(&gpu.uuid), &gpu.uuid)).collect();
     open.sort();
     let (mut numbers, mut uuids) = (Vec::new(), Vec::new());
@@ -31,6 +35,6 @@ pub(super) fn announce(spec: &mut LaunchSpec, own: &[String], config: &Config, i
         ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
         ("TENDER_GPU_UUIDS", uuids.join(",")),
     ] {
-        spec.env.insert(name.into(), value);
+        spec.process.env.insert(name.into(), value);
     }
 }

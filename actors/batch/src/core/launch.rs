@@ -13,20 +13,16 @@ use super::task::{TaskKey, Tries};
 pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
     let spec = &job.submission.spec;
     let id = TaskKey { job: job.id, index, launch: tries.launch() }.id();
-    let mut task = Task::new(id, spec.command.clone(), task_resources(spec));
+    let mut task = Task::new(id, Vec::new(), task_resources(spec));
+    task.set_process(spec.process());
+    task.output = output::path(spec, job.id, index);
+    task.image = job.image();
     task.offer = Some(offer.to_owned());
     task.user = Some(job.submission.user.clone());
-    task.workdir = spec.workdir.clone();
     task.preemptible = Some(spec.preemptible);
     task.time_limit_secs = spec.time_limit_secs;
     task.grace_secs = spec.grace_secs;
     task.labels.insert("job".into(), job.id.to_string());
-    (task.soft_limits, task.live_output) = (spec.soft_limits, spec.live_output);
-    (task.umask, task.stdin, task.pty) = (spec.umask, spec.stdin, spec.pty);
-    (task.output, task.warning) = (output::path(spec, job.id, index), spec.warning.clone());
-    (task.image, task.entrypoint) = (job.image(), spec.entrypoint.clone());
-    (task.volumes, task.registry_auth) = (spec.volumes.clone(), spec.registry_auth.clone());
-    (task.env, task.script) = (spec.env.clone(), spec.script.clone());
     let cpus = (spec.resources.cpus.0 / Milli::ONE.0).max(1);
     // OpenMP would start a thread for each of the machine's cores, in each of the task's workers.
     let threads = (cpus / workers(spec, cpus).max(1)).max(1).to_string();

@@ -1,13 +1,12 @@
 //! Checking what was submitted, and turning it into wants.
 
-use std::path::Path;
-
 use bus_schema::limits::{
-    BYTES_PER_TEXT, MAX_CALL_BYTES, MAX_CONSTRAINTS, MAX_COPIED_BYTES, MAX_GANG, MAX_ID_BYTES,
-    MAX_JOB_BYTES, MAX_LAUNCHES_BYTES, MAX_RETRIES,
+    BYTES_PER_TEXT, MAX_CALL_BYTES, MAX_COPIED_BYTES, MAX_GANG, MAX_ID_BYTES, MAX_JOB_BYTES,
+    MAX_LAUNCHES_BYTES, MAX_RETRIES,
 };
-use bus_schema::v1::{Code, JobSpec, Problem, Submit, Want, container_problem};
-use bus_schema::{Constraint, Resources, RoleName, Seconds, UserName, WantId, quote};
+use bus_schema::task::Placement;
+use bus_schema::v1::{Code, JobSpec, Problem, Submit, Want};
+use bus_schema::{Constraint, Resources, UserName, WantId};
 use serde::Serialize;
 
 use super::output;
@@ -54,6 +53,7 @@ pub fn admit(user: &UserName, submit: &mut Submit) -> Result<(), Problem> {
     if let Some(mistake) = mistake_in(spec) {
         return Err(Problem::new(Code::BadRequest, mistake));
     }
+    spec.placement().check()?;
     spec.after.sort_unstable();
     spec.after.dedup();
     spec.role.get_or_insert_with(|| user.into());
@@ -89,26 +89,8 @@ pub fn remarks(spec: &JobSpec) -> Vec<Problem> {
 }
 
 fn mistake_in(spec: &JobSpec) -> Option<String> {
-    let bad_variable = |(name, value): &(&String, &String)| {
-        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
-    };
-    let bad_folder = |path: &&String| !Path::new(path).is_absolute() || path.contains('\0');
-    let (image, entrypoint) = (spec.image.as_deref(), spec.entrypoint.as_deref());
-    let of_container =
-        container_problem(image, entrypoint, &spec.volumes, spec.registry_auth.as_ref());
-    Some(if let Some(problem) = of_container {
+    Some(if let Some(problem) = spec.process().problem() {
         problem
-    } else if image.is_none() && spec.command.first().is_none_or(String::is_empty) {
-        "the command is empty: name a program to run".into()
-    } else if spec.command.iter().any(|word| word.contains('\0')) {
-        "the command holds a NUL, which no program can be given".into()
-    } else if let Some((name, _)) = spec.env.iter().find(bad_variable) {
-        format!(
-            "the variable {} cannot be set: it needs a name with no `=`, and no NUL",
-            quote(name)
-        )
-    } else if let Some(path) = spec.workdir.as_ref().filter(bad_folder) {
-        format!("the working folder {} is not an absolute path", quote(path))
     } else if spec.name.as_ref().is_some_and(|name| name.chars().count() > MAX_NAME_CHARS) {
         format!("a job's name has at most {MAX_NAME_CHARS} characters")
     } else if spec.gang.is_some() && spec.array.is_some() {
@@ -117,9 +99,8 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
         format!("a gang has 1 to {MAX_GANG} members")
     } else if spec.retries > MAX_RETRIES {
         format!("a job has at most {MAX_RETRIES} retries")
-    } else if spec.time_limit_secs == Some(Seconds::new(0)) {
-        "a time limit of 0 would end each task as it starts: leave it out to have none".into()
     } else if let Some((warning, limit)) = spec.warning.as_ref().zip(spec.time_limit_secs)
+        && limit.as_millis() > 0
         && warning.before_secs >= limit
     {
         format!(
@@ -129,14 +110,10 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
         )
     } else if spec.after.len() > MAX_DEPENDENCIES {
         format!("a job runs after at most {MAX_DEPENDENCIES} others")
-    } else if spec.umask.is_some_and(|umask| umask > 0o777) {
-        "a umask is at most 511, which is 777 in octal".into()
     } else if (spec.stdin || spec.pty.is_some()) && has_several_tasks(spec) {
         "only a job of one task can have a terminal or stdin, not an array or a gang".into()
-    } else if spec.pty.is_some() && spec.output.is_some() {
-        "a job's output goes to a terminal or to a file, not both".into()
     } else {
-        return output::mistake_in(spec).or_else(|| spec.resources.task_shape_problem());
+        return output::mistake_in(spec);
     })
 }
 
@@ -146,8 +123,7 @@ fn excess_in(spec: &JobSpec) -> Option<String> {
     let gang_bytes = task_bytes(spec, bytes) + members * (MEMBER_BYTES + output::own_bytes(spec));
     let remedy = "shorten its command or its environment";
     // The proxy would refuse these only once the gang has waited for its turn.
-    let words = spec.command.len() + spec.entrypoint.as_ref().map_or(0, Vec::len);
-    let texts = words + 2 * (spec.env.len() + spec.volumes.len() + ADDED_PAIRS);
+    let texts = spec.process().text_count() + 2 * ADDED_PAIRS;
     let copied = members * (task_bytes(spec, bytes) + 16 * members + texts * BYTES_PER_TEXT);
     let launched = bytes + members * (LAUNCHED_MEMBER_BYTES + output::extra_bytes(spec));
     Some(if bytes > MAX_JOB_BYTES {
@@ -158,13 +134,8 @@ fn excess_in(spec: &JobSpec) -> Option<String> {
         )
     } else if copied > MAX_COPIED_BYTES || launched > MAX_LAUNCHES_BYTES {
         format!("the job is too large for {members} members: {remedy}, or the path of its output")
-    } else if spec.constraints.len() > MAX_CONSTRAINTS
-        || json_bytes(&(&spec.constraints, &spec.resources)) > MAX_CONSTRAINTS_BYTES
-    {
-        format!(
-            "a job has at most {MAX_CONSTRAINTS} constraints, which with its resources take at most \
-             {MAX_CONSTRAINTS_BYTES} bytes"
-        )
+    } else if json_bytes(&(&spec.constraints, &spec.resources)) > MAX_CONSTRAINTS_BYTES {
+        format!("a job's constraints and resources take at most {MAX_CONSTRAINTS_BYTES} bytes")
     } else {
         return None;
     })
@@ -175,12 +146,8 @@ fn excess_in(spec: &JobSpec) -> Option<String> {
 pub struct Shape {
     pub user: UserName,
     pub gang: Option<u32>,
-    pub priority: i32,
-    pub role: Option<RoleName>,
-    resources: Resources,
-    constraints: Vec<Constraint>,
+    pub placement: Placement,
     preemptible: bool,
-    time_limit: Option<Seconds>,
     image: Option<String>,
 }
 
@@ -189,26 +156,19 @@ impl Shape {
         Self {
             user: user.clone(),
             gang: spec.gang,
-            priority: spec.priority,
-            role: spec.role.clone(),
-            resources: task_resources(spec),
-            constraints: spec.constraints.clone(),
+            placement: Placement { resources: task_resources(spec), ..spec.placement() },
             preemptible: spec.preemptible,
-            time_limit: spec.time_limit_secs,
             image: spec.image.clone(),
         }
     }
 
     pub fn want(&self, id: WantId, count: u32) -> Want {
-        let mut want = Want::new(id, self.resources.clone());
+        let mut want = Want::new(id, Resources::default());
+        want.set_placement(self.placement.clone());
         want.count = Some(count);
-        want.role = self.role.clone();
-        want.constraints = self.constraints.clone();
-        want.priority = self.priority;
         want.gang = self.gang.is_some();
         want.preemptible = Some(self.preemptible);
-        want.time_limit_secs = self.time_limit;
-        want.user = (!self.resources.gpus.is_whole()).then(|| self.user.clone());
+        want.user = (!want.resources.gpus.is_whole()).then(|| self.user.clone());
         want.image = self.image.clone();
         want
     }

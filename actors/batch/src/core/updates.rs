@@ -73,19 +73,18 @@ impl<C> Core<C> {
 }
 
 fn attempt(index: u32, number: u32, update: Update) -> Attempt {
-    let Update { mut message, stderr_tail: tail, .. } = update;
+    let mut result = update.result();
+    result.message.truncate(result.message.floor_char_boundary(MAX_MESSAGE_BYTES));
+    let tail = &mut result.stderr_tail;
+    let kept = if result.state == TaskState::Finished { 0 } else { MAX_TAIL_BYTES };
+    tail.drain(..tail.ceil_char_boundary(tail.len().saturating_sub(kept)));
+
     let mut attempt = Attempt::new(index, number, update.state);
-    message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-    attempt.message = message;
-    if attempt.state != TaskState::Finished {
-        let start = tail.ceil_char_boundary(tail.len().saturating_sub(MAX_TAIL_BYTES));
-        attempt.stderr_tail = tail[start..].to_owned();
-    }
-    (attempt.reason, attempt.exit_code) = (update.reason, update.exit_code);
-    (attempt.agent, attempt.launch, attempt.signal) = (update.agent, update.launch, update.signal);
-    (attempt.gpus, attempt.ports) = (update.gpus, update.ports);
-    (attempt.stdout_bytes, attempt.stderr_bytes) = (update.stdout_bytes, update.stderr_bytes);
-    (attempt.cpu_secs, attempt.run_secs) = (update.cpu_secs, update.run_secs);
-    (attempt.peak_mem_mib, attempt.time_limit_secs) = (update.peak_mem_mib, update.time_limit_secs);
+    attempt.set_result(result);
+    attempt.agent = update.agent;
+    attempt.launch = update.launch;
+    attempt.gpus = update.gpus;
+    attempt.ports = update.ports;
+    attempt.time_limit_secs = update.time_limit_secs;
     attempt
 }

@@ -192,13 +192,13 @@ fn ranked(mut groups: Vec<Listed<'_>>) -> Vec<Listed<'_>> {
     fn place_among<K: Ord>(counts: &mut BTreeMap<K, usize>, key: K) -> usize {
         *counts.entry(key).and_modify(|place| *place += 1).or_default()
     }
-    groups.sort_by_key(|(_, group)| (Reverse(group.shape.priority), group.oldest()));
+    groups.sort_by_key(|(_, group)| (Reverse(group.shape.placement.priority), group.oldest()));
     let (mut of_shape, mut of_role, mut of_user) = Default::default();
     let mut order = Vec::new();
     for (at, (_, group)) in groups.iter().enumerate() {
         let Group { shape, avoid, .. } = &**group;
         if shape.gang.is_none() || place_among(&mut of_shape, (shape, avoid)) < GANGS_OF_A_SHAPE {
-            order.push((place_among(&mut of_role, (&shape.user, &shape.role)), at));
+            order.push((place_among(&mut of_role, (&shape.user, &shape.placement.role)), at));
         }
     }
     order.sort_unstable();

@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::internal::{
-    Allocation, Container, Launch, LaunchId, Neighbours, OfferId, ProcessOptions, packed_bytes,
-};
+use bus_schema::internal::{Allocation, Launch, LaunchId, Neighbours, OfferId, packed_bytes};
 use bus_schema::limits::{
     BYTES_PER_TEXT, MAX_COPIED_BYTES, MAX_LAUNCHES_BYTES, MAX_TASKS_PER_FRAMEWORK,
 };
@@ -59,8 +57,7 @@ impl Proxy {
     ) -> Result<(BTreeMap<OfferId, Use>, Accepted), Problem> {
         // Before any copy is made, since one that is then rejected has cost as much.
         if let Some((Ok(first), bytes)) = tasks.first() {
-            let words = first.command.len() + first.entrypoint.as_ref().map_or(0, Vec::len);
-            let texts = words + 2 * (first.env.len() + first.labels.len() + first.volumes.len());
+            let texts = first.process().text_count() + 2 * first.labels.len();
             if (bytes + texts * BYTES_PER_TEXT) * copies.len() > MAX_COPIED_BYTES {
                 return Err(too_many_copies("with each copy whole", MAX_COPIED_BYTES));
             }
@@ -172,9 +169,10 @@ impl Proxy {
             task.image = self.pursuit_of(&self.offers[id].grant).and_then(|it| it.image.clone());
             bytes = bytes.map(|bytes| bytes + task.image.as_ref().map_or(0, String::len));
         }
+        let process = task.process();
         // A task that counts on its want's image has no other mistake than its offer.
         if id.is_ok() || !task.command.is_empty() {
-            check_task(&task)?;
+            check_task(&task, &process)?;
         }
         let id = id?;
         let grant = &self.offers[&id].grant;
@@ -266,36 +264,11 @@ impl Proxy {
             labels: task.labels,
             origin: self.next_origin(),
         };
-        let traceparent = cutting.traceparent.clone();
-        let container = task.image.map(|image| {
-            Box::new(Container {
-                image,
-                entrypoint: task.entrypoint,
-                volumes: task.volumes,
-                registry_auth: task.registry_auth,
-            })
-        });
         used.launches.push(Launch {
-            allocation,
-            permit: grant.permit,
-            command: task.command,
-            env: task.env,
-            workdir: task.workdir,
-            process: ProcessOptions {
-                account,
-                owner_is_claimed,
-                umask: task.umask,
-                soft_limits: task.soft_limits,
-                output: task.output,
-                script: task.script,
-                warning: task.warning,
-                stdin: task.stdin,
-                live_output: task.live_output,
-                pty: task.pty,
-                container,
-            },
-            neighbours: None,
-            traceparent,
+            account,
+            owner_is_claimed,
+            traceparent: cutting.traceparent.clone(),
+            ..Launch::new(allocation, grant.permit, process)
         });
         Ok(())
     }

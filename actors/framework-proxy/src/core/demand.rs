@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bus_schema::internal::{RoleTable, Shape};
-use bus_schema::limits::{MAX_AVOIDED_AGENTS, MAX_CONSTRAINTS, MAX_GANG, MAX_WANTS};
+use bus_schema::limits::{MAX_AVOIDED_AGENTS, MAX_GANG, MAX_WANTS};
 use bus_schema::v1::{
     Code, Demanded, Problem, RejectedWant, RescindReason, Trouble, Want, image_problem,
 };
@@ -26,17 +26,9 @@ pub struct RawDemand {
 
 pub fn check_want(want: &Want) -> Result<(), Problem> {
     let too_large = |message| Err(Problem::new(Code::TooLarge, message));
-    if let Some(problem) = want.resources.task_shape_problem() {
-        return Err(Problem::new(Code::BadRequest, problem));
-    }
+    want.placement().check()?;
     if let Some(problem) = want.image.as_deref().and_then(image_problem) {
         return Err(Problem::new(Code::BadRequest, problem));
-    }
-    if want.constraints.len() > MAX_CONSTRAINTS {
-        return too_large(format!(
-            "it has {} constraints and may have {MAX_CONSTRAINTS}",
-            want.constraints.len()
-        ));
     }
     if want.avoid.len() > MAX_AVOIDED_AGENTS {
         let count = want.avoid.len();
@@ -44,16 +36,6 @@ pub fn check_want(want: &Want) -> Result<(), Problem> {
     }
     if let Some(count) = want.count.filter(|&count| want.gang && count > MAX_GANG) {
         return too_large(format!("the gang has {count} members and may have {MAX_GANG}"));
-    }
-    check_time_limit(want.time_limit_secs)
-}
-
-pub fn check_time_limit(limit: Option<Seconds>) -> Result<(), Problem> {
-    if limit == Some(Seconds::new(0)) {
-        return Err(Problem::new(
-            Code::BadRequest,
-            "`time_limit_secs` is 0: leave it out for no limit",
-        ));
     }
     Ok(())
 }

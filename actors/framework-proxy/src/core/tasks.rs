@@ -53,7 +53,7 @@ impl Entry {
     }
 
     pub fn is_final(&self) -> bool {
-        self.status.state.is_final()
+        self.status.result.state.is_final()
     }
 
     pub fn reference(&self) -> LaunchRef {
@@ -61,29 +61,22 @@ impl Entry {
     }
 
     pub fn update(&self) -> Update {
-        let (status, allocation) = (&self.status, &self.status.allocation);
-        let mut update = Update::new(
-            allocation.task.clone(),
-            self.version,
-            status.state.clone(),
-            self.is_final(),
-        );
-        (update.reason, update.message) = (status.reason.clone(), status.message.clone());
-        (update.agent, update.launch) =
-            (Some(self.agent.clone()), Some(allocation.launch.to_string()));
-        (update.gpus, update.ports) = (allocation.gpus.clone(), allocation.ports.clone());
-        (update.exit_code, update.signal) = (status.exit_code, status.signal);
-        update.stderr_tail = status.stderr_tail.clone();
-        (update.stdout_bytes, update.stderr_bytes) = (status.stdout_bytes, status.stderr_bytes);
-        update.peak_mem_mib = status.used.peak_mem_mib;
-        (update.cpu_secs, update.run_secs) = (status.used.cpu, status.used.run);
+        let Status { allocation, result } = &self.status;
+        let state = result.state.clone();
+        let mut update = Update::new(allocation.task.clone(), self.version, state, self.is_final());
+        update.set_result(result.clone());
+        update.agent = Some(self.agent.clone());
+        update.launch = Some(allocation.launch.to_string());
+        update.gpus = allocation.gpus.clone();
+        update.ports = allocation.ports.clone();
         update.time_limit_secs = allocation.time_limit;
         update
     }
 
     /// Its agent was given up, and batch has not said that it can do without that agent's word.
     pub fn is_awaited(&self) -> bool {
-        self.status.state == TaskState::Unreachable && self.status.reason == Some(Reason::AgentLost)
+        self.status.result.state == TaskState::Unreachable
+            && self.status.result.reason == Some(Reason::AgentLost)
     }
 
     pub fn row(&self) -> TaskRow {
@@ -94,9 +87,9 @@ impl Entry {
             allocation.task,
             allocation.role,
             self.agent.clone(),
-            status.state.clone(),
+            status.result.state.clone(),
         );
-        (row.reason, row.launch) = (status.reason.clone(), allocation.launch.to_string());
+        (row.reason, row.launch) = (status.result.reason.clone(), allocation.launch.to_string());
         (row.resources, row.gpus, row.ports, row.labels) =
             (allocation.resources, allocation.gpus, allocation.ports, allocation.labels);
         row

@@ -6,6 +6,7 @@ use bus_schema::internal::timing::{AGENT_LOST_AFTER, AGENT_UNREACHABLE_AFTER};
 use bus_schema::internal::{
     Allocation, KillOrder, Launch, LaunchId, LaunchRef, Origin, Post, Status, Time, ToAgent,
 };
+use bus_schema::task::TaskResult;
 use bus_schema::v1::{Ack, Event, Reason, TaskState};
 use bus_schema::{AgentName, Seconds, TaskId, quote};
 
@@ -72,18 +73,20 @@ impl Proxy {
         entry.unanswered_since = None;
         if entry.is_final() {
             // It was given up for lost, and must not run beside whatever replaced it.
-            if entry.status.state == TaskState::Lost && !status.state.is_final() {
+            if entry.status.result.state == TaskState::Lost && !status.result.state.is_final() {
                 self.disown(agent, launch);
             }
-        } else if status.state != entry.status.state
-            && !(status.state == TaskState::Staging && entry.has_run)
+        } else if status.result.state != entry.status.result.state
+            && !(status.result.state == TaskState::Staging && entry.has_run)
         {
             self.change(&task, status);
-        } else if status.state == TaskState::Staging && !entry.has_run && !status.message.is_empty()
+        } else if status.result.state == TaskState::Staging
+            && !entry.has_run
+            && !status.result.message.is_empty()
         {
             // Its agent is fetching its image, and a gang's time to start counts from the end of that.
             entry.accepted = self.now;
-            if status.message != entry.status.message {
+            if status.result.message != entry.status.result.message {
                 self.change(&task, status);
             }
         }
@@ -96,7 +99,7 @@ impl Proxy {
         let namesake = self.tasks.get(&task).map(|entry| entry.status.allocation.origin);
         // A namesake that is no older keeps the id.
         if self.tasks.is_closed(&status.allocation, self.born) || namesake >= Some(origin) {
-            if status.state.is_final() {
+            if status.result.state.is_final() {
                 self.tasks.acks.entry(agent.clone()).or_default().push(launch);
             } else if namesake != Some(origin) {
                 self.disown(agent, launch);
@@ -104,7 +107,7 @@ impl Proxy {
             return;
         }
         // Its id may be in use again by a launch that is yet to be reported.
-        if status.state.is_final() && self.recovering_until.is_some() {
+        if status.result.state.is_final() && self.recovering_until.is_some() {
             return self.recount.withhold(agent, status);
         }
         if let Some(older) = self.tasks.get(&task) {
@@ -133,11 +136,11 @@ impl Proxy {
     fn change(&mut self, task: &TaskId, status: Status) {
         let version = self.next_version();
         let Some(entry) = self.tasks.get_mut(task) else { return };
-        entry.has_run |= status.state == TaskState::Running;
+        entry.has_run |= status.result.state == TaskState::Running;
         (entry.status, entry.version, entry.repeats) = (status, version, 0);
         self.updates.push(entry.update());
         let (state, want) = (
-            entry.status.state.clone(),
+            entry.status.result.state.clone(),
             entry.status.allocation.want.clone().filter(|_| entry.in_gang),
         );
         let wait = match state {
@@ -158,16 +161,13 @@ impl Proxy {
     /// A change that no agent reported.
     fn presume(&mut self, task: &TaskId, state: TaskState, reason: Reason, message: String) {
         let is_news = |it: &&Entry| {
-            it.status.state != state || (reason == Reason::AgentLost && !it.is_awaited())
+            it.status.result.state != state || (reason == Reason::AgentLost && !it.is_awaited())
         };
         if let Some(entry) = self.tasks.get(task).filter(|it| !it.is_final()).filter(is_news) {
+            let allocation = entry.status.allocation.clone();
             self.change(
                 task,
-                Status {
-                    reason: Some(reason),
-                    message,
-                    ..Status::new(entry.status.allocation.clone(), state)
-                },
+                Status { allocation, result: TaskResult::because(state, reason, message) },
             );
         }
     }
@@ -286,7 +286,7 @@ impl Proxy {
             }
             let (agent, launch, kill) =
                 (entry.agent.clone(), entry.reference(), entry.kill.clone());
-            let healthy = entry.status.state == TaskState::Running
+            let healthy = entry.status.result.state == TaskState::Running
                 && kill.is_none()
                 && entry.repeats > 0
                 && entry.unanswered_since.is_none();

@@ -26,13 +26,6 @@ const MIN_CPU_MILLIS: u64 = 10;
 const MAX_CPU_MILLIS: u64 = 1 << 30;
 const MAX_MEM_MIB: u64 = 1 << 40;
 
-/// Whether a setting is likely to be right already, and so is read first.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Past {
-    New,
-    Used,
-}
-
 /// The most that one task is given, whatever it asks for.
 #[derive(Clone, Copy)]
 pub(super) struct Ceilings {
@@ -42,33 +35,27 @@ pub(super) struct Ceilings {
     pub pids: u64,
 }
 
-/// `past` is that of the `cpu` and `pids` cgroups.
-pub(super) fn apply(
-    dirs: &Dirs,
-    past: Past,
-    limits: Limits,
-    ceilings: Ceilings,
-) -> Result<(), HostError> {
+pub(super) fn apply(dirs: &Dirs, limits: Limits, ceilings: Ceilings) -> Result<(), HostError> {
     if let Some(ceiling) = ceilings.cpu_millis {
         let millis = limits.cpu_millis.min(ceiling).clamp(MIN_CPU_MILLIS, MAX_CPU_MILLIS);
-        limit_cpu(dirs, past, millis)?;
+        limit_cpu(dirs, millis)?;
     }
     limit_memory(dirs, limits.mem_mib)?;
     limit_swap(dirs, limits.mem_mib)?;
-    limit_pids(dirs, past, limits.max_pids.min(ceilings.pids))
+    limit_pids(dirs, limits.max_pids.min(ceilings.pids))
 }
 
 /// Bounds the cgroup that holds all tasks, whatever their own limits add up to.
 pub(super) fn apply_to_root(dirs: &Dirs, budget: TaskBudget) -> Result<(), HostError> {
     limit_memory(dirs, budget.mem_mib)?;
-    limit_pids(dirs, Past::New, budget.pids)
+    limit_pids(dirs, budget.pids)
 }
 
 pub(super) fn swap_file(dirs: &Dirs) -> &'static str {
     if dirs.v2 { "memory.swap.max" } else { "memory.memsw.limit_in_bytes" }
 }
 
-fn limit_cpu(dirs: &Dirs, past: Past, millis: u64) -> Result<(), HostError> {
+fn limit_cpu(dirs: &Dirs, millis: u64) -> Result<(), HostError> {
     let (dir, quota) = (&dirs.cpu, millis * CPU_PERIOD_MICROS / 1000);
     let cpu = CpuController::new(dir.clone(), dir.clone(), dirs.v2);
     // One CPU gets the kernel's default weight.
@@ -80,13 +67,12 @@ fn limit_cpu(dirs: &Dirs, past: Past, millis: u64) -> Result<(), HostError> {
         ("cpu.shares", shares, "cpu.cfs_quota_us", quota.to_string())
     };
     let action = "set the cgroup's CPU weight";
-    ensure(action, &dir.join(weight_file), weight, past, || cpu.set_shares(weight))?;
+    confirm(action, &dir.join(weight_file), weight, cpu.set_shares(weight))?;
     // Each write of either makes the kernel check every CPU cgroup, and the period is the default.
     let action = "read the cgroup's CPU period";
     let has_period = !dirs.v2
         && file::number(action, &dir.join("cpu.cfs_period_us"))? == Some(CPU_PERIOD_MICROS);
     let period = (!has_period).then_some(CPU_PERIOD_MICROS);
-    // Even if it is the same, since that refills what the last task has spent.
     let written = cpu.set_cfs_quota_and_period(Some(quota as i64), period);
     confirm("set the cgroup's CPU quota", &dir.join(quota_file), quota_text, written)
 }
@@ -118,23 +104,10 @@ fn limit_swap(dirs: &Dirs, mem_mib: u64) -> Result<(), HostError> {
     }
 }
 
-fn limit_pids(dirs: &Dirs, past: Past, max: u64) -> Result<(), HostError> {
+fn limit_pids(dirs: &Dirs, max: u64) -> Result<(), HostError> {
     let pids = PidController::new(dirs.pids.clone(), dirs.pids.clone(), dirs.v2);
-    let write = || pids.set_pid_max(MaxValue::Value(max as i64));
-    ensure("set the cgroup's process limit", &dirs.pids.join("pids.max"), max, past, write)
-}
-
-fn ensure(
-    action: &str,
-    path: &Path,
-    value: impl Display,
-    past: Past,
-    write: impl FnOnce() -> Result<(), SetterError>,
-) -> Result<(), HostError> {
-    if past == Past::Used && file::read(action, path)? == value.to_string() {
-        return Ok(());
-    }
-    confirm(action, path, value, write())
+    let written = pids.set_pid_max(MaxValue::Value(max as i64));
+    confirm("set the cgroup's process limit", &dirs.pids.join("pids.max"), max, written)
 }
 
 /// Checks both that the write succeeded and that the kernel now shows the value.

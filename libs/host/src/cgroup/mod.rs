@@ -10,7 +10,6 @@ mod layout;
 mod limits;
 mod root;
 mod scope;
-mod spares;
 mod task;
 
 pub use extra_devices::{USUAL_DEVICES, check_extra_device};

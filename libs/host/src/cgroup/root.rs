@@ -3,12 +3,10 @@
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use super::devices::{self, Filters, Rule};
 use super::dirs::Dirs;
 use super::limits::Ceilings;
-use super::spares::{self, Spares};
 use super::{
     Confinement, DeviceControl, Isolation, Layout, Limits, Scope, TaskCgroup, extra_devices, file,
     limits, scope,
@@ -30,7 +28,6 @@ pub struct Root {
     ceilings: Ceilings,
     denies_devices: bool,
     filters: Filters,
-    spares: Spares,
 }
 
 impl Root {
@@ -74,10 +71,8 @@ impl Root {
             ceilings: Ceilings { cpu_millis, pids: budget.pids_per_task },
             denies_devices: devices.is_some(),
             filters: Filters::default(),
-            spares: Spares::default(),
         };
         root.write_record()?;
-        root.known.iter().try_for_each(spares::sweep)?;
         let activated = match devices {
             Some(wanted) => root.choose_device_control(&everywhere, wanted),
             None => {
@@ -176,8 +171,9 @@ impl Root {
         granted.dedup();
 
         let dirs = &cgroup.dirs;
-        let past = watch.lap("cgroup.create", self.spares.create(dirs))?;
-        watch.lap("cgroup.limits", limits::apply(dirs, past, *limits, self.ceilings))?;
+        let create = |dir| fs::create_dir(dir).during_at("create the task's cgroup", dir);
+        watch.lap("cgroup.create", dirs.distinct().into_iter().try_for_each(create))?;
+        watch.lap("cgroup.limits", limits::apply(dirs, *limits, self.ceilings))?;
         if !self.denies_devices {
             return Ok(());
         }
@@ -187,19 +183,6 @@ impl Root {
             (None, None) => Err(HostError::new("deny the cgroup all devices", "no hierarchy can")),
         };
         watch.lap("cgroup.devices", denied)
-    }
-
-    /// Gets rid of a whole cgroup of this root in the cheapest way. After `false`, remove what is left.
-    pub fn retire(&mut self, cgroup: &TaskCgroup, now: Instant) -> Result<bool, HostError> {
-        self.spares.retire(&cgroup.dirs, now)
-    }
-
-    pub fn next_check(&self) -> Option<Instant> {
-        self.spares.next_check()
-    }
-
-    pub fn on_time(&mut self, now: Instant) -> Result<(), HostError> {
-        self.spares.expire(&self.active, now)
     }
 
     /// The task cgroups that exist now, by launch. At start-up these are a dead launcher's.
@@ -219,7 +202,6 @@ impl Root {
 
     pub fn remove(self) -> Result<(), HostError> {
         for root in &self.known {
-            spares::sweep(root)?;
             if !root.remove()? {
                 let cause = "a task that cannot be killed is still in it";
                 return Err(HostError::new("remove the root cgroup", cause).at(&root.pids));

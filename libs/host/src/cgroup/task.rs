@@ -25,7 +25,7 @@ pub struct Usage {
 }
 
 /// It may not exist yet, or exist only in part; every method copes with that.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct TaskCgroup {
     pub(super) dirs: Dirs,
 }

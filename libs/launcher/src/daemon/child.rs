@@ -1,12 +1,10 @@
-//! Creates a process of a task, and is everything that it does between fork and exec.
+//! Creates the process of a step, and is everything that it does between fork and exec.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
 
 use nix::errno::Errno;
 use nix::sys::prctl;
@@ -27,7 +25,6 @@ use super::program::Head;
 use super::soft_limits;
 use super::stdio::ProcessEnds;
 use super::sys::{self, Fork};
-use super::vfork::{self, ExecArguments};
 use crate::{Flaw, Outcome};
 
 const OOM_SCORE: &str = "/proc/self/oom_score_adj";
@@ -42,55 +39,20 @@ pub(super) struct Child<'a> {
     pub inheritance: &'a Inheritance,
 }
 
-/// What a new process shares with its maker, if they share memory.
-struct Passage<'a> {
-    arguments: ExecArguments<'a>,
-    is_in_exec: AtomicBool,
-}
-
 impl Child<'_> {
-    /// Returns at once. Whatever might hang, such as entering a folder on NFS, happens in the child.
+    /// Returns its pid. This is the one place that creates a process for a task.
     pub fn spawn(&self) -> Result<(u32, Handshake), HostError> {
-        let (watch, unified) = (Stopwatch::start(self.plan.timed), self.open_unified()?);
+        let watch = Stopwatch::start(self.plan.timed);
+        let unified = self.cgroup.and_then(TaskCgroup::unified);
+        let unified = unified.map(|dir| File::open(dir).during_at(CREATE, dir)).transpose()?;
         let (handshake, pipe) = Handshake::new()?;
         match sys::fork_into(unified.as_ref().map(File::as_fd)).during(CREATE)? {
             Fork::Parent { child } => Ok((child, handshake)),
-            Fork::Child { in_cgroup } => {
-                self.become_task(in_cgroup, &pipe.into(), watch, &self.passage())
-            }
+            Fork::Child { in_cgroup } => self.become_step(in_cgroup, &pipe.into(), watch),
         }
     }
 
-    /// Creates the process as our parent's child, and returns once it is past exec. If it ends before,
-    /// `never_ran` gets its pid, and must exit without allocating: see [`vfork::sibling`].
-    pub fn spawn_sibling(&self, pipe: &File, never_ran: impl Fn(u32)) -> Result<u32, HostError> {
-        let (watch, unified) = (Stopwatch::start(self.plan.timed), self.open_unified()?);
-        let passage = self.passage();
-        let child = |in_cgroup| self.become_task(in_cgroup, pipe, watch.clone(), &passage);
-        let pid = vfork::sibling(unified.as_ref().map(File::as_fd), &child).during(CREATE)?;
-        if !passage.is_in_exec.load(SeqCst) {
-            never_ran(pid);
-        }
-        Ok(pid)
-    }
-
-    fn open_unified(&self) -> Result<Option<File>, HostError> {
-        let unified = self.cgroup.and_then(TaskCgroup::unified);
-        unified.map(|dir| File::open(dir).during_at(CREATE, dir)).transpose()
-    }
-
-    fn passage(&self) -> Passage<'_> {
-        let arguments = ExecArguments::new(&self.plan.argv, &self.plan.env);
-        Passage { arguments, is_in_exec: AtomicBool::new(false) }
-    }
-
-    fn become_task(
-        &self,
-        in_unified: bool,
-        pipe: &File,
-        mut watch: Stopwatch,
-        passage: &Passage,
-    ) -> ! {
+    fn become_step(&self, in_unified: bool, pipe: &File, mut watch: Stopwatch) -> ! {
         let birth = if self.cgroup.is_some() { "cgroup.join" } else { "process.create" };
         let prepared = watch.lap(birth, self.join_cgroups(in_unified)).and_then(|()| {
             let settled = self
@@ -105,13 +67,8 @@ impl Child<'_> {
                 handshake::announce_timings(pipe, &watch.timings).during(action).and(Ok(plan))
             })
             .and_then(|plan| handshake::announce_exec(pipe).during(action).and(Ok(plan)));
-        drop(watch);
         let failure = match prepared {
-            Ok(None) => self.exec(passage),
-            Ok(Some(plan)) => {
-                let child = Child { plan, ..*self };
-                child.exec(&child.passage())
-            }
+            Ok(plan) => exec(plan),
             Err(error) => Outcome::SetupFailed(error),
         };
         // If the launcher cannot be told why, the code at least says that the command never ran.
@@ -165,8 +122,8 @@ impl Child<'_> {
         Ok(())
     }
 
-    /// Returns the plan to execute in place of its own, if there is one.
-    fn settle_in(&self) -> Result<Option<&Plan>, HostError> {
+    /// Returns the plan to execute, which is another if the script's file has gone.
+    fn settle_in(&self) -> Result<&Plan, HostError> {
         let Plan { user, container, output, .. } = self.plan;
         // The output file is the host's, so it is opened first if the namespace would hide it.
         let is_hidden = container.is_some() || output.as_deref().is_some_and(namespace::is_in_shm);
@@ -184,18 +141,18 @@ impl Child<'_> {
             }
             None => {}
         }
-        let other_plan = match &self.plan.script {
+        let plan = match &self.plan.script {
             Some(script) if !script.put_in_place(self.plan, self.keeper.is_some())? => {
-                Some(&*script.with_the_copy)
+                &script.with_the_copy
             }
-            _ => None,
+            _ => self.plan,
         };
         self.drop_privileges()?;
         self.enter_folders()?;
         if !is_hidden {
             self.open_output()?;
         }
-        Ok(other_plan)
+        Ok(plan)
     }
 
     fn drop_privileges(&self) -> Result<(), HostError> {
@@ -237,37 +194,32 @@ impl Child<'_> {
         };
         joined.and_then(|()| unistd::dup2_stderr(std::io::stdout())).during_at(OPEN_OUTPUT, path)
     }
+}
 
-    /// Searches as a shell does: a refusal does not end the search, but beats "not found".
-    fn exec(&self, passage: &Passage) -> Outcome {
-        let Plan { program, candidates, .. } = self.plan;
-        let mut failure = None;
-        for candidate in candidates {
-            let path = Path::new(OsStr::from_bytes(candidate.to_bytes()));
-            let head = Head::of(path);
-            if head.as_ref().is_some_and(Head::is_spoilt_by_cr) {
-                return exec_failed(Errno::ENOEXEC, path, Some(Flaw::CarriageReturn));
-            }
-            passage.is_in_exec.store(true, SeqCst);
-            let errno = passage.arguments.exec(candidate);
-            passage.is_in_exec.store(false, SeqCst);
-            let is_missing = matches!(errno, Errno::ENOENT | Errno::ENOTDIR);
-            // A folder on PATH that the user cannot search also gives EACCES.
-            let is_out_of_reach = errno == Errno::EACCES && candidates.len() > 1 && !path.exists();
-            if head.is_none() && is_missing || is_out_of_reach {
-                continue;
-            }
-            failure = Some((errno, path, head));
-            if errno != Errno::EACCES && !is_missing {
-                break;
-            }
+/// Searches as a shell does: a refusal does not end the search, but beats "not found".
+fn exec(Plan { program, candidates, argv, env, .. }: &Plan) -> Outcome {
+    let mut failure = None;
+    for candidate in candidates {
+        let path = Path::new(OsStr::from_bytes(candidate.to_bytes()));
+        let head = Head::of(path);
+        if head.as_ref().is_some_and(Head::is_spoilt_by_cr) {
+            return exec_failed(Errno::ENOEXEC, path, Some(Flaw::CarriageReturn));
         }
-        match failure {
-            Some((errno, path, head)) => {
-                exec_failed(errno, path, head.and_then(|it| it.flaw(errno)))
-            }
-            None => exec_failed(Errno::ENOENT, program, None),
+        let Err(errno) = unistd::execve(candidate, argv, env);
+        let is_missing = matches!(errno, Errno::ENOENT | Errno::ENOTDIR);
+        // A folder on PATH that the user cannot search also gives EACCES.
+        let is_out_of_reach = errno == Errno::EACCES && candidates.len() > 1 && !path.exists();
+        if head.is_none() && is_missing || is_out_of_reach {
+            continue;
         }
+        failure = Some((errno, path, head));
+        if errno != Errno::EACCES && !is_missing {
+            break;
+        }
+    }
+    match failure {
+        Some((errno, path, head)) => exec_failed(errno, path, head.and_then(|it| it.flaw(errno))),
+        None => exec_failed(Errno::ENOENT, program, None),
     }
 }
 

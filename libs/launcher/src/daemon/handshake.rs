@@ -14,7 +14,7 @@ use tender_host::{HostError, Timing};
 use crate::Outcome;
 
 const ABOUT_TO_EXEC: &[u8] = b"\n";
-/// Ends the timed steps, which come first if there are any. JSON never holds it.
+/// Ends the timings, which come first if there are any. JSON never holds it.
 const END_OF_TIMINGS: u8 = 0;
 const ACTION: &str = "hear from the new process";
 
@@ -34,18 +34,12 @@ impl Handshake {
         Ok((Self(read.into()), write))
     }
 
-    pub fn has_hung_up(&self) -> Result<bool, HostError> {
+    /// `None` while the process has neither reached exec nor ended. Adds the phases that it timed.
+    pub fn report(&mut self, timings: &mut Vec<Timing>) -> Result<Option<Report>, HostError> {
         let mut pipe = [PollFd::new(self.as_fd(), PollFlags::empty())];
-        Ok(poll(&mut pipe, PollTimeout::ZERO).during(ACTION)? > 0)
-    }
-
-    /// Blocks unless the pipe has hung up or the child has been reaped.
-    pub fn finish(self) -> Result<Report, HostError> {
-        self.finish_timed(&mut Vec::new())
-    }
-
-    /// The same, and adds the steps that the child timed, with exec as the last.
-    pub fn finish_timed(mut self, timings: &mut Vec<Timing>) -> Result<Report, HostError> {
+        if poll(&mut pipe, PollTimeout::ZERO).during(ACTION)? == 0 {
+            return Ok(None);
+        }
         let mut said = Vec::new();
         // Through `take`, so that the pipe is not first asked for its size and position.
         (&mut self.0).take(u64::MAX).read_to_end(&mut said).during(ACTION)?;
@@ -55,11 +49,11 @@ impl Handshake {
             let last = timings.last().filter(|_| said.starts_with(ABOUT_TO_EXEC));
             timings.extend(last.map(|last| last.followed_by("exec", said != ABOUT_TO_EXEC)));
         }
-        Ok(match said.as_slice() {
+        Ok(Some(match said.as_slice() {
             [] => Report::DiedEarly,
             ABOUT_TO_EXEC => Report::Executed,
             failure => Report::Failed(serde_json::from_slice(failure).during(ACTION)?),
-        })
+        }))
     }
 }
 

@@ -1,14 +1,12 @@
 //! The launcher process itself: its start-up and its exit.
 
+mod allocation;
 mod child;
 mod container;
-mod early;
 mod handshake;
 mod launches;
 mod namespace;
 mod neighbours;
-mod next_cgroup;
-mod next_folder;
 mod peer;
 mod plan;
 mod program;
@@ -17,10 +15,9 @@ mod script;
 mod server;
 mod soft_limits;
 mod stdio;
+mod step;
 mod sys;
-mod task;
 mod tmpdir;
-mod vfork;
 
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Write};

@@ -16,7 +16,7 @@ use tender_host::error::During;
 use super::container::{mounts, volumes};
 use super::plan::Plan;
 use super::sys;
-use crate::{LaunchSpec, TaskFiles, Volume};
+use crate::{AllocationSpec, TaskFiles, Volume};
 
 pub(super) const SHM: &str = "/dev/shm";
 const MOUNT_SHM: &str = "give the task its own /dev/shm";
@@ -38,10 +38,10 @@ pub(super) enum SharedMemory {
 }
 
 impl SharedMemory {
-    pub fn of(spec: &LaunchSpec, files: &TaskFiles) -> Self {
-        match spec.options.neighbours {
+    pub fn of(spec: &AllocationSpec, files: &TaskFiles) -> Self {
+        match spec.neighbours {
             Some(_) => Self::Neighbours(files.shm_link()),
-            None => Self::Own { mem_mib: spec.limits.mem_mib },
+            None => Self::Own { mem_mib: spec.confinement.limits.mem_mib },
         }
     }
 }
@@ -56,9 +56,9 @@ pub(super) fn mount_shm(target: &Path, mem_mib: u64) -> Result<(), HostError> {
     mount(Some("tmpfs"), target, Some("tmpfs"), flags, Some(&*options)).during_at(MOUNT_SHM, target)
 }
 
-/// Holds a task's namespace for the commands of `tender exec`, wherever its first process goes.
+/// Holds a task's namespace for its later steps, wherever the first one goes.
 ///
-/// That process sends the namespace into a socket of its relay's, where it stays: a command only peeks.
+/// The first sends the namespace into a socket of its relay's, where it stays: the others only peek.
 pub(super) struct NamespaceKeeper {
     sender: OwnedFd,
     receiver: OwnedFd,
@@ -73,11 +73,6 @@ impl NamespaceKeeper {
         let pair =
             socketpair(AddressFamily::Unix, SockType::Datagram, None, SockFlag::SOCK_CLOEXEC);
         pair.map(|(sender, receiver)| Some(Self { sender, receiver })).during(KEEP)
-    }
-
-    pub fn try_clone(&self) -> Result<Self, HostError> {
-        let copy = |end: &OwnedFd| end.try_clone().during(KEEP);
-        Ok(Self { sender: copy(&self.sender)?, receiver: copy(&self.receiver)? })
     }
 
     pub fn descriptors(&self) -> [RawFd; 2] {

@@ -16,7 +16,7 @@ use tender_host::HostError;
 use tender_host::error::{During, if_present};
 
 use super::namespace;
-use crate::{Config, LaunchId, LaunchSpec, Neighbours, TaskFiles};
+use crate::{AllocationSpec, Config, LaunchId, Neighbours, TaskFiles};
 
 const SHARE: &str = "give the task its gang's /dev/shm";
 const REMOVE: &str = "remove a gang's /dev/shm";
@@ -64,7 +64,7 @@ impl Groups {
 
     pub fn join(
         &mut self,
-        spec: &LaunchSpec,
+        spec: &AllocationSpec,
         Neighbours { id, members }: &Neighbours,
         files: &TaskFiles,
     ) -> Result<(), HostError> {
@@ -74,7 +74,7 @@ impl Groups {
             Entry::Vacant(slot) => {
                 let made = DirBuilder::new().recursive(true).mode(0o700).create(&place);
                 made.during_at(SHARE, &place)?;
-                let mem_mib = spec.limits.mem_mib.saturating_mul((*members).into());
+                let mem_mib = spec.confinement.limits.mem_mib.saturating_mul((*members).into());
                 namespace::mount_shm(&place, mem_mib).map_err(|it| it.then(remove(&place)))?;
                 slot.insert(Group { awaited: *members, ..Group::default() })
             }

@@ -1,8 +1,10 @@
-//! Turns a launch request into exactly what the new process will do, refusing bad input first.
+//! Turns what a step is to run into exactly what its process will do, refusing bad input first.
 
 use std::ffi::CString;
 use std::path::PathBuf;
 
+use bus_schema::task::ProcessSpec;
+use bus_schema::v1::{SoftLimits, TerminalSize};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::Mode;
 use nix::unistd::{self, Gid};
@@ -13,7 +15,7 @@ use tender_host::machine::{Account, LockedMemory};
 use super::container::ContainerPlan;
 use super::namespace::SharedMemory;
 use super::script::Snapshot;
-use crate::{LaunchSpec, SoftLimits, TaskFiles};
+use crate::{AllocationSpec, TaskFiles};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const ACCEPT_COMMAND: Action = Concern::Command.action("accept the command");
@@ -47,76 +49,95 @@ pub(super) struct Plan {
     pub user: Option<Account>,
     pub umask: Mode,
     pub output: Option<PathBuf>,
+    pub stdin: bool,
+    pub pty: Option<TerminalSize>,
     pub script: Option<Snapshot>,
     pub locked_memory: LockedMemory,
     pub soft_limits: SoftLimits,
     pub allow_new_privileges: bool,
     pub container: Option<ContainerPlan>,
     pub shared_memory: SharedMemory,
-    /// The process is one more in a task that runs.
+    /// It is a later step, and enters the mount namespace that the first has made.
     pub joins: bool,
     pub timed: bool,
 }
 
 impl Plan {
-    pub fn new(spec: &LaunchSpec, files: &TaskFiles) -> Result<Self, HostError> {
-        let Some(program) = spec.argv.first().filter(|program| !program.is_empty()) else {
+    pub fn new(
+        allocation: &AllocationSpec,
+        process: &ProcessSpec,
+        files: &TaskFiles,
+    ) -> Result<Self, HostError> {
+        // Every field is named, so that a new option does not compile until it is dealt with.
+        let ProcessSpec {
+            command,
+            env,
+            workdir,
+            umask,
+            soft_limits,
+            output,
+            stdin,
+            pty,
+            // `Snapshot` sees to this one, and the relay to the next two.
+            script: _,
+            warning: _,
+            live_output: _,
+            // The agent has made the allocation's container from these.
+            image: _,
+            entrypoint: _,
+            volumes: _,
+            registry_auth: _,
+        } = process;
+        let Some(program) = command.first().filter(|program| !program.is_empty()) else {
             return Err(HostError::new(ACCEPT_COMMAND, "it is empty"));
         };
-        if let Some(name) = spec.env.keys().find(|name| name.is_empty() || name.contains('=')) {
+        if let Some(name) = env.keys().find(|name| name.is_empty() || name.contains('=')) {
             let cause = "a variable's name must not be empty or hold '='";
             return Err(HostError::new(ACCEPT_ENV, cause).with_value(format!("{name:.80}")));
         }
-        let search = spec.env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
-        let candidates = match program.contains('/') {
-            true => vec![program.clone()],
-            // An empty entry means the working folder.
-            false => search
-                .split(':')
-                .take(1024)
-                .map(|dir| format!("{}/{program:.4096}", if dir.is_empty() { "." } else { dir }))
-                .collect(),
-        };
-        let env = spec.env.iter().map(|(name, value)| format!("{name}={value}"));
-        let workdir = spec.workdir.as_ref().map(|dir| files.sandbox.join(dir));
-        let workdir = workdir.unwrap_or_else(|| files.sandbox.clone());
-        if workdir.as_os_str().len() >= libc::PATH_MAX as usize {
-            return Err(HostError::os(
-                Concern::Workdir.action("enter the working folder"),
-                nix::errno::Errno::ENAMETOOLONG,
-            ));
+        let enter_workdir = Concern::Workdir.action("enter the working folder");
+        for (action, path) in [(enter_workdir, workdir), (OPEN_OUTPUT, output)] {
+            if path.as_ref().is_some_and(|path| path.len() >= libc::PATH_MAX as usize) {
+                return Err(HostError::os(action, nix::errno::Errno::ENAMETOOLONG));
+            }
         }
-        let options = &spec.options;
-        if options
-            .output
-            .as_ref()
-            .is_some_and(|path| path.as_os_str().len() >= libc::PATH_MAX as usize)
-        {
-            return Err(HostError::os(OPEN_OUTPUT, nix::errno::Errno::ENAMETOOLONG));
-        }
+        let workdir = workdir.as_ref().map_or(files.sandbox.clone(), |dir| files.sandbox.join(dir));
+        let search = env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
         Ok(Self {
-            umask: Mode::from_bits_truncate(options.umask.unwrap_or(0o022)),
-            output: options.output.as_ref().map(|path| workdir.join(path)),
-            script: Snapshot::of(spec, files)?,
-            locked_memory: options.locked_memory,
-            soft_limits: options.soft_limits,
-            shared_memory: SharedMemory::of(spec, files),
-            joins: false,
-            timed: options.timed,
-            allow_new_privileges: options.allow_new_privileges && options.container.is_none(),
-            container: ContainerPlan::of(spec, files),
             program: format!("{program:.4096}").into(),
-            argv: c_strings(ACCEPT_COMMAND, spec.argv.iter().cloned())?,
-            env: c_strings(ACCEPT_ENV, env)?,
-            candidates: c_strings(ACCEPT_COMMAND, candidates)?,
-            sandbox: files.sandbox.clone(),
+            argv: c_strings(ACCEPT_COMMAND, command.iter().cloned())?,
+            env: c_strings(ACCEPT_ENV, env.iter().map(|(name, value)| format!("{name}={value}")))?,
+            candidates: c_strings(ACCEPT_COMMAND, candidates(program, search))?,
+            umask: Mode::from_bits_truncate(umask.unwrap_or(0o022)),
+            soft_limits: soft_limits.unwrap_or_default(),
+            output: output.as_ref().map(|path| workdir.join(path)),
+            stdin: *stdin,
+            pty: *pty,
+            script: Snapshot::of(allocation, process, files)?,
             workdir,
-            user: match &spec.user {
+            sandbox: files.sandbox.clone(),
+            user: match &allocation.user {
                 Some(user) if !already_are(user)? => Some(user.clone()),
                 _ => None,
             },
+            locked_memory: allocation.locked_memory,
+            allow_new_privileges: allocation.allow_new_privileges && allocation.container.is_none(),
+            container: ContainerPlan::of(allocation, files),
+            shared_memory: SharedMemory::of(allocation, files),
+            joins: false,
+            timed: allocation.timed,
         })
     }
+}
+
+/// Where to look for a program, given the value of `PATH`.
+fn candidates(program: &str, search: &str) -> Vec<String> {
+    if program.contains('/') {
+        return vec![program.into()];
+    }
+    // An empty entry means the working folder.
+    let dirs = search.split(':').take(1024).map(|dir| if dir.is_empty() { "." } else { dir });
+    dirs.map(|dir| format!("{dir}/{program:.4096}")).collect()
 }
 
 fn c_strings(

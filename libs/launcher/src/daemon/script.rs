@@ -6,6 +6,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use bus_schema::task::ProcessSpec;
+use bus_schema::v1::Script;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -23,7 +25,7 @@ use super::container::volumes;
 use super::namespace::NamespaceKeeper;
 use super::plan::Plan;
 use super::sys;
-use crate::{LaunchSpec, Script, TaskFiles, Volume};
+use crate::{AllocationSpec, TaskFiles, Volume};
 
 const ACTION: Action = Concern::Command.action("run the command's script as it was submitted");
 /// Between two looks at a script while no mount changes.
@@ -38,17 +40,24 @@ pub(super) struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn of(spec: &LaunchSpec, files: &TaskFiles) -> Result<Option<Self>, HostError> {
-        let Some(script) = spec.options.script.clone() else { return Ok(None) };
+    pub fn of(
+        allocation: &AllocationSpec,
+        process: &ProcessSpec,
+        files: &TaskFiles,
+    ) -> Result<Option<Self>, HostError> {
+        let Some(script) = process.script.clone() else { return Ok(None) };
         let name = Path::new(&script.path).file_name();
         let copy =
             files.sandbox.join(name.ok_or_else(|| HostError::new(ACTION, "it has no name"))?);
-        let mut other = spec.clone();
-        other.options.script = None;
-        if let Some(word) = other.argv.iter_mut().find(|word| **word == script.path) {
+        let mut other = ProcessSpec { script: None, ..process.clone() };
+        if let Some(word) = other.command.iter_mut().find(|word| **word == script.path) {
             *word = copy.to_string_lossy().into();
         }
-        Ok(Some(Self { with_the_copy: Box::new(Plan::new(&other, files)?), script, copy }))
+        Ok(Some(Self {
+            with_the_copy: Box::new(Plan::new(allocation, &other, files)?),
+            script,
+            copy,
+        }))
     }
 
     pub fn write_copy(&self, owner: Option<&Account>) -> Result<(), HostError> {

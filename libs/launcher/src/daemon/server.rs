@@ -96,7 +96,7 @@ impl Server {
     pub fn serve(mut self) -> Result<(), HostError> {
         while !self.launches.is_finished() {
             for id in self.wait()? {
-                self.launches.on_ready(&id);
+                self.launches.check_start(&id);
             }
             self.handle_signals()?;
             self.watch_owner()?;
@@ -106,10 +106,6 @@ impl Server {
             // A newcomer's snapshot already covers the events so far.
             self.broadcast()?;
             self.accept();
-            // Other agents take any child of ours for a task, and would leave our GPUs alone for ever.
-            if self.peers.is_empty() {
-                self.launches.let_idle_relays_go();
-            }
         }
         self.close()
     }
@@ -183,9 +179,6 @@ impl Server {
                     Some(Request::Launch(mut spec)) => {
                         server.launches.on_launch(&mut spec);
                         launches += 1;
-                    }
-                    Some(Request::Expect { id, confinement }) => {
-                        server.launches.on_expect(id, confinement)
                     }
                     Some(Request::Kill { id, grace }) => server.launches.on_kill(&id, grace),
                     Some(Request::Release { id }) => server.launches.on_release(&id),
@@ -262,9 +255,8 @@ impl Server {
     /// Clients are parted from last, so the end of their stream means that the clean-up is done.
     fn close(mut self) -> Result<(), HostError> {
         let unlinked = fs::remove_file(&self.socket).during_at("remove the socket", &self.socket);
-        let mut results = vec![if_present(unlinked).map(drop), self.launches.dismiss_relays()];
+        let mut results = vec![if_present(unlinked).map(drop)];
         results.extend(self.launches.record_endings());
-        results.extend(self.launches.remove_preparations());
         results.extend(self.launches.remove_what_tasks_left());
         results.push(self.launches.remove_root());
         if self.owner_has_ended()? {

@@ -1,10 +1,9 @@
 //! The soft limits that a task's submitter raised.
 
+use bus_schema::v1::SoftLimits;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tender_host::HostError;
 use tender_host::error::During;
-
-use crate::SoftLimits;
 
 /// A limit above what a login usually has was chosen, so the task gets just that. A lower one may be
 /// meant for a login node, so the task keeps its own if that is higher.

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::fchown;
 use std::os::unix::net::UnixDatagram;
 
+use bus_schema::v1::TerminalSize;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::termios::{InputFlags, SetArg, tcgetattr, tcsetattr};
 use tender_host::HostError;
@@ -12,7 +13,6 @@ use tender_host::error::{Action, Concern, During};
 
 use super::plan::Plan;
 use super::sys;
-use crate::TerminalSize;
 
 const ACTION: Action = Concern::Agent.action("set up the task's stdin, stdout and stderr");
 
@@ -44,15 +44,11 @@ impl RelayEnds {
     }
 }
 
-pub(super) fn connect(
-    with_stdin: bool,
-    pty: Option<TerminalSize>,
-    plan: &Plan,
-) -> Result<(ProcessEnds, RelayEnds), HostError> {
+pub(super) fn connect(plan: &Plan) -> Result<(ProcessEnds, RelayEnds), HostError> {
     let uid = plan.user.as_ref().map(|user| user.uid);
-    let (mut process, mut relay) = match pty {
+    let (mut process, mut relay) = match plan.pty {
         Some(size) => terminal(size, uid)?,
-        None => pipes(with_stdin, uid)?,
+        None => pipes(plan.stdin, uid)?,
     };
     let slot = plan.output.as_ref().map(|_| UnixDatagram::pair()).transpose().during(ACTION)?;
     (process.output_slot, relay.output_slot) = slot.map(|(a, b)| (a.into(), b.into())).unzip();

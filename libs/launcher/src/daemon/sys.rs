@@ -9,14 +9,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use std::{fs, io, mem, ptr};
 
+use bus_schema::v1::TerminalSize;
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use tender_host::error::During;
 use tender_host::{HostError, process};
 
-use crate::{Outcome, TerminalSize, Usage};
+use crate::{Outcome, Usage};
 
-pub(super) const CLONE_INTO_CGROUP: u64 = 1 << 33;
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 pub(super) enum Fork {
     Parent { child: u32 },
@@ -77,7 +78,7 @@ pub(super) fn log(problem: impl Display) {
 }
 
 /// A kernel before 5.7, or a container's seccomp filter.
-pub(super) fn lacks_clone3(errno: Errno) -> bool {
+fn lacks_clone3(errno: Errno) -> bool {
     matches!(errno, Errno::ENOSYS | Errno::E2BIG | Errno::EINVAL | Errno::EPERM)
 }
 

@@ -60,25 +60,28 @@ impl TempFolders {
 
     /// Makes the folder and names it in the task's environment, unless that names one already.
     pub fn provide(&self, spec: &mut LaunchSpec) -> Result<(), HostError> {
-        if spec.env.contains_key(VARIABLE) {
+        let LaunchSpec { allocation, process } = spec;
+        if process.env.contains_key(VARIABLE) {
             return Ok(());
         }
-        let (action, path) =
-            (Concern::Agent.action("create the task's temporary folder"), self.path(&spec.id));
+        let (action, path) = (
+            Concern::Agent.action("create the task's temporary folder"),
+            self.path(&allocation.id),
+        );
         DirBuilder::new().mode(0o700).create(&path).during_at(action, &path)?;
         // A launcher that is not root refuses a task of another user later, in better words.
-        if let Some(user) = spec.user.as_ref().filter(|_| nix::unistd::geteuid().is_root()) {
+        if let Some(user) = allocation.user.as_ref().filter(|_| nix::unistd::geteuid().is_root()) {
             lchown(&path, Some(user.uid), Some(user.gid)).during_at(action, &path)?;
         }
         let mut volume = Volume::in_place(path, false);
-        if let Some(container) = &mut spec.options.container {
+        if let Some(container) = &mut allocation.container {
             // A mount point would be left behind in a folder of the user's, or be refused there.
             if container.volumes.iter().any(|it| it.target == Path::new(PARENT)) {
                 volume.target = "/tender-tmp".into();
             }
             container.volumes.push(volume.clone());
         }
-        spec.env.insert(VARIABLE.into(), volume.target.display().to_string());
+        process.env.insert(VARIABLE.into(), volume.target.display().to_string());
         Ok(())
     }
 

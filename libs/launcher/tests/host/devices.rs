@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use tender_host::cgroup::DeviceControl;
-use tender_launcher::{Event, LaunchSpec, Outcome};
+use tender_launcher::{Event, Outcome};
 
 use crate::roles;
-use crate::support::{KILLED, Rig, SUCCESS, shell, skip};
+use crate::support::{KILLED, Rig, SUCCESS, shell, skip, with};
 
 const GPUS: u32 = 8;
 const CONTROL: u32 = 255;
@@ -35,9 +35,10 @@ fn each_opens_exactly_its_gpus(rig: Option<Rig>, tasks: u32) {
 
     let began = Instant::now();
     for task in 0..tasks {
-        let mut spec =
-            LaunchSpec { gpu_minors: gpus_of(task), ..shell(&task.to_string(), &script) };
-        spec.env.insert("CUDA_VISIBLE_DEVICES".into(), "0,1,2,3,4,5,6,7".into());
+        let mut spec = with(shell(&task.to_string(), &script), |it| {
+            it.allocation.confinement.gpu_minors = gpus_of(task)
+        });
+        spec.process.env.insert("CUDA_VISIBLE_DEVICES".into(), "0,1,2,3,4,5,6,7".into());
         rig.launch(spec);
     }
     for _ in 0..tasks {
@@ -117,7 +118,7 @@ fn a_gpu_that_v1_refuses_fails_the_launch() {
     let Some(mut rig) = Rig::with_devices(DeviceControl::V1Rules) else { return };
     let root = rig.root_with("devices.deny").unwrap();
     fs::write(root.join("devices.deny"), "c 195:1 rwm").unwrap();
-    let spec = LaunchSpec { gpu_minors: vec![1], ..shell("task", "echo ran") };
+    let spec = with(shell("task", "echo ran"), |it| it.allocation.confinement.gpu_minors = vec![1]);
     let Outcome::SetupFailed(error) = rig.refused(spec) else { panic!("set-up did not fail") };
     assert_eq!(error.action, "allow the cgroup a device");
     assert_eq!(error.value.as_deref(), Some("c 195:1 rwm"));

@@ -4,9 +4,9 @@ use std::fs;
 use std::time::Duration;
 
 use tender_host::Concern;
-use tender_launcher::{Event, LaunchSpec, LaunchState, Outcome};
+use tender_launcher::{Event, LaunchState, Outcome};
 
-use crate::support::{KILLED, PATIENCE, Rig, SUCCESS, command, id, is_alive, shell, skip};
+use crate::support::{KILLED, PATIENCE, Rig, SUCCESS, command, id, is_alive, shell, skip, with};
 
 pub const DAEMONIZE: &str = "(setsid sh -c 'echo $$ > daemon; exec sleep 600' &); until [ -s daemon ]; do :; done; cat daemon";
 
@@ -32,15 +32,15 @@ fn a_command_that_cannot_run_never_starts() {
     assert_eq!(rig.refused(command("data", &["/etc/passwd"])), failed(libc::EACCES, "/etc/passwd"));
 
     let mut bad_variable = shell("variable", "true");
-    bad_variable.env.insert("A=B".into(), String::new());
-    let nowhere = LaunchSpec { workdir: Some("/no/such".into()), ..shell("workdir", "true") };
+    bad_variable.process.env.insert("A=B".into(), String::new());
+    let nowhere = with(shell("workdir", "true"), |it| it.process.workdir = Some("/no/such".into()));
     for (spec, action, concern) in [
         (nowhere, "enter the working folder", Concern::Workdir),
         (command("empty", &[]), "accept the command", Concern::Command),
         (shell("nul", "a\0b"), "accept the command", Concern::Command),
         (bad_variable, "accept the environment", Concern::Command),
         (
-            LaunchSpec { gpu_minors: vec![255], ..shell("minor", "true") },
+            with(shell("minor", "true"), |it| it.allocation.confinement.gpu_minors = vec![255]),
             "allow the task's GPUs",
             Concern::Isolation,
         ),

@@ -4,16 +4,17 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::PathBuf;
 
+use bus_schema::v1::SoftLimits;
 use tender_host::machine::{self, Account};
-use tender_launcher::{LaunchSpec, Outcome, SoftLimits};
+use tender_launcher::{LaunchSpec, Outcome};
 
 use crate::roles;
-use crate::support::{NOBODY, Rig, SUCCESS, command, shell};
+use crate::support::{NOBODY, Rig, SUCCESS, command, shell, with};
 
 pub fn as_nobody(spec: LaunchSpec) -> LaunchSpec {
     let mut user = Account::by_name("nobody").unwrap().unwrap();
     user.groups.insert(0, 4242);
-    LaunchSpec { user: Some(user), ..spec }
+    with(spec, |it| it.allocation.user = Some(user))
 }
 
 const UNTIDY: &str = "trap '' INT USR1; ulimit -Sn 300; export SECRET=x; exec 7</etc/passwd";
@@ -75,7 +76,9 @@ fn folders_are_entered_with_the_users_permissions() {
     let private = rig.folder.path().join("private");
     fs::create_dir(&private).unwrap();
     fs::set_permissions(&private, Permissions::from_mode(0o700)).unwrap();
-    let spec = LaunchSpec { workdir: Some(private), ..as_nobody(shell("workdir", "true")) };
+    let spec = with(as_nobody(shell("workdir", "true")), |it| {
+        it.process.workdir = Some(private.display().to_string())
+    });
     let Outcome::SetupFailed(error) = rig.refused(spec) else { panic!("set-up did not fail") };
     assert_eq!(
         (error.action.as_str(), error.errno),
@@ -96,7 +99,7 @@ fn the_program_is_found_on_the_tasks_own_path() {
     let Some(mut rig) = Rig::start() else { return };
     std::os::unix::fs::symlink("/bin/sh", rig.folder.path().join("tool")).unwrap();
     let mut spec = command("task", &["tool", "-c", "exit 5"]);
-    spec.env.insert("PATH".into(), format!("/no/such:{}", rig.folder.path().display()));
+    spec.process.env.insert("PATH".into(), format!("/no/such:{}", rig.folder.path().display()));
     assert_eq!(rig.run(spec).outcome, Outcome::Exited { code: 5 });
 }
 
@@ -122,8 +125,10 @@ fn raised_soft_limits_are_kept_and_low_ones_are_not() {
     let Some(mut rig) = Rig::with(roles::after(setup, "launcher"), |_| {}) else { return };
     let mut seen = |name, open_files, stack_bytes, processes| {
         let mut spec = command(name, &["bash", "-c", "echo $(ulimit -Sn; ulimit -Ss; ulimit -Su)"]);
-        spec.options.soft_limits =
-            SoftLimits { open_files, stack_bytes, processes, core_bytes: None };
+        let limits = spec.process.soft_limits.insert(SoftLimits::new());
+        limits.open_files = open_files;
+        limits.stack_bytes = stack_bytes;
+        limits.processes = processes;
         rig.run(spec);
         rig.first_line(name)
     };

@@ -8,12 +8,12 @@ use tender_host::machine::{Machine, TaskBudget};
 use tender_launcher::{LaunchSpec, Outcome};
 
 use crate::roles;
-use crate::support::{KILLED, LIMITS, Rig, SUCCESS, command, shell, wait_until};
+use crate::support::{KILLED, LIMITS, Rig, SUCCESS, command, shell, wait_until, with};
 
 const TAKE_256_MIB: &str = "s=x; i=0; while [ $i -lt 28 ]; do s=$s$s; i=$((i+1)); done";
 
 fn limited(name: &str, script: &str, limits: Limits) -> LaunchSpec {
-    LaunchSpec { limits, ..shell(name, script) }
+    with(shell(name, script), |it| it.allocation.confinement.limits = limits)
 }
 
 #[test]
@@ -129,7 +129,10 @@ fn the_machine_is_no_larger_than_our_cgroup() {
     let binary = roles::command("machine").program;
     let spec = command("machine", &[binary.to_str().unwrap(), "--role", "machine"]);
     let limits = Limits { cpu_millis: 500, mem_mib: 100, ..LIMITS };
-    assert_eq!(rig.run(LaunchSpec { limits, ..spec }).outcome, SUCCESS);
+    assert_eq!(
+        rig.run(with(spec, |it| it.allocation.confinement.limits = limits)).outcome,
+        SUCCESS
+    );
     assert!(
         rig.stdout("machine").contains("cpu_millis: 500, mem_mib: 100"),
         "{}",

@@ -1,12 +1,12 @@
-//! The host crate against real cgroups and real processes. Most of this needs root.
+//! The launcher against real cgroups and real processes. Most of this needs root.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod bursts;
 mod devices;
 mod discovery;
 mod doctor;
 mod endings;
 mod environment;
-mod expected;
 mod folders;
 mod limits;
 mod memory;
@@ -14,7 +14,6 @@ mod programs;
 mod pure_v2;
 mod recovery;
 mod relays;
-mod reuse;
 mod roles;
 mod scratch;
 mod signals;

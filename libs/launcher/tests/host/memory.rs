@@ -5,12 +5,12 @@ use std::fs;
 use tender_host::cgroup::Limits;
 use tender_launcher::LaunchSpec;
 
-use crate::support::{KILLED, LIMITS, Rig, SUCCESS, shell, skip};
+use crate::support::{KILLED, LIMITS, Rig, SUCCESS, shell, skip, with};
 
 const HOG: &str = "exec dd if=/dev/zero of=/dev/null bs=100M count=1";
 
 fn within(mem_mib: u64, name: &str, script: &str) -> LaunchSpec {
-    LaunchSpec { limits: Limits { mem_mib, ..LIMITS }, ..shell(name, script) }
+    with(shell(name, script), |it| it.allocation.confinement.limits = Limits { mem_mib, ..LIMITS })
 }
 
 /// Leaves all tasks together so much memory, as if that were all that the machine had.
@@ -75,7 +75,7 @@ fn a_task_does_not_inherit_the_launchers_shield_from_the_oom_killer() {
     for stdin in [false, true] {
         let name = stdin.to_string();
         let mut spec = shell(&name, "cat /proc/self/oom_score_adj");
-        spec.options.stdin = stdin;
+        spec.process.stdin = stdin;
         rig.run(spec);
         assert_eq!(rig.stdout(&name), "0\n");
     }

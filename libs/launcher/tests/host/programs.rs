@@ -16,7 +16,9 @@ fn program(rig: &Rig, name: &str, content: &[u8]) -> LaunchSpec {
     assert!(copy.arg(path.with_extension("draft")).arg(&path).status().unwrap().success());
     fs::set_permissions(&path, Permissions::from_mode(0o755)).unwrap();
     let mut spec = command(name, &[name]);
-    spec.env.insert("PATH".into(), format!("{}:/usr/bin:/bin", rig.folder.path().display()));
+    spec.process
+        .env
+        .insert("PATH".into(), format!("{}:/usr/bin:/bin", rig.folder.path().display()));
     spec
 }
 

@@ -8,13 +8,13 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use tender_host::cgroup::{DeviceControl, Limits};
-use tender_launcher::{self as launcher, Event, LaunchSpec, LaunchState, Outcome};
+use tender_launcher::{self as launcher, Event, LaunchState, Outcome};
 
 use crate::endings::DAEMONIZE;
 use crate::roles;
 use crate::support::{
     KILLED, LIMITS, Rig, SUCCESS, id, is_alive, open_folder, roots_of, shell, sigkill, skip,
-    wait_until,
+    wait_until, with,
 };
 
 #[test]
@@ -170,6 +170,10 @@ fn on_v1_cpus_are_clamped_to_the_parent_and_daemons_are_killed() {
     let Some(mut rig) = Rig::with(command, rules) else { return };
 
     let limits = Limits { cpu_millis: 64_000, ..LIMITS };
-    assert_eq!(rig.run(LaunchSpec { limits, ..shell("big", DAEMONIZE) }).outcome, SUCCESS);
+    assert_eq!(
+        rig.run(with(shell("big", DAEMONIZE), |it| it.allocation.confinement.limits = limits))
+            .outcome,
+        SUCCESS
+    );
     assert!(!is_alive(rig.first_line("big").parse().unwrap()));
 }

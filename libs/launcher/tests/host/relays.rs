@@ -9,16 +9,22 @@ use crate::support::{Rig, SUCCESS, is_alive, shell, sigkill, wait_until};
 
 const AWAIT_GO: &str = "echo before; until [ -e go ]; do sleep 0.01; done";
 
-/// Of the only task, which has printed a line.
-fn relay_of(rig: &Rig) -> u32 {
+pub fn relays(rig: &Rig) -> Vec<u32> {
     let launcher = Pid::from_raw(rig.connection.snapshot.launcher_pid as i32);
     let names = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().file_name());
-    let mut pids = names.filter_map(|name| name.to_str()?.parse::<u32>().ok());
+    let pids = names.filter_map(|name| name.to_str()?.parse::<u32>().ok());
     let is_relay = |pid: &u32| {
         nix::unistd::getsid(Some(Pid::from_raw(*pid as i32))) == Ok(launcher)
-            && fs::read(format!("/proc/{pid}/cmdline")).unwrap().starts_with(b"task-relay\0")
+            && fs::read(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|it| it.starts_with(b"task-relay\0"))
     };
-    pids.find(is_relay).unwrap()
+    pids.filter(is_relay).collect()
+}
+
+/// Of the only task.
+fn relay_of(rig: &Rig) -> u32 {
+    wait_until("its relay has its name", || relays(rig).len() == 1);
+    relays(rig)[0]
 }
 
 #[test]

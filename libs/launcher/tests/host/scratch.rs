@@ -19,7 +19,7 @@ open('file', 'w'); os.chmod('.', 0)";
 
 fn neighbour(name: &str, group: &str, members: u32, script: &str) -> LaunchSpec {
     let mut spec = as_nobody(shell(name, script));
-    spec.options.neighbours = Some(Neighbours { id: id(group), members });
+    spec.allocation.neighbours = Some(Neighbours { id: id(group), members });
     spec
 }
 
@@ -43,7 +43,7 @@ fn each_task_has_a_dev_shm_that_no_other_task_and_not_the_host_sees() {
     assert_eq!(rig.first_line("first"), name);
     // With stdin, the launcher creates the process and not the relay.
     let mut second = as_nobody(shell("second", "ls -A /dev/shm"));
-    second.options.stdin = true;
+    second.process.stdin = true;
     assert_eq!((rig.run(second).outcome, rig.stdout("second")), (SUCCESS, String::new()));
     assert!(!Path::new(&name).exists() && of_host.path().exists());
 }
@@ -56,8 +56,8 @@ fn a_sandbox_a_working_folder_and_an_output_file_in_the_hosts_dev_shm_still_work
     let (workdir, sandbox) = (folder.path().join("work"), rig.files("task").sandbox);
     fs::create_dir(&workdir).unwrap();
     let mut spec = shell("task", &format!("touch here {}/there; echo done", sandbox.display()));
-    spec.workdir = Some(workdir.join("."));
-    spec.options.output = Some(folder.path().join("log"));
+    spec.process.workdir = Some(workdir.join(".").display().to_string());
+    spec.process.output = Some(folder.path().join("log").display().to_string());
     assert_eq!(rig.run(spec).outcome, SUCCESS);
     assert!(workdir.join("here").exists() && sandbox.join("there").exists());
     assert_eq!(fs::read_to_string(folder.path().join("log")).unwrap(), "done\n");
@@ -133,7 +133,7 @@ fn tmpdir_is_short_private_and_gone_at_the_end_unless_the_task_names_its_own() {
     assert!(!tmpdir.exists());
 
     let mut own = shell("own", "mktemp");
-    own.env.insert("TMPDIR".into(), rig.folder.path().display().to_string());
+    own.process.env.insert("TMPDIR".into(), rig.folder.path().display().to_string());
     rig.run(own);
     let made = PathBuf::from(rig.first_line("own"));
     assert!(made.starts_with(rig.folder.path()) && made.exists());
@@ -164,7 +164,7 @@ fn deep_and_unreadable_trees_are_removed_with_or_without_root() {
     let mut rig = crate::unisolated::start();
     let script = r#"echo $TMPDIR; python3 -c "$NEST" && cd $TMPDIR && python3 -c "$NEST""#;
     let mut spec = shell("task", script);
-    spec.env.insert("NEST".into(), NEST.into());
+    spec.process.env.insert("NEST".into(), NEST.into());
     assert_eq!(rig.run(spec).outcome, SUCCESS);
     let tmpdir = PathBuf::from(rig.first_line("task"));
     wait_until("the TMPDIR is removed", || !tmpdir.exists());

@@ -3,18 +3,21 @@
 use std::fs;
 use std::time::Duration;
 
+use bus_schema::Seconds;
+use bus_schema::v1::Warning;
 use nix::sys::signal::Signal;
-use tender_launcher::{Intervention, LaunchSpec, Outcome, Warning};
+use tender_launcher::{Intervention, LaunchSpec, Outcome};
 
-use crate::reuse::{relays, signal};
+use crate::bursts::signal;
+use crate::relays::relays;
 use crate::support::{PATIENCE, Rig, SUCCESS, command, shell, wait_until};
 
 const WARNED: Option<Intervention> = Some(Intervention::Warned { signal: libc::SIGUSR1 });
 const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.01; done";
 
 fn warned_after(seconds: u64, mut spec: LaunchSpec) -> LaunchSpec {
-    let after = Duration::from_secs(seconds);
-    spec.options.warning = Some(Warning { signal: libc::SIGUSR1, after });
+    spec.allocation.time_limit = Some(Duration::from_secs(seconds + 3600));
+    spec.process.warning = Some(Warning::new("USR1".parse().unwrap(), Seconds::new(3600)));
     spec
 }
 
@@ -61,7 +64,7 @@ fn only_the_workers_are_warned(mut rig: Rig) {
     let outer = r#"bash -c "$@"; echo outer $?"#;
     let argv = [&["sh", "-c", outer, "-", wrapper, "-", TORCHRUN, WORKER][..], &ways].concat();
     let mut spec = warned_after(3, command("task", &argv));
-    spec.limits.mem_mib = 512;
+    spec.allocation.confinement.limits.mem_mib = 512;
     rig.begin(spec);
     // The relay sends the warning, and waits here however long Python takes to start.
     wait_until("there is a relay", || relays(&rig).len() == 1);
@@ -128,7 +131,7 @@ fn a_launcher_that_gets_sigterm_gives_the_grace_and_leaves_every_ending_on_disk(
     let early = rig.run(shell("early", "true"));
     let script = "trap 'sleep 0.1; exit 0' TERM; echo ready; while :; do sleep 0.01; done";
     let mut spec = shell("task", script);
-    spec.options.grace = PATIENCE;
+    spec.allocation.grace = PATIENCE;
     rig.begin(spec);
     rig.first_line("task");
     signal(rig.connection.snapshot.launcher_pid, Signal::SIGTERM);

@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use bus_schema::task::ProcessSpec;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
-use tender_host::cgroup::{DeviceControl, Isolation, Limits};
+use tender_host::cgroup::{Confinement, DeviceControl, Isolation, Limits};
 use tender_launcher::{
-    self as launcher, Config, Connection, Ending, Event, LaunchId, LaunchSpec, LauncherCommand,
-    Outcome, TaskFiles,
+    self as launcher, AllocationSpec, Config, Connection, Ending, Event, LaunchId, LaunchSpec,
+    LauncherCommand, Outcome, TaskFiles,
 };
 
 use crate::roles;
@@ -50,16 +51,15 @@ pub fn id(name: &str) -> LaunchId {
 }
 
 pub fn command(name: &str, argv: &[&str]) -> LaunchSpec {
-    LaunchSpec {
-        id: id(name),
-        argv: argv.iter().map(|&word| word.into()).collect(),
-        env: [("PATH".into(), "/usr/bin:/bin".into())].into(),
-        workdir: None,
-        user: None,
-        limits: LIMITS,
-        gpu_minors: Vec::new(),
-        options: Default::default(),
-    }
+    let confinement = Confinement { limits: LIMITS, gpu_minors: vec![], extra_devices: vec![] };
+    let mut process = ProcessSpec::new(argv.iter().map(|&word| word.into()).collect());
+    process.env.insert("PATH".into(), "/usr/bin:/bin".into());
+    LaunchSpec { allocation: AllocationSpec::new(id(name), confinement), process }
+}
+
+pub fn with(mut spec: LaunchSpec, change: impl FnOnce(&mut LaunchSpec)) -> LaunchSpec {
+    change(&mut spec);
+    spec
 }
 
 pub fn shell(name: &str, script: &str) -> LaunchSpec {
@@ -162,7 +162,7 @@ impl Rig {
 
     /// Launches, and returns the pid from the next event, which must be the start.
     pub fn begin(&mut self, spec: LaunchSpec) -> u32 {
-        let name = spec.id.clone();
+        let name = spec.allocation.id.clone();
         self.launch(spec);
         match self.event() {
             Event::Started { id, pid, .. } if id == name => pid,
@@ -195,14 +195,14 @@ impl Rig {
     }
 
     pub fn run(&mut self, spec: LaunchSpec) -> Ending {
-        let name = spec.id.to_string();
+        let name = spec.allocation.id.to_string();
         self.begin(spec);
         self.ending(&name)
     }
 
     /// Launches something that must end without ever starting.
     pub fn refused(&mut self, spec: LaunchSpec) -> Outcome {
-        let name = spec.id.to_string();
+        let name = spec.allocation.id.to_string();
         self.launch(spec);
         self.ending(&name).outcome
     }

@@ -5,13 +5,11 @@ use std::time::Duration;
 
 use tender_host::cgroup::Isolation;
 use tender_host::machine::Account;
-use tender_launcher::{
-    self as launcher, Config, ConnectError, LaunchSpec, LauncherCommand, Outcome,
-};
+use tender_launcher::{self as launcher, Config, ConnectError, LauncherCommand, Outcome};
 
 use crate::endings::DAEMONIZE;
 use crate::roles;
-use crate::support::{KILLED, NOBODY, PATIENCE, Rig, SUCCESS, is_alive, open_folder, shell};
+use crate::support::{KILLED, NOBODY, PATIENCE, Rig, SUCCESS, is_alive, open_folder, shell, with};
 
 fn unprivileged(config: &Config) -> LauncherCommand {
     if !nix::unistd::geteuid().is_root() {
@@ -47,7 +45,8 @@ fn it_lists_what_it_does_not_enforce_and_never_runs_as_the_wrong_user() {
     assert!(matches!(isolation, Isolation::Unisolated { .. }));
     let warning = isolation.warning().unwrap();
     assert!(["memory limits", "any GPU", "separate users"].iter().all(|gap| warning.contains(gap)));
-    let spec = LaunchSpec { user: Account::by_name("root").unwrap(), ..shell("root", "true") };
+    let spec =
+        with(shell("root", "true"), |it| it.allocation.user = Account::by_name("root").unwrap());
     assert!(
         matches!(rig.refused(spec), Outcome::SetupFailed(error) if error.action.contains("user"))
     );

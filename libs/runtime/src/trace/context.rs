@@ -35,7 +35,7 @@ impl Context {
 
     /// What the launch was handed on with, or else what its framework gave that one task.
     pub fn of(launch: &Launch) -> Option<Self> {
-        let own = || Self::parse(launch.env.get(TRACEPARENT_VARIABLE)?);
+        let own = || Self::parse(launch.process.env.get(TRACEPARENT_VARIABLE)?);
         launch.traceparent.as_deref().and_then(Self::parse).or_else(own)
     }
 

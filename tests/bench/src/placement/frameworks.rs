@@ -166,16 +166,11 @@ impl Framework {
             let mut allocation = self.allocation(number, LaunchId { offer: grant.id, index })?;
             allocation.gpus.extend(fractions.next().cloned());
             allocation.ports.extend(ports.by_ref().take(shape.resources.ports as usize));
-            Ok(Launch {
+            Ok(Launch::new(
                 allocation,
-                permit: grant.permit,
-                command: vec!["true".into()],
-                env: Default::default(),
-                workdir: None,
-                process: Default::default(),
-                neighbours: None,
-                traceparent: None,
-            })
+                grant.permit,
+                bus_schema::task::ProcessSpec::new(vec!["true".into()]),
+            ))
         };
         let launches = (0..slots).map(launch).collect::<Result<_>>()?;
         let outcome = match slots {

@@ -173,7 +173,7 @@ impl Referee {
         self.resources.on_start(agent, allocation);
         let (index, number) = allocation.task.as_str().rsplit_once('.').unwrap_or_default();
         let work = allocation.labels.get(TRY_LABEL).map_or(index, String::as_str).to_owned();
-        let is_marked = |mark| launch.command.iter().any(|word| word == mark);
+        let is_marked = |mark| launch.process.command.iter().any(|word| word == mark);
         let job = index.split('.').next().filter(|_| is_marked(GANG_MARK));
         let run = Run {
             agent: agent.clone(),

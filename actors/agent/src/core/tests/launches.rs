@@ -10,8 +10,8 @@ fn a_launch_is_journalled_first_and_released_before_its_final_status() {
     let mut rig = Rig::new();
     let seen = rig.launch(allocation(1));
     assert!(matches!(seen.0[..], [Effect::Record(Record::Intent { .. }), Effect::Start(_)]));
-    assert_eq!(rig.query(1).status().state, TaskState::Staging);
-    assert_eq!(rig.progress(1, Progress::Started).status().state, TaskState::Running);
+    assert_eq!(rig.query(1).status().result.state, TaskState::Staging);
+    assert_eq!(rig.progress(1, Progress::Started).status().result.state, TaskState::Running);
     let seen = rig.end(1, Outcome::Exited(0));
     assert!(matches!(
         seen.0[..],
@@ -22,7 +22,7 @@ fn a_launch_is_journalled_first_and_released_before_its_final_status() {
             Effect::Post(Post::Proxy(..)),
         ]
     ));
-    assert_eq!((seen.released(), seen.status().state), (vec![id(1)], TaskState::Finished));
+    assert_eq!((seen.released(), seen.status().result.state), (vec![id(1)], TaskState::Finished));
 }
 
 #[test]
@@ -101,8 +101,11 @@ fn what_does_not_fit_is_lost_with_the_numbers() {
     ] {
         let seen = rig.launch(allocation);
         let status = seen.status();
-        assert_eq!((status.state, status.reason), (TaskState::Lost, Some(Reason::NeverStarted)));
-        assert!(status.message.contains(words), "{}", status.message);
+        assert_eq!(
+            (status.result.state, status.result.reason),
+            (TaskState::Lost, Some(Reason::NeverStarted))
+        );
+        assert!(status.result.message.contains(words), "{}", status.result.message);
         assert_eq!((seen.started().len(), seen.released().len()), (0, 1));
     }
     assert_eq!(rig.launch(on_gpu(9, "a", 400)).started(), [id(9)]);
@@ -120,7 +123,10 @@ fn the_first_kill_gives_the_reason_and_a_later_one_only_shortens_the_grace() {
     assert_eq!(rig.welcome().statuses(), []);
     assert!(rig.progress(1, Progress::Started).0.contains(&kill(1)));
     let status = rig.end(1, Outcome::Signaled(15)).status();
-    assert_eq!((status.state, status.reason), (TaskState::Preempted, Some(Reason::Reclaimed)));
+    assert_eq!(
+        (status.result.state, status.result.reason),
+        (TaskState::Preempted, Some(Reason::Reclaimed))
+    );
 }
 
 #[test]
@@ -143,7 +149,7 @@ fn a_task_that_ended_in_time_while_its_agent_was_paused_has_finished() {
     let mut rig = Rig::new();
     rig.launch(Allocation { time_limit: Some(Seconds::new(60)), ..allocation(1) });
     rig.pass(3600);
-    assert_eq!(rig.end(1, Outcome::Exited(0)).status().state, TaskState::Finished);
+    assert_eq!(rig.end(1, Outcome::Exited(0)).status().result.state, TaskState::Finished);
 }
 
 #[test]
@@ -158,8 +164,11 @@ fn a_time_limit_runs_on_across_a_restart() {
     rig.pass(1);
     assert!(kills(rig.pass(1)));
     let status = rig.end(1, Outcome::Exited(0)).status();
-    assert_eq!((status.state, status.reason), (TaskState::Failed, Some(Reason::TimeLimit)));
-    assert!(status.message.contains("1m"));
+    assert_eq!(
+        (status.result.state, status.result.reason),
+        (TaskState::Failed, Some(Reason::TimeLimit))
+    );
+    assert!(status.result.message.contains("1m"));
 }
 
 #[test]
@@ -168,8 +177,11 @@ fn running_out_of_memory_is_a_failure_even_with_exit_code_zero() {
     rig.launch(allocation(1));
     let ending = Ending { oom_kills: 1, ..Outcome::Exited(0).into() };
     let status = rig.progress(1, Progress::Ended(ending)).status();
-    assert_eq!((status.state, status.reason), (TaskState::Failed, Some(Reason::OutOfMemory)));
-    assert!(status.message.contains("1 GiB"));
+    assert_eq!(
+        (status.result.state, status.result.reason),
+        (TaskState::Failed, Some(Reason::OutOfMemory))
+    );
+    assert!(status.result.message.contains("1 GiB"));
 }
 
 #[test]
@@ -185,7 +197,7 @@ fn a_stuck_task_keeps_its_resources_and_takes_its_gpu_out_of_service() {
     rig.launch(on_gpu(1, "a", 500));
     let seen = rig.progress(1, Progress::Stuck);
     assert_eq!((faults(&seen), seen.released()), (vec![true, false], vec![]));
-    assert!(rig.launch(on_gpu(2, "a", 500)).status().message.contains("out of service"));
+    assert!(rig.launch(on_gpu(2, "a", 500)).status().result.message.contains("out of service"));
     assert_eq!(faults(&rig.end(1, Outcome::Signaled(9))), [false, false]);
     assert_eq!(rig.launch(on_gpu(3, "a", 1000)).started(), [id(3)]);
 }
@@ -196,7 +208,7 @@ fn a_closing_agent_ends_its_tasks_and_frees_nothing() {
     rig.launch(allocation(1));
     rig.feed(Input::Close(order(Reason::KillRequested, Some(0))));
     let seen = rig.end(1, Outcome::Signaled(9));
-    assert_eq!((seen.status().state, seen.reports().len()), (TaskState::Killed, 0));
+    assert_eq!((seen.status().result.state, seen.reports().len()), (TaskState::Killed, 0));
     assert_eq!(rig.launch(allocation(2)).0, []);
 }
 
@@ -244,7 +256,8 @@ fn every_message_fits_however_much_there_is_to_say() {
         rig.launch(Allocation { task, want, ..allocation(seq) });
     }
     let mut effects = rig.tell(ToAgent::RollCall { from: SHARD, shards: 1 }).0;
-    let ending = Ending { stderr_tail: awkward.repeat(8), ..Outcome::Exited(1).into() };
+    let mut ending = Ending::from(Outcome::Exited(1));
+    ending.measured.stderr_tail = awkward.repeat(8);
     let ends = (0..900).map(|seq| (id(seq), Progress::Ended(ending.clone()))).collect();
     effects.extend(rig.feed(Input::Launcher(ends)).0);
     for effect in &effects {
@@ -267,8 +280,8 @@ fn a_task_that_ended_in_time_while_its_agent_was_down_has_not_met_its_time_limit
     rig.restart();
     rig.welcome();
     rig.pass(3600);
-    assert_eq!(rig.end(1, Outcome::Exited(0)).status().state, TaskState::Finished);
+    assert_eq!(rig.end(1, Outcome::Exited(0)).status().result.state, TaskState::Finished);
     rig.progress(2, Progress::Started);
     rig.pass(1);
-    assert_eq!(rig.end(2, Outcome::Signaled(15)).status().reason, Some(Reason::TimeLimit));
+    assert_eq!(rig.end(2, Outcome::Signaled(15)).status().result.reason, Some(Reason::TimeLimit));
 }

@@ -38,8 +38,12 @@ fn a_port_that_another_program_has_is_neither_offered_nor_given_until_it_is_free
     assert_eq!((&seen.machine().ports, seen.machine().total.ports), (&PortSet::range(1, 1), 1));
     assert_eq!(rig.feed(Input::Ports(vec![(2, true)])).0, []);
     let refusal = rig.launch(on_port(2, 2)).status();
-    assert_eq!(refusal.reason, Some(Reason::NeverStarted));
-    assert!(refusal.message.contains("another program has port 2"), "{}", refusal.message);
+    assert_eq!(refusal.result.reason, Some(Reason::NeverStarted));
+    assert!(
+        refusal.result.message.contains("another program has port 2"),
+        "{}",
+        refusal.result.message
+    );
 
     assert_eq!(rig.feed(Input::Ports(vec![(2, false)])).machine().total.ports, 2);
     assert_eq!(rig.launch(on_port(3, 2)).started(), [id(3)]);
@@ -53,7 +57,7 @@ fn a_gpu_that_a_gang_can_still_open_goes_to_nobody_also_after_a_restart() {
     assert_eq!(rig.launch_member(2, "b").started(), [id(2)]);
 
     let seen = rig.end(2, Outcome::Exited(0));
-    assert_eq!((seen.gpus_out(), seen.status().state), (vec!["b"], TaskState::Finished));
+    assert_eq!((seen.gpus_out(), seen.status().result.state), (vec!["b"], TaskState::Finished));
     assert!(matches!(seen.reports()[..], [(_, AgentNews::Register { .. }), _]), "{seen:?}");
     assert_eq!(rig.restart().gpus_out(), ["b"]);
     rig.welcome();
@@ -67,7 +71,7 @@ fn a_gpu_that_a_gang_can_still_open_goes_to_nobody_also_after_a_restart() {
 fn a_member_does_not_start_if_a_stranger_has_a_gpu_that_it_would_open() {
     let mut rig = Rig::new();
     rig.launch(on_gpu(3, "b", 1000));
-    assert_eq!(rig.launch_member(1, "a").status().reason, Some(Reason::NeverStarted));
+    assert_eq!(rig.launch_member(1, "a").status().result.reason, Some(Reason::NeverStarted));
 }
 
 #[test]
@@ -82,5 +86,8 @@ fn at_a_shutdown_a_task_has_its_own_grace_and_is_lost_whatever_its_exit_code() {
     rig.feed(Input::Health(None));
     assert!(rig.pass(30).machine().draining.is_some());
     let status = rig.end(1, Outcome::Exited(0)).status();
-    assert_eq!((status.state, status.reason), (TaskState::Lost, Some(Reason::MachineShutdown)));
+    assert_eq!(
+        (status.result.state, status.result.reason),
+        (TaskState::Lost, Some(Reason::MachineShutdown))
+    );
 }

@@ -187,19 +187,9 @@ impl Rig {
     }
 
     fn permitted(&self, allocation: Allocation) -> Launch {
-        Launch {
-            allocation,
-            permit: Permit {
-                incarnation: self.incarnation,
-                until: self.now + timing::LAUNCH_WINDOW,
-            },
-            command: vec!["true".into()],
-            env: Default::default(),
-            workdir: None,
-            process: Default::default(),
-            neighbours: None,
-            traceparent: None,
-        }
+        let until = self.now + timing::LAUNCH_WINDOW;
+        let process = bus_schema::task::ProcessSpec::new(vec!["true".into()]);
+        Launch::new(allocation, Permit { incarnation: self.incarnation, until }, process)
     }
 
     fn send(&mut self, launch: &Launch) -> Seen {

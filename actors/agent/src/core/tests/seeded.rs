@@ -34,7 +34,7 @@ impl Checker {
         for status in seen.statuses() {
             let id = status.allocation.launch;
             assert!(self.finals.get(&id).is_none_or(|it| *it == status), "{id} changed its end");
-            if status.state.is_final() {
+            if status.result.state.is_final() {
                 self.finals.insert(id, status);
                 over.push(id);
             }

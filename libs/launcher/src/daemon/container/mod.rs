@@ -20,7 +20,7 @@ use tender_host::error::{Action, Concern, During};
 use tender_host::rights::as_user;
 
 use super::plan::Plan;
-use crate::{Container, LaunchSpec, TaskFiles};
+use crate::{AllocationSpec, Container, TaskFiles};
 
 const ENTER: Action = Concern::Container.action("enter the container");
 const ACT_AS_USER: Action = Concern::Account.action("switch to the task's user");
@@ -33,12 +33,12 @@ pub(super) struct ContainerPlan {
 }
 
 impl ContainerPlan {
-    pub fn of(spec: &LaunchSpec, files: &TaskFiles) -> Option<Self> {
+    pub fn of(spec: &AllocationSpec, files: &TaskFiles) -> Option<Self> {
         Some(Self {
-            container: spec.options.container.as_deref()?.clone(),
+            container: spec.container.as_deref()?.clone(),
             files: files.clone(),
-            gpu_minors: spec.gpu_minors.clone(),
-            extra_devices: spec.options.extra_devices.clone(),
+            gpu_minors: spec.confinement.gpu_minors.clone(),
+            extra_devices: spec.confinement.extra_devices.clone(),
         })
     }
 

@@ -6,11 +6,11 @@ use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use bus_schema::v1::TerminalSize;
 use nix::poll::{PollFd, PollFlags};
 use tender_host::HostError;
 
 use super::log;
-use crate::TerminalSize;
 use crate::daemon::sys;
 use crate::relay::Answer;
 

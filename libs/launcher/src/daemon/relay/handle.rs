@@ -9,29 +9,21 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, soc
 use tender_host::HostError;
 use tender_host::error::During;
 
-use super::Relays;
 use crate::relay::{self, Request, SOCKET_NAME};
-use crate::{LaunchId, TaskFiles, wire};
+use crate::{TaskFiles, wire};
 
 const FINISH_PATIENCE: Duration = Duration::from_secs(10);
 /// For a relay that may be waiting for a slow reader, or for a busy disk.
 const LONG_PATIENCE: Duration = Duration::from_secs(3600);
 
-/// The relay of one launch.
-pub(in crate::daemon) struct Handle<'a> {
-    pub relays: &'a mut Relays,
-    pub id: &'a LaunchId,
-    pub files: &'a TaskFiles,
-}
-
 /// It works also for a relay that an earlier launcher started.
-pub(in crate::daemon) struct Farewell {
+pub(in crate::daemon) struct RelayExit {
     since: Instant,
     /// The relay's exit closes it.
     stream: Option<UnixStream>,
 }
 
-impl Farewell {
+impl RelayExit {
     pub fn new(now: Instant) -> Self {
         Self { since: now, stream: None }
     }
@@ -40,13 +32,13 @@ impl Farewell {
     pub fn is_done(
         &mut self,
         now: Instant,
-        relay: Handle,
+        files: &TaskFiles,
         may_linger: bool,
     ) -> Result<bool, HostError> {
         let action = "wait for the last of the task's output";
         let is_overdue =
             now - self.since >= if may_linger { LONG_PATIENCE } else { FINISH_PATIENCE };
-        match self.look(action, now, relay) {
+        match self.look(action, files) {
             Ok(true) => Ok(true),
             Err(error) if relay::has_exited(&error) => Ok(true),
             Ok(false) if is_overdue => Err(HostError::new(action, "its relay does not answer")),
@@ -55,13 +47,10 @@ impl Farewell {
         }
     }
 
-    fn look(&mut self, action: &str, now: Instant, relay: Handle) -> Result<bool, HostError> {
-        if let Some(is_done) = relay.relays.finish(relay.id, now).during(action)? {
-            return Ok(is_done);
-        }
+    fn look(&mut self, action: &str, files: &TaskFiles) -> Result<bool, HostError> {
         let stream = match &mut self.stream {
             Some(stream) => stream,
-            none => none.insert(tell(action, relay.files, &Request::Finish)?),
+            none => none.insert(tell(action, files, &Request::Finish)?),
         };
         match stream.read(&mut [0]) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),

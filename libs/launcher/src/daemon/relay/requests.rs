@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 
 use tender_host::HostError;
 
-use super::exec::Exec;
+use super::attached::AttachedStep;
 use super::feed::Feed;
 use super::{LAST_READER_PATIENCE, Relay, log};
 use crate::relay::{self, Answer, Request};
 use crate::wire;
 
-const MAX_EXECS: usize = 16;
-const MAX_WAITING: usize = 4 * MAX_EXECS;
+const MAX_STEPS: usize = 16;
+const MAX_WAITING: usize = 4 * MAX_STEPS;
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// Only Tender's own processes can connect, and they send and read without pause.
 const PEER_PATIENCE: Duration = Duration::from_secs(1);
-/// For the callers of commands to hear how those ended.
+/// For the callers of steps to hear how those ended.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) struct Waiting {
@@ -50,7 +50,7 @@ impl Relay<'_> {
 
     /// Nothing of the task is left.
     pub(super) fn finish(&mut self) {
-        self.execs.values().for_each(Exec::kill);
+        self.steps.values().for_each(AttachedStep::kill);
         self.finish_by.get_or_insert(Instant::now() + LINGER);
     }
 
@@ -70,16 +70,16 @@ impl Relay<'_> {
     fn answer(&mut self, waiting: &Waiting) -> Option<(Answer, Vec<u8>)> {
         let may_wait = Instant::now() < waiting.until;
         let answer = match &waiting.request {
-            Request::Write { exec, offset, end, .. } => match self.feed_of(exec.as_ref()) {
+            Request::Write { step, offset, end, .. } => match self.feed_of(step.as_ref()) {
                 Some(feed) => feed.offer(*offset, &waiting.bytes, *end, may_wait)?,
                 None => Answer::Gone,
             },
-            Request::Resize { exec, size } => {
-                self.feed_of(exec.as_ref()).map_or(Answer::Gone, |feed| feed.resize(*size))
+            Request::Resize { step, size } => {
+                self.feed_of(step.as_ref()).map_or(Answer::Gone, |feed| feed.resize(*size))
             }
-            Request::Read { exec, offsets, .. } => {
-                match self.execs.get_mut(exec).and_then(Exec::hear_caller) {
-                    Some(exec) => return exec.read(*offsets, may_wait, &mut self.life.buffer),
+            Request::Read { step, offsets, .. } => {
+                match self.steps.get_mut(step).and_then(AttachedStep::hear_caller) {
+                    Some(step) => return step.read(*offsets, may_wait, &mut self.buffer),
                     None => Answer::Gone,
                 }
             }
@@ -96,26 +96,27 @@ impl Relay<'_> {
                     None => Answer::Done,
                 }
             }
-            Request::Exec { exec, .. } if self.execs.contains_key(exec) => Answer::Done,
-            Request::Exec { .. } if self.finish_by.is_some() => Answer::Gone,
-            Request::Exec { .. } if self.execs.len() >= MAX_EXECS => {
-                Answer::Busy(format!("{MAX_EXECS} commands are running in the task: end one"))
+            Request::StartStep { step, .. } if self.steps.contains_key(step) => Answer::Done,
+            Request::StartStep { .. } if self.finish_by.is_some() => Answer::Gone,
+            Request::StartStep { .. } if self.steps.len() >= MAX_STEPS => {
+                Answer::Busy(format!("{MAX_STEPS} commands are running in the task: end one"))
             }
-            Request::Exec { exec, argv, pty, term } => {
-                match Exec::start(&self.task, self.keeper.as_ref(), argv, *pty, term.as_ref()) {
+            Request::StartStep { step, command, env, pty } => {
+                let process = self.task.spec.process.later_step(command, env, *pty);
+                match AttachedStep::start(self.task, &process) {
                     Ok(started) => {
-                        self.execs.insert(exec.clone(), started);
+                        self.steps.insert(step.clone(), started);
                         Answer::Done
                     }
                     Err(error) => Answer::Invalid(error.to_string()),
                 }
             }
-            Request::Close { exec } => {
-                self.execs
-                    .get_mut(exec)
-                    .and_then(Exec::hear_caller)
+            Request::Close { step } => {
+                self.steps
+                    .get_mut(step)
+                    .and_then(AttachedStep::hear_caller)
                     .into_iter()
-                    .for_each(Exec::hang_up);
+                    .for_each(AttachedStep::hang_up);
                 Answer::Done
             }
             Request::Terminating => {
@@ -130,11 +131,11 @@ impl Relay<'_> {
         Some((answer, Vec::new()))
     }
 
-    fn feed_of(&mut self, exec: Option<&String>) -> Option<&mut Feed> {
-        let Some(exec) = exec else {
+    fn feed_of(&mut self, step: Option<&String>) -> Option<&mut Feed> {
+        let Some(step) = step else {
             self.writer_heard = Some(Instant::now());
             return Some(&mut self.feed);
         };
-        self.execs.get_mut(exec)?.hear_caller().map(|exec| &mut exec.feed)
+        self.steps.get_mut(step)?.hear_caller().map(|step| &mut step.feed)
     }
 }

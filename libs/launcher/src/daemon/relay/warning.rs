@@ -4,6 +4,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use tender_host::error::During;
@@ -12,7 +13,7 @@ use tender_host::rights::as_user;
 use tender_host::{HostError, process};
 
 use super::{Task, log};
-use crate::Intervention;
+use crate::{Intervention, LaunchSpec};
 
 const ACTION: &str = "send the warning signal";
 
@@ -26,18 +27,26 @@ enum Interest {
     ThisSignal,
 }
 
+/// From the launch to the warning, if there is to be one.
+pub(super) fn delay(spec: &LaunchSpec) -> Option<Duration> {
+    let before = Duration::from(spec.process.warning.as_ref()?.before_secs);
+    let limit = spec.allocation.time_limit?;
+    // At the very start it would end a task that has had no time to catch it.
+    Some(if before < limit { limit - before } else { limit / 2 })
+}
+
 /// `false` means that no process asks for it yet.
 pub(super) fn send(task: &Task, signal: i32) -> Result<bool, HostError> {
     let signal = Signal::try_from(signal).during(ACTION)?;
     let leader = task.files.recorded_pid()?;
-    let mut members = match task.cgroup {
+    let mut members = match task.first.cgroup {
         Some(cgroup) => cgroup.members()?,
         None => leader.map_or(Ok(Vec::new()), process::family)?,
     };
     // A script must hear it before the end of the program under it lets the script run on.
     members.sort_by_key(|&pid| (Some(pid) != leader, pid));
     members.dedup();
-    let user = task.plan.user.as_ref();
+    let user = task.first.plan.user.as_ref();
     let interests: Vec<_> = members.iter().map(|&pid| interest(pid, signal, user)).collect();
     let Some(&most) = interests.iter().max().filter(|&&most| most != Interest::None) else {
         return Ok(false);

@@ -9,6 +9,7 @@ mod values;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use bus_schema::task::{Placement, ProcessSpec};
 use bus_schema::v1::{JobId, JobSpec, TerminalSize, Volume, Warning};
 use bus_schema::{Array, Constraint, Milli, Resources, RoleName, Seconds, parse_mib};
 
@@ -146,29 +147,50 @@ impl JobOptions {
         let folder =
             folder.map_err(|path| anyhow!("the folder {path:?} is not UTF-8: use --workdir"))?;
 
-        let mut spec = JobSpec::new(self.command, resources);
-        spec.env = inherited::environment(&self.env).await;
-        (spec.umask, spec.soft_limits) =
-            (Some(inherited::umask()), Some(inherited::soft_limits()?));
+        let mut env = inherited::environment(&self.env).await;
         if self.image.is_some() {
-            spec.env.retain(|name, _| image::INHERITED.contains(&name.as_str()));
+            env.retain(|name, _| image::INHERITED.contains(&name.as_str()));
         }
         if self.workdir.is_some() {
-            spec.env.insert("PWD".into(), folder.clone());
+            env.insert("PWD".into(), folder.clone());
         }
-        spec.env.extend(self.env);
-        (spec.workdir, spec.output) = (Some(folder), self.output);
-        spec.constraints = self.constraints.into_iter().chain(self.gpu_model).collect();
-        (spec.name, spec.role, spec.after) = (self.name, self.role, self.after);
-        (spec.priority, spec.retries) = (self.priority.unwrap_or(0), self.retries.unwrap_or(0));
-        (spec.array, spec.gang) = (self.array, self.gang);
-        (spec.time_limit_secs, spec.grace_secs, spec.warning) =
-            (self.time, self.grace, self.signal);
+        env.extend(self.env);
+
+        // Every field is named, so that a new option does not compile until it is dealt with.
+        let mut spec = JobSpec::new(Vec::new(), Resources::default());
+        spec.set_process(ProcessSpec {
+            command: self.command,
+            env,
+            workdir: Some(folder),
+            umask: Some(inherited::umask()),
+            soft_limits: Some(inherited::soft_limits()?),
+            output: self.output,
+            warning: self.signal,
+            pty: (self.pty == Some(true)).then(|| TerminalSize::new(USUAL_ROWS, USUAL_COLUMNS)),
+            image: self.image,
+            entrypoint: self.entrypoint.map(|it| if it.is_empty() { vec![] } else { vec![it] }),
+            volumes: self.volumes,
+            // The first two are found below, and `tender run` sets the others.
+            registry_auth: None,
+            script: None,
+            stdin: false,
+            live_output: false,
+        });
+        spec.set_placement(Placement {
+            resources,
+            role: self.role,
+            constraints: self.constraints.into_iter().chain(self.gpu_model).collect(),
+            time_limit_secs: self.time,
+            priority: self.priority.unwrap_or(0),
+        });
+        spec.name = self.name;
+        spec.after = self.after;
+        spec.array = self.array;
+        spec.gang = self.gang;
+        spec.retries = self.retries.unwrap_or(0);
+        spec.grace_secs = self.grace;
         spec.preemptible = self.preemptible == Some(true);
         spec.requeue_lost = self.requeue_lost == Some(true);
-        spec.pty = (self.pty == Some(true)).then(|| TerminalSize::new(USUAL_ROWS, USUAL_COLUMNS));
-        (spec.image, spec.volumes) = (self.image, self.volumes);
-        spec.entrypoint = self.entrypoint.map(|it| if it.is_empty() { vec![] } else { vec![it] });
         image::complete(&mut spec, self.workdir.is_some()).await?;
         spec.script = script::of(&spec).await?;
         if leaves_gpus_idle(&spec) {

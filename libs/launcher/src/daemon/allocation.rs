@@ -1,18 +1,19 @@
-//! One live launch, from its fork until nothing of it is left.
+//! One live allocation, from the start of its first step until nothing of it is left.
 
 use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use tender_host::cgroup::{Root, TaskCgroup};
-use tender_host::{HostError, process};
+use tender_host::cgroup::TaskCgroup;
+use tender_host::{HostError, Timing, process};
 
-use super::handshake::Report;
-use super::relay::{self, Farewell};
+use super::relay::RelayExit;
+use super::step::Step;
 use super::sys::Reaped;
 use super::tmpdir::Removal;
-use crate::{LaunchId, LaunchState, Outcome, Usage};
+use crate::{LaunchId, LaunchState, Outcome, TaskFiles, Usage};
 
 const FASTEST_CHECK: Duration = Duration::from_millis(1);
 const SLOWEST_CHECK: Duration = Duration::from_millis(250);
@@ -21,7 +22,7 @@ const LONGEST_GRACE: Duration = Duration::from_secs(7 * 24 * 3600);
 const ADOPTED_GRACE: Duration = Duration::from_secs(60);
 const MAX_STUCK_PIDS: usize = 32;
 
-/// Live launches by the pid of their first process, which is also their session.
+/// Live launches by the pid of their first step, which is also their session.
 pub(super) type Leaders = BTreeMap<u32, LaunchId>;
 
 enum Stop {
@@ -31,22 +32,31 @@ enum Stop {
     Stuck { pids: Vec<u32> },
 }
 
-pub(super) struct Task {
+enum FirstStep {
+    Own(Step),
+    /// Another launcher started it, so its end brings no SIGCHLD and its pid proves nothing.
+    Adopted {
+        pid: Option<u32>,
+    },
+    /// It could not be created.
+    Missing,
+}
+
+pub(super) struct Allocation {
     /// `None` when running unisolated.
     cgroup: Option<TaskCgroup>,
-    pub pid: Option<u32>,
-    /// Another launcher forked it, so its end brings no SIGCHLD and its pid proves nothing.
-    adopted: bool,
+    first: FirstStep,
+    /// Its command has been executed.
     started: bool,
-    /// Why the command never ran, which says more than the wait status that follows.
-    failure: Option<Outcome>,
-    /// Set once the first process is gone.
+    /// Set once the first step is gone.
     outcome: Option<Outcome>,
+    /// Of the phases before its first step, until they are reported.
+    pub timings: Vec<Timing>,
     usage: Usage,
     measured: bool,
     born: Instant,
     /// Set once its processes and cgroup are gone, and only its relay is left.
-    cleared: Option<(Instant, Farewell)>,
+    cleared: Option<(Instant, RelayExit)>,
     tmpdir: Removal,
     stop: Stop,
     /// What it gets when the launcher is stopped.
@@ -64,15 +74,19 @@ pub(super) struct Task {
     pub warned: bool,
 }
 
-impl Task {
-    pub fn new(cgroup: Option<TaskCgroup>, pid: Option<u32>) -> Self {
+impl Allocation {
+    /// If its first step could not be started, it may still have part of a cgroup to remove.
+    pub fn new(cgroup: Option<TaskCgroup>, first: Result<Step, Outcome>) -> Self {
+        let (first, outcome) = match first {
+            Ok(step) => (FirstStep::Own(step), None),
+            Err(outcome) => (FirstStep::Missing, Some(outcome)),
+        };
         Self {
             cgroup,
-            pid,
-            adopted: false,
+            first,
             started: false,
-            failure: None,
-            outcome: None,
+            outcome,
+            timings: Vec::new(),
             usage: Usage::default(),
             measured: false,
             born: Instant::now(),
@@ -90,29 +104,46 @@ impl Task {
         }
     }
 
-    /// It has no process, but may have part of a cgroup to remove.
-    pub fn unborn(cgroup: Option<TaskCgroup>, outcome: Outcome) -> Self {
-        Self { outcome: Some(outcome), ..Self::new(cgroup, None) }
-    }
-
     pub fn adopted(cgroup: TaskCgroup) -> Self {
-        Self { adopted: true, started: true, grace: ADOPTED_GRACE, ..Self::new(Some(cgroup), None) }
+        Self {
+            first: FirstStep::Adopted { pid: None },
+            started: true,
+            outcome: None,
+            grace: ADOPTED_GRACE,
+            ..Self::new(Some(cgroup), Err(Outcome::ExitUnknown))
+        }
     }
 
-    /// Its process may exist, but nothing will tell us how it ends, so whatever there is gets killed.
-    pub fn on_lost_sight(&mut self) {
-        self.outcome.get_or_insert(Outcome::ExitUnknown);
+    /// Of its first step.
+    pub fn pid(&self) -> Option<u32> {
+        match &self.first {
+            FirstStep::Own(step) => Some(step.pid),
+            FirstStep::Adopted { pid } => *pid,
+            FirstStep::Missing => None,
+        }
     }
 
-    /// No process was created.
-    pub fn on_unborn(&mut self) {
-        self.outcome = Some(self.failure.take().unwrap_or(Outcome::ExitUnknown));
+    fn is_adopted(&self) -> bool {
+        matches!(self.first, FirstStep::Adopted { .. })
+    }
+
+    /// The first step, if it is our child and has not been reaped.
+    fn live_step(&self) -> Option<&Step> {
+        match &self.first {
+            FirstStep::Own(step) if step.end().is_none() => Some(step),
+            _ => None,
+        }
+    }
+
+    /// As [`Step::handshake`].
+    pub fn handshake(&self) -> Option<BorrowedFd<'_>> {
+        self.live_step()?.handshake()
     }
 
     pub fn state(&self) -> LaunchState {
         match &self.stop {
             Stop::Stuck { pids } => LaunchState::Stuck { pids: pids.clone() },
-            _ if self.started => LaunchState::Running { pid: self.pid.unwrap_or(0) },
+            _ if self.started => LaunchState::Running { pid: self.pid().unwrap_or(0) },
             _ => LaunchState::Starting,
         }
     }
@@ -122,23 +153,26 @@ impl Task {
     }
 
     pub fn run_time(&self) -> Option<Duration> {
-        let (end, _) = self.cleared.as_ref().filter(|_| self.started && !self.adopted)?;
+        let (end, _) = self.cleared.as_ref().filter(|_| self.started && !self.is_adopted())?;
         Some(*end - self.born)
     }
 
-    pub fn on_report(&mut self, report: Report) {
-        match report {
-            // A process that we kill in the middle of exec closes the pipe just as success does.
-            Report::Executed => self.started = matches!(self.stop, Stop::NotAsked),
-            Report::Failed(failure) => self.failure = Some(failure),
-            Report::DiedEarly => {}
-        }
+    /// Tells once that its command has started.
+    pub fn check_start(&mut self) -> bool {
+        let FirstStep::Own(step) = &mut self.first else { return false };
+        // A process that we kill in the middle of exec closes the pipe just as success does.
+        let has_started = step.check_start() && matches!(self.stop, Stop::NotAsked);
+        self.timings.append(&mut step.timings);
+        self.started |= has_started;
+        has_started
     }
 
     pub fn on_reaped(&mut self, reaped: Reaped) {
-        if self.outcome.is_none() {
-            self.outcome = Some(self.failure.take().unwrap_or(reaped.outcome));
-            self.usage = reaped.usage;
+        let FirstStep::Own(step) = &mut self.first else { return };
+        step.on_reaped(reaped);
+        if let Some((outcome, usage)) = step.end() {
+            self.outcome = Some(outcome.clone());
+            self.usage = usage;
         }
     }
 
@@ -186,23 +220,18 @@ impl Task {
         Ok(())
     }
 
-    /// Takes the next step towards the end. Returns the result once nothing of the task is left.
+    /// Moves it towards its end. Returns the result once nothing of the task is left.
     pub fn advance(
         &mut self,
         now: Instant,
-        relay: relay::Handle,
+        files: &TaskFiles,
         tmpdir: &Path,
-        root: Option<&mut Root>,
         leaders: &Leaders,
         problems: &mut Vec<HostError>,
     ) -> Option<(Outcome, Usage)> {
         let mut note = |result: Result<(), HostError>| problems.extend(result.err());
-        if self.adopted && self.outcome.is_none() {
-            // Its relay may record the pid only now, on seeing that the last launcher has gone.
-            if self.pid.is_none() {
-                note(relay.files.recorded_pid().map(|pid| self.pid = pid));
-            }
-            note(self.look_for_adopted_leader());
+        if self.outcome.is_none() {
+            note(self.look_for_adopted_step(files));
         }
         match self.stop {
             Stop::NotAsked if self.outcome.is_some() => self.stop = Stop::Killing { since: now },
@@ -210,17 +239,17 @@ impl Task {
             _ => {}
         }
         if self.outcome.is_some() && self.cleared.is_none() {
-            match self.clear_away(now, root, leaders, &mut note) {
-                Ok(true) => self.cleared = Some((now, Farewell::new(now))),
+            match self.clear_away(leaders, &mut note) {
+                Ok(true) => self.cleared = Some((now, RelayExit::new(now))),
                 other => note(other.map(drop)),
             }
         }
-        if let Some((since, farewell)) = &mut self.cleared {
+        if let Some((since, relay)) = &mut self.cleared {
             match self.tmpdir.is_over(tmpdir, now - *since) {
                 Ok(false) => return None,
                 other => note(other.map(drop)),
             }
-            match farewell.is_done(now, relay, self.relay_may_linger) {
+            match relay.is_done(now, files, self.relay_may_linger) {
                 Ok(false) => return None,
                 Ok(true) => {}
                 Err(error) => {
@@ -255,7 +284,7 @@ impl Task {
 
     /// `None` while only a signal or a request can change anything.
     pub fn next_check(&self, now: Instant) -> Option<Instant> {
-        let must_poll = self.adopted || self.outcome.is_some();
+        let must_poll = self.is_adopted() || self.outcome.is_some();
         match self.stop {
             Stop::NotAsked => must_poll.then(|| now + SLOWEST_CHECK).or(self.deadline),
             Stop::Grace { until } if must_poll => Some(until.min(now + SLOWEST_CHECK / 5)),
@@ -267,18 +296,21 @@ impl Task {
         }
     }
 
-    fn look_for_adopted_leader(&mut self) -> Result<(), HostError> {
+    fn look_for_adopted_step(&mut self, files: &TaskFiles) -> Result<(), HostError> {
+        let FirstStep::Adopted { pid } = &mut self.first else { return Ok(()) };
+        let mut recorded = Ok(());
+        if pid.is_none() {
+            recorded = files.recorded_pid().map(|found| *pid = found);
+        }
         let members = self.members(&Leaders::new())?;
-        if self.pid.map_or(members.is_empty(), |pid| !members.contains(&pid)) {
+        if self.pid().map_or(members.is_empty(), |pid| !members.contains(&pid)) {
             self.outcome = Some(Outcome::ExitUnknown);
         }
-        Ok(())
+        recorded
     }
 
     fn clear_away(
         &mut self,
-        now: Instant,
-        root: Option<&mut Root>,
         leaders: &Leaders,
         note: &mut impl FnMut(Result<(), HostError>),
     ) -> Result<bool, HostError> {
@@ -295,25 +327,14 @@ impl Task {
                     ..usage
                 };
             }));
-            // Only the cgroup of a task that we started is sure to be whole, and in our root.
-            if let Some(root) = root.filter(|_| self.started && !self.adopted)
-                && root.retire(cgroup, now)?
-            {
-                return Ok(true);
-            }
         }
         cgroup.remove()
     }
 
-    /// Our own child that we have not reaped, so its pid cannot have been reused.
-    fn live_leader(&self) -> Option<u32> {
-        self.pid.filter(|_| !self.adopted && self.outcome.is_none())
-    }
-
     fn signal(&self, mut signals: impl Iterator<Item = Signal>) -> Result<(), HostError> {
-        let members = match (&self.cgroup, self.live_leader()) {
+        let members = match (&self.cgroup, self.live_step()) {
             (Some(cgroup), _) => cgroup.members()?,
-            (None, Some(leader)) => process::family(leader)?,
+            (None, Some(step)) => process::family(step.pid)?,
             (None, None) => Vec::new(),
         };
         signals
@@ -323,8 +344,8 @@ impl Task {
     fn kill(&self, leaders: &Leaders) -> Result<(), HostError> {
         let kill = |pid| process::signal(pid, Signal::SIGKILL);
         match &self.cgroup {
-            // On v1 a very young leader has not joined its cgroups yet.
-            Some(cgroup) => self.live_leader().map_or(Ok(()), kill).and(cgroup.kill()),
+            // On v1 a very young step has not joined its cgroups yet.
+            Some(cgroup) => self.live_step().map_or(Ok(()), Step::kill).and(cgroup.kill()),
             None => self.members(leaders)?.into_iter().try_for_each(kill),
         }
     }
@@ -332,7 +353,7 @@ impl Task {
     /// Without a cgroup this is the top of what is left: each generation that is killed hands the
     /// next to the launcher. An orphan in no live task's session counts for every ended task.
     fn members(&self, leaders: &Leaders) -> Result<Vec<u32>, HostError> {
-        let pid = match (&self.cgroup, self.pid) {
+        let pid = match (&self.cgroup, self.pid()) {
             (Some(cgroup), _) => return cgroup.members(),
             (None, None) => return Ok(Vec::new()),
             (None, Some(pid)) if self.outcome.is_none() => return Ok(vec![pid]),

@@ -1,21 +1,22 @@
-//! One more command inside a running task. Its output is held only until its caller has read it.
+//! A later step of a task, and the caller who is attached to it. Its output is held only until that
+//! caller has read it.
 
 use std::time::{Duration, Instant};
 
+use bus_schema::task::ProcessSpec;
 use nix::poll::PollFd;
 use nix::sys::signal::Signal;
-use tender_host::{HostError, process};
+use tender_host::HostError;
 
 use super::feed::Feed;
 use super::source::Source;
 use super::{Task, log};
 use crate::daemon::child::Child;
-use crate::daemon::handshake::{Handshake, Report};
-use crate::daemon::namespace::NamespaceKeeper;
 use crate::daemon::plan::Plan;
 use crate::daemon::stdio;
+use crate::daemon::step::Step;
+use crate::daemon::sys::Reaped;
 use crate::relay::{Answer, MAX_BYTES};
-use crate::{Outcome, TerminalSize};
 
 /// A caller that says nothing for so long has gone.
 const CALLER_PATIENCE: Duration = Duration::from_secs(10);
@@ -40,37 +41,20 @@ enum Caller {
     Gone { kill_at: Option<Instant> },
 }
 
-pub(super) struct Exec {
-    pid: u32,
-    /// Read once the process has been reaped, which is when a failure to start matters.
-    handshake: Option<Handshake>,
-    outcome: Option<Outcome>,
+pub(super) struct AttachedStep {
+    step: Step,
     pub feed: Feed,
     outputs: [Window; 2],
     caller: Caller,
 }
 
-impl Exec {
-    pub fn start(
-        task: &Task,
-        keeper: Option<&NamespaceKeeper>,
-        argv: &[String],
-        pty: Option<TerminalSize>,
-        term: Option<&String>,
-    ) -> Result<Self, HostError> {
-        let mut spec = task.spec.clone();
-        (spec.argv, spec.options.output, spec.options.script) = (argv.to_vec(), None, None);
-        spec.env.extend(term.map(|term| ("TERM".to_owned(), term.clone())));
-        let plan = Plan { joins: true, ..Plan::new(&spec, task.files)? };
-        let (stdio, ends) = stdio::connect(true, pty, &plan)?;
-        let Task { cgroup, inheritance, .. } = *task;
-        let child = Child { plan: &plan, stdio: &stdio, cgroup, keeper, inheritance };
-        let (pid, handshake) = child.spawn()?;
+impl AttachedStep {
+    pub fn start(task: Task, process: &ProcessSpec) -> Result<Self, HostError> {
+        let plan = Plan { joins: true, ..Plan::new(&task.spec.allocation, process, task.files)? };
+        let (stdio, ends) = stdio::connect(&plan)?;
         let window = |end| Window { source: Source::new(end), start: 0, bytes: Vec::new() };
         Ok(Self {
-            pid,
-            handshake: Some(handshake),
-            outcome: None,
+            step: Step::start(&Child { plan: &plan, stdio: &stdio, ..*task.first })?,
             feed: Feed::new(ends.stdin, ends.terminal),
             outputs: [Some(ends.stdout), ends.stderr].map(window),
             caller: Caller::Heard(Instant::now()),
@@ -130,46 +114,39 @@ impl Exec {
         self.fill_windows(buffer);
         let [stdout, stderr] = &self.outputs;
         let drained = stdout.source.is_closed() && stderr.source.is_closed();
-        let outcome = self.outcome.clone().filter(|_| drained);
+        let outcome = self.step.end().filter(|_| drained).map(|(outcome, _)| outcome.clone());
         let bytes = [&stdout.bytes[..], &stderr.bytes].concat();
         let has_news = outcome.is_some() || !bytes.is_empty();
         let answer = Answer::Output { stdout_bytes: stdout.bytes.len(), outcome };
         (has_news || !may_wait).then_some((answer, bytes))
     }
 
-    pub fn on_reaped(&mut self, pid: u32, outcome: &Outcome) {
-        let Some(handshake) = self.handshake.take_if(|_| pid == self.pid) else { return };
+    pub fn has_pid(&self, pid: u32) -> bool {
+        self.step.pid == pid && self.step.end().is_none()
+    }
+
+    pub fn on_reaped(&mut self, reaped: Reaped) {
         if matches!(self.caller, Caller::Gone { .. }) {
             // The last moment at which its group's number is sure to be its own.
-            process::signal_group(pid, Signal::SIGKILL).unwrap_or_else(log);
+            self.step.signal(Signal::SIGKILL).unwrap_or_else(log);
         }
-        self.outcome = Some(match handshake.finish() {
-            Ok(Report::Executed | Report::DiedEarly) => outcome.clone(),
-            Ok(Report::Failed(failure)) => failure,
-            Err(error) => Outcome::SetupFailed(error),
-        });
+        self.step.on_reaped(reaped);
     }
 
     pub fn hang_up(&mut self) {
         self.caller = Caller::Gone { kill_at: Some(Instant::now() + HANG_UP_GRACE) };
         // Before stdin is closed, lest a cut input pass for a whole one.
-        if self.outcome.is_none() {
-            process::signal_group(self.pid, Signal::SIGHUP).unwrap_or_else(log);
-        }
+        self.step.signal(Signal::SIGHUP).unwrap_or_else(log);
         self.feed.close();
         self.outputs.iter_mut().for_each(|window| window.source.close());
     }
 
     pub fn kill(&self) {
-        if self.outcome.is_none() {
-            // A very young process does not lead a group yet.
-            process::signal(self.pid, Signal::SIGKILL).unwrap_or_else(log);
-            process::signal_group(self.pid, Signal::SIGKILL).unwrap_or_else(log);
-        }
+        self.step.kill().unwrap_or_else(log);
     }
 
     pub fn is_over(&self) -> bool {
-        self.outcome.is_some() && matches!(self.caller, Caller::Gone { .. })
+        self.step.end().is_some() && matches!(self.caller, Caller::Gone { .. })
     }
 
     fn fill_windows(&mut self, buffer: &mut [u8]) {
@@ -179,7 +156,7 @@ impl Exec {
                 window.bytes.extend(bytes);
                 if bytes.is_empty() {
                     // What it left in the background may hold the pipe open for ever.
-                    if self.outcome.is_some() {
+                    if self.step.end().is_some() {
                         window.source.close();
                     }
                     break;

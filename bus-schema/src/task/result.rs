@@ -1,0 +1,36 @@
+//! How a task ended, or how far it is.
+
+use crate::v1::{Reason, TaskState};
+
+macro_rules! result_fields {
+    ($($user:tt)*) => { shared_fields! {
+        [$($user)*]
+        /// It goes from an agent's status to a proxy's update, and to a job's attempt.
+        pub struct TaskResult (result, set_result) {
+            state: crate::v1::TaskState,
+            ;
+            reason: Option<crate::v1::Reason>,
+            message: String,
+            exit_code: Option<i32>,
+            signal: Option<i32>,
+            /// The end of its stderr, unless it finished.
+            stderr_tail: String,
+            /// How much it wrote; known once it has ended.
+            stdout_bytes: u64,
+            stderr_bytes: u64,
+            /// What it used; known at the end of a task that ran.
+            peak_mem_mib: Option<u64>,
+            cpu_secs: Option<crate::Seconds>,
+            /// From its start to its end. GPU time is this times its GPUs.
+            run_secs: Option<crate::Seconds>,
+        }
+    } };
+}
+
+result_fields!(define);
+
+impl TaskResult {
+    pub fn because(state: TaskState, reason: Reason, message: String) -> Self {
+        Self { reason: Some(reason), message, ..Self::new(state) }
+    }
+}
