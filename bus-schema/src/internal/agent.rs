@@ -8,7 +8,7 @@ use super::{Epoch, LaunchId, ShardRun, Time};
 use crate::task::{ProcessSpec, TaskResult};
 use crate::v1::{Reason, TaskState};
 use crate::{
-    AgentName, FrameworkId, Milli, PortSet, Resources, RoleName, Seconds, TaskId, UserName, WantId,
+    AgentName, FrameworkId, PortSet, Resources, RoleName, Seconds, TaskId, UserName, WantId,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ pub struct Allocation {
     pub role: RoleName,
     pub want: Option<WantId>,
     pub resources: Resources,
-    /// By UUID. The launch holds [`Allocation::share_of_each_gpu`] of each.
+    /// By UUID. The launch holds [`Allocation::share_of_each`] of each.
     pub gpus: Vec<String>,
     pub ports: Vec<u16>,
     pub preemptible: bool,
@@ -85,12 +85,6 @@ pub struct Origin {
     /// Of its lease. What the first release stored lacks it.
     #[serde(default)]
     pub epoch: Epoch,
-}
-
-impl Allocation {
-    pub fn share_of_each_gpu(&self) -> Milli {
-        self.resources.gpus.min(Milli::ONE)
-    }
 }
 
 /// Which life of an agent may start a launch, and until when by that agent's clock. It is fixed when

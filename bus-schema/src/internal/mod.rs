@@ -4,6 +4,7 @@
 //! are idempotent and expire, and a sender that was replaced is told apart by its epoch or term.
 
 mod agent;
+mod devices;
 mod directory;
 mod ids;
 mod image;
@@ -15,6 +16,7 @@ mod shard;
 pub mod timing;
 
 pub use agent::*;
+pub use devices::*;
 pub use directory::*;
 pub use ids::*;
 pub use image::*;

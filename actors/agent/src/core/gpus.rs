@@ -1,6 +1,6 @@
 //! What the GPUs' health means for offers and for tasks.
 
-use bus_schema::internal::{GpuUse, Status};
+use bus_schema::internal::{DeviceKind, GpuUse, Status};
 use bus_schema::v1::TaskState;
 use bus_schema::{Milli, Resources};
 
@@ -10,13 +10,17 @@ use crate::GpuState;
 impl Agent {
     /// For each of the machine's GPUs, whether a launch holds any of it.
     pub fn gpus_held(&self) -> Vec<bool> {
-        self.settings.machine.gpus.iter().map(|gpu| self.held.holds_gpu(&gpu.uuid)).collect()
+        self.gpu_shares().map(|share| share > Milli::ZERO).collect()
     }
 
     /// What launches hold in all, and of each of the machine's GPUs.
     pub fn held(&self) -> (Resources, Vec<Milli>) {
-        let gpus = self.settings.machine.gpus.iter();
-        (self.held.used.clone(), gpus.map(|gpu| self.held.share_of_gpu(&gpu.uuid)).collect())
+        (self.held.used.clone(), self.gpu_shares().collect())
+    }
+
+    fn gpu_shares(&self) -> impl Iterator<Item = Milli> {
+        let numbers = (0..).take(self.settings.machine.gpus.len());
+        numbers.map(|number| self.held.devices[DeviceKind::Gpu].get(number))
     }
 
     pub(super) fn on_gpus(&mut self, states: Vec<GpuState>) {

@@ -1,48 +1,25 @@
 //! What the live launches hold, and the final check that another fits.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use bus_schema::internal::{Allocation, Gpu, Machine};
+use bus_schema::internal::{Allocation, DeviceKind, Devices, Gpu, Machine};
 use bus_schema::{Milli, Resources, quote};
 
 #[derive(Debug, Default)]
 pub(super) struct HeldResources {
     pub(super) used: Resources,
-    gpu_shares: BTreeMap<String, Milli>,
-    ports: BTreeSet<u16>,
+    pub(super) devices: Devices,
 }
 
 impl HeldResources {
-    pub(super) fn take(&mut self, allocation: &Allocation) {
+    pub(super) fn take(&mut self, machine: &Machine, allocation: &Allocation) {
         self.used += &allocation.resources;
-        self.ports.extend(&allocation.ports);
-        for uuid in &allocation.gpus {
-            self.gpu_shares.entry(uuid.clone()).or_default().0 += allocation.share_of_each_gpu().0;
-        }
+        self.devices.add(&machine.devices_of(allocation));
     }
 
-    pub(super) fn give_back(&mut self, allocation: &Allocation) {
+    pub(super) fn give_back(&mut self, machine: &Machine, allocation: &Allocation) {
         self.used -= &allocation.resources;
-        for port in &allocation.ports {
-            self.ports.remove(port);
-        }
-        for uuid in &allocation.gpus {
-            if let Some(share) = self.gpu_shares.get_mut(uuid) {
-                share.0 = share.0.saturating_sub(allocation.share_of_each_gpu().0);
-            }
-        }
-    }
-
-    pub(super) fn holds_port(&self, port: u16) -> bool {
-        self.ports.contains(&port)
-    }
-
-    pub(super) fn holds_gpu(&self, uuid: &str) -> bool {
-        self.share_of_gpu(uuid) > Milli::ZERO
-    }
-
-    pub(super) fn share_of_gpu(&self, uuid: &str) -> Milli {
-        self.gpu_shares.get(uuid).copied().unwrap_or_default()
+        self.devices.subtract(&machine.devices_of(allocation));
     }
 
     /// Why this launch cannot be given what it names, if it cannot.
@@ -61,31 +38,42 @@ impl HeldResources {
             let (needed, left) = (kind.describe(asked.get(kind)), kind.number(free.get(kind)));
             return Some(format!("it needs {needed}, and there is {left} free"));
         }
-        if !names_exactly(&allocation.gpus, asked.gpus.0.div_ceil(Milli::ONE.0)) {
-            return Some(format!("the GPUs that it names do not make {}", asked.gpus));
-        }
-        if !names_exactly(&allocation.ports, asked.ports) {
-            return Some(format!("the ports that it names do not make {}", asked.ports));
-        }
-        let taken = |port: &&u16| !machine.ports.contains(**port) || self.ports.contains(port);
-        if let Some(port) = allocation.ports.iter().find(taken) {
-            return Some(format!("port {port} is not free"));
-        }
-        allocation.gpus.iter().find_map(|uuid| {
-            let Some(gpu) = machine.gpus.iter().find(|gpu| gpu.uuid == *uuid) else {
-                return Some(format!("the agent has no GPU {}", quote(uuid)));
-            };
+        for gpu in machine.gpus.iter().filter(|gpu| allocation.gpus.contains(&gpu.uuid)) {
             if let Some(fault) = fault_of(gpu) {
-                return Some(format!("GPU {uuid} is out of service: {fault}"));
+                return Some(format!("GPU {} is out of service: {fault}", gpu.uuid));
             }
-            let held = self.share_of_gpu(uuid);
-            let share = allocation.share_of_each_gpu();
-            (held.0 + share.0 > Milli::ONE.0)
-                .then(|| format!("it needs {share} of GPU {uuid}, and {held} of that is in use"))
-        })
+        }
+        DeviceKind::ALL.into_iter().find_map(|kind| self.obstacle_among(kind, machine, allocation))
     }
-}
 
-fn names_exactly<T: Ord>(items: &[T], count: u64) -> bool {
-    items.len() as u64 == count && items.iter().collect::<BTreeSet<_>>().len() == items.len()
+    fn obstacle_among(
+        &self,
+        kind: DeviceKind,
+        machine: &Machine,
+        allocation: &Allocation,
+    ) -> Option<String> {
+        let (names, amount) =
+            (allocation.device_names(kind), kind.amount_in(&allocation.resources));
+        let are_distinct = BTreeSet::from_iter(&names).len() == names.len();
+        if !are_distinct || names.len() as u64 != amount.0.div_ceil(Milli::ONE.0) {
+            return Some(format!("the {kind}s that it names do not make {amount}"));
+        }
+        let (in_service, share) = (machine.devices(kind), allocation.share_of_each(kind));
+        for name in &names {
+            let number = machine.device_number(kind, name);
+            let Some(number) = number.filter(|&it| in_service.get(it) == Milli::ONE) else {
+                return Some(format!("the agent has no {kind} {}", quote(name)));
+            };
+            let held = self.devices[kind].get(number);
+            if held == Milli::ONE {
+                return Some(format!("{kind} {name} is not free"));
+            }
+            if held.0 + share.0 > Milli::ONE.0 {
+                return Some(format!(
+                    "it needs {share} of {kind} {name}, and {held} of that is in use"
+                ));
+            }
+        }
+        None
+    }
 }

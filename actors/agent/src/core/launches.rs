@@ -22,7 +22,7 @@ impl Agent {
             match record {
                 Record::Intent { allocation, at, neighbours, .. } => {
                     self.emit(Effect::Inquire(allocation.launch));
-                    self.held.take(&allocation);
+                    self.held.take(&self.settings.machine, &allocation);
                     let live = Live {
                         allocation: *allocation,
                         neighbours,
@@ -75,7 +75,7 @@ impl Agent {
             let status = ending::refused(allocation, &self.settings.name, &obstacle);
             return self.conclude(status, None);
         }
-        self.held.take(&allocation);
+        self.held.take(&self.settings.machine, &allocation);
         let traceparent = launch.traceparent.clone();
         let intent = Record::Intent {
             allocation: Box::new(allocation.clone()),
@@ -131,7 +131,7 @@ impl Agent {
                     // The launcher's figure is better, since the agent may have been away at the end.
                     ending.measured.run_secs.get_or_insert(self.now.since(since));
                 }
-                self.held.give_back(&allocation);
+                self.held.give_back(&self.settings.machine, &allocation);
                 let status = ending::status(allocation, kill, ending, &self.settings.name);
                 self.conclude(self.with_gpu_faults(status), Some(since));
                 self.emit(Effect::Forget(launch));

@@ -1,6 +1,7 @@
 //! Ports of the agent's range that other programs have, and that tasks are therefore not given.
 
-use bus_schema::internal::Machine;
+use bus_schema::Milli;
+use bus_schema::internal::{DeviceKind, Machine};
 
 use super::Agent;
 
@@ -8,7 +9,8 @@ impl Agent {
     /// Whether to look for another program on this port. A task's own port is left alone, since
     /// looking takes the port for a moment.
     pub fn may_probe(&self, port: u16) -> bool {
-        self.settings.machine.ports.contains(port) && !self.held.holds_port(port)
+        self.settings.machine.ports.contains(port)
+            && self.held.devices[DeviceKind::Port].get(port) == Milli::ZERO
     }
 
     pub(super) fn on_ports(&mut self, probed: Vec<(u16, bool)>) {

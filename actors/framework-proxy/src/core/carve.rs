@@ -1,20 +1,20 @@
 //! Cuts tasks out of one offer.
 
-use std::collections::BTreeSet;
-
+use bus_schema::internal::{DeviceKind, Devices, Pool};
 use bus_schema::v1::{Code, Offer, Problem, Task};
-use bus_schema::{Kind, Milli, PortSet, Resources};
+use bus_schema::{Kind, Milli, Resources};
 
 /// What is left of an offer.
 pub struct Remainder {
     resources: Resources,
     without_gpus: Option<Resources>,
-    gpus: Vec<(String, u64)>,
+    /// GPUs are numbered by their place in `gpu_uuids`.
+    devices: Devices,
+    gpu_uuids: Vec<String>,
     /// Whole GPUs that are promised to tasks. Their allocator picks which, by how they are connected.
-    whole_promised: usize,
-    ports: PortSet,
+    whole_promised: u64,
     /// Ports that tasks name, and so are not picked for others.
-    named_ports: BTreeSet<u16>,
+    named_ports: Pool,
     untouched: bool,
 }
 
@@ -27,19 +27,23 @@ pub struct Piece {
 
 impl Remainder {
     pub fn of(offer: &Offer) -> Self {
+        let mut devices = Devices::default();
+        devices[DeviceKind::Gpu] =
+            (0..).zip(offer.gpu_devices.iter().map(|gpu| gpu.free)).collect();
+        devices[DeviceKind::Port] = Pool::from(&offer.port_ranges);
         Self {
             resources: offer.resources.clone(),
             without_gpus: offer.without_gpus.clone(),
-            gpus: offer.gpu_devices.iter().map(|gpu| (gpu.uuid.clone(), gpu.free.0)).collect(),
+            devices,
+            gpu_uuids: offer.gpu_devices.iter().map(|gpu| gpu.uuid.clone()).collect(),
             whole_promised: 0,
-            ports: offer.port_ranges.clone(),
-            named_ports: BTreeSet::new(),
+            named_ports: Pool::default(),
             untouched: true,
         }
     }
 
     pub fn set_aside(&mut self, ports: &[u16]) {
-        self.named_ports.extend(ports);
+        self.named_ports.add(&whole(ports));
     }
 
     fn exceeds(&self, asked: String, has: String) -> Problem {
@@ -72,15 +76,14 @@ impl Remainder {
             );
             return Err(Problem::new(Code::GpuHeadroom, message));
         }
-        let shared_gpu = self.find_gpus(resources.gpus)?;
-        let ports = self.cut_ports(task, resources.ports)?;
+        let shared_gpu = self.find_shared_gpu(resources.gpus)?;
+        let ports = self.find_ports(&task.port_numbers, resources.ports)?;
 
-        self.whole_promised += (resources.gpus.0 / Milli::ONE.0) as usize;
-        let gpus = shared_gpu.into_iter().map(|gpu| {
-            self.gpus[gpu].1 -= resources.gpus.0;
-            self.gpus[gpu].0.clone()
-        });
-        let gpus = gpus.collect();
+        self.whole_promised += resources.gpus.0 / Milli::ONE.0;
+        self.devices[DeviceKind::Gpu].subtract(&shared_gpu);
+        self.devices[DeviceKind::Port].subtract(&whole(&ports));
+        let gpus =
+            shared_gpu.numbers().map(|gpu| self.gpu_uuids[usize::from(gpu)].clone()).collect();
         if resources.gpus == Milli::ZERO {
             self.without_gpus.iter_mut().for_each(|plain| *plain -= &resources);
         }
@@ -89,58 +92,47 @@ impl Remainder {
         Ok(Piece { resources, gpus, ports })
     }
 
-    /// For a fraction, the fullest GPU that has room for it.
-    fn find_gpus(&self, asked: Milli) -> Result<Option<usize>, Problem> {
-        let whole = self
-            .gpus
-            .iter()
-            .filter(|&&(_, free)| free == Milli::ONE.0)
-            .count()
-            .saturating_sub(self.whole_promised);
+    /// Where a fraction goes. For whole GPUs it only checks that there are enough.
+    fn find_shared_gpu(&self, asked: Milli) -> Result<Pool, Problem> {
+        let free = &self.devices[DeviceKind::Gpu];
+        let unpromised = free.whole_count().saturating_sub(self.whole_promised);
         if asked.is_whole() {
-            let enough = asked <= Milli::whole(whole as u64);
-            return if enough {
-                Ok(None)
-            } else {
-                Err(self.exceeds(Kind::Gpus.describe(asked.0), format!("{whole} wholly free")))
-            };
+            if asked > Milli::whole(unpromised) {
+                let has = format!("{unpromised} wholly free");
+                return Err(self.exceeds(Kind::Gpus.describe(asked.0), has));
+            }
+            return Ok(Pool::default());
         }
-        let usable = self
-            .gpus
-            .iter()
-            .enumerate()
-            .filter(|&(_, &(_, free))| free < Milli::ONE.0 || whole > 0);
-        let most = usable.clone().map(|(_, &(_, free))| free).max().unwrap_or(0);
-        let best =
-            usable.filter(|&(_, &(_, free))| free >= asked.0).min_by_key(|&(_, &(_, free))| free);
-        let too_small = || {
-            self.exceeds(
-                format!("{asked} of one GPU"),
-                format!("at most {} of any one", Milli(most)),
-            )
-        };
-        best.map(|(gpu, _)| Some(gpu)).ok_or_else(too_small)
+        let usable = free.only(|left| left < Milli::ONE || unpromised > 0);
+        usable.choose(asked, None).ok_or_else(|| {
+            let most = usable.iter().map(|(_, left)| left).max().unwrap_or_default();
+            self.exceeds(format!("{asked} of one GPU"), format!("at most {most} of any one"))
+        })
     }
 
-    fn cut_ports(&mut self, task: &Task, count: u64) -> Result<Vec<u16>, Problem> {
-        let mut left = self.ports.clone();
-        let mut ports = task.port_numbers.clone();
-        if let Some(port) = ports.iter().find(|&&port| !left.remove(port)) {
+    /// The ports that a task names, and then as many more as make `count`.
+    fn find_ports(&self, named: &[u16], count: u64) -> Result<Vec<u16>, Problem> {
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let mut free = self.devices[DeviceKind::Port].clone();
+        let asked = whole(named);
+        if let Some(port) = named.iter().find(|&&port| asked.get(port) > free.get(port)) {
             let message = format!(
                 "port {port} is not in the offer, or is taken twice: pick from its `port_ranges`"
             );
             return Err(Problem::new(Code::ExceedsOffer, message));
         }
-        let more: Vec<u16> = left
-            .iter()
-            .filter(|port| !self.named_ports.contains(port))
-            .take(count as usize - ports.len())
-            .collect();
-        ports.extend(more.into_iter().filter(|&port| left.remove(port)));
-        if (ports.len() as u64) < count {
-            return Err(self.exceeds(Kind::Ports.describe(count), ports.len().to_string()));
-        }
-        self.ports = left;
-        Ok(ports)
+        free.subtract(&asked);
+        free.subtract(&self.named_ports);
+        let Some(more) = free.choose(Milli::whole(count - named.len() as u64), None) else {
+            let has = named.len() as u64 + free.whole_count();
+            return Err(self.exceeds(Kind::Ports.describe(count), has.to_string()));
+        };
+        Ok(named.iter().copied().chain(more.numbers()).collect())
     }
+}
+
+fn whole(ports: &[u16]) -> Pool {
+    ports.iter().map(|&port| (port, Milli::ONE)).collect()
 }

@@ -1,12 +1,13 @@
 //! What became of an offer: its launches, or its decline.
 
-use bus_schema::internal::{Launch, Outcome, Post, ToAgent};
+use std::cmp::Reverse;
+
+use bus_schema::internal::{DeviceKind, Launch, Machine, Outcome, Post, ToAgent};
 use bus_schema::v1::DEFAULT_GRACE;
 use bus_schema::{Milli, Seconds};
 
 use crate::core::index::Index;
 use crate::core::outbox::Outbox;
-use crate::core::policy::gpus;
 use crate::core::scheduler::{agents, offers};
 use crate::core::state::State;
 use crate::core::state::agent::WHOLE;
@@ -93,29 +94,8 @@ fn launch(
     mut launches: Vec<Launch>,
     charged: Option<TenantKey>,
 ) {
-    let devices = &state.fleet[offer.agent].machine.gpus;
-    let mut free: Vec<u64> =
-        (0..devices.len()).map(|gpu| offer.assigned.gpus.get(&gpu).copied().unwrap_or(0)).collect();
-    for uuid in launches.iter().flat_map(|launch| &launch.allocation.gpus) {
-        offer
-            .assigned
-            .gpus
-            .keys()
-            .filter(|&&gpu| devices[gpu].uuid == *uuid)
-            .for_each(|&gpu| free[gpu] = 0);
-    }
-    // The tasks with the most GPUs have the most to gain from good links.
-    launches.sort_by_key(|launch| std::cmp::Reverse(launch.allocation.resources.gpus));
+    choose_whole_gpus(&state.fleet[offer.agent].machine, offer, &mut launches);
     for Launch { allocation, permit, .. } in &mut launches {
-        let count = (allocation.resources.gpus.0 / WHOLE) as usize;
-        if count > 0 {
-            let devices = &state.fleet[offer.agent].machine.gpus;
-            // The proxy has checked the count, and the agent refuses a launch that lacks its GPUs.
-            for gpu in gpus::best_connected(devices, &free, count).unwrap_or_default() {
-                free[gpu] = 0;
-                allocation.gpus.push(devices[gpu].uuid.clone());
-            }
-        }
         // Its time limit let it into a hold, and a long grace would undo that.
         if offer.backfills && !allocation.preemptible {
             allocation.grace = allocation.grace.min(DEFAULT_GRACE);
@@ -142,5 +122,23 @@ fn launch(
         agents::mark(&mut state.fleet, index, offer.agent, |agent| {
             agent.turns = Default::default()
         });
+    }
+}
+
+/// A proxy names only the GPU of a fraction, since it does not know how the GPUs are connected.
+fn choose_whole_gpus(machine: &Machine, offer: &Offer, launches: &mut [Launch]) {
+    let mut free = offer.assigned.devices[DeviceKind::Gpu].clone();
+    for launch in launches.iter().filter(|launch| !launch.allocation.gpus.is_empty()) {
+        free.subtract(&machine.devices_of(&launch.allocation)[DeviceKind::Gpu]);
+    }
+    // The tasks with the most GPUs have the most to gain from good links.
+    launches.sort_by_key(|launch| Reverse(launch.allocation.resources.gpus));
+    for Launch { allocation, .. } in launches {
+        let whole = Milli::whole(allocation.resources.gpus.0 / WHOLE);
+        // The proxy has checked the count, and the agent refuses a launch that lacks its GPUs.
+        let chosen = machine.choose(DeviceKind::Gpu, &free, whole).unwrap_or_default();
+        free.subtract(&chosen);
+        let uuid = |number: u16| machine.gpus[usize::from(number)].uuid.clone();
+        allocation.gpus.extend(chosen.numbers().map(uuid));
     }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use bus_schema::internal::{RoleUse, ShardAnswer, ShardQuery};
+use bus_schema::internal::{DeviceKind, RoleUse, ShardAnswer, ShardQuery};
 use bus_schema::v1::{AgentRow, AgentState, GpuRow};
-use bus_schema::{AgentName, Milli, Resources, RoleName};
+use bus_schema::{AgentName, Resources, RoleName};
 
 use crate::core::events::{budget, roster};
 use crate::core::index::Index;
@@ -89,11 +89,11 @@ fn agent_row(state: &State, agent: &Agent) -> AgentRow {
         agent.used.clone(),
     );
     row.offered = agent.offered.clone();
-    for (gpu, used) in machine.gpus.iter().zip(agent.gpus_used()) {
+    for (number, gpu) in (0..).zip(&machine.gpus) {
         let mut gpu_row =
             GpuRow::new(gpu.uuid.clone(), gpu.minor, gpu.model.clone(), gpu.fault.is_none());
         gpu_row.mem_mib = gpu.mem_mib;
-        gpu_row.used = Milli(used);
+        gpu_row.used = agent.used_devices[DeviceKind::Gpu].get(number);
         gpu_row.fault = gpu.fault.clone();
 
         row.gpus.push(gpu_row);

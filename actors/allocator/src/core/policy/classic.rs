@@ -1,13 +1,11 @@
 //! Offers to frameworks that declare no demand, and the small part of the cluster that idle
 //! frameworks share between them.
 
-use std::collections::BTreeMap;
-
 use bus_schema::{Kind, Milli, Resources};
 
 use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
-use crate::core::policy::{fair_share, gpus, view};
+use crate::core::policy::{devices, fair_share, view};
 use crate::core::policy::{headroom, waiters};
 use crate::core::state::State;
 use crate::core::state::agent::AssignedResources;
@@ -37,28 +35,6 @@ fn at_least(resources: &Resources, floor: &Resources) -> Resources {
 
 fn at_most(resources: &Resources, cap: &Resources) -> Resources {
     resources.map(|kind, amount| amount.min(cap.get(kind)))
-}
-
-/// Up to `amount` of the GPUs in `space`: whole ones first, then what is left of shared ones.
-fn pick_gpus(agent: &Agent, space: &Space, amount: u64) -> BTreeMap<usize, u64> {
-    let whole = (amount / WHOLE).min(gpus::slots(&space.gpus, WHOLE));
-    let set = (whole > 0)
-        .then(|| gpus::best_connected(&agent.machine.gpus, &space.gpus, whole as usize))
-        .flatten();
-    let mut picked: BTreeMap<usize, u64> =
-        set.into_iter().flatten().map(|gpu| (gpu, WHOLE)).collect();
-    let mut others: Vec<usize> =
-        (0..space.gpus.len()).filter(|gpu| !picked.contains_key(gpu)).collect();
-    others.sort_by_key(|&gpu| space.gpus[gpu]);
-    let mut left = amount - picked.len() as u64 * WHOLE;
-    for gpu in others {
-        let share = space.gpus[gpu].min(left);
-        if share > 0 {
-            picked.insert(gpu, share);
-            left -= share;
-        }
-    }
-    picked
 }
 
 pub fn launched_lately(state: &State) -> bool {
@@ -154,7 +130,7 @@ pub fn offer(
     if resources.cpus == Milli::ZERO || resources.mem_mib == 0 {
         return None;
     }
-    let gpus = pick_gpus(agent, space, resources.gpus.0);
+    let devices = devices::for_offer(agent, space, &resources);
     let plain = plain.map(|plain| at_most(&resources, &plain));
-    Some((AssignedResources { resources, gpus, ..AssignedResources::default() }, plain))
+    Some((AssignedResources { resources, devices, sharer: None }, plain))
 }

@@ -9,7 +9,7 @@ use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
 use crate::core::policy::{gpus, headroom, holds};
 use crate::core::state::State;
-use crate::core::state::agent::{Agent, WHOLE};
+use crate::core::state::agent::{Agent, AssignedResources, WHOLE};
 use crate::core::state::keys::AgentKey;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -132,7 +132,9 @@ pub fn space_for<'a>(
             agent.launches.iter().map(|(_, tracked)| &tracked.assigned).chain(offered);
         let of_others =
             assignments.filter(|assigned| assigned.sharer.as_ref().is_some_and(|it| it != user));
-        of_others.flat_map(|assigned| assigned.gpus.keys()).for_each(|&gpu| space.gpus[gpu] = 0);
+        for (gpu, _) in of_others.flat_map(AssignedResources::gpus) {
+            space.gpus[gpu] = 0;
+        }
         space.recount();
     }
     narrow(state, view, agent, space)

@@ -2,6 +2,7 @@
 //! no allocator. Nothing here knows of the index.
 
 pub mod classic;
+pub mod devices;
 pub mod explain;
 pub mod fair_share;
 pub mod fit;

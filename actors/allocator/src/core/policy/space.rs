@@ -68,9 +68,7 @@ impl Space {
     /// As if these were free too.
     pub fn add(&mut self, agent: &Agent, shape: &Shape, assigned: &AssignedResources) {
         self.resources += &assigned.resources;
-        for (&gpu, share) in
-            assigned.gpus.iter().filter(|(gpu, _)| may_use_gpu(agent, shape, **gpu))
-        {
+        for (gpu, share) in assigned.gpus().filter(|&(gpu, _)| may_use_gpu(agent, shape, gpu)) {
             self.gpus[gpu] = (self.gpus[gpu] + share).min(WHOLE);
         }
         self.recount();

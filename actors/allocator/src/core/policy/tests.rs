@@ -1,7 +1,8 @@
 //! The policies, on a state that is put together by hand.
 
 use bus_schema::internal::{
-    Epoch, Gpu, LaunchId, Machine, OfferId, RoleTable, Shape, ShardId, ShardRun, Time,
+    DeviceKind, Devices, Epoch, Gpu, LaunchId, Machine, OfferId, RoleTable, Shape, ShardId,
+    ShardRun, Time,
 };
 use bus_schema::v1::RoleSettings;
 use bus_schema::{FrameworkId, Milli, Resources, Seconds};
@@ -127,11 +128,10 @@ fn idle_gpus_keep_a_tenth_of_the_cluster_from_all_but_gpu_and_preemptible_work()
 fn a_fraction_keeps_off_another_users_gpu_until_nothing_else_fits() {
     let mut state = cluster(1);
     let half = cpus(1).with_gpus(Milli(500));
-    let bobs = AssignedResources {
-        gpus: [(0, 500)].into(),
-        sharer: "bob".parse().ok(),
-        ..allocation(half.clone())
-    };
+    let mut devices = Devices::default();
+    devices[DeviceKind::Gpu] = [(0, Milli(500))].into_iter().collect();
+    let bobs =
+        AssignedResources { devices, sharer: "bob".parse().ok(), ..allocation(half.clone()) };
     run(&mut state, "b", bobs, false);
     let key = ask(&mut state, "a", half);
     state.requests[key].shape.sharer = "ann".parse().ok();

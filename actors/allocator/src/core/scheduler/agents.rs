@@ -21,13 +21,9 @@ pub fn place(
 ) {
     release(state, index, key, allocation.launch);
     state.fleet.note_framework(key, &allocation.framework);
-    let devices = &state.fleet[key].machine.gpus;
-    let places =
-        allocation.gpus.iter().filter_map(|uuid| devices.iter().position(|gpu| gpu.uuid == *uuid));
     let assigned = AssignedResources {
         resources: allocation.resources.clone(),
-        gpus: places.map(|gpu| (gpu, allocation.share_of_each_gpu().0)).collect(),
-        ports: allocation.ports.iter().copied().collect(),
+        devices: state.fleet[key].machine.devices_of(allocation),
         sharer: (!allocation.resources.gpus.is_whole()).then(|| allocation.owner.clone()),
     };
     let tracked = TrackedAllocation {

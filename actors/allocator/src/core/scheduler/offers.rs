@@ -1,7 +1,7 @@
 //! The life of an offer: drafted slot by slot, cleared with the ledger if need be, sent, and closed.
 
 use bus_schema::internal::timing::OFFER_LIFETIME;
-use bus_schema::internal::{Grant, ImageSupport, Launch, OfferId};
+use bus_schema::internal::{DeviceKind, Grant, ImageSupport, Launch, OfferId};
 use bus_schema::v1::{OfferedGpu, RescindReason};
 use bus_schema::{Milli, Resources, v1};
 
@@ -22,7 +22,7 @@ pub fn draft(
     index: &mut Index,
     key: RequestKey,
     agent: AgentKey,
-    mut assigned: AssignedResources,
+    assigned: AssignedResources,
     backfills: bool,
     plain: Option<Resources>,
 ) {
@@ -35,7 +35,7 @@ pub fn draft(
     });
     agents::occupy(&mut state.fleet, index, agent, |agent| {
         agent.offers.insert(offer_key, ());
-        agent.add_offered(&mut assigned, request.is_classic());
+        agent.add_offered(&assigned, request.is_classic());
     });
     let framework = &mut state.frameworks[request.framework];
     let shape = &request.shape;
@@ -118,15 +118,15 @@ pub fn send_offer(state: &mut State, out: &mut Outbox, key: OfferKey) {
     public.address = machine.address.clone();
     public.attributes = machine.attributes.clone();
     public.runs_images = machine.images == ImageSupport::Ready;
-    let device = |(&gpu, &share): (&usize, &u64)| {
+    let device = |(gpu, share): (usize, u64)| {
         OfferedGpu::new(
             machine.gpus[gpu].uuid.clone(),
             machine.gpus[gpu].model.clone(),
             Milli(share),
         )
     };
-    public.gpu_devices = assigned.gpus.iter().map(device).collect();
-    public.port_ranges = assigned.ports.clone();
+    public.gpu_devices = assigned.gpus().map(device).collect();
+    public.port_ranges = (&assigned.devices[DeviceKind::Port]).into();
     if let Topic::Want(want) = &offer.topic {
         public.want = Some(want.clone());
         public.slots = Some(offer.slots);

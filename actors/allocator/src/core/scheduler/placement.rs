@@ -8,7 +8,7 @@ use crate::core::index::{Index, candidates, summary, wake};
 use crate::core::policy::packing::{Cost, Stock};
 use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
-use crate::core::policy::{classic, fit, gpus, packing, view};
+use crate::core::policy::{classic, devices, fit, packing, view};
 use crate::core::scheduler::{holding, offers};
 use crate::core::state::State;
 use crate::core::state::agent::AssignedResources;
@@ -33,17 +33,13 @@ pub fn serve_slot(state: &mut State, index: &mut Index, key: RequestKey) -> bool
         return false;
     };
     let shape = &state.requests[key].shape;
-    let devices = &state.fleet[agent].machine.gpus;
-    let Some(gpus) = gpus::for_task(devices, &space.gpus, shape.resources.gpus.0, shared_gpu)
+    let Some(devices) =
+        devices::for_task(&state.fleet[agent], &space, &shape.resources, shared_gpu)
     else {
         return false;
     };
-    let assigned = AssignedResources {
-        resources: shape.resources.clone(),
-        gpus,
-        sharer: shape.sharer.clone(),
-        ..AssignedResources::default()
-    };
+    let (resources, sharer) = (shape.resources.clone(), shape.sharer.clone());
+    let assigned = AssignedResources { resources, devices, sharer };
     offers::draft(state, index, key, agent, assigned, space.backfills, None);
     let request = &mut state.requests[key];
     request.left -= 1;

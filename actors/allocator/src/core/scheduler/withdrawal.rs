@@ -24,9 +24,9 @@ pub fn take_back_outdated_offers(
     if *machine != (Machine { gpus, notices, ..agent.machine.clone() }) {
         return take_back_offers(state, index, out, key);
     }
-    let is_faulty = |&gpu: &usize| machine.gpus[gpu].fault.is_some();
+    let is_faulty = |(gpu, _): (usize, u64)| machine.gpus[gpu].fault.is_some();
     let offers = agent.offers.keys().copied();
-    let outdated = offers.filter(|&offer| state.offers[offer].assigned.gpus.keys().any(is_faulty));
+    let outdated = offers.filter(|&offer| state.offers[offer].assigned.gpus().any(is_faulty));
     for offer in outdated.collect::<Vec<_>>() {
         offers::revoke(state, index, out, offer, RescindReason::AgentUnavailable);
     }

@@ -1,32 +1,36 @@
 //! The allocator's picture of one agent.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use bus_schema::internal::timing::LAUNCH_WINDOW;
-use bus_schema::internal::{Epoch, GpuUse, LaunchId, Machine, Permit, Time};
-use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, Seconds, UserName};
+use bus_schema::internal::{
+    DeviceKind, Devices, Epoch, GpuUse, LaunchId, Machine, Permit, Pool, Time,
+};
+use bus_schema::{AgentName, FrameworkId, Milli, Resources, Seconds, UserName};
 
 use crate::core::state::keys::{FrameworkKey, OfferKey, RequestKey, TenantKey};
 use crate::core::state::maps::SmallMap;
 
 pub const WHOLE: u64 = Milli::ONE.0;
 
-/// Resources of one agent, down to the particular GPUs and ports.
+/// Resources of one agent, down to the particular devices.
 #[derive(Debug, Clone, Default)]
 pub struct AssignedResources {
     pub resources: Resources,
-    /// Thousandths, by the GPU's place in the agent's list.
-    pub gpus: BTreeMap<usize, u64>,
-    pub ports: PortSet,
+    pub devices: Devices,
     /// Whose its fractions of GPUs are.
     pub sharer: Option<UserName>,
 }
 
 impl AssignedResources {
+    /// Thousandths, by the GPU's place in the agent's list.
+    pub fn gpus(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.devices[DeviceKind::Gpu].iter().map(|(number, share)| (number.into(), share.0))
+    }
+
     pub fn add(&mut self, other: &AssignedResources) {
         self.resources += &other.resources;
-        other.gpus.iter().for_each(|(&gpu, share)| *self.gpus.entry(gpu).or_default() += share);
-        self.ports.add(&other.ports);
+        self.devices.add(&other.devices);
         self.sharer.clone_from(&other.sharer);
     }
 }
@@ -66,16 +70,6 @@ pub enum Hindrance {
     Drained(String),
 }
 
-/// Thousandths of one GPU.
-#[derive(Debug, Clone, Copy, Default)]
-struct Taken {
-    used: u64,
-    offered: u64,
-    /// The part of `offered` in classic offers. Those may well go to tasks without GPUs, so the GPUs
-    /// in them still count as idle.
-    in_classic: u64,
-}
-
 fn healthy_gpus(machine: &Machine) -> u64 {
     machine.gpus.iter().rev().fold(0, |bits, gpu| bits << 1 | u64::from(gpu.fault.is_none()))
 }
@@ -109,12 +103,16 @@ pub struct Agent {
     pub free: Resources,
     /// A bit for each GPU that is in service.
     healthy: u64,
-    gpu_taken: Vec<Taken>,
+    pub used_devices: Devices,
+    offered_devices: Devices,
+    /// The GPUs in classic offers. Those may well go to tasks without GPUs, so they still count as idle.
+    in_classic_offers: Pool,
     /// From its last heartbeat.
     pub gpu_readings: Vec<GpuUse>,
+    /// Thousandths of each. These three follow from the rest, and are kept since every search reads them.
     pub gpu_free: Vec<u64>,
+    idle_gpus: u64,
     pub beside_idle_gpus: Resources,
-    pub free_ports: PortSet,
 
     pub launches: SmallMap<LaunchId, Box<TrackedAllocation>>,
     /// Some of those may be unconfirmed.
@@ -145,11 +143,13 @@ impl Agent {
             offered: Resources::default(),
             free: Resources::default(),
             healthy: healthy_gpus(&machine),
-            gpu_taken: vec![Taken::default(); machine.gpus.len()],
+            used_devices: Devices::default(),
+            offered_devices: Devices::default(),
+            in_classic_offers: Pool::default(),
+            idle_gpus: 0,
             gpu_readings: Vec::new(),
             gpu_free: vec![0; machine.gpus.len()],
             beside_idle_gpus: Resources::default(),
-            free_ports: machine.ports.clone(),
             machine,
             launches: SmallMap::default(),
             awaits_launches: false,
@@ -157,7 +157,7 @@ impl Agent {
             hold: None,
             turns: Turns::default(),
         };
-        agent.recount_free(true);
+        agent.recount_free(|_| true);
         agent
     }
 
@@ -198,7 +198,7 @@ impl Agent {
     pub fn change_condition(&mut self, machine: Machine) {
         self.healthy = healthy_gpus(&machine);
         self.machine = machine;
-        self.recount_free(true);
+        self.recount_free(|_| true);
     }
 
     pub fn has_gpus(&self) -> bool {
@@ -221,14 +221,15 @@ impl Agent {
     }
 
     pub fn idle_gpu_count(&self) -> u64 {
-        let is_idle = |&(at, gpu): &(usize, &Taken)| {
-            self.is_healthy(at) && gpu.used == 0 && gpu.offered == gpu.in_classic
-        };
-        self.gpu_taken.iter().enumerate().filter(is_idle).count() as u64
+        self.idle_gpus
     }
 
-    pub fn gpus_used(&self) -> impl Iterator<Item = u64> {
-        self.gpu_taken.iter().map(|gpu| gpu.used)
+    /// Those that are in service, and neither used nor offered.
+    pub fn free_devices(&self, kind: DeviceKind) -> Pool {
+        let mut free = self.machine.devices(kind);
+        free.subtract(&self.used_devices[kind]);
+        free.subtract(&self.offered_devices[kind]);
+        free
     }
 
     /// The pro-rata part of its CPUs, memory and disk that goes with so many GPUs.
@@ -244,9 +245,8 @@ impl Agent {
 
     pub fn add_launch(&mut self, id: LaunchId, tracked: TrackedAllocation) {
         self.used += &tracked.assigned.resources;
-        tracked.assigned.gpus.iter().for_each(|(&gpu, share)| self.gpu_taken[gpu].used += share);
-        self.take_ports(&tracked.assigned.ports);
-        self.recount_free(!tracked.assigned.ports.is_empty());
+        self.used_devices.add(&tracked.assigned.devices);
+        self.recount_after(&tracked.assigned);
         self.awaits_launches |= tracked.unconfirmed_until.is_some();
         self.launches.insert(id, Box::new(tracked));
     }
@@ -254,59 +254,62 @@ impl Agent {
     pub fn remove_launch(&mut self, id: LaunchId) -> Option<Box<TrackedAllocation>> {
         let tracked = self.launches.remove(&id)?;
         self.used -= &tracked.assigned.resources;
-        tracked.assigned.gpus.iter().for_each(|(&gpu, share)| self.gpu_taken[gpu].used -= share);
-        if !tracked.assigned.ports.is_empty() {
-            // An agent can come back with another port range while its tasks keep their old ports.
-            let own =
-                tracked.assigned.ports.iter().filter(|&port| self.machine.ports.contains(port));
-            self.free_ports.add(&own.collect());
-        }
-        self.recount_free(!tracked.assigned.ports.is_empty());
+        self.used_devices.subtract(&tracked.assigned.devices);
+        self.recount_after(&tracked.assigned);
         Some(tracked)
     }
 
-    fn take_ports(&mut self, ports: &PortSet) {
-        for port in ports.iter() {
-            self.free_ports.remove(port);
-        }
-    }
-
-    /// Moves free resources into an offer. The ports are picked here.
-    pub fn add_offered(&mut self, assigned: &mut AssignedResources, classic: bool) {
-        assigned.ports = self.free_ports.take(assigned.resources.ports);
+    /// Moves free resources into an offer.
+    pub fn add_offered(&mut self, assigned: &AssignedResources, classic: bool) {
         self.offered += &assigned.resources;
-        for (&gpu, &share) in &assigned.gpus {
-            self.gpu_taken[gpu].offered += share;
-            self.gpu_taken[gpu].in_classic += if classic { share } else { 0 };
+        self.offered_devices.add(&assigned.devices);
+        if classic {
+            self.in_classic_offers.add(&assigned.devices[DeviceKind::Gpu]);
         }
-        self.recount_free(!assigned.ports.is_empty());
+        self.recount_after(assigned);
     }
 
     pub fn remove_offer(&mut self, key: OfferKey, assigned: &AssignedResources, classic: bool) {
         self.offers.remove(&key);
-        self.free_ports.add(&assigned.ports);
         self.offered -= &assigned.resources;
-        for (&gpu, &share) in &assigned.gpus {
-            self.gpu_taken[gpu].offered -= share;
-            self.gpu_taken[gpu].in_classic -= if classic { share } else { 0 };
+        self.offered_devices.subtract(&assigned.devices);
+        if classic {
+            self.in_classic_offers.subtract(&assigned.devices[DeviceKind::Gpu]);
         }
-        self.recount_free(!assigned.ports.is_empty());
+        self.recount_after(assigned);
     }
 
-    /// The ports lie elsewhere in memory, and most tasks have none.
-    fn recount_free(&mut self, ports_changed: bool) {
-        for (at, gpu) in self.gpu_taken.iter().enumerate() {
-            let capacity = if self.is_healthy(at) { WHOLE } else { 0 };
-            self.gpu_free[at] = capacity.saturating_sub(gpu.used + gpu.offered);
-        }
-        let ports = self.free.ports;
+    fn recount_after(&mut self, moved: &AssignedResources) {
+        self.recount_free(|kind| !moved.devices[kind].is_empty());
+    }
+
+    /// Devices lie elsewhere in memory, so only the kinds that have changed are looked at.
+    fn recount_free(&mut self, has_changed: impl Fn(DeviceKind) -> bool) {
+        let (gpus, ports) = (self.free.gpus, self.free.ports);
         self.free = self.machine.total.minus(&self.used);
         self.free -= &self.offered;
-        self.free.gpus = Milli(self.gpu_free.iter().sum());
-        self.free.ports = if ports_changed { self.free_ports.len() } else { ports };
-        if self.has_gpus() {
-            self.beside_idle_gpus = self.beside_gpus(self.idle_gpu_count());
+        self.free.gpus = gpus;
+        self.free.ports = ports;
+        if has_changed(DeviceKind::Port) {
+            self.free.ports = self.free_devices(DeviceKind::Port).whole_count();
         }
+        if has_changed(DeviceKind::Gpu) && self.has_gpus() {
+            self.recount_gpus();
+        }
+    }
+
+    fn recount_gpus(&mut self) {
+        self.idle_gpus = 0;
+        for (number, place) in (0..).zip(0..self.gpu_free.len()) {
+            let used = self.used_devices[DeviceKind::Gpu].get(number).0;
+            let offered = self.offered_devices[DeviceKind::Gpu].get(number).0;
+            let capacity = if self.is_healthy(place) { WHOLE } else { 0 };
+            self.gpu_free[place] = capacity.saturating_sub(used + offered);
+            let is_idle = used == 0 && offered == self.in_classic_offers.get(number).0;
+            self.idle_gpus += u64::from(capacity > 0 && is_idle);
+        }
+        self.free.gpus = Milli(self.gpu_free.iter().sum());
+        self.beside_idle_gpus = self.beside_gpus(self.idle_gpus);
     }
 }
 
