@@ -7,11 +7,11 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-use bus_schema::internal::LaunchId;
+use bus_schema::internal::{Backoff, LaunchId};
 use bus_schema::v1::{
     Code, LogChunk, MAX_LOG_CHUNK_BYTES, MAX_LOG_WAIT_MS, Problem, ReadLog, Stream,
 };
-use bus_schema::{UserName, codec, subject};
+use bus_schema::{Seconds, UserName, codec, subject};
 use nix::fcntl::OFlag;
 use tender_launcher::TaskFiles;
 use tender_launcher::relay::{self, Answer};
@@ -19,8 +19,7 @@ use tender_runtime::Request;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+const POLL_PAUSE: Backoff = Backoff::new(Seconds::from_millis(2), Seconds::from_millis(100));
 
 pub(crate) struct LogRequest {
     pub(crate) caller: UserName,
@@ -50,7 +49,7 @@ impl LogRequest {
         mut life: Option<watch::Receiver<()>>,
     ) -> Result<LogChunk, Problem> {
         let wait = Duration::from_millis(self.read.wait_ms.min(MAX_LOG_WAIT_MS));
-        let (deadline, mut pause) = (Instant::now() + wait, FIRST_PAUSE);
+        let (deadline, mut pauses) = (Instant::now() + wait, 0);
         let mut is_first = true;
         loop {
             let (files, mut read) = (files.clone(), self.read.clone());
@@ -68,10 +67,11 @@ impl LogRequest {
             if !chunk.data.is_empty() || Instant::now() >= deadline {
                 return Ok(chunk);
             }
+            let pause = Duration::from(POLL_PAUSE.pause(pauses));
             match timeout_at(deadline.min(Instant::now() + pause), alive.changed()).await {
-                Ok(Ok(())) => pause = FIRST_PAUSE,
+                Ok(Ok(())) => pauses = 0,
                 Ok(Err(_)) => life = None,
-                Err(_) => pause = (pause * 2).min(LONGEST_PAUSE),
+                Err(_) => pauses += 1,
             }
         }
     }

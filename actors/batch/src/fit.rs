@@ -2,8 +2,7 @@
 //!
 //! Only the proxies' `fit` can refuse a job, since it joins all shards' views and names the causes.
 
-use std::time::Duration;
-
+use bus_schema::internal::timing::VOUCH_TIMEOUT;
 use bus_schema::internal::{RoleTable, Shape, ShardAnswer, ShardId, ShardQuery};
 use bus_schema::v1::Want;
 use futures_util::StreamExt;
@@ -11,9 +10,6 @@ use futures_util::stream::FuturesUnordered;
 use tender_runtime::Bus;
 use tokio::time::timeout;
 use tracing::debug;
-
-/// With the time that `fit` may then wait for a shard, it stays within the core's patience.
-const PATIENCE: Duration = Duration::from_millis(250);
 
 pub async fn some_shard_vouches(bus: &Bus, shards: u16, want: &Want) -> bool {
     // A time limit is judged by the role's settings, of which a shard may have an old copy.
@@ -26,5 +22,5 @@ pub async fn some_shard_vouches(bus: &Bus, shards: u16, want: &Want) -> bool {
         let answer = answer.inspect_err(|error| debug!(%error, "`fit` may have to decide"));
         matches!(answer, Ok(ShardAnswer::CouldFit(true)))
     });
-    timeout(PATIENCE, vouched).await == Ok(true)
+    timeout(VOUCH_TIMEOUT.into(), vouched).await == Ok(true)
 }

@@ -4,6 +4,7 @@
 //! are idempotent and expire, and a sender that was replaced is told apart by its epoch or term.
 
 mod agent;
+mod backoff;
 mod devices;
 mod directory;
 mod ids;
@@ -16,6 +17,7 @@ mod shard;
 pub mod timing;
 
 pub use agent::*;
+pub use backoff::Backoff;
 pub use devices::*;
 pub use directory::*;
 pub use ids::*;

@@ -6,7 +6,10 @@ use async_nats::{
     ClientError, ConnectErrorKind, Event, HeaderMap, ReconnectToServer, RequestErrorKind, Server,
     ServerError,
 };
+use bus_schema::Seconds;
 use bus_schema::codec::Encoding;
+use bus_schema::internal::Backoff;
+use bus_schema::internal::timing::REQUEST_RETRY;
 use bus_schema::v1::{Code, List, Operation, Page, Problem, Reply};
 use bus_schema::{UserName, subject};
 use serde::Serialize;
@@ -21,8 +24,10 @@ use crate::{Connection, Error};
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(10);
 /// For one try, beyond any wait that it asks for.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
-const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
+const RECONNECT_PAUSE: Backoff = Backoff::new(Seconds::from_millis(50), Seconds::from_millis(500));
+/// How long to look for a denial of permission, and how long after the next answer one may still come.
+const DENIAL_TIMEOUT: Duration = Duration::from_millis(500);
+const DENIAL_LAG: Duration = Duration::from_millis(10);
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const DENIALS_KEPT: usize = 64;
 const MAX_TRACEPARENT_BYTES: usize = 512;
@@ -96,9 +101,11 @@ impl Client {
             .custom_inbox_prefix(subject::inbox_prefix(&user))
             .ping_interval(PING_INTERVAL)
             .max_reconnects(None)
-            .reconnect_delay_callback(|attempts| {
-                let failures = attempts.saturating_sub(1).min(100) as u32;
-                (FIRST_RETRY_DELAY * 5 * failures).min(MAX_RETRY_DELAY)
+            .reconnect_delay_callback(|attempts| match attempts.checked_sub(2) {
+                Some(earlier) => {
+                    RECONNECT_PAUSE.pause(earlier.try_into().unwrap_or(u32::MAX)).into()
+                }
+                None => Duration::ZERO,
             })
             .reconnect_to_server_callback(|servers, _| std::future::ready(first_try(&servers)))
             .event_callback(move |event| {
@@ -210,10 +217,10 @@ impl Client {
         let _kept = subscribed.map_err(|it| Error::Nats { action, cause: it.to_string() })?;
         // NATS confirms nothing, but it answers in order. Any outcome of a later request will do.
         let later = subject::cluster_request(&self.user, &Operation::Agents);
-        let later = timeout(MAX_RETRY_DELAY, self.nats.request(later, "".into()));
+        let later = timeout(DENIAL_TIMEOUT, self.nats.request(later, "".into()));
         let passed = async {
             drop(later.await);
-            sleep(FIRST_RETRY_DELAY).await;
+            sleep(DENIAL_LAG).await;
         };
         tokio::select! { biased; denial = denial => Err(denial), () = passed => Ok(()) }
     }
@@ -251,12 +258,12 @@ impl Client {
 
     /// Only for requests that are safe to repeat.
     pub(crate) async fn ask<T: DeserializeOwned>(&self, ask: &Ask) -> Result<Reply<T>, Error> {
-        let (started, mut delay) = (Instant::now(), FIRST_RETRY_DELAY);
+        let (started, mut retries) = (Instant::now(), 0_u32);
         loop {
             match self.ask_once(ask).await {
                 Err(error) if error.is_transient() && started.elapsed() < self.patience => {
-                    sleep(delay).await;
-                    delay = (delay * 2).min(MAX_RETRY_DELAY);
+                    sleep(REQUEST_RETRY.pause(retries).into()).await;
+                    retries = retries.saturating_add(1);
                 }
                 outcome => return outcome,
             }

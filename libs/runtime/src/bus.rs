@@ -9,6 +9,7 @@ use async_nats::{
     Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, Subject, Subscriber, ToServerAddrs,
 };
 use bus_schema::codec::{CodecError, Encoding};
+use bus_schema::internal::timing::SHARD_QUERY_TIMEOUT;
 use bus_schema::internal::{
     Post, ShardAnswer, ShardId, ShardQuery, shard_fit_subject, shard_query_subject,
 };
@@ -32,7 +33,6 @@ const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A request that is sent during an election may never be answered.
 const JETSTREAM_TIMEOUT: Duration = Duration::from_secs(5);
-const QUERY_TIMEOUT: Duration = Duration::from_secs(3);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const LOSS_WARNING_PERIOD: Duration = Duration::from_secs(10);
 const MAX_ERROR_HEADER_CHARS: usize = 500;
@@ -170,8 +170,9 @@ impl Bus {
         let encoding = self.peers.encoding_for(&Peer::Shard(shard));
         let (headers, payload) =
             Stamp::encode(encoding, query).map_err(|cause| failed(cause.to_string()))?;
-        let mut request =
-            async_nats::Request::new().payload(payload.into()).timeout(Some(QUERY_TIMEOUT));
+        let mut request = async_nats::Request::new()
+            .payload(payload.into())
+            .timeout(Some(SHARD_QUERY_TIMEOUT.into()));
         request.headers = headers;
         let subject = match query {
             ShardQuery::CouldFit(_) => shard_fit_subject(shard),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use bus_schema::internal::timing::STATUSES_HELD_BACK_FOR;
 use bus_schema::internal::{CountPart, Time, ToProxy};
 use bus_schema::{FrameworkId, Seconds};
 
@@ -9,8 +10,6 @@ use super::{Agent, batches};
 
 /// So many fit a heartbeat beside its launches.
 const MAX_FRAMEWORKS_LISTED: usize = 1024;
-/// Longer than the proxies of the largest cluster take to count it.
-const COUNT_PATIENCE: Seconds = Seconds::new(30);
 
 /// The frameworks that hear of all their launches at that time, unless they ask first.
 #[derive(Debug, Default)]
@@ -22,8 +21,9 @@ impl Agent {
         let frameworks =
             self.all_allocations().map(|allocation| allocation.framework.clone()).collect();
         // Proxies that have not restarted never ask, so each agent has its own moment.
-        let spread = Seconds::from_millis(self.settings.identity % COUNT_PATIENCE.as_millis());
-        self.owed_reports = OwedReports(frameworks, self.now + COUNT_PATIENCE + spread);
+        let spread =
+            Seconds::from_millis(self.settings.identity % STATUSES_HELD_BACK_FOR.as_millis());
+        self.owed_reports = OwedReports(frameworks, self.now + STATUSES_HELD_BACK_FOR + spread);
     }
 
     pub(super) fn send_owed_reports(&mut self) {

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use bus_schema::Seconds;
-use bus_schema::internal::timing::{AGENT_HEARTBEAT, SLOWEST_HEARTBEAT};
+use bus_schema::internal::timing::{
+    AGENT_HEARTBEAT, LARGE_SHARD_ANSWER_TIME, LONGEST_WAIT_FOR_WELCOME, SLOWEST_HEARTBEAT,
+};
 use bus_schema::internal::{
     AgentNews, AgentReport, Allocation, Epoch, Gpu, LaunchId, Machine, Post, ShardId, ShardRun,
     Time, ToShard,
@@ -13,8 +15,6 @@ use super::{Agent, Effect, Stage, batches};
 
 /// After so many unanswered reports our shard may be gone, and the first one knows where we belong.
 const UNANSWERED_BEFORE_ASKING_FIRST: u32 = 3;
-const PATIENCE_WITH_A_LARGE_SHARD: Seconds = Seconds::new(4);
-const LONGEST_PATIENCE: Seconds = Seconds::new(30);
 /// Beyond so many, a release that was lost takes effect only when its permit ends.
 const MAX_RELEASES_KEPT: usize = 64 * 1024;
 
@@ -55,10 +55,9 @@ impl Registration {
     fn patience(&self) -> Seconds {
         match self.unanswered {
             _ if self.pause <= AGENT_HEARTBEAT => AGENT_HEARTBEAT,
-            ..UNANSWERED_BEFORE_ASKING_FIRST => self.pause.min(PATIENCE_WITH_A_LARGE_SHARD),
-            tries => {
-                Seconds::new(u64::from(tries) * self.pause.as_millis() / 1000).min(LONGEST_PATIENCE)
-            }
+            ..UNANSWERED_BEFORE_ASKING_FIRST => self.pause.min(LARGE_SHARD_ANSWER_TIME),
+            tries => Seconds::new(u64::from(tries) * self.pause.as_millis() / 1000)
+                .min(LONGEST_WAIT_FOR_WELCOME),
         }
     }
 }

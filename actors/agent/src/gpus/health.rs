@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bus_schema::Seconds;
+use bus_schema::internal::Backoff;
 use serde::{Deserialize, Serialize};
 use tender_host::gpu::{Origin, Process, Reading, Recovery, how_to_reset};
 
@@ -205,8 +206,9 @@ impl Health {
 
     /// It doubles each time, since a GPU that fails only under load would cost a task each time.
     fn probation(&self) -> Duration {
-        let doublings = self.xids.strikes.saturating_sub(1).min(MAX_DOUBLINGS);
-        self.policy.probation.saturating_mul(1 << doublings)
+        let first = self.policy.probation;
+        let backoff = Backoff::new(first.into(), first.saturating_mul(1 << MAX_DOUBLINGS).into());
+        backoff.pause(self.xids.strikes.saturating_sub(1)).into()
     }
 
     pub(super) fn clearing_file(&self) -> &Path {

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bus_schema::internal::Backoff;
 use bus_schema::internal::Time;
 use bus_schema::limits::MAX_AVOIDED_AGENTS;
 use bus_schema::v1::{Attempt, Reason, TaskState, Verdict};
@@ -18,7 +19,7 @@ pub const MAX_MOVES: u32 = 5;
 const SUSPECT_MOVES: u32 = 2;
 /// When agents are tried again by a job that starts elsewhere. It doubles each time.
 pub const FIRST_PAUSE: Seconds = Seconds::new(60);
-const MAX_DOUBLINGS: u32 = 6;
+const LONGEST_PAUSE: Seconds = Seconds::new(64 * 60);
 const MESSAGE_BYTES: usize = 400;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -113,8 +114,9 @@ impl Avoidance {
     pub fn ends_at(&self, has_live_tasks: bool) -> Option<Time> {
         self.avoided().next()?;
         if self.keeps_avoiding() {
-            let pause = FIRST_PAUSE.as_millis() << self.pauses.min(MAX_DOUBLINGS);
-            return Some(self.last_failure + Seconds::from_millis(pause));
+            return Some(
+                self.last_failure + Backoff::new(FIRST_PAUSE, LONGEST_PAUSE).pause(self.pauses),
+            );
         }
         (!has_live_tasks).then(|| self.last_failure + PATIENCE)
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::Time;
+use bus_schema::internal::timing::{BATCH_CALL_TIMEOUT, BATCH_SWEEP_EVERY};
 use bus_schema::v1::{
     Ack, AwaitedTask, Code, Demand, Envelope, Event, JobId, Kill, Offer, Problem, Reconcile,
     RejectedWant, Roles, Submit, Subscribe, UpdateRef,
@@ -13,9 +14,6 @@ use tracing::{debug, info, warn};
 use super::task::TaskKey;
 use super::{Call, CallId, CallReply, Caller, Core, Effect};
 
-const CALL_PATIENCE: Seconds = Seconds::new(4);
-/// How often to show a sign of life, and to repeat kills and questions that are still open.
-const SWEEP_PERIOD: Seconds = Seconds::new(2);
 const MENDING_PAUSE: Seconds = Seconds::from_millis(500);
 const IDS_PER_CALL: usize = 4000;
 const MAX_CALLS_FOR_CALLERS: usize = 4096;
@@ -111,7 +109,7 @@ impl<C> Core<C> {
     pub(super) fn call(&mut self, call: Call, pending: Pending<C>) {
         self.session.calls_made += 1;
         let id = CallId(self.session.calls_made);
-        self.session.calls.insert(id, (self.now + CALL_PATIENCE, pending));
+        self.session.calls.insert(id, (self.now + BATCH_CALL_TIMEOUT, pending));
         self.effects.push(Effect::Call { id, session: self.session.id(), call });
     }
 
@@ -120,7 +118,7 @@ impl<C> Core<C> {
         while let Some((&id, &(deadline, _))) = self.session.calls.first_key_value()
             && deadline <= self.now
         {
-            let message = format!("the framework proxy did not answer within {CALL_PATIENCE}");
+            let message = format!("the framework proxy did not answer within {BATCH_CALL_TIMEOUT}");
             self.on_answer(id, Err(Problem::new(Code::Unavailable, message)));
         }
         match self.session.link {
@@ -138,7 +136,7 @@ impl<C> Core<C> {
     }
 
     fn sweep(&mut self) {
-        self.session.next_sweep = self.now + SWEEP_PERIOD;
+        self.session.next_sweep = self.now + BATCH_SWEEP_EVERY;
         self.review_troubled_jobs();
         self.queue.wants.changed |= self.queue.wants.take_turns;
         let all = std::mem::take(&mut self.session.missed_updates);
@@ -202,7 +200,7 @@ impl<C> Core<C> {
 
     /// While two proxies overlap every event is a gap, and mending each would multiply them.
     fn mend_gap(&mut self) {
-        let may_mend = self.session.mended_until <= self.now + SWEEP_PERIOD;
+        let may_mend = self.session.mended_until <= self.now + BATCH_SWEEP_EVERY;
         if !may_mend || !std::mem::take(&mut self.session.has_gap) {
             return;
         }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bus_schema::internal::timing::{FRAMEWORK_HEARTBEAT, REQUEST_RETRY};
 use bus_schema::v1::{
     Accept, Accepted, Ack, Code, Decline, Demand, Demanded, Explain, Explanation, Kill, Problem,
     Reconcile, Reply, Roles, Task, Want,
@@ -17,9 +18,6 @@ use super::tracker::{Chores, Tracker};
 use super::{DriverSettings, Notice, Shared, closed};
 use crate::{Client, Error, Events, Framework};
 
-const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
-const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
-const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 /// So many of the longest ids fit one call, even if JSON spells each byte with six.
 const IDS_AT_ONCE: usize = 300;
 /// Long enough that offers which no queued task needs do not come straight back.
@@ -106,7 +104,7 @@ impl Session {
     /// Returns `Ok` when it is told to stop.
     async fn serve(&mut self, framework: &Framework) -> Result<(), Error> {
         self.caller.open(framework).await?;
-        let mut heartbeat = Instant::now() + HEARTBEAT_EVERY;
+        let mut heartbeat = Instant::now() + Duration::from(FRAMEWORK_HEARTBEAT);
         loop {
             let launches = !matches!(self.current, Some(Order::Stop { .. }));
             let chores = self.caller.shared.tracker().take_chores(launches);
@@ -125,7 +123,7 @@ impl Session {
                 () = sleep_until(heartbeat) => {
                     self.caller.call(|| framework.heartbeat()).await?;
                     self.caller.shared.tracker().on_beat();
-                    heartbeat = Instant::now() + HEARTBEAT_EVERY;
+                    heartbeat = Instant::now() + Duration::from(FRAMEWORK_HEARTBEAT);
                 }
                 order = self.orders.recv() => self.current = Some(order.ok_or_else(closed)?),
                 () = self.caller.shared.chores.notified() => {}
@@ -200,7 +198,7 @@ impl Caller {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let (started, mut delay, mut in_outage) = (Instant::now(), FIRST_RETRY_DELAY, false);
+        let (started, mut retries, mut in_outage) = (Instant::now(), 0_u32, false);
         loop {
             match attempt().await {
                 Err(error) if error.is_transient() => {
@@ -211,8 +209,8 @@ impl Caller {
                         in_outage = true;
                         self.shared.change(|tracker| tracker.tell(Notice::Outage(error)));
                     }
-                    sleep(delay).await;
-                    delay = (delay * 2).min(MAX_RETRY_DELAY);
+                    sleep(REQUEST_RETRY.pause(retries).into()).await;
+                    retries = retries.saturating_add(1);
                 }
                 outcome => {
                     if in_outage {

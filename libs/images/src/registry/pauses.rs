@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-const FIRST_DELAY: Duration = Duration::from_millis(500);
-/// The delay doubles up to this, unless the registry asks for more.
-const MAX_DELAY: Duration = Duration::from_secs(30);
+use bus_schema::Seconds;
+use bus_schema::internal::Backoff;
+
+/// Unless the registry asks for more.
+const DELAY: Backoff = Backoff::new(Seconds::from_millis(500), Seconds::new(30));
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// A refusal that comes so long after a pause has ended begins a new outage.
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);
@@ -20,7 +22,8 @@ pub(super) struct Pause {
     pub since: Instant,
     pub until: Instant,
     pub cause: String,
-    next_delay: Duration,
+    /// How many pauses the outage has had.
+    count: u32,
 }
 
 #[derive(Default)]
@@ -37,12 +40,12 @@ impl Pauses {
         if all.len() >= MAX_PAUSES {
             all.pop_first();
         }
-        let first = Pause { since: now, until: now, cause: String::new(), next_delay: FIRST_DELAY };
+        let first = Pause { since: now, until: now, cause: String::new(), count: 0 };
         let pause = all.entry(key.clone()).or_insert(first);
         // Requests that were refused together count as one.
         if pause.until <= now {
-            pause.until = now + pause.next_delay;
-            pause.next_delay = (pause.next_delay * 2).min(MAX_DELAY);
+            pause.until = now + Duration::from(DELAY.pause(pause.count));
+            pause.count = pause.count.saturating_add(1);
         }
         pause.until = pause.until.max(now + retry_after.unwrap_or_default().min(MAX_RETRY_AFTER));
         pause.cause = cause;

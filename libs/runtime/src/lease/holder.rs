@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use async_nats::Subscriber;
 use bus_schema::internal::Epoch;
+use bus_schema::internal::timing::LEASE_BEAT;
 use tokio::sync::{mpsc, watch};
 use tracing::{debug, info, warn};
 
@@ -12,7 +13,6 @@ use super::{Claim, Lease, LeaseState, ServerId, Tenure, next_claim, ticker};
 use crate::service::Departure;
 use crate::{RuntimeError, Service, Store};
 
-const BEAT_PERIOD: Duration = Duration::from_millis(500);
 const AUDIT_PERIOD: Duration = Duration::from_secs(2);
 /// Older keys are removed. A rival reads the newest just before it claims, so it never reuses one.
 const EPOCHS_KEPT: u64 = 4;
@@ -89,7 +89,7 @@ impl Lease {
         mut pulse: Pulse,
         sure_until: &watch::Sender<Instant>,
     ) -> Claim {
-        let mut ticks = ticker(BEAT_PERIOD);
+        let mut ticks = ticker(LEASE_BEAT);
         loop {
             tokio::select! {
                 Some(claim) = next_claim(beats) => {

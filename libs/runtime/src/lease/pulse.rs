@@ -1,11 +1,8 @@
 //! Whether a holder can be sure that no rival has had the time to take over.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-/// Less than the silence that a rival waits for.
-const SURE_FOR: Duration = Duration::from_millis(2500);
-/// Long enough for a successor to beat twice.
-const LISTEN_FOR: Duration = Duration::from_secs(1);
+use bus_schema::internal::timing::{LEASE_LISTEN_FOR, LEASE_SURE_FOR};
 
 /// Follows the holder's own beats as NATS hands them back, which proves that they were sent.
 pub struct Pulse {
@@ -20,8 +17,8 @@ impl Pulse {
     }
 
     pub fn echo(&mut self, now: Instant) {
-        if now > self.last_echo + SURE_FOR {
-            self.in_doubt_until = now + LISTEN_FOR;
+        if now > self.last_echo + LEASE_SURE_FOR {
+            self.in_doubt_until = now + LEASE_LISTEN_FOR;
         }
         self.last_echo = now;
     }
@@ -31,7 +28,7 @@ impl Pulse {
         if self.last_echo < self.in_doubt_until {
             self.last_echo
         } else {
-            self.last_echo + SURE_FOR
+            self.last_echo + LEASE_SURE_FOR
         }
     }
 }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use async_nats::Subscriber;
 use bus_schema::internal::Epoch;
+use bus_schema::internal::timing::LEASE_SILENCE;
 use futures_util::StreamExt;
 
 use super::{Claim, Lease, LeaseState, next_claim, ticker};
@@ -12,7 +13,7 @@ use crate::RuntimeError;
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
 /// Silence is counted in messages to ourselves that came back, so that our being paused or cut off
 /// adds nothing to it.
-const SILENT_PROBES: u32 = 12;
+const SILENT_PROBES: u32 = (LEASE_SILENCE.as_millis() / PROBE_PERIOD.as_millis()) as u32;
 const HEAD_START_PROBES: u32 = 4;
 
 impl Lease {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bus_schema::TaskId;
+use bus_schema::internal::Backoff;
 use bus_schema::v1::{Reason, TaskState, Update};
 
 use crate::wire::status::{RECONCILIATION, Status};
@@ -15,8 +16,8 @@ pub const MAX_OPEN_QUESTIONS: usize = 50_000;
 
 struct Entry {
     update: Update,
-    /// Until it is acknowledged: when it is next told, and the wait before that.
-    repeat: Option<(Duration, Duration)>,
+    /// Until it is acknowledged: when it is next told, and how often it has been.
+    repeat: Option<(Duration, u32)>,
 }
 
 /// Times count from the subscription. It holds only tasks that the cluster holds, which bounds it.
@@ -84,7 +85,7 @@ impl Tasks {
         if is_staging {
             status.uuid = None;
         }
-        let repeat = status.uuid.as_ref().map(|_| (now + FIRST_REPEAT, FIRST_REPEAT));
+        let repeat = status.uuid.as_ref().map(|_| (now + FIRST_REPEAT, 1));
         self.repeats.extend(repeat.map(|(due, _)| (due, task.clone())));
         if repeat.is_some() || !update.is_final {
             self.entries.insert(task, Entry { update, repeat });
@@ -130,8 +131,10 @@ impl Tasks {
         self.repeats.first().filter(|(due, _)| *due <= now)?;
         let (_, task) = self.repeats.pop_first()?;
         let entry = self.entries.get_mut(&task)?;
-        let wait = (entry.repeat?.1 * 2).min(SLOWEST_REPEAT);
-        entry.repeat = Some((now + wait, wait));
+        let (_, sent) = entry.repeat?;
+        let wait =
+            Duration::from(Backoff::new(FIRST_REPEAT.into(), SLOWEST_REPEAT.into()).pause(sent));
+        entry.repeat = Some((now + wait, sent.saturating_add(1)));
         self.repeats.insert((now + wait, task));
         Some(Status::of(&entry.update, self.partition_aware))
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use bus_schema::internal::timing::LEASE_SILENCE;
 use bus_schema::internal::{Epoch, Post, RoleTable, ShardId, ShardRun, Time};
 use bus_schema::v1::JobId;
 use bus_schema::{AgentName, FrameworkId, Seconds};
@@ -15,7 +16,6 @@ use super::millis;
 use super::network::{Message, Party};
 use super::proxies::Hub;
 
-const LEASE_SILENCE: Seconds = Seconds::new(3);
 /// How far a server's clock may be ahead of another's.
 const SKEW_MS: u64 = 2000;
 
@@ -123,7 +123,8 @@ impl Cluster {
             }
         }
         for duty in Duty::all(self.shards) {
-            let silent = self.now >= self.servers[self.holder(duty)].last_beat + LEASE_SILENCE;
+            let silent = self.now
+                >= self.servers[self.holder(duty)].last_beat + Seconds::from(LEASE_SILENCE);
             if silent && self.now >= self.store.away_until {
                 self.count("failovers");
                 self.start_server(duty);

@@ -3,10 +3,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bus_schema::RoleName;
+use bus_schema::internal::timing::{DIGEST_EVERY, LEDGER_ANSWER_TIME};
 use bus_schema::internal::{
     BudgetRequest, BudgetVerdict, Post, RoleTable, ShardId, ToShard, Usage,
 };
-use bus_schema::{RoleName, Seconds};
 
 use crate::core::index::Index;
 use crate::core::outbox::Outbox;
@@ -17,8 +18,6 @@ use crate::core::state::offers::Agreed;
 use crate::core::state::usage::{apply, usage_of};
 use crate::core::state::{State, TICK};
 
-const ASK_AGAIN_AFTER: Seconds = Seconds::from_millis(250);
-const REPORT_EVERY: Seconds = Seconds::new(1);
 const OFFERS_AT_ONCE: usize = 500;
 
 pub fn adopt_roles(
@@ -49,9 +48,9 @@ fn is_budget_due(state: &State, ticked: bool) -> bool {
     }
     match (budget.sent, &budget.asked) {
         (None, _) => true,
-        (Some(at), Some(_)) => state.now >= at + ASK_AGAIN_AFTER,
+        (Some(at), Some(_)) => state.now >= at + LEDGER_ANSWER_TIME,
         (Some(at), None) => {
-            let is_news = !accounts.changed_roles.is_empty() || state.now >= at + REPORT_EVERY;
+            let is_news = !accounts.changed_roles.is_empty() || state.now >= at + DIGEST_EVERY;
             !budget.pending.is_empty() || (ticked && is_news)
         }
     }
@@ -66,7 +65,7 @@ pub fn request_budget(state: &mut State, out: &mut Outbox, ticked: bool) {
     let none = Usage::default();
     // The ledger may have been replaced, by one that lacks the books or cannot read changes.
     budget.agreed.take_if(|agreed| {
-        state.now >= *agreed.unanswered_since.get_or_insert(state.now) + ASK_AGAIN_AFTER
+        state.now >= *agreed.unanswered_since.get_or_insert(state.now) + LEDGER_ANSWER_TIME
             || accounts.quotas.is_empty()
     });
     let changed = std::mem::take(&mut accounts.changed_roles);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::Seconds;
+use bus_schema::internal::timing::OFFER_TRANSIT;
 use bus_schema::internal::{Ask, DemandUpdate, OfferId, Orders, Shape};
 use bus_schema::v1::RescindReason;
 
@@ -12,9 +12,6 @@ use crate::core::scheduler::{agents, offers, quota_lines, requests, review};
 use crate::core::state::State;
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::{FrameworkKey, OfferKey};
-
-/// An offer that its proxy has still not seen after this long was lost on the way.
-const OFFER_TRANSIT: Seconds = Seconds::new(5);
 
 pub fn on_demand(
     state: &mut State,

@@ -2,8 +2,7 @@
 
 use std::cmp::Ordering;
 
-use bus_schema::Seconds;
-use bus_schema::internal::timing::DEMAND_REFRESH;
+use bus_schema::internal::timing::PROXY_GONE_AFTER;
 use bus_schema::internal::{FrameworkNote, Post, ToProxy};
 
 use crate::core::events::{demand, outcome, silence};
@@ -13,8 +12,6 @@ use crate::core::scheduler::{offers, requests};
 use crate::core::state::State;
 use crate::core::state::framework::Framework;
 use crate::core::state::keys::{FrameworkKey, OfferKey};
-
-const PROXY_SILENCE: Seconds = Seconds::from_millis(5 * DEMAND_REFRESH.as_millis());
 
 pub fn on_framework_note(
     state: &mut State,
@@ -99,7 +96,7 @@ pub fn time_out_frameworks(state: &mut State, index: &mut Index, out: &mut Outbo
     let silent = state
         .frameworks
         .iter()
-        .filter(|(_, framework)| state.now >= framework.heard + PROXY_SILENCE);
+        .filter(|(_, framework)| state.now >= framework.heard + PROXY_GONE_AFTER);
     for key in silent.map(|(key, _)| key).collect::<Vec<_>>() {
         remove_framework(state, index, out, key);
     }

@@ -1,6 +1,6 @@
 //! Digests: how shards come to see the whole cluster.
 
-use bus_schema::Seconds;
+use bus_schema::internal::timing::DIGEST_EVERY;
 use bus_schema::internal::{Capacity, Digest, Post, ToShard};
 
 use crate::core::index::Index;
@@ -8,8 +8,6 @@ use crate::core::outbox::Outbox;
 use crate::core::policy::classic;
 use crate::core::scheduler::capacity::add;
 use crate::core::state::State;
-
-const DIGEST_EVERY: Seconds = Seconds::new(1);
 
 /// A change that is lost is made good by the next whole digest.
 pub fn on_digest(state: &mut State, index: &mut Index, mut digest: Digest, whole: bool) {

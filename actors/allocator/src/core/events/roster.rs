@@ -1,8 +1,9 @@
 //! Changes to the stored roster: listings, losses and an operator's maintenance.
 
+use bus_schema::AgentName;
+use bus_schema::internal::timing::ABSENT_BEFORE_FORGETTING;
 use bus_schema::internal::{Maintenance, Post};
 use bus_schema::v1::{Code, Maintained, Problem};
-use bus_schema::{AgentName, Seconds};
 
 use crate::core::events::silence;
 use crate::core::index::Index;
@@ -15,8 +16,6 @@ use crate::core::state::roster::{Loss, RosterChange, RosterRecord};
 
 /// Of one shard. Past this, the one that was given up first is no longer remembered.
 const MAX_LOST: usize = 100_000;
-/// Long enough for a live agent to have answered a new allocator.
-const ABSENT_BEFORE_FORGETTING: Seconds = Seconds::new(3);
 /// The agents of one batch are all offered in one step, which should be short.
 const CHANGES_AT_ONCE: usize = 1024;
 

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use bus_schema::internal::timing::{AGENT_LOST_AFTER, AGENT_UNREACHABLE_AFTER, RECOVERY};
+use bus_schema::internal::timing::{
+    AGENT_LOST_AFTER, AGENT_UNREACHABLE_AFTER, ARRIVALS_END_AFTER, LARGE_SHARD_ARRIVALS_END_AFTER,
+    LONGEST_RECOVERY, RECOVERY,
+};
 use bus_schema::internal::{
     AgentPage, AgentPageQuery, KillOrder, LaunchRef, Post, Time, ToAgent, ToProxy,
 };
@@ -18,18 +21,14 @@ use crate::core::state::State;
 use crate::core::state::keys::AgentKey;
 
 const HOLDERS_AT_ONCE: usize = 4096;
-/// Recovery goes on until agents have stopped arriving for so long.
-const ARRIVALS_END_AFTER: Seconds = Seconds::new(1);
 /// The agents of a larger shard take longer to repeat a registration that was lost.
 const LARGE_SHARD: usize = 5000;
-const ARRIVALS_END_AFTER_IF_LARGE: Seconds = Seconds::new(5);
-const LONGEST_RECOVERY: Seconds = Seconds::new(60);
 
 /// At the start, and at an agent's first registration. Tens of thousands take longer than a few to report in.
 pub fn prolong_recovery(state: &mut State) {
     if liveness::is_recovering(state) {
         let is_large = state.fleet.len() + state.roster.absent.len() > LARGE_SHARD;
-        let wait = if is_large { ARRIVALS_END_AFTER_IF_LARGE } else { ARRIVALS_END_AFTER };
+        let wait = if is_large { LARGE_SHARD_ARRIVALS_END_AFTER } else { ARRIVALS_END_AFTER };
         let until = (state.now + wait).min(state.run.started + LONGEST_RECOVERY);
         state.silence.recovers_until = state.silence.recovers_until.max(until);
     }

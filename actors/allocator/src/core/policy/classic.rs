@@ -1,6 +1,7 @@
 //! Offers to frameworks that declare no demand, and the small part of the cluster that idle
 //! frameworks share between them.
 
+use bus_schema::internal::timing::PROMPT_ANSWER;
 use bus_schema::{Kind, Milli, Resources};
 
 use crate::core::policy::space::Space;
@@ -11,7 +12,7 @@ use crate::core::state::State;
 use crate::core::state::agent::AssignedResources;
 use crate::core::state::agent::{Agent, WHOLE};
 use crate::core::state::keys::RequestKey;
-use crate::core::state::window::{LATELY, PROMPT};
+use crate::core::state::window::LATELY;
 
 /// While any framework is launching, idle ones hold at most one part in this many.
 const IDLE_PART: u64 = 200;
@@ -48,7 +49,7 @@ pub fn is_anyone_launching(state: &State) -> bool {
 
 /// Those who waited out a lapse may be launching in a moment, so little is given away meanwhile.
 fn just_after_lapse(state: &State) -> bool {
-    state.last_lapse.is_some_and(|at| state.now < at + PROMPT)
+    state.last_lapse.is_some_and(|at| state.now < at + PROMPT_ANSWER)
 }
 
 /// What idle frameworks may hold of this shard; `None` while nobody is launching.

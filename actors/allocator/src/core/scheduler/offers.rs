@@ -1,6 +1,6 @@
 //! The life of an offer: drafted slot by slot, cleared with the ledger if need be, sent, and closed.
 
-use bus_schema::internal::timing::OFFER_LIFETIME;
+use bus_schema::internal::timing::{OFFER_LIFETIME, PROMPT_ANSWER};
 use bus_schema::internal::{DeviceKind, Grant, ImageSupport, Launch, OfferId};
 use bus_schema::v1::{OfferedGpu, RescindReason};
 use bus_schema::{Milli, Resources, v1};
@@ -14,7 +14,6 @@ use crate::core::state::agent::AssignedResources;
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::{AgentKey, OfferKey, RequestKey};
 use crate::core::state::offers::Offer;
-use crate::core::state::window::PROMPT;
 
 /// Adds resources to the offer that a request is getting on an agent. The caller charges for them.
 pub fn draft(
@@ -215,7 +214,7 @@ pub fn withdraw_offer(state: &mut State, index: &mut Index, key: OfferKey) -> Op
 pub fn recall(state: &mut State, out: &mut Outbox, key: OfferKey, reason: RescindReason) {
     let Some(offer) = state.offers.open.get_mut(&key) else { return };
     let Some(number) =
-        offer.number.filter(|_| offer.recalled.is_none_or(|at| state.now >= at + PROMPT))
+        offer.number.filter(|_| offer.recalled.is_none_or(|at| state.now >= at + PROMPT_ANSWER))
     else {
         return;
     };

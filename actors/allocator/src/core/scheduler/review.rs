@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use bus_schema::Seconds;
+use bus_schema::internal::timing::{PROMPT_ANSWER, REVIEW_EVERY};
 use bus_schema::internal::{Availability, Time};
 use bus_schema::v1::RescindReason;
 
@@ -16,10 +16,8 @@ use crate::core::scheduler::{evictions, holding, next_request, offers, quota_lin
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::RequestKey;
 use crate::core::state::offers::Offer;
-use crate::core::state::window::PROMPT;
 use crate::core::state::{State, TICK, clamp};
 
-const REVIEW_EVERY: Seconds = Seconds::from_millis(500);
 /// Bounds the work that one event can cause; the rest are next in line.
 const REVIEWS_AT_ONCE: usize = 256;
 /// One review looks at so many unanswered offers, and the next goes on from there.
@@ -191,7 +189,7 @@ fn recall_for(state: &mut State, out: &mut Outbox, key: RequestKey, mut wanted: 
     let is_stale = |offer: &Offer| {
         Some(offer.framework) != view.framework
             && offer.number.is_some()
-            && state.now >= offer.made + PROMPT
+            && state.now >= offer.made + PROMPT_ANSWER
     };
     let mut recalled = Vec::new();
     let mut seen = BTreeSet::new();

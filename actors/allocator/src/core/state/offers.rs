@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use bus_schema::internal::Time;
+use bus_schema::internal::timing::PROMPT_ANSWER;
 use bus_schema::{Resources, RoleName};
 
 use crate::core::state::agent::AssignedResources;
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::{AgentKey, FrameworkKey, OfferKey, RequestKey, TenantKey};
-use crate::core::state::window::PROMPT;
 
-/// A shard makes no more offers while so many that are younger than [`PROMPT`] are open. More would
+/// A shard makes no more offers while so many that are younger than [`PROMPT_ANSWER`] are open. More would
 /// only queue at their proxies until they seemed to be ignored.
 const MOST_YOUNG: usize = 1024;
 
@@ -68,7 +68,7 @@ impl Offers {
         while self.young[usize::from(to_idle)] >= MOST_YOUNG
             && let Some((key, oldest)) = self.open.range(self.young_from..).next()
         {
-            if now < oldest.made + PROMPT {
+            if now < oldest.made + PROMPT_ANSWER {
                 return true;
             }
             self.young[usize::from(oldest.to_idle)] -= 1;
@@ -89,7 +89,7 @@ impl Offers {
         first: OfferKey,
     ) -> impl Iterator<Item = (OfferKey, &Offer)> {
         let offers = self.open.range(first..).map(|(&key, offer)| (key, &**offer));
-        let old = offers.take_while(move |(_, offer)| now >= offer.made + PROMPT);
+        let old = offers.take_while(move |(_, offer)| now >= offer.made + PROMPT_ANSWER);
         old.filter(|(_, offer)| offer.number.is_some())
     }
 }

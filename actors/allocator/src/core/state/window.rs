@@ -2,24 +2,24 @@
 //! launching, and an idle one ends up costing almost nothing.
 
 use bus_schema::Seconds;
-use bus_schema::internal::Time;
+use bus_schema::internal::timing::PROMPT_ANSWER;
+use bus_schema::internal::{Backoff, Time};
 
 const INITIAL: u32 = 256;
 const LARGEST: u32 = 4096;
 const AFTER_FIRST_LAUNCH: u32 = 16;
-const SHORTEST_PAUSE_MS: u64 = 50;
+const SHORTEST_PAUSE: Seconds = Seconds::from_millis(50);
 /// Between the offers that an idle framework gets from the whole cluster.
 const LONGEST_PAUSE_MS: u64 = 1500;
 /// How long a launch counts as recent.
 pub const LATELY: Seconds = Seconds::new(10);
-/// How long a framework may take over an offer before others' needs come first.
-pub const PROMPT: Seconds = Seconds::new(1);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Window {
     /// At 0 it gets one offer at a time, with pauses.
     size: u32,
-    pause_ms: u64,
+    /// How many it has had since it last launched.
+    pauses: u32,
     pub paused_until: Option<Time>,
     /// Cleared once it declines without having launched lately, so a framework that waits on a full
     /// cluster keeps its standing however long that takes.
@@ -30,7 +30,7 @@ pub struct Window {
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: INITIAL, pause_ms: 0, paused_until: None, launched: None, slow: false }
+        Self { size: INITIAL, pauses: 0, paused_until: None, launched: None, slow: false }
     }
 }
 
@@ -58,12 +58,12 @@ impl Window {
 
     pub fn on_decline(&mut self, now: Time, held: Seconds, shards: u16) {
         self.size -= self.size.div_ceil(4);
-        self.slow = held > PROMPT;
+        self.slow = held > PROMPT_ANSWER;
         self.launched = self.launched.filter(|&at| now < at + LATELY && self.size > 0);
         if self.size == 0 {
-            self.pause_ms = (self.pause_ms * 2)
-                .clamp(SHORTEST_PAUSE_MS, LONGEST_PAUSE_MS * u64::from(shards.max(1)));
-            self.pause(now + Seconds::from_millis(self.pause_ms));
+            let longest = Seconds::from_millis(LONGEST_PAUSE_MS * u64::from(shards.max(1)));
+            self.pause(now + Backoff::new(SHORTEST_PAUSE, longest).pause(self.pauses));
+            self.pauses = self.pauses.saturating_add(1);
         }
     }
 
