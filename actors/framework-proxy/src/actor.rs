@@ -7,22 +7,18 @@ use actix::{
 use bus_schema::internal::{LaunchId, Time};
 use bus_schema::subject::{self, SESSION_HEADER};
 use bus_schema::v1::{Code, FrameworkRow, Problem, Reply, TaskRow, Trouble, Verb};
-use bus_schema::{FrameworkId, Seconds, WantId};
+use bus_schema::{FrameworkId, WantId};
 use tender_runtime::{ReplyTo, Request, ServerContext, StepDown, trace};
 use tracing::warn;
 
-use crate::desk::ask_every_shard;
 use crate::meter::Meter;
 use crate::spans::{self, LaunchSpans};
-use crate::{Answer, Call, Effect, ExplainQuery, Input, Proxy, Record};
+use crate::{Answer, Call, Effect, ExplainQuery, Input, Proxy, RecordWriter};
 
 pub const RECORD_PREFIX: &str = "framework";
 /// Each may be a heap of messages.
 const MAILBOX: usize = 256;
-const MAX_DEFERRED_REPLIES: usize = 1024;
-const MAX_INQUESTS: usize = 16;
-/// Nothing waits for batch's demand to be stored, and the write would compete with a job's start.
-const BATCH_DEMAND_LINGER: Seconds = Seconds::from_millis(50);
+const MAX_EXPLANATIONS: usize = 16;
 
 #[derive(Debug)]
 pub enum Mail {
@@ -80,17 +76,11 @@ pub struct ProxyActor {
     core: Proxy,
     server: ServerContext,
     step_down: StepDown,
-    hub: WeakRecipient<Vacant>,
+    router: WeakRecipient<Vacant>,
     calls: u64,
     alarm: Option<(Time, SpawnHandle)>,
-    /// The newest record that is not yet on its way to the store; older ones need never be written.
-    unsaved: Option<Option<Record>>,
-    saving: bool,
-    /// Until then `unsaved` is kept back.
-    lingers_until: Option<Time>,
-    /// Replies that go out once `unsaved` is stored, so that what they confirm survives a failover.
-    deferred: Vec<(ReplyTo, Reply<Answer>)>,
-    inquests: usize,
+    writer: RecordWriter<ReplyTo>,
+    explanations: usize,
     spans: LaunchSpans,
     meter: Meter,
 }
@@ -101,21 +91,18 @@ impl ProxyActor {
         core: Proxy,
         server: ServerContext,
         step_down: StepDown,
-        hub: WeakRecipient<Vacant>,
+        router: WeakRecipient<Vacant>,
     ) -> Self {
         Self {
+            writer: RecordWriter::new(&id),
             id,
             core,
             server,
             step_down,
-            hub,
+            router,
             calls: 0,
             alarm: None,
-            unsaved: None,
-            saving: false,
-            lingers_until: None,
-            deferred: Vec::new(),
-            inquests: 0,
+            explanations: 0,
             spans: LaunchSpans::default(),
             meter: Meter::default(),
         }
@@ -124,57 +111,49 @@ impl ProxyActor {
     fn on_call(&mut self, verb: Verb, request: &Request, ctx: &mut Context<Self>) {
         self.calls += 1;
         let span = spans::start_call(&verb, request);
-        let may_linger = self.id.is_batch() && verb == Verb::Demand;
-        // Batch declares its demand again after any gap, so it need not wait for the store. But a
-        // session's number that was not stored could be given to its successor too.
-        let awaits_store = !self.id.is_batch() || verb == Verb::Subscribe;
         let call = Call {
-            verb,
+            verb: verb.clone(),
             body: &request.payload,
             session: request.header(SESSION_HEADER),
             traceparent: span.traceparent(),
         };
-        let (answer, effects) = self.core.call(self.server.clock.now(), call);
+        let (now, to) = (self.server.clock.now(), request.reply.clone());
+        let (answer, effects) = self.core.call(now, call);
         spans::end_call(span, &answer);
-        let stores = effects.iter().any(|effect| matches!(effect, Effect::Store(_)));
-        if stores && !may_linger {
-            self.lingers_until = None;
-        } else if stores && self.unsaved.is_none() {
-            self.lingers_until = Some(self.server.clock.now() + BATCH_DEMAND_LINGER);
-        }
-        let stores = stores && awaits_store;
         match answer {
-            Ok(Reply { body: Answer::Inquire(inquest), warnings, .. }) => {
-                self.explain(inquest, warnings, request.reply.clone(), ctx)
+            Ok(Reply { body: Answer::Inquire(query), warnings, .. }) => {
+                self.explain(query, warnings, to, ctx)
             }
-            Ok(reply) if stores && self.deferred.len() < MAX_DEFERRED_REPLIES => {
-                self.deferred.push((request.reply.clone(), reply))
+            Ok(reply) => {
+                if let Some((to, reply)) = self.writer.hold(now, &verb, &effects, to, reply) {
+                    self.server.bus.reply(&to, &reply);
+                }
             }
-            answer => self.server.bus.respond(&request.reply, answer),
+            Err(problem) => self.server.bus.refuse(&to, problem),
         }
         self.carry_out(effects, ctx);
     }
 
     fn explain(
         &mut self,
-        inquest: ExplainQuery,
+        query: ExplainQuery,
         warnings: Vec<Problem>,
         to: ReplyTo,
         ctx: &mut Context<Self>,
     ) {
-        if self.inquests >= MAX_INQUESTS {
+        if self.explanations >= MAX_EXPLANATIONS {
             let message = format!(
-                "{MAX_INQUESTS} calls of `explain` are still being answered: wait for them"
+                "{MAX_EXPLANATIONS} calls of `explain` are still being answered: wait for them"
             );
             return self.server.bus.refuse(&to, Problem::new(Code::TooFast, message));
         }
-        self.inquests += 1;
+        self.explanations += 1;
         let server = self.server.clone();
         let answering = async move {
-            let answers = ask_every_shard(&server, &inquest.query()).await;
-            server.bus.reply(&to, &Reply::new(inquest.conclude(answers), warnings));
+            let answers = server.ask_every_shard(&query.query()).await;
+            server.bus.reply(&to, &Reply::new(query.conclude(answers), warnings));
         };
-        ctx.spawn(answering.into_actor(self).map(|(), actor, _| actor.inquests -= 1));
+        ctx.spawn(answering.into_actor(self).map(|(), actor, _| actor.explanations -= 1));
     }
 
     fn carry_out(&mut self, effects: Vec<Effect>, ctx: &mut Context<Self>) {
@@ -189,12 +168,12 @@ impl ProxyActor {
                 Effect::Event(envelope) => {
                     self.server.bus.publish(subject::events(&self.id), &envelope)
                 }
-                Effect::Store(record) => self.unsaved = Some(record),
+                Effect::Store(record) => self.writer.store(record),
                 Effect::StepDown(epoch) => self.step_down.outranked_by(epoch),
             }
         }
         self.save(ctx);
-        let due = self.lingers_until.into_iter().fold(self.core.next_tick(), Time::min);
+        let due = self.writer.next_due().into_iter().fold(self.core.next_tick(), Time::min);
         if self.alarm.is_none_or(|(at, _)| due < at) {
             self.alarm.take().map(|(_, handle)| ctx.cancel_future(handle));
             self.alarm = Some((
@@ -211,49 +190,39 @@ impl ProxyActor {
             Input::Tick { connected: self.server.bus.is_connected() },
         );
         self.carry_out(effects, ctx);
-        match self.hub.upgrade() {
-            Some(hub) if self.core.is_vacant() && !self.saving && self.unsaved.is_none() => hub
-                .do_send(Vacant {
+        match self.router.upgrade() {
+            Some(router) if self.core.is_vacant() && self.writer.is_idle() => {
+                router.do_send(Vacant {
                     id: self.id.clone(),
                     calls: self.calls,
                     last_session: self.core.last_session(),
-                }),
+                })
+            }
             Some(_) => {}
             None => ctx.stop(),
         }
     }
 
     fn save(&mut self, ctx: &mut Context<Self>) {
-        self.lingers_until.take_if(|until| *until <= self.server.clock.now());
-        let is_due = !self.saving && self.lingers_until.is_none();
-        let Some(record) = self.unsaved.take_if(|_| is_due) else { return };
-        self.saving = true;
-        let (store, key, replies) = (
-            self.server.store.clone(),
-            format!("{RECORD_PREFIX}.{}", self.id),
-            std::mem::take(&mut self.deferred),
-        );
+        let Some(record) = self.writer.begin_write(self.server.clock.now()) else { return };
+        let (store, key) = (self.server.store.clone(), format!("{RECORD_PREFIX}.{}", self.id));
         let writing = async move {
-            let written = match &record {
+            match &record {
                 Some(record) => store.put(&key, record).await,
                 None => store.delete(&key).await,
-            };
-            (record, written)
+            }
         };
-        ctx.spawn(writing.into_actor(self).map(move |(record, written), actor, ctx| {
-            actor.saving = false;
-            let warning = written.err().map(|error| {
-                warn!(framework = %actor.id, %error, "its record is not stored, and will be tried again");
-                actor.unsaved.get_or_insert(record);
-                Problem::new(Code::Unavailable, format!("this is in force but not yet stored, so a server failover could undo it: {error}"))
-            });
-            for (to, mut reply) in replies {
-                reply.warnings.extend(warning.clone());
+        ctx.spawn(writing.into_actor(self).map(|written, actor, ctx| {
+            let failure = written.err().map(|error| error.to_string());
+            for (to, reply) in actor.writer.end_write(failure.as_deref()) {
                 actor.server.bus.reply(&to, &reply);
             }
-            // After a failure the next message or tick tries again, rather than a tight loop.
-            if warning.is_none() {
-                actor.save(ctx);
+            match failure {
+                // The next message or tick tries again, rather than a tight loop.
+                Some(error) => {
+                    warn!(framework = %actor.id, %error, "its record is not stored, and will be tried again");
+                }
+                None => actor.save(ctx),
             }
         }));
     }
@@ -295,7 +264,7 @@ impl Handler<ListTroubles> for ProxyActor {
     type Result = MessageResult<ListTroubles>;
 
     fn handle(&mut self, _: ListTroubles, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.core.troubles.clone())
+        MessageResult(self.core.troubles().to_vec())
     }
 }
 
@@ -311,6 +280,6 @@ impl Handler<Inquire> for ProxyActor {
     type Result = MessageResult<Inquire>;
 
     fn handle(&mut self, Inquire(wants): Inquire, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.core.inquest(&wants))
+        MessageResult(self.core.explain(&wants))
     }
 }

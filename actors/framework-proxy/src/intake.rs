@@ -17,7 +17,7 @@ use tender_runtime::{Request, RuntimeError};
 use tokio::time::{Instant, timeout_at};
 use tracing::{info, warn};
 
-use crate::hub::{Calls, Hub, Proxies};
+use crate::router::{Calls, ListProxies, ProxyRouter};
 
 /// So many waiting calls are about half of what a subscription holds.
 const FLOOD: usize = 30_000;
@@ -29,7 +29,7 @@ const RATION_PERIOD: Duration = Duration::from_secs(5);
 
 pub struct Intake {
     client: Client,
-    hub: Addr<Hub>,
+    router: Addr<ProxyRouter>,
     /// All subscriptions are in this queue group, so a call that two of them match comes once.
     group: String,
     calls: SelectAll<Subscriber>,
@@ -48,13 +48,13 @@ fn failed(cause: impl std::fmt::Display) -> RuntimeError {
 }
 
 impl Intake {
-    pub async fn open(client: Client, hub: Addr<Hub>) -> Result<Self, RuntimeError> {
+    pub async fn open(client: Client, router: Addr<ProxyRouter>) -> Result<Self, RuntimeError> {
         let (group, calls, next_ration) = (client.new_inbox(), SelectAll::new(), Instant::now());
         let (heard, flooders) = Default::default();
         let echoes = client.subscribe(group.clone()).await.map_err(failed)?;
         let mut intake = Self {
             client,
-            hub,
+            router,
             group,
             calls,
             echoes,
@@ -81,7 +81,7 @@ impl Intake {
             let is_brimming = heap.len() >= FLOOD;
             // First, so that a newcomer is heard as soon as it is answered.
             self.keep_shield(callers).await?;
-            if let Some(flooder) = self.hub.send(Calls(heap)).await.map_err(failed)?
+            if let Some(flooder) = self.router.send(Calls(heap)).await.map_err(failed)?
                 && (is_brimming || self.is_behind().await?)
             {
                 self.shut_out(flooder).await?;
@@ -104,7 +104,7 @@ impl Intake {
         }
     }
 
-    /// All that wait, so that they are sorted into their lines however slowly those move.
+    /// All that wait, so that they are sorted into their queues however slowly those move.
     async fn next_heap(&mut self) -> Result<Vec<Request>, RuntimeError> {
         let first = self.calls.next().await.ok_or_else(|| failed("the subscription has ended"))?;
         let more = || tokio::task::unconstrained(self.calls.next()).now_or_never().flatten();
@@ -161,7 +161,7 @@ impl Intake {
         if admits_newcomers {
             self.subscribe(subject::SUBSCRIBE_CALLS.to_owned(), None).await?;
         }
-        let proxies = self.hub.send(Proxies { from: None }).await.map_err(failed)?;
+        let proxies = self.router.send(ListProxies { from: None }).await.map_err(failed)?;
         for id in proxies.into_iter().map(|(id, _)| id).chain([FrameworkId::batch()]) {
             self.listen_to(&id).await?;
         }

@@ -1,17 +1,18 @@
-//! The actors that keep each framework's session, demand and tasks, and answer questions about the cluster.
+//! The actors that keep each framework's session, demand and tasks.
 
 mod actor;
+mod call_queue;
 mod core;
-mod desk;
 mod explain;
-mod hub;
 mod intake;
-mod line;
 mod meter;
-mod roles;
+mod proxies;
+mod record_writer;
+mod router;
 mod spans;
 
 pub use core::{Answer, Call, Effect, Input, Proxy, Record};
 pub use explain::ExplainQuery;
-pub use hub::start;
-pub use roles::set_role;
+pub use proxies::Proxies;
+pub use record_writer::RecordWriter;
+pub use router::start;

@@ -172,7 +172,7 @@ pub struct FrameworkNote {
     /// Asks for a [`ToProxy::Census`].
     pub census: bool,
     /// Asks that the census list [`AgentPage`].
-    pub holders: Option<AgentPageQuery>,
+    pub page: Option<AgentPageQuery>,
     /// Agents of this shard that do not answer. Those that are silent get a [`ToProxy::AgentSilent`].
     pub missing: Vec<AgentName>,
 }
@@ -241,7 +241,7 @@ pub enum ToProxy {
     Census {
         shard: ShardId,
         all_heard: bool,
-        holders: Option<AgentPage>,
+        page: Option<AgentPage>,
     },
     Statuses {
         agent: AgentName,

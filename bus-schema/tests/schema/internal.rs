@@ -110,7 +110,7 @@ fn messages_to_shards() {
         outcomes: vec![(OFFER, launched), (OFFER, Outcome::Lapsed)],
         demand: None,
         census: true,
-        holders: Some(AgentPageQuery { round: 1, after: Some(name("a")) }),
+        page: Some(AgentPageQuery { round: 1, after: Some(name("a")) }),
         missing: vec![name("b")],
     };
     let mut settings = RoleSettings::new();
@@ -192,7 +192,7 @@ fn what_launches_share_is_sent_once_and_they_arrive_whole() {
         outcomes: outcomes.collect(),
         demand: None,
         census: false,
-        holders: None,
+        page: None,
         missing: Vec::new(),
     };
     let command = ToAgent::Launch { from: RUN, launches };

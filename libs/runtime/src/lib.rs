@@ -22,6 +22,8 @@ pub mod trace;
 mod turns;
 pub mod write_failures;
 
+use bus_schema::internal::{ShardAnswer, ShardId, ShardQuery};
+
 pub use bus::Bus;
 pub use clock::Clock;
 pub use error::RuntimeError;
@@ -43,6 +45,13 @@ pub struct ServerContext {
 }
 
 impl ServerContext {
+    /// Each shard's answer, in the order of the shards, or why there is none.
+    pub async fn ask_every_shard(&self, query: &ShardQuery) -> Vec<Result<ShardAnswer, String>> {
+        let asks = ShardId::all(self.shards).map(|shard| self.bus.query(shard, query));
+        let answers = futures_util::future::join_all(asks).await;
+        answers.into_iter().map(|answer| answer.map_err(|error| error.to_string())).collect()
+    }
+
     /// Opens the cluster's store, making it if the cluster is new.
     pub async fn open(bus: Bus, shards: u16) -> Result<Self, RuntimeError> {
         let jetstream = bus.jetstream();

@@ -150,7 +150,7 @@ impl World {
     }
 
     pub fn set_role(&mut self, change: SetRole) -> Result<()> {
-        (self.roles, _) = proxy::set_role(&self.roles, change)?;
+        (self.roles, _) = tender_cluster_api::set_role(&self.roles, change)?;
         self.checker.set_roles(&self.roles);
         let query = ShardQuery::AdoptRoles(self.roles.clone());
         self.ask_every_shard(&query);
@@ -165,11 +165,11 @@ impl World {
     }
 
     pub fn explain(&mut self, id: &FrameworkId) -> Result<Explanation> {
-        let Answer::Inquire(inquest) = self.call(id, Verb::Explain, &json!({}))? else {
+        let Answer::Inquire(query) = self.call(id, Verb::Explain, &json!({}))? else {
             bail!("`explain` asked no shard")
         };
-        let answers = self.ask_every_shard(&inquest.query());
-        Ok(inquest.conclude(answers.into_iter().map(Ok).collect()))
+        let answers = self.ask_every_shard(&query.query());
+        Ok(query.conclude(answers.into_iter().map(Ok).collect()))
     }
 
     /// The agents as the allocators see them.

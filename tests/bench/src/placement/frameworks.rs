@@ -261,7 +261,7 @@ impl Framework {
             outcomes,
             demand,
             census: false,
-            holders: None,
+            page: None,
             missing: Vec::new(),
         };
         Post::Shard(shard, ToShard::Framework(note))

@@ -63,12 +63,12 @@ impl Cluster {
         let Actor::Hub(hub) = &mut self.servers[at].actor else { return };
         let Some(proxy) = hub.proxies.get_mut(&FrameworkId::batch()) else { return };
         let call = Call { verb: Verb::Explain, body: b"{}", session: None, traceparent: None };
-        let Ok(Answer::Inquire(inquest)) = proxy.call(clock, call).0.map(|it| it.body) else {
+        let Ok(Answer::Inquire(query)) = proxy.call(clock, call).0.map(|it| it.body) else {
             return;
         };
-        let ask = |shard| self.ask(shard, inquest.query()).map(Ok);
+        let ask = |shard| self.ask(shard, query.query()).map(Ok);
         let answers = ShardId::all(shards).filter_map(ask).collect();
-        for standing in inquest.conclude(answers).wants {
+        for standing in query.conclude(answers).wants {
             self.trace(|| format!("WHY {standing:?}"));
         }
     }

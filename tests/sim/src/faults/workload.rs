@@ -67,7 +67,7 @@ pub fn roles(rng: &mut Rng, machines: &[Machine]) -> Result<RoleTable> {
             *left -= amount;
             change.guarantee = Some(format!("{kind}={amount}").parse()?);
         }
-        (table, _) = tender_framework_proxy::set_role(&table, change)?;
+        (table, _) = tender_cluster_api::set_role(&table, change)?;
     }
     Ok(table)
 }

@@ -43,7 +43,7 @@ fn recount(is_silent: impl Fn(usize) -> bool) -> (usize, u64) {
                         );
                         return (most, now - BEGAN);
                     }
-                    on_their_way.extend(note.holders.map(|query| {
+                    on_their_way.extend(note.page.map(|query| {
                         let (agents, started) = (names.clone(), Some(Time(1)));
                         let page = AgentPage {
                             fenced: true,
@@ -54,8 +54,8 @@ fn recount(is_silent: impl Fn(usize) -> bool) -> (usize, u64) {
                             inexact: false,
                             started,
                         };
-                        let (shard, holders) = (ShardId::FIRST, Some(page));
-                        (None, ToProxy::Census { shard, all_heard: true, holders })
+                        let (shard, page) = (ShardId::FIRST, Some(page));
+                        (None, ToProxy::Census { shard, all_heard: true, page })
                     }));
                 }
                 _ => {}

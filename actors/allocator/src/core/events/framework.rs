@@ -19,17 +19,8 @@ pub fn on_framework_note(
     out: &mut Outbox,
     note: FrameworkNote,
 ) {
-    let FrameworkNote {
-        framework: id,
-        term,
-        epoch,
-        seq,
-        outcomes,
-        demand,
-        census,
-        holders,
-        missing,
-    } = note;
+    let FrameworkNote { framework: id, term, epoch, seq, outcomes, demand, census, page, missing } =
+        note;
     if epoch < state.proxy_fence.epoch {
         return out.posts.push(Post::Proxy(id, ToProxy::Outranked(state.proxy_fence.epoch)));
     }
@@ -64,7 +55,7 @@ pub fn on_framework_note(
     }
     // Only now, since the new term has ended the offers from which an earlier proxy could launch.
     if census {
-        silence::answer_census(state, out, &id, holders);
+        silence::answer_census(state, out, &id, page);
     }
     silence::on_missing(state, out, &id, missing);
     if seq > last_seq + 1 && demand.as_ref().is_none_or(|demand| demand.whole.is_none()) {

@@ -138,7 +138,7 @@ pub fn answer_census(
         && state.now >= state.silence.doubted_until
         && state.roster.absent.is_empty()
         && !state.roster.is_storing_a_loss();
-    let holders = query.map(|query| {
+    let page = query.map(|query| {
         let agents = state.fleet.holders_of(framework, query.after.as_ref(), HOLDERS_AT_ONCE);
         let more = agents.len() == HOLDERS_AT_ONCE;
         let inexact = state.fleet.inexact > 0;
@@ -147,6 +147,6 @@ pub fn answer_census(
         AgentPage { query, agents, more, whole, fenced, inexact, started }
     });
     let all_heard = whole && state.fleet.unheard == 0 && liveness::is_fenced(state);
-    let census = ToProxy::Census { shard: state.run.shard, all_heard, holders };
+    let census = ToProxy::Census { shard: state.run.shard, all_heard, page };
     out.posts.push(Post::Proxy(framework.clone(), census));
 }

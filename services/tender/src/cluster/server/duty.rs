@@ -63,7 +63,7 @@ impl Duty {
                 }
                 Ok(service)
             }
-            Self::Frameworks => tender_framework_proxy::start(context, epoch).await,
+            Self::Frameworks => tender_cluster_api::start(context, epoch).await,
             Self::Batch => tender_batch::start(context, epoch).await,
         }
     }

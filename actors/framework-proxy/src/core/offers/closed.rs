@@ -25,7 +25,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub struct Spent {
+pub struct ClosedOffers {
     entries: BTreeMap<OfferId, Entry>,
     order: VecDeque<OfferId>,
     weight: usize,
@@ -33,7 +33,7 @@ pub struct Spent {
     pub has_gaps: bool,
 }
 
-impl Spent {
+impl ClosedOffers {
     pub fn note(&mut self, id: OfferId, fate: &'static str, lapsed_since: Option<Time>) {
         while self.weight >= REMEMBERED
             && let Some(oldest) =

@@ -2,25 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::internal::{Allocation, Launch, LaunchId, Neighbours, OfferId, packed_bytes};
+use bus_schema::internal::{
+    Allocation, Launch, LaunchId, Neighbours, OfferId, Origin, packed_bytes,
+};
 use bus_schema::limits::{
     BYTES_PER_TEXT, MAX_COPIED_BYTES, MAX_LAUNCHES_BYTES, MAX_TASKS_PER_FRAMEWORK,
 };
 use bus_schema::v1::{Accepted, Code, DEFAULT_GRACE, Problem, RejectedTask, Task, TaskCopy};
 use bus_schema::{TaskId, quote};
 
-use super::Proxy;
-use super::carve::Remainder;
+use super::Offers;
 use super::check_task::check_task;
-use super::demand::over_max_time;
+use super::remainder::Remainder;
+use crate::core::context::{Context, Outbox};
+use crate::core::demand::{Demand, over_max_time};
+use crate::core::items::Item;
+use crate::core::tasks::Tasks;
 
 /// What an offer's outcome takes beside its launches, in JSON.
 const OUTCOME_BYTES: usize = 110;
 /// What a launch adds to its task on the way to the agent, in JSON, besides its role and want.
 const LAUNCH_OVERHEAD_BYTES: usize = 700;
-
-/// One that cannot be read leaves its id and the cause.
-pub type Item<T> = Result<T, (String, Problem)>;
 
 /// One open offer of the call, and what has been cut from it.
 pub struct Use {
@@ -29,13 +31,21 @@ pub struct Use {
     pub hit_headroom: bool,
 }
 
-struct Cutting<'a> {
+/// Cuts the tasks of one accept. It changes nothing else, so no offer is spent yet.
+pub struct Cutter<'a> {
+    ctx: &'a Context,
+    demand: &'a Demand,
+    offers: &'a Offers,
+    tasks: &'a Tasks,
+    /// The offers that the call names, and those of them that are open.
     named: &'a [String],
     uses: BTreeMap<OfferId, Use>,
+    origin: Origin,
+    traceparent: Option<String>,
+    /// Of the tasks that have been cut so far.
     ids: BTreeSet<TaskId>,
     bytes: usize,
-    cut_limits: Vec<String>,
-    traceparent: Option<String>,
+    limit_warnings: Vec<String>,
 }
 
 fn too_many_copies(counted: &str, most: usize) -> Problem {
@@ -46,14 +56,42 @@ fn too_many_copies(counted: &str, most: usize) -> Problem {
     Problem::new(Code::TooLarge, message)
 }
 
-impl Proxy {
-    /// Each task comes with its size in the call. No offer is spent yet.
-    pub(super) fn cut_all(
-        &mut self,
-        named: &[String],
+impl<'a> Cutter<'a> {
+    pub fn new(
+        ctx: &'a Context,
+        demand: &'a Demand,
+        offers: &'a Offers,
+        tasks: &'a Tasks,
+        named: &'a [String],
+        origin: Origin,
+        traceparent: Option<String>,
+    ) -> Self {
+        let mut uses = BTreeMap::new();
+        for id in named.iter().filter_map(|name| offers.open_id(name)) {
+            let remainder = Remainder::of(&offers.held[&id].grant.offer);
+            uses.insert(id, Use { remainder, launches: Vec::new(), hit_headroom: false });
+        }
+        Self {
+            ctx,
+            demand,
+            offers,
+            tasks,
+            named,
+            uses,
+            origin,
+            traceparent,
+            ids: BTreeSet::new(),
+            bytes: 0,
+            limit_warnings: Vec::new(),
+        }
+    }
+
+    /// Each task comes with its size in the call.
+    pub fn cut_all(
+        mut self,
         tasks: Vec<(Item<Task>, usize)>,
         copies: Vec<Item<TaskCopy>>,
-        traceparent: Option<String>,
+        out: &mut Outbox,
     ) -> Result<(BTreeMap<OfferId, Use>, Accepted), Problem> {
         // Before any copy is made, since one that is then rejected has cost as much.
         if let Some((Ok(first), bytes)) = tasks.first() {
@@ -62,30 +100,13 @@ impl Proxy {
                 return Err(too_many_copies("with each copy whole", MAX_COPIED_BYTES));
             }
         }
-        let fresh = |id: OfferId| {
-            (
-                id,
-                Use {
-                    remainder: Remainder::of(&self.offers[&id].grant.offer),
-                    launches: Vec::new(),
-                    hit_headroom: false,
-                },
-            )
-        };
-        let mut cutting = Cutting {
-            named,
-            uses: named.iter().filter_map(|name| self.open_offer(name)).map(fresh).collect(),
-            ids: BTreeSet::new(),
-            bytes: 0,
-            cut_limits: Vec::new(),
-            traceparent,
-        };
         let of_tasks =
             tasks.iter().flat_map(|(task, _)| task).map(|task| (&task.offer, &task.port_numbers));
         let of_copies = copies.iter().flatten().map(|copy| (&copy.offer, &copy.port_numbers));
         for (offer, ports) in of_tasks.chain(of_copies).filter(|(_, ports)| !ports.is_empty()) {
-            let offer = offer.as_ref().or(named.first()).and_then(|it| self.open_offer(it));
-            if let Some(used) = offer.and_then(|offer| cutting.uses.get_mut(&offer)) {
+            let offer =
+                offer.as_ref().or(self.named.first()).and_then(|it| self.offers.open_id(it));
+            if let Some(used) = offer.and_then(|offer| self.uses.get_mut(&offer)) {
                 used.remainder.set_aside(ports);
             }
         }
@@ -103,8 +124,7 @@ impl Proxy {
         for (task, bytes) in tasks.chain(copies.map(|copy| (copy, None))) {
             let cut = task.and_then(|task| {
                 let id = task.id.clone();
-                self.cut_task(&mut cutting, task, bytes)
-                    .map_err(|problem| (id.to_string(), problem))?;
+                self.cut_task(task, bytes).map_err(|problem| (id.to_string(), problem))?;
                 Ok(id)
             });
             match cut {
@@ -114,19 +134,19 @@ impl Proxy {
                 }
             }
         }
-        self.introduce_neighbours(&mut cutting.uses);
-        let launches = cutting.uses.values().flat_map(|used| &used.launches);
-        let room = MAX_LAUNCHES_BYTES.saturating_sub(cutting.uses.len() * OUTCOME_BYTES);
+        self.introduce_neighbours();
+        let launches = self.uses.values().flat_map(|used| &used.launches);
+        let room = MAX_LAUNCHES_BYTES.saturating_sub(self.uses.len() * OUTCOME_BYTES);
         if original.is_some() && packed_bytes(launches) > room {
             return Err(too_many_copies("with what they share counted once", room));
         }
-        cutting.cut_limits.into_iter().for_each(|message| self.warn(Code::TimeLimitCut, message));
-        Ok((cutting.uses, reply))
+        self.limit_warnings.into_iter().for_each(|message| out.warn(Code::TimeLimitCut, message));
+        Ok((self.uses, reply))
     }
 
     /// The open offer that a task names.
-    fn offer_for(&self, cutting: &Cutting<'_>, task: &Task) -> Result<OfferId, Problem> {
-        let name = match (&task.offer, cutting.named) {
+    fn offer_for(&self, task: &Task) -> Result<OfferId, Problem> {
+        let name = match (&task.offer, self.named) {
             (Some(name), named) if named.contains(name) => name,
             (Some(name), _) => {
                 return Err(Problem::new(
@@ -142,8 +162,12 @@ impl Proxy {
                 ));
             }
         };
-        self.open_offer(name).ok_or_else(|| {
-            if self.spent.answer(name).is_some_and(|first| first.reply.accepted.contains(&task.id))
+        self.offers.open_id(name).ok_or_else(|| {
+            if self
+                .offers
+                .closed
+                .answer(name)
+                .is_some_and(|first| first.reply.accepted.contains(&task.id))
             {
                 return Problem::new(
                     Code::DuplicateTask,
@@ -152,21 +176,21 @@ impl Proxy {
             }
             Problem::new(
                 Code::StaleOffer,
-                format!("offer {} {}: use the next offer", quote(name), self.spent.fate(name)),
+                format!(
+                    "offer {} {}: use the next offer",
+                    quote(name),
+                    self.offers.closed.fate(name)
+                ),
             )
         })
     }
 
     /// `bytes` is its size in the call. A copy has none, since copies are weighed together.
-    fn cut_task(
-        &self,
-        cutting: &mut Cutting<'_>,
-        mut task: Task,
-        mut bytes: Option<usize>,
-    ) -> Result<(), Problem> {
-        let id = self.offer_for(cutting, &task);
+    fn cut_task(&mut self, mut task: Task, mut bytes: Option<usize>) -> Result<(), Problem> {
+        let id = self.offer_for(&task);
         if let (None, Ok(id)) = (&task.image, &id) {
-            task.image = self.pursuit_of(&self.offers[id].grant).and_then(|it| it.image.clone());
+            task.image =
+                self.demand.plan_for(&self.offers.held[id].grant).and_then(|it| it.image.clone());
             bytes = bytes.map(|bytes| bytes + task.image.as_ref().map_or(0, String::len));
         }
         let process = task.process();
@@ -175,7 +199,7 @@ impl Proxy {
             check_task(&task, &process)?;
         }
         let id = id?;
-        let grant = &self.offers[&id].grant;
+        let grant = &self.offers.held[&id].grant;
         if task.image.is_some() && !grant.offer.runs_images {
             let message = format!(
                 "agent {} cannot run images: use an offer with `runs_images`, or give the want an `image`",
@@ -183,13 +207,13 @@ impl Proxy {
             );
             return Err(Problem::new(Code::ExceedsOffer, message));
         }
-        if self.tasks.get(&task.id).is_some() || cutting.ids.contains(&task.id) {
+        if self.tasks.get(&task.id).is_some() || self.ids.contains(&task.id) {
             return Err(Problem::new(
                 Code::DuplicateTask,
                 "a task has this id already: choose another, or acknowledge that task's final update first",
             ));
         }
-        if self.tasks.len() + cutting.ids.len() >= MAX_TASKS_PER_FRAMEWORK {
+        if self.tasks.len() + self.ids.len() >= MAX_TASKS_PER_FRAMEWORK {
             return Err(Problem::new(
                 Code::TooLarge,
                 format!(
@@ -197,11 +221,11 @@ impl Proxy {
                 ),
             ));
         }
-        let owner = task.user.clone().unwrap_or_else(|| self.id.user.clone());
-        if owner != self.id.user && !self.id.is_batch() {
+        let owner = task.user.clone().unwrap_or_else(|| self.ctx.id.user.clone());
+        if owner != self.ctx.id.user && !self.ctx.id.is_batch() {
             return Err(Problem::new(
                 Code::NotPermitted,
-                format!("user {} may not launch tasks as {owner}", self.id.user),
+                format!("user {} may not launch tasks as {owner}", self.ctx.id.user),
             ));
         }
         if grant.offer.preemptible && task.preemptible == Some(false) {
@@ -211,9 +235,9 @@ impl Proxy {
             ));
         }
         // Backfill let the offer in on the strength of its want's limit.
-        let want_limit = self.pursuit_of(grant).and_then(|pursuit| pursuit.shape.time_limit);
+        let want_limit = self.demand.plan_for(grant).and_then(|plan| plan.shape.time_limit);
         let time_limit =
-            self.roles.time_limit(&grant.offer.role, task.time_limit_secs.or(want_limit));
+            self.ctx.roles.time_limit(&grant.offer.role, task.time_limit_secs.or(want_limit));
         if let Some((own, most)) = time_limit.zip(want_limit).filter(|(own, most)| own > most) {
             return Err(Problem::new(
                 Code::ExceedsOffer,
@@ -224,7 +248,7 @@ impl Proxy {
         }
         let names = grant.offer.role.as_str().len()
             + grant.offer.want.as_ref().map_or(0, |want| want.as_str().len());
-        let bytes = cutting.bytes + bytes.map_or(0, |bytes| bytes + names + LAUNCH_OVERHEAD_BYTES);
+        let bytes = self.bytes + bytes.map_or(0, |bytes| bytes + names + LAUNCH_OVERHEAD_BYTES);
         if bytes > MAX_LAUNCHES_BYTES {
             return Err(Problem::new(
                 Code::TooLarge,
@@ -232,26 +256,25 @@ impl Proxy {
             ));
         }
 
-        let Some(used) = cutting.uses.get_mut(&id) else {
+        let Some(used) = self.uses.get_mut(&id) else {
             return Err(Problem::new(Code::StaleOffer, "its offer is not open"));
         };
         let piece = used
             .remainder
             .cut(&task)
             .inspect_err(|problem| used.hit_headroom |= problem.code == Code::GpuHeadroom)?;
-        cutting.ids.insert(task.id.clone());
-        cutting.bytes = bytes;
-        let excess = over_max_time(&self.roles, &grant.offer.role, task.time_limit_secs);
-        cutting
-            .cut_limits
+        self.ids.insert(task.id.clone());
+        self.bytes = bytes;
+        let excess = over_max_time(&self.ctx.roles, &grant.offer.role, task.time_limit_secs);
+        self.limit_warnings
             .extend(excess.map(|excess| format!("task {}: {excess}", quote(task.id.as_str()))));
-        let account = self.users.account(&owner);
-        let owner_is_claimed = self.users.is_only_claimed(&owner);
+        let account = self.ctx.users.account(&owner);
+        let owner_is_claimed = self.ctx.users.is_only_claimed(&owner);
         let allocation = Allocation {
             launch: LaunchId { offer: id, index: used.launches.len() as u32 },
-            framework: self.id.clone(),
+            framework: self.ctx.id.clone(),
             task: task.id,
-            owner_since: self.users.since(&owner),
+            owner_since: self.ctx.users.since(&owner),
             owner,
             role: grant.offer.role.clone(),
             want: grant.offer.want.clone(),
@@ -262,21 +285,21 @@ impl Proxy {
             time_limit,
             grace: task.grace_secs.unwrap_or(DEFAULT_GRACE),
             labels: task.labels,
-            origin: self.next_origin(),
+            origin: self.origin,
         };
         used.launches.push(Launch {
             account,
             owner_is_claimed,
-            traceparent: cutting.traceparent.clone(),
+            traceparent: self.traceparent.clone(),
             ..Launch::new(allocation, grant.permit, process)
         });
         Ok(())
     }
 
     /// Their allocator adds their GPUs, once it has picked them.
-    fn introduce_neighbours(&self, uses: &mut BTreeMap<OfferId, Use>) {
-        for (offer, Use { launches, .. }) in uses {
-            if launches.len() > 1 && !self.offers[offer].gang.is_empty() {
+    fn introduce_neighbours(&mut self) {
+        for (offer, Use { launches, .. }) in &mut self.uses {
+            if launches.len() > 1 && !self.offers.held[offer].gang.is_empty() {
                 let (id, members) = (launches[0].allocation.launch, launches.len() as u32);
                 for launch in launches {
                     launch.neighbours = Some(Neighbours { id, members, gpus: Vec::new() });

@@ -1,4 +1,4 @@
-//! Answers requests about the cluster: listings, role settings, users, and why something waits.
+//! Takes each request about the cluster, and gathers its answer from the shards and the proxies.
 
 mod maintenance;
 mod users;
@@ -6,25 +6,21 @@ mod users;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture};
+use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use bus_schema::codec::read_body;
-use bus_schema::internal::{
-    Directory, Post, RoleTable, RoleUse, ShardAnswer, ShardId, ShardQuery, ToShard,
-};
+use bus_schema::internal::{Directory, Post, RoleTable, RoleUse, ShardAnswer, ShardQuery, ToShard};
 use bus_schema::v1::{
     AgentRow, Code, Empty, Explanation, FrameworkRow, List, Operation, Page, Problem, Reply,
     RoleRow, SetRole, Standing, TaskRow, Want, WhyFramework,
 };
 use bus_schema::{FrameworkId, Resources, RoleName, UserName, quote, subject};
-use futures_util::future::join_all;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tender_framework_proxy::{Proxies, Proxy};
 use tender_runtime::throttle::Throttle;
 use tender_runtime::{ReplyTo, Request, ServerContext, Tick};
 
-use crate::actor::{Describe, Inquire, ListTasks, ListTroubles};
-use crate::hub::{BatchProxy, Hub, NewRoles, Proxies};
-use crate::{Proxy, roles};
+use crate::roles;
 
 /// For a shard that was away when they changed.
 pub const REPEAT_ROLES_EVERY: Duration = Duration::from_secs(5);
@@ -34,7 +30,7 @@ const AGENTS_PAGE: usize = 100;
 /// Of one user's requests. Each may have every shard look at all its agents.
 pub const MOST_OPEN: usize = 8;
 
-pub struct Desk {
+pub struct ClusterApi {
     sources: Sources,
     roles: Arc<RoleTable>,
     users: Arc<Directory>,
@@ -44,16 +40,7 @@ pub struct Desk {
 #[derive(Clone)]
 struct Sources {
     server: ServerContext,
-    hub: Addr<Hub>,
-}
-
-pub async fn ask_every_shard(
-    server: &ServerContext,
-    query: &ShardQuery,
-) -> Vec<Result<ShardAnswer, String>> {
-    let answers =
-        join_all(ShardId::all(server.shards).map(|shard| server.bus.query(shard, query))).await;
-    answers.into_iter().map(|answer| answer.map_err(|error| error.to_string())).collect()
+    proxies: Proxies,
 }
 
 fn unavailable(cause: impl std::fmt::Display) -> Problem {
@@ -81,7 +68,8 @@ fn page<T>(rows: impl IntoIterator<Item = (String, T)>, size: usize) -> Page<T> 
 
 impl Sources {
     async fn whole_cluster(&self, query: &ShardQuery) -> Result<Vec<ShardAnswer>, Problem> {
-        ask_every_shard(&self.server, query)
+        self.server
+            .ask_every_shard(query)
             .await
             .into_iter()
             .collect::<Result<_, _>>()
@@ -100,12 +88,10 @@ impl Sources {
             }
         }
         rows.sort_by(|a, b| a.name.cmp(&b.name));
-        if let Some(batch) = self.hub.send(BatchProxy).await.map_err(unavailable)? {
-            for trouble in batch.send(ListTroubles).await.map_err(unavailable)? {
-                if let Ok(at) = rows.binary_search_by(|row| row.name.cmp(&trouble.agent)) {
-                    rows[at].trouble = Some(trouble.reason);
-                    rows[at].notices.push(trouble.message);
-                }
+        for trouble in self.proxies.troubles().await.map_err(unavailable)? {
+            if let Ok(at) = rows.binary_search_by(|row| row.name.cmp(&trouble.agent)) {
+                rows[at].trouble = Some(trouble.reason);
+                rows[at].notices.push(trouble.message);
             }
         }
         Ok(page(rows.into_iter().map(|row| (row.name.to_string(), row)), AGENTS_PAGE))
@@ -133,39 +119,17 @@ impl Sources {
 
     async fn frameworks(self, list: List) -> Result<Page<FrameworkRow>, Problem> {
         let after: Option<FrameworkId> = cursor(&list, |after| after.parse().ok())?;
-        let mut rows = Vec::new();
-        for (id, proxy) in
-            self.hub.send(Proxies { from: after.clone() }).await.map_err(unavailable)?
-        {
-            // A proxy that has stopped since has no framework to list.
-            if rows.len() < PAGE
-                && after.as_ref() != Some(&id)
-                && let Ok(Some(row)) = proxy.send(Describe).await
-            {
-                rows.push((id.to_string(), row));
-            }
-        }
-        Ok(page(rows, PAGE))
+        let rows = self.proxies.frameworks(after, PAGE).await.map_err(unavailable)?;
+        Ok(page(rows.into_iter().map(|(id, row)| (id.to_string(), row)), PAGE))
     }
 
     async fn tasks(self, list: List) -> Result<Page<TaskRow>, Problem> {
-        let (from, last) = cursor(&list, |after| {
+        let after = cursor(&list, |after| {
             let (framework, launch) = after.split_once('/')?;
-            Some((framework.parse::<FrameworkId>().ok()?, launch.parse().ok()?))
-        })?
-        .unzip();
-        let mut rows = Vec::new();
-        for (id, proxy) in
-            self.hub.send(Proxies { from: from.clone() }).await.map_err(unavailable)?
-        {
-            let (after, limit) = (last.filter(|_| from.as_ref() == Some(&id)), PAGE - rows.len());
-            if limit > 0
-                && let Ok(tasks) = proxy.send(ListTasks { after, ended_too: list.all, limit }).await
-            {
-                rows.extend(tasks.into_iter().map(|(launch, row)| (format!("{id}/{launch}"), row)));
-            }
-        }
-        Ok(page(rows, PAGE))
+            Some((framework.parse().ok()?, launch.parse().ok()?))
+        })?;
+        let rows = self.proxies.tasks(after, list.all, PAGE).await.map_err(unavailable)?;
+        Ok(page(rows.into_iter().map(|(id, launch, row)| (format!("{id}/{launch}"), row)), PAGE))
     }
 
     async fn fit(
@@ -176,42 +140,37 @@ impl Sources {
         want: Want,
     ) -> Result<Standing, Problem> {
         want.role.iter().try_for_each(|role| users.require_role(&user, role))?;
-        let inquest = Proxy::trial(&want, &users.default_role(&user), &roles)?;
-        let answers = ask_every_shard(&self.server, &inquest.query()).await;
-        inquest
-            .conclude(answers)
-            .wants
-            .pop()
-            .ok_or_else(|| unavailable("the shards gave no answer"))
+        let query = Proxy::trial(&want, &users.default_role(&user), &roles)?;
+        let answers = self.server.ask_every_shard(&query.query()).await;
+        query.conclude(answers).wants.pop().ok_or_else(|| unavailable("the shards gave no answer"))
     }
 
     async fn why(self, caller: UserName, request: WhyFramework) -> Result<Explanation, Problem> {
-        let proxies = self.hub.send(Proxies { from: None }).await.map_err(unavailable)?;
-        let mut named: Vec<_> =
-            proxies.into_iter().filter(|(id, _)| id.name == request.framework).collect();
+        let mut named = self.proxies.ids().await.map_err(unavailable)?;
+        named.retain(|id| id.name == request.framework);
         let user = request.user.clone().unwrap_or(caller);
         // With no user given, another's framework will do if it is the only one of that name.
         let only = request.user.is_none() && named.len() == 1;
-        named.retain(|(id, _)| only || id.user == user);
+        named.retain(|id| only || id.user == user);
         let message = format!(
             "user {user} has no framework named {}: `tender frameworks` lists them",
             request.framework
         );
-        let (_, proxy) = named.pop().ok_or_else(|| Problem::new(Code::NotFound, message))?;
-        let inquest = proxy.send(Inquire(request.wants)).await.map_err(unavailable)?;
-        let answers = ask_every_shard(&self.server, &inquest.query()).await;
-        Ok(inquest.conclude(answers))
+        let id = named.pop().ok_or_else(|| Problem::new(Code::NotFound, message))?;
+        let query = self.proxies.explain(id, request.wants).await.map_err(unavailable)?;
+        let answers = self.server.ask_every_shard(&query.query()).await;
+        Ok(query.conclude(answers))
     }
 }
 
-impl Desk {
+impl ClusterApi {
     pub fn new(
         server: ServerContext,
-        hub: Addr<Hub>,
+        proxies: Proxies,
         roles: Arc<RoleTable>,
         users: Arc<Directory>,
     ) -> Self {
-        Self { sources: Sources { server, hub }, roles, users, throttle: Throttle::default() }
+        Self { sources: Sources { server, proxies }, roles, users, throttle: Throttle::default() }
     }
 
     fn serve<
@@ -255,13 +214,14 @@ impl Desk {
         }
         let (table, settings) = roles::set_role(&self.roles, body.value)?;
         let sources = self.sources.clone();
-        let Sources { server, hub } = sources.clone();
+        let Sources { server, proxies } = sources.clone();
         let storing = async move {
             if let Err(error) = server.store.put(RoleTable::KEY, &table).await {
                 server.bus.refuse(&to, unavailable(error));
                 return None;
             }
-            let missed = ask_every_shard(&server, &ShardQuery::AdoptRoles(table.clone()))
+            let missed = server
+                .ask_every_shard(&ShardQuery::AdoptRoles(table.clone()))
                 .await
                 .into_iter()
                 .filter_map(Result::err);
@@ -272,7 +232,7 @@ impl Desk {
                 )
             };
             let table = Arc::new(table);
-            hub.do_send(NewRoles(table.clone()));
+            proxies.set_roles(table.clone());
             let mut warnings: Vec<Problem> = missed.map(warning).collect();
             if !settings.guarantee.is_empty()
                 && let Ok((total, _)) = sources.role_usage().await
@@ -285,7 +245,7 @@ impl Desk {
         ctx.wait(
             storing
                 .into_actor(self)
-                .map(|stored, desk, _| stored.into_iter().for_each(|table| desk.roles = table)),
+                .map(|stored, api, _| stored.into_iter().for_each(|table| api.roles = table)),
         );
         Ok(())
     }
@@ -333,11 +293,11 @@ impl Desk {
     }
 }
 
-impl Actor for Desk {
+impl Actor for ClusterApi {
     type Context = Context<Self>;
 }
 
-impl Handler<Request> for Desk {
+impl Handler<Request> for ClusterApi {
     type Result = ();
 
     fn handle(&mut self, mut request: Request, ctx: &mut Context<Self>) {
@@ -351,7 +311,7 @@ impl Handler<Request> for Desk {
     }
 }
 
-impl Handler<Tick> for Desk {
+impl Handler<Tick> for ClusterApi {
     type Result = ();
 
     fn handle(&mut self, _: Tick, ctx: &mut Context<Self>) {

@@ -5,32 +5,30 @@ use std::sync::Arc;
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult};
 use bus_schema::internal::{
-    DIRECTORY_ASKS, Directory, Epoch, PROXIES, RoleTable, ToProxy, parse_proxy_subject,
-    sending_agent,
+    Directory, Epoch, PROXIES, RoleTable, ToProxy, parse_proxy_subject, sending_agent,
 };
 use bus_schema::limits::MAX_FRAMEWORKS_PER_USER;
-use bus_schema::v1::{Code, Empty, Problem, Verb};
+use bus_schema::v1::{Code, Problem, Verb};
 use bus_schema::{FrameworkId, ParseError, UserName, subject};
 use tender_runtime::throttle::Throttle;
 use tender_runtime::{Heap, Inbound, Request, RuntimeError, ServerContext, Service, StepDown};
 use tracing::{debug, warn};
 
 use crate::actor::{Mail, ProxyActor, RECORD_PREFIX, Vacant};
-use crate::desk::{Desk, MOST_OPEN, REPEAT_ROLES_EVERY};
+use crate::call_queue::CallQueue;
 use crate::intake::Intake;
-use crate::line::Line;
-use crate::{Input, Proxy, Record};
+use crate::{Input, Proxies, Proxy, Record};
 
 const REFUSALS_OF_A_FLOOD: usize = 100;
 const REMEMBERED_SESSIONS: usize = 4096;
 
 struct Route {
     proxy: Addr<ProxyActor>,
-    line: Line,
+    call_queue: CallQueue,
     calls: u64,
 }
 
-pub struct Hub {
+pub struct ProxyRouter {
     server: ServerContext,
     epoch: Epoch,
     step_down: StepDown,
@@ -43,17 +41,14 @@ pub struct Hub {
     retired: VecDeque<(FrameworkId, u64)>,
 }
 
-/// Runs every framework's proxy, and answers requests about the cluster, for as long as the service lives.
-pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, RuntimeError> {
+/// Runs every framework's proxy for as long as the service lives.
+pub async fn start(
+    server: ServerContext,
+    epoch: Epoch,
+    roles: Arc<RoleTable>,
+    users: Arc<Directory>,
+) -> Result<(Service, Proxies), RuntimeError> {
     let records: BTreeMap<String, Record> = server.store.list(RECORD_PREFIX).await?;
-    let roles: Arc<RoleTable> = server.store.get(RoleTable::KEY).await?.unwrap_or_default();
-    let users: Arc<Directory> = server.store.get(Directory::KEY).await?.unwrap_or_default();
-    if users.revision == 0 {
-        warn!(
-            "this cluster is open: it keeps no list of users, so anyone whom NATS lets in may use \
-             and change every role; `tender user set NAME --admin true` ends that"
-        );
-    }
     let (context, bus) = (Context::new(), server.bus.clone());
     let address = context.address();
     let mut service = Service::new();
@@ -67,20 +62,20 @@ pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, Runti
         }
     });
 
-    let mut hub = Hub {
+    let mut router = ProxyRouter {
         epoch,
         step_down: service.step_down(),
         server: server.clone(),
         routes: BTreeMap::new(),
         counts: BTreeMap::new(),
         throttle: Throttle::default(),
-        roles: roles.clone(),
-        users: users.clone(),
+        roles,
+        users,
         retired: VecDeque::new(),
     };
     for (key, record) in records {
         match key.parse::<FrameworkId>() {
-            Ok(id) => hub.add(
+            Ok(id) => router.add(
                 id.clone(),
                 Proxy::restore(id, server.shards, server.clock.now(), record),
                 &address,
@@ -88,18 +83,12 @@ pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, Runti
             Err(error) => warn!(key, %error, "ignored a stored framework"),
         }
     }
-    context.run(hub);
-    let desk = Desk::new(server, address, roles, users).start();
-    service.pump::<Empty>(&bus, DIRECTORY_ASKS, desk.clone().recipient()).await?;
-    service
-        .pump_in_turns(&bus, subject::CLUSTER_REQUESTS, |_| MOST_OPEN, desk.clone().recipient())
-        .await?;
-    service.tick(REPEAT_ROLES_EVERY, desk.recipient());
-    Ok(service)
+    context.run(router);
+    Ok((service, Proxies(address)))
 }
 
-impl Hub {
-    fn add(&mut self, id: FrameworkId, core: Proxy, hub: &Addr<Hub>) {
+impl ProxyRouter {
+    fn add(&mut self, id: FrameworkId, core: Proxy, router: &Addr<ProxyRouter>) {
         let core = core.under_lease(self.epoch);
         *self.counts.entry(id.user.clone()).or_default() += 1;
         let proxy = ProxyActor::new(
@@ -107,12 +96,12 @@ impl Hub {
             core,
             self.server.clone(),
             self.step_down.clone(),
-            hub.downgrade().recipient(),
+            router.downgrade().recipient(),
         )
         .start();
         let settings = vec![Input::Roles(self.roles.clone()), Input::Users(self.users.clone())];
         proxy.do_send(Mail::Inputs(settings));
-        self.routes.insert(id, Route { line: Line::to(proxy.clone()), proxy, calls: 0 });
+        self.routes.insert(id, Route { call_queue: CallQueue::to(proxy.clone()), proxy, calls: 0 });
     }
 
     fn tell_all(&self, input: impl Fn() -> Input) {
@@ -164,13 +153,13 @@ impl Hub {
             self.add(id.clone(), core, &ctx.address());
         }
         let route = self.routes.get_mut(id).ok_or_else(|| Proxy::not_subscribed(id))?;
-        route.line.join(verb, request)?;
+        route.call_queue.join(verb, request)?;
         route.calls += 1;
         Ok(())
     }
 }
 
-impl Actor for Hub {
+impl Actor for ProxyRouter {
     type Context = Context<Self>;
 
     fn stopped(&mut self, _: &mut Context<Self>) {
@@ -185,7 +174,7 @@ impl Message for Calls {
     type Result = Option<FrameworkId>;
 }
 
-impl Handler<Calls> for Hub {
+impl Handler<Calls> for ProxyRouter {
     type Result = Option<FrameworkId>;
 
     fn handle(&mut self, Calls(requests): Calls, ctx: &mut Context<Self>) -> Self::Result {
@@ -198,7 +187,7 @@ impl Handler<Calls> for Hub {
     }
 }
 
-impl Handler<Heap<ToProxy>> for Hub {
+impl Handler<Heap<ToProxy>> for ProxyRouter {
     type Result = ();
 
     fn handle(&mut self, Heap(heap): Heap<ToProxy>, _: &mut Context<Self>) {
@@ -235,7 +224,7 @@ fn addressed(Inbound { subject, message }: Inbound<ToProxy>) -> Option<(Framewor
     addressed
 }
 
-impl Handler<Vacant> for Hub {
+impl Handler<Vacant> for ProxyRouter {
     type Result = ();
 
     fn handle(&mut self, Vacant { id, calls, last_session }: Vacant, _: &mut Context<Self>) {
@@ -259,7 +248,7 @@ impl Message for NewRoles {
     type Result = ();
 }
 
-impl Handler<NewRoles> for Hub {
+impl Handler<NewRoles> for ProxyRouter {
     type Result = ();
 
     fn handle(&mut self, NewRoles(roles): NewRoles, _: &mut Context<Self>) {
@@ -274,7 +263,7 @@ impl Message for NewUsers {
     type Result = ();
 }
 
-impl Handler<NewUsers> for Hub {
+impl Handler<NewUsers> for ProxyRouter {
     type Result = ();
 
     fn handle(&mut self, NewUsers(users): NewUsers, _: &mut Context<Self>) {
@@ -284,33 +273,33 @@ impl Handler<NewUsers> for Hub {
 }
 
 /// Asks for the proxies from this one on, by name.
-pub struct Proxies {
+pub struct ListProxies {
     pub from: Option<FrameworkId>,
 }
 
-impl Message for Proxies {
+impl Message for ListProxies {
     type Result = Vec<(FrameworkId, Addr<ProxyActor>)>;
 }
 
-impl Handler<Proxies> for Hub {
-    type Result = MessageResult<Proxies>;
+impl Handler<ListProxies> for ProxyRouter {
+    type Result = MessageResult<ListProxies>;
 
-    fn handle(&mut self, Proxies { from }: Proxies, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, ListProxies { from }: ListProxies, _: &mut Context<Self>) -> Self::Result {
         let routes = self.routes.iter().skip_while(|(id, _)| Some(*id) < from.as_ref());
         MessageResult(routes.map(|(id, route)| (id.clone(), route.proxy.clone())).collect())
     }
 }
 
-pub struct BatchProxy;
+pub struct FindProxy(pub FrameworkId);
 
-impl Message for BatchProxy {
+impl Message for FindProxy {
     type Result = Option<Addr<ProxyActor>>;
 }
 
-impl Handler<BatchProxy> for Hub {
+impl Handler<FindProxy> for ProxyRouter {
     type Result = Option<Addr<ProxyActor>>;
 
-    fn handle(&mut self, _: BatchProxy, _: &mut Context<Self>) -> Self::Result {
-        self.routes.get(&FrameworkId::batch()).map(|route| route.proxy.clone())
+    fn handle(&mut self, FindProxy(id): FindProxy, _: &mut Context<Self>) -> Self::Result {
+        self.routes.get(&id).map(|route| route.proxy.clone())
     }
 }

@@ -1,6 +1,6 @@
 //! One framework's calls, waiting for their turn.
 //!
-//! Each line hands its proxy one call at a time, so frameworks take turns however many calls one of
+//! Each queue hands its proxy one call at a time, so frameworks take turns however many calls one of
 //! them has sent.
 
 use std::sync::Arc;
@@ -13,12 +13,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::actor::{Mail, ProxyActor};
 
-pub struct Line {
+pub struct CallQueue {
     queue: mpsc::Sender<(Mail, OwnedSemaphorePermit)>,
     room: Arc<Semaphore>,
 }
 
-impl Line {
+impl CallQueue {
     pub fn to(proxy: Addr<ProxyActor>) -> Self {
         let (queue, mut calls) = mpsc::channel(MAX_QUEUED_CALLS);
         actix::spawn(async move {

@@ -3,16 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use bus_schema::internal::{OfferId, Outcome};
+use bus_schema::internal::{OfferId, Origin, Outcome};
 use bus_schema::limits::MAX_TASKS_PER_ACCEPT;
 use bus_schema::v1::{Accepted, Code, Problem, RejectedTask, RescindReason, Task, TaskCopy};
 use bus_schema::{Seconds, quote};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::cutting::{Item, Use};
-use super::spent::Answered;
-use super::{Proxy, read_item};
+use super::OfferHandler;
+use super::closed::Answered;
+use super::cutting::{Cutter, Use};
+use crate::core::items::{Item, read_item};
+use crate::core::tasks::{NewTask, Tasks};
 
 /// As [`bus_schema::v1::Accept`], with each task left unread so that a bad one refuses only itself.
 #[derive(Deserialize)]
@@ -25,12 +27,15 @@ pub struct RawAccept {
     copies: Vec<Box<RawValue>>,
 }
 
-impl Proxy {
-    pub(super) fn accept(
+impl OfferHandler<'_> {
+    /// `known` are the framework's tasks so far, and `origin` is what the new ones are to bear.
+    pub fn accept(
         &mut self,
         request: RawAccept,
+        known: &Tasks,
+        origin: Origin,
         traceparent: Option<String>,
-    ) -> Result<Accepted, Problem> {
+    ) -> Result<(Accepted, Vec<NewTask>), Problem> {
         let count = request.tasks.len() + request.copies.len();
         if count > MAX_TASKS_PER_ACCEPT {
             let message = format!(
@@ -57,45 +62,56 @@ impl Proxy {
         if let Some(first) = request
             .offers
             .iter()
-            .filter_map(|name| self.spent.answer(name))
+            .filter_map(|name| self.offers.closed.answer(name))
             .find(|first| first.digest == digest)
         {
-            self.warnings.clone_from(&first.warnings);
-            return Ok(first.reply.clone());
+            self.out.warnings.clone_from(&first.warnings);
+            return Ok((first.reply.clone(), Vec::new()));
         }
 
         let open: BTreeSet<OfferId> =
-            request.offers.iter().filter_map(|name| self.open_offer(name)).collect();
+            request.offers.iter().filter_map(|name| self.offers.open_id(name)).collect();
         let unknown = |name: &&String| {
-            self.open_offer(name).is_none() && self.spent.may_have_been_accepted(name)
+            self.offers.open_id(name).is_none() && self.offers.closed.may_have_been_accepted(name)
         };
         if let Some(name) = request.offers.iter().find(unknown).filter(|_| !tasks.is_empty()) {
             let message = format!(
                 "offer {} is from too long ago, or from before a failover, to tell whether it was accepted: reconcile these tasks",
                 quote(name)
             );
-            self.give_back(open.into_iter().collect(), RescindReason::Failover, false);
+            self.give_back(open.into_iter().collect(), RescindReason::Failover);
             return Err(Problem::new(Code::OutcomeUnknown, message));
         }
         if tasks.is_empty() {
-            self.warn(Code::EmptyAccept, "the accept has no tasks, so its offers were declined: put tasks in `tasks`, or call `decline`".into());
+            let message = "the accept has no tasks, so its offers were declined: put tasks in `tasks`, \
+                           or call `decline`";
+            self.out.warn(Code::EmptyAccept, message.into());
         } else {
             self.allow_for_lateness(&request.offers);
         }
 
         let sizes = request.tasks.iter().map(|raw| raw.get().len());
         let tasks = tasks.into_iter().zip(sizes).collect();
-        let (mut uses, mut reply) = self.cut_all(&request.offers, tasks, copies, traceparent)?;
-        let broken = self.refuse_incomplete_gangs(&mut uses, &mut reply);
-        self.last_refusal = reply.rejected.first().cloned();
-        self.spend(uses);
-        self.give_back(broken, RescindReason::GangBroken, false);
-        let offers: Vec<OfferId> = open.into_iter().collect();
-        self.spent.note_answer(
-            &offers,
-            Answered { digest, reply: reply.clone(), warnings: self.warnings.clone() },
+        let cutter = Cutter::new(
+            self.ctx,
+            self.demand,
+            self.offers,
+            known,
+            &request.offers,
+            origin,
+            traceparent,
         );
-        Ok(reply)
+        let (mut uses, mut reply) = cutter.cut_all(tasks, copies, self.out)?;
+        let broken = self.refuse_incomplete_gangs(&mut uses, &mut reply);
+        self.offers.last_refusal = reply.rejected.first().cloned();
+        let launched = self.spend(uses);
+        self.give_back(broken, RescindReason::GangBroken);
+        let offers: Vec<OfferId> = open.into_iter().collect();
+        self.offers.closed.note_answer(
+            &offers,
+            Answered { digest, reply: reply.clone(), warnings: self.out.warnings.clone() },
+        );
+        Ok((reply, launched))
     }
 
     /// Takes back the launches of gangs that lack a member, and returns those gangs' offers.
@@ -104,13 +120,17 @@ impl Proxy {
         uses: &mut BTreeMap<OfferId, Use>,
         reply: &mut Accepted,
     ) -> Vec<OfferId> {
-        let gangs: BTreeSet<&Vec<OfferId>> =
-            uses.keys().map(|id| &self.offers[id].gang).filter(|gang| !gang.is_empty()).collect();
+        let gangs: BTreeSet<&Vec<OfferId>> = uses
+            .keys()
+            .map(|id| &self.offers.held[id].gang)
+            .filter(|gang| !gang.is_empty())
+            .collect();
         let mut broken = Vec::new();
         for gang in gangs {
-            let size: usize =
-                gang.iter().filter_map(|id| self.offers.get(id)?.grant.offer.slots).sum::<u32>()
-                    as usize;
+            let size: usize = gang
+                .iter()
+                .filter_map(|id| self.offers.held.get(id)?.grant.offer.slots)
+                .sum::<u32>() as usize;
             let members: usize =
                 gang.iter().filter_map(|id| uses.get(id)).map(|used| used.launches.len()).sum();
             if members == size {
@@ -136,28 +156,26 @@ impl Proxy {
         broken
     }
 
-    fn spend(&mut self, uses: BTreeMap<OfferId, Use>) {
+    fn spend(&mut self, uses: BTreeMap<OfferId, Use>) -> Vec<NewTask> {
+        let fate = "was spent by an earlier accept";
         // Launches go last, so that the unused offers beside them do not shrink the offer window.
-        let (launched, unused): (Vec<_>, Vec<_>) =
+        let (used, unused): (Vec<_>, Vec<_>) =
             uses.into_iter().partition(|(_, used)| !used.launches.is_empty());
         for (id, Use { hit_headroom, .. }) in unused {
-            self.settle(
-                id,
-                Outcome::Declined { refuse: Seconds::new(0), hit_headroom },
-                "was spent by an earlier accept",
-            );
+            self.close(id, Outcome::Declined { refuse: Seconds::new(0), hit_headroom }, fate);
         }
-        let count = launched.iter().map(|(_, used)| used.launches.len()).sum();
-        for (id, Use { launches, hit_headroom, .. }) in launched {
-            let held = &self.offers[&id];
-            let (agent, in_gang) = (held.grant.offer.agent.clone(), !held.gang.is_empty());
-            launches.iter().for_each(|launch| self.add_task(&agent, launch, in_gang, count));
-            self.settle(
-                id,
-                Outcome::Launched { launches, hit_headroom },
-                "was spent by an earlier accept",
-            );
-            self.announce_launch();
+        let mut launched = Vec::new();
+        for (id, Use { launches, hit_headroom, .. }) in used {
+            let held = &self.offers.held[&id];
+            launched.extend(launches.iter().map(|launch| NewTask {
+                agent: held.grant.offer.agent.clone(),
+                allocation: launch.allocation.clone(),
+                permit_ends: launch.permit.until,
+                in_gang: !held.gang.is_empty(),
+            }));
+            self.close(id, Outcome::Launched { launches, hit_headroom }, fate);
+            self.demand.announce_launch(self.ctx.now);
         }
+        launched
     }
 }

@@ -1,4 +1,4 @@
-//! Requests about users. The desk is the one writer of the directory, and keeps everyone told of it.
+//! Requests about users. The cluster API is the one writer of the directory, and keeps everyone told of it.
 
 use std::sync::Arc;
 
@@ -14,8 +14,7 @@ use serde::de::DeserializeOwned;
 use tender_runtime::{Inbound, ReplyTo, Request};
 use tracing::{debug, info};
 
-use super::{Desk, cursor, page, unavailable};
-use crate::hub::NewUsers;
+use super::{ClusterApi, cursor, page, unavailable};
 
 /// A row may list hundreds of roles, but the whole directory fits one message.
 const PAGE: usize = 100;
@@ -34,7 +33,7 @@ fn read_strictly<T: DeserializeOwned>(request: &Request) -> Result<T, Problem> {
     Err(Problem::new(Code::UnknownField, message))
 }
 
-impl Desk {
+impl ClusterApi {
     pub(super) fn set_user(
         &mut self,
         caller: &UserName,
@@ -75,16 +74,16 @@ impl Desk {
     ) {
         let store = self.sources.server.store.clone();
         let storing = async move { store.put(Directory::KEY, &next).await.map(|()| next) };
-        ctx.wait(storing.into_actor(self).map(move |stored, desk, _| {
-            let outcome = stored.map(|next| desk.adopt_users(next)).map_err(unavailable);
-            desk.sources.server.bus.respond(&to, outcome.map(|()| answer));
+        ctx.wait(storing.into_actor(self).map(move |stored, api, _| {
+            let outcome = stored.map(|next| api.adopt_users(next)).map_err(unavailable);
+            api.sources.server.bus.respond(&to, outcome.map(|()| answer));
         }));
     }
 
     fn adopt_users(&mut self, users: Directory) {
         if users.revision > self.users.revision {
             self.users = Arc::new(users);
-            self.sources.hub.do_send(NewUsers(self.users.clone()));
+            self.sources.proxies.set_users(self.users.clone());
             self.announce_users();
         }
     }
@@ -100,15 +99,15 @@ impl Desk {
         self.announce_users();
         let store = self.sources.server.store.clone();
         let reading = async move { store.get(Directory::KEY).await };
-        ctx.spawn(reading.into_actor(self).map(|stored, desk, _| match stored {
-            Ok(stored) => desk.adopt_users(stored.unwrap_or_default()),
+        ctx.spawn(reading.into_actor(self).map(|stored, api, _| match stored {
+            Ok(stored) => api.adopt_users(stored.unwrap_or_default()),
             Err(error) => debug!(%error, "the users will be read again later"),
         }));
     }
 }
 
 /// An agent has started, and asks for the directory.
-impl Handler<Inbound<Empty>> for Desk {
+impl Handler<Inbound<Empty>> for ClusterApi {
     type Result = ();
 
     fn handle(&mut self, ask: Inbound<Empty>, _: &mut Context<Self>) {

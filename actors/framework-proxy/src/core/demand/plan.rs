@@ -6,29 +6,18 @@
 
 use std::collections::VecDeque;
 
-use bus_schema::Seconds;
-use bus_schema::internal::timing::{HOLD_STALLS_AFTER, OFFER_LIFETIME};
+use bus_schema::internal::timing::{
+    HOLD_STALLS_AFTER, OFFER_LIFETIME, OFFER_SHOWS_ELSEWHERE_AFTER, PACED_SHARD_ANSWER_TIME,
+    RECLAIM_PAUSE, SHARD_ANSWER_TIME,
+};
 use bus_schema::internal::{Availability, OfferId, Orders, Shape, Time};
 
-/// How long a shard's answer is waited for.
-const PATIENCE: Seconds = Seconds::from_millis(250);
-
-/// A shard that paces its offers says nothing in between, for up to a second, and may well have room.
-const PACED_FOR: Seconds = Seconds::from_millis(1250);
-
-/// How long an offer on one shard takes to show in the outlooks of the others.
-const SETTLING: Seconds = Seconds::from_millis(750);
-
-/// How long a want starts no preemption after it has left unused what it may have preempted for.
-/// The pause doubles each time, until the want launches a task.
-const FIRST_RECLAIM_PAUSE: Seconds = Seconds::new(2);
-const LONGEST_RECLAIM_PAUSE: Seconds = Seconds::new(60);
-
+/// A want that leaves unused what it has preempted for pauses, each time for longer, until it launches.
 #[derive(Debug, Clone, Copy, Default)]
-struct Restraint {
+struct ReclaimPause {
     /// It has given orders to reclaim since its last pause began.
     has_reclaimed: bool,
-    pause: Option<Seconds>,
+    count: u32,
     until: Option<Time>,
 }
 
@@ -42,7 +31,7 @@ struct ShardView {
 }
 
 #[derive(Debug)]
-pub struct Pursuit {
+pub struct WantPlan {
     pub shape: Shape,
     pub count: u32,
     /// For its tasks that name none.
@@ -65,18 +54,18 @@ pub struct Pursuit {
     spilled: bool,
     taking: bool,
     shards: Vec<ShardView>,
-    /// Slots offered so lately that other shards' outlooks may not allow for them, and when.
+    /// Slots offered so lately that other shards' answers may not allow for them, and when.
     unsettled: VecDeque<(Time, u32)>,
-    restraint: Restraint,
+    reclaim_pause: ReclaimPause,
 }
 
 /// Each shard's orders, and when to plan again if no answer comes.
-pub struct Plan {
+pub struct NextOrders {
     pub orders: Vec<Option<Orders>>,
     pub alarm: Option<Time>,
 }
 
-impl Pursuit {
+impl WantPlan {
     pub fn new(shape: Shape, round: u64, shards: usize) -> Self {
         Self {
             image: None,
@@ -95,7 +84,16 @@ impl Pursuit {
             taking: false,
             shards: vec![ShardView::default(); shards],
             unsettled: VecDeque::new(),
-            restraint: Restraint::default(),
+            reclaim_pause: ReclaimPause::default(),
+        }
+    }
+
+    /// How many more slots it should be offered, if it has so many tasks.
+    pub fn unmet(&self, tasks: u32) -> u32 {
+        let taken = tasks.saturating_add(self.offered);
+        match self.shape.gang {
+            Some(_) if taken > 0 => 0,
+            _ => self.count.saturating_sub(taken),
         }
     }
 
@@ -120,21 +118,20 @@ impl Pursuit {
 
     /// The framework has declined an offer, or let it lapse.
     pub fn on_refusal(&mut self, now: Time) {
-        let Restraint { has_reclaimed, pause, until } = self.restraint;
+        let ReclaimPause { has_reclaimed, count, until } = self.reclaim_pause;
         if has_reclaimed && until.is_none() {
-            let doubled = pause.map(|pause| Seconds::from_millis(2 * pause.as_millis()));
-            let pause = doubled.unwrap_or(FIRST_RECLAIM_PAUSE).min(LONGEST_RECLAIM_PAUSE);
-            self.restraint =
-                Restraint { has_reclaimed: false, pause: Some(pause), until: Some(now + pause) };
+            let until = Some(now + RECLAIM_PAUSE.pause(count));
+            self.reclaim_pause =
+                ReclaimPause { has_reclaimed: false, count: count.saturating_add(1), until };
         }
     }
 
     pub fn on_launch(&mut self) {
-        self.restraint = Restraint::default();
+        self.reclaim_pause = ReclaimPause::default();
     }
 
     fn may_preempt(&self) -> bool {
-        self.restraint.until.is_none()
+        self.reclaim_pause.until.is_none()
     }
 
     /// Whether an offer of this round is a part that the gang still lacks.
@@ -167,7 +164,8 @@ impl Pursuit {
 
     fn next_round(&mut self, now: Time, rounds: &mut u64) {
         *rounds += 1;
-        (self.round, self.asked_at) = (*rounds, now);
+        self.round = *rounds;
+        self.asked_at = now;
     }
 
     fn answer(&self, shard: usize) -> Option<Availability> {
@@ -184,11 +182,11 @@ impl Pursuit {
         let asked = if self.shape.gang.is_some() { self.shards.len() } else { self.shards_asked };
         let silent = self.in_order().take(asked).filter(|&shard| self.answer(shard).is_none());
         self.awaited_until =
-            silent.filter_map(last_offer).max().map_or(Time(0), |at| at + PACED_FOR);
+            silent.filter_map(last_offer).max().map_or(Time(0), |at| at + PACED_SHARD_ANSWER_TIME);
     }
 
     fn all_answered(&self, now: Time) -> bool {
-        now >= self.awaited_until.max(self.asked_at + PATIENCE)
+        now >= self.awaited_until.max(self.asked_at + SHARD_ANSWER_TIME)
             || (0..self.shards.len()).all(|shard| self.answer(shard).is_some())
     }
 
@@ -227,42 +225,66 @@ impl Pursuit {
         if orders.needs_headroom { availability.ever_with_headroom } else { availability.ever }
     }
 
-    pub fn plan(&mut self, now: Time, unmet: u32, rounds: &mut u64, shard_seed: usize) -> Plan {
-        while self.unsettled.pop_front_if(|(at, _)| now >= *at + SETTLING).is_some() {}
-        self.restraint.until.take_if(|until| now >= *until);
+    pub fn next_orders(
+        &mut self,
+        now: Time,
+        unmet: u32,
+        rounds: &mut u64,
+        shard_seed: usize,
+    ) -> NextOrders {
+        while self
+            .unsettled
+            .pop_front_if(|(at, _)| now >= *at + OFFER_SHOWS_ELSEWHERE_AFTER)
+            .is_some()
+        {}
+        self.reclaim_pause.until.take_if(|until| now >= *until);
         if unmet == 0 {
-            (self.since, self.spilled, self.taking) = (None, false, false);
+            self.since = None;
+            self.spilled = false;
+            self.taking = false;
             self.shards.fill(ShardView::default());
-            return Plan { orders: vec![None; self.shards.len()], alarm: None };
+            return NextOrders { orders: vec![None; self.shards.len()], alarm: None };
         }
         if self.since.is_none() {
             self.next_round(now, rounds);
-            (self.since, self.first_shard, self.shards_asked) =
-                (Some(now), shard_seed % self.shards.len(), 1);
+            self.since = Some(now);
+            self.first_shard = shard_seed % self.shards.len();
+            self.shards_asked = 1;
         }
         let orders = if self.shape.gang.is_some() {
             self.plan_gang(now, unmet, rounds)
         } else {
             self.plan_tasks(now, unmet, rounds)
         };
-        self.restraint.has_reclaimed |= orders.iter().flatten().any(|orders| orders.reclaim > 0);
-        let alarm =
-            if self.taking { self.asked_at + OFFER_LIFETIME } else { self.asked_at + PATIENCE };
+        self.reclaim_pause.has_reclaimed |=
+            orders.iter().flatten().any(|orders| orders.reclaim > 0);
+        let alarm = if self.taking {
+            self.asked_at + OFFER_LIFETIME
+        } else {
+            self.asked_at + SHARD_ANSWER_TIME
+        };
         let lends = self
             .shards
             .iter()
             .any(|view| view.availability.is_some_and(|availability| availability.soon > 0));
-        let settled = self.unsettled.back().filter(|_| lends).map(|&(at, _)| at + SETTLING);
+        let settled = self
+            .unsettled
+            .back()
+            .filter(|_| lends)
+            .map(|&(at, _)| at + OFFER_SHOWS_ELSEWHERE_AFTER);
         let alarm = [alarm, self.awaited_until].into_iter().find(|&at| at > now).or(settled);
-        Plan { orders, alarm: alarm.into_iter().chain(self.restraint.until).min() }
+        NextOrders { orders, alarm: alarm.into_iter().chain(self.reclaim_pause.until).min() }
     }
 
     fn plan_tasks(&mut self, now: Time, unmet: u32, rounds: &mut u64) -> Vec<Option<Orders>> {
         let shards = self.shards.len();
         let newest = (self.first_shard + self.shards_asked - 1) % shards;
-        if !self.spilled && (self.answer(newest).is_some() || now >= self.asked_at + PATIENCE) {
+        if !self.spilled
+            && (self.answer(newest).is_some() || now >= self.asked_at + SHARD_ANSWER_TIME)
+        {
             if self.shards_asked < shards {
-                (self.shards_asked, self.asked_at) = (self.shards_asked + 1, now);
+                self.shards_asked += 1;
+                self.asked_at = now;
             } else if now >= self.awaited_until {
                 self.spilled = true;
                 self.next_round(now, rounds);
@@ -356,19 +378,16 @@ mod tests {
 
     /// When a want spills if its second shard says no, and its first says nothing.
     fn spills_at(last_offer: Option<Time>) -> Time {
-        let mut pursuit = Pursuit::new(Shape::classic("ada".parse().unwrap(), false), 0, 2);
+        let mut plan = WantPlan::new(Shape::classic("ada".parse().unwrap(), false), 0, 2);
         let (mut now, mut rounds) = (Time(10_000), 0);
         loop {
-            pursuit.on_availability(
-                1,
-                Availability { round: pursuit.round, ..Availability::default() },
-            );
-            pursuit.await_busy_shards(|shard| last_offer.filter(|_| shard == 0));
-            let plan = pursuit.plan(now, 5, &mut rounds, 0);
-            if pursuit.spilled {
+            plan.on_availability(1, Availability { round: plan.round, ..Availability::default() });
+            plan.await_busy_shards(|shard| last_offer.filter(|_| shard == 0));
+            let next = plan.next_orders(now, 5, &mut rounds, 0);
+            if plan.spilled {
                 return now;
             }
-            now = plan.alarm.unwrap();
+            now = next.alarm.unwrap();
         }
     }
 

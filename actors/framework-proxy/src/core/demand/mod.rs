@@ -1,0 +1,272 @@
+//! What the framework wants, how each want is spread over the shards, and what they have been told.
+
+mod links;
+mod plan;
+mod reading;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bus_schema::internal::{
+    AgentPageQuery, Ask, Availability, Grant, OfferId, Outcome, Shape, ShardId, Time,
+};
+use bus_schema::limits::MAX_TASKS_PER_ACCEPT;
+use bus_schema::v1::Trouble;
+use bus_schema::{RoleName, Seconds, WantId};
+
+pub use links::{Framework, Links};
+pub use plan::WantPlan;
+pub use reading::{RawDemand, check_want, over_max_time};
+
+use self::links::Counters;
+use super::context::{Context, Outbox};
+use super::session::Record;
+
+/// Shards that had no part in a launch hear of it at most this often.
+const ANNOUNCE_LAUNCHES_EVERY: Seconds = Seconds::new(1);
+/// Of one want's slots. One accept can take no more, and a shard places each slot by itself.
+const MOST_ON_OFFER: u32 = MAX_TASKS_PER_ACCEPT as u32;
+
+pub struct Demand {
+    plans: BTreeMap<WantId, WantPlan>,
+    /// Wants whose asks may be out of date, and those that wait for a shard until some time.
+    stale: BTreeSet<WantId>,
+    alarms: BTreeSet<(Time, WantId)>,
+    /// The last round of any want.
+    rounds: u64,
+    counters: Counters,
+    /// As in [`bus_schema::internal::DemandUpdate`].
+    revived: BTreeMap<RoleName, u64>,
+    launch_announced: Option<Time>,
+    /// From its last `demand` call.
+    troubles: Vec<Trouble>,
+    pub links: Links,
+}
+
+pub fn slots(grant: &Grant) -> u32 {
+    grant.offer.slots.unwrap_or(0)
+}
+
+impl Demand {
+    pub fn new(shards: usize) -> Self {
+        Self {
+            plans: BTreeMap::new(),
+            stale: BTreeSet::new(),
+            alarms: BTreeSet::new(),
+            rounds: 0,
+            counters: Counters::default(),
+            revived: BTreeMap::new(),
+            launch_announced: None,
+            troubles: Vec::new(),
+            links: Links::new(shards),
+        }
+    }
+
+    /// For a new term, of which the shards know nothing.
+    pub fn clear(&mut self) {
+        self.plans.clear();
+        self.alarms.clear();
+        self.counters = Counters::default();
+        self.revived.clear();
+        self.links = Links::new(self.links.len());
+    }
+
+    pub fn troubles(&self) -> &[Trouble] {
+        &self.troubles
+    }
+
+    pub fn plans(&self) -> impl Iterator<Item = (&WantId, &WantPlan)> + Clone {
+        self.plans.iter()
+    }
+
+    pub fn plan(&self, want: &WantId) -> Option<&WantPlan> {
+        self.plans.get(want)
+    }
+
+    /// Of the want that an offer was cut for, if that still has the same shape.
+    pub fn plan_for(&self, grant: &Grant) -> Option<&WantPlan> {
+        self.plan(grant.offer.want.as_ref()?).filter(|plan| grant.round >= plan.first_round)
+    }
+
+    /// A want that has kept its shape keeps its plan, and so its age and its holds.
+    pub fn replace_wants(&mut self, ctx: &Context, record: &Record) {
+        let default_role = record.roles.first().cloned().unwrap_or_else(|| (&ctx.id.user).into());
+        let mut old = std::mem::take(&mut self.plans);
+        for want in record.wants.iter().flatten().filter(|want| want.count != Some(0)) {
+            let shape = Shape::of(want, &default_role, record.preemptible, &ctx.roles)
+                .owned_by(want.user.as_ref().unwrap_or(&ctx.id.user));
+            let kept = old.remove(&want.id).filter(|plan| plan.shape == shape);
+            let mut plan = kept.unwrap_or_else(|| {
+                self.rounds += 1;
+                WantPlan::new(shape, self.rounds, self.links.len())
+            });
+            plan.image.clone_from(&want.image);
+            let count = want.count.unwrap_or(1);
+            if plan.count != count {
+                plan.count = count;
+                self.reconsider(want.id.clone());
+            }
+            self.plans.insert(want.id.clone(), plan);
+        }
+        self.stale.extend(old.into_keys());
+    }
+
+    pub fn reconsider(&mut self, want: WantId) {
+        self.stale.insert(want);
+    }
+
+    pub fn reconsider_all(&mut self) {
+        self.stale.extend(self.plans.keys().cloned());
+    }
+
+    pub fn next_stale(&mut self) -> Option<WantId> {
+        self.stale.pop_first()
+    }
+
+    pub fn next_due(&self) -> Option<Time> {
+        self.alarms.first().map(|&(at, _)| at).into_iter().chain(self.links.next_due()).min()
+    }
+
+    pub fn on_tick(&mut self, now: Time) {
+        while self.alarms.first().is_some_and(|&(at, _)| at <= now) {
+            self.stale.extend(self.alarms.pop_first().map(|(_, want)| want));
+        }
+    }
+
+    /// Has the shards forget what the framework has declined.
+    pub fn clear_filters(&mut self) {
+        self.counters.changes += 1;
+    }
+
+    /// Has the shards stop treating the framework as idle.
+    pub fn reopen_window(&mut self) {
+        self.counters.revivals += 1;
+    }
+
+    /// No roles means all.
+    pub fn revive(&mut self, roles: &[RoleName], subscribed: &[RoleName]) {
+        self.reopen_window();
+        if roles.is_empty() {
+            self.clear_filters();
+        }
+        self.revived.extend(roles.iter().map(|role| (role.clone(), self.counters.revivals)));
+        // Only roles that it can be offered in are kept, which bounds them.
+        let of_wants = self.plans.values().map(|plan| &plan.shape.role);
+        let in_use: BTreeSet<_> = subscribed.iter().chain(of_wants).collect();
+        self.revived.retain(|role, _| in_use.contains(role));
+    }
+
+    pub fn announce_launch(&mut self, now: Time) {
+        if self.launch_announced.is_none_or(|at| now >= at + ANNOUNCE_LAUNCHES_EVERY) {
+            self.launch_announced = Some(now);
+            self.counters.launches += 1;
+        }
+    }
+
+    pub fn on_availabilities(&mut self, shard: ShardId, answers: Vec<(WantId, Availability)>) {
+        for (want, availability) in answers {
+            self.links.set_unsuitable(shard, availability.ever_with_headroom == 0);
+            if let Some(plan) = self.plans.get_mut(&want) {
+                plan.on_availability(shard.0.into(), availability);
+                self.reconsider(want);
+            }
+        }
+    }
+
+    /// How many of an offer's slots its want, which has so many tasks, can use.
+    pub fn room_for(&self, grant: &Grant, tasks: u32) -> u32 {
+        let Some(plan) = self.plan_for(grant) else { return 0 };
+        let is_needless_part = plan.shape.gang.is_some()
+            && !plan.needs_part(grant.id.shard.0.into(), grant.round, slots(grant));
+        if is_needless_part { 0 } else { plan.unmet(tasks) }
+    }
+
+    /// Counts an offer for its want, and cuts it down to `room` slots. For a part of a gang, returns all
+    /// the gang's offers, or none while some are missing.
+    pub fn on_offer(&mut self, now: Time, grant: &mut Grant, room: u32) -> Option<Vec<OfferId>> {
+        let want = grant.offer.want.clone()?;
+        let plan = self.plans.get_mut(&want)?;
+        self.stale.insert(want);
+        plan.on_offer(now, grant.id.shard.0.into(), slots(grant));
+        if room < slots(grant) {
+            // Another shard met part of the want first. The rest returns with the answer.
+            grant.offer.slots = Some(room);
+            grant.offer.resources = plan.shape.resources.times(room.into());
+        }
+        let Some(size) = plan.shape.gang else {
+            plan.offered += slots(grant);
+            plan.since = plan.since.map(|_| now);
+            return None;
+        };
+        plan.parts.push(grant.id);
+        if !plan.has_every_part() {
+            plan.offered = 0;
+            return Some(Vec::new());
+        }
+        plan.offered = size;
+        Some(std::mem::take(&mut plan.parts))
+    }
+
+    /// Tells the offer's shard what has become of it.
+    pub fn on_offer_ended(&mut self, now: Time, grant: &Grant, was_shown: bool, outcome: Outcome) {
+        if self.plan_for(grant).is_some()
+            && let Some(want) = &grant.offer.want
+            && let Some(plan) = self.plans.get_mut(want)
+        {
+            if was_shown {
+                plan.offered = plan.offered.saturating_sub(slots(grant));
+            }
+            match outcome {
+                Outcome::Launched { .. } => plan.on_launch(),
+                Outcome::Declined { .. } | Outcome::Lapsed if was_shown => plan.on_refusal(now),
+                _ => {}
+            }
+            self.reconsider(want.clone());
+        }
+        self.links.report(grant.id, outcome);
+    }
+
+    /// Gives the parts of a gang that is not complete back to their shards, and returns them.
+    pub fn give_up_parts(&mut self, now: Time, want: &WantId) -> Vec<OfferId> {
+        let Some(plan) = self.plans.get_mut(want).filter(|plan| plan.shape.gang.is_some()) else {
+            return Vec::new();
+        };
+        plan.stop_taking(now, &mut self.rounds);
+        for &part in &plan.parts {
+            self.links.report(part, Outcome::Surplus);
+        }
+        std::mem::take(&mut plan.parts)
+    }
+
+    /// Works out what to ask of each shard for a want that has so many tasks.
+    pub fn plan_again(&mut self, now: Time, term: u64, want: &WantId, tasks: u32, is_sought: bool) {
+        let Some(plan) = self.plans.get_mut(want) else {
+            return self.links.set_asks(now, want, std::iter::repeat(None));
+        };
+        let room = MOST_ON_OFFER.saturating_sub(plan.offered);
+        let unmet = if is_sought { plan.unmet(tasks).min(room) } else { 0 };
+        // Rounds rise in steps that may share a factor with the number of shards, so they are mixed.
+        let seed = (self.rounds ^ term).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 33;
+        let first_shard = self.links.first_suitable(seed as usize);
+        plan.await_busy_shards(|shard| self.links.last_offer(shard));
+        let next = plan.next_orders(now, unmet, &mut self.rounds, first_shard);
+        self.alarms.extend(next.alarm.map(|alarm| (alarm, want.clone())));
+        let ask = |orders| Ask {
+            want: want.clone(),
+            shape: plan.shape.clone(),
+            since: plan.since.unwrap_or(now),
+            running: tasks.saturating_add(plan.offered),
+            round: plan.round,
+            orders,
+        };
+        self.links.set_asks(now, want, next.orders.into_iter().map(|orders| orders.map(ask)));
+    }
+
+    pub fn send_notes<O: Iterator<Item = OfferId>>(
+        &mut self,
+        ctx: &Context,
+        framework: Framework<impl Fn(ShardId) -> O, impl Fn(ShardId) -> Option<AgentPageQuery>>,
+        out: &mut Outbox,
+    ) {
+        self.links.send_notes(ctx, &framework, self.counters, &self.revived, out);
+    }
+}
