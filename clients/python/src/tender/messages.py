@@ -75,15 +75,17 @@ class Attempt:
     launch: str | None = None
     message: str = ""
     peak_mem_mib: int | None = None
-    """What it used; known at the end of one that ran."""
+    """What it used; known at the end of a task that ran."""
     ports: list[int] = field(default_factory=list)
     reason: str | None = None
     run_secs: float | None = None
+    """From its start to its end. GPU time is this times its GPUs."""
     signal: int | None = None
     stderr_bytes: int = 0
     stderr_tail: str = ""
-    """Kept unless it finished."""
+    """The end of its stderr, unless it finished."""
     stdout_bytes: int = 0
+    """How much it wrote; known once it has ended."""
     time_limit_secs: float | None = None
     """The job's, or its role's."""
     verdict: str | None = None
@@ -383,19 +385,26 @@ class JobSpec:
     grace_secs: float | None = None
     """Between SIGTERM and SIGKILL; 10 if left out."""
     image: str | None = None
-    """A registry reference, `docker-archive:FILE` or `oci-archive:FILE`."""
+    """A registry reference, `docker-archive:FILE` or `oci-archive:FILE`. A task that
+    leaves it out has that of its offer's want."""
     live_output: bool = False
-    """As in `Task`."""
+    """Its owner reads its logs with `live` as it runs. What its agent cannot store
+    then waits for that reader, and so does the task."""
     name: str | None = None
     """Every user can see it. The program's file name if left out."""
     output: str | None = None
-    """A file to append stdout and stderr to, absolute or relative to `workdir`. In
-    it `%j` or `%A` is the job's id, `%a` the index and `%%` a percent sign."""
+    """A file to append stdout and stderr to, which is opened as the task's user and
+    never capped. A task's is an absolute path. A job's may be relative to
+    `workdir`, and in it `%j` or `%A` is the job's id, `%a` the index and `%%` a
+    percent sign."""
     preemptible: bool = False
     priority: int = 0
-    """Among the waiting jobs of one role, higher goes first."""
+    """Higher goes first among the waiting jobs of one role, or one framework's wants
+    in a role."""
     pty: TerminalSize | None = None
-    """As in `Task`. Only for a job of one task."""
+    """It runs on a terminal of this size, which its owner can type on and resize.
+    All that the terminal shows is captured as stdout. A job may have this only if
+    it has one task."""
     registry_auth: RegistryAuth | None = None
     requeue_lost: bool = False
     """A task is queued again when its silent agent is given up, though it may still
@@ -403,22 +412,25 @@ class JobSpec:
     retries: int = 0
     """More tries for each index that fails, or for the gang as a whole."""
     role: str | None = None
-    """The role that bears the user's name if left out."""
+    """If it is left out, a job has its user's default role, and a want its
+    framework's first."""
     script: Script | None = None
     soft_limits: SoftLimits | None = None
     stdin: bool = False
-    """As in `Task`. Only for a job of one task."""
+    """Its stdin stays open for its owner to write to. Otherwise it is empty. A job
+    may have this only if it has one task."""
     time_limit_secs: float | None = None
-    """For each attempt of each task."""
+    """For each attempt of each task. Its role's default if left out, and never more
+    than its role's maximum."""
     umask: int | None = None
     """Up to 0o777; 0o022 if left out."""
     volumes: list[Volume] = field(default_factory=list)
     """What the container sees of the agent's files, beside `workdir` and the
     sandbox."""
     warning: Warning | None = None
-    """Does nothing without a time limit, the job's or its role's."""
+    """Does nothing without a time limit, the task's own or its role's."""
     workdir: str | None = None
-    """An absolute path. Each task's sandbox if left out."""
+    """An absolute path. The task's sandbox if left out."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -815,8 +827,8 @@ class Task:
     grace_secs: float | None = None
     """Between SIGTERM and SIGKILL when Tender ends the task; 10 if left out."""
     image: str | None = None
-    """A registry reference, `docker-archive:FILE` or `oci-archive:FILE`; as the
-    offer's want if left out."""
+    """A registry reference, `docker-archive:FILE` or `oci-archive:FILE`. A task that
+    leaves it out has that of its offer's want."""
     labels: dict[str, str] = field(default_factory=dict)
     live_output: bool = False
     """Its owner reads its logs with `live` as it runs. What its agent cannot store
@@ -824,20 +836,24 @@ class Task:
     offer: str | None = None
     """May be left out when the call names one offer."""
     output: str | None = None
-    """An absolute path. Stdout and stderr are appended to this file, which is opened
-    as the task's user and never capped."""
+    """A file to append stdout and stderr to, which is opened as the task's user and
+    never capped. A task's is an absolute path. A job's may be relative to
+    `workdir`, and in it `%j` or `%A` is the job's id, `%a` the index and `%%` a
+    percent sign."""
     port_numbers: list[int] = field(default_factory=list)
     """Ports picked from the offer. Tender picks any more that `resources` asks for."""
     preemptible: bool | None = None
     """As the offer's want, or else the framework, if left out."""
     pty: TerminalSize | None = None
     """It runs on a terminal of this size, which its owner can type on and resize.
-    All that the terminal shows is captured as stdout."""
+    All that the terminal shows is captured as stdout. A job may have this only if
+    it has one task."""
     registry_auth: RegistryAuth | None = None
     script: Script | None = None
     soft_limits: SoftLimits | None = None
     stdin: bool = False
-    """Its stdin stays open for its owner to write to. Otherwise it is empty."""
+    """Its stdin stays open for its owner to write to. Otherwise it is empty. A job
+    may have this only if it has one task."""
     time_limit_secs: float | None = None
     """As the offer's want if left out."""
     umask: int | None = None
@@ -849,9 +865,9 @@ class Task:
     """What the container sees of the agent's files, beside `workdir` and the
     sandbox."""
     warning: Warning | None = None
-    """Does nothing without a time limit."""
+    """Does nothing without a time limit, the task's own or its role's."""
     workdir: str | None = None
-    """The task's sandbox if left out."""
+    """An absolute path. The task's sandbox if left out."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -937,7 +953,7 @@ class Update:
     """Names this run of the task when asking its agent for logs."""
     message: str = ""
     peak_mem_mib: int | None = None
-    """What it used; known in the final update of a task that ran."""
+    """What it used; known at the end of a task that ran."""
     ports: list[int] = field(default_factory=list)
     reason: str | None = None
     run_secs: float | None = None
@@ -945,8 +961,9 @@ class Update:
     signal: int | None = None
     stderr_bytes: int = 0
     stderr_tail: str = ""
+    """The end of its stderr, unless it finished."""
     stdout_bytes: int = 0
-    """How much it wrote; known in a final update."""
+    """How much it wrote; known once it has ended."""
     time_limit_secs: float | None = None
     """Its own, or its role's."""
 
@@ -1043,11 +1060,14 @@ class Want:
     preemptible: bool | None = None
     """As the framework subscribed if left out."""
     priority: int = 0
-    """Higher goes first among this framework's wants in one role."""
+    """Higher goes first among the waiting jobs of one role, or one framework's wants
+    in a role."""
     role: str | None = None
-    """The framework's first role if left out."""
+    """If it is left out, a job has its user's default role, and a want its
+    framework's first."""
     time_limit_secs: float | None = None
-    """Its role's default if left out, and never more than its role's maximum."""
+    """For each attempt of each task. Its role's default if left out, and never more
+    than its role's maximum."""
     user: str | None = None
     """Whom its tasks will belong to, if not the framework's user. A fraction of a
     GPU goes beside another user's only if nothing else fits."""
