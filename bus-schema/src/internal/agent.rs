@@ -39,14 +39,17 @@ pub struct Machine {
     pub images: ImageSupport,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ImageSupport {
-    /// The agent has not looked yet.
-    #[default]
-    Unknown,
     Ready,
     /// Why not, and the remedy.
     Unable(String),
+}
+
+impl Default for ImageSupport {
+    fn default() -> Self {
+        Self::Unable("it has not looked for a container runtime".into())
+    }
 }
 
 /// The resources that one launch holds on an agent, for whom and for how long. That is enough for a new
@@ -198,8 +201,6 @@ pub enum ToAgent {
     Query { framework: FrameworkId, launches: Vec<LaunchRef>, proxies: Epoch },
     /// These final statuses need not be kept any longer.
     Ack { launches: Vec<LaunchId>, proxies: Epoch },
-    /// As `Count`, for the agents that do not list their frameworks. It is broadcast and not confirmed.
-    Recount { framework: FrameworkId },
     /// From a new proxy: send the status of all the framework's launches, in numbered parts.
     Count { framework: FrameworkId, round: Time, proxies: Epoch },
 }
@@ -232,7 +233,7 @@ pub struct AgentReport {
     /// With a heartbeat: the latest readings, in the order of the machine's GPUs.
     pub gpu_use: Vec<GpuUse>,
     /// With a registration or a heartbeat: whose launches or unacknowledged final statuses it has.
-    /// An agent leaves it out if there are too many, and is then reached by [`ToAgent::Recount`].
+    /// An agent leaves it out if there are too many, and is then asked by the proxies of all frameworks.
     pub frameworks: Option<Vec<FrameworkId>>,
     /// The highest epoch of the proxies' lease that it has seen.
     pub proxies: Epoch,

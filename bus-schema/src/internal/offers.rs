@@ -194,10 +194,8 @@ pub struct AgentPage {
     pub whole: bool,
     /// None of them will start another launch of an earlier proxy, so no holder can be missing.
     pub fenced: bool,
-    /// Some agent of the shard does not say whose launches it has.
-    pub inexact: bool,
     /// When this allocator began, as in its offers' ids.
-    pub started: Option<Time>,
+    pub started: Time,
 }
 
 /// Which message of an answer to [`super::ToAgent::Count`] this is.

@@ -50,11 +50,6 @@ pub fn shard_query_subject(shard: ShardId) -> String {
     format!("tender.internal.query.{shard}")
 }
 
-/// For [`super::ShardQuery::CouldFit`], so that NATS says at once when a shard is too old to answer.
-pub fn shard_fit_subject(shard: ShardId) -> String {
-    format!("tender.internal.fit.{shard}")
-}
-
 pub fn agent_subject(agent: &AgentName) -> String {
     ["tender.internal.agent", agent.as_str()].join(".")
 }

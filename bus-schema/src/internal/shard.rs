@@ -91,9 +91,6 @@ pub struct Digest {
     pub agents: (u32, u32),
     pub gpu_work_waits: bool,
     pub launching: bool,
-    /// Its sender understands [`ToShard::DigestChange`].
-    #[serde(default)]
-    pub reads_changes: bool,
 }
 
 /// Asks the ledger whether offers may go out. A shard heeds only the answer to its latest request.
@@ -114,9 +111,6 @@ pub struct BudgetVerdict {
     pub seq: u64,
     /// The other offers of the request are denied.
     pub granted: Vec<u64>,
-    /// The ledger understands [`ToShard::BudgetChange`].
-    #[serde(default)]
-    pub reads_changes: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

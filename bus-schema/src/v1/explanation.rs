@@ -55,6 +55,8 @@ words! {
         ShardSilent = "shard_silent",
         /// A server has just taken over, and agents are still reporting their tasks.
         Failover = "failover",
+        /// The want names these agents in `avoid`.
+        Avoided = "avoided",
         /// These agents cannot run images.
         NoImages = "no_images",
         /// Its tasks are placed, and their agents are fetching the image.

@@ -43,16 +43,21 @@ fn judge(gpu: &Gpu, reading: Result<Reading, String>) -> Check {
     let Gpu { uuid, index, minor, model, mem_mib, .. } = gpu;
     let memory = mem_mib.map_or("shared memory".into(), |mib| format!("{mib} MiB"));
     let what = format!("{index}: {model}, {memory}, {}, {uuid}", nodes::path_of(*minor));
-    let fault = match &reading {
-        Ok(reading) => reading.recovery.and_then(|it| it.advice(uuid)).or(reading.obstacle.clone()),
-        Err(cause) => Some(cause.clone()),
+    let reading = match reading {
+        Ok(reading) => reading,
+        Err(cause) => {
+            return Check::failure(
+                "GPU",
+                format!("{what} is not offered: {cause}"),
+                gpu::CHECK_THE_DRIVER,
+            );
+        }
     };
-    if let Some(fault) = fault {
-        // A fault's words end with what to do.
-        let (cause, remedy) = fault.rsplit_once("; ").unwrap_or((&fault, gpu::CHECK_THE_DRIVER));
-        return Check::failure("GPU", format!("{what} is not offered: {cause}"), remedy);
+    if let Some(fault) = reading.recovery.and_then(|it| it.advice(uuid)).or(reading.obstacle) {
+        // A fault's words say both what is wrong and what to do.
+        return Check::failure("GPU", format!("{what} is not offered"), fault);
     }
-    match reading.ok().and_then(|reading| reading.uncorrectable_errors) {
+    match reading.uncorrectable_errors {
         Some(count @ 1..) => Check::warning(
             "GPU",
             format!("{what} has had {count} uncorrectable ECC error(s)"),

@@ -10,9 +10,7 @@ use async_nats::{
 };
 use bus_schema::codec::{CodecError, Encoding};
 use bus_schema::internal::timing::SHARD_QUERY_TIMEOUT;
-use bus_schema::internal::{
-    Post, ShardAnswer, ShardId, ShardQuery, shard_fit_subject, shard_query_subject,
-};
+use bus_schema::internal::{Post, ShardAnswer, ShardId, ShardQuery, shard_query_subject};
 use bus_schema::limits::MAX_MESSAGE_BYTES;
 use bus_schema::subject::{ERROR_CODE_HEADER, ERROR_HEADER};
 use bus_schema::v1::{Code, Problem, Refusal};
@@ -174,11 +172,7 @@ impl Bus {
             .payload(payload.into())
             .timeout(Some(SHARD_QUERY_TIMEOUT.into()));
         request.headers = headers;
-        let subject = match query {
-            ShardQuery::CouldFit(_) => shard_fit_subject(shard),
-            _ => shard_query_subject(shard),
-        };
-        let answer = self.client.send_request(subject, request).await;
+        let answer = self.client.send_request(shard_query_subject(shard), request).await;
         let answer = answer.map_err(|cause| failed(cause.to_string()))?;
         let stamp = Stamp::of(&answer);
         self.peers.heard(Peer::Shard(shard), stamp);

@@ -81,7 +81,7 @@ impl Internal for ToAgent {
             Self::RollCall { from, .. }
             | Self::Welcome { from, .. }
             | Self::Launch { from, .. } => Some(Peer::Shard(from.shard)),
-            Self::Query { .. } | Self::Recount { .. } | Self::Ack { .. } => Some(Peer::Proxies),
+            Self::Query { .. } | Self::Ack { .. } => Some(Peer::Proxies),
             _ => None,
         }
     }

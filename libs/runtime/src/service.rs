@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use actix::Recipient;
 use bus_schema::codec::Encoding;
-use bus_schema::internal::{Epoch, ShardId, sending_agent, shard_fit_subject, shard_query_subject};
+use bus_schema::internal::{Epoch, ShardId, sending_agent, shard_query_subject};
 use futures_util::{Stream, StreamExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
@@ -144,7 +144,6 @@ impl Service {
                 reply: QueryReply { subject, encoding },
             })
         };
-        self.forward(bus, shard_fit_subject(shard), to.clone(), read).await?;
         self.forward(bus, shard_query_subject(shard), to, read).await
     }
 

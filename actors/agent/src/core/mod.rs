@@ -219,7 +219,6 @@ impl Agent {
             }
             ToAgent::Query { framework, launches, .. } => self.on_query(&framework, &launches),
             ToAgent::Ack { launches, .. } => launches.into_iter().for_each(|it| self.on_ack(it)),
-            ToAgent::Recount { framework } => self.report_all(Some(&framework)),
             ToAgent::Count { framework, round, .. } => self.on_count(&framework, round),
         }
     }

@@ -114,7 +114,6 @@ impl Worker {
                 opened.map_err(|error| error.to_string()).inspect_err(|error| error!("{error}"))
             }
             ImageSupport::Unable(why) => Err(why.clone()),
-            ImageSupport::Unknown => Err("they were not set up".into()),
         };
         Ok(Self {
             pulls,

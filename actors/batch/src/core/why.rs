@@ -1,10 +1,10 @@
 //! Why a job waits, or why it failed.
 
+use bus_schema::UserName;
 use bus_schema::limits::MAX_WANTS;
 use bus_schema::v1::{
     Cause, Demand, Explain, Explanation, Finding, JobExplanation, JobId, Problem,
 };
-use bus_schema::{Constraint, UserName};
 
 use super::job::Job;
 use super::session::Pending;
@@ -73,7 +73,7 @@ impl<C> Core<C> {
             // These only follow from what is told below.
             let is_echo = |finding: &Finding| match finding.code {
                 Cause::OfferWindow | Cause::Filtered => was_refused,
-                Cause::Constraint => finding.message.contains(Constraint::AGENT),
+                Cause::Avoided => true,
                 _ => false,
             };
             explanation.standing.iter_mut().for_each(|it| it.causes.retain(|it| !is_echo(it)));

@@ -62,18 +62,12 @@ impl Proxy {
             }
             ToProxy::Outranked(_) => {}
             ToProxy::Census { shard, all_heard, page } => {
-                let Self { ctx, recovery, demand, tasks, out, .. } = self;
-                let knew_another = |started| tasks.had_offers_of_another_run(shard, started);
-                if recovery.on_page(
-                    ctx,
-                    shard,
-                    all_heard,
-                    page,
-                    knew_another,
-                    &mut demand.links,
-                    out,
-                ) {
-                    self.on_all_counted();
+                if let Some(page) = page {
+                    let knew_another = self.tasks.had_offers_of_another_run(shard, page.started);
+                    let Self { ctx, recovery, demand, out, .. } = self;
+                    if recovery.on_page(ctx, shard, page, knew_another, &mut demand.links, out) {
+                        self.on_all_counted();
+                    }
                 }
                 let verdicts = self.recovery.on_census(self.ctx.now, shard, all_heard);
                 self.tasks.tell_of_unknown(verdicts);

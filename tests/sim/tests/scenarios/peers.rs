@@ -1,7 +1,7 @@
-//! What one allocator tells its peers, of this release and of the one before.
+//! What one allocator tells its peers.
 
 use bus_schema::internal::{
-    AgentNews, AgentReport, Epoch, Post, RoleTable, ShardId, ShardRun, Time, ToShard,
+    AgentNews, AgentReport, Epoch, Post, RoleTable, ShardId, ShardRun, Time, ToProxy, ToShard,
 };
 use bus_schema::v1::RoleSettings;
 use serde_json::{Value, from_value, json};
@@ -52,35 +52,22 @@ fn sends(allocator: &mut Allocator, at: u64, name: &str) -> bool {
 }
 
 #[test]
-fn digests_are_whole_while_a_peer_cannot_read_changes() {
-    for (reads_changes, expected) in [(false, "Digest"), (true, "DigestChange")] {
-        let mut allocator = limited(1, 2);
-        let mut digest = json!({
-            "from": run(1, 1), "seq": 1, "usage": [], "agents": [0, 0], "gpu_work_waits": false, "launching": false,
-            "capacity": {"total": {}, "beside_gpus": {}, "beside_idle_gpus": {}, "agents_without_gpus": 0},
-        });
-        if reads_changes {
-            digest["reads_changes"] = json!(true);
-        }
-        allocator.handle(Time(0), message(json!({ "Digest": digest })));
-        assert!(sends(&mut allocator, 100, "Digest"));
-        (0..9).for_each(|at| drop(allocator.handle(Time(100), registration(&format!("a{at}"), 1))));
-        let stored = allocator.take_roster_changes().into_iter().map(|it| it.0).collect();
-        allocator.handle(Time(100), Input::Stored(stored));
-        assert!(sends(&mut allocator, 200, expected));
-        assert!(sends(&mut allocator, 1200, "Digest"));
-    }
+fn a_digest_is_whole_once_a_second_and_only_changes_in_between() {
+    let mut allocator = limited(1, 2);
+    assert!(sends(&mut allocator, 100, "Digest"));
+    (0..9).for_each(|at| drop(allocator.handle(Time(100), registration(&format!("a{at}"), 1))));
+    let stored = allocator.take_roster_changes().into_iter().map(|it| it.0).collect();
+    allocator.handle(Time(100), Input::Stored(stored));
+    assert!(sends(&mut allocator, 200, "DigestChange"));
+    assert!(sends(&mut allocator, 1200, "Digest"));
 }
 
 #[test]
-fn a_ledger_is_sent_changes_only_while_it_answers_and_says_that_it_reads_them() {
+fn a_ledger_is_sent_changes_only_while_it_answers() {
     let mut allocator = limited(1, 1);
     assert!(sends(&mut allocator, 0, "BudgetRequest"));
-    let mut verdict = json!({"to": run(0, 1), "seq": 1, "granted": []});
+    let verdict = json!({"to": run(0, 1), "seq": 1, "granted": []});
     allocator.handle(Time(1), message(json!({ "BudgetVerdict": verdict })));
-    assert!(sends(&mut allocator, 1000, "BudgetRequest"));
-    (verdict["seq"], verdict["reads_changes"]) = (json!(2), json!(true));
-    allocator.handle(Time(1001), message(json!({ "BudgetVerdict": verdict })));
     assert!(sends(&mut allocator, 2000, "BudgetChange"));
     assert!(sends(&mut allocator, 3000, "BudgetRequest"));
 }
@@ -104,4 +91,22 @@ fn the_successor_of_a_large_shard_waits_for_registrations_to_be_repeated() {
     allocator.expect_agents(names.map(|name| (name, RosterRecord::default())));
     assert!((1..5).all(|second| !sends(&mut allocator, second * 1000, "BudgetRequest")));
     assert!(sends(&mut allocator, 5000, "BudgetRequest"));
+}
+
+#[test]
+fn an_agent_with_too_many_frameworks_to_list_is_named_to_every_new_proxy() {
+    let mut allocator = limited(1, 1);
+    let Input::Message(ToShard::Agent(crowded)) = registration("crowded", 1) else { panic!() };
+    let crowded = ToShard::Agent(AgentReport { frameworks: None, ..crowded });
+    allocator.handle_all(Time(0), [registration("empty", 1), Input::Message(crowded)]);
+    let note = json!({"Framework": {
+        "framework": {"user": "ann", "name": "sweep"}, "term": 1, "epoch": 1, "seq": 1, "outcomes": [],
+        "census": true, "page": {"round": 1}, "missing": [],
+    }});
+    let posts = allocator.handle(Time(1), message(note));
+    let named = posts.into_iter().find_map(|post| match post {
+        Post::Proxy(_, ToProxy::Census { page, .. }) => Some(page?.agents),
+        _ => None,
+    });
+    assert_eq!(named, Some(vec!["crowded".parse().unwrap()]));
 }

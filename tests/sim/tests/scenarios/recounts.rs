@@ -44,14 +44,13 @@ fn recount(is_silent: impl Fn(usize) -> bool) -> (usize, u64) {
                         return (most, now - BEGAN);
                     }
                     on_their_way.extend(note.page.map(|query| {
-                        let (agents, started) = (names.clone(), Some(Time(1)));
+                        let (agents, started) = (names.clone(), Time(1));
                         let page = AgentPage {
                             fenced: true,
                             query,
                             agents,
                             more: false,
                             whole: true,
-                            inexact: false,
                             started,
                         };
                         let (shard, page) = (ShardId::FIRST, Some(page));

@@ -117,11 +117,7 @@ pub fn on_agent_report(
     if lists_launches {
         state.fleet.notes(key).proxies = proxies;
         state.proxy_fence.seen_by_all = state.proxy_fence.seen_by_all.min(proxies);
-        if state.fleet[key].lists_frameworks != frameworks.is_some() {
-            agents::occupy(&mut state.fleet, index, key, |agent| {
-                agent.lists_frameworks = frameworks.is_some()
-            });
-        }
+        state.fleet.notes(key).lists_frameworks = frameworks.is_some();
         let accounts = &state.accounts;
         state.fleet.note_frameworks(key, frameworks, |tracked| &accounts[tracked.tenant].framework);
     }

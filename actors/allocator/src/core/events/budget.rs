@@ -63,7 +63,7 @@ pub fn request_budget(state: &mut State, out: &mut Outbox, ticked: bool) {
     let budget = &mut state.budget;
     let accounts = &mut state.accounts;
     let none = Usage::default();
-    // The ledger may have been replaced, by one that lacks the books or cannot read changes.
+    // The ledger may have been replaced, by one that lacks the books.
     budget.agreed.take_if(|agreed| {
         state.now >= *agreed.unanswered_since.get_or_insert(state.now) + LEDGER_ANSWER_TIME
             || accounts.quotas.is_empty()
@@ -132,7 +132,7 @@ pub fn on_budget_verdict(
         return;
     }
     let agreed = Agreed { seq: verdict.seq, unanswered_since: None, roles: BTreeSet::new() };
-    state.budget.agreed = verdict.reads_changes.then_some(agreed);
+    state.budget.agreed = Some(agreed);
     for key in state.budget.asked.take().unwrap_or_default() {
         if !state.budget.pending.remove(&key) {
             continue;

@@ -45,7 +45,6 @@ pub fn send_digest(state: &mut State, out: &mut Outbox) {
         agents: state.silence.agent_counts,
         gpu_work_waits: state.waiting.waiting_gpu_requests > 0,
         launching: classic::launched_lately(state),
-        reads_changes: true,
     };
     let sent = &mut state.peers.sent;
     let is_due = state.now >= sent.next_whole;
@@ -54,8 +53,7 @@ pub fn send_digest(state: &mut State, out: &mut Outbox) {
     }
     digest.seq += 1;
     sent.last = Some(digest.clone());
-    let readers = state.peers.digests.values().filter(|peer| peer.reads_changes).count();
-    let message = if is_due || readers + 1 < usize::from(state.shards) {
+    let message = if is_due {
         sent.next_whole = state.now + DIGEST_EVERY;
         ToShard::Digest(Digest { usage: state.accounts.own_rows(), ..digest })
     } else {

@@ -20,7 +20,7 @@ use crate::core::scheduler::withdrawal;
 use crate::core::state::State;
 use crate::core::state::keys::AgentKey;
 
-const HOLDERS_AT_ONCE: usize = 4096;
+const AGENTS_PER_PAGE: usize = 4096;
 /// The agents of a larger shard take longer to repeat a registration that was lost.
 const LARGE_SHARD: usize = 5000;
 
@@ -139,12 +139,12 @@ pub fn answer_census(
         && state.roster.absent.is_empty()
         && !state.roster.is_storing_a_loss();
     let page = query.map(|query| {
-        let agents = state.fleet.holders_of(framework, query.after.as_ref(), HOLDERS_AT_ONCE);
-        let more = agents.len() == HOLDERS_AT_ONCE;
-        let inexact = state.fleet.inexact > 0;
+        let agents =
+            state.fleet.agents_with_launches_of(framework, query.after.as_ref(), AGENTS_PER_PAGE);
+        let more = agents.len() == AGENTS_PER_PAGE;
         let fenced = liveness::is_fenced(state);
-        let started = Some(state.run.started);
-        AgentPage { query, agents, more, whole, fenced, inexact, started }
+        let started = state.run.started;
+        AgentPage { query, agents, more, whole, fenced, started }
     });
     let all_heard = whole && state.fleet.unheard == 0 && liveness::is_fenced(state);
     let census = ToProxy::Census { shard: state.run.shard, all_heard, page };

@@ -104,7 +104,7 @@ impl QuotaLedger {
             }
         }
         let (to, seq) = version;
-        complete.then_some(BudgetVerdict { to, seq, granted, reads_changes: true })
+        complete.then_some(BudgetVerdict { to, seq, granted })
     }
 }
 

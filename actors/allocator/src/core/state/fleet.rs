@@ -38,10 +38,11 @@ pub struct Fleet {
     /// Rises when an agent comes, goes or changes.
     pub edition: u64,
     /// The reverse of [`Agent::frameworks`], each with the copy of its name that agents share.
-    holders: Lookup<FrameworkId, (FrameworkId, BTreeSet<AgentKey>)>,
-    /// How many agents are not heard, and how many do not list their frameworks.
+    by_framework: Lookup<FrameworkId, (FrameworkId, BTreeSet<AgentKey>)>,
+    /// The agents that have too many frameworks to list, and so may have any.
+    with_any_framework: BTreeSet<AgentKey>,
+    /// How many agents are not heard.
     pub unheard: u64,
-    pub inexact: u64,
 }
 
 impl Index<AgentKey> for Fleet {
@@ -105,13 +106,15 @@ impl Fleet {
     }
 
     /// The first so many, by name.
-    pub fn holders_of(
+    pub fn agents_with_launches_of(
         &self,
         framework: &FrameworkId,
         after: Option<&AgentName>,
         most: usize,
     ) -> Vec<AgentName> {
-        let keys = self.holders.get(framework).into_iter().flat_map(|(_, keys)| keys);
+        let none = BTreeSet::new();
+        let listed = self.by_framework.get(framework).map_or(&none, |(_, keys)| keys);
+        let keys = listed.union(&self.with_any_framework);
         let mut names: Vec<&AgentName> =
             keys.map(|&key| &self[key].name).filter(|&name| Some(name) > after).collect();
         if names.len() > most {
@@ -125,7 +128,7 @@ impl Fleet {
     pub fn note_framework(&mut self, key: AgentKey, framework: &FrameworkId) {
         let agent = &mut self.agents[key].0;
         let first = || (framework.clone(), BTreeSet::new());
-        let (shared, keys) = self.holders.or_insert_with(framework.clone(), first);
+        let (shared, keys) = self.by_framework.or_insert_with(framework.clone(), first);
         if keys.insert(key) {
             agent.frameworks.push(shared.clone());
         }
@@ -138,6 +141,10 @@ impl Fleet {
         listed: Option<Vec<FrameworkId>>,
         framework_of: impl Fn(&TrackedAllocation) -> &'a FrameworkId,
     ) {
+        match listed {
+            Some(_) => self.with_any_framework.remove(&key),
+            None => self.with_any_framework.insert(key),
+        };
         let listed = listed.unwrap_or_default();
         let known = &mut self.agents[key].0.frameworks;
         if *known == listed {
@@ -159,9 +166,9 @@ impl Fleet {
 
     fn keep_frameworks(&mut self, key: AgentKey, keeps: impl Fn(&FrameworkId) -> bool) {
         for framework in self.agents[key].0.frameworks.extract_if(.., |it| !keeps(it)) {
-            let holders = self.holders.get_mut(&framework);
-            if holders.is_some_and(|(_, keys)| keys.remove(&key) && keys.is_empty()) {
-                self.holders.remove(&framework);
+            let by_framework = self.by_framework.get_mut(&framework);
+            if by_framework.is_some_and(|(_, keys)| keys.remove(&key) && keys.is_empty()) {
+                self.by_framework.remove(&framework);
             }
         }
     }
@@ -192,6 +199,7 @@ impl Fleet {
         self.count(key, false);
         self.leave_class(key);
         self.lenders.remove(&key);
+        self.with_any_framework.remove(&key);
         self.keep_frameworks(key, |_| false);
         let (agent, _) = self.agents.remove(key);
         self.keys.remove(&agent.name);
@@ -228,7 +236,6 @@ impl Fleet {
         let step = if adds { u64::saturating_add } else { u64::saturating_sub };
         let agent = &self.agents[key].0;
         self.unheard = step(self.unheard, u64::from(!agent.is_heard()));
-        self.inexact = step(self.inexact, u64::from(!agent.lists_frameworks));
         if !agent.has_gpus() || !agent.is_available() {
             return;
         }

@@ -102,7 +102,7 @@ pub struct Budget {
     pub asked: Option<Vec<OfferKey>>,
     pub seq: u64,
     pub sent: Option<Time>,
-    /// While the ledger answers and reads changes, only those are sent.
+    /// While the ledger answers, only changes are sent.
     pub agreed: Option<Agreed>,
 }
 

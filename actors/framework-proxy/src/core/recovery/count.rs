@@ -63,8 +63,6 @@ pub(super) struct Count {
     pub last_answer: Time,
     /// It does not wait for agents that have yet to register with the only allocators that we have known.
     pub skips_absent: bool,
-    /// When all agents were asked at once, for the sake of those that no shard can list.
-    pub broadcast: Option<Time>,
 }
 
 impl Count {
@@ -81,7 +79,6 @@ impl Count {
             was_early: false,
             last_answer: Time(0),
             skips_absent: false,
-            broadcast: None,
         }
     }
 

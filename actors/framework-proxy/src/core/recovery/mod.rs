@@ -138,38 +138,25 @@ impl TaskRecovery {
         }
     }
 
-    /// `knew_another` tells whether we had offers from an allocator of the shard other than the one that
-    /// started then.
-    #[allow(clippy::too_many_arguments)]
+    /// `knew_another` tells whether we have had offers from another allocator of that shard.
     pub fn on_page(
         &mut self,
         ctx: &Context,
         shard: ShardId,
-        all_heard: bool,
-        page: Option<AgentPage>,
-        knew_another: impl Fn(Time) -> bool,
+        page: AgentPage,
+        knew_another: bool,
         links: &mut Links,
         out: &mut Outbox,
     ) -> bool {
-        let Some(asked) = self.count.query_for(shard) else { return false };
-        if page.as_ref().is_some_and(|page| page.query != asked) {
+        let AgentPage { query, agents, more, whole, fenced, started: _ } = page;
+        if self.count.query_for(shard) != Some(query) {
             return false;
         }
-        let is_exact = page.as_ref().is_some_and(|page| !page.inexact);
-        let has_waited = is_exact || {
-            let at = *self.count.broadcast.get_or_insert_with(|| {
-                out.post(Post::AllAgents(ToAgent::Recount { framework: ctx.id.clone() }));
-                ctx.now
-            });
-            ctx.now >= at + RECOVERY && all_heard
-        };
-        let started = page.as_ref().and_then(|page| page.started);
-        let skips_absent = self.count.skips_absent && !started.is_some_and(knew_another);
-        self.count.was_early |= page.as_ref().is_some_and(|page| !page.fenced);
+        // An absent agent has had nothing from this allocator, but may keep what an earlier one gave it.
+        let skips_absent = self.count.skips_absent && !knew_another;
+        self.count.was_early |= !fenced;
         let listing = &mut self.count.listings[usize::from(shard.0)];
-        listing.partial |=
-            !has_waited || page.as_ref().is_some_and(|page| !page.whole && !skips_absent);
-        let (agents, more) = page.map(|page| (page.agents, page.more)).unwrap_or_default();
+        listing.partial |= !whole && !skips_absent;
         listing.after = agents.last().filter(|_| more).cloned();
         listing.done = !more && !std::mem::take(&mut listing.partial);
         if more {

@@ -48,7 +48,6 @@ impl TaskFollower<'_> {
             let longer = if in_gang { for_a_gang } else { Seconds::new(0) };
             self.tasks.set_due(&task, now + FIRST_QUERY_AFTER + longer);
             self.recovery.on_found(&task);
-            self.spare(&task);
         }
     }
 

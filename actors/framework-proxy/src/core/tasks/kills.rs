@@ -77,14 +77,6 @@ impl TaskFollower<'_> {
         self.tasks.set_due(task, self.ctx.now + QUERY_EVERY);
     }
 
-    /// The id is in use again, so the launch that a stored kill meant by it is over.
-    pub(super) fn spare(&mut self, task: &TaskId) {
-        self.session.change_kills(|kills| {
-            let lists = kills.iter_mut().filter_map(|kill| kill.tasks.as_mut());
-            lists.fold(false, |changed, tasks| tasks.remove(task) | changed)
-        });
-    }
-
     pub(super) fn enforce_stored_kills(&mut self, task: &TaskId) {
         let (Some(record), Some(entry)) = (self.session.record(), self.tasks.get(task)) else {
             return;

@@ -79,11 +79,13 @@ pub fn judge(state: &State, view: &RequestView<'_>, key: AgentKey) -> Verdict {
             Verdict::new(Cause::Reservation, IS, format!("reserved for role {role}"))
                 .such_as(0, name.to_string())
         }
-        Err(Barrier::Constraint(rule)) if *rule == Constraint::agent_runs_images() => {
-            let why = match &agent.machine.images {
-                ImageSupport::Unable(why) => why,
-                _ => "it has not said that it can",
-            };
+        Err(Barrier::Constraint(rule)) if rule.key() == Constraint::AGENT => {
+            Verdict::new(Cause::Avoided, IS, "in the want's `avoid`").such_as(0, name.to_string())
+        }
+        Err(Barrier::Constraint(rule))
+            if *rule == Constraint::agent_runs_images()
+                && let ImageSupport::Unable(why) = &agent.machine.images =>
+        {
             Verdict::new(Cause::NoImages, ("cannot", "cannot"), "run images")
                 .such_as(0, format!("{name} ({why})"))
         }
