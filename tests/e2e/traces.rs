@@ -275,5 +275,5 @@ fn with_tracing_off_there_is_no_thread_and_a_callers_context_is_handed_on() {
     let threads = fs::read_dir(format!("/proc/{}/task", cluster.dev.pid())).unwrap();
     let names = threads.filter_map(|it| fs::read_to_string(it.unwrap().path().join("comm")).ok());
     let names: String = names.collect();
-    assert!(names.contains("launcher-events") && !names.contains("trace-export"), "{names}");
+    assert!(names.contains("launcher-events") && !names.contains("OpenTelemetry"), "{names}");
 }

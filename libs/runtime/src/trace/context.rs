@@ -1,9 +1,12 @@
 //! W3C trace context.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use bus_schema::internal::Launch;
-use opentelemetry::trace::{SpanContext, SpanId, TraceFlags, TraceId, TraceState};
+use opentelemetry::propagation::TextMapPropagator;
+use opentelemetry::trace::{SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId, TraceState};
+use opentelemetry_sdk::propagation::TraceContextPropagator;
 
 pub const TRACEPARENT_HEADER: &str = "traceparent";
 pub const TRACEPARENT_VARIABLE: &str = "TRACEPARENT";
@@ -19,18 +22,17 @@ pub struct Context {
 impl Context {
     /// The standard has a `traceparent` that is not valid passed over.
     pub fn parse(traceparent: &str) -> Option<Self> {
-        let mut fields = traceparent.trim().split('-');
-        let mut hex = |digits: usize| {
-            let is_hex =
-                |text: &str| text.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'));
-            let field = fields.next().filter(|it| it.len() == digits && is_hex(it))?;
-            u128::from_str_radix(field, 16).ok()
-        };
-        let (version, trace, span, flags) = (hex(2)?, hex(32)?, hex(16)? as u64, hex(2)?);
-        // Later versions may add fields.
-        let is_whole = version != 0 || fields.next().is_none();
-        let is_valid = is_whole && version != 0xff && trace != 0 && span != 0;
-        is_valid.then_some(Self { trace, span, sampled: flags & 1 == 1 })
+        let header = HashMap::from([(TRACEPARENT_HEADER.to_owned(), traceparent.to_owned())]);
+        let read = TraceContextPropagator::new().extract_with_context(&Default::default(), &header);
+        let span = read.span();
+        let found = span.span_context();
+        // The SDK also takes ids that are cut short, which would put our spans in another trace.
+        let ids = format!("-{}-{}-", found.trace_id(), found.span_id());
+        (found.is_valid() && traceparent.contains(&ids)).then(|| Self {
+            trace: u128::from_be_bytes(found.trace_id().to_bytes()),
+            span: u64::from_be_bytes(found.span_id().to_bytes()),
+            sampled: found.is_sampled(),
+        })
     }
 
     /// What the launch was handed on with, or else what its framework gave that one task.
@@ -44,6 +46,10 @@ impl Context {
         format!("{:032x}", self.trace)
     }
 
+    pub(super) fn as_parent(self) -> opentelemetry::Context {
+        opentelemetry::Context::new().with_remote_span_context(self.exported())
+    }
+
     pub(super) fn exported(self) -> SpanContext {
         let flags = TraceFlags::default().with_sampled(self.sampled);
         let (trace, span) = (TraceId::from(self.trace), SpanId::from(self.span));
@@ -53,7 +59,9 @@ impl Context {
 
 impl fmt::Display for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "00-{:032x}-{:016x}-{:02x}", self.trace, self.span, u8::from(self.sampled))
+        let mut headers = HashMap::new();
+        TraceContextPropagator::new().inject_context(&self.as_parent(), &mut headers);
+        f.write_str(headers.get(TRACEPARENT_HEADER).map_or("", String::as_str))
     }
 }
 

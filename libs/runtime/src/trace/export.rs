@@ -1,29 +1,28 @@
-//! The thread that sends spans, and the queue to it. Nobody who ends a span waits for it.
+//! Sets up the SDK, which samples, batches and sends spans. Nobody who ends a span waits for it.
 
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
 use opentelemetry::KeyValue;
 use opentelemetry_otlp::{Protocol, RetryPolicy, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
-use opentelemetry_sdk::error::OTelSdkError;
+use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::resource::{EnvResourceDetector, TelemetryResourceDetector};
-use opentelemetry_sdk::trace::{SpanData, SpanExporter};
+use opentelemetry_sdk::trace::{
+    BatchConfigBuilder, BatchSpanProcessor, Config, ShouldSample, SpanData, SpanExporter,
+    SpanProcessor,
+};
 use reqwest::{Certificate, Identity};
-use tracing::{debug, warn};
+use tracing::warn;
 
 use super::Seldom;
-use super::settings::{Sampling, Settings};
+use super::settings::Settings;
 
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 const WARNING_PERIOD: Duration = Duration::from_secs(60);
 
-static QUEUE: OnceLock<Queue> = OnceLock::new();
-/// Spans that did not fit the queue, and that the log has yet to count.
-static OVERFLOW: AtomicU64 = AtomicU64::new(0);
+static PIPELINE: OnceLock<Pipeline> = OnceLock::new();
 
 /// How long the process lives.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,32 +32,79 @@ pub enum Lifetime {
     Command,
 }
 
-enum Item {
-    Span(Box<SpanData>),
-    Flush(SyncSender<Result<(), String>>),
-}
-
-pub(super) struct Queue {
-    items: SyncSender<Item>,
-    pub sampling: Sampling,
+pub(super) struct Pipeline {
+    processor: BatchSpanProcessor,
+    pub sampler: Box<dyn ShouldSample>,
     /// For messages: without the user, password or query that the endpoint may have.
     receiver: String,
+    /// The SDK does not say how many spans its queue has refused, so we count the room in it.
+    room: AtomicUsize,
+    overflow: AtomicU64,
+    losses: Mutex<Losses>,
 }
 
-impl Queue {
+struct Losses {
+    warnings: Seldom,
+    /// Why the last export failed, if it did.
+    last_failure: Option<String>,
+}
+
+impl Pipeline {
     pub fn get() -> Option<&'static Self> {
-        QUEUE.get()
+        PIPELINE.get()
     }
 
-    pub fn push(&self, span: Box<SpanData>) {
-        if self.items.try_send(Item::Span(span)).is_err() {
-            OVERFLOW.fetch_add(1, Ordering::Relaxed);
+    pub fn push(&self, span: SpanData) {
+        if self.room.try_update(Relaxed, Relaxed, |room| room.checked_sub(1)).is_ok() {
+            self.processor.on_end(span);
+        } else {
+            self.overflow.fetch_add(1, Relaxed);
         }
+    }
+
+    fn losses(&self) -> MutexGuard<'_, Losses> {
+        self.losses.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn failure(&self, why: &str) -> String {
+        format!(
+            "cannot export traces to {} ({why}): check that a receiver takes OTLP over HTTP there; \
+             tasks are not affected",
+            self.receiver
+        )
+    }
+}
+
+/// Tells the log of the spans that are lost, once in a while.
+#[derive(Debug)]
+struct CountingExporter(opentelemetry_otlp::SpanExporter);
+
+impl SpanExporter for CountingExporter {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        let Some(pipeline) = Pipeline::get() else { return Ok(()) };
+        let size = batch.len();
+        pipeline.room.fetch_add(size, Relaxed);
+        let failure = self.0.export(batch).await.err().map(|error| match error {
+            OTelSdkError::InternalFailure(why) => why,
+            other => other.to_string(),
+        });
+        let lost = pipeline.overflow.swap(0, Relaxed) + failure.as_ref().map_or(0, |_| size as u64);
+        let mut losses = pipeline.losses();
+        if let Some(lost_spans) = losses.warnings.count(Instant::now(), lost) {
+            let why = failure.as_deref().unwrap_or("it was down or too slow");
+            warn!(lost_spans, "{}", pipeline.failure(why));
+        }
+        losses.last_failure = failure;
+        Ok(())
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.0.set_resource(resource);
     }
 }
 
 pub fn is_on() -> bool {
-    QUEUE.get().is_some()
+    PIPELINE.get().is_some()
 }
 
 /// Starts to export if the `OTEL_*` variables ask for it. After an error, tracing is off.
@@ -67,110 +113,63 @@ pub fn start(service: &'static str, lifetime: Lifetime) -> Result<(), String> {
     let Some(settings) = Settings::read(|name| std::env::var(name).ok()).map_err(off)? else {
         return Ok(());
     };
-    let (items, queued) = sync_channel(settings.queue);
-    let (url, sampling) = (&settings.endpoint, settings.sampling);
-    let receiver = format!("{}{}", url.origin().ascii_serialization(), url.path());
-    let (name, (report, reported)) = (receiver.clone(), sync_channel(1));
-    // A blocking HTTP client can be neither made nor used on an async runtime's thread.
-    let run = move || match exporter(&settings, service, lifetime) {
-        Ok(exporter) => {
-            drop(report.send(Ok(())));
-            send_all(&exporter, &settings, &name, &queued);
-        }
-        Err(why) => drop(report.send(Err(why))),
+    // A blocking HTTP client cannot be made on an async runtime's thread.
+    let made = std::thread::scope(|scope| scope.spawn(|| exporter(&settings, lifetime)).join());
+    let exporter =
+        made.unwrap_or_else(|_| Err("its HTTP client has panicked".into())).map_err(off)?;
+    let batching = BatchConfigBuilder::default()
+        .with_max_queue_size(settings.queue)
+        .with_scheduled_delay(settings.delay);
+    let mut processor = BatchSpanProcessor::new(CountingExporter(exporter), batching.build());
+    processor.set_resource(&resource(&settings, service));
+    let pipeline = Pipeline {
+        processor,
+        sampler: Config::default().sampler,
+        receiver: settings.endpoint.origin().ascii_serialization(),
+        room: settings.queue.into(),
+        overflow: 0.into(),
+        losses: Mutex::new(Losses { warnings: Seldom::new(WARNING_PERIOD), last_failure: None }),
     };
-    let thread = std::thread::Builder::new().name("trace-export".into()).spawn(run);
-    thread.map_err(|error| off(format!("cannot start a thread: {error}")))?;
-    reported.recv().unwrap_or_else(|error| Err(error.to_string())).map_err(off)?;
-    QUEUE.set(Queue { items, sampling, receiver }).map_err(|_| "tracing was started twice".into())
+    PIPELINE.set(pipeline).map_err(|_| "tracing was started twice".into())
 }
 
-/// Sends the spans that have ended, and gives up on them after a second.
+/// For a process that is about to exit: sends the spans that have ended, and gives up after a second.
 pub fn flush() -> Result<(), String> {
-    let Some(Queue { items, receiver, .. }) = QUEUE.get() else { return Ok(()) };
-    let (done, outcome) = sync_channel(1);
-    let asked = items.try_send(Item::Flush(done)).ok();
-    let outcome = asked.and_then(|()| outcome.recv_timeout(FLUSH_PATIENCE).ok());
-    let outcome = outcome.unwrap_or_else(|| Err("no answer in time".into()));
-    outcome.map_err(|why| failure(receiver, &why))
+    let Some(pipeline) = Pipeline::get() else { return Ok(()) };
+    let failure = match pipeline.processor.shutdown_with_timeout(FLUSH_PATIENCE) {
+        Ok(()) => pipeline.losses().last_failure.take(),
+        Err(OTelSdkError::Timeout(_)) => Some("no answer in time".into()),
+        Err(error) => Some(error.to_string()),
+    };
+    failure.map_or(Ok(()), |why| Err(pipeline.failure(&why)))
 }
 
-fn failure(receiver: &str, why: &str) -> String {
-    format!(
-        "cannot export traces to {receiver} ({why}): check that a receiver takes OTLP over HTTP \
-         there; tasks are not affected"
-    )
-}
-
-fn send_all(exporter: &impl SpanExporter, settings: &Settings, to: &str, queued: &Receiver<Item>) {
-    let mut losses = Seldom::new(WARNING_PERIOD);
-    let mut cause = None;
-    loop {
-        let (due, mut batch, mut flush) = (Instant::now() + settings.delay, Vec::new(), None);
-        while batch.len() < settings.batch && flush.is_none() {
-            match queued.recv_timeout(due.saturating_duration_since(Instant::now())) {
-                Ok(Item::Span(span)) => batch.push(*span),
-                Ok(Item::Flush(done)) => flush = Some(done),
-                Err(RecvTimeoutError::Timeout) => break,
-                Err(RecvTimeoutError::Disconnected) => return,
-            }
-        }
-        let size = batch.len() as u64;
-        let outcome = send(exporter, batch);
-        let mut lost = OVERFLOW.swap(0, Ordering::Relaxed);
-        if let Err(why) = &outcome {
-            (lost, cause) = (lost + size, Some(why.clone()));
-        }
-        if let Some(lost_spans) = losses.count(Instant::now(), lost) {
-            let why = cause.take().unwrap_or_else(|| "it is too slow, so the queue is full".into());
-            warn!(lost_spans, "{}", failure(to, &why));
-        }
-        if flush.is_some_and(|done| done.send(outcome).is_err()) {
-            debug!("nobody waits for the last spans any longer");
-        }
-    }
-}
-
-fn send(exporter: &impl SpanExporter, batch: Vec<SpanData>) -> Result<(), String> {
-    if batch.is_empty() {
-        return Ok(());
-    }
-    // With a blocking client the future never has to wait.
-    match exporter.export(batch).now_or_never() {
-        Some(Ok(())) => Ok(()),
-        Some(Err(OTelSdkError::InternalFailure(why))) => Err(why),
-        Some(Err(error)) => Err(error.to_string()),
-        None => Err("the exporter did not finish".into()),
-    }
-}
-
-/// It reads the variables for headers itself.
+/// It reads the variables for its endpoint and its headers itself.
 fn exporter(
     settings: &Settings,
-    service: &'static str,
     lifetime: Lifetime,
 ) -> Result<opentelemetry_otlp::SpanExporter, String> {
     let mut builder = opentelemetry_otlp::SpanExporter::builder()
         .with_http()
         .with_protocol(Protocol::HttpBinary)
-        .with_endpoint(settings.endpoint.as_str())
-        .with_timeout(settings.timeout)
         .with_http_client(http_client(settings)?);
     if lifetime == Lifetime::Command {
         builder = builder.with_retry_policy(RetryPolicy::disabled());
     }
-    let mut exporter = builder.build().map_err(|error| error.to_string())?;
+    builder.build().map_err(|error| error.to_string())
+}
+
+fn resource(settings: &Settings, service: &'static str) -> Resource {
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").ok();
-    let resource = Resource::builder_empty()
+    Resource::builder_empty()
         .with_service_name(service)
         .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")))
         .with_attribute(KeyValue::new("process.pid", i64::from(std::process::id())))
         .with_attributes(host.map(|name| KeyValue::new("host.name", name.trim().to_owned())))
         .with_detector(Box::new(TelemetryResourceDetector))
         .with_detector(Box::new(EnvResourceDetector::new()))
-        .with_attributes(settings.service.clone().map(|name| KeyValue::new("service.name", name)));
-    exporter.set_resource(&resource.build());
-    Ok(exporter)
+        .with_attributes(settings.service.clone().map(|name| KeyValue::new("service.name", name)))
+        .build()
 }
 
 fn http_client(settings: &Settings) -> Result<reqwest::blocking::Client, String> {

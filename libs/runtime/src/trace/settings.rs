@@ -1,45 +1,25 @@
-//! The standard `OTEL_*` variables. An empty one counts as unset.
+//! The few `OTEL_*` variables that the SDK does not read, and a check of those whose mistakes it would
+//! pass over in silence. An empty one counts as unset.
 
 use std::time::Duration;
 
-use opentelemetry::trace::{SpanKind, TraceId};
-use opentelemetry_sdk::trace::{Sampler, SamplingDecision, ShouldSample};
 use reqwest::Url;
-
-use super::Context;
 
 const DEFAULT_ENDPOINT: &str = "http://localhost:4318";
 const MAX_NUMBER: usize = 1_000_000;
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Settings {
+    /// It may still lack its path, which the SDK adds.
     pub endpoint: Url,
     pub timeout: Duration,
+    /// These two have other defaults than the SDK's.
     pub delay: Duration,
     pub queue: usize,
-    pub batch: usize,
-    pub sampling: Sampling,
     pub service: Option<String>,
     /// Paths of PEM files.
     pub authority: Option<String>,
     pub identity: Option<(String, String)>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Sampling {
-    follows_parent: bool,
-    ratio: f64,
-}
-
-impl Sampling {
-    pub fn takes(self, trace: u128, parent: Option<Context>) -> bool {
-        if let Some(parent) = parent.filter(|_| self.follows_parent) {
-            return parent.sampled;
-        }
-        let (sampler, trace) = (Sampler::TraceIdRatioBased(self.ratio), TraceId::from(trace));
-        let result = sampler.should_sample(None, trace, "", &SpanKind::Internal, &[], &[]);
-        result.decision == SamplingDecision::RecordAndSample
-    }
 }
 
 struct Variables<F>(F);
@@ -85,35 +65,25 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
             ));
         }
         let name = self.otlp("ENDPOINT");
-        let mut text = self.get(&name).unwrap_or_else(|| DEFAULT_ENDPOINT.into());
-        if !name.contains("TRACES") {
-            text = format!("{}/v1/traces", text.trim_end_matches('/'));
-        }
+        let text = self.get(&name).unwrap_or_else(|| DEFAULT_ENDPOINT.into());
         // The value is not repeated, since it may hold a password.
         let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         url.ok_or_else(|| format!("{name} is not an HTTP URL: write it as in {DEFAULT_ENDPOINT}"))
     }
 
-    fn sampling(&self) -> Result<Sampling, String> {
-        let name = self.get("OTEL_TRACES_SAMPLER").map(|it| it.to_ascii_lowercase());
-        let name = name.as_deref().unwrap_or("parentbased_always_on");
-        let root = name.strip_prefix("parentbased_");
-        let ratio = match (root.unwrap_or(name), self.get("OTEL_TRACES_SAMPLER_ARG")) {
-            ("always_on", _) | ("traceidratio", None) => 1.0,
-            ("always_off", _) => 0.0,
-            ("traceidratio", Some(text)) => {
-                text.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio)).ok_or_else(|| {
-                    format!("OTEL_TRACES_SAMPLER_ARG is {text:?}: give a ratio from 0 to 1")
-                })?
+    fn check_sampler(&self) -> Result<(), String> {
+        let Some(name) = self.get("OTEL_TRACES_SAMPLER") else { return Ok(()) };
+        let is_ratio = |text: &str| text.parse().is_ok_and(|ratio| (0.0..=1.0).contains(&ratio));
+        match (name.trim_start_matches("parentbased_"), self.get("OTEL_TRACES_SAMPLER_ARG")) {
+            ("traceidratio", Some(text)) if !is_ratio(&text) => {
+                Err(format!("OTEL_TRACES_SAMPLER_ARG is {text:?}: give a ratio from 0 to 1"))
             }
-            _ => {
-                return Err(format!(
-                    "OTEL_TRACES_SAMPLER is {name:?}, which is not supported: use always_on, \
-                     always_off or traceidratio, with or without parentbased_ in front"
-                ));
-            }
-        };
-        Ok(Sampling { follows_parent: root.is_some(), ratio })
+            ("always_on" | "always_off" | "traceidratio", _) => Ok(()),
+            _ => Err(format!(
+                "OTEL_TRACES_SAMPLER is {name:?}, which is not supported: use always_on, always_off \
+                 or traceidratio, with or without parentbased_ in front"
+            )),
+        }
     }
 }
 
@@ -124,6 +94,8 @@ impl Settings {
         if !all.is_wanted()? {
             return Ok(None);
         }
+        all.check_sampler()?;
+        all.number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 1)?;
         let millis = |name, default| all.number(name, default).map(|it| it as u64);
         let (path, timeout) = (|setting| all.get(&all.otlp(setting)), all.otlp("TIMEOUT"));
         Ok(Some(Self {
@@ -131,8 +103,6 @@ impl Settings {
             timeout: Duration::from_millis(millis(&timeout, 10_000)?),
             delay: Duration::from_millis(millis("OTEL_BSP_SCHEDULE_DELAY", 1000)?),
             queue: all.number("OTEL_BSP_MAX_QUEUE_SIZE", 16_384)?,
-            batch: all.number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 512)?,
-            sampling: all.sampling()?,
             service: all.get("OTEL_SERVICE_NAME"),
             authority: path("CERTIFICATE"),
             identity: path("CLIENT_CERTIFICATE").zip(path("CLIENT_KEY")),
@@ -162,8 +132,8 @@ mod tests {
             assert_eq!(read(off), Ok(None), "{off}");
         }
         let endpoint = |on: &str| read(on).unwrap().unwrap().endpoint.to_string();
-        assert_eq!(endpoint(ON), "http://127.0.0.1:1/v1/traces");
-        assert_eq!(endpoint("OTEL_TRACES_EXPORTER=otlp"), "http://localhost:4318/v1/traces");
+        assert_eq!(endpoint(ON), "http://127.0.0.1:1/");
+        assert_eq!(endpoint("OTEL_TRACES_EXPORTER=otlp"), "http://localhost:4318/");
         let own = format!("{ON} OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=https://127.0.0.1:2/in");
         assert_eq!(endpoint(&own), "https://127.0.0.1:2/in");
     }
@@ -181,18 +151,5 @@ mod tests {
             let message = read(&format!("{ON} {bad}")).unwrap_err();
             assert!(message.starts_with(bad.split('=').next().unwrap()), "{message}");
         }
-    }
-
-    #[test]
-    fn a_ratio_decides_unless_the_parent_is_followed() {
-        let sampling = |name| {
-            let variables = format!("{ON} OTEL_TRACES_SAMPLER={name} OTEL_TRACES_SAMPLER_ARG=0.5");
-            read(&variables).unwrap().unwrap().sampling
-        };
-        let (low, high) = (1, u128::MAX);
-        let parent = Some(Context { trace: high, span: 1, sampled: true });
-        let (following, alone) = (sampling("parentbased_traceidratio"), sampling("traceidratio"));
-        assert!(following.takes(low, None) && !following.takes(high, None));
-        assert!(following.takes(high, parent) && !alone.takes(high, parent));
     }
 }

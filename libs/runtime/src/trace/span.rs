@@ -7,14 +7,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use bus_schema::internal::{Allocation, Time};
 use opentelemetry::trace::{Link, SpanId, SpanKind, Status};
 use opentelemetry::{InstrumentationScope, KeyValue};
-use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
+use opentelemetry_sdk::trace::{SamplingDecision, SpanData, SpanEvents, SpanLinks};
 
 use super::Context;
-use super::export::Queue;
+use super::export::Pipeline;
 
 /// The time, if tracing is on.
 pub fn now() -> Option<SystemTime> {
-    Queue::get().map(|_| SystemTime::now())
+    Pipeline::get().map(|_| SystemTime::now())
 }
 
 pub fn wall_time(time: Time) -> SystemTime {
@@ -34,9 +34,18 @@ pub struct Span {
 impl Span {
     /// Without a parent it begins a trace.
     pub fn start(name: impl Into<Cow<'static, str>>, parent: Option<Context>) -> Self {
-        let Some(queue) = Queue::get() else { return Self { context: parent, data: None } };
+        let Some(pipeline) = Pipeline::get() else { return Self { context: parent, data: None } };
         let trace = parent.map_or_else(|| fastrand::u128(1..), |parent| parent.trace);
-        Self::new(name.into(), trace, parent, queue.sampling.takes(trace, parent))
+        let (name, origin) = (name.into(), parent.map(Context::as_parent));
+        let sampling = pipeline.sampler.should_sample(
+            origin.as_ref(),
+            trace.into(),
+            &name,
+            &SpanKind::Internal,
+            &[],
+            &[],
+        );
+        Self::new(name, trace, parent, sampling.decision == SamplingDecision::RecordAndSample)
     }
 
     /// Begins a trace that a sampled span will link to, so the sampler is not asked.
@@ -46,7 +55,7 @@ impl Span {
 
     /// Begins a trace that is linked to `origin`, and is sampled if that is.
     pub fn start_beside(name: &'static str, origin: Context) -> Self {
-        if Queue::get().is_none() {
+        if Pipeline::get().is_none() {
             return Self::default();
         }
         Self::new(name.into(), fastrand::u128(1..), None, origin.sampled).link(Some(origin))
@@ -144,9 +153,9 @@ impl Span {
     }
 
     pub fn end_at(self, end: SystemTime) {
-        if let Some((mut data, queue)) = self.data.zip(Queue::get()) {
+        if let Some((mut data, pipeline)) = self.data.zip(Pipeline::get()) {
             data.end_time = end.max(data.start_time);
-            queue.push(data);
+            pipeline.push(*data);
         }
     }
 
