@@ -5,21 +5,25 @@ use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use bus_schema::codec::Encoding;
-use bus_schema::internal::{DIRECTORY, Directory, Epoch, IMAGE_PROPOSALS, sending_agent};
+use bus_schema::internal::timing::VOUCH_TIMEOUT;
+use bus_schema::internal::{DIRECTORY, Directory, Epoch, IMAGE_PROPOSALS, ShardId, sending_agent};
 use bus_schema::v1::{Code, Problem, Want};
 use bus_schema::{FrameworkId, UserName, subject};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use tender_runtime::throttle::Throttle;
 use tender_runtime::{
     Bus, Clock, Inbound, Request, RuntimeError, ServerContext, Service, StepDown, Tick,
 };
 use tokio::sync::mpsc;
-use tracing::warn;
+use tokio::time::timeout;
+use tracing::{debug, warn};
 
-use crate::core::{Call, CallId, CallReply, Core, Effect, Input};
+use crate::core::{Call, CallId, CallReply, Core, Effect, Input, fit};
 use crate::effects::EffectRunner;
 use crate::log::JobLog;
 use crate::spans::{self, Asker};
-use crate::{fit, wire};
+use crate::wire;
 
 const TICK_PERIOD: Duration = Duration::from_millis(100);
 const MAX_QUEUED_EFFECTS: usize = 256 * 1024;
@@ -73,6 +77,17 @@ fn most_open(subject: &str) -> usize {
     if subject.ends_with(".status") || subject.ends_with(".follow") { 8192 } else { 32 }
 }
 
+async fn some_shard_vouches(bus: &Bus, shards: u16, want: &Want) -> bool {
+    let Some(query) = fit::question_for_shards(want) else { return false };
+    let answers: FuturesUnordered<_> =
+        ShardId::all(shards).map(|shard| bus.query(shard, &query)).collect();
+    let vouched = answers.any(async |answer| {
+        let answer = answer.inspect_err(|error| debug!(%error, "`fit` may have to decide"));
+        answer.is_ok_and(|answer| fit::vouches(&answer))
+    });
+    timeout(VOUCH_TIMEOUT.into(), vouched).await == Ok(true)
+}
+
 struct Batch {
     core: Core<Asker>,
     users: Arc<Directory>,
@@ -103,7 +118,7 @@ impl Batch {
 
     fn ask_fit(&self, id: CallId, want: Box<Want>, ctx: &mut Context<Self>) {
         let (bus, shards) = (self.bus.clone(), self.shards);
-        let vouched = async move { (fit::some_shard_vouches(&bus, shards, &want).await, want) };
+        let vouched = async move { (some_shard_vouches(&bus, shards, &want).await, want) };
         ctx.spawn(vouched.into_actor(self).map(move |(is_vouched, want), batch, ctx| {
             match is_vouched {
                 true => batch.feed(Input::Answered { call: id, outcome: Ok(CallReply::Done) }, ctx),

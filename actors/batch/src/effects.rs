@@ -1,4 +1,4 @@
-//! Carries out the core's effects, each but a demand only after the changes before it are stored.
+//! Carries out the core's effects, in the order that [`in_order`] gives them.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use async_nats::HeaderMap;
 use bus_schema::subject::SESSION_HEADER;
-use bus_schema::v1::{Code, JobId, Problem, Reply};
+use bus_schema::v1::{Code, Problem, Reply};
 use futures_util::{StreamExt, stream};
 use tender_runtime::{Bus, RuntimeError};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
-use crate::core::{Call, CallId, Effect, Entry};
+use crate::core::ordering::{Action, in_order};
+use crate::core::{Call, CallId, Effect};
 use crate::log::{History, JobLog};
 use crate::spans::{self, Asker};
 use crate::wire::write_call;
@@ -54,45 +55,25 @@ impl EffectRunner {
         let (mut batch, mut to_erase) = (Vec::new(), BTreeSet::new());
         while effects.recv_many(&mut batch, EFFECTS_PER_BATCH).await > 0 {
             linger(&mut effects, &mut batch).await;
-            let (mut changes, mut others) = (BTreeMap::<JobId, Vec<Entry>>::new(), Vec::new());
-            for effect in batch.drain(..) {
-                match effect {
-                    Effect::Store(job, entry) => changes.entry(job).or_default().push(entry),
-                    Effect::StoreUsage(ref row) => {
-                        self.store(std::mem::take(&mut changes)).await?;
-                        self.log.append_usage(row).await?;
-                        others.push(effect);
-                    }
-                    Effect::StoreRemoval(ref removal) => {
-                        self.log.append_removal(removal).await?;
-                        others.push(effect);
-                    }
-                    Effect::Erase(job) => drop(to_erase.insert(job)),
-                    // A first record that is written again during the removal would be a new job.
-                    Effect::Forget(job) => {
-                        to_erase.remove(&job);
-                        others.push(effect);
-                    }
-                    Effect::CheckLease => self.log.fence().await?,
-                    // It starts and acknowledges nothing, and a successor declares its own. So the
-                    // offers can be on their way while a new job is being stored.
-                    Effect::Call { id, session, call: call @ Call::Demand(_) }
-                        if !others.iter().any(|it| matches!(it, Effect::Call { .. })) =>
-                    {
+            for action in in_order(batch.drain(..)) {
+                match action {
+                    Action::Append(job, entries) => self.log.append(job, &entries).await?,
+                    Action::AppendUsage(row) => self.log.append_usage(&row).await?,
+                    Action::AppendRemoval(removal) => self.log.append_removal(&removal).await?,
+                    Action::CheckLease => self.log.check_lease().await?,
+                    Action::Then(Effect::Call { id, session, call }) => {
                         self.call(id, session, &call).await?
                     }
-                    other => others.push(other),
-                }
-            }
-            self.store(changes).await?;
-            for effect in others {
-                match effect {
-                    Effect::Call { id, session, call } => self.call(id, session, &call).await?,
-                    Effect::Answer(to, outcome) => {
+                    Action::Then(Effect::Answer(to, outcome)) => {
                         spans::end_request(to.span, &outcome);
                         self.bus.respond(&to.reply, outcome);
                     }
-                    errand => {
+                    Action::Then(Effect::Erase(job)) => drop(to_erase.insert(job)),
+                    Action::Then(errand) => {
+                        // A first record that is written again during the removal would be a new job.
+                        if let Effect::Forget(job) = &errand {
+                            to_erase.remove(job);
+                        }
                         if let Err(refused) = errands.try_send(errand) {
                             self.put_off(refused.into_inner());
                         }
@@ -106,14 +87,6 @@ impl EffectRunner {
                     break;
                 }
             }
-        }
-        Ok(())
-    }
-
-    /// By rising id, so that no job's end is stored after what follows from it for a later job.
-    async fn store(&mut self, changes: BTreeMap<JobId, Vec<Entry>>) -> Result<(), RuntimeError> {
-        for (job, entries) in changes {
-            self.log.append(job, &entries).await?;
         }
         Ok(())
     }

@@ -7,7 +7,6 @@ pub mod core;
 #[cfg(test)]
 mod damage;
 mod effects;
-mod fit;
 mod log;
 mod spans;
 mod wire;

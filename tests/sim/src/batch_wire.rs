@@ -1,10 +1,10 @@
 //! Batch's calls and their replies as JSON, as its actor puts them on the bus.
 
-use bus_schema::v1::{Problem, Standing, Verb};
+use bus_schema::v1::{Problem, Verb};
 use serde_json::{Value, from_value, json};
 use tender_batch::core::{Call, CallReply};
 
-/// Stands for the verb of `fit`, whose answer is always yes.
+/// Stands for the verb of `fit`.
 pub const FITS: &str = "fit";
 
 /// `None` for a question about the cluster.
@@ -28,7 +28,7 @@ pub fn read(verb: &Verb, body: Value) -> Result<CallReply, Problem> {
         Verb::Subscribe => from_value(body).map(CallReply::Subscribed),
         Verb::Demand => from_value(body).map(CallReply::Demanded),
         Verb::Accept => from_value(body).map(CallReply::Accepted),
-        _ if verb.as_str() == FITS => Ok(CallReply::Fits(Standing::new(String::new()))),
+        _ if verb.as_str() == FITS => from_value(body).map(CallReply::Fits),
         _ => Ok(CallReply::Done),
     };
     reply.map_err(|error| Problem::new("unreadable".into(), error.to_string()))

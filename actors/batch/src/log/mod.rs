@@ -120,7 +120,7 @@ impl JobLog {
         let last_sequence = stream.cached_info().state.last_sequence;
         let recent = Rc::default();
         let mut log = Self { jetstream: jetstream.clone(), stream, epoch, last_sequence, recent };
-        log.fence().await?;
+        log.check_lease().await?;
         if last_sequence > 0 {
             log.replay(core).await?;
         }
@@ -158,7 +158,7 @@ impl JobLog {
     }
 
     /// Fails if another writer has opened the log since.
-    pub async fn fence(&mut self) -> Result<(), RuntimeError> {
+    pub async fn check_lease(&mut self) -> Result<(), RuntimeError> {
         self.append_to::<Entry>(OPENED, None, &[]).await?;
         let earlier_fences = self.stream.purge().filter(OPENED).sequence(self.last_sequence);
         if let Err(error) = earlier_fences.await {

@@ -60,8 +60,8 @@ impl Cluster {
     fn trace_waits(&mut self) {
         let at = self.holder(Duty::Proxies);
         let (clock, shards) = (self.clock_of(at), self.shards);
-        let Actor::Hub(hub) = &mut self.servers[at].actor else { return };
-        let Some(proxy) = hub.proxies.get_mut(&FrameworkId::batch()) else { return };
+        let Actor::Proxies(server) = &mut self.servers[at].actor else { return };
+        let Some(proxy) = server.proxies.get_mut(&FrameworkId::batch()) else { return };
         let call = Call { verb: Verb::Explain, body: b"{}", session: None, traceparent: None };
         let Ok(Answer::Inquire(query)) = proxy.call(clock, call).0.map(|it| it.body) else {
             return;
@@ -83,7 +83,7 @@ impl Cluster {
         let staying = self.machines.iter().enumerate().filter(|&(at, _)| Some(at) != self.drained);
         let machines: Vec<_> = staying.map(|(_, host)| &host.node.machine).collect();
         let mut waiting = Vec::new();
-        for job in &self.submitter.jobs {
+        for job in self.submitter.jobs.iter().filter(|job| job.id.is_some() || !job.is_refused) {
             let row = self.row_of(job)?;
             if !row.state.is_final() && can_run(&job.submit.job, &machines, &self.store.roles) {
                 let kind = if row.gang { "gang" } else { "job" };
@@ -96,6 +96,9 @@ impl Cluster {
 
     /// Tells how the job ended, for the tally.
     fn judge_end(&self, job: &Job) -> Result<&'static str> {
+        if job.id.is_none() && job.is_refused {
+            return Ok("jobs refused");
+        }
         let (row, spec) = (self.row_of(job)?, &job.submit.job);
         let tasks = || (0..row.tasks.total).map(|index| format!("{}.{index}", row.id));
         let have_run = tasks().filter(|task| self.referee.has_run(task)).count() as u64;

@@ -4,21 +4,28 @@ use std::collections::{BTreeMap, VecDeque};
 
 use anyhow::Result;
 use bus_schema::FrameworkId;
-use bus_schema::v1::{JobId, JobRow, List, Submit};
-use serde_json::Value;
-use tender_batch::core::{Answer, Call, CallId, Caller, Change, Core, Effect, Input, JobRequest};
+use bus_schema::internal::ShardId;
+use bus_schema::v1::{Code, JobId, JobRow, List, Problem, Standing, Submit, Want};
+use serde_json::json;
+use tender_batch::core::ordering::{Action, in_order};
+use tender_batch::core::{
+    Answer, Call, CallId, Caller, Change, Core, Effect, Input, JobRequest, fit,
+};
+use tender_framework_proxy::Proxy;
 
 use super::cluster::{Cluster, Happening};
 use super::network::{self, Message, Party};
 use super::servers::{Actor, Duty, Store};
-use super::{millis, workload};
+use super::{liveness, millis, workload};
 use crate::batch_wire;
 
 /// A caller is the place of its job in [`Submitter::jobs`].
 pub struct Batch {
     core: Core<usize>,
     /// Effects that wait for the log.
-    queue: VecDeque<Effect<usize>>,
+    queue: Vec<Effect<usize>>,
+    /// What is left to do of the effects that were taken from it last.
+    actions: VecDeque<Action<usize>>,
     writing: bool,
 }
 
@@ -28,7 +35,7 @@ impl Batch {
         (1..)
             .zip(&store.jobs)
             .for_each(|(sequence, (job, entry))| core.replay(sequence, *job, entry));
-        Self { core, queue: VecDeque::new(), writing: false }
+        Self { core, queue: Vec::new(), actions: VecDeque::new(), writing: false }
     }
 }
 
@@ -36,6 +43,8 @@ pub struct Job {
     pub submit: Submit,
     /// Once it is acknowledged.
     pub id: Option<JobId>,
+    /// It was told that it can never fit, and is not submitted again.
+    pub is_refused: bool,
 }
 
 #[derive(Default)]
@@ -50,7 +59,7 @@ impl Cluster {
         let mut submit = Submit::new(workload::job(&mut self.rng)?);
         submit.token = Some(self.submitter.jobs.len().to_string());
         self.trace(|| format!("JOB {submit:?}"));
-        self.submitter.jobs.push(Job { submit, id: None });
+        self.submitter.jobs.push(Job { submit, id: None, is_refused: false });
         Ok(())
     }
 
@@ -60,7 +69,12 @@ impl Cluster {
         if self.paused.contains_key(&Party::Server(at)) {
             return Ok(());
         }
-        let jobs = self.submitter.jobs.iter().enumerate().filter(|(_, job)| job.id.is_none());
+        let jobs = self
+            .submitter
+            .jobs
+            .iter()
+            .enumerate()
+            .filter(|(_, job)| job.id.is_none() && !job.is_refused);
         let submits =
             jobs.map(|(number, job)| (number, JobRequest::Submit(Box::new(job.submit.clone()))));
         for (reply, request) in
@@ -98,36 +112,74 @@ impl Cluster {
         }
     }
 
-    fn carry_out_for_batch(&mut self, at: usize, written: bool) {
+    /// `written` if the write that is first in line has just ended.
+    fn carry_out_for_batch(&mut self, at: usize, mut written: bool) {
         while let Actor::Batch(batch) = &mut self.servers[at].actor {
-            batch.writing = !written
-                && matches!(batch.queue.front(), Some(Effect::Store(..) | Effect::CheckLease));
+            if batch.actions.is_empty() {
+                batch.actions = in_order(batch.queue.drain(..)).into();
+            }
+            let is_write = batch.actions.front().is_some_and(|it| !matches!(it, Action::Then(_)));
+            batch.writing = is_write && !std::mem::take(&mut written);
             if batch.writing {
                 return self.begin_write(at);
             }
-            match batch.queue.pop_front() {
+            match batch.actions.pop_front() {
                 None => return,
-                Some(Effect::Store(job, entry)) => self.store.jobs.push((job, entry)),
-                Some(Effect::Call { id, session, call }) => {
+                Some(Action::Append(job, entries)) => {
+                    self.store.jobs.extend(entries.into_iter().map(|entry| (job, entry)));
+                }
+                Some(Action::Then(Effect::Call { id, session, call })) => {
                     self.call_for_batch(at, id, session, call)
                 }
-                Some(Effect::Answer(job, Ok(reply))) => match reply.body {
-                    Answer::Submitted(submitted) => {
-                        let earlier = self.submitter.jobs[job].id.replace(submitted.id);
-                        self.referee.expect(earlier.is_none_or(|id| id == submitted.id), 7, || {
-                            format!("one submit made the jobs {earlier:?} and {}", submitted.id)
-                        });
-                        self.check_acknowledgement(job, submitted.id);
-                    }
-                    Answer::Jobs(page) => {
-                        self.submitter.rows =
-                            page.items.into_iter().map(|row| (row.id, row)).collect()
-                    }
-                    _ => {}
-                },
+                Some(Action::Then(Effect::Answer(job, outcome))) => {
+                    self.on_answer(job, outcome.map(|reply| reply.body));
+                }
                 Some(_) => {}
             }
         }
+    }
+
+    fn on_answer(&mut self, job: usize, outcome: Result<Answer, Problem>) {
+        match outcome {
+            Ok(Answer::Submitted(submitted)) => {
+                let earlier = self.submitter.jobs[job].id.replace(submitted.id);
+                self.referee.expect(earlier.is_none_or(|id| id == submitted.id), 7, || {
+                    format!("one submit made the jobs {earlier:?} and {}", submitted.id)
+                });
+                self.check_acknowledgement(job, submitted.id);
+            }
+            Ok(Answer::Jobs(page)) => {
+                self.submitter.rows = page.items.into_iter().map(|row| (row.id, row)).collect();
+            }
+            Err(Problem { code: Code::NeverFits, .. }) => {
+                self.submitter.jobs[job].is_refused = true
+            }
+            _ => {}
+        }
+    }
+
+    /// As batch's actor and the cluster API find it out, but with no time passing.
+    fn fit(&mut self, want: &Want) -> Result<Standing, Problem> {
+        let shards = || ShardId::all(self.shards);
+        let (first_asked, then_asked) = (shards(), shards());
+        if let Some(query) = fit::question_for_shards(want) {
+            let mut answers = first_asked.filter_map(|shard| self.ask(shard, query.clone()));
+            if answers.any(|answer| fit::vouches(&answer)) {
+                return Ok(Standing::new(String::new()));
+            }
+        }
+        let known = self.machines.iter().filter(|host| {
+            self.store.roster.get(&host.name).is_some_and(|record| *record == Default::default())
+        });
+        let known: Vec<_> = known.map(|host| host.node.machine.clone()).collect();
+        let query = Proxy::trial(want, &(&FrameworkId::batch().user).into(), &self.store.roles)?;
+        let answers =
+            then_asked.map(|shard| self.ask(shard, query.query()).ok_or("no answer".into()));
+        let answers = answers.collect();
+        let standing = query.conclude(answers).wants.remove(0);
+        let is_wrong = standing.never_fits && liveness::has_room_for(want, &known);
+        self.referee.expect(!is_wrong, 11, || format!("{want:?} is refused: {standing:?}"));
+        Ok(standing)
     }
 
     fn check_acknowledgement(&mut self, job: usize, id: JobId) {
@@ -145,19 +197,12 @@ impl Cluster {
 
     fn call_for_batch(&mut self, at: usize, id: CallId, session: Option<u64>, call: Call) {
         let (from, framework) = (Party::Server(at), FrameworkId::batch());
-        match batch_wire::write(call) {
-            Some((verb, body)) => self.call_proxy(network::Call {
-                from,
-                number: id.0,
-                framework,
-                session,
-                verb,
-                body,
-            }),
-            None => {
-                let fits = Message::Reply(id.0, batch_wire::FITS.into(), Ok(Value::Null));
-                self.later(millis(1), from, Happening::Arrival(Box::new(fits)));
-            }
+        if let Call::Fit(want) = &call {
+            let outcome = self.fit(want).map(|standing| json!(standing));
+            let reply = Message::Reply(id.0, batch_wire::FITS.into(), outcome);
+            self.later(millis(1), from, Happening::Arrival(Box::new(reply)));
+        } else if let Some((verb, body)) = batch_wire::write(call) {
+            self.call_proxy(network::Call { from, number: id.0, framework, session, verb, body });
         }
     }
 }

@@ -1,8 +1,8 @@
 //! Whether a job could run on an idle cluster, by plain sums that share nothing with the cores.
 
 use bus_schema::internal::{Machine, RoleTable};
-use bus_schema::v1::JobSpec;
-use bus_schema::{ResourceSpec, Resources};
+use bus_schema::v1::{JobSpec, Want};
+use bus_schema::{Constraint, ResourceSpec, Resources};
 
 use crate::checker::is_within;
 
@@ -30,15 +30,21 @@ fn needed(job: &JobSpec, kind: usize) -> u64 {
     amounts(&job.resources)[kind] * members(job)
 }
 
-fn tasks_on(machine: &Machine, job: &JobSpec) -> u64 {
+fn tasks_on(machine: &Machine, task: &Resources, constraints: &[Constraint]) -> u64 {
     let rack = format!("rack=={}", machine.attributes["rack"]);
-    if job.constraints.iter().any(|rule| rule.to_string() != rack) {
+    if constraints.iter().any(|rule| rule.to_string() != rack) {
         return 0;
     }
-    // Each member of a gang is given one port more, for MASTER_PORT.
-    let ports = (machine.total.ports, job.resources.ports + u64::from(job.gang.is_some()));
-    let kinds = amounts(&machine.total).into_iter().zip(amounts(&job.resources)).chain([ports]);
+    let ports = (machine.total.ports, task.ports);
+    let kinds = amounts(&machine.total).into_iter().zip(amounts(task)).chain([ports]);
     kinds.filter_map(|(has, asked)| has.checked_div(asked)).min().unwrap_or(0)
+}
+
+/// Whether these machines, empty, hold one task of the want, or all of its gang.
+pub fn has_room_for(want: &Want, machines: &[Machine]) -> bool {
+    let slots =
+        machines.iter().map(|machine| tasks_on(machine, &want.resources, &want.constraints));
+    want.avoid.is_empty() && slots.sum::<u64>() >= want.count.unwrap_or(1).into()
 }
 
 pub fn is_within_limits(job: &JobSpec, roles: &RoleTable) -> bool {
@@ -65,7 +71,11 @@ fn claimed(job: &JobSpec, roles: &RoleTable, kind: usize) -> u64 {
 pub fn can_run(job: &JobSpec, machines: &[&Machine], roles: &RoleTable) -> bool {
     let total = |kind: usize| machines.iter().map(|it| amounts(&it.total)[kind]).sum::<u64>();
     let spares_guarantees = (0..KINDS).all(|kind| claimed(job, roles, kind) <= total(kind));
-    machines.iter().map(|machine| tasks_on(machine, job)).sum::<u64>() >= members(job)
+    let mut task = job.resources.clone();
+    // Each member of a gang is given one port more, for MASTER_PORT.
+    task.ports += u64::from(job.gang.is_some());
+    machines.iter().map(|machine| tasks_on(machine, &task, &job.constraints)).sum::<u64>()
+        >= members(job)
         && is_within_limits(job, roles)
         && (job.preemptible || spares_guarantees)
 }

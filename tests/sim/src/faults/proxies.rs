@@ -1,33 +1,34 @@
 //! The process that runs every framework's proxy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use bus_schema::FrameworkId;
 use bus_schema::internal::{Epoch, Post, Time};
 use bus_schema::v1::Verb;
 use serde_json::json;
-use tender_framework_proxy::{self as proxy, Effect, Input, Proxy, Record};
+use tender_framework_proxy::{self as proxy, Effect, Input, Proxy, Record, RecordWriter};
 
 use super::cluster::{Cluster, Happening};
 use super::network::{Call, Message, Party};
 use super::servers::{Actor, Duty, Store};
 
-/// Records for the store, and the replies that wait until it has them.
-#[derive(Default)]
-struct Write {
-    records: BTreeMap<FrameworkId, Option<Record>>,
-    replies: Vec<(Party, Message)>,
-}
+/// Who has called, the number of the call, and its verb.
+type Caller = (Party, u64, Verb);
 
 #[derive(Default)]
-pub struct Hub {
+pub struct ProxyServer {
     pub proxies: BTreeMap<FrameworkId, Proxy>,
     epoch: Epoch,
-    next: Write,
-    writing: Option<Write>,
+    writers: BTreeMap<FrameworkId, RecordWriter<Caller>>,
+    /// What is on its way to the store, which takes it in this order.
+    writing: VecDeque<(FrameworkId, Option<Record>)>,
 }
 
-impl Hub {
+impl ProxyServer {
+    fn writer(&mut self, id: &FrameworkId) -> &mut RecordWriter<Caller> {
+        self.writers.entry(id.clone()).or_insert_with(|| RecordWriter::new(id))
+    }
+
     pub fn restore(store: &Store, shards: u16, now: Time, epoch: Epoch) -> Self {
         let restore = |(id, record): (FrameworkId, Record)| {
             (id.clone(), Proxy::restore(id, shards, now, record).under_lease(epoch))
@@ -41,12 +42,12 @@ impl Hub {
 }
 
 impl Cluster {
-    pub(super) fn step_hub(&mut self, at: usize, happening: Happening) {
+    pub(super) fn step_proxies(&mut self, at: usize, happening: Happening) {
         let (party, clock) = (Party::Server(at), self.clock_of(at));
         let is_post =
             matches!(&happening, Happening::Arrival(it) if matches!(**it, Message::Post(_)));
         let queued = if is_post { self.posts_queued_for(party) } else { Vec::new() };
-        let Actor::Hub(hub) = &mut self.servers[at].actor else { return };
+        let Actor::Proxies(server) = &mut self.servers[at].actor else { return };
         let mut steps = Vec::new();
         match happening {
             Happening::Arrival(message) => match *message {
@@ -59,7 +60,7 @@ impl Cluster {
                     }
                     for (id, inputs) in inputs {
                         let effects =
-                            hub.proxies.get_mut(&id).map(|it| it.handle_all(clock, inputs));
+                            server.proxies.get_mut(&id).map(|it| it.handle_all(clock, inputs));
                         steps.extend(effects.map(|effects| (id, effects)));
                     }
                 }
@@ -67,18 +68,20 @@ impl Cluster {
                 _ => {}
             },
             Happening::Written => {
-                let Write { records, replies } = hub.writing.take().unwrap_or_default();
-                for (id, record) in records {
-                    match record {
-                        Some(record) => self.store.frameworks.insert(id, record),
-                        None => self.store.frameworks.remove(&id),
-                    };
+                let Some((id, record)) = server.writing.pop_front() else { return };
+                let replies = server.writer(&id).end_write(None);
+                match record {
+                    Some(record) => self.store.frameworks.insert(id, record),
+                    None => self.store.frameworks.remove(&id),
+                };
+                for ((to, number, verb), reply) in replies {
+                    self.send(party, vec![to], &Message::Reply(number, verb, Ok(json!(reply))));
                 }
-                replies.into_iter().for_each(|(to, reply)| self.send(party, vec![to], &reply));
             }
             _ => {
                 let connected = self.network.is_connected(party, self.now);
-                for (id, proxy) in hub.proxies.iter_mut().filter(|(_, it)| it.next_tick() <= clock)
+                for (id, proxy) in
+                    server.proxies.iter_mut().filter(|(_, it)| it.next_tick() <= clock)
                 {
                     steps.push((id.clone(), proxy.handle(clock, Input::Tick { connected })));
                 }
@@ -91,10 +94,10 @@ impl Cluster {
     fn take_call(&mut self, at: usize, call: Call) {
         let (Call { from, number, framework: id, session, verb, body }, clock) =
             (call, self.clock_of(at));
-        let Actor::Hub(hub) = &mut self.servers[at].actor else { return };
+        let Actor::Proxies(server) = &mut self.servers[at].actor else { return };
         if verb == Verb::Subscribe {
-            hub.proxies.entry(id.clone()).or_insert_with(|| {
-                Proxy::new(id.clone(), self.shards, clock).under_lease(hub.epoch)
+            server.proxies.entry(id.clone()).or_insert_with(|| {
+                Proxy::new(id.clone(), self.shards, clock).under_lease(server.epoch)
             });
         }
         let (body, session) = (body.to_string(), session.map(|it| it.to_string()));
@@ -104,17 +107,22 @@ impl Cluster {
             session: session.as_deref(),
             traceparent: None,
         };
-        let (outcome, effects) = match hub.proxies.get_mut(&id) {
+        let (outcome, effects) = match server.proxies.get_mut(&id) {
             Some(proxy) => proxy.call(clock, call),
             None => (Err(Proxy::not_subscribed(&id)), Vec::new()),
         };
-        let stores = effects.iter().any(|effect| matches!(effect, Effect::Store(_)));
-        let waits = stores && outcome.is_ok() && (!id.is_batch() || verb == Verb::Subscribe);
-        let reply = Message::Reply(number, verb, outcome.map(|reply| json!(reply)));
-        if waits {
-            hub.next.replies.push((from, reply));
-        } else {
-            self.send(Party::Server(at), vec![from], &reply);
+        let at_once = match outcome {
+            Ok(reply) => {
+                let caller = (from, number, verb.clone());
+                server
+                    .writer(&id)
+                    .hold(clock, &verb, &effects, caller, reply)
+                    .map(|(_, it)| Ok(json!(it)))
+            }
+            Err(problem) => Some(Err(problem)),
+        };
+        if let Some(outcome) = at_once {
+            self.send(Party::Server(at), vec![from], &Message::Reply(number, verb, outcome));
         }
         self.carry_out_for_proxy(at, &id, effects);
         self.save_records(at);
@@ -137,8 +145,8 @@ impl Cluster {
                 // The store is never lost here, so it has a successor, and may run on until it hears that.
                 Effect::StepDown(_) => {}
                 Effect::Store(record) => {
-                    if let Actor::Hub(hub) = &mut self.servers[at].actor {
-                        hub.next.records.insert(id.clone(), record);
+                    if let Actor::Proxies(server) = &mut self.servers[at].actor {
+                        server.writer(id).store(record);
                     }
                 }
             }
@@ -146,9 +154,13 @@ impl Cluster {
     }
 
     fn save_records(&mut self, at: usize) {
-        let Actor::Hub(hub) = &mut self.servers[at].actor else { return };
-        if hub.writing.is_none() && !hub.next.records.is_empty() {
-            hub.writing = Some(std::mem::take(&mut hub.next));
+        let clock = self.clock_of(at);
+        let Actor::Proxies(server) = &mut self.servers[at].actor else { return };
+        let before = server.writing.len();
+        for (id, writer) in &mut server.writers {
+            server.writing.extend(writer.begin_write(clock).map(|record| (id.clone(), record)));
+        }
+        for _ in before..server.writing.len() {
             self.begin_write(at);
         }
     }

@@ -14,7 +14,7 @@ use super::cluster::{Cluster, Happening};
 use super::jobs::Batch;
 use super::millis;
 use super::network::{Message, Party};
-use super::proxies::Hub;
+use super::proxies::ProxyServer;
 
 /// How far a server's clock may be ahead of another's.
 const SKEW_MS: u64 = 2000;
@@ -47,7 +47,7 @@ pub struct Store {
 pub enum Actor {
     /// With the changes that are on their way to the store.
     Allocator(Box<Allocator>, Vec<RosterChange>),
-    Hub(Hub),
+    Proxies(ProxyServer),
     Batch(Box<Batch>),
     Gone,
 }
@@ -72,7 +72,9 @@ impl Cluster {
                 core.expect_agents(self.store.roster.clone().into_iter());
                 Actor::Allocator(Box::new(core), Vec::new())
             }
-            Duty::Proxies => Actor::Hub(Hub::restore(&self.store, self.shards, started, epoch)),
+            Duty::Proxies => {
+                Actor::Proxies(ProxyServer::restore(&self.store, self.shards, started, epoch))
+            }
             Duty::Batch => Actor::Batch(Box::new(Batch::replay(&self.store))),
         };
         self.trace(|| format!("Server({at}) takes {duty:?} at {epoch:?}"));
@@ -150,7 +152,7 @@ impl Cluster {
         }
         match self.servers[at].duty {
             Duty::Shard(_) => self.step_allocator(at, happening),
-            Duty::Proxies => self.step_hub(at, happening),
+            Duty::Proxies => self.step_proxies(at, happening),
             Duty::Batch => self.step_batch(at, happening),
         }
     }

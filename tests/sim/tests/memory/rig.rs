@@ -171,7 +171,7 @@ impl Rig {
                             (self.call(&FrameworkId::batch(), verb.clone(), &body))
                                 .and_then(|reply| batch_wire::read(&verb, reply))
                         }
-                        None => batch_wire::read(&batch_wire::FITS.into(), Value::Null),
+                        None => Ok(batch::CallReply::Done),
                     };
                     self.steps
                         .push_front(Step::Batch(batch::Input::Answered { call: id, outcome }));

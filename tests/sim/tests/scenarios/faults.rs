@@ -35,6 +35,7 @@ fn every_guarantee_holds_through_faults_and_the_cluster_converges() {
         "accepts with an unknown outcome",
         "gangs finished",
         "other jobs finished",
+        "jobs refused",
         "jobs that can never run",
         "jobs ended by a time limit or a reboot",
         "tasks preempted",
