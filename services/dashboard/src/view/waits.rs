@@ -231,6 +231,7 @@ fn label(cause: &Cause) -> String {
         Cause::NeverFits => "no agent could ever run it",
         Cause::Busy => "too little is free",
         Cause::Constraint => "its constraints rule out what is free",
+        Cause::Avoided => "its framework avoids some agents",
         Cause::Reservation => "what is free is reserved",
         Cause::Unreachable => "agents are unreachable",
         Cause::Draining => "agents are draining",
