@@ -58,10 +58,11 @@ impl LogRequest {
             let wait = deadline.saturating_duration_since(Instant::now());
             let fetched = tokio::task::spawn_blocking(move || fetch(&files, &read, greets, wait));
             let mut chunk = LogChunk::new();
-            chunk.data = fetched.await.map_err(unreadable)??;
+            let Fetched { data, is_cut } = fetched.await.map_err(unreadable)??;
+            chunk.data = data;
             // Only a read that began after the end can have seen everything.
             let Some(alive) = &mut life else {
-                chunk.end = (chunk.data.len() as u64) < MAX_LOG_CHUNK_BYTES;
+                chunk.end = (chunk.data.len() as u64) < MAX_LOG_CHUNK_BYTES && !is_cut;
                 return Ok(chunk);
             };
             if !chunk.data.is_empty() || Instant::now() >= deadline {
@@ -81,25 +82,35 @@ fn unreadable(cause: impl Display) -> Problem {
     Problem::new(Code::Unavailable, format!("the agent cannot read the log: {cause}"))
 }
 
+struct Fetched {
+    data: Vec<u8>,
+    /// The task wrote more after this than was kept, which the next read will be told.
+    is_cut: bool,
+}
+
 /// From the file, and past its cut from the relay. That waits for a live reader that `greets` it.
 fn fetch(
     files: &TaskFiles,
     read: &ReadLog,
     greets: bool,
     wait: Duration,
-) -> Result<Vec<u8>, Problem> {
+) -> Result<Fetched, Problem> {
     let (stream, offset) = (usize::from(read.stream == Stream::Stderr), read.offset);
     // First, since the file no longer grows once this says so.
     let written = files.recorded_gaps().map_err(unreadable)?.cut[stream];
     let stored = read_chunk([&files.stdout, &files.stderr][stream], offset).map_err(unreadable)?;
     let is_past_cut = written.is_some() && stored.is_empty();
+    let fetched = |data: Vec<u8>| Fetched {
+        is_cut: written > Some(offset.saturating_add(data.len() as u64)),
+        data,
+    };
     if read.live && (is_past_cut || greets) {
         let wait = if is_past_cut { wait } else { Duration::ZERO };
         let answer = relay::ask(files, &relay::Request::Pass { stream, offset, wait }, &[]);
         match answer.map_err(unreadable)? {
-            (Answer::Output { .. }, held) if stored.is_empty() => return Ok(held),
+            (Answer::Output { .. }, held) if stored.is_empty() => return Ok(fetched(held)),
             // It has passed on its last byte, or the next read will tell that it has not.
-            (Answer::Gone, _) => return Ok(stored),
+            (Answer::Gone, _) => return Ok(fetched(stored)),
             _ => {}
         }
     }
@@ -108,7 +119,7 @@ fn fetch(
                        its disk was full; --output keeps all";
         return Err(Problem::new(Code::NotFound, message));
     }
-    Ok(stored)
+    Ok(fetched(stored))
 }
 
 fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
