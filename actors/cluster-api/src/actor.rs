@@ -4,7 +4,6 @@ mod maintenance;
 mod users;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use bus_schema::codec::read_body;
@@ -22,8 +21,6 @@ use tender_runtime::{ReplyTo, Request, ServerContext, Tick};
 
 use crate::roles;
 
-/// For a shard that was away when they changed.
-pub const REPEAT_ROLES_EVERY: Duration = Duration::from_secs(5);
 const PAGE: usize = 200;
 /// Their rows list every GPU.
 const AGENTS_PAGE: usize = 100;

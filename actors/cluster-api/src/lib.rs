@@ -9,6 +9,7 @@ mod roles;
 use std::sync::Arc;
 
 use actix::Actor;
+use bus_schema::internal::timing::SETTINGS_REFRESH;
 use bus_schema::internal::{DIRECTORY_ASKS, Directory, Epoch, RoleTable};
 use bus_schema::subject;
 use bus_schema::v1::Empty;
@@ -17,7 +18,7 @@ use tracing::warn;
 
 pub use roles::set_role;
 
-use self::actor::{ClusterApi, MOST_OPEN, REPEAT_ROLES_EVERY};
+use self::actor::{ClusterApi, MOST_OPEN};
 
 /// Runs the cluster API and every framework's proxy for as long as the service lives.
 pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, RuntimeError> {
@@ -37,6 +38,6 @@ pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, Runti
     service
         .pump_in_turns(&bus, subject::CLUSTER_REQUESTS, |_| MOST_OPEN, api.clone().recipient())
         .await?;
-    service.tick(REPEAT_ROLES_EVERY, api.recipient());
+    service.tick(SETTINGS_REFRESH.into(), api.recipient());
     Ok(service)
 }

@@ -49,6 +49,10 @@ pub const OFFER_BACKSTOP: Seconds = Seconds::new(25);
 pub const HOLD_STALLS_AFTER: Seconds = Seconds::new(30);
 /// How long a want starts no preemption after it has left unused what it may have preempted for.
 pub const RECLAIM_PAUSE: Backoff = Backoff::new(Seconds::new(2), Seconds::new(60));
+/// Shards that had no part in a framework's launch hear of it at most this often.
+pub const ANNOUNCE_LAUNCHES_EVERY: Seconds = Seconds::new(1);
+/// For so long after a launch, a shard treats the framework as busy.
+pub const LAUNCH_COUNTS_FOR: Seconds = Seconds::new(10);
 
 // Launches and their statuses.
 
@@ -92,9 +96,16 @@ pub const VOUCH_TIMEOUT: Seconds = Seconds::from_millis(250);
 pub const BATCH_SWEEP_EVERY: Seconds = Seconds::new(2);
 /// A proxy forgets an unknown task that batch has not asked about for so long.
 pub const AWAITED_TASK_KEPT_FOR: Seconds = Seconds::new(30);
+/// Past its time limit and grace, a silent task counts as ended only after this too, which is for SIGKILL
+/// to work and for servers' clocks to differ.
+pub const TIME_LIMIT_MARGIN: Seconds = Seconds::new(60);
 
-// Between shards.
+// Between servers.
 
+/// How often roles and users are sent again, for whoever was away when they changed.
+pub const SETTINGS_REFRESH: Seconds = Seconds::new(5);
+/// A peer that was silent for longer may have been replaced by another build.
+pub const SCHEMA_TRUSTED_FOR: Duration = Duration::from_secs(10);
 /// How often a shard sends its whole digest, and reports to the quota ledger.
 pub const DIGEST_EVERY: Seconds = Seconds::new(1);
 /// A shard asks the ledger again if it has had no answer for so long.
@@ -159,6 +170,9 @@ const _: () = {
     let largest_gang = crate::limits::MAX_GANG as u64 * ms(FIRST_QUERY_PER_MEMBER);
     assert!(ms(FIRST_QUERY_AFTER) + largest_gang + ms(QUERY_EVERY) < ms(GANG_START));
     assert!(3 * ms(QUERY_EVERY) < ms(AGENT_UNREACHABLE_AFTER));
+
+    assert!(ms(ANNOUNCE_LAUNCHES_EVERY) + ms(DEMAND_REFRESH) < ms(LAUNCH_COUNTS_FOR));
+    assert!((ms(SLOWEST_HEARTBEAT) as u128) < SCHEMA_TRUSTED_FOR.as_millis());
 
     assert!(3 * ms(FRAMEWORK_HEARTBEAT) < ms(FRAMEWORK_SILENT_AFTER));
     assert!(3 * ms(BATCH_SWEEP_EVERY) < ms(FRAMEWORK_SILENT_AFTER));

@@ -56,6 +56,8 @@ pub enum Event {
     Warning { message: String },
 }
 
+/// Agents' folders store it, and an earlier launcher tells of the tasks that it still has, so a new field
+/// needs a default.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ending {
     pub outcome: Outcome,

@@ -231,6 +231,7 @@ fn log_event(event: &Event, leaving: bool, losses: &Mutex<Seldom>) {
                 );
             }
         }
+        // The client has no type for this cause.
         Event::ClientError(error) if error.to_string().to_lowercase().contains("authoriz") => {
             let mut refusals = losses.lock().unwrap_or_else(PoisonError::into_inner);
             if refusals.count(Instant::now(), 1).is_some() {

@@ -1,7 +1,8 @@
 //! Which encoding each peer can read.
 //!
 //! Every internal message names its encoding and its sender's schema. A peer gets bincode while its
-//! last message was recent and had our schema, and JSON otherwise.
+//! last message was recent and had our schema, and JSON otherwise. The schema's fingerprint changes with
+//! any edit, so this is what lets a cluster be upgraded one machine at a time where its messages are the same.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use async_nats::HeaderMap;
 use bus_schema::AgentName;
 use bus_schema::codec::{CodecError, Encoding, FINGERPRINT};
+use bus_schema::internal::timing::SCHEMA_TRUSTED_FOR;
 use bus_schema::internal::{Directory, ShardId, ToAgent, ToProxy, ToShard};
 use bus_schema::v1::Empty;
 use serde::Serialize;
@@ -20,8 +22,6 @@ const SCHEMA_HEADER: &str = "Tender-Schema";
 /// Bincode is followed by the fingerprint and this byte, in which JSON never ends, since a header costs
 /// as much as a small message. Changing that needs a new fingerprint too.
 const BINCODE_MARK: u8 = 0;
-/// A peer that was silent for longer may have been replaced by another build.
-const TRUSTED_FOR: Duration = Duration::from_secs(10);
 const OTHER_BUILD: &str = "it is from another build of Tender, which cannot work with this one: \
                            follow the upgrade steps in CHANGELOG.md";
 const MAX_PEERS: usize = 256 * 1024;
@@ -179,7 +179,7 @@ impl Peers {
 
     pub(crate) fn encoding_for(&self, peer: &Peer) -> Encoding {
         match self.lock().get(peer) {
-            Some(heard) if heard.elapsed() < TRUSTED_FOR => Encoding::Bincode,
+            Some(heard) if heard.elapsed() < SCHEMA_TRUSTED_FOR => Encoding::Bincode,
             _ => Encoding::Json,
         }
     }

@@ -2,19 +2,16 @@
 
 use bus_schema::Seconds;
 use bus_schema::internal::Time;
-use bus_schema::internal::timing::{AGENT_LOST_AFTER, LAUNCH_WINDOW};
+use bus_schema::internal::timing::{AGENT_LOST_AFTER, LAUNCH_WINDOW, TIME_LIMIT_MARGIN};
 use bus_schema::v1::{Cause, DEFAULT_GRACE, Finding};
 
 use super::job::{Job, Live};
-
-/// For SIGKILL to work, and for servers' clocks to differ.
-const MARGIN: Seconds = Seconds::new(60);
 
 impl Job {
     /// When its time limit will have ended it, even with its agent down.
     fn surely_over_at(&self, live: &Live) -> Option<Time> {
         let grace = self.submission.spec.grace_secs.unwrap_or(DEFAULT_GRACE);
-        Some(live.launched_at + LAUNCH_WINDOW + live.time_limit? + grace + MARGIN)
+        Some(live.launched_at + LAUNCH_WINDOW + live.time_limit? + grace + TIME_LIMIT_MARGIN)
     }
 
     /// Whether another attempt could overlap this one, and must not, if its agent were given up.

@@ -6,6 +6,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use bus_schema::Seconds;
+use bus_schema::internal::Backoff;
 use bus_schema::task::ProcessSpec;
 use bus_schema::v1::Script;
 use nix::errno::Errno;
@@ -28,8 +30,10 @@ use super::sys;
 use crate::{AllocationSpec, TaskFiles, Volume};
 
 const ACTION: Action = Concern::Command.action("run the command's script as it was submitted");
-/// Between two looks at a script while no mount changes.
-const LONGEST_PAUSE_MS: u16 = 2048;
+/// Between two looks at a script, from the last change of a mount on.
+const PAUSE: Backoff = Backoff::new(Seconds::from_millis(1), Seconds::from_millis(2048));
+/// After so many, the pause is at its longest.
+const SETTLED_LOOKS: u32 = 11;
 
 pub(super) struct Snapshot {
     script: Script,
@@ -115,14 +119,15 @@ impl Snapshot {
         let mounts =
             openat(&proc, "self/mountinfo", OFlag::O_RDONLY, Mode::empty()).during(action)?;
         let (user, path) = (plan.user.as_ref(), plan.workdir.join(&self.script.path));
-        let mut pause_ms = LONGEST_PAUSE_MS;
+        let mut looks = SETTLED_LOOKS;
         while getppid() == relay {
+            let pause_ms = PAUSE.pause(looks).as_millis() as u16;
             let has_changed =
                 poll(&mut [PollFd::new(mounts.as_fd(), PollFlags::POLLPRI)], pause_ms);
             // The new file may come a moment after the old one has gone.
-            pause_ms = match has_changed {
-                Ok(0) => LONGEST_PAUSE_MS.min(2 * pause_ms),
-                Ok(_) | Err(Errno::EINTR) => 1,
+            looks = match has_changed {
+                Ok(0) => SETTLED_LOOKS.min(looks + 1),
+                Ok(_) | Err(Errno::EINTR) => 0,
                 Err(errno) => return Err(HostError::os(action, errno)),
             };
             let identify = |file: &PathBuf| {
@@ -131,7 +136,7 @@ impl Snapshot {
             match as_user(user, || [&path, &self.copy].map(identify)).during(action)? {
                 [Some(seen), Some(copy)] if seen != copy => match self.cover(path.clone(), user) {
                     // It may have been replaced again meanwhile.
-                    Err(error) if pause_ms == LONGEST_PAUSE_MS => return Err(error),
+                    Err(error) if looks == SETTLED_LOOKS => return Err(error),
                     Ok(()) | Err(_) => {}
                 },
                 _ => {}

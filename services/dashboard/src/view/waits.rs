@@ -161,17 +161,22 @@ impl Obstacle {
         let barriers = [
             (Cause::Reservation, room.reserved),
             (Cause::Constraint, room.open),
+            (Cause::Avoided, room.open),
             (Cause::Draining, room.draining),
             (Cause::Unreachable, room.unreachable),
         ];
         let barriers: Vec<_> = barriers.into_iter().filter(|it| it.1).map(|it| it.0).collect();
-        let chief = first(if never_fits { &[Cause::Constraint, Cause::NeverFits] } else { &[] })
-            .or_else(|| first(&RULES))
-            .or_else(|| first(&[Cause::Gang, Cause::Fits]))
-            .or_else(|| first(&barriers))
-            .or_else(|| first(&[Cause::Busy, Cause::Draining, Cause::Unreachable]))
-            .or_else(|| first(&[Cause::Reservation, Cause::EarlierJobs, Cause::ShardSilent]))
-            .or(findings.first());
+        let chief = first(if never_fits {
+            &[Cause::Constraint, Cause::Avoided, Cause::NeverFits]
+        } else {
+            &[]
+        })
+        .or_else(|| first(&RULES))
+        .or_else(|| first(&[Cause::Gang, Cause::Fits]))
+        .or_else(|| first(&barriers))
+        .or_else(|| first(&[Cause::Busy, Cause::Draining, Cause::Unreachable]))
+        .or_else(|| first(&[Cause::Reservation, Cause::EarlierJobs, Cause::ShardSilent]))
+        .or(findings.first());
         let (cause, message) = chief
             .map_or((Cause::NextInLine, String::new()), |it| (it.code.clone(), it.message.clone()));
         let label = match (&cause, room.lacks) {

@@ -1,7 +1,7 @@
 //! Offers to frameworks that declare no demand, and the small part of the cluster that idle
 //! frameworks share between them.
 
-use bus_schema::internal::timing::PROMPT_ANSWER;
+use bus_schema::internal::timing::{LAUNCH_COUNTS_FOR, PROMPT_ANSWER};
 use bus_schema::{Kind, Milli, Resources};
 
 use crate::core::policy::space::Space;
@@ -12,7 +12,6 @@ use crate::core::state::State;
 use crate::core::state::agent::AssignedResources;
 use crate::core::state::agent::{Agent, WHOLE};
 use crate::core::state::keys::RequestKey;
-use crate::core::state::window::LATELY;
 
 /// While any framework is launching, idle ones hold at most one part in this many.
 const IDLE_PART: u64 = 200;
@@ -40,7 +39,7 @@ fn at_most(resources: &Resources, cap: &Resources) -> Resources {
 
 pub fn launched_lately(state: &State) -> bool {
     state.waiting.busy_classic_requests > 0
-        || state.last_launch.is_some_and(|at| state.now < at + LATELY)
+        || state.last_launch.is_some_and(|at| state.now < at + LAUNCH_COUNTS_FOR)
 }
 
 pub fn is_anyone_launching(state: &State) -> bool {

@@ -2,7 +2,7 @@
 //! launching, and an idle one ends up costing almost nothing.
 
 use bus_schema::Seconds;
-use bus_schema::internal::timing::PROMPT_ANSWER;
+use bus_schema::internal::timing::{LAUNCH_COUNTS_FOR, PROMPT_ANSWER};
 use bus_schema::internal::{Backoff, Time};
 
 const INITIAL: u32 = 256;
@@ -11,8 +11,6 @@ const AFTER_FIRST_LAUNCH: u32 = 16;
 const SHORTEST_PAUSE: Seconds = Seconds::from_millis(50);
 /// Between the offers that an idle framework gets from the whole cluster.
 const LONGEST_PAUSE_MS: u64 = 1500;
-/// How long a launch counts as recent.
-pub const LATELY: Seconds = Seconds::new(10);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Window {
@@ -59,7 +57,7 @@ impl Window {
     pub fn on_decline(&mut self, now: Time, held: Seconds, shards: u16) {
         self.size -= self.size.div_ceil(4);
         self.slow = held > PROMPT_ANSWER;
-        self.launched = self.launched.filter(|&at| now < at + LATELY && self.size > 0);
+        self.launched = self.launched.filter(|&at| now < at + LAUNCH_COUNTS_FOR && self.size > 0);
         if self.size == 0 {
             let longest = Seconds::from_millis(LONGEST_PAUSE_MS * u64::from(shards.max(1)));
             self.pause(now + Backoff::new(SHORTEST_PAUSE, longest).pause(self.pauses));

@@ -6,6 +6,7 @@ mod reading;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bus_schema::internal::timing::ANNOUNCE_LAUNCHES_EVERY;
 use bus_schema::internal::{
     AgentPageQuery, Ask, Availability, Grant, OfferId, Outcome, Shape, ShardId, Time,
 };
@@ -21,8 +22,6 @@ use self::links::Counters;
 use super::context::{Context, Outbox};
 use super::session::Record;
 
-/// Shards that had no part in a launch hear of it at most this often.
-const ANNOUNCE_LAUNCHES_EVERY: Seconds = Seconds::new(1);
 /// Of one want's slots. One accept can take no more, and a shard places each slot by itself.
 const MOST_ON_OFFER: u32 = MAX_TASKS_PER_ACCEPT as u32;
 
