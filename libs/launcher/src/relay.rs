@@ -24,17 +24,22 @@ pub const MAX_BYTES: usize = 256 << 10;
 const PATIENCE: Duration = Duration::from_secs(3);
 
 /// `step` names one that [`Request::StartStep`] started. Where it is `None`, the first is meant.
+///
+/// A relay outlives upgrades, and would take a `step` that it does not find for the first. So that
+/// field's name on the wire must not change.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     /// The raw bytes are stdin from `offset` on. It waits until all of them are taken.
     Write {
+        #[serde(rename = "exec")]
         step: Option<String>,
         offset: u64,
         end: bool,
         wait: Duration,
     },
     Resize {
+        #[serde(rename = "exec")]
         step: Option<String>,
         size: TerminalSize,
     },
@@ -47,19 +52,17 @@ pub enum Request {
     },
     /// Gives up the stdout and stderr before these offsets, and waits for what follows them.
     Read {
+        #[serde(rename = "exec")]
         step: String,
         offsets: [u64; 2],
         wait: Duration,
     },
     /// From the task's live reader: gives up its stdout (0) or stderr (1) before this offset, and
     /// waits for what follows it and is not stored. [`Answer::Done`] means that none is held.
-    Pass {
-        stream: usize,
-        offset: u64,
-        wait: Duration,
-    },
+    Pass { stream: usize, offset: u64, wait: Duration },
     /// Ends the step if it still runs, and forgets it.
     Close {
+        #[serde(rename = "exec")]
         step: String,
     },
     /// From the launcher: the task has been asked to end. An interactive shell ignores SIGTERM, so a
@@ -142,4 +145,23 @@ pub(super) fn receive<T: DeserializeOwned>(
         return Err(io::Error::other(format!("a message has more than {MAX_BYTES} bytes")));
     }
     Ok(Some((head, bytes)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn input_for_a_later_step_never_reaches_the_first_through_a_relay_that_outlived_an_upgrade() {
+        let (step, wait) = (String::from("later"), Duration::ZERO);
+        for request in [
+            Request::Write { step: Some(step.clone()), offset: 0, end: true, wait },
+            Request::Resize { step: Some(step.clone()), size: TerminalSize::new(24, 80) },
+            Request::Read { step: step.clone(), offsets: [0, 0], wait },
+            Request::Close { step },
+        ] {
+            let json = serde_json::to_string(&request).unwrap();
+            assert!(json.contains(r#""exec":"later""#), "{json}");
+        }
+    }
 }
