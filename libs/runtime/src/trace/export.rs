@@ -10,8 +10,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::resource::{EnvResourceDetector, TelemetryResourceDetector};
 use opentelemetry_sdk::trace::{
-    BatchConfigBuilder, BatchSpanProcessor, Config, ShouldSample, SpanData, SpanExporter,
-    SpanProcessor,
+    BatchConfigBuilder, BatchSpanProcessor, Sampler, SpanData, SpanExporter, SpanProcessor,
 };
 use reqwest::{Certificate, Identity};
 use tracing::warn;
@@ -34,7 +33,7 @@ pub enum Lifetime {
 
 pub(super) struct Pipeline {
     processor: BatchSpanProcessor,
-    pub sampler: Box<dyn ShouldSample>,
+    pub sampler: Sampler,
     /// For messages: without the user, password or query that the endpoint may have.
     receiver: String,
     /// The SDK does not say how many spans its queue has refused, so we count the room in it.
@@ -124,7 +123,7 @@ pub fn start(service: &'static str, lifetime: Lifetime) -> Result<(), String> {
     processor.set_resource(&resource(&settings, service));
     let pipeline = Pipeline {
         processor,
-        sampler: Config::default().sampler,
+        sampler: settings.sampler,
         receiver: settings.endpoint.origin().ascii_serialization(),
         room: settings.queue.into(),
         overflow: 0.into(),
@@ -144,13 +143,14 @@ pub fn flush() -> Result<(), String> {
     failure.map_or(Ok(()), |why| Err(pipeline.failure(&why)))
 }
 
-/// It reads the variables for its endpoint and its headers itself.
+/// It reads the variables for its headers itself.
 fn exporter(
     settings: &Settings,
     lifetime: Lifetime,
 ) -> Result<opentelemetry_otlp::SpanExporter, String> {
     let mut builder = opentelemetry_otlp::SpanExporter::builder()
         .with_http()
+        .with_endpoint(settings.endpoint.as_str())
         .with_protocol(Protocol::HttpBinary)
         .with_http_client(http_client(settings)?);
     if lifetime == Lifetime::Command {

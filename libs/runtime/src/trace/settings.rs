@@ -1,17 +1,18 @@
-//! The few `OTEL_*` variables that the SDK does not read, and a check of those whose mistakes it would
-//! pass over in silence. An empty one counts as unset.
+//! The `OTEL_*` variables that the SDK does not read, or whose mistakes it would pass over in silence
+//! or repeat with their password. An empty one counts as unset.
 
 use std::time::Duration;
 
+use opentelemetry_sdk::trace::Sampler;
 use reqwest::Url;
 
 const DEFAULT_ENDPOINT: &str = "http://localhost:4318";
 const MAX_NUMBER: usize = 1_000_000;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub(super) struct Settings {
-    /// It may still lack its path, which the SDK adds.
     pub endpoint: Url,
+    pub sampler: Sampler,
     pub timeout: Duration,
     /// These two have other defaults than the SDK's.
     pub delay: Duration,
@@ -68,22 +69,38 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         let text = self.get(&name).unwrap_or_else(|| DEFAULT_ENDPOINT.into());
         // The value is not repeated, since it may hold a password.
         let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        url.ok_or_else(|| format!("{name} is not an HTTP URL: write it as in {DEFAULT_ENDPOINT}"))
+        let mut url = url.ok_or_else(|| {
+            format!("{name} is not an HTTP URL: write it as in {DEFAULT_ENDPOINT}")
+        })?;
+        if !name.contains("TRACES") {
+            url.set_path(&format!("{}/v1/traces", url.path().trim_end_matches('/')));
+        }
+        Ok(url)
     }
 
-    fn check_sampler(&self) -> Result<(), String> {
-        let Some(name) = self.get("OTEL_TRACES_SAMPLER") else { return Ok(()) };
-        let is_ratio = |text: &str| text.parse().is_ok_and(|ratio| (0.0..=1.0).contains(&ratio));
-        match (name.trim_start_matches("parentbased_"), self.get("OTEL_TRACES_SAMPLER_ARG")) {
-            ("traceidratio", Some(text)) if !is_ratio(&text) => {
-                Err(format!("OTEL_TRACES_SAMPLER_ARG is {text:?}: give a ratio from 0 to 1"))
+    fn ratio(&self) -> Result<f64, String> {
+        let Some(text) = self.get("OTEL_TRACES_SAMPLER_ARG") else { return Ok(1.0) };
+        let ratio = text.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio));
+        ratio
+            .ok_or_else(|| format!("OTEL_TRACES_SAMPLER_ARG is {text:?}: give a ratio from 0 to 1"))
+    }
+
+    fn sampler(&self) -> Result<Sampler, String> {
+        let name = self.get("OTEL_TRACES_SAMPLER").map(|it| it.to_ascii_lowercase());
+        let name = name.as_deref().unwrap_or("parentbased_always_on");
+        let of_roots = name.strip_prefix("parentbased_");
+        let sampler = match of_roots.unwrap_or(name) {
+            "always_on" => Sampler::AlwaysOn,
+            "always_off" => Sampler::AlwaysOff,
+            "traceidratio" => Sampler::TraceIdRatioBased(self.ratio()?),
+            _ => {
+                return Err(format!(
+                    "OTEL_TRACES_SAMPLER is {name:?}, which is not supported: use always_on, \
+                     always_off or traceidratio, with or without parentbased_ in front"
+                ));
             }
-            ("always_on" | "always_off" | "traceidratio", _) => Ok(()),
-            _ => Err(format!(
-                "OTEL_TRACES_SAMPLER is {name:?}, which is not supported: use always_on, always_off \
-                 or traceidratio, with or without parentbased_ in front"
-            )),
-        }
+        };
+        Ok(if of_roots.is_some() { Sampler::ParentBased(Box::new(sampler)) } else { sampler })
     }
 }
 
@@ -94,12 +111,12 @@ impl Settings {
         if !all.is_wanted()? {
             return Ok(None);
         }
-        all.check_sampler()?;
         all.number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 1)?;
         let millis = |name, default| all.number(name, default).map(|it| it as u64);
         let (path, timeout) = (|setting| all.get(&all.otlp(setting)), all.otlp("TIMEOUT"));
         Ok(Some(Self {
             endpoint: all.endpoint()?,
+            sampler: all.sampler()?,
             timeout: Duration::from_millis(millis(&timeout, 10_000)?),
             delay: Duration::from_millis(millis("OTEL_BSP_SCHEDULE_DELAY", 1000)?),
             queue: all.number("OTEL_BSP_MAX_QUEUE_SIZE", 16_384)?,
@@ -129,13 +146,20 @@ mod tests {
             &format!("{ON} OTEL_SDK_DISABLED=TRUE"),
             &format!("{ON} OTEL_TRACES_EXPORTER=none"),
         ] {
-            assert_eq!(read(off), Ok(None), "{off}");
+            assert!(read(off).unwrap().is_none(), "{off}");
         }
         let endpoint = |on: &str| read(on).unwrap().unwrap().endpoint.to_string();
-        assert_eq!(endpoint(ON), "http://127.0.0.1:1/");
-        assert_eq!(endpoint("OTEL_TRACES_EXPORTER=otlp"), "http://localhost:4318/");
+        assert_eq!(endpoint(ON), "http://127.0.0.1:1/v1/traces");
+        assert_eq!(endpoint("OTEL_TRACES_EXPORTER=otlp"), "http://localhost:4318/v1/traces");
         let own = format!("{ON} OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=https://127.0.0.1:2/in");
         assert_eq!(endpoint(&own), "https://127.0.0.1:2/in");
+    }
+
+    #[test]
+    fn a_carriage_return_or_capitals_change_nothing() {
+        let settings = read(&format!("{ON}\r OTEL_TRACES_SAMPLER=Always_Off\r")).unwrap().unwrap();
+        assert_eq!(settings.endpoint.as_str(), "http://127.0.0.1:1/v1/traces");
+        assert!(matches!(settings.sampler, Sampler::AlwaysOff));
     }
 
     #[test]
