@@ -21,7 +21,7 @@ use crate::core::tasks::Tasks;
 
 /// What an offer's outcome takes beside its launches, in JSON.
 const OUTCOME_BYTES: usize = 110;
-/// What a launch adds to its task on the way to the agent, in JSON, besides its role and want.
+/// What a launch adds to its task on the way to the agent, in JSON, besides the names in it.
 const LAUNCH_OVERHEAD_BYTES: usize = 700;
 
 /// One open offer of the call, and what has been cut from it.
@@ -247,7 +247,11 @@ impl<'a> Cutter<'a> {
             ));
         }
         let names = grant.offer.role.as_str().len()
-            + grant.offer.want.as_ref().map_or(0, |want| want.as_str().len());
+            + grant.offer.want.as_ref().map_or(0, |want| want.as_str().len())
+            // The user's name is also the owner's, as a rule.
+            + 2 * self.ctx.id.user.as_str().len()
+            + self.ctx.id.name.as_str().len()
+            + self.traceparent.as_ref().map_or(0, String::len);
         let bytes = self.bytes + bytes.map_or(0, |bytes| bytes + names + LAUNCH_OVERHEAD_BYTES);
         if bytes > MAX_LAUNCHES_BYTES {
             return Err(Problem::new(
