@@ -125,7 +125,8 @@ impl AttachRequest {
                 output.stderr = bytes.split_off(stdout_bytes.min(bytes.len()));
                 output.stdout = bytes;
                 if let Some((code, message)) = outcome.map(|outcome| exit(outcome, agent)) {
-                    (output.exit_code, output.message) = (Some(code), message);
+                    output.exit_code = Some(code);
+                    output.message = message;
                 }
                 AttachReply::Output(output)
             }

@@ -38,8 +38,10 @@ impl Probe {
             let healthy = state.fault.is_none();
             let mut row = GpuRow::new(gpu.uuid.clone(), gpu.minor, gpu.model.clone(), healthy);
             row.used = condition.gpu_shares.get(at).copied().unwrap_or_default();
-            (row.mem_mib, row.mem_used_mib) = (gpu.mem_mib, state.mem_used_mib);
-            (row.fault, row.utilisation) = (state.fault, state.utilisation);
+            row.mem_mib = gpu.mem_mib;
+            row.mem_used_mib = state.mem_used_mib;
+            row.fault = state.fault;
+            row.utilisation = state.utilisation;
             row
         });
         Vitals {

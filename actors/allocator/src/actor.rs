@@ -9,8 +9,8 @@ use bus_schema::internal::{
     shard_subjects,
 };
 use tender_runtime::{
-    Bus, Clock, Heap, Query, QueryReply, RuntimeError, ServerContext, Service, StepDown, Store,
-    Tick, trace,
+    Bus, Clock, InboundBatch, Query, QueryReply, RuntimeError, ServerContext, Service, StepDown,
+    Store, Tick, trace,
 };
 
 use crate::{Allocator, Input, TICK, spans};
@@ -54,15 +54,15 @@ pub async fn start(
         step_down: service.step_down(),
     }
     .start();
-    service.pump_heaps::<ToShard>(&bus, shard_subjects(shard), actor.clone().recipient()).await?;
-    service.pump_heaps::<ToShard>(&bus, ALL_SHARDS, actor.clone().recipient()).await?;
+    service.pump_batches::<ToShard>(&bus, shard_subjects(shard), actor.clone().recipient()).await?;
+    service.pump_batches::<ToShard>(&bus, ALL_SHARDS, actor.clone().recipient()).await?;
     service.pump_queries(&bus, shard, actor.clone().recipient()).await?;
     service.tick(TICK.into(), actor.recipient());
     Ok(service)
 }
 
 impl AllocatorActor {
-    fn step(&mut self, inputs: impl IntoIterator<Item = Input>, ctx: &mut Context<Self>) {
+    fn take_in(&mut self, inputs: impl IntoIterator<Item = Input>, ctx: &mut Context<Self>) {
         let traced_since = trace::now();
         for mut post in self.core.handle_all(self.clock.now(), inputs) {
             if let Some(since) = traced_since {
@@ -92,7 +92,7 @@ impl AllocatorActor {
         let writing = roster::store(self.store.clone(), changes);
         ctx.spawn(writing.into_actor(self).map(|names, actor, ctx| {
             actor.saving = false;
-            actor.step([Input::Stored(names)], ctx);
+            actor.take_in([Input::Stored(names)], ctx);
         }));
     }
 }
@@ -101,11 +101,11 @@ impl Actor for AllocatorActor {
     type Context = Context<Self>;
 }
 
-impl Handler<Heap<ToShard>> for AllocatorActor {
+impl Handler<InboundBatch<ToShard>> for AllocatorActor {
     type Result = ();
 
-    fn handle(&mut self, Heap(heap): Heap<ToShard>, ctx: &mut Context<Self>) {
-        self.step(heap.into_iter().map(|it| Input::Message(it.message)), ctx);
+    fn handle(&mut self, InboundBatch(heap): InboundBatch<ToShard>, ctx: &mut Context<Self>) {
+        self.take_in(heap.into_iter().map(|it| Input::Message(it.message)), ctx);
     }
 }
 
@@ -113,7 +113,7 @@ impl Handler<Tick> for AllocatorActor {
     type Result = ();
 
     fn handle(&mut self, _: Tick, ctx: &mut Context<Self>) {
-        self.step([Input::Tick { connected: self.bus.is_connected() }], ctx);
+        self.take_in([Input::Tick { connected: self.bus.is_connected() }], ctx);
     }
 }
 
@@ -128,6 +128,6 @@ impl Handler<Query> for AllocatorActor {
             self.unanswered.remove(0);
         }
         self.unanswered.push((name.clone(), reply, self.core.answer(query)));
-        self.step([Input::Tick { connected: self.bus.is_connected() }], ctx);
+        self.take_in([Input::Tick { connected: self.bus.is_connected() }], ctx);
     }
 }

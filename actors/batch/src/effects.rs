@@ -23,9 +23,9 @@ use crate::wire::write_call;
 const EFFECTS_PER_BATCH: usize = 2048;
 /// How long changes that nothing waits for are kept back, to share an append with later ones.
 const LINGER: Duration = Duration::from_millis(20);
-const MAX_QUEUED_ERRANDS: usize = 32 * 1024;
+const MAX_QUEUED_IN_BACKGROUND: usize = 32 * 1024;
 /// Of one user's reads, and of removals.
-const ERRANDS_AT_ONCE: usize = 8;
+const IN_BACKGROUND_AT_ONCE: usize = 8;
 
 type Effects = mpsc::Receiver<Effect<Asker>>;
 
@@ -39,18 +39,18 @@ pub struct EffectRunner {
 impl EffectRunner {
     /// After an error the core is ahead of the log, and has to be rebuilt from it.
     pub async fn run(self, effects: Effects) -> Result<(), RuntimeError> {
-        let (errands, queued) = mpsc::channel(MAX_QUEUED_ERRANDS);
+        let (background, queued) = mpsc::channel(MAX_QUEUED_IN_BACKGROUND);
         let (bus, history) = (self.bus.clone(), self.log.history());
         tokio::select! {
-            outcome = self.deliver(effects, errands) => outcome,
-            () = run_errands(&bus, &history, queued) => Ok(()),
+            outcome = self.deliver(effects, background) => outcome,
+            () = run_in_background(&bus, &history, queued) => Ok(()),
         }
     }
 
     async fn deliver(
         mut self,
         mut effects: Effects,
-        errands: mpsc::Sender<Effect<Asker>>,
+        background: mpsc::Sender<Effect<Asker>>,
     ) -> Result<(), RuntimeError> {
         let (mut batch, mut to_erase) = (Vec::new(), BTreeSet::new());
         while effects.recv_many(&mut batch, EFFECTS_PER_BATCH).await > 0 {
@@ -69,12 +69,12 @@ impl EffectRunner {
                         self.bus.respond(&to.reply, outcome);
                     }
                     Action::Then(Effect::Erase(job)) => drop(to_erase.insert(job)),
-                    Action::Then(errand) => {
+                    Action::Then(effect) => {
                         // A first record that is written again during the removal would be a new job.
-                        if let Effect::Forget(job) = &errand {
+                        if let Effect::Forget(job) = &effect {
                             to_erase.remove(job);
                         }
-                        if let Err(refused) = errands.try_send(errand) {
+                        if let Err(refused) = background.try_send(effect) {
                             self.put_off(refused.into_inner());
                         }
                     }
@@ -109,8 +109,8 @@ impl EffectRunner {
         sent.await.map_err(|cause| RuntimeError::failed(ACTION, cause))
     }
 
-    fn put_off(&self, errand: Effect<Asker>) {
-        if let Effect::AnswerFromLog { to, .. } = errand {
+    fn put_off(&self, effect: Effect<Asker>) {
+        if let Effect::AnswerFromLog { to, .. } = effect {
             let message = "the job log is busy with other readers: try again";
             self.bus.refuse(&to.reply.reply, Problem::new(Code::TooFast, message));
         } else {
@@ -132,12 +132,12 @@ async fn linger<C>(effects: &mut mpsc::Receiver<Effect<C>>, batch: &mut Vec<Effe
 }
 
 /// Reads and removals, which must not hold up launches.
-async fn run_errands(bus: &Bus, history: &History, mut errands: Effects) {
+async fn run_in_background(bus: &Bus, history: &History, mut background: Effects) {
     // Each user's reads wait only for each other.
     let readers = RefCell::new(BTreeMap::new());
-    let seats = || Rc::new(Semaphore::new(ERRANDS_AT_ONCE));
-    let removers = Semaphore::new(ERRANDS_AT_ONCE);
-    let run = async |errand| match errand {
+    let seats = || Rc::new(Semaphore::new(IN_BACKGROUND_AT_ONCE));
+    let removers = Semaphore::new(IN_BACKGROUND_AT_ONCE);
+    let run = async |effect| match effect {
         Effect::<Asker>::AnswerFromLog { to, job, cursor, logged } => {
             let own = readers.borrow_mut().entry(to.user.clone()).or_insert_with(seats).clone();
             let seat = own.acquire().await;
@@ -172,7 +172,7 @@ async fn run_errands(bus: &Bus, history: &History, mut errands: Effects) {
         | Effect::Call { .. }
         | Effect::Answer(..) => {}
     };
-    stream::poll_fn(|context| errands.poll_recv(context))
-        .for_each_concurrent(MAX_QUEUED_ERRANDS, run)
+    stream::poll_fn(|context| background.poll_recv(context))
+        .for_each_concurrent(MAX_QUEUED_IN_BACKGROUND, run)
         .await;
 }

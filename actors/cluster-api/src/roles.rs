@@ -102,10 +102,11 @@ pub fn rows(
     }
     for (role, row) in &mut rows {
         let settings = table.roles.get(role).cloned().unwrap_or_default();
-        (row.weight, row.guarantee, row.limit) =
-            (settings.weight.unwrap_or(Milli::ONE), settings.guarantee, settings.limit);
-        (row.default_time_secs, row.max_time_secs) =
-            (settings.default_time_secs, settings.max_time_secs);
+        row.weight = settings.weight.unwrap_or(Milli::ONE);
+        row.guarantee = settings.guarantee;
+        row.limit = settings.limit;
+        row.default_time_secs = settings.default_time_secs;
+        row.max_time_secs = settings.max_time_secs;
         let shared = row.used.iter().filter(|&(kind, _)| kind != Kind::Ports);
         let parts = shared.filter_map(|(kind, used)| {
             used.saturating_mul(Milli::ONE.0).checked_div(total.get(kind))

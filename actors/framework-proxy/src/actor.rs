@@ -65,9 +65,9 @@ impl Message for ListTasks {
     type Result = Vec<(LaunchId, TaskRow)>;
 }
 
-pub struct Inquire(pub Vec<WantId>);
+pub struct BeginExplanation(pub Vec<WantId>);
 
-impl Message for Inquire {
+impl Message for BeginExplanation {
     type Result = ExplainQuery;
 }
 
@@ -121,7 +121,7 @@ impl ProxyActor {
         let (answer, effects) = self.core.call(now, call);
         spans::end_call(span, &answer);
         match answer {
-            Ok(Reply { body: Answer::Inquire(query), warnings, .. }) => {
+            Ok(Reply { body: Answer::Explain(query), warnings, .. }) => {
                 self.explain(query, warnings, to, ctx)
             }
             Ok(reply) => {
@@ -276,10 +276,14 @@ impl Handler<ListTasks> for ProxyActor {
     }
 }
 
-impl Handler<Inquire> for ProxyActor {
-    type Result = MessageResult<Inquire>;
+impl Handler<BeginExplanation> for ProxyActor {
+    type Result = MessageResult<BeginExplanation>;
 
-    fn handle(&mut self, Inquire(wants): Inquire, _: &mut Context<Self>) -> Self::Result {
+    fn handle(
+        &mut self,
+        BeginExplanation(wants): BeginExplanation,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
         MessageResult(self.core.explain(&wants))
     }
 }

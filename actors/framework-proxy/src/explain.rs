@@ -27,7 +27,8 @@ fn blank_standing(inquiry: &Inquiry) -> Standing {
                 Some(size) => format!("a gang of {size}, each with {}", shape.resources),
                 None => format!("{} on one agent", shape.resources),
             });
-            (standing.want, standing.resources) = (Some(id.clone()), Some(shape.resources.clone()));
+            standing.want = Some(id.clone());
+            standing.resources = Some(shape.resources.clone());
             standing
         }
     }
@@ -91,8 +92,8 @@ fn merge(
     let mut findings: BTreeMap<Cause, Finding> = BTreeMap::new();
     let (mut now, mut ever) = (0u64, 0u64);
     for explain in explanations {
-        (now, ever) =
-            (now.saturating_add(explain.slots_now), ever.saturating_add(explain.slots_ever));
+        now = now.saturating_add(explain.slots_now);
+        ever = ever.saturating_add(explain.slots_ever);
         for group in explain.groups {
             let blank = AgentGroup { agents: 0, examples: Vec::new(), ..group.clone() };
             let merged = groups.entry((group.cause, group.predicate)).or_insert(blank);

@@ -132,8 +132,8 @@ impl Intake {
     async fn keep_shield(&mut self, callers: Vec<(FrameworkId, Verb)>) -> Result<(), RuntimeError> {
         if self.is_draining {
             // A ration that is stuck behind the backlog would seem unused, and the flood over.
-            (self.is_draining, self.next_ration) =
-                (callers.is_empty(), Instant::now() + RATION_PERIOD);
+            self.is_draining = callers.is_empty();
+            self.next_ration = Instant::now() + RATION_PERIOD;
         }
         for (id, verb) in callers {
             self.flooders.get_mut(&id).into_iter().for_each(|used| *used += 1);

@@ -8,7 +8,7 @@ use bus_schema::v1::{FrameworkRow, TaskRow, Trouble};
 use bus_schema::{FrameworkId, WantId};
 
 use crate::ExplainQuery;
-use crate::actor::{Describe, Inquire, ListTasks, ListTroubles};
+use crate::actor::{BeginExplanation, Describe, ListTasks, ListTroubles};
 use crate::router::{FindProxy, ListProxies, NewRoles, NewUsers, ProxyRouter};
 
 #[derive(Clone)]
@@ -42,7 +42,7 @@ impl Proxies {
         wants: Vec<WantId>,
     ) -> Result<ExplainQuery, MailboxError> {
         let proxy = self.0.send(FindProxy(id)).await?.ok_or(MailboxError::Closed)?;
-        proxy.send(Inquire(wants)).await
+        proxy.send(BeginExplanation(wants)).await
     }
 
     /// The first so many by name, after this one.

@@ -11,7 +11,9 @@ use bus_schema::limits::MAX_FRAMEWORKS_PER_USER;
 use bus_schema::v1::{Code, Problem, Verb};
 use bus_schema::{FrameworkId, ParseError, UserName, subject};
 use tender_runtime::throttle::Throttle;
-use tender_runtime::{Heap, Inbound, Request, RuntimeError, ServerContext, Service, StepDown};
+use tender_runtime::{
+    Inbound, InboundBatch, Request, RuntimeError, ServerContext, Service, StepDown,
+};
 use tracing::{debug, warn};
 
 use crate::actor::{Mail, ProxyActor, RECORD_PREFIX, Vacant};
@@ -53,7 +55,7 @@ pub async fn start(
     let address = context.address();
     let mut service = Service::new();
     // First, so that the answers to what the restored proxies ask of agents are heard.
-    service.pump_heaps::<ToProxy>(&bus, PROXIES, address.clone().recipient()).await?;
+    service.pump_batches::<ToProxy>(&bus, PROXIES, address.clone().recipient()).await?;
     let (intake, step_down) =
         (Intake::open(bus.client().clone(), address.clone()).await?, service.step_down());
     service.spawn(async move {
@@ -187,10 +189,10 @@ impl Handler<Calls> for ProxyRouter {
     }
 }
 
-impl Handler<Heap<ToProxy>> for ProxyRouter {
+impl Handler<InboundBatch<ToProxy>> for ProxyRouter {
     type Result = ();
 
-    fn handle(&mut self, Heap(heap): Heap<ToProxy>, _: &mut Context<Self>) {
+    fn handle(&mut self, InboundBatch(heap): InboundBatch<ToProxy>, _: &mut Context<Self>) {
         let mut sorted: BTreeMap<FrameworkId, Vec<Input>> = BTreeMap::new();
         for (id, input) in heap.into_iter().filter_map(addressed) {
             sorted.entry(id).or_default().push(input);

@@ -75,7 +75,7 @@ pub struct Ask {
     pub since: Time,
     /// Its tasks and offered slots, cluster-wide.
     pub running: u32,
-    /// Outlooks repeat this, so that a late one is not taken for an answer.
+    /// Availabilities repeat this, so that a late one is not taken for an answer.
     pub round: u64,
     pub orders: Orders,
 }
@@ -192,7 +192,7 @@ pub struct AgentPage {
     pub more: bool,
     /// Every agent on the roster has registered with this allocator.
     pub whole: bool,
-    /// None of them will start another launch of an earlier proxy, so no holder can be missing.
+    /// None of them will start another launch of an earlier proxy, so the list can lack no agent.
     pub fenced: bool,
     /// When this allocator began, as in its offers' ids.
     pub started: Time,

@@ -139,7 +139,7 @@ words! {
         /// Its machine was shut down or restarted.
         MachineShutdown = "machine_shutdown",
         ExecFailed = "exec_failed",
-        /// A cgroup step failed, so the command never ran.
+        /// Its cgroup could not be set up, so the command never ran.
         IsolationFailed = "isolation_failed",
         /// The user has no usable Unix account on the agent.
         AccountUnusable = "account_unusable",

@@ -137,6 +137,6 @@ pub enum Outcome {
     },
     /// The command never ran.
     SetupFailed(HostError),
-    /// The launcher that started the task died, or its relay did during the start, and the exit status with it.
+    /// The launcher that started the task died, and the exit status with it.
     ExitUnknown,
 }

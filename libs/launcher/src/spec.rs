@@ -75,7 +75,7 @@ pub struct AllocationSpec {
     pub grace: Duration,
     pub container: Option<Box<Container>>,
     pub neighbours: Option<Neighbours>,
-    /// Abstract sockets for its relay to hold, as in [`Claim::mark`](tender_host::gpu::Claim::mark).
+    /// Abstract sockets for its relay to hold, as in [`GpuClaim::mark`](tender_host::gpu::GpuClaim::mark).
     pub marks: Vec<String>,
     /// How much of each of stdout and stderr is captured. `None` means all of it.
     pub log_cap_bytes: Option<u64>,

@@ -19,7 +19,7 @@ use serde::Serialize;
 use tracing::{debug, error, warn};
 
 use crate::outbox::{Gate, Outbox};
-use crate::peers::{Peer, Peers, Stamp};
+use crate::peers::{Peer, Peers, WireFormat};
 use crate::trace::Seldom;
 use crate::turns::Turn;
 use crate::{QueryReply, ReplyTo, RuntimeError};
@@ -105,11 +105,15 @@ impl Bus {
         let subject = post.subject();
         let to = |peer: Peer| self.peers.encoding_for(&peer);
         match post {
-            Post::Shard(shard, message) => self.stamped(subject, to(Peer::Shard(shard)), &message),
-            Post::Agent(agent, message) => self.stamped(subject, to(Peer::Agent(agent)), &message),
-            Post::Proxy(_, message) => self.stamped(subject, to(Peer::Proxies), &message),
-            Post::AllShards(message) => self.stamped(subject, Encoding::Json, &message),
-            Post::AllAgents(message) => self.stamped(subject, Encoding::Json, &message),
+            Post::Shard(shard, message) => {
+                self.with_format(subject, to(Peer::Shard(shard)), &message)
+            }
+            Post::Agent(agent, message) => {
+                self.with_format(subject, to(Peer::Agent(agent)), &message)
+            }
+            Post::Proxy(_, message) => self.with_format(subject, to(Peer::Proxies), &message),
+            Post::AllShards(message) => self.with_format(subject, Encoding::Json, &message),
+            Post::AllAgents(message) => self.with_format(subject, Encoding::Json, &message),
         }
     }
 
@@ -167,20 +171,20 @@ impl Bus {
         let failed = |cause: String| RuntimeError::failed(format!("ask shard {shard}"), cause);
         let encoding = self.peers.encoding_for(&Peer::Shard(shard));
         let (headers, payload) =
-            Stamp::encode(encoding, query).map_err(|cause| failed(cause.to_string()))?;
+            WireFormat::encode(encoding, query).map_err(|cause| failed(cause.to_string()))?;
         let mut request = async_nats::Request::new()
             .payload(payload.into())
             .timeout(Some(SHARD_QUERY_TIMEOUT.into()));
         request.headers = headers;
         let answer = self.client.send_request(shard_query_subject(shard), request).await;
         let answer = answer.map_err(|cause| failed(cause.to_string()))?;
-        let stamp = Stamp::of(&answer);
-        self.peers.heard(Peer::Shard(shard), stamp);
-        stamp.decode(&answer.payload).map_err(failed)
+        let format = WireFormat::of(&answer);
+        self.peers.heard(Peer::Shard(shard), format);
+        format.decode(&answer.payload).map_err(failed)
     }
 
     pub fn answer(&self, to: QueryReply, answer: &ShardAnswer) {
-        self.stamped(to.subject, to.encoding, answer);
+        self.with_format(to.subject, to.encoding, answer);
     }
 
     /// Waits until everything sent so far has been written to the server. From then on, losing the
@@ -198,8 +202,13 @@ impl Bus {
         self.client.subscribe(subject).await.map_err(|cause| RuntimeError::failed(action, cause))
     }
 
-    fn stamped(&self, subject: impl Into<Subject>, encoding: Encoding, message: &impl Serialize) {
-        self.send(subject, Stamp::encode(encoding, message), None);
+    fn with_format(
+        &self,
+        subject: impl Into<Subject>,
+        encoding: Encoding,
+        message: &impl Serialize,
+    ) {
+        self.send(subject, WireFormat::encode(encoding, message), None);
     }
 
     fn send(

@@ -11,7 +11,7 @@ fn stored_records() {
         "limit": {"gpus": 8, "mem_mib": 1024}, "guarantee": {"cpus": 1.5}}}}}"#;
     Damage::default().bytes(&[roles], |it| store::decode::<RoleTable>("roles", it).is_ok());
     let claim = r#"{"format": 1, "record": {"epoch": 3, "holder": 77, "released": false}}"#;
-    Damage::default().bytes(&[claim], |it| store::decode::<lease::Claim>("lease", it).is_ok());
+    Damage::default().bytes(&[claim], |it| store::decode::<lease::LeaseClaim>("lease", it).is_ok());
 }
 
 #[test]

@@ -27,9 +27,9 @@ impl<T> actix::Message for Inbound<T> {
 
 /// The messages that were waiting on one subscription, oldest first.
 #[derive(Debug)]
-pub struct Heap<T>(pub Vec<Inbound<T>>);
+pub struct InboundBatch<T>(pub Vec<Inbound<T>>);
 
-impl<T> actix::Message for Heap<T> {
+impl<T> actix::Message for InboundBatch<T> {
     type Result = ();
 }
 

@@ -27,7 +27,7 @@ use bus_schema::internal::{ShardAnswer, ShardId, ShardQuery};
 pub use bus::Bus;
 pub use clock::Clock;
 pub use error::RuntimeError;
-pub use inbound::{Heap, Inbound, Query, QueryReply, ReplyTo, Request, Tick};
+pub use inbound::{Inbound, InboundBatch, Query, QueryReply, ReplyTo, Request, Tick};
 pub use lease::{Lease, LeaseState, ServerId, Tenure};
 pub use peers::Internal;
 pub use service::{Service, StepDown};

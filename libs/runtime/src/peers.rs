@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use async_nats::HeaderMap;
 use bus_schema::AgentName;
@@ -109,12 +109,12 @@ impl Internal for ToProxy {
 
 /// What an internal message says of its encoding.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Stamp {
+pub(crate) struct WireFormat {
     encoding: Encoding,
     pub(crate) same_schema: bool,
 }
 
-impl Stamp {
+impl WireFormat {
     pub(crate) fn encode(
         encoding: Encoding,
         message: &impl Serialize,
@@ -164,9 +164,9 @@ impl Peers {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn heard(&self, peer: Peer, stamp: Stamp) {
+    pub(crate) fn heard(&self, peer: Peer, format: WireFormat) {
         let mut peers = self.lock();
-        if !stamp.same_schema {
+        if !format.same_schema {
             peers.remove(&peer);
             return;
         }
@@ -193,7 +193,7 @@ mod tests {
     fn a_message_of_the_released_build_is_refused_with_the_upgrade_step() {
         let released = br#"{"Ack": {"launches": []}}"#;
         let refusal = |encoding, same_schema| {
-            Stamp { encoding, same_schema }.decode::<ToAgent>(released).unwrap_err()
+            WireFormat { encoding, same_schema }.decode::<ToAgent>(released).unwrap_err()
         };
         assert!(refusal(Encoding::Json, false).starts_with(OTHER_BUILD));
         assert_eq!(refusal(Encoding::Bincode, false), OTHER_BUILD);

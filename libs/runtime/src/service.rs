@@ -12,9 +12,9 @@ use tokio::task::JoinHandle;
 use tokio::time::MissedTickBehavior;
 use tracing::{debug, warn};
 
-use crate::peers::{Peers, Stamp};
+use crate::peers::{Peers, WireFormat};
 use crate::turns::{MostOpen, Turns};
-use crate::{Bus, Heap, Inbound, Internal, Query, QueryReply, Request, RuntimeError, Tick};
+use crate::{Bus, Inbound, InboundBatch, Internal, Query, QueryReply, Request, RuntimeError, Tick};
 
 /// Tokio makes a task yield after about as many anyway.
 const MAX_HEAP: usize = 128;
@@ -89,16 +89,16 @@ impl Service {
 
     /// As [`Self::pump`], for an actor that saves work by taking together all that has queued up.
     /// Nothing waits for a heap to fill.
-    pub async fn pump_heaps<T: Internal>(
+    pub async fn pump_batches<T: Internal>(
         &mut self,
         bus: &Bus,
         subject: impl Into<String>,
-        to: Recipient<Heap<T>>,
+        to: Recipient<InboundBatch<T>>,
     ) -> Result<(), RuntimeError> {
         let (subject, peers) = (subject.into(), bus.peers.clone());
         let heaps = bus.subscribe(subject.clone()).await?.ready_chunks(MAX_HEAP).map(move |raws| {
             let read = |raw| readable(raw, |raw| read_internal(&peers, raw));
-            Heap(raws.into_iter().filter_map(read).collect())
+            InboundBatch(raws.into_iter().filter_map(read).collect())
         });
         self.deliver(heaps, subject, to);
         Ok(())
@@ -136,11 +136,11 @@ impl Service {
         to: Recipient<Query>,
     ) -> Result<(), RuntimeError> {
         let read = |raw: async_nats::Message| {
-            let stamp = Stamp::of(&raw);
-            let encoding = if stamp.same_schema { Encoding::Bincode } else { Encoding::Json };
+            let format = WireFormat::of(&raw);
+            let encoding = if format.same_schema { Encoding::Bincode } else { Encoding::Json };
             let subject = raw.reply.ok_or("it has no reply subject")?;
             Ok(Query {
-                query: stamp.decode(&raw.payload)?,
+                query: format.decode(&raw.payload)?,
                 reply: QueryReply { subject, encoding },
             })
         };
@@ -207,13 +207,13 @@ fn read_internal<T: Internal>(
     peers: &Peers,
     raw: async_nats::Message,
 ) -> Result<Inbound<T>, String> {
-    let stamp = Stamp::of(&raw);
-    let message: T = stamp.decode(&raw.payload)?;
+    let format = WireFormat::of(&raw);
+    let message: T = format.decode(&raw.payload)?;
     if sending_agent(&raw.subject).is_some_and(|agent| !message.may_come_from(agent)) {
         return Err("the agent in its subject speaks for someone else".into());
     }
     if let Some(sender) = message.sender() {
-        peers.heard(sender, stamp);
+        peers.heard(sender, format);
     }
     Ok(Inbound { subject: raw.subject, message })
 }

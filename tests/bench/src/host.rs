@@ -9,7 +9,7 @@ use actix::{Actor, Context, Handler};
 use bus_schema::internal::{ALL_AGENTS, Launch, LaunchId, Time, ToAgent, agent_subject};
 use tender_agent::GpuState;
 use tender_agent::core::{Agent, Effect, Input, Outcome, Progress, Saved, Settings, TICK};
-use tender_runtime::{Bus, Clock, Heap, Inbound, RuntimeError, Service, Tick};
+use tender_runtime::{Bus, Clock, Inbound, InboundBatch, RuntimeError, Service, Tick};
 use tokio::sync::watch;
 
 use crate::fleet::{Condition, Slots};
@@ -65,7 +65,7 @@ impl Host {
         let own =
             if is_alone { vec![ANY_AGENT] } else { subjects.iter().map(String::as_str).collect() };
         for subject in own.into_iter().chain([ALL_AGENTS]) {
-            service.pump_heaps::<ToAgent>(&bus, subject, mailbox.clone().recipient()).await?;
+            service.pump_batches::<ToAgent>(&bus, subject, mailbox.clone().recipient()).await?;
         }
         let mut host = Self {
             bus,
@@ -183,11 +183,11 @@ impl Actor for Host {
     type Context = Context<Self>;
 }
 
-impl Handler<Heap<ToAgent>> for Host {
+impl Handler<InboundBatch<ToAgent>> for Host {
     type Result = ();
 
-    fn handle(&mut self, Heap(heap): Heap<ToAgent>, _: &mut Context<Self>) {
-        for Inbound { subject, message } in heap {
+    fn handle(&mut self, InboundBatch(batch): InboundBatch<ToAgent>, _: &mut Context<Self>) {
+        for Inbound { subject, message } in batch {
             if let Some(&at) = self.by_subject.get(subject.as_str()) {
                 self.feed(at, Input::Message(message));
             } else if subject.as_str() == ALL_AGENTS {

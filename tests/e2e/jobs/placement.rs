@@ -25,10 +25,10 @@ fn a_job_that_can_never_fit_is_refused_at_once_with_the_numbers() {
 }
 
 #[test]
-fn only_a_job_that_no_shard_vouches_for_costs_a_survey_of_every_agent() {
+fn only_a_job_that_no_shard_vouches_for_costs_a_look_at_every_agent() {
     let cluster = Dev::new().start();
     let (listener, user) = (cluster.framework("listener"), FrameworkId::batch().user);
-    let surveys = |options: &str, code| {
+    let fit_checks = |options: &str, code| {
         listener.overhear(&subject::cluster_request(&user, &Operation::Fit), || {
             // The first question to a shard is JSON, and later ones are bincode.
             for _ in 0..3 {
@@ -36,10 +36,10 @@ fn only_a_job_that_no_shard_vouches_for_costs_a_survey_of_every_agent() {
             }
         })
     };
-    assert_eq!(surveys("--cpus 96", 1), 3);
-    assert_eq!(surveys("--cpus 1 --time 1h", 0), 3);
+    assert_eq!(fit_checks("--cpus 96", 1), 3);
+    assert_eq!(fit_checks("--cpus 1 --time 1h", 0), 3);
     // A shard that is slow to answer is passed over.
-    wait_until("jobs are taken without one", || surveys("--cpus 1", 0) == 0);
+    wait_until("jobs are taken without one", || fit_checks("--cpus 1", 0) == 0);
 }
 
 #[test]

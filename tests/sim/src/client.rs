@@ -161,7 +161,8 @@ impl Client {
             acks.push(json!({ "task": update.task, "version": update.version }));
             if let Some(work) = self.tasks.remove(&update.task).and_then(|at| self.work.get_mut(at))
             {
-                (work.live, work.ended) = (work.live - 1, work.ended + 1);
+                work.live -= 1;
+                work.ended += 1;
                 self.finals.push(update);
             }
         }

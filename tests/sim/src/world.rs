@@ -165,7 +165,7 @@ impl World {
     }
 
     pub fn explain(&mut self, id: &FrameworkId) -> Result<Explanation> {
-        let Answer::Inquire(query) = self.call(id, Verb::Explain, &json!({}))? else {
+        let Answer::Explain(query) = self.call(id, Verb::Explain, &json!({}))? else {
             bail!("`explain` asked no shard")
         };
         let answers = self.ask_every_shard(&query.query());

@@ -17,18 +17,18 @@ pub(super) fn of_ids(ids: Vec<LaunchId>) -> Vec<Vec<LaunchId>> {
 pub(super) fn of_allocations(
     allocations: Vec<(Allocation, Seconds)>,
 ) -> Vec<Vec<(Allocation, Seconds)>> {
-    cut(allocations, REGISTERED_AT_ONCE, |(allocation, _)| holding_bytes(allocation))
+    cut(allocations, REGISTERED_AT_ONCE, |(allocation, _)| allocation_bytes(allocation))
 }
 
 pub(super) fn of_statuses(statuses: Vec<Status>) -> Vec<Vec<Status>> {
     cut(statuses, usize::MAX, |status| {
-        holding_bytes(&status.allocation)
+        allocation_bytes(&status.allocation)
             + text_bytes(&status.result.message)
             + text_bytes(&status.result.stderr_tail)
     })
 }
 
-fn holding_bytes(allocation: &Allocation) -> usize {
+fn allocation_bytes(allocation: &Allocation) -> usize {
     let labels = allocation.labels.iter().flat_map(|(key, value)| [key.as_str(), value]);
     let texts = [allocation.task.as_str(), allocation.role.as_str()]
         .into_iter()

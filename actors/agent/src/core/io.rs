@@ -106,7 +106,7 @@ impl From<Outcome> for Ending {
 pub enum Outcome {
     Exited(i32),
     Signaled(i32),
-    /// A step before the command failed, so it never ran.
+    /// Something before the command failed, so it never ran.
     NotRun {
         reason: Reason,
         message: String,

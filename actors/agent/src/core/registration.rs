@@ -101,7 +101,8 @@ impl Agent {
         if registration.unanswered == 1 && !registration.open {
             registration.confirmed_until = registration.last_beat;
         }
-        (registration.home, registration.unanswered) = (from.shard, 0);
+        registration.home = from.shard;
+        registration.unanswered = 0;
         let is_failover = registration.welcomed_by.replace(from).is_some_and(|last| last != from);
         let repeated = std::mem::take(&mut registration.releases_repeated);
         if std::mem::take(&mut registration.open) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bus_schema::Seconds;
 use bus_schema::internal::Backoff;
 use serde::{Deserialize, Serialize};
-use tender_host::gpu::{Origin, Process, Reading, Recovery, how_to_reset};
+use tender_host::gpu::{Process, ProcessOwner, Reading, Recovery, how_to_reset};
 
 use super::xid::{self, Class};
 use super::{GpuPolicy, GpuState, Strangers};
@@ -101,7 +101,8 @@ impl Health {
 
     /// An administrator vouches for the GPU. What the driver still says of it stands.
     pub(super) fn clear(&mut self) {
-        (self.xids.open, self.xids.strikes) = (None, 0);
+        self.xids.open = None;
+        self.xids.strikes = 0;
         self.xids.ecc_errors_excused = self.xids.ecc_errors;
     }
 
@@ -167,9 +168,9 @@ impl Health {
     /// A task cannot open a GPU that it does not hold, so on an idle one no pid needs to be understood.
     fn note_processes(&mut self, processes: &[Process], held: bool) {
         let is_suspect = |process: &&Process| match process.origin {
-            Origin::MpsServer => false,
-            Origin::Elsewhere => true,
-            Origin::Task | Origin::Unknown => !held,
+            ProcessOwner::MpsServer => false,
+            ProcessOwner::Elsewhere => true,
+            ProcessOwner::Task | ProcessOwner::Unknown => !held,
         };
         // What is there from the start is no task of ours that has just ended.
         let fresh = if self.latest.is_none() { LINGER } else { Duration::ZERO };
@@ -198,7 +199,8 @@ impl Health {
             if !is_clean || on_probation && held { Duration::ZERO } else { self.calm + time };
         // Not while a reading is overdue, which may be the start of a hang.
         if on_probation && self.calm >= self.probation() && self.silence <= 2 * PERIOD {
-            (self.xids.open, self.calm) = (None, Duration::ZERO);
+            self.xids.open = None;
+            self.calm = Duration::ZERO;
         } else if !on_probation && self.calm >= FORGIVEN_AFTER {
             self.xids.strikes = 0;
         }

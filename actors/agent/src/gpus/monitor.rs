@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use bus_schema::AgentName;
-use tender_host::gpu::{Claim, Claimant, Probe, Reading, Tasks};
+use tender_host::gpu::{Claimant, GpuClaim, Probe, Reading, Tasks};
 use tender_launcher::Snapshot;
 use tokio::sync::watch;
 use tracing::{debug, error, info, warn};
@@ -77,7 +77,7 @@ impl Monitor {
             gpus.push(Watched {
                 uuid: gpu.uuid.clone(),
                 health: Health::new(&gpu.uuid, clearing_file, config.gpus.policy, xids),
-                claim: Claim::new(&gpu.uuid, claimant.clone()),
+                claim: GpuClaim::new(&gpu.uuid, claimant.clone()),
                 rival: None,
                 clearing_failure: None,
                 held: journal.saved().records().any(holds),
@@ -161,7 +161,7 @@ fn read_for_ever(mut probe: Probe, place: usize, news: &SyncSender<News>) {
 struct Watched {
     uuid: String,
     health: Health,
-    claim: Claim,
+    claim: GpuClaim,
     /// Why it is not this agent's.
     rival: Option<String>,
     clearing_failure: Option<String>,

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tender_host::gpu::{Origin, Process, Reading, Recovery};
+use tender_host::gpu::{Process, ProcessOwner, Reading, Recovery};
 
 use super::health::{CLEAN_READINGS, FORGIVEN_AFTER, Health, LINGER, PERIOD, Xids};
 use super::memory::{FILE, Memory};
@@ -13,7 +13,7 @@ fn clean() -> Reading {
     Reading { uncorrectable_errors: Some(0), processes: Some(Vec::new()), ..Reading::default() }
 }
 
-fn running(origin: Origin) -> Reading {
+fn running(origin: ProcessOwner) -> Reading {
     Reading { processes: Some(vec![Process { pid: 42, name: None, origin }]), ..clean() }
 }
 
@@ -200,10 +200,10 @@ fn our_own_pause_is_neither_a_hang_nor_a_probation_served() {
 #[test]
 fn who_counts_as_a_stranger() {
     for (origin, when_held, when_idle) in [
-        (Origin::Task, false, true),
-        (Origin::Unknown, false, true),
-        (Origin::Elsewhere, true, true),
-        (Origin::MpsServer, false, false),
+        (ProcessOwner::Task, false, true),
+        (ProcessOwner::Unknown, false, true),
+        (ProcessOwner::Elsewhere, true, true),
+        (ProcessOwner::MpsServer, false, false),
     ] {
         let is_stranger = |held| !after(&mut healthy(), 10, &running(origin), held);
         assert_eq!((is_stranger(true), is_stranger(false)), (when_held, when_idle), "{origin:?}");
@@ -212,7 +212,7 @@ fn who_counts_as_a_stranger() {
 
 #[test]
 fn a_process_that_is_exiting_is_no_stranger_but_one_from_the_start_is() {
-    let (mut health, unknown) = (healthy(), running(Origin::Unknown));
+    let (mut health, unknown) = (healthy(), running(ProcessOwner::Unknown));
     for _ in 0..3 {
         assert!(after(&mut health, 60, &unknown, true));
         assert!(after(&mut health, LINGER.as_secs() - 1, &unknown, false));
@@ -228,7 +228,7 @@ fn a_process_that_is_exiting_is_no_stranger_but_one_from_the_start_is() {
 fn strangers_can_be_warned_of_or_allowed() {
     for (strangers, warnings) in [(Strangers::Warn, 1), (Strangers::Allow, 0)] {
         let mut health = with(strangers);
-        assert!(after(&mut health, 10, &running(Origin::Elsewhere), false));
+        assert!(after(&mut health, 10, &running(ProcessOwner::Elsewhere), false));
         assert_eq!(health.warnings().len(), warnings);
     }
 }
@@ -246,7 +246,7 @@ fn whatever_happens_a_fault_shows_at_once_and_clean_readings_end_it() {
                     let reading = Reading { uncorrectable_errors: Some(rng.u64(1..)), ..clean() };
                     (health.on_reading(Ok(reading), held), true)
                 }
-                3..10 => (health.on_reading(Ok(running(Origin::Unknown)), held), false),
+                3..10 => (health.on_reading(Ok(running(ProcessOwner::Unknown)), held), false),
                 10..20 => (health.on_reading(Ok(clean()), held), false),
                 _ => (health.pass(Duration::from_millis(rng.u64(..5000)), held), false),
             };

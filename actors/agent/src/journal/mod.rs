@@ -130,7 +130,8 @@ impl Journal {
         self.needs_sync = false;
         self.before_reboot.retain(|&launch| self.saved.is_live(launch));
         if self.before_reboot.is_empty() && self.header.boot_id != self.boot_id {
-            (self.header.boot_id, self.file) = (self.boot_id.clone(), None);
+            self.header.boot_id = self.boot_id.clone();
+            self.file = None;
         }
         let written = match self.file.take() {
             Some(file) => append(file, &lines, sync).and_then(|file| self.compact(file)),
@@ -185,7 +186,8 @@ impl Journal {
     fn install(&mut self, draft: File) -> io::Result<File> {
         fs::rename(self.dir.join(DRAFT), self.dir.join(FILE))?;
         File::open(&self.dir)?.sync_all()?;
-        (self.records_in_file, self.rewrite_after) = (self.saved.record_count(), 0);
+        self.records_in_file = self.saved.record_count();
+        self.rewrite_after = 0;
         Ok(draft)
     }
 }
@@ -273,7 +275,8 @@ pub(crate) fn parse(mut input: impl BufRead, boot_id: &str) -> Result<(Header, S
             }
             (Err(error), _) => return Err(damaged(number, error)),
         }
-        (line, number) = (following, number + 1);
+        line = following;
+        number += 1;
     }
     Ok((header, saved))
 }

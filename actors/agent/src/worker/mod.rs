@@ -18,7 +18,7 @@ use bus_schema::AgentName;
 use bus_schema::internal::{ImageSupport, Launch, LaunchId};
 use bus_schema::v1::Reason;
 use tender_host::HostError;
-use tender_host::gpu::Claim;
+use tender_host::gpu::GpuClaim;
 use tender_launcher::{self as launcher, Connection, LaunchSpec, LaunchState, Sender};
 use tender_runtime::{Bus, Clock};
 use tokio::sync::{mpsc, watch};
@@ -245,7 +245,7 @@ impl Worker {
                 let deadline = self.journal.saved().deadline(id);
                 spec.allocation.time_limit = deadline.map(|at| at.since(self.clock.now()).into());
                 let mark = |gpu: &String| {
-                    Claim::mark(gpu, self.journal.header().identity, spec.allocation.id.as_str())
+                    GpuClaim::mark(gpu, self.journal.header().identity, spec.allocation.id.as_str())
                 };
                 spec.allocation.marks = gpus.iter().map(mark).collect();
                 spec.allocation.timed = self.spans.on_handed_over(id);

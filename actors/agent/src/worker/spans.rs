@@ -1,4 +1,4 @@
-//! The spans of launches: from their admission, through the launcher's steps, to their exit.
+//! The spans of launches: from their admission, through the launcher's timings, to their exit.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -72,7 +72,7 @@ impl Spans {
         }
     }
 
-    /// Returns whether the launcher should time its steps.
+    /// Returns whether the launcher should time what it does.
     pub(super) fn on_handed_over(&self, id: LaunchId) -> bool {
         let mut all = self.lock();
         let Some(Stage::Launching { launch, wait }) = all.get_mut(&id).map(|it| &mut it.stage)
@@ -111,9 +111,9 @@ impl Spans {
         let Some(Stage::Launching { launch, .. }) = all.get(&id).map(|it| &it.stage) else {
             return;
         };
-        for step in timings {
-            let span = Span::start(step.name.clone(), launch.context()).since(step.start());
-            span.failed_if(step.failed.then_some("failed")).end_at(step.end());
+        for timing in timings {
+            let span = Span::start(timing.name.clone(), launch.context()).since(timing.start());
+            span.failed_if(timing.failed.then_some("failed")).end_at(timing.end());
         }
     }
 

@@ -78,7 +78,7 @@ impl Allocator {
     pub fn handle_all(&mut self, now: Time, inputs: impl IntoIterator<Item = Input>) -> Vec<Post> {
         let mut ticked = false;
         for input in inputs {
-            // A proxy reads a message's outlooks last, and would take them to allow for later offers.
+            // A proxy reads a message's availabilities last, and would take them to allow for later offers.
             if self.out.news_has_availabilities {
                 self.out.post_news(&self.state);
             }

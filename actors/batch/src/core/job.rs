@@ -260,7 +260,8 @@ impl Job {
             Change::ImagePinned { digest } => self.image_digest = Some(digest.clone()),
             Change::Released {} => (self.is_held, self.waiting_since) = (false, entry.at_ms),
             Change::DependencyFailed { job, state } => {
-                (self.cancelled, self.failed_dependency) = (true, Some((*job, state.clone())));
+                self.cancelled = true;
+                self.failed_dependency = Some((*job, state.clone()));
             }
         }
         if self.ended_at.is_none() && self.live.is_empty() && self.queued() == 0 {
@@ -273,7 +274,8 @@ impl Job {
 
     fn cancel_indexes(&mut self, indexes: &Indexes) {
         self.log_bytes += json_bytes(indexes);
-        (self.untried, self.taken) = (self.untried_without(indexes), 0);
+        self.untried = self.untried_without(indexes);
+        self.taken = 0;
         self.untried_count = self.untried.len();
         self.again.retain(|&index, _| !indexes.contains(index));
         for (&index, live) in &mut self.live {
@@ -362,7 +364,8 @@ impl Job {
             _ => tries.after_interruption(&culprit),
         };
         self.again = self.untried.iter().map(|index| (index, tries)).collect();
-        (self.finished, self.failed) = (0, 0);
+        self.finished = 0;
+        self.failed = 0;
     }
 
     /// Whatever runs after it may well read the output that it has lost.
@@ -398,13 +401,16 @@ impl Job {
         row.submitted_at_ms = self.submitted_at.0;
         row.started_at_ms = self.started_at.map(|at| at.0);
         row.ended_at_ms = self.ended_at.map(|at| at.0);
-        (row.exit_code, row.priority, row.usage) = (exit_code, spec.priority, self.usage);
+        row.exit_code = exit_code;
+        row.priority = spec.priority;
+        row.usage = self.usage;
         if let Some((job, state)) = &self.failed_dependency {
             let fate = if *state == JobState::Cancelled { "was cancelled" } else { state.as_str() };
             row.reason = Some(JobReason::DependencyFailed);
             row.message = format!("it was to run after job {job}, which {fate}");
         } else if let Some(message) = &self.incomplete {
-            (row.reason, row.message) = (Some(JobReason::Incomplete), message.clone());
+            row.reason = Some(JobReason::Incomplete);
+            row.message = message.clone();
         }
         row
     }

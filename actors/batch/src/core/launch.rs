@@ -77,7 +77,8 @@ pub fn gang(job: &Job, offers: &[Offer]) -> Option<Accept> {
     let folder = first.output.as_deref().and_then(|path| Path::new(path).parent());
     let copy = |&((index, tries), offer): &((u32, Tries), &Offer)| {
         let mut copy = TaskCopy::new(TaskKey { job: job.id, index, launch: tries.launch() }.id());
-        (copy.offer, copy.env) = (Some(offer.id.clone()), rank_variables(index).into());
+        copy.offer = Some(offer.id.clone());
+        copy.env = rank_variables(index).into();
         copy.output = output::path(spec, job.id, index).map(|path| {
             let name = folder.and_then(|folder| Path::new(&path).strip_prefix(folder).ok());
             name.map_or(path.clone(), |name| name.to_string_lossy().into())

@@ -119,7 +119,8 @@ impl Queue {
             let bytes = job.log_bytes - job.spec_bytes + json_bytes(&job.submission.spec);
             self.ended.keep(&job.submission.user, (at, id), bytes as u64);
             let own = self.unfinished.entry(job.submission.user.clone()).or_default();
-            (own.jobs, own.bytes) = (own.jobs - 1, own.bytes - job.spec_bytes);
+            own.jobs -= 1;
+            own.bytes -= job.spec_bytes;
             if own.jobs == 0 {
                 self.unfinished.remove(&job.submission.user);
             }
@@ -134,7 +135,8 @@ impl Queue {
             *newest = job.id.max(*newest);
         }
         let own = self.unfinished.entry(user.clone()).or_default();
-        (own.jobs, own.bytes) = (own.jobs + 1, own.bytes + job.spec_bytes);
+        own.jobs += 1;
+        own.bytes += job.spec_bytes;
         self.jobs.insert(job.id, job);
     }
 

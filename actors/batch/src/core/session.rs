@@ -248,7 +248,8 @@ impl<C> Core<C> {
         self.session.link = Link::Up { session, last_seq: 0 };
         self.session.missed_updates = true;
         self.session.arriving.clear();
-        (self.session.declared, self.session.demand_failed) = (None, false);
+        self.session.declared = None;
+        self.session.demand_failed = false;
         self.declare_demand();
         self.call(Call::Revive(Roles::new()), Pending::Revive);
         // Results that were stored and never acknowledged still count against their wants.
@@ -271,7 +272,8 @@ impl<C> Core<C> {
     fn declare_demand(&mut self) {
         self.queue.wants.changed = false;
         let mut demand = Demand::new();
-        (demand.wants, demand.troubles) = (self.queue.wants.demand(self.now), self.troubles());
+        demand.wants = self.queue.wants.demand(self.now);
+        demand.troubles = self.troubles();
         if self.session.declared.as_ref() != Some(&demand) {
             self.session.declared = Some(demand.clone());
             self.session.demand_in_flight = true;

@@ -41,7 +41,8 @@ struct Total {
 impl Total {
     fn row(&self, user: &UserName, role: &RoleName) -> UsageRow {
         let mut row = UsageRow::new(user.clone(), role.clone());
-        (row.jobs, row.usage) = (self.jobs, self.usage);
+        row.jobs = self.jobs;
+        row.usage = self.usage;
         row
     }
 }

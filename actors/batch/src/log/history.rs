@@ -44,7 +44,8 @@ impl History {
             }
         }
         let mut progress = Progress::new(job, at.to_string());
-        (progress.attempts, progress.more) = (attempts, at.attempts < logged);
+        progress.attempts = attempts;
+        progress.more = at.attempts < logged;
         Ok(progress)
     }
 

@@ -55,14 +55,14 @@ fn failed<E: Display>(action: &str) -> impl Fn(E) -> RuntimeError {
     move |cause| RuntimeError::failed(format!("{action} the job log"), cause)
 }
 
-/// Repeats a step for as long as JetStream may be electing a leader or restarting.
+/// Repeats an attempt for as long as JetStream may be electing a leader or restarting.
 async fn patiently<T, E: Display>(
     action: &str,
-    step: impl AsyncFn() -> Result<T, E>,
+    attempt: impl AsyncFn() -> Result<T, E>,
 ) -> Result<T, RuntimeError> {
     let deadline = Instant::now() + PATIENCE;
     loop {
-        match step().await {
+        match attempt().await {
             Err(error) if Instant::now() < deadline => {
                 warn!(%error, "cannot {action} the job log yet")
             }

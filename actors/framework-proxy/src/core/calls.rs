@@ -60,7 +60,7 @@ impl Proxy {
             }
             Verb::Explain => {
                 let request: Explain = self.out.read(body)?;
-                return Ok(Answer::Inquire(self.explain(&request.wants)));
+                return Ok(Answer::Explain(self.explain(&request.wants)));
             }
             Verb::Decline => self.out.read(body).map(|it| self.offer_handler().decline(it))?,
             Verb::Suppress => self.out.read(body).map(|it| self.set_suppressed(it, true))?,

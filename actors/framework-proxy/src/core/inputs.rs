@@ -69,8 +69,8 @@ impl Proxy {
                         self.on_all_counted();
                     }
                 }
-                let verdicts = self.recovery.on_census(self.ctx.now, shard, all_heard);
-                self.tasks.tell_of_unknown(verdicts);
+                let fates = self.recovery.on_census(self.ctx.now, shard, all_heard);
+                self.tasks.tell_of_unknown(fates);
             }
             ToProxy::Statuses { agent, statuses, part } => self.on_statuses(&agent, statuses, part),
             ToProxy::NeverStarted { launches, message } => {
@@ -155,8 +155,8 @@ impl Proxy {
             self.keep_session();
             self.task_follower().query_due_tasks();
             self.task_follower().prune_kills();
-            let verdicts = self.recovery.review_unknown(now, &mut self.demand.links);
-            self.tasks.tell_of_unknown(verdicts);
+            let fates = self.recovery.review_unknown(now, &mut self.demand.links);
+            self.tasks.tell_of_unknown(fates);
         }
     }
 

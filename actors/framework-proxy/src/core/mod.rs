@@ -55,7 +55,7 @@ pub enum Answer {
     Accepted(Accepted),
     /// The shards must be asked before the caller can be answered.
     #[serde(skip)]
-    Inquire(ExplainQuery),
+    Explain(ExplainQuery),
 }
 
 #[derive(Debug)]

@@ -141,7 +141,8 @@ impl Directory {
     pub fn row(&self, user: &UserName) -> UserRow {
         let account = self.account(user).unwrap_or_else(|| user.to_string());
         let mut row = UserRow::new(user.clone(), self.default_role(user), account);
-        (row.admin, row.roles) = (self.is_admin(user), self.roles(user).into_iter().collect());
+        row.admin = self.is_admin(user);
+        row.roles = self.roles(user).into_iter().collect();
         row
     }
 

@@ -278,7 +278,8 @@ impl Caller {
         }
         if !chores.surplus.is_empty() {
             let mut decline = Decline::new();
-            (decline.offers, decline.refuse_secs) = (chores.surplus, Some(SURPLUS_REFUSAL));
+            decline.offers = chores.surplus;
+            decline.refuse_secs = Some(SURPLUS_REFUSAL);
             self.call(|| framework.decline(&decline)).await?;
         }
         // A refusal reaches the framework as the ends of these tasks.

@@ -130,9 +130,11 @@ impl Tails {
             self.follow && self.launches.len().saturating_sub(self.ended.len()) <= MAX_WAITED_FOR;
         let followed = self.launches.get_mut(&launch)?;
         let tail = &mut followed.tails[stream];
-        (tail.turn, tail.asked_at) = (None, Some(now));
+        tail.turn = None;
+        tail.asked_at = Some(now);
         let mut read = ReadLog::new(launch.clone(), STREAMS[stream]);
-        (read.offset, read.wait_ms) = (tail.offset, if waits { POLL_MS } else { 0 });
+        read.offset = tail.offset;
+        read.wait_ms = if waits { POLL_MS } else { 0 };
         read.live = self.live;
         Some(((launch, stream), followed.agent.clone(), read))
     }
@@ -264,13 +266,15 @@ mod tests {
 
     fn started(index: u32) -> Attempt {
         let mut attempt = Attempt::new(index, 1, TaskState::Running);
-        (attempt.agent, attempt.launch) = (Some("a".parse().unwrap()), Some(format!("l{index}")));
+        attempt.agent = Some("a".parse().unwrap());
+        attempt.launch = Some(format!("l{index}"));
         attempt
     }
 
     fn ended(index: u32, stdout_bytes: u64) -> Attempt {
         let mut attempt = started(index);
-        (attempt.verdict, attempt.stdout_bytes) = (Some(Verdict::Finished), stdout_bytes);
+        attempt.verdict = Some(Verdict::Finished);
+        attempt.stdout_bytes = stdout_bytes;
         attempt
     }
 

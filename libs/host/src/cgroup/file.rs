@@ -1,4 +1,4 @@
-//! Reads and writes of cgroup files and folders, with errors that name the step.
+//! Reads and writes of cgroup files and folders, with errors that name what failed.
 
 use std::fmt::Display;
 use std::fs::{self, OpenOptions};

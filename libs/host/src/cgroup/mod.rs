@@ -1,4 +1,4 @@
-//! Confinement by cgroups, on v2, v1 and hybrid hosts. Every step fails closed.
+//! Confinement by cgroups, on v2, v1 and hybrid hosts. Everything here fails closed.
 
 mod bpf;
 mod devices;

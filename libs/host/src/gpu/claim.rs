@@ -31,13 +31,13 @@ pub struct Claimant {
 
 /// Dropping it lets go of the lock.
 #[derive(Debug)]
-pub struct Claim {
+pub struct GpuClaim {
     path: PathBuf,
     claimant: Claimant,
     held: Option<File>,
 }
 
-impl Claim {
+impl GpuClaim {
     /// Takes nothing yet.
     pub fn new(uuid: &str, claimant: Claimant) -> Self {
         Self { path: path_of(uuid), claimant, held: None }
@@ -155,10 +155,10 @@ fn lock(file: &File) -> io::Result<bool> {
 mod tests {
     use super::*;
 
-    fn claim(path: &Path, identity: u64) -> Claim {
+    fn claim(path: &Path, identity: u64) -> GpuClaim {
         let claimant =
             Claimant { agent: format!("a{identity}"), identity, tasks: Tasks::default() };
-        Claim { path: path.to_owned(), claimant, held: None }
+        GpuClaim { path: path.to_owned(), claimant, held: None }
     }
 
     #[test]

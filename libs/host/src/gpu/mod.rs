@@ -17,11 +17,11 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use serde::{Deserialize, Serialize};
 
-pub use claim::{Claim, Claimant};
+pub use claim::{Claimant, GpuClaim};
 pub use nodes::COMPANION_DEVICES;
 pub use pci::PciAddress;
 pub use probe::{Probe, Reading};
-pub use processes::{Origin, Process, Tasks};
+pub use processes::{Process, ProcessOwner, Tasks};
 pub use readiness::{Recovery, how_to_reset};
 pub use topology::Closeness;
 

@@ -18,11 +18,11 @@ const MPS_SERVER: &str = "nvidia-cuda-mps";
 pub struct Process {
     pub pid: u32,
     pub name: Option<String>,
-    pub origin: Origin,
+    pub origin: ProcessOwner,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum ProcessOwner {
     Task,
     /// It computes only for its clients, which are listed too.
     MpsServer,
@@ -65,10 +65,12 @@ impl Tasks {
         let name = read("comm").map(|name| name.replace(char::is_control, " "));
         let root = self.root.as_deref().and_then(Path::file_name).and_then(|name| name.to_str());
         let origin = match (root, read("cgroup")) {
-            _ if name.as_deref() == Some(MPS_SERVER) => Origin::MpsServer,
-            (Some(root), Some(cgroups)) if cgroups.contains(&format!("/{root}/")) => Origin::Task,
-            (Some(_), Some(_)) => Origin::Elsewhere,
-            _ => Origin::Unknown,
+            _ if name.as_deref() == Some(MPS_SERVER) => ProcessOwner::MpsServer,
+            (Some(root), Some(cgroups)) if cgroups.contains(&format!("/{root}/")) => {
+                ProcessOwner::Task
+            }
+            (Some(_), Some(_)) => ProcessOwner::Elsewhere,
+            _ => ProcessOwner::Unknown,
         };
         Process { pid, name, origin }
     }

@@ -71,7 +71,8 @@ impl<'a> Draft<'a> {
         loop {
             let mut state = self.cache.state();
             if state.bytes.saturating_add(bytes) <= most {
-                (state.bytes, self.bytes) = (state.bytes + bytes, self.bytes + bytes);
+                state.bytes += bytes;
+                self.bytes += bytes;
                 return Ok(());
             }
             drop(state);
@@ -122,7 +123,8 @@ impl<'a> Draft<'a> {
             fs::rename(self.path(""), self.cache.dir.join("ready").join(&self.key))
         };
         store().map_err(Error::local("store", &path))?;
-        (self.folder, self.bytes) = (None, 0);
+        self.folder = None;
+        self.bytes = 0;
         let image = self.cache.image(self.key.clone(), record);
         self.cache.state().ready.insert(self.key.clone(), (image.clone(), SystemTime::now()));
         Ok(image)

@@ -98,7 +98,8 @@ impl<'a, 'd> Tree<'a, 'd> {
                         Some(_) => return Err(refusal("is beneath something that is no folder")),
                         None => self.make_folder(&next, 0o755)?,
                     }
-                    (at, depth) = (next, depth + 1);
+                    at = next;
+                    depth += 1;
                 }
             }
         }

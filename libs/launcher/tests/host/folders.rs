@@ -1,8 +1,7 @@
-//! Tasks' folders: the one that is prepared ahead, what they hold, and their removal.
+//! Tasks' folders: whose they are, what they hold, and their removal.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use tender_launcher::{Outcome, TaskFiles};
@@ -10,48 +9,23 @@ use tender_launcher::{Outcome, TaskFiles};
 use crate::environment::as_nobody;
 use crate::support::{KILLED, NOBODY, Rig, SUCCESS, id, open_folder, shell, wait_until};
 
-fn prepared(rig: &Rig) -> PathBuf {
-    let folder = rig.config.tasks_dir.join(".next");
-    wait_until("a folder is prepared", || folder.join("stderr").exists());
-    folder
-}
-
 #[test]
-fn a_prepared_folder_goes_to_the_next_task_and_its_user() {
+fn a_task_owns_its_sandbox_and_output_but_not_the_folder_around_them() {
     let Some(mut rig) = Rig::start() else { return };
-    let inode = fs::metadata(prepared(&rig)).unwrap().ino();
     assert_eq!(rig.run(as_nobody(shell("task", "touch mine; echo ran"))).outcome, SUCCESS);
+    assert_eq!(rig.stdout("task"), "ran\n");
     let files = rig.files("task");
-    assert_eq!(
-        (fs::metadata(&files.folder).unwrap().ino(), &*rig.stdout("task")),
-        (inode, "ran\n")
-    );
     let access = [files.folder, files.sandbox, files.stdout, files.stderr]
         .map(|path| fs::metadata(path).map(|it| (it.uid(), it.mode() & 0o777)).unwrap());
     assert_eq!(access, [(0, 0o711), (NOBODY, 0o700), (NOBODY, 0o600), (NOBODY, 0o600)]);
-
-    let next = prepared(&rig);
-    rig.connection.sender.shutdown().unwrap();
-    wait_until("the launcher removes it", || !next.exists());
 }
 
 #[test]
-fn a_prepared_folder_lets_no_launch_run_twice_even_over_an_empty_folder() {
+fn no_launch_runs_twice_even_over_an_empty_folder() {
     let Some(mut rig) = Rig::start() else { return };
-    prepared(&rig);
-    fs::create_dir(rig.files("once").folder).unwrap();
+    fs::create_dir_all(rig.files("once").folder).unwrap();
     assert_eq!(rig.refused(shell("once", "true")), Outcome::ExitUnknown);
     rig.connection.sender.release(id("once")).unwrap();
-}
-
-#[test]
-fn a_task_runs_whatever_a_cleaner_has_taken_of_the_prepared_folder() {
-    let Some(mut rig) = Rig::start() else { return };
-    let folder = prepared(&rig);
-    fs::remove_dir(folder.join("sandbox")).and(fs::remove_file(folder.join("stdout"))).unwrap();
-    assert_eq!(rig.run(shell("part", "touch mine; echo ran")).stdout_bytes, 4);
-    fs::remove_dir_all(prepared(&rig)).unwrap();
-    assert_eq!(rig.run(shell("whole", "touch mine; echo ran")).stdout_bytes, 4);
 }
 
 #[test]

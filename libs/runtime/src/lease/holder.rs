@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, watch};
 use tracing::{debug, info, warn};
 
 use super::pulse::Pulse;
-use super::{Claim, Lease, LeaseState, ServerId, Tenure, next_claim, ticker};
+use super::{Lease, LeaseClaim, LeaseState, ServerId, Tenure, next_claim, ticker};
 use crate::service::Departure;
 use crate::{RuntimeError, Service, Store};
 
@@ -18,7 +18,7 @@ const AUDIT_PERIOD: Duration = Duration::from_secs(2);
 const EPOCHS_KEPT: u64 = 4;
 
 enum End {
-    Outranked(Claim),
+    Outranked(LeaseClaim),
     HandOver(ServerId),
     Failed(RuntimeError),
 }
@@ -48,7 +48,8 @@ impl Lease {
             End::Outranked(successor) => {
                 sure_until.send_replace(claimed);
                 warn!(lease = self.name, epoch = successor.epoch.0, "gave way to a later holder");
-                (self.latest, self.held) = (successor, false);
+                self.latest = successor;
+                self.held = false;
                 self.state.send_replace(LeaseState::Vacant);
             }
             End::HandOver(heir) => {
@@ -74,7 +75,7 @@ impl Lease {
         match service.departure().await {
             // Whoever holds that epoch gets the usual time to be heard.
             Some(Departure::Outranked(epoch)) => {
-                End::Outranked(Claim { epoch: epoch.max(ours.epoch), ..ours })
+                End::Outranked(LeaseClaim { epoch: epoch.max(ours.epoch), ..ours })
             }
             Some(Departure::Failed(cause)) => {
                 End::Failed(RuntimeError::failed(format!("go on as {}", self.name), cause))
@@ -88,7 +89,7 @@ impl Lease {
         beats: &mut Subscriber,
         mut pulse: Pulse,
         sure_until: &watch::Sender<Instant>,
-    ) -> Claim {
+    ) -> LeaseClaim {
         let mut ticks = ticker(LEASE_BEAT);
         loop {
             tokio::select! {
@@ -112,11 +113,11 @@ impl Lease {
     }
 
     /// Finds a successor that died before we heard it, and mends a store that has lost its data.
-    async fn audit_until_outranked(&self, fenced: &Store) -> Claim {
+    async fn audit_until_outranked(&self, fenced: &Store) -> LeaseClaim {
         loop {
             tokio::time::sleep(AUDIT_PERIOD).await;
             match self.audit(fenced).await {
-                Ok(Some(epoch)) => return Claim { epoch, ..Claim::default() },
+                Ok(Some(epoch)) => return LeaseClaim { epoch, ..LeaseClaim::default() },
                 Ok(None) => {}
                 Err(error) => debug!(lease = self.name, %error, "the claim will be checked later"),
             }
@@ -154,8 +155,8 @@ impl Lease {
     }
 
     async fn prune(&self) -> Result<(), RuntimeError> {
-        let claims = self.store.list::<Claim>(&format!("lease.{}", self.name)).await?;
-        for Claim { epoch, .. } in claims.into_values() {
+        let claims = self.store.list::<LeaseClaim>(&format!("lease.{}", self.name)).await?;
+        for LeaseClaim { epoch, .. } in claims.into_values() {
             if epoch.0.saturating_add(EPOCHS_KEPT) <= self.latest.epoch.0 {
                 self.store.delete(&self.key(epoch)).await?;
             }

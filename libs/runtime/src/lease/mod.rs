@@ -31,7 +31,7 @@ pub type ServerId = u64;
 
 /// A holder's word on its lease: stored when it claims and releases, and published as its beat.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Claim {
+pub(crate) struct LeaseClaim {
     epoch: Epoch,
     /// Random. It settles a tie between epochs, which only a lost store can cause.
     holder: u64,
@@ -41,8 +41,8 @@ pub(crate) struct Claim {
     heir: Option<ServerId>,
 }
 
-impl Claim {
-    fn outranks(&self, other: &Claim) -> bool {
+impl LeaseClaim {
+    fn outranks(&self, other: &LeaseClaim) -> bool {
         (self.epoch, self.holder, self.released) > (other.epoch, other.holder, other.released)
     }
 }
@@ -76,7 +76,7 @@ pub struct Lease {
     heirs: Option<mpsc::Receiver<ServerId>>,
     state: watch::Sender<LeaseState>,
     /// The highest that was heard or read.
-    latest: Claim,
+    latest: LeaseClaim,
     held: bool,
 }
 
@@ -90,7 +90,7 @@ impl Lease {
             keeps: Arc::new(|_| false),
             heirs: None,
             state: watch::Sender::new(LeaseState::Vacant),
-            latest: Claim { released: true, ..Claim::default() },
+            latest: LeaseClaim { released: true, ..LeaseClaim::default() },
             held: false,
         }
     }
@@ -145,7 +145,8 @@ impl Lease {
         if !std::mem::take(&mut self.held) {
             return;
         }
-        (self.latest.released, self.latest.heir) = (true, heir);
+        self.latest.released = true;
+        self.latest.heir = heir;
         let key = self.key(self.latest.epoch);
         let cause = match timeout(RELEASE_PATIENCE, self.store.put(&key, &self.latest)).await {
             Ok(stored) => stored.err().map(|error| error.to_string()),
@@ -172,7 +173,7 @@ fn ticker(period: Duration) -> Interval {
     ticks
 }
 
-async fn next_claim(beats: &mut Subscriber) -> Option<Claim> {
+async fn next_claim(beats: &mut Subscriber) -> Option<LeaseClaim> {
     loop {
         match Encoding::Json.decode(&beats.next().await?.payload) {
             Ok(claim) => return Some(claim),

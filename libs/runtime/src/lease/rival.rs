@@ -7,7 +7,7 @@ use bus_schema::internal::Epoch;
 use bus_schema::internal::timing::LEASE_SILENCE;
 use futures_util::StreamExt;
 
-use super::{Claim, Lease, LeaseState, next_claim, ticker};
+use super::{Lease, LeaseClaim, LeaseState, next_claim, ticker};
 use crate::RuntimeError;
 
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
@@ -38,10 +38,10 @@ impl Lease {
                 continue;
             }
             let epoch = Epoch(self.latest.epoch.0.saturating_add(1));
-            let claim = Claim { epoch, holder: fastrand::u64(1..), ..Claim::default() };
+            let claim = LeaseClaim { epoch, holder: fastrand::u64(1..), ..LeaseClaim::default() };
             let claimed = Instant::now();
             self.held = self.store.create(&self.key(epoch), &claim).await?;
-            self.latest = if self.held { claim } else { Claim { holder: 0, ..claim } };
+            self.latest = if self.held { claim } else { LeaseClaim { holder: 0, ..claim } };
             if self.held {
                 return Ok(claimed);
             }
@@ -49,22 +49,23 @@ impl Lease {
     }
 
     /// The highest claim that the store or we know of.
-    async fn newest_stored(&self) -> Result<Claim, RuntimeError> {
-        let stored = self.store.list::<Claim>(&format!("lease.{}", self.name)).await?;
-        let higher = |best: Claim, claim: Claim| if claim.outranks(&best) { claim } else { best };
+    async fn newest_stored(&self) -> Result<LeaseClaim, RuntimeError> {
+        let stored = self.store.list::<LeaseClaim>(&format!("lease.{}", self.name)).await?;
+        let higher =
+            |best: LeaseClaim, claim: LeaseClaim| if claim.outranks(&best) { claim } else { best };
         Ok(stored.into_values().fold(self.latest, higher))
     }
 
     /// How many probes must come back with no word from a holder.
     fn patience(&self) -> u32 {
         match self.latest {
-            Claim { released: false, .. } => SILENT_PROBES,
-            Claim { heir: Some(heir), .. } if heir != self.server => HEAD_START_PROBES,
-            Claim { .. } => 0,
+            LeaseClaim { released: false, .. } => SILENT_PROBES,
+            LeaseClaim { heir: Some(heir), .. } if heir != self.server => HEAD_START_PROBES,
+            LeaseClaim { .. } => 0,
         }
     }
 
-    async fn next_word(&self, beats: &mut Subscriber) -> Option<Claim> {
+    async fn next_word(&self, beats: &mut Subscriber) -> Option<LeaseClaim> {
         loop {
             let claim = next_claim(beats).await?;
             if !self.latest.outranks(&claim) {
@@ -81,7 +82,8 @@ impl Lease {
             tokio::select! {
                 biased;
                 Some(claim) = self.next_word(beats) => {
-                    (self.latest, silent) = (claim, 0);
+                    self.latest = claim;
+                    silent = 0;
                     self.state.send_replace(LeaseState::Standby);
                 }
                 // Probes that were held up come back together, and count once.

@@ -90,7 +90,8 @@ impl Receipt {
         self.answered();
         if let Some((endpoint, _)) = self.0 {
             let mut stats = endpoint.lock();
-            (stats.refusals, stats.last_refusal) = (stats.refusals + 1, Some(code.clone()));
+            stats.refusals += 1;
+            stats.last_refusal = Some(code.clone());
         }
     }
 }

@@ -38,7 +38,8 @@ fn snapshot(agents: Vec<AgentRow>, jobs: &[(u64, &[Cause])]) -> Snapshot {
     for (id, &(gpus, causes)) in (1..).zip(jobs) {
         let (user, role) = ("ann".parse().unwrap(), "ann".parse().unwrap());
         let mut job = JobRow::new(JobId(id), JobState::Queued, user, role);
-        (job.name, job.tasks.queued) = ("train".into(), 1);
+        job.name = "train".into();
+        job.tasks.queued = 1;
         let mut standing = Standing::new(String::new());
         standing.causes = causes.iter().map(|it| Finding::new(it.clone(), "…".into())).collect();
         let who = Waiter::Job { job: Box::new(job.clone()), waited_secs: None };

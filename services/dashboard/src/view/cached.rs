@@ -102,7 +102,8 @@ impl<T: Send + Sync + 'static> Cached<T> {
 impl<T> State<T> {
     fn settle(&mut self, began: Instant, outcome: Result<T, Error>) {
         let now = Instant::now();
-        (self.fetching_since, self.fresh_until) = (None, now + FRESH_FOR);
+        self.fetching_since = None;
+        self.fresh_until = now + FRESH_FOR;
         match outcome {
             Ok(value) => {
                 let (value, took) = (Some(Arc::new(value)), now - began);

@@ -65,7 +65,8 @@ impl Baselines {
     pub fn judge(&mut self, now_ms: u64, rows: Vec<FrameworkRow>) -> Vec<Framework> {
         if now_ms.abs_diff(self.turned_at_ms) >= WINDOW_MS {
             let current = rows.iter().map(|row| (id_of(row), row.offers.clone())).collect();
-            (self.older, self.turned_at_ms) = (std::mem::replace(&mut self.newer, current), now_ms);
+            self.older = std::mem::replace(&mut self.newer, current);
+            self.turned_at_ms = now_ms;
         }
         let judge = |row: FrameworkRow| {
             let lately = self.older.get(&id_of(&row)).and_then(|then| since(&row.offers, then));
@@ -99,8 +100,10 @@ mod tests {
         let mut judge = |minute: u64, (accepted, declined, lapsed, held)| {
             let (user, name) = ("ann".parse().unwrap(), "f".parse().unwrap());
             let mut row = FrameworkRow::new(user, name, FrameworkState::Active);
-            (row.offers.accepted, row.offers.declined) = (accepted, declined);
-            (row.offers.lapsed, row.offers.held_secs) = (lapsed, Seconds::new(held));
+            row.offers.accepted = accepted;
+            row.offers.declined = declined;
+            row.offers.lapsed = lapsed;
+            row.offers.held_secs = Seconds::new(held);
             baselines.judge(minute * 60_000, vec![row])[0].conduct
         };
         assert_eq!(judge(60, (1000, 0, 0, 10)), Conduct::Fine);

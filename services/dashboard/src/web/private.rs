@@ -33,7 +33,8 @@ pub async fn job(
     let client = session_of(&site, &headers).await.ok_or_else(Failure::needs_login)?;
     let id = id.parse()?;
     let (mut get, mut follow) = (GetJob::new(id), Follow::new(id));
-    (get.with_spec, follow.cursor) = (cursor.is_none(), cursor);
+    get.with_spec = cursor.is_none();
+    follow.cursor = cursor;
     let (progress, status) = tokio::try_join!(client.follow(&follow), client.status(&get))?;
     Ok(Json(json!({"progress": progress, "spec": status.spec, "failures": status.failures})))
 }
@@ -73,7 +74,8 @@ async fn near_end(client: &Client, agent: &AgentName, read: &ReadLog) -> Result<
     };
     let (mut whole, mut beyond) = (0, 1);
     while beyond < 1 << MAX_DOUBLINGS && is_whole(beyond).await? {
-        (whole, beyond) = (beyond, beyond * 2);
+        whole = beyond;
+        beyond *= 2;
     }
     while beyond - whole > 1 {
         let middle = whole.midpoint(beyond);

@@ -58,7 +58,9 @@ pub struct Sessions {
 impl Sessions {
     pub fn start(own: &Connection) -> Arc<Self> {
         let mut way = Connection::new(addresses(own));
-        (way.ca, way.cert, way.key) = (own.ca.clone(), own.cert.clone(), own.key.clone());
+        way.ca = own.ca.clone();
+        way.cert = own.cert.clone();
+        way.key = own.key.clone();
         let logins = Arc::new(Semaphore::new(LOGINS_AT_ONCE));
         let sessions = Arc::new(Self { way, by_token: Mutex::default(), logins });
         tokio::spawn(keep_sweeping(Arc::downgrade(&sessions)));
@@ -183,7 +185,9 @@ mod tests {
     #[tokio::test]
     async fn a_login_borrows_none_of_the_servers_secrets() {
         let mut own = Connection::new("tls://s:pw@a:1,s:pw@b:2,nats://c").with_password("s", "pw");
-        (own.token, own.creds, own.nkey) = (Some("t".into()), Some("c".into()), Some("n".into()));
+        own.token = Some("t".into());
+        own.creds = Some("c".into());
+        own.nkey = Some("n".into());
         assert_eq!(Sessions::start(&own).way, Connection::new("tls://a:1,b:2,nats://c"));
     }
 }

@@ -118,7 +118,8 @@ impl Framework {
     async fn kill(&self, task: String, grace: Option<Seconds>) -> Result<(), Error> {
         let Some(task) = self.task_id(task) else { return Ok(()) };
         let mut kill = Kill::new();
-        (kill.tasks, kill.grace_secs) = (vec![task.clone()], grace);
+        kill.tasks = vec![task.clone()];
+        kill.grace_secs = grace;
         // As in Mesos, a kill of an unknown task is answered like its reconciliation.
         if !lock(&self.tasks).knows(&task) {
             self.ask_about(vec![task]);

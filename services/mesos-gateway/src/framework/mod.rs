@@ -49,7 +49,8 @@ impl Framework {
         let invalid = |cause| Problem::new(Code::BadRequest, format!("{cause}"));
         let roles = Roles::new(ask.roles, &client.whoami().await?.default_role).map_err(invalid)?;
         let mut settings = DriverSettings::default();
-        (settings.classic_offers, settings.manual_acks) = (true, true);
+        settings.classic_offers = true;
+        settings.manual_acks = true;
         settings.subscribe.roles = roles.ours(|_| true);
         settings.subscribe.suppressed = !ask.suppressed_roles.is_empty();
         settings.subscribe.failover_secs = Some(ask.failover_timeout.max(GATEWAY_ABSENCE));
@@ -232,7 +233,8 @@ impl Framework {
             return Ok(());
         }
         let mut decline = Decline::new();
-        (decline.offers, decline.refuse_secs) = (offers, refuse);
+        decline.offers = offers;
+        decline.refuse_secs = refuse;
         self.driver.decline(decline).await
     }
 }

@@ -147,7 +147,8 @@ mod tests {
     fn update(version: u64, state: TaskState) -> Update {
         let mut update =
             Update::new("t".parse().unwrap(), version, state.clone(), state.is_final());
-        (update.agent, update.launch) = (Some("a".parse().unwrap()), Some("l".into()));
+        update.agent = Some("a".parse().unwrap());
+        update.launch = Some("l".into());
         update
     }
 

@@ -284,7 +284,8 @@ impl Mount {
             unsupported("volumes of sandboxes, images, drivers and secrets are", remedy)
         })?;
         let mut volume = Volume::new(source);
-        (volume.target, volume.read_only) = (Some(self.container_path), self.mode == "RO");
+        volume.target = Some(self.container_path);
+        volume.read_only = self.mode == "RO";
         Ok(volume)
     }
 }

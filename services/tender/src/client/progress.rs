@@ -102,7 +102,10 @@ mod tests {
     #[test]
     fn the_bar_fills_with_the_indexes_that_have_ended() {
         let mut tasks = TaskCounts::new();
-        (tasks.total, tasks.queued, tasks.running, tasks.failed) = (100, 70, 5, 2);
+        tasks.total = 100;
+        tasks.queued = 70;
+        tasks.running = 5;
+        tasks.failed = 2;
         assert_eq!(line(&tasks), "[#####---------------] 25/100 ended, 5 running, 2 failed");
     }
 }

@@ -43,8 +43,11 @@ fn time(text: &str) -> Result<Seconds> {
 pub async fn run(command: Command) -> Result<()> {
     let Command::Set { name, weight, guarantee, limit, default_time, max_time } = command;
     let mut change = SetRole::new(name);
-    (change.weight, change.guarantee, change.limit) = (weight, guarantee, limit);
-    (change.default_time_secs, change.max_time_secs) = (default_time, max_time);
+    change.weight = weight;
+    change.guarantee = guarantee;
+    change.limit = limit;
+    change.default_time_secs = default_time;
+    change.max_time_secs = max_time;
     let reply = connect().await?.set_role(&change).await?;
     for warning in reply.warnings {
         say(warning.message).await;

@@ -108,8 +108,8 @@ impl Case {
         let percent_of_share = |percent: u64| {
             let part = |amount: u64| amount * percent / 100 / self.roles() as u64;
             let mut spec = ResourceSpec::default();
-            (spec.cpus, spec.mem_mib) =
-                (Some(Milli(part(in_use.cpus.0))), Some(part(in_use.mem_mib)));
+            spec.cpus = Some(Milli(part(in_use.cpus.0)));
+            spec.mem_mib = Some(part(in_use.mem_mib));
             spec
         };
         for number in (0..self.roles()).filter(|_| self.quotas) {

@@ -176,7 +176,8 @@ impl Cluster {
 
     /// Runs for as long as it takes so many tasks to come and go.
     pub fn round(&mut self, tasks: u32) -> Result<Round> {
-        (self.shards.spent, self.placements) = (Spent::default(), 0);
+        self.shards.spent = Spent::default();
+        self.placements = 0;
         let (began, agents) = (self.now, self.case.agents as u64);
         let tasks_by = |now: Time| now.since(began).as_millis() * agents / TASK_EVERY_MS;
         while tasks_by(self.now) < tasks.into() && self.shards.spent.placing < LONGEST_ROUND {

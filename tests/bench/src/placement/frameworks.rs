@@ -101,8 +101,11 @@ impl Framework {
         let round = self.rounds;
         self.change(want, None, |want| {
             if want.lacks == 0 {
-                (want.since, want.round, want.first) = (now, round, first);
-                (want.spilled, want.able) = (false, Vec::new());
+                want.since = now;
+                want.round = round;
+                want.first = first;
+                want.spilled = false;
+                want.able = Vec::new();
             }
             want.lacks = if want.endless { BACKLOG } else { BACKLOG.min(want.lacks + 1) };
         })
@@ -154,7 +157,8 @@ impl Framework {
         let slots = offer.slots.unwrap_or(0).min(self.wants[number].lacks);
         let mut posts = self.change(number, Some(shard), |want| {
             want.lacks -= if want.endless { 0 } else { slots };
-            (want.running, want.since) = (want.running + slots, now);
+            want.running += slots;
+            want.since = now;
         });
         let (shape, mut ports) = (&self.wants[number].shape, offer.port_ranges.iter());
         let asked = shape.resources.gpus;

@@ -38,7 +38,8 @@ impl Cluster {
     /// Returns once all are on the roster and can be offered.
     pub fn add_agents(&self, count: u32, connections: u16) -> Result<Fleet> {
         let mut options = FleetOptions::new(count);
-        (options.resources, options.connections) = (Some(TWO_SLOTS.parse()?), connections);
+        options.resources = Some(TWO_SLOTS.parse()?);
+        options.connections = connections;
         let mut fleet = Fleet::start(&self.connection, &options)?;
         fleet.registered()?;
         runtime()?.block_on(self.until_on_roster(count))?;

@@ -63,7 +63,7 @@ impl Cluster {
         let Actor::Proxies(server) = &mut self.servers[at].actor else { return };
         let Some(proxy) = server.proxies.get_mut(&FrameworkId::batch()) else { return };
         let call = Call { verb: Verb::Explain, body: b"{}", session: None, traceparent: None };
-        let Ok(Answer::Inquire(query)) = proxy.call(clock, call).0.map(|it| it.body) else {
+        let Ok(Answer::Explain(query)) = proxy.call(clock, call).0.map(|it| it.body) else {
             return;
         };
         let ask = |shard| self.ask(shard, query.query()).map(Ok);

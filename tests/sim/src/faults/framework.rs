@@ -127,7 +127,8 @@ impl Cluster {
     pub(super) fn tear_down(&mut self, at: usize) {
         let framework = &mut self.frameworks[at];
         if !framework.is_leaving && framework.session.is_some() {
-            (framework.is_leaving, framework.session) = (true, None);
+            framework.is_leaving = true;
+            framework.session = None;
             framework.open_calls.clear();
             self.referee.on_teardown(&framework.id);
             self.call(at, Verb::Teardown, json!({}));

@@ -23,7 +23,8 @@ impl Cluster {
             let (loss, doubling, delay) = (chance(150), chance(100), chance(200));
             let longest_delay_ms = [50, 1000, 5000, 20_000][self.rng.usize(..4)];
             self.network.weather = Weather { loss, doubling, delay, longest_delay_ms };
-            (calm_ms, seconds) = ([1000, 3000, 8000][self.rng.usize(..3)], self.rng.u64(20..90));
+            calm_ms = [1000, 3000, 8000][self.rng.usize(..3)];
+            seconds = self.rng.u64(20..90);
         }
         let end = self.now + Seconds::new(seconds);
         let mut long_outage = self.rng.u8(..5) == 0;

@@ -34,7 +34,8 @@ pub fn machines(rng: &mut Rng) -> Vec<Machine> {
         let total = Resources::new(Milli::whole(pick(rng, &[4, 4, 8])), 16_384);
         let mut machine =
             crate::machine(&format!("node-{at}"), total.with_gpus(Milli::whole(gpus)), "H100");
-        (machine.total.ports, machine.ports) = (ports.len(), ports.clone());
+        machine.total.ports = ports.len();
+        machine.ports = ports.clone();
         machine.attributes.insert("rack".into(), (at % 2).to_string());
         machine
     };

@@ -5,6 +5,7 @@
     reason = "a test fails by panicking, in its helpers too"
 )]
 
+mod counts;
 mod crowds;
 mod explanations;
 mod fair_share;
@@ -17,7 +18,6 @@ mod peers;
 mod placement;
 mod properties;
 mod quotas;
-mod recounts;
 mod silence;
 mod starvation;
 mod support;

@@ -96,7 +96,7 @@ fn what_does_not_fit_is_lost_with_the_numbers() {
         (on_gpu(4, "a", 500), "it needs 0.5 of GPU a, and 0.6 of that is in use"),
         (on_gpu(5, "c", 500), "no GPU \"c\""),
         (on_port(6, 1), "port 1 is not free"),
-        (on_port(7, 9), "port 9 is not free"),
+        (on_port(7, 9), "no port \"9\""),
         (unnamed, "do not make 1"),
     ] {
         let seen = rig.launch(allocation);

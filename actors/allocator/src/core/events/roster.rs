@@ -16,7 +16,7 @@ use crate::core::state::roster::{Loss, RosterChange, RosterRecord};
 
 /// Of one shard. Past this, the one that was given up first is no longer remembered.
 const MAX_LOST: usize = 100_000;
-/// The agents of one batch are all offered in one step, which should be short.
+/// The agents of one batch are all offered in one go, which should be short.
 const CHANGES_AT_ONCE: usize = 1024;
 
 /// Takes the stored records, of every shard's agents.

@@ -14,7 +14,7 @@ use crate::core::state::request::QuotaLine;
 const FEW_WAITERS: usize = 16;
 
 /// Why a request may not have an amount.
-pub struct Bar<'a> {
+pub struct QuotaBlock<'a> {
     pub scope: Scope,
     pub kind: Kind<'a>,
     /// If there is room, but it is left for another: that one.
@@ -108,11 +108,11 @@ pub fn quota_bar<'a>(
     state: &State,
     view: &RequestView<'_>,
     wanted: &'a Resources,
-) -> Option<Bar<'a>> {
+) -> Option<QuotaBlock<'a>> {
     let quotas = &state.accounts.quotas;
     let preemptible = view.shape.preemptible;
     if let Some(obstacle) = quota::obstacle(quotas, view.account, preemptible, wanted) {
-        return Some(Bar { scope: obstacle.scope, kind: obstacle.kind, waiter: None });
+        return Some(QuotaBlock { scope: obstacle.scope, kind: obstacle.kind, waiter: None });
     }
     let has_waiters =
         |scope: &Scope| state.quota_lines.get(scope).is_some_and(|it| !it.waiters.is_empty());
@@ -121,7 +121,7 @@ pub fn quota_bar<'a>(
             let spare =
                 quota::room(quotas, scope, view.account, preemptible, kind)?.saturating_sub(amount);
             let (waiter, _) = waiter_needing_more(state, view, scope, (kind, spare), wanted)?;
-            Some(Bar { scope, kind, waiter: Some(waiter) })
+            Some(QuotaBlock { scope, kind, waiter: Some(waiter) })
         })
     })
 }

@@ -49,7 +49,7 @@ pub fn review_due_requests(state: &mut State, index: &mut Index, out: &mut Outbo
             Some(state.requests[key].denied_until).filter(|&until| until > state.now);
         review_at(state, key, denied_until.unwrap_or(state.now + interval));
         if next_request::awaits_pace(state, index, key) {
-            // An outlook would say that there is no room, and have tasks preempted for it.
+            // An availability would say that there is no room, and have tasks preempted for it.
             wake::wake(state, index, key);
             continue;
         }

@@ -233,9 +233,9 @@ impl Fleet {
 
     /// Adds the agent to the sums that its launches and offers bear on, or takes it out of them.
     fn count(&mut self, key: AgentKey, adds: bool) {
-        let step = if adds { u64::saturating_add } else { u64::saturating_sub };
+        let apply = if adds { u64::saturating_add } else { u64::saturating_sub };
         let agent = &self.agents[key].0;
-        self.unheard = step(self.unheard, u64::from(!agent.is_heard()));
+        self.unheard = apply(self.unheard, u64::from(!agent.is_heard()));
         if !agent.has_gpus() || !agent.is_available() {
             return;
         }
@@ -246,7 +246,7 @@ impl Fleet {
             self.capacity.beside_idle_gpus -= &agent.beside_idle_gpus;
         }
         for (&model, &free) in agent.models.iter().zip(&agent.gpu_free) {
-            self.free_by_model[model] = step(self.free_by_model[model], free);
+            self.free_by_model[model] = apply(self.free_by_model[model], free);
         }
     }
 

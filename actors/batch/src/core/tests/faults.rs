@@ -64,7 +64,8 @@ impl World {
     fn serve(&mut self, call: Call) -> CallReply {
         match &call {
             Call::Subscribe(_) => {
-                (self.session, self.wants) = (self.session + 1, Vec::new());
+                self.session += 1;
+                self.wants = Vec::new();
                 return CallReply::Subscribed(Subscribed::new(self.session));
             }
             Call::Demand(demand) => self.wants = demand.wants.clone(),

@@ -113,7 +113,8 @@ fn why_reports_the_refusal_that_kept_a_gang_from_starting() {
 #[test]
 fn the_largest_gang_fits_one_call_though_its_offers_come_in_two_events() {
     let (mut bench, mut spec) = (Bench::new(), spec());
-    (spec.gang, spec.output) = (Some(MAX_GANG), Some(format!("/{}/%j-%a.log", "d".repeat(250))));
+    spec.gang = Some(MAX_GANG);
+    spec.output = Some(format!("/{}/%j-%a.log", "d".repeat(250)));
     spec.env.insert("BIG".into(), "x".repeat(100_000));
     bench.submit(spec);
     let offer = |at| offer(&bench.wants[0], &format!("19b76daa800-15-{at:08}"), 1);

@@ -135,7 +135,8 @@ fn exit_codes_are_those_of_a_shell_and_a_failure_is_never_0() {
     for (reason, signal, exit_code, expected) in cases {
         let job = bench.submit(spec());
         let mut end = update(ids(&bench.offer(&[1]))[0], TaskState::Failed, Some(reason));
-        (end.signal, end.exit_code) = (signal, exit_code);
+        end.signal = signal;
+        end.exit_code = exit_code;
         bench.update(end);
         assert_eq!(bench.status(job).job.exit_code, Some(expected));
     }
@@ -277,7 +278,7 @@ fn demand_is_declared_again_after_any_gap_and_in_each_new_session() {
     bench.refuse(Code::StaleSession, |call| *call == Call::Heartbeat);
     bench.pass(Seconds::new(2));
     let effects = outline(&bench.pass(Seconds::new(1)));
-    assert_eq!(effects[..4], ["Subscribe", "Fence", "Demand", "Revive"]);
+    assert_eq!(effects[..4], ["Subscribe", "CheckLease", "Demand", "Revive"]);
 }
 
 #[test]
@@ -287,7 +288,8 @@ fn every_exit_code_keeps_its_indexes_and_the_answer_stays_small() {
     bench.offer(&[255]);
     for index in (1..=255).rev() {
         let mut end = exited(&format!("1.{index}.1"), index);
-        (end.message, end.stderr_tail) = ("\x1b".repeat(9000), "\x1b".repeat(9000));
+        end.message = "\x1b".repeat(9000);
+        end.stderr_tail = "\x1b".repeat(9000);
         bench.update(end);
     }
     let failures = bench.status(job).failures;

@@ -44,8 +44,10 @@ fn caller(user: &str) -> Caller<()> {
 fn offer(want: &Want, id: &str, slots: u32) -> Offer {
     let (agent, role) = ("agent".parse().unwrap(), want.role.clone().unwrap());
     let mut offer = Offer::new(id.into(), agent, role, want.resources.times(slots.into()));
-    (offer.want, offer.slots) = (Some(want.id.clone()), Some(slots));
-    (offer.address, offer.port_ranges) = (format!("host-{id}"), PortSet::range(31000, 31009));
+    offer.want = Some(want.id.clone());
+    offer.slots = Some(slots);
+    offer.address = format!("host-{id}");
+    offer.port_ranges = PortSet::range(31000, 31009);
     offer
 }
 
@@ -122,8 +124,8 @@ impl Bench {
                 Effect::Forget(job) => drop(self.forgotten.insert(job)),
                 Effect::Call { id, call, .. } => {
                     if let Call::Demand(demand) = &call {
-                        (self.wants, self.troubles) =
-                            (demand.wants.clone(), demand.troubles.clone());
+                        self.wants = demand.wants.clone();
+                        self.troubles = demand.troubles.clone();
                     }
                     let outcome = (self.script)(&call).unwrap_or_else(|| Ok(consent(&call)));
                     effects

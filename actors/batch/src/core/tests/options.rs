@@ -7,9 +7,11 @@ use super::*;
 #[test]
 fn a_task_gets_its_own_output_file_and_the_settings_of_its_job() {
     let (mut bench, mut spec) = (Bench::new(), array("7-8"));
-    (spec.workdir, spec.output) = (Some("/100%a".into()), Some("logs/%j-%A_%a%%".into()));
+    spec.workdir = Some("/100%a".into());
+    spec.output = Some("logs/%j-%A_%a%%".into());
     spec.warning = Some(Warning::new("USR1".parse().unwrap(), Seconds::new(5)));
-    (spec.umask, spec.resources.cpus) = (Some(0o027), Milli(2500));
+    spec.umask = Some(0o027);
+    spec.resources.cpus = Milli(2500);
     bench.submit(spec.clone());
     let task = &bench.offer(&[2])[1];
     assert_eq!(task.output.as_deref(), Some("/100%a/logs/1-1_8%"));

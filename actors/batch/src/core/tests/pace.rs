@@ -34,7 +34,8 @@ fn a_result_that_lets_a_task_start_or_comes_near_the_end_does_not_wait() {
     assert_eq!(outline(&limited.update(exited("1.1.1", 0))), ["Store", "Ack"]);
     let mut retried = running(
         spec_with(|spec| {
-            (spec.array, spec.retries) = (array("1-1000").array, 1);
+            spec.array = array("1-1000").array;
+            spec.retries = 1;
         }),
         2,
     );

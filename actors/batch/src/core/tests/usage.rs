@@ -16,7 +16,8 @@ fn page(bench: &mut Bench, after: Option<String>) -> Page<UsageRow> {
 
 fn run_one(bench: &mut Bench, code: i32, peak_mem_mib: u64) {
     let mut end = exited(ids(&bench.offer(&[1]))[0], code);
-    (end.cpu_secs, end.run_secs) = (Some(Seconds::new(3)), Some(Seconds::new(10)));
+    end.cpu_secs = Some(Seconds::new(3));
+    end.run_secs = Some(Seconds::new(10));
     end.peak_mem_mib = Some(peak_mem_mib);
     bench.event(Event::Updates(vec![end.clone(), end]));
 }

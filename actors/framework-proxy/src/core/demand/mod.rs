@@ -12,7 +12,7 @@ use bus_schema::internal::{
 };
 use bus_schema::limits::MAX_TASKS_PER_ACCEPT;
 use bus_schema::v1::Trouble;
-use bus_schema::{RoleName, Seconds, WantId};
+use bus_schema::{RoleName, WantId};
 
 pub use links::{Framework, Links};
 pub use plan::WantPlan;

@@ -17,7 +17,7 @@ use bus_schema::limits::MAX_TASKS_PER_FRAMEWORK;
 use bus_schema::v1::{AwaitedTask, Code, Problem};
 use bus_schema::{AgentName, Seconds, TaskId};
 
-pub use unknown::Verdict;
+pub use unknown::UnknownFate;
 
 use self::count::{Count, FIRST_PAUSE};
 use self::unknown::UnknownTasks;
@@ -285,7 +285,7 @@ impl TaskRecovery {
         now: Time,
         shard: ShardId,
         all_heard: bool,
-    ) -> Vec<(TaskId, Verdict)> {
+    ) -> Vec<(TaskId, UnknownFate)> {
         self.census.insert(shard, all_heard);
         if self.census.len() < self.shards() {
             return Vec::new();
@@ -299,7 +299,7 @@ impl TaskRecovery {
     }
 
     /// Asks again if the last census has left tasks unknown.
-    pub fn review_unknown(&mut self, now: Time, links: &mut Links) -> Vec<(TaskId, Verdict)> {
+    pub fn review_unknown(&mut self, now: Time, links: &mut Links) -> Vec<(TaskId, UnknownFate)> {
         if self.unknown.is_empty() || self.census_asked.is_some_and(|at| now < at + CENSUS_EVERY) {
             return Vec::new();
         }

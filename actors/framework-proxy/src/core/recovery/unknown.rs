@@ -10,7 +10,7 @@ use super::count::Parts;
 
 /// What the framework is to be told of such a task.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Verdict {
+pub enum UnknownFate {
     Lost,
     /// Some agent that may have it has not been heard.
     Unreachable,
@@ -76,22 +76,22 @@ impl UnknownTasks {
     }
 
     /// `is_whole` if every agent that is not given up has been counted and is heard.
-    pub fn judge(&mut self, now: Time, is_whole: bool) -> Vec<(TaskId, Verdict)> {
-        let mut verdicts = Vec::new();
+    pub fn judge(&mut self, now: Time, is_whole: bool) -> Vec<(TaskId, UnknownFate)> {
+        let mut fates = Vec::new();
         self.tasks.retain(|task, unknown| {
             if is_whole && unknown.witness.is_none() {
-                verdicts.push((task.clone(), Verdict::Lost));
+                fates.push((task.clone(), UnknownFate::Lost));
                 return false;
             }
             if !unknown.is_told {
                 unknown.is_told = true;
-                verdicts.push((task.clone(), Verdict::Unreachable));
+                fates.push((task.clone(), UnknownFate::Unreachable));
             }
             unknown.witness.is_none() || now < unknown.last_asked + AWAITED_TASK_KEPT_FOR
         });
         if self.is_empty() {
             self.witnesses.clear();
         }
-        verdicts
+        fates
     }
 }

@@ -9,7 +9,7 @@ use bus_schema::v1::{Event, Reason, TaskState, Update};
 
 use super::{Entry, Tasks};
 use crate::core::context::{Context, Outbox};
-use crate::core::recovery::Verdict;
+use crate::core::recovery::UnknownFate;
 
 const COMMANDS_AT_ONCE: usize = 2000;
 /// JSON may spell a byte of a stderr tail with six.
@@ -27,14 +27,14 @@ impl Tasks {
         self.updates.extend(updates);
     }
 
-    pub fn tell_of_unknown(&mut self, verdicts: Vec<(TaskId, Verdict)>) {
-        for (task, verdict) in verdicts {
-            let (state, message) = match verdict {
-                Verdict::Lost => (TaskState::Lost, LOST),
-                Verdict::Unreachable => (TaskState::Unreachable, UNHEARD),
+    pub fn tell_of_unknown(&mut self, fates: Vec<(TaskId, UnknownFate)>) {
+        for (task, fate) in fates {
+            let (state, message) = match fate {
+                UnknownFate::Lost => (TaskState::Lost, LOST),
+                UnknownFate::Unreachable => (TaskState::Unreachable, UNHEARD),
             };
             let mut update =
-                Update::new(task, self.next_version(), state, verdict == Verdict::Lost);
+                Update::new(task, self.next_version(), state, fate == UnknownFate::Lost);
             update.reason = Some(Reason::UnknownTask);
             update.message = message.to_owned();
             self.updates.push(update);

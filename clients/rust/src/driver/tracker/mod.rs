@@ -180,7 +180,8 @@ impl Tracker {
         self.surplus.extend_from_slice(&open);
         self.on_rescind(Rescind::new(open, RescindReason::Failover));
         self.asks.extend(self.tasks.keys().cloned());
-        (self.ask_all, self.declared) = (true, None);
+        self.ask_all = true;
+        self.declared = None;
     }
 
     /// The cluster had forgotten the framework, and may have ended its tasks with nobody to tell.
@@ -230,7 +231,8 @@ impl Tracker {
 
     pub fn on_suppressed(&mut self, roles: &[RoleName], suppressed: bool) {
         if roles.is_empty() {
-            (self.suppressed, self.exceptions) = (suppressed, BTreeSet::new());
+            self.suppressed = suppressed;
+            self.exceptions = BTreeSet::new();
         } else if suppressed == self.suppressed {
             self.exceptions.retain(|role| !roles.contains(role));
         } else {

@@ -72,7 +72,8 @@ impl Entry {
 /// An end that the cluster does not know of.
 fn own_end(task: &TaskId, state: TaskState, reason: Reason, message: String) -> Update {
     let mut update = Update::new(task.clone(), 0, state, true);
-    (update.reason, update.message) = (Some(reason), message);
+    update.reason = Some(reason);
+    update.message = message;
     update
 }
 
@@ -124,7 +125,8 @@ impl Tracker {
 
     fn end(&mut self, update: Update) {
         if let Some(entry) = self.tasks.get_mut(&update.task) {
-            (entry.phase, entry.last) = (Phase::Ended, Some(update.clone()));
+            entry.phase = Phase::Ended;
+            entry.last = Some(update.clone());
             self.tell(Notice::Update(Box::new(update)));
         }
     }

@@ -41,7 +41,8 @@ impl Tracker {
     fn offer(&mut self, slots: u32) -> Option<Accept> {
         let (agent, role) = ("a".parse().unwrap(), "r".parse().unwrap());
         let mut offer = Offer::new(format!("o{}", self.seq), agent, role, shape());
-        (offer.want, offer.slots) = (Some(want().id), Some(slots));
+        offer.want = Some(want().id);
+        offer.slots = Some(slots);
         self.hear(Event::Offers(vec![offer]));
         self.take_chores(true).accept
     }
@@ -201,7 +202,8 @@ fn a_gang_that_spans_events_is_told_as_one_and_its_copies_are_followed() {
     }
     assert!(matches!(tracker.next_notice(), Ok(Some(Notice::Offers(all))) if all.len() == 2));
     let mut accept = Accept::new();
-    (accept.tasks, accept.copies) = (vec![task("a")], vec![TaskCopy::new(task("b").id)]);
+    accept.tasks = vec![task("a")];
+    accept.copies = vec![TaskCopy::new(task("b").id)];
     tracker.on_accepting(&accept);
     assert_eq!(tracker.unfinished(), 2);
 }

@@ -58,7 +58,8 @@ impl Feed {
         while !self.is_closed() && !fresh.is_empty() && self.pending.len() < MAX_PENDING_BYTES {
             let count = fresh.len().min(MAX_PENDING_BYTES - self.pending.len());
             self.pending.extend(&fresh[..count]);
-            (fresh, self.taken) = (&fresh[count..], self.taken + count as u64);
+            fresh = &fresh[count..];
+            self.taken += count as u64;
             self.pump();
         }
         if end && self.taken - offset == bytes.len() as u64 {

@@ -85,14 +85,17 @@ impl Forwarder<'_> {
             self.size = Some(size);
         }
         let mut write = WriteInput::new(launch.clone());
-        (write.exec, write.offset) = (exec.clone(), self.offset);
+        write.exec = exec.clone();
+        write.offset = self.offset;
         if !self.is_closed {
-            (write.data, write.end) = (self.input.pending.clone(), self.input.ended);
+            write.data = self.input.pending.clone();
+            write.end = self.input.ended;
             write.wait_ms = PERIOD.as_millis() as u64;
         }
         let taken = self.client.write_input(agent, &write).await?;
         self.input.consume(taken.offset.saturating_sub(self.offset));
-        (self.offset, self.is_closed) = (taken.offset, taken.closed);
+        self.offset = taken.offset;
+        self.is_closed = taken.closed;
         Ok(())
     }
 }

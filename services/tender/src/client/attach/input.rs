@@ -118,7 +118,8 @@ impl Input {
             read??;
         }
         source.as_ref().seek(SeekFrom::Start(start))?;
-        (self.pending, self.ended) = (Vec::new(), false);
+        self.pending = Vec::new();
+        self.ended = false;
         Ok(true)
     }
 }

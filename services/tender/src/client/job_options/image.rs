@@ -28,7 +28,8 @@ pub fn volume(text: &str) -> Result<Volume, &'static str> {
         }
     };
     let mut volume = Volume::new(parts[0].into());
-    (volume.target, volume.read_only) = (target, mode == Some("ro"));
+    volume.target = target;
+    volume.read_only = mode == Some("ro");
     Ok(volume)
 }
 

@@ -131,7 +131,8 @@ impl JobOptions {
         }
         let by_cpus = cpus.0.saturating_mul(DEFAULT_MIB_PER_CPU).div_ceil(Milli::ONE.0);
         let mut resources = Resources::new(cpus, self.mem.unwrap_or(by_cpus));
-        (resources.gpus, resources.ports) = (gpus, self.ports.unwrap_or(0).into());
+        resources.gpus = gpus;
+        resources.ports = self.ports.unwrap_or(0).into();
 
         if let Some((home, rest)) =
             self.workdir.as_deref().and_then(Path::to_str).and_then(inherited::split_home)

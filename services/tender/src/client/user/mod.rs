@@ -100,7 +100,8 @@ struct Settings {
 impl Settings {
     fn change(self, name: &UserName, admin: Option<bool>) -> SetUser {
         let mut change = SetUser::new(name.clone());
-        (change.admin, change.open) = (admin, self.open);
+        change.admin = admin;
+        change.open = self.open;
         change.default_role =
             self.role.map(|it| if it.as_str() == "none" { name.into() } else { it });
         change.account = self.account.map(|it| if it == "none" { name.to_string() } else { it });

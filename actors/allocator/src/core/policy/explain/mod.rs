@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use bus_schema::internal::{AgentGroup, Inquiry, Orders, Shape, ShardExplanation};
 use bus_schema::v1::Cause;
 
-use crate::core::policy::explain::room::{HAS, Verdict};
+use crate::core::policy::explain::room::{AgentFinding, HAS};
 use crate::core::policy::fit::suits;
 use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
@@ -27,7 +27,7 @@ fn slots_mended(shape: &Shape, agent: &Agent) -> u64 {
     suits(agent, shape).map_or(0, slots)
 }
 
-/// It stops at the agent that proves it, where a survey would judge them all.
+/// It stops at the agent that proves it, where an explanation would judge them all.
 pub fn could_fit(state: &State, shape: &Shape) -> bool {
     let mut lacking = u64::from(shape.gang.unwrap_or(1));
     state.fleet.iter().any(|(_, agent)| {
@@ -65,7 +65,7 @@ pub fn explain(
         let slots =
             fit::space_for(state, &view, key).map_or(0, |space| space.slots(&view.shape.resources));
         explain.slots_now = explain.slots_now.saturating_add(slots);
-        let Verdict { cause, predicate, example } = room::judge(state, &view, key);
+        let AgentFinding { cause, predicate, example } = room::judge(state, &view, key);
         let blank = || AgentGroup {
             cause: cause.clone(),
             predicate: predicate.clone(),
@@ -82,7 +82,8 @@ pub fn explain(
     if !state.roster.absent.is_empty() {
         // Nothing is known of them, so any might be the one that it fits.
         explain.slots_ever = explain.slots_ever.max(view.shape.gang.unwrap_or(1).into());
-        let verdict = Verdict::new(Cause::Unreachable, HAS, "not reported since a server started");
+        let verdict =
+            AgentFinding::new(Cause::Unreachable, HAS, "not reported since a server started");
         let names = state.roster.absent.keys().take(EXAMPLES);
         explain.groups.push(AgentGroup {
             cause: verdict.cause,

@@ -16,14 +16,14 @@ use crate::core::state::keys::AgentKey;
 pub const HAS: (&str, &str) = ("has", "have");
 const IS: (&str, &str) = ("is", "are");
 
-/// What one agent adds to a survey.
-pub struct Verdict {
+/// What one agent adds to an explanation.
+pub struct AgentFinding {
     pub cause: Cause,
     pub predicate: (String, String),
     pub example: Option<(u64, String)>,
 }
 
-impl Verdict {
+impl AgentFinding {
     pub fn new(cause: Cause, (one, many): (&str, &str), rest: impl std::fmt::Display) -> Self {
         Self {
             cause,
@@ -42,7 +42,7 @@ fn too_little(kind: Kind<'_>) -> String {
 }
 
 /// The verdict on an agent where this space would be enough but for GPUs that are out of service.
-fn judge_faults(shape: &Shape, agent: &Agent, space: Space) -> Option<Verdict> {
+fn judge_faults(shape: &Shape, agent: &Agent, space: Space) -> Option<AgentFinding> {
     let mut faulty =
         agent.machine.gpus.iter().filter_map(|it| Some((&it.uuid, it.fault.as_ref()?)));
     let (uuid, fault) = faulty.next()?;
@@ -50,12 +50,12 @@ fn judge_faults(shape: &Shape, agent: &Agent, space: Space) -> Option<Verdict> {
         0 => String::new(),
         count => format!(" and {count} more"),
     };
-    let verdict = Verdict::new(Cause::GpuFault, HAS, "GPUs out of service");
+    let verdict = AgentFinding::new(Cause::GpuFault, HAS, "GPUs out of service");
     (space.mended(agent, shape).slots(&shape.resources) > 0)
         .then(|| verdict.such_as(0, format!("{} has {uuid} ({fault}){more}", agent.name)))
 }
 
-pub fn judge(state: &State, view: &RequestView<'_>, key: AgentKey) -> Verdict {
+pub fn judge(state: &State, view: &RequestView<'_>, key: AgentKey) -> AgentFinding {
     let (agent, shape) = (&state.fleet[key], &view.shape.resources);
     let name = &agent.name;
     let whole = Space::whole(agent, view.shape);
@@ -64,54 +64,55 @@ pub fn judge(state: &State, view: &RequestView<'_>, key: AgentKey) -> Verdict {
             return verdict;
         }
         return match whole.mended(agent, view.shape).shortage(shape) {
-            (kind, 0) => Verdict::new(Cause::NeverFits, HAS, format!("no {kind}")),
+            (kind, 0) => AgentFinding::new(Cause::NeverFits, HAS, format!("no {kind}")),
             (kind, has) => {
-                Verdict::new(Cause::NeverFits, HAS, format!("{} in all", too_little(kind)))
+                AgentFinding::new(Cause::NeverFits, HAS, format!("{} in all", too_little(kind)))
                     .such_as(has, format!("{name} has {}", kind.number(has)))
             }
         };
     }
     match fit::space_for(state, view, key) {
-        Ok(space) => Verdict::new(Cause::Fits, HAS, "room for it now")
+        Ok(space) => AgentFinding::new(Cause::Fits, HAS, "room for it now")
             .such_as(space.slots(shape), format!("{name} has {} for it", space.resources)),
         Err(Barrier::Reserved) => {
             let role = agent.machine.reserved_for.as_ref().map_or("", |role| role.as_str());
-            Verdict::new(Cause::Reservation, IS, format!("reserved for role {role}"))
+            AgentFinding::new(Cause::Reservation, IS, format!("reserved for role {role}"))
                 .such_as(0, name.to_string())
         }
         Err(Barrier::Constraint(rule)) if rule.key() == Constraint::AGENT => {
-            Verdict::new(Cause::Avoided, IS, "in the want's `avoid`").such_as(0, name.to_string())
+            AgentFinding::new(Cause::Avoided, IS, "in the want's `avoid`")
+                .such_as(0, name.to_string())
         }
         Err(Barrier::Constraint(rule))
             if *rule == Constraint::agent_runs_images()
                 && let ImageSupport::Unable(why) = &agent.machine.images =>
         {
-            Verdict::new(Cause::NoImages, ("cannot", "cannot"), "run images")
+            AgentFinding::new(Cause::NoImages, ("cannot", "cannot"), "run images")
                 .such_as(0, format!("{name} ({why})"))
         }
-        Err(Barrier::Constraint(rule)) => Verdict::new(
+        Err(Barrier::Constraint(rule)) => AgentFinding::new(
             Cause::Constraint,
             ("does", "do"),
             format!("not meet the constraint {rule}"),
         ),
         Err(Barrier::Unavailable) if agent.is_heard() => {
             let why = agent.reasons_to_drain().collect::<Vec<_>>().join("; ");
-            Verdict::new(Cause::Draining, IS, "draining").such_as(0, format!("{name} ({why})"))
+            AgentFinding::new(Cause::Draining, IS, "draining").such_as(0, format!("{name} ({why})"))
         }
-        Err(Barrier::Unavailable) => Verdict::new(Cause::Unreachable, IS, "unreachable")
+        Err(Barrier::Unavailable) => AgentFinding::new(Cause::Unreachable, IS, "unreachable")
             .such_as(0, format!("{name} has been silent for {}", state.now.since(agent.heard))),
         Err(Barrier::Filtered) => {
             let filter =
                 view.framework.and_then(|framework| state.frameworks[framework].filters.get(&key));
             let left = filter.map(|filter| filter.until.since(state.now)).unwrap_or_default();
-            Verdict::new(
+            AgentFinding::new(
                 Cause::Filtered,
                 IS,
                 "filtered by the framework's own declines, until it revives",
             )
             .such_as(0, format!("{name} for {left} more"))
         }
-        Err(Barrier::Headroom(kept)) => Verdict::new(
+        Err(Barrier::Headroom(kept)) => AgentFinding::new(
             Cause::Headroom,
             HAS,
             "room only in the headroom kept for GPU tasks, which preemptible work may borrow",
@@ -124,14 +125,14 @@ pub fn judge(state: &State, view: &RequestView<'_>, key: AgentKey) -> Verdict {
             ),
         ),
         Err(Barrier::Held) => {
-            Verdict::new(Cause::Hold, IS, "held for a request that is ahead or level")
+            AgentFinding::new(Cause::Hold, IS, "held for a request that is ahead or level")
                 .such_as(0, describe_hold(state, agent))
         }
         Err(Barrier::Busy) => judge_busy(state, view, agent),
     }
 }
 
-fn judge_busy(state: &State, view: &RequestView<'_>, agent: &Agent) -> Verdict {
+fn judge_busy(state: &State, view: &RequestView<'_>, agent: &Agent) -> AgentFinding {
     let name = &agent.name;
     let shape = &view.shape.resources;
     let mut space = Space::free(agent, view.shape);
@@ -143,7 +144,7 @@ fn judge_busy(state: &State, view: &RequestView<'_>, agent: &Agent) -> Verdict {
         let offer = &state.offers[oldest];
         let framework = &state.frameworks[offer.framework].id;
         let age = state.now.since(offer.made);
-        return Verdict::new(
+        return AgentFinding::new(
             Cause::OpenOffer,
             HAS,
             "room only in offers that are not yet answered",
@@ -157,7 +158,7 @@ fn judge_busy(state: &State, view: &RequestView<'_>, agent: &Agent) -> Verdict {
     if let Some(verdict) = judge_faults(view.shape, agent, space).filter(|_| kind == Kind::Gpus) {
         return verdict;
     }
-    Verdict::new(Cause::Busy, HAS, format!("{} free", too_little(kind))).such_as(
+    AgentFinding::new(Cause::Busy, HAS, format!("{} free", too_little(kind))).such_as(
         free,
         format!(
             "{name} has {} of {}",

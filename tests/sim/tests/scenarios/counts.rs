@@ -13,7 +13,7 @@ const AGENTS: usize = 800;
 const BEGAN: u64 = 2000;
 
 /// Returns the most questions that were on their way at once, and after how long offers were sought.
-fn recount(is_silent: impl Fn(usize) -> bool) -> (usize, u64) {
+fn count(is_silent: impl Fn(usize) -> bool) -> (usize, u64) {
     let names: Vec<AgentName> =
         (0..AGENTS).map(|it| format!("a{it:03}").parse().unwrap()).collect();
     let mut proxy = successor(Proxy::new(id(), 1, Time(500)), &[Verb::Subscribe], BEGAN);
@@ -67,7 +67,7 @@ fn recount(is_silent: impl Fn(usize) -> bool) -> (usize, u64) {
 
 #[test]
 fn an_eighth_of_the_agents_are_asked_at_a_time() {
-    let (most, millis) = recount(|_| false);
+    let (most, millis) = count(|_| false);
     assert_eq!(most, AGENTS / 8);
     assert!(millis < 10 * AGENTS as u64 + 500, "{millis}");
 }
@@ -76,7 +76,7 @@ fn an_eighth_of_the_agents_are_asked_at_a_time() {
 fn silent_agents_keep_no_other_from_being_counted_before_offers_resume() {
     let patterns: [fn(usize) -> bool; 3] = [|at| at < 300, |at| at % 3 == 0, |at| at % 50 == 0];
     for is_silent in patterns {
-        let (most, millis) = recount(is_silent);
+        let (most, millis) = count(is_silent);
         assert!(most <= AGENTS / 8 && millis < 20_000, "{most} at once, {millis} ms");
     }
 }
