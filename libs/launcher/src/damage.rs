@@ -34,7 +34,7 @@ fn what_the_launcher_is_told() {
     );
     check::<Request>(r#"{"kill":{"id":"1-0-4-0","grace":{"secs":10,"nanos":0}}}"#);
     check::<Config>(&serde_json::to_string(&Config::new("/agent")).unwrap());
-    check::<relay::Request>(r#"{"read":{"step":"e","offsets":[3,0],"wait":{"secs":2,"nanos":0}}}"#);
+    check::<relay::Request>(r#"{"read":{"exec":"e","offsets":[3,0],"wait":{"secs":2,"nanos":0}}}"#);
 }
 
 #[test]

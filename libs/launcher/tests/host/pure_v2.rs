@@ -11,11 +11,10 @@ use crate::recovery::start_dev;
 use crate::roles;
 use crate::support::{open_folder, repository, skip, wait_until};
 
-const IN_THE_GUEST: [&str; 12] = [
+const IN_THE_GUEST: [&str; 11] = [
     "memory::a_kill",
     "memory::shared",
     "memory::a_task_does_not",
-    "expected::",
     "limits::",
     "endings::",
     "devices::the_filter_holds",

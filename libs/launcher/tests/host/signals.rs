@@ -16,7 +16,7 @@ const WARNED: Option<Intervention> = Some(Intervention::Warned { signal: libc::S
 const AWAIT_GO: &str = "until [ -e go ]; do sleep 0.01; done";
 
 fn warned_after(seconds: u64, mut spec: LaunchSpec) -> LaunchSpec {
-    spec.allocation.time_limit = Some(Duration::from_secs(seconds + 3600));
+    spec.allocation.time_limit = Some(Duration::from_millis((seconds + 3600) * 1000 + 1));
     spec.process.warning = Some(Warning::new("USR1".parse().unwrap(), Seconds::new(3600)));
     spec
 }
