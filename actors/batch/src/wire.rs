@@ -101,7 +101,7 @@ pub fn read_answer(message: &Request) -> Option<Input<Asker>> {
         _ if bytes.is_empty() => {
             Err(Problem::new(Code::Unavailable, "no framework proxy is running"))
         }
-        _ if verb == Operation::Fit.as_str() => body(bytes).map(CallReply::Fits),
+        _ if verb == Operation::Fit.as_str() => body(bytes).map(Box::new).map(CallReply::Fits),
         Verb::Subscribe => body(bytes).map(CallReply::Subscribed),
         Verb::Demand => body(bytes).map(CallReply::Demanded),
         Verb::Accept => body(bytes).map(CallReply::Accepted),

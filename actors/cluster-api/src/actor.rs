@@ -1,23 +1,25 @@
 //! Takes each request about the cluster, and gathers its answer from the shards and the proxies.
 
 mod maintenance;
+mod settings;
 mod users;
 
 use std::sync::Arc;
 
-use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use actix::{Actor, AsyncContext, Context, Handler, WrapFuture};
 use bus_schema::codec::read_body;
 use bus_schema::internal::{Directory, Post, RoleTable, RoleUse, ShardAnswer, ShardQuery, ToShard};
 use bus_schema::v1::{
     AgentRow, Code, Empty, Explanation, FrameworkRow, List, Operation, Page, Problem, Reply,
-    RoleRow, SetRole, Standing, TaskRow, Want, WhyFramework,
+    RoleRow, Standing, TaskRow, Want, WhyFramework,
 };
 use bus_schema::{FrameworkId, Resources, RoleName, UserName, quote, subject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tender_accounting::Accounts;
 use tender_framework_proxy::{Proxies, Proxy};
 use tender_runtime::throttle::Throttle;
-use tender_runtime::{ReplyTo, Request, ServerContext, Tick};
+use tender_runtime::{Request, ServerContext, Tick};
 
 use crate::roles;
 
@@ -38,6 +40,7 @@ pub struct ClusterApi {
 struct Sources {
     server: ServerContext,
     proxies: Proxies,
+    accounts: Accounts,
 }
 
 fn unavailable(cause: impl std::fmt::Display) -> Problem {
@@ -108,7 +111,8 @@ impl Sources {
     async fn roles(self, table: Arc<RoleTable>, list: List) -> Result<Page<RoleRow>, Problem> {
         let after: Option<RoleName> = cursor(&list, |after| after.parse().ok())?;
         let (cluster, uses) = self.role_usage().await?;
-        let rows = roles::rows(&table, &cluster, uses)
+        let past = self.accounts.past_use().await.map_err(unavailable)?;
+        let rows = roles::rows(&table, &cluster, uses, &past)
             .into_iter()
             .filter(|(role, _)| Some(role) > after.as_ref());
         Ok(page(rows.map(|(role, row)| (role.to_string(), row)), PAGE))
@@ -164,10 +168,16 @@ impl ClusterApi {
     pub fn new(
         server: ServerContext,
         proxies: Proxies,
+        accounts: Accounts,
         roles: Arc<RoleTable>,
         users: Arc<Directory>,
     ) -> Self {
-        Self { sources: Sources { server, proxies }, roles, users, throttle: Throttle::default() }
+        Self {
+            sources: Sources { server, proxies, accounts },
+            roles,
+            users,
+            throttle: Throttle::default(),
+        }
     }
 
     fn serve<
@@ -194,59 +204,6 @@ impl ClusterApi {
         Ok(())
     }
 
-    /// Other requests wait meanwhile, so that no change is made to a table that is out of date.
-    fn set_role(
-        &mut self,
-        body: &[u8],
-        to: ReplyTo,
-        ctx: &mut Context<Self>,
-    ) -> Result<(), Problem> {
-        let body = read_body::<SetRole>(body)?;
-        // A misspelt kind in a limit would otherwise clear that limit.
-        if let Some(path) = body.unknown_fields.first() {
-            return Err(Problem::new(
-                Code::UnknownField,
-                format!("the field {} is unknown, so nothing was changed", quote(path)),
-            ));
-        }
-        let (table, settings) = roles::set_role(&self.roles, body.value)?;
-        let sources = self.sources.clone();
-        let Sources { server, proxies } = sources.clone();
-        let storing = async move {
-            if let Err(error) = server.store.put(RoleTable::KEY, &table).await {
-                server.bus.refuse(&to, unavailable(error));
-                return None;
-            }
-            let missed = server
-                .ask_every_shard(&ShardQuery::AdoptRoles(table.clone()))
-                .await
-                .into_iter()
-                .filter_map(Result::err);
-            let warning = |cause| {
-                Problem::new(
-                    Code::Unavailable,
-                    format!("it is stored, but not yet in force everywhere: {cause}"),
-                )
-            };
-            let table = Arc::new(table);
-            proxies.set_roles(table.clone());
-            let mut warnings: Vec<Problem> = missed.map(warning).collect();
-            if !settings.guarantee.is_empty()
-                && let Ok((total, _)) = sources.role_usage().await
-            {
-                warnings.extend(roles::overpromise(&table, &total));
-            }
-            server.bus.reply(&to, &Reply::new(settings, warnings));
-            Some(table)
-        };
-        ctx.wait(
-            storing
-                .into_actor(self)
-                .map(|stored, api, _| stored.into_iter().for_each(|table| api.roles = table)),
-        );
-        Ok(())
-    }
-
     fn dispatch(&mut self, request: &Request, ctx: &mut Context<Self>) -> Result<(), Problem> {
         let (user, operation) = caller_of(request)?;
         let (table, users) = (self.roles.clone(), self.users.clone());
@@ -265,6 +222,7 @@ impl ClusterApi {
                 users.require_admin(&user, "change roles")?;
                 self.set_role(&request.payload, request.reply.clone(), ctx)
             }
+            Operation::FairShare => self.fair_share(&user, request, ctx),
             Operation::WhoAmI => {
                 self.serve(request, ctx, |_, _: Empty| async move { Ok(users.identity(&user)) })
             }

@@ -20,7 +20,7 @@ pub use roles::set_role;
 
 use self::actor::{ClusterApi, MOST_OPEN};
 
-/// Runs the cluster API and every framework's proxy for as long as the service lives.
+/// Runs the cluster API, the accounts and every framework's proxy for as long as the service lives.
 pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, RuntimeError> {
     let roles: Arc<RoleTable> = server.store.get(RoleTable::KEY).await?.unwrap_or_default();
     let users: Arc<Directory> = server.store.get(Directory::KEY).await?.unwrap_or_default();
@@ -30,10 +30,20 @@ pub async fn start(server: ServerContext, epoch: Epoch) -> Result<Service, Runti
              and change every role; `tender user set NAME --admin true` ends that"
         );
     }
-    let (mut service, proxies) =
-        tender_framework_proxy::start(server.clone(), epoch, roles.clone(), users.clone()).await?;
+    let mut service = Service::new();
+    let accounts =
+        tender_accounting::start(&mut service, server.clone(), epoch, roles.half_life()).await?;
+    let settings = (roles.clone(), users.clone());
+    let proxies = tender_framework_proxy::start(
+        &mut service,
+        server.clone(),
+        epoch,
+        settings,
+        accounts.clone(),
+    )
+    .await?;
     let bus = server.bus.clone();
-    let api = ClusterApi::new(server, proxies, roles, users).start();
+    let api = ClusterApi::new(server, proxies, accounts, roles, users).start();
     service.pump::<Empty>(&bus, DIRECTORY_ASKS, api.clone().recipient()).await?;
     service
         .pump_in_turns(&bus, subject::CLUSTER_REQUESTS, |_| MOST_OPEN, api.clone().recipient())

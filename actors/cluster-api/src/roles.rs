@@ -1,10 +1,11 @@
 //! Role settings, and the listing of roles.
 
 mod entitlement;
+mod standing;
 
 use std::collections::BTreeMap;
 
-use bus_schema::internal::{RoleTable, RoleUse};
+use bus_schema::internal::{PastUse, RoleTable, RoleUse};
 use bus_schema::limits::MAX_ROLE_SETTINGS;
 use bus_schema::v1::{Code, Problem, RoleRow, RoleSettings, SetRole};
 use bus_schema::{Kind, Milli, Resources, RoleName, Seconds};
@@ -18,6 +19,19 @@ pub fn set_role(table: &RoleTable, change: SetRole) -> Result<(RoleTable, RoleSe
     let time = |new: Option<Seconds>, old| new.or(old).filter(|&time| time > Seconds::new(0));
     settings.default_time_secs = time(change.default_time_secs, settings.default_time_secs);
     settings.max_time_secs = time(change.max_time_secs, settings.max_time_secs);
+    settings.may_preempt = change.may_preempt.or(settings.may_preempt);
+    settings.min_run_time_secs = change.min_run_time_secs.or(settings.min_run_time_secs);
+    settings.max_priority = change.max_priority.or(settings.max_priority);
+    if settings.max_priority.is_some_and(|most| most < 0) {
+        let message = "a maximum priority cannot be below 0, at which no user outranks another";
+        return Err(Problem::new(Code::BadRequest, message));
+    }
+    // Beneath another role, even these values override what that has set.
+    if change.name.parent().is_none() {
+        settings.may_preempt.take_if(|may| !*may);
+        settings.min_run_time_secs.take_if(|least| least.as_millis() == 0);
+        settings.max_priority.take_if(|most| *most == 0);
+    }
     if let Some((default, most)) = settings
         .default_time_secs
         .zip(settings.max_time_secs)
@@ -46,7 +60,7 @@ pub fn set_role(table: &RoleTable, change: SetRole) -> Result<(RoleTable, RoleSe
         );
         return Err(Problem::new(Code::BadRequest, message));
     }
-    let mut table = RoleTable { revision: table.revision + 1, roles: table.roles.clone() };
+    let mut table = RoleTable { revision: table.revision + 1, ..table.clone() };
     if settings == RoleSettings::default() {
         table.roles.remove(&change.name);
     } else {
@@ -59,6 +73,18 @@ pub fn set_role(table: &RoleTable, change: SetRole) -> Result<(RoleTable, RoleSe
         ));
     }
     Ok((table, settings))
+}
+
+pub fn set_half_life(table: &RoleTable, half_life: Seconds) -> Result<RoleTable, Problem> {
+    const SHORTEST: Seconds = Seconds::new(60);
+    const LONGEST: Seconds = Seconds::new(365 * 86_400);
+    if half_life.as_millis() > 0 && !(SHORTEST..=LONGEST).contains(&half_life) {
+        let message = format!(
+            "a half-life must be from {SHORTEST} to {LONGEST}, or 0 to leave past use aside, and not {half_life}"
+        );
+        return Err(Problem::new(Code::BadRequest, message));
+    }
+    Ok(RoleTable { revision: table.revision + 1, half_life: Some(half_life), ..table.clone() })
 }
 
 /// The warning for guarantees that add up to more than the cluster has.
@@ -80,11 +106,12 @@ pub fn overpromise(table: &RoleTable, total: &Resources) -> Option<Problem> {
     Some(Problem::new(Code::NeverFits, message))
 }
 
-/// Every role that has settings, holds something or waits, and the roles above those.
+/// Every role that has settings, holds something, waits or has past use, and the roles above those.
 pub fn rows(
     table: &RoleTable,
     total: &Resources,
     uses: Vec<RoleUse>,
+    past: &PastUse,
 ) -> BTreeMap<RoleName, RoleRow> {
     let unused = |role: &RoleName| RoleUse {
         role: role.clone(),
@@ -93,7 +120,8 @@ pub fn rows(
     };
     let contenders = uses.iter().map(|it| it.role.clone()).collect();
     let mut rows = BTreeMap::new();
-    for RoleUse { role, used, offered } in table.roles.keys().map(unused).chain(uses) {
+    let known = table.roles.keys().chain(past.rows.iter().map(|(role, ..)| role));
+    for RoleUse { role, used, offered } in known.map(unused).chain(uses) {
         for role in std::iter::successors(Some(role), RoleName::parent) {
             let row = rows.entry(role.clone()).or_insert_with(|| RoleRow::new(role, Milli::ONE));
             row.used += &used;
@@ -107,6 +135,9 @@ pub fn rows(
         row.limit = settings.limit;
         row.default_time_secs = settings.default_time_secs;
         row.max_time_secs = settings.max_time_secs;
+        row.may_preempt = table.preempts_after(role).is_some();
+        row.min_run_time_secs = table.preempts_after(role).unwrap_or_default();
+        row.max_priority = table.max_priority(role);
         let shared = row.used.iter().filter(|&(kind, _)| kind != Kind::Ports);
         let parts = shared.filter_map(|(kind, used)| {
             used.saturating_mul(Milli::ONE.0).checked_div(total.get(kind))
@@ -114,5 +145,6 @@ pub fn rows(
         row.share = Milli(parts.max().unwrap_or(0));
     }
     entitlement::fill(&mut rows, &contenders, total);
+    standing::fill(&mut rows, past, total);
     rows
 }

@@ -8,6 +8,7 @@ use bus_schema::internal::{LaunchId, Time};
 use bus_schema::subject::{self, SESSION_HEADER};
 use bus_schema::v1::{Code, FrameworkRow, Problem, Reply, TaskRow, Trouble, Verb};
 use bus_schema::{FrameworkId, WantId};
+use tender_accounting::Accounts;
 use tender_runtime::{ReplyTo, Request, ServerContext, StepDown, trace};
 use tracing::warn;
 
@@ -75,6 +76,7 @@ pub struct ProxyActor {
     id: FrameworkId,
     core: Proxy,
     server: ServerContext,
+    accounts: Accounts,
     step_down: StepDown,
     router: WeakRecipient<Vacant>,
     calls: u64,
@@ -90,6 +92,7 @@ impl ProxyActor {
         id: FrameworkId,
         core: Proxy,
         server: ServerContext,
+        accounts: Accounts,
         step_down: StepDown,
         router: WeakRecipient<Vacant>,
     ) -> Self {
@@ -98,6 +101,7 @@ impl ProxyActor {
             id,
             core,
             server,
+            accounts,
             step_down,
             router,
             calls: 0,
@@ -169,6 +173,7 @@ impl ProxyActor {
                     self.server.bus.publish(subject::events(&self.id), &envelope)
                 }
                 Effect::Store(record) => self.writer.store(record),
+                Effect::Account(records, then) => self.accounts.enter(records, then),
                 Effect::StepDown(epoch) => self.step_down.outranked_by(epoch),
             }
         }
@@ -233,7 +238,13 @@ impl Actor for ProxyActor {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         ctx.set_mailbox_capacity(MAILBOX);
-        self.carry_out(Vec::new(), ctx);
+        let learning = self.accounts.clone().run_times(self.id.clone()).into_actor(self);
+        ctx.wait(learning.map(|times, actor, ctx| {
+            // Without the accounts, the service is at its end.
+            let inputs = times.ok().map(Input::RunTimes);
+            let effects = actor.core.handle_all(actor.server.clock.now(), inputs);
+            actor.carry_out(effects, ctx);
+        }));
     }
 }
 

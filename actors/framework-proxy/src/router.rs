@@ -10,6 +10,7 @@ use bus_schema::internal::{
 use bus_schema::limits::MAX_FRAMEWORKS_PER_USER;
 use bus_schema::v1::{Code, Problem, Verb};
 use bus_schema::{FrameworkId, ParseError, UserName, subject};
+use tender_accounting::Accounts;
 use tender_runtime::throttle::Throttle;
 use tender_runtime::{
     Inbound, InboundBatch, Request, RuntimeError, ServerContext, Service, StepDown,
@@ -32,6 +33,7 @@ struct Route {
 
 pub struct ProxyRouter {
     server: ServerContext,
+    accounts: Accounts,
     epoch: Epoch,
     step_down: StepDown,
     routes: BTreeMap<FrameworkId, Route>,
@@ -45,15 +47,15 @@ pub struct ProxyRouter {
 
 /// Runs every framework's proxy for as long as the service lives.
 pub async fn start(
+    service: &mut Service,
     server: ServerContext,
     epoch: Epoch,
-    roles: Arc<RoleTable>,
-    users: Arc<Directory>,
-) -> Result<(Service, Proxies), RuntimeError> {
+    (roles, users): (Arc<RoleTable>, Arc<Directory>),
+    accounts: Accounts,
+) -> Result<Proxies, RuntimeError> {
     let records: BTreeMap<String, Record> = server.store.list(RECORD_PREFIX).await?;
     let (context, bus) = (Context::new(), server.bus.clone());
     let address = context.address();
-    let mut service = Service::new();
     // First, so that the answers to what the restored proxies ask of agents are heard.
     service.pump_batches::<ToProxy>(&bus, PROXIES, address.clone().recipient()).await?;
     let (intake, step_down) =
@@ -68,6 +70,7 @@ pub async fn start(
         epoch,
         step_down: service.step_down(),
         server: server.clone(),
+        accounts,
         routes: BTreeMap::new(),
         counts: BTreeMap::new(),
         throttle: Throttle::default(),
@@ -86,7 +89,7 @@ pub async fn start(
         }
     }
     context.run(router);
-    Ok((service, Proxies(address)))
+    Ok(Proxies(address))
 }
 
 impl ProxyRouter {
@@ -97,6 +100,7 @@ impl ProxyRouter {
             id.clone(),
             core,
             self.server.clone(),
+            self.accounts.clone(),
             self.step_down.clone(),
             router.downgrade().recipient(),
         )

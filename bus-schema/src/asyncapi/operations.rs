@@ -44,6 +44,7 @@ pub fn describe(document: &mut Document) {
         "frameworks": List => Page<FrameworkRow>,
         "roles": List => Page<RoleRow>,
         "set_role": SetRole => RoleSettings,
+        "fair_share": FairShare => FairShare,
         "drain": Maintain => Maintained,
         "undrain": Maintain => Maintained,
         "forget": Maintain => Maintained,

@@ -72,6 +72,12 @@ pub struct Allocation {
     pub gpus: Vec<String>,
     pub ports: Vec<u16>,
     pub preemptible: bool,
+    /// The first release's journals lack these two.
+    #[serde(default)]
+    pub urgent: bool,
+    /// How many members its gang has.
+    #[serde(default)]
+    pub gang: Option<u32>,
     pub time_limit: Option<Seconds>,
     /// Between SIGTERM and SIGKILL, unless a kill says otherwise.
     pub grace: Seconds,
@@ -276,10 +282,17 @@ pub const REGISTERED_AT_ONCE: usize = 400;
 pub struct Status {
     pub allocation: Allocation,
     pub result: TaskResult,
+    /// How long it has run, while it runs.
+    #[serde(default)]
+    pub age: Seconds,
 }
 
 impl Status {
     pub fn new(allocation: Allocation, state: TaskState) -> Self {
-        Self { allocation, result: TaskResult::new(state) }
+        Self::with_result(allocation, TaskResult::new(state))
+    }
+
+    pub fn with_result(allocation: Allocation, result: TaskResult) -> Self {
+        Self { allocation, result, age: Seconds::default() }
     }
 }

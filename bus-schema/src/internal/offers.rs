@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, Launch, LaunchId, OfferId, Permit, RoleTable, ShardId, ShardRun, Status, Time};
+use super::{
+    Epoch, Forecast, KillOrder, Launch, LaunchId, OfferId, Permit, RoleTable, ShardId, ShardRun,
+    Status, Time,
+};
 use crate::task::Placement;
 use crate::v1::{Offer, RescindReason, Want};
 use crate::{AgentName, Constraint, FrameworkId, Resources, RoleName, Seconds, UserName, WantId};
@@ -20,14 +23,18 @@ pub struct Shape {
     /// How many members its gang has.
     pub gang: Option<u32>,
     pub priority: i32,
-    /// If it asks for a fraction of a GPU: whose that will be.
-    pub sharer: Option<UserName>,
+    /// As much of its priority as counts against other users.
+    pub outranks: i32,
+    /// If it is urgent: how long an ordinary job must have run before this may take its place.
+    pub preempts_after: Option<Seconds>,
+    /// Whose its tasks will be, if not the framework's user's.
+    pub owner: Option<UserName>,
 }
 
 impl Shape {
     pub fn of(want: &Want, default_role: &RoleName, preemptible: bool, roles: &RoleTable) -> Self {
         // Every field is named, so that a new option does not compile until it is dealt with.
-        let Placement { mut resources, role, mut constraints, time_limit_secs, priority } =
+        let Placement { mut resources, role, mut constraints, time_limit_secs, priority, urgent } =
             want.placement();
         let role = role.unwrap_or_else(|| default_role.clone());
         resources.custom.retain(|_, amount| amount.0 > 0);
@@ -40,14 +47,21 @@ impl Shape {
             time_limit: roles.time_limit(&role, time_limit_secs),
             priority,
             gang: want.gang.then(|| want.count.unwrap_or(1)),
+            outranks: priority.min(roles.max_priority(&role)).max(0),
+            preempts_after: roles.preempts_after(&role).filter(|_| urgent),
             role,
-            sharer: None,
+            owner: None,
         }
     }
 
     #[must_use]
     pub fn owned_by(self, user: &UserName) -> Self {
-        Self { sharer: (!self.resources.gpus.is_whole()).then(|| user.clone()), ..self }
+        Self { owner: Some(user.clone()), ..self }
+    }
+
+    /// If it asks for a fraction of a GPU: whose that will be.
+    pub fn sharer(&self) -> Option<&UserName> {
+        self.owner.as_ref().filter(|_| !self.resources.gpus.is_whole())
     }
 
     /// Stands for a classic framework, which names no resources.
@@ -61,7 +75,9 @@ impl Shape {
             time_limit: None,
             gang: None,
             priority: 0,
-            sharer: None,
+            outranks: 0,
+            preempts_after: None,
+            owner: None,
         }
     }
 }
@@ -71,9 +87,13 @@ impl Shape {
 pub struct Ask {
     pub want: WantId,
     pub shape: Shape,
-    /// When it began to wait. The older of two requests with equal shares is first, on every shard.
+    /// When the work that it would launch next began to wait.
     pub since: Time,
-    /// Its tasks and offered slots, cluster-wide.
+    /// Of its tasks, if any like them have ended.
+    pub forecast: Option<Forecast>,
+    /// Smaller requests have passed it for too long, so it goes before them.
+    pub is_overdue: bool,
+    /// Its tasks and offered slots, cluster-wide, unless each of those was a job by itself.
     pub running: u32,
     /// Availabilities repeat this, so that a late one is not taken for an answer.
     pub round: u64,
@@ -87,6 +107,12 @@ pub struct Orders {
     pub take: u32,
     /// Slots for which freed resources may be held.
     pub hold: u32,
+    /// It has waited long enough for that to be worth what it leaves idle.
+    pub may_hold: bool,
+    /// It has held for so long that it holds one more, in case the others never drain.
+    pub holds_spare: bool,
+    /// It has held for so long that work which backfills no longer makes room for more such work.
+    pub is_out_of_patience: bool,
     /// Slots for which lent resources may be taken back.
     pub reclaim: u32,
     /// No shard had room on the agents that suit it best, so work without GPUs may go to GPU machines,
@@ -98,6 +124,35 @@ pub struct Orders {
     pub feasible: bool,
     /// When time limits will have readied all of a gang's holds, on every shard; 0 if they do not say.
     pub ready_by: Time,
+    /// The same by forecasts.
+    pub expected_by: Time,
+}
+
+/// Smaller requests are passing one that waits.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PassedOver {
+    /// Some are another user's.
+    pub by_others: bool,
+    /// If it goes before them, no other request of its user may do so for this long.
+    pub price: Seconds,
+}
+
+/// When holds would give a request the slots that it is to hold on a shard, and one more.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rooms {
+    /// A gang's [`Orders::hold`] when this was worked out, and otherwise 1.
+    pub slots: u32,
+    pub last: RoomOutlook,
+    pub next: RoomOutlook,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RoomOutlook {
+    #[default]
+    NotAsked,
+    /// There is nothing to judge by.
+    Unknown,
+    By(Time),
 }
 
 /// A shard's answer to an [`Ask`] that it cannot meet now, or that only asks how a gang would fare.
@@ -108,10 +163,17 @@ pub struct Availability {
     pub free: u32,
     /// The same, with those that can be taken back for it.
     pub soon: u32,
+    /// Those of them for which no ordinary job would end.
+    pub gentle: u32,
+    /// How many tasks would end for the cheapest slot that is not free: ordinary jobs, preemptible tasks
+    /// within their guarantee, and others.
+    pub least_harm: [u32; 3],
     /// If a guarantee is the ground for that: the slots left of it, which all shards together may take back.
     pub guaranteed: Option<u32>,
     /// When time limits will have readied its holds here, if they say.
     pub ready_by: Option<Time>,
+    pub room: Rooms,
+    pub passed_over: Option<PassedOver>,
     /// Slots that it would have on empty agents.
     pub ever: u32,
     /// The same, if it could take headroom.
@@ -246,6 +308,8 @@ pub enum ToProxy {
         statuses: Vec<Status>,
         part: Option<CountPart>,
     },
+    /// This member of a gang is being preempted, so the other members should have their grace now too.
+    Preempting(LaunchId, KillOrder),
     /// These launches have not started and never will.
     NeverStarted {
         launches: Vec<LaunchId>,

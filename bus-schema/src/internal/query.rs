@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{RoleTable, Shape};
 use crate::v1::{AgentRow, Cause, Finding, Maintained, Problem};
-use crate::{AgentName, FrameworkId, Resources, RoleName, WantId};
+use crate::{AgentName, FrameworkId, Milli, Resources, RoleName, Seconds, WantId};
 
 /// A request whose prospects are asked about. It need not be waiting.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -50,6 +50,8 @@ pub struct AgentGroup {
     pub agents: u32,
     /// For those that come closest: how close, higher being closer, and the particulars.
     pub examples: Vec<(u64, String)>,
+    /// One of them has enough that no task holds, so it is this cause that keeps the request off it.
+    pub has_room: bool,
 }
 
 /// One shard's view of an [`Inquiry`].
@@ -61,6 +63,28 @@ pub struct ShardExplanation {
     /// Slots that it could have now, and on empty agents.
     pub slots_now: u64,
     pub slots_ever: u64,
+    /// If it waits there.
+    pub outlook: Option<StartOutlook>,
+}
+
+/// What one shard knows of when a request may start.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StartOutlook {
+    /// For the first slots, up to as many as it needs at once: how long until tasks make room, if they all
+    /// end early, and as expected.
+    pub soonest_rooms: Vec<Seconds>,
+    pub expected_rooms: Vec<Seconds>,
+    /// If a quota bars it: when the first task here that counts there is expected to end.
+    pub quota_frees_in: Option<Seconds>,
+    /// How long the whole cluster would take over the other waiting work.
+    pub other_work: Seconds,
+    /// Its user's part of the cluster among those who wait.
+    pub part: Milli,
+    /// How many of its tasks the quotas allow at once.
+    pub most_allowed: u64,
+    /// How long one of its own tasks runs if it is short, and on average.
+    pub short_run: Seconds,
+    pub run: Seconds,
 }
 
 /// What the tasks and the open offers directly in one role hold on one shard.

@@ -5,14 +5,17 @@ use std::collections::BTreeMap;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::{AgentReport, FrameworkNote, ShardRun};
+use super::{AgentReport, FrameworkNote, PastUse, ShardRun};
 use crate::v1::RoleSettings;
-use crate::{FrameworkId, Milli, Resources, RoleName, Seconds};
+use crate::{FrameworkId, Milli, Resources, RoleName, Seconds, UserName};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RoleTable {
     pub revision: u64,
     pub roles: BTreeMap<RoleName, RoleSettings>,
+    /// After so long, use counts for half. The first release stored none.
+    #[serde(default)]
+    pub half_life: Option<Seconds>,
 }
 
 impl RoleTable {
@@ -23,6 +26,23 @@ impl RoleTable {
         let start = (!self.roles.is_empty()).then(|| role.clone());
         std::iter::successors(start, RoleName::parent)
             .filter_map(|role| self.roles.get_key_value(&role))
+    }
+
+    pub fn half_life(&self) -> Seconds {
+        self.half_life.unwrap_or(crate::v1::DEFAULT_HALF_LIFE)
+    }
+
+    /// How far a request in this role may outrank other users'.
+    pub fn max_priority(&self, role: &RoleName) -> i32 {
+        self.above(role).find_map(|(_, settings)| settings.max_priority).unwrap_or(0)
+    }
+
+    /// How long an ordinary job must have run before an urgent one in this role may take its place.
+    /// `None` if the role may not preempt.
+    pub fn preempts_after(&self, role: &RoleName) -> Option<Seconds> {
+        let may = self.above(role).find_map(|(_, settings)| settings.may_preempt)?;
+        let least = self.above(role).find_map(|(_, settings)| settings.min_run_time_secs);
+        may.then(|| least.unwrap_or_default())
     }
 
     /// The longest that a task in this role may run, and the role that says so.
@@ -80,13 +100,17 @@ pub struct Capacity {
     pub agents_without_gpus: u32,
 }
 
+/// One user's work under one framework in one role. Only batch has work of several users.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Party(pub RoleName, pub FrameworkId, pub UserName);
+
 /// Broadcast by each shard, so that shares and headroom are cluster-wide.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Digest {
     pub from: ShardRun,
     pub seq: u64,
     pub capacity: Capacity,
-    pub usage: Vec<(RoleName, FrameworkId, Usage)>,
+    pub usage: Vec<(Party, Usage)>,
     /// How many agents it has, and how many of those are unreachable.
     pub agents: (u32, u32),
     pub gpu_work_waits: bool,
@@ -121,6 +145,7 @@ pub enum ToShard {
     BudgetRequest(BudgetRequest),
     BudgetVerdict(BudgetVerdict),
     Roles(RoleTable),
+    PastUse(PastUse),
     /// Its usage is only what has changed since the digest before.
     DigestChange(Digest),
     /// Likewise, its usage is only of the roles that have changed since an earlier request.

@@ -45,7 +45,9 @@ pub const OFFER_TRANSIT: Seconds = Seconds::new(5);
 pub const OFFER_LIFETIME: Seconds = Seconds::new(10);
 /// When the allocator takes back an offer of which its proxy has said nothing.
 pub const OFFER_BACKSTOP: Seconds = Seconds::new(25);
-/// A request that has waited this long holds more agents, in case those that it holds never drain.
+/// If room is expected this soon, a request holds it at once, and no forecast lets other work into it.
+pub const BRIEF_WAIT: Seconds = Seconds::new(60);
+/// A request that has held agents this long, and as long as it waited before, holds one more.
 pub const HOLD_STALLS_AFTER: Seconds = Seconds::new(30);
 /// How long a want starts no preemption after it has left unused what it may have preempted for.
 pub const RECLAIM_PAUSE: Backoff = Backoff::new(Seconds::new(2), Seconds::new(60));
@@ -104,6 +106,8 @@ pub const TIME_LIMIT_MARGIN: Seconds = Seconds::new(60);
 
 /// How often roles and users are sent again, for whoever was away when they changed.
 pub const SETTINGS_REFRESH: Seconds = Seconds::new(5);
+/// How often attempts are written to the accounts, and the shards are told of past use.
+pub const ACCOUNT_EVERY: Seconds = Seconds::new(1);
 /// A peer that was silent for longer may have been replaced by another build.
 pub const SCHEMA_TRUSTED_FOR: Duration = Duration::from_secs(10);
 /// How often a shard sends its whole digest, and reports to the quota ledger.
@@ -170,6 +174,9 @@ const _: () = {
     let largest_gang = crate::limits::MAX_GANG as u64 * ms(FIRST_QUERY_PER_MEMBER);
     assert!(ms(FIRST_QUERY_AFTER) + largest_gang + ms(QUERY_EVERY) < ms(GANG_START));
     assert!(3 * ms(QUERY_EVERY) < ms(AGENT_UNREACHABLE_AFTER));
+
+    // An agent's final status is acknowledged once it is in the accounts.
+    assert!(2 * ms(ACCOUNT_EVERY) < ms(STATUS_RESEND));
 
     assert!(ms(ANNOUNCE_LAUNCHES_EVERY) + ms(DEMAND_REFRESH) < ms(LAUNCH_COUNTS_FOR));
     assert!((ms(SLOWEST_HEARTBEAT) as u128) < SCHEMA_TRUSTED_FOR.as_millis());

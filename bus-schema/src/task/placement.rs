@@ -18,8 +18,12 @@ macro_rules! placement_fields {
             /// For each attempt of each task. Its role's default if left out, and never more than its
             /// role's maximum.
             time_limit_secs: Option<crate::Seconds>,
-            /// Higher goes first among the waiting jobs of one role, or one framework's wants in a role.
+            /// Higher goes first among one user's jobs, or one framework's wants, in a role. Up to the
+            /// role's `max_priority` it also counts against other users there.
             priority: i32,
+            /// It goes first, and may take the place of ordinary jobs. Its role needs `may_preempt`.
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            urgent: bool,
         }
     } };
 }
@@ -29,7 +33,8 @@ placement_fields!(define);
 impl Placement {
     pub fn check(&self) -> Result<(), Problem> {
         // Every field is named, so that a new option does not compile until it is dealt with.
-        let Self { resources, constraints, time_limit_secs, role: _, priority: _ } = self;
+        let Self { resources, constraints, time_limit_secs, role: _, priority: _, urgent: _ } =
+            self;
         if let Some(problem) = resources.task_shape_problem() {
             return Err(Problem::new(Code::BadRequest, problem));
         }

@@ -82,6 +82,9 @@ message! {
         /// Whom its tasks will belong to, if not the framework's user. A fraction of a GPU goes
         /// beside another user's only if nothing else fits.
         user: Option<UserName>,
+        /// When the work that it would launch next was queued. Only the batch framework may give it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        waiting_since_ms: Option<u64>,
         /// As in [`Task`]. It is offered only agents that can run images.
         #[serde(skip_serializing_if = "Option::is_none")]
         image: Option<String>,

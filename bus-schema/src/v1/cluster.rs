@@ -23,6 +23,8 @@ words! {
         Roles = "roles",
         /// [`SetRole`], answered by the role's [`RoleSettings`].
         SetRole = "set_role",
+        /// [`FairShare`], answered by the same with nothing left out. Only administrators may change it.
+        FairShare = "fair_share",
         /// A [`super::Want`], answered by the [`super::Standing`] that it would have. Nothing is offered.
         Fit = "fit",
         /// [`WhyFramework`], answered by a [`super::Explanation`].
@@ -213,6 +215,12 @@ message! {
         default_time_secs: Option<Seconds>,
         /// The longest time limit, here and beneath.
         max_time_secs: Option<Seconds>,
+        /// Whether its work may be `urgent`. This and the next two hold in the roles beneath that set no other.
+        may_preempt: Option<bool>,
+        /// How long an ordinary job must have run before urgent work of this role may take its place.
+        min_run_time_secs: Option<Seconds>,
+        /// How far a priority counts against other users' work in the role; 0 if left out.
+        max_priority: Option<i32>,
     }
 }
 
@@ -227,6 +235,24 @@ message! {
         /// 0 clears, here and in the next.
         default_time_secs: Option<Seconds>,
         max_time_secs: Option<Seconds>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        may_preempt: Option<bool>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        min_run_time_secs: Option<Seconds>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        max_priority: Option<i32>,
+    }
+}
+
+pub const DEFAULT_HALF_LIFE: Seconds = Seconds::new(7 * 86_400);
+
+message! {
+    /// How past use counts, in the whole cluster. What is left out is kept.
+    #[derive(Default)]
+    pub struct FairShare {
+        ;
+        /// After so long, use counts for half. With 0, only what is held now counts.
+        half_life_secs: Option<Seconds>,
     }
 }
 
@@ -246,6 +272,16 @@ message! {
         share: Milli,
         /// Its due of each resource, were every role that holds or waits to want all that it may have.
         entitlement: Resources,
+        /// As they hold in this role, wherever they were set.
+        may_preempt: bool,
+        min_run_time_secs: Seconds,
+        max_priority: i32,
+        /// The CPUs and GPUs that it has held, times how long, with older use counting for less.
+        past_cpu_secs: Seconds,
+        past_gpu_secs: Seconds,
+        /// Its past use, over what its weight would give it of all that it and its siblings have used.
+        /// Below 1 it is owed a turn. It is left out while none of them has used anything.
+        standing: Option<Milli>,
     }
 }
 

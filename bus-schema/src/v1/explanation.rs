@@ -1,6 +1,6 @@
 //! Why work waits.
 
-use crate::{Resources, WantId};
+use crate::{Resources, Seconds, WantId};
 
 words! {
     /// What stands between a want and an offer.
@@ -32,7 +32,7 @@ words! {
         FairShare = "fair_share",
         /// Nobody is ahead of it.
         NextInLine = "next_in_line",
-        /// Preemptible tasks are being ended for it.
+        /// Tasks are being preempted for it.
         Reclaiming = "reclaiming",
         /// Some members of the gang fit, but not all.
         Gang = "gang",
@@ -87,6 +87,48 @@ message! {
         /// There are agents, and they could not run it even if they were empty.
         never_fits: bool,
         causes: Vec<Finding>,
+        /// Which of those it chiefly waits for.
+        chief: Option<Finding>,
+        /// When its next task is likely to start, while it waits only for its turn and for room.
+        start: Option<TimeRange>,
+        /// How many of its tasks or gangs could run at once, and how long it is likely to take for each such
+        /// number of further ones to start.
+        round_size: u64,
+        round: Option<TimeRange>,
+    }
+}
+
+impl Standing {
+    /// What stops a request although there may be room for it, strongest first.
+    pub const RULES: &[Cause] = &[
+        Cause::NoAgents,
+        Cause::Dependency,
+        Cause::ArrayLimit,
+        Cause::Silent,
+        Cause::Suppressed,
+        Cause::Failover,
+        Cause::Limit,
+    ];
+
+    /// The chief cause, where `wider` also hold for a whole job or framework.
+    pub fn chief_with<'a>(standing: Option<&'a Self>, wider: &'a [Finding]) -> Option<&'a Finding> {
+        let rule = Self::RULES.iter().find_map(|rule| wider.iter().find(|it| it.code == *rule));
+        rule.or_else(|| standing?.chief.as_ref()).or(wider.first())
+    }
+}
+
+message! {
+    /// An estimate, in time from now.
+    #[derive(Copy)]
+    pub struct TimeRange { earliest_secs: Seconds, latest_secs: Seconds, ; }
+}
+
+impl std::fmt::Display for TimeRange {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (self.earliest_secs, self.latest_secs.max(Seconds::new(1))) {
+            (earliest, latest) if earliest < Seconds::new(1) => write!(f, "within {latest}"),
+            (earliest, latest) => write!(f, "in {earliest} to {latest}"),
+        }
     }
 }
 

@@ -307,6 +307,10 @@ message! {
         standing: Option<Standing>,
         /// What else holds it up.
         causes: Vec<Finding>,
+        /// Which of all those causes it chiefly waits for, while it has work queued.
+        chief: Option<Finding>,
+        /// When its next task is likely to start, while it waits only for its turn and for room.
+        start: Option<super::TimeRange>,
         /// As in [`JobStatus`].
         failures: Vec<Failure>,
     }

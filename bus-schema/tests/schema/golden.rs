@@ -92,6 +92,7 @@ fn requests_about_the_cluster() {
     examples.check::<Page<RoleRow>>("roles reply");
     examples.check::<SetRole>("set_role");
     examples.check::<RoleSettings>("set_role reply");
+    examples.check::<FairShare>("fair_share");
     for operation in ["drain", "undrain", "forget"] {
         examples.check::<Maintain>(operation);
     }

@@ -43,6 +43,8 @@ fn allocation() -> Allocation {
         gpus: vec!["GPU-1".into()],
         ports: vec![31000],
         preemptible: true,
+        urgent: false,
+        gang: None,
         time_limit: Some(Seconds::new(60)),
         grace: Seconds::from_millis(500),
         labels: [("k".into(), "v".into())].into(),
@@ -64,7 +66,9 @@ fn shape() -> Shape {
         preemptible: false,
         time_limit: None,
         gang: Some(2),
-        sharer: Some(name("ann")),
+        outranks: 1,
+        preempts_after: Some(Seconds::new(60)),
+        owner: Some(name("ann")),
     }
 }
 
@@ -115,7 +119,7 @@ fn messages_to_shards() {
     };
     let mut settings = RoleSettings::new();
     settings.limit = name("gpus=0,mem=1G,custom.x=0.5");
-    let roles = RoleTable { revision: 1, roles: [(name("a/b"), settings)].into() };
+    let roles = RoleTable { half_life: None, revision: 1, roles: [(name("a/b"), settings)].into() };
     check([ToShard::Agent(report), ToShard::Framework(note), ToShard::Roles(roles)]);
 }
 
@@ -141,8 +145,13 @@ fn questions_to_shards_and_their_answers() {
     check([ShardQuery::CouldFit(Box::new(shape()))]);
     check([ShardAnswer::CouldFit(true)]);
     let predicate = ("is busy".into(), "are busy".into());
-    let group =
-        AgentGroup { cause: Cause::Busy, predicate, agents: 2, examples: vec![(1, "a".into())] };
+    let group = AgentGroup {
+        has_room: true,
+        cause: Cause::Busy,
+        predicate,
+        agents: 2,
+        examples: vec![(1, "a".into())],
+    };
     check([ShardAnswer::Explanations(vec![ShardExplanation {
         groups: vec![group],
         ..ShardExplanation::default()

@@ -1,9 +1,9 @@
 //! Listings, role settings, questions about the cluster, and logs.
 
 use bus_schema::v1::{
-    AgentRow, Empty, Explanation, FrameworkRow, Identity, List, LogChunk, MAX_LOG_WAIT_MS,
-    Maintain, Maintained, Operation, ReadLog, RemoveUser, Reply, RoleRow, RoleSettings, SetRole,
-    SetUser, Standing, TaskRow, UserRow, Want, WhyFramework,
+    AgentRow, Empty, Explanation, FairShare, FrameworkRow, Identity, List, LogChunk,
+    MAX_LOG_WAIT_MS, Maintain, Maintained, Operation, ReadLog, RemoveUser, Reply, RoleRow,
+    RoleSettings, SetRole, SetUser, Standing, TaskRow, UserRow, Want, WhyFramework,
 };
 use bus_schema::{AgentName, UserName, subject};
 use serde::Serialize;
@@ -35,6 +35,11 @@ impl Client {
     /// Returns the role's settings as they now are, with any warnings about them.
     pub async fn set_role(&self, change: &SetRole) -> Result<Reply<RoleSettings>, Error> {
         self.about_cluster(Operation::SetRole, change).await
+    }
+
+    /// Changes what is not left out, and returns the settings as they now are.
+    pub async fn fair_share(&self, change: &FairShare) -> Result<Reply<FairShare>, Error> {
+        self.about_cluster(Operation::FairShare, change).await
     }
 
     pub async fn whoami(&self) -> Result<Identity, Error> {

@@ -106,8 +106,14 @@ impl Sender {
     }
 
     /// Sends SIGTERM to the task's processes, and SIGKILL after `grace`, which a repeat can shorten.
-    pub fn kill(&mut self, id: LaunchId, grace: Duration) -> Result<(), HostError> {
-        self.send(&Request::Kill { id, grace })
+    /// A task that is preempted gets its warning signal instead of SIGTERM, if any process handles that.
+    pub fn kill(
+        &mut self,
+        id: LaunchId,
+        grace: Duration,
+        is_preempted: bool,
+    ) -> Result<(), HostError> {
+        self.send(&Request::Kill { id, grace, is_preempted })
     }
 
     /// Forgets an ended launch. Its files stay until [`TaskFiles::remove`](super::TaskFiles::remove).

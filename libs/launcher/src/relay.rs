@@ -68,6 +68,8 @@ pub enum Request {
     /// From the launcher: the task has been asked to end. An interactive shell ignores SIGTERM, so a
     /// terminal's input is ended too.
     Terminating,
+    /// From the launcher, which then sends no SIGTERM: the task gets its warning signal or else that.
+    Preempted,
     /// From the launcher: nothing of the task is left. The relay's exit is the answer.
     Finish,
 }

@@ -18,7 +18,7 @@ use super::{LaunchId, LaunchSpec, LaunchState};
 pub(super) const VERSION: u32 = 1;
 /// Goes up when a launch gains something that an earlier launcher would pass over in silence. Such
 /// a launcher is still asked about the tasks that it has, and is given no more.
-pub(super) const REVISION: u32 = 3;
+pub(super) const REVISION: u32 = 4;
 const MAX_FRAME_BYTES: usize = 8 << 20;
 const HEADER_BYTES: usize = 4;
 pub(super) const SOCKET_NAME: &str = "launcher.sock";
@@ -27,8 +27,15 @@ pub(super) const SOCKET_NAME: &str = "launcher.sock";
 #[serde(rename_all = "snake_case")]
 pub(super) enum Request {
     Launch(Box<LaunchSpec>),
-    Kill { id: LaunchId, grace: Duration },
-    Release { id: LaunchId },
+    Kill {
+        id: LaunchId,
+        grace: Duration,
+        #[serde(default)]
+        is_preempted: bool,
+    },
+    Release {
+        id: LaunchId,
+    },
     Shutdown,
 }
 
@@ -146,6 +153,18 @@ mod tests {
 
     fn framed(json: &str) -> Vec<u8> {
         [&(json.len() as u32).to_be_bytes(), json.as_bytes()].concat()
+    }
+
+    #[test]
+    fn the_revision_goes_up_with_each_new_process_option() {
+        // JSON would leave out the options that are unset.
+        let options = format!("{:?}", bus_schema::task::ProcessSpec::default());
+        let now = (options.matches(": ").count(), REVISION);
+        assert_eq!(
+            now,
+            (15, 4),
+            "an earlier launcher would pass over a new option: raise REVISION"
+        );
     }
 
     #[test]

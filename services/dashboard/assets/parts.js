@@ -2,7 +2,7 @@
 
 import { setSetting, setting } from "./api.js";
 import { h } from "./dom.js";
-import { capitalised, number, percent, resources } from "./format.js";
+import { capitalised, duration, number, percent, resources } from "./format.js";
 
 const TONES = {
   running: "good", active: "good", finished: "done",
@@ -64,11 +64,12 @@ export function choice(label, name, options) {
 
 export const findings = (all) => h("ul.findings", all.map(({ message }) => h("li", prose(message))));
 
-export function obstacle({ obstacle: { label, message }, findings: all }) {
+export function obstacle({ obstacle: { label, message }, findings: all, start }) {
   const others = all.filter((finding) => finding.message !== message);
   return [
     h("strong", capitalised(label)),
     h("p.soft", prose(message)),
+    start && h("p.soft", `Likely to start ${start.earliest_secs < 1 ? "within" : `in ${duration(start.earliest_secs)} to`} ${duration(Math.max(start.latest_secs, 1))}.`),
     others.length > 0 && h("details", h("summary", `${others.length} more`), findings(others)),
   ];
 }

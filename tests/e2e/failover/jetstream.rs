@@ -63,7 +63,10 @@ fn streams_with_one_replica_are_raised_to_three() {
     single.stop(Signal::SIGTERM);
 
     let _server = hosts.server(&[]);
-    STREAMS.iter().for_each(|stream| drop(probe.leader_of_three(stream)));
+    STREAMS
+        .iter()
+        .chain(&["tender_accounts"])
+        .for_each(|stream| drop(probe.leader_of_three(stream)));
     let _agent = hosts.agent("a", 1);
     assert_eq!(hosts.run(&["logs", "-f", &job]).success(), "kept\n");
 }

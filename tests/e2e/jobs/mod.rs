@@ -12,6 +12,7 @@ mod order;
 mod placement;
 mod recovery;
 mod running;
+mod sharing;
 
 use serde_json::Value;
 

@@ -3,4 +3,5 @@
 mod gangs;
 mod placement;
 mod ports;
+mod preemption;
 mod pytorch;

@@ -32,6 +32,17 @@ impl<T> Agenda<T> {
         self.items.extract_if(..=(now, u64::MAX), |_, item| picks(item)).map(|it| it.1).collect()
     }
 
+    pub fn first_time(&self, picks: impl Fn(&T) -> bool) -> Option<Time> {
+        self.items.iter().find(|(_, item)| picks(item)).map(|(&(at, _), _)| at)
+    }
+
+    /// Takes out all that are due before then, with their times.
+    pub fn take_before(&mut self, time: Time) -> Vec<(Time, T)> {
+        let later = self.items.split_off(&(time, 0));
+        let due = std::mem::replace(&mut self.items, later);
+        due.into_iter().map(|((at, _), item)| (at, item)).collect()
+    }
+
     pub fn pop(&mut self) -> Option<(Time, T)> {
         self.items.pop_first().map(|((at, _), item)| (at, item))
     }

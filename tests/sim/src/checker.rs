@@ -223,6 +223,8 @@ impl Checker {
                     let task = (framework.clone(), update.task.clone());
                     if update.reason == Some(Reason::Reclaimed)
                         && !self.preemptible_tasks.contains(&task)
+                        && !(framework.is_batch()
+                            && self.roles.roles.values().any(|it| it.may_preempt == Some(true)))
                     {
                         self.violations.push(format!(
                             "task {} of {framework} was preempted and is not preemptible",

@@ -1,4 +1,4 @@
-//! Runs Tender's real allocator, proxy and agent cores on a simulated clock and network.
+//! Runs Tender's real allocator, proxy, batch and agent cores on a simulated clock and network.
 //!
 //! A seed replays a run exactly. A [`Checker`], which shares no logic with the cores, watches each one.
 
@@ -9,9 +9,10 @@ mod client;
 pub mod faults;
 mod machine;
 pub mod pack;
+pub mod replay;
 mod world;
 
 pub use checker::Checker;
 pub use client::{Client, Manner, Work};
 pub use machine::{Node, Running, machine};
-pub use world::World;
+pub use world::{Jobs, World};

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use tender_sim::faults::{self, Tally};
 use tender_sim::pack::{Packing, Placement, pack, read_csv};
+use tender_sim::replay::{self, Job, Start};
 
 /// Runs Tender's real cores on a simulated clock and network.
 #[derive(Parser)]
@@ -40,6 +41,31 @@ enum Command {
         #[arg(long, value_name = "CSV")]
         placements: Option<PathBuf>,
     },
+    /// Replays a trace of jobs on machines of 8 GPUs, and prints how long they waited.
+    Replay {
+        /// With the columns job, user, submit_s, duration_s and gpus.
+        #[arg(long, value_name = "CSV")]
+        jobs: PathBuf,
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+        machines: u32,
+        /// Where to list every job as job,start_s,machines,earliest_s,latest_s.
+        #[arg(long, value_name = "CSV")]
+        starts: Option<PathBuf>,
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        seed: u64,
+        #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..=256))]
+        shards: u16,
+    },
+}
+
+fn write_starts(path: &Path, jobs: &[Job], starts: &[Start]) -> Result<()> {
+    let mut out = csv::Writer::from_path(path)?;
+    out.write_record(["job", "start_s", "machines", "earliest_s", "latest_s"])?;
+    for (job, Start { at, machines, earliest, latest }) in jobs.iter().zip(starts) {
+        let machines: Vec<_> = machines.iter().map(u32::to_string).collect();
+        out.serialize((&job.job, at, machines.join("|"), earliest, latest))?;
+    }
+    Ok(out.flush()?)
 }
 
 fn write_placements(path: &Path, packing: &Packing<'_>) -> Result<()> {
@@ -63,6 +89,15 @@ fn main() -> Result<()> {
         }
         Command::Pack { nodes, pods, seed, shards, placements } => {
             run_pack(&nodes, &pods, seed, shards, placements)
+        }
+        Command::Replay { jobs, machines, starts: path, seed, shards } => {
+            let jobs = read_csv(&jobs)?;
+            let starts = replay::replay(&jobs, machines, shards, seed)?;
+            if let Some(path) = path {
+                write_starts(&path, &jobs, &starts)
+                    .with_context(|| format!("cannot write {}", path.display()))?;
+            }
+            Ok(writeln!(std::io::stdout(), "{}", replay::summary(&jobs, &starts))?)
         }
     }
 }

@@ -14,10 +14,10 @@ const HUNG_UP: &str = "it hung up the task's terminal, whose user had been gone 
 /// The status of a launch that the agent would not take.
 pub(super) fn refused(allocation: Allocation, agent: &AgentName, obstacle: &str) -> Status {
     let message = format!("it did not fit on {agent}, so nothing ran: {obstacle}; launch it again");
-    Status {
+    Status::with_result(
         allocation,
-        result: TaskResult::because(TaskState::Lost, Reason::NeverStarted, message),
-    }
+        TaskResult::because(TaskState::Lost, Reason::NeverStarted, message),
+    )
 }
 
 pub(super) fn at_time_limit(limit: Seconds) -> KillOrder {
@@ -59,7 +59,7 @@ pub(super) fn status(
         // Nobody looks for the cause of a success, and every update would carry it.
         result.stderr_tail.clear();
     }
-    Status { allocation, result }
+    Status::with_result(allocation, result)
 }
 
 /// Why exit code 0 is not the whole truth.

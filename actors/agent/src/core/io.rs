@@ -47,6 +47,8 @@ pub enum Effect {
     Kill {
         launch: LaunchId,
         grace: Seconds,
+        /// Then it gets its warning signal, if it has one, in the place of SIGTERM.
+        is_preempted: bool,
     },
     /// The launcher may forget how this launch ended, once the records before this are written.
     Forget(LaunchId),

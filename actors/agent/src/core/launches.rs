@@ -4,6 +4,7 @@ use bus_schema::internal::timing::STATUS_RESEND;
 use bus_schema::internal::{
     Allocation, KillOrder, Launch, LaunchId, LaunchRef, ShardRun, Status, Time, ToProxy,
 };
+use bus_schema::v1::Reason;
 use bus_schema::v1::TaskState;
 use bus_schema::{FrameworkId, Seconds};
 
@@ -108,7 +109,7 @@ impl Agent {
         let was = live.stage;
         match progress {
             Progress::Pulling(message) => {
-                if let Some(mut status) = live.status().filter(|_| was == Stage::Staging) {
+                if let Some(mut status) = live.status(self.now).filter(|_| was == Stage::Staging) {
                     status.result.message = message;
                     let framework = live.allocation.framework.clone();
                     self.pending.statuses.entry(framework).or_default().push(status);
@@ -118,8 +119,8 @@ impl Agent {
             Progress::Started => {
                 live.stage = Stage::Running;
                 // A launcher that has just been replaced knows nothing of earlier kills.
-                if let Some(grace) = live.grace_of_kill() {
-                    self.emit(Effect::Kill { launch, grace });
+                if let Some(kill) = live.kill_effect() {
+                    self.emit(kill);
                 }
             }
             Progress::Stuck => live.stage = Stage::Stuck,
@@ -186,9 +187,9 @@ impl Agent {
         }
         let kept = live.kill.get_or_insert_with(|| order.clone());
         kept.grace = Some(grace);
-        let order = kept.clone();
+        let (order, kill) = (kept.clone(), live.kill_effect());
         self.emit(Effect::Record(Record::Kill { launch, order }));
-        self.emit(Effect::Kill { launch, grace });
+        kill.into_iter().for_each(|kill| self.emit(kill));
     }
 
     pub(super) fn enforce_time_limits(&mut self) {
@@ -286,7 +287,7 @@ impl Agent {
     }
 
     pub(super) fn status_of(&self, launch: LaunchId) -> Option<Status> {
-        let live = self.live.get(&launch).and_then(Live::status);
+        let live = self.live.get(&launch).and_then(|live| live.status(self.now));
         live.or_else(|| self.finals.get(&launch).cloned())
     }
 
@@ -302,13 +303,19 @@ impl Agent {
 }
 
 impl Live {
-    fn status(&self) -> Option<Status> {
+    fn status(&self, now: Time) -> Option<Status> {
         let state = match self.stage {
             Stage::Recovering => return None,
             Stage::Staging => TaskState::Staging,
             Stage::Running | Stage::Stuck => TaskState::Running,
         };
-        Some(Status::new(self.allocation.clone(), state))
+        Some(Status { age: now.since(self.since), ..Status::new(self.allocation.clone(), state) })
+    }
+
+    fn kill_effect(&self) -> Option<Effect> {
+        let (launch, grace) = (self.allocation.launch, self.grace_of_kill()?);
+        let is_preempted = self.kill.as_ref()?.reason == Reason::Reclaimed;
+        Some(Effect::Kill { launch, grace, is_preempted })
     }
 
     fn grace_of_kill(&self) -> Option<Seconds> {

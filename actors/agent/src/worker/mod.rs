@@ -196,7 +196,9 @@ impl Worker {
                 }
                 // The answer comes with the launcher's snapshot.
                 (Effect::Inquire(launch), _) => drop(self.outstanding.insert(launch)),
-                (Effect::Kill { launch, grace }, _) => self.kill(launch, grace.into()),
+                (Effect::Kill { launch, grace, is_preempted }, _) => {
+                    self.kill(launch, grace.into(), is_preempted)
+                }
                 (Effect::Forget(launch), _) => {
                     self.pulls.iter().for_each(|pulls| pulls.release(launch));
                     self.to_forget.extend(self.outstanding.contains(&launch).then_some(launch));
@@ -255,14 +257,14 @@ impl Worker {
         }
     }
 
-    fn kill(&mut self, launch: LaunchId, grace: Duration) {
+    fn kill(&mut self, launch: LaunchId, grace: Duration, is_preempted: bool) {
         if self.pulls.as_mut().is_ok_and(|pulls| pulls.withdraw(launch)) {
             let message = "it was killed while its image was being pulled".into();
             return self
                 .news
                 .end(launch, Outcome::NotRun { reason: Reason::KillRequested, message });
         }
-        self.ask(|launcher| launcher.kill(host_id(launch)?, grace));
+        self.ask(|launcher| launcher.kill(host_id(launch)?, grace, is_preempted));
     }
 
     fn tend_pulls(&mut self) {

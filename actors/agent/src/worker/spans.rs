@@ -130,7 +130,7 @@ impl Spans {
     }
 
     pub(super) fn on_ended(&self, status: &Status, agent: &AgentName) {
-        let Status { allocation, result: TaskResult { state, reason, run_secs, .. } } = status;
+        let Status { allocation, result: TaskResult { state, reason, run_secs, .. }, .. } = status;
         let traced = self.lock().remove(&allocation.launch);
         let (launch, task) = (allocation.launch, &allocation.task);
         debug!(

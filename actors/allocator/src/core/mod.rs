@@ -118,6 +118,7 @@ impl Allocator {
                 ToShard::BudgetVerdict(verdict) => {
                     budget::on_budget_verdict(state, index, out, verdict)
                 }
+                ToShard::PastUse(past) => peer::on_past_use(state, index, past),
                 ToShard::Roles(table) => budget::adopt_roles(state, index, ledger, table),
             },
             Input::Stored(names) => roster::on_stored(state, index, out, names),
@@ -128,6 +129,13 @@ impl Allocator {
         if review::review_due_requests(state, index, out) {
             schedule::run(state, index, out);
         }
+    }
+
+    /// For a simulator that jumps over a time in which nothing happens: nobody counts as silent for it.
+    pub fn skip_to(&mut self, now: Time) {
+        let span = now.since(self.state.now);
+        self.state.now = self.state.now.max(now);
+        silence::excuse_silence(&mut self.state, span);
     }
 
     /// Whatever adopting roles makes possible goes out with the next [`Self::handle`].

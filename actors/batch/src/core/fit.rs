@@ -7,8 +7,10 @@ use bus_schema::internal::{RoleTable, Shape, ShardAnswer, ShardQuery};
 use bus_schema::v1::Want;
 
 pub fn question_for_shards(want: &Want) -> Option<ShardQuery> {
-    // A time limit is judged by the role's settings, of which a shard may have an old copy.
-    let (Some(role), None) = (&want.role, want.time_limit_secs) else { return None };
+    // These two are judged by the role's settings, of which a shard may have an old copy.
+    let (Some(role), None, false) = (&want.role, want.time_limit_secs, want.urgent) else {
+        return None;
+    };
     Some(ShardQuery::CouldFit(Box::new(Shape::of(want, role, false, &RoleTable::default()))))
 }
 

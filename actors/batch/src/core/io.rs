@@ -124,7 +124,7 @@ pub enum CallReply {
     Demanded(Demanded),
     Accepted(Accepted),
     Explained(Explanation),
-    Fits(Standing),
+    Fits(Box<Standing>),
     Done,
 }
 

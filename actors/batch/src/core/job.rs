@@ -63,6 +63,8 @@ pub struct Job {
     is_apart: bool,
     live_apart: u64,
     pub waiting_since: Time,
+    /// When it could first have started. It keeps that age if it is queued again.
+    pub queued_at: Time,
     pub ended_at: Option<Time>,
     /// It waits for the jobs that it is to run after.
     pub is_held: bool,
@@ -110,6 +112,7 @@ impl Job {
             is_apart: false,
             live_apart: 0,
             waiting_since: at,
+            queued_at: at,
             ended_at: None,
             submitted_at: at,
             started_at: None,
@@ -258,7 +261,11 @@ impl Job {
             Change::Cancelled {} => self.cancelled = true,
             Change::IndexesCancelled { indexes } => self.cancel_indexes(indexes),
             Change::ImagePinned { digest } => self.image_digest = Some(digest.clone()),
-            Change::Released {} => (self.is_held, self.waiting_since) = (false, entry.at_ms),
+            Change::Released {} => {
+                self.is_held = false;
+                self.waiting_since = entry.at_ms;
+                self.queued_at = entry.at_ms;
+            }
             Change::DependencyFailed { job, state } => {
                 self.cancelled = true;
                 self.failed_dependency = Some((*job, state.clone()));

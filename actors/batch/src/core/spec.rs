@@ -97,6 +97,8 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
         "a job is an array or a gang, not both: submit a job for each gang".into()
     } else if spec.gang.is_some_and(|members| !(1..=MAX_GANG).contains(&members)) {
         format!("a gang has 1 to {MAX_GANG} members")
+    } else if spec.urgent && spec.preemptible {
+        "a job is urgent or preemptible, not both".into()
     } else if spec.retries > MAX_RETRIES {
         format!("a job has at most {MAX_RETRIES} retries")
     } else if let Some((warning, limit)) = spec.warning.as_ref().zip(spec.time_limit_secs)
@@ -168,7 +170,7 @@ impl Shape {
         want.count = Some(count);
         want.gang = self.gang.is_some();
         want.preemptible = Some(self.preemptible);
-        want.user = (!want.resources.gpus.is_whole()).then(|| self.user.clone());
+        want.user = Some(self.user.clone());
         want.image = self.image.clone();
         want
     }

@@ -16,19 +16,22 @@ use super::start_failures::TROUBLES_BYTES;
 pub const GANGS_OF_A_SHAPE: usize = 32;
 /// How long a want that there is no lasting room for is declared, before another gets its place.
 pub const TURN: Seconds = Seconds::new(2);
-/// The most that a want's count and the comma after it add to its JSON.
-const COUNT_BYTES: usize = 8;
+/// The most that a want's count, its time and the comma after it add to its JSON.
+const COUNT_BYTES: usize = 48;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Group {
     pub shape: Shape,
-    /// The jobs that could launch a task now, oldest first.
-    pub ready: BTreeSet<JobId>,
+    /// The jobs that could launch a task now, oldest first. All but arrays have the time at which they
+    /// began to wait.
+    pub ready: BTreeMap<JobId, Option<Time>>,
     /// Only a group of one job has any.
     avoid: Vec<AgentName>,
     /// Each job's part of `count`.
     parts: BTreeMap<JobId, u64>,
     count: u64,
+    /// Of the first that is ready. It stays while none is, which saves a demand.
+    waiting_since: Option<Time>,
     bytes: usize,
     turn_ends: Time,
     /// It had no task for an offer, and has had none ready since.
@@ -44,6 +47,7 @@ impl Group {
         let count = self.count.min(MAX_TASKS_PER_FRAMEWORK as u64) as u32;
         let mut want = self.shape.want(id.clone(), count);
         want.avoid = self.avoid.clone();
+        want.waiting_since_ms = self.waiting_since.map(|since| since.0);
         want
     }
 }
@@ -117,22 +121,35 @@ impl Wants {
                 self.shared.insert(shape.clone(), id.clone());
             }
             let bytes = json_bytes(&shape.want(id.clone(), 0)) + COUNT_BYTES;
-            let (ready, avoid, parts, count, turn_ends) = Default::default();
-            Group { shape, ready, avoid, parts, count, bytes, turn_ends, is_sated: false }
+            let (ready, avoid, parts, count, waiting_since, turn_ends) = Default::default();
+            Group {
+                shape,
+                ready,
+                avoid,
+                parts,
+                count,
+                waiting_since,
+                bytes,
+                turn_ends,
+                is_sated: false,
+            }
         });
-        let before = (group.count, group.ready.is_empty());
+        let before = (group.count, group.ready.is_empty(), group.waiting_since);
         let old_part = match job.ended_at {
             Some(_) => group.parts.remove(&job.id),
             None => group.parts.insert(job.id, part),
         };
         group.count = group.count - old_part.unwrap_or(0) + part;
         if is_ready {
-            group.ready.insert(job.id);
+            group
+                .ready
+                .insert(job.id, job.submission.spec.array.is_none().then_some(job.queued_at));
             group.is_sated = false;
         } else {
             group.ready.remove(&job.id);
         }
-        self.changed |= before != (group.count, group.ready.is_empty());
+        group.waiting_since = group.ready.values().next().copied().unwrap_or(group.waiting_since);
+        self.changed |= before != (group.count, group.ready.is_empty(), group.waiting_since);
         if group.parts.is_empty() {
             if self.shared.get(&group.shape) == Some(id) {
                 self.shared.remove(&group.shape);
@@ -156,6 +173,14 @@ impl Wants {
         }
     }
 
+    /// The oldest waiting gang that is the same as this one, which is declared if any is.
+    pub fn first_alike<'a>(&'a self, id: &'a WantId) -> &'a WantId {
+        let first = self.earlier_gangs(id).first().copied();
+        let has_it =
+            |(_, group): &(_, &Group)| first.is_some_and(|job| group.ready.contains_key(&job));
+        first.and_then(|_| self.groups.iter().find(has_it)).map_or(id, |(id, _)| id)
+    }
+
     /// The waiting gangs that are the same as this one and older, oldest first.
     pub fn earlier_gangs(&self, id: &WantId) -> BTreeSet<JobId> {
         let Some(own) = self.groups.get(id).filter(|own| own.shape.gang.is_some()) else {
@@ -163,7 +188,7 @@ impl Wants {
         };
         let same =
             self.groups.values().filter(|it| (&it.shape, &it.avoid) == (&own.shape, &own.avoid));
-        same.flat_map(|it| it.ready.first().copied())
+        same.flat_map(|it| it.ready.keys().next().copied())
             .filter(|&job| Some(job) < own.oldest())
             .collect()
     }

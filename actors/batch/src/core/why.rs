@@ -1,9 +1,12 @@
 //! Why a job waits, or why it failed.
 
-use bus_schema::UserName;
-use bus_schema::limits::MAX_WANTS;
+use bus_schema::{Seconds, UserName, WantId};
+use std::collections::BTreeSet;
+
+use bus_schema::limits::{MAX_QUANTITY, MAX_WANTS};
 use bus_schema::v1::{
-    Cause, Demand, Explain, Explanation, Finding, JobExplanation, JobId, Problem,
+    Cause, Demand, Explain, Explanation, Finding, JobExplanation, JobId, Problem, Standing,
+    TimeRange,
 };
 
 use super::job::Job;
@@ -17,15 +20,17 @@ const AGENTS_NAMED: usize = 5;
 
 impl<C> Core<C> {
     pub(super) fn on_why(&mut self, from: Caller<C>, id: JobId) {
-        let waits = |job: &&Job| job.launchable() > 0 && self.is_declared(job);
-        let Some(job) = self.queue.jobs.get(&id).filter(waits) else {
+        let job = self.queue.jobs.get(&id).filter(|job| job.launchable() > 0);
+        // What stands in the way of the first of several like gangs stands in the way of all.
+        let want = job.map(|job| self.queue.wants.first_alike(&job.want()).clone());
+        let Some(want) = want.filter(|want| self.is_declared(want)) else {
             return self.on_explained(from, id, Ok(CallReply::Done));
         };
         if let Err(problem) = self.session.check_room_for_call() {
             return self.answer(from, Err(problem));
         }
         let mut explain = Explain::new();
-        explain.wants = vec![job.want()];
+        explain.wants = vec![want];
         self.call(Call::Explain(explain), Pending::Why(from, id));
     }
 
@@ -50,9 +55,8 @@ impl<C> Core<C> {
     }
 
     /// A demand that is still to be sent is taken to hold the want.
-    fn is_declared(&self, job: &Job) -> bool {
-        let want = job.want();
-        let holds = |demand: &Demand| demand.wants.iter().any(|it| it.id == want);
+    fn is_declared(&self, want: &WantId) -> bool {
+        let holds = |demand: &Demand| demand.wants.iter().any(|it| it.id == *want);
         self.queue.wants.changed || self.session.declared.as_ref().is_none_or(holds)
     }
 
@@ -67,16 +71,24 @@ impl<C> Core<C> {
         }
         if job.launchable() > 0 {
             explanation.causes = cluster.causes;
-            explanation.causes.extend(self.behind_others(job));
+            let ahead = self.jobs_ahead(job);
+            explanation.causes.extend(self.behind_others(job, &ahead));
             explanation.standing = cluster.wants.into_iter().next();
+            explanation.start =
+                explanation.standing.as_ref().and_then(|it| self.start_behind(it, &ahead));
             let was_refused = job.setback.as_deref().is_some_and(never_began);
             // These only follow from what is told below.
             let is_echo = |finding: &Finding| match finding.code {
                 Cause::OfferWindow | Cause::Filtered => was_refused,
                 Cause::Avoided => true,
+                // Of a gang behind its like, these are about the first.
+                Cause::NextInLine | Cause::Reclaiming => job.is_gang() && !ahead.is_empty(),
                 _ => false,
             };
-            explanation.standing.iter_mut().for_each(|it| it.causes.retain(|it| !is_echo(it)));
+            if let Some(standing) = &mut explanation.standing {
+                standing.causes.retain(|it| !is_echo(it));
+                standing.chief.take_if(|it| is_echo(it));
+            }
         } else if job.queued() > 0 && job.is_held {
             explanation.causes.push(self.explain_hold(job));
         } else if job.queued() > 0 {
@@ -87,19 +99,44 @@ impl<C> Core<C> {
         explanation.causes.extend(start_failures(job, is_open));
         explanation.causes.extend(job.explain_silence(self.now));
         explanation.causes.extend(pulling(job, asker));
+        if job.queued() > 0 {
+            let chief = Standing::chief_with(explanation.standing.as_ref(), &explanation.causes);
+            explanation.chief = chief.cloned();
+        }
         explanation
     }
 
-    fn behind_others(&self, job: &Job) -> Option<Finding> {
+    /// The user's jobs of the same shape that go first.
+    fn jobs_ahead(&self, job: &Job) -> BTreeSet<JobId> {
+        let want = job.want();
+        let mut ahead = self.queue.wants.earlier_gangs(&want);
+        let group = self.queue.wants.get(&want).into_iter();
+        ahead.extend(group.flat_map(|group| group.ready.range(..job.id)).map(|(&id, _)| id));
+        ahead
+    }
+
+    fn start_behind(&self, first: &Standing, ahead: &BTreeSet<JobId>) -> Option<TimeRange> {
+        let (start, round) = first.start.zip(first.round)?;
+        let jobs = ahead.iter().filter_map(|id| self.queue.jobs.get(id));
+        let turns: u64 = jobs.map(|job| if job.is_gang() { 1 } else { job.queued() }).sum();
+        let rounds = turns as f64 / first.round_size.max(1) as f64;
+        let later = |start: Seconds, round: Seconds, rounds: f64| {
+            let millis = start.as_millis() as f64 + round.as_millis() as f64 * rounds;
+            Seconds::from_millis((millis as u64).min(MAX_QUANTITY))
+        };
+        // At best, all of a round start together.
+        let earliest = later(start.earliest_secs, round.earliest_secs, rounds.floor());
+        Some(TimeRange::new(earliest, later(start.latest_secs, round.latest_secs, rounds)))
+    }
+
+    fn behind_others(&self, job: &Job, ahead: &BTreeSet<JobId>) -> Option<Finding> {
         let (want, user) = (&job.want(), &job.submission.user);
         if let Some(rejected) = self.session.rejected.iter().find(|it| it.want == want.as_str()) {
             let message = format!("its request was refused, so cancel it: {}", rejected.message);
             return Some(Finding::new(rejected.code.as_str().into(), message));
         }
-        let mut ahead = self.queue.wants.earlier_gangs(want);
-        ahead.extend(self.queue.wants.get(want)?.ready.range(..job.id));
         let message = match (ahead.first(), ahead.len().saturating_sub(1)) {
-            _ if !self.is_declared(job) && (!job.is_gang() || ahead.len() < GANGS_OF_A_SHAPE) => {
+            _ if !self.is_declared(want) && (!job.is_gang() || ahead.len() < GANGS_OF_A_SHAPE) => {
                 format!(
                     "the queue asks for at most {MAX_WANTS} shapes at once, so it takes turns with others"
                 )

@@ -97,7 +97,7 @@ mod tests {
             uses.extend(contends.then_some(RoleUse { role, used, offered }));
         }
         let total = Resources::new(Milli::whole(96), 1024).with_gpus(Milli::whole(24));
-        let rows = crate::roles::rows(&table, &total, uses).into_values();
+        let rows = crate::roles::rows(&table, &total, uses, &Default::default()).into_values();
         rows.map(|row| format!("{}={}", row.name, row.entitlement.gpus))
             .collect::<Vec<_>>()
             .join(" ")

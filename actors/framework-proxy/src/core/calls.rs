@@ -111,7 +111,9 @@ impl Proxy {
     }
 
     fn declare(&mut self, request: RawDemand) -> Result<Demanded, Problem> {
-        let (wants, reply) = self.demand.read(&self.ctx, request, &mut self.out)?;
+        let first_role = self.session.record().and_then(|record| record.roles.first().cloned());
+        let default_role = first_role.unwrap_or_else(|| (&self.ctx.id.user).into());
+        let (wants, reply) = self.demand.read(&self.ctx, &default_role, request, &mut self.out)?;
         if self.session.declare(wants) {
             self.apply_declared_wants();
             self.demand.clear_filters();

@@ -1,9 +1,9 @@
 //! What each message, change of settings and tick does, and a framework's removal.
 
-use bus_schema::AgentName;
 use bus_schema::internal::timing::{AGENT_LOST_AFTER, FRAMEWORK_HEARTBEAT};
 use bus_schema::internal::{CountPart, ShardNews, ShardRun, Status, Time, ToProxy};
 use bus_schema::v1::{Empty, Event};
+use bus_schema::{AgentName, Seconds};
 
 use super::{Effect, HOUSEKEEPING, Input, Proxy};
 
@@ -13,10 +13,14 @@ impl Proxy {
         let elapsed = now.since(self.ctx.now);
         self.ctx.now = self.ctx.now.max(now);
         if !connected || elapsed.as_millis() > 4 * HOUSEKEEPING.as_millis() {
-            self.session.excuse(elapsed);
-            self.tasks.excuse_agents_until(self.ctx.now);
+            self.excuse(elapsed);
             self.suspect_successor();
         }
+    }
+
+    pub(super) fn excuse(&mut self, span: Seconds) {
+        self.session.excuse(span);
+        self.tasks.excuse_agents(self.ctx.now, span);
     }
 
     /// A successor may have spent offers and launched tasks, and then no shard will answer us again.
@@ -36,6 +40,7 @@ impl Proxy {
                 self.ctx.users = users;
                 self.on_users_changed();
             }
+            Input::RunTimes(times) => self.demand.run_times = times,
             Input::NeverStartedOn { agent, mut launches, message } => {
                 launches.retain(|&launch| self.tasks.may_report(&agent, launch));
                 self.task_follower().on_never_started(launches, &message);
@@ -76,6 +81,7 @@ impl Proxy {
             ToProxy::NeverStarted { launches, message } => {
                 self.task_follower().on_never_started(launches, &message);
             }
+            ToProxy::Preempting(launch, order) => self.task_follower().on_preempting(launch, order),
             ToProxy::AgentSilent { agent, silence, forgotten } => {
                 self.task_follower().on_agent_silent(&agent, silence, forgotten);
                 let Self { ctx, recovery, demand, out, .. } = self;
@@ -153,6 +159,7 @@ impl Proxy {
         if now >= self.next_housekeeping {
             self.next_housekeeping = now + HOUSEKEEPING;
             self.keep_session();
+            self.demand.review(now);
             self.task_follower().query_due_tasks();
             self.task_follower().prune_kills();
             let fates = self.recovery.review_unknown(now, &mut self.demand.links);

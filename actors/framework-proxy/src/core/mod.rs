@@ -23,6 +23,7 @@ use bus_schema::v1::{
 };
 use bus_schema::{AgentName, FrameworkId, RoleName, Seconds};
 use serde::Serialize;
+use tender_accounting::RunTimes;
 
 use self::context::{Context, Outbox};
 use self::demand::Demand;
@@ -71,6 +72,8 @@ pub enum Input {
         launches: Vec<LaunchId>,
         message: String,
     },
+    /// What the accounts know of how long its tasks run, at the start.
+    RunTimes(RunTimes),
     /// Due at [`Proxy::next_tick`].
     Tick {
         /// Whether it can hear the bus.
@@ -84,6 +87,8 @@ pub enum Effect {
     Event(Envelope),
     /// What a successor starts from; `None` once the framework is forgotten.
     Store(Option<Record>),
+    /// Enters these in the accounts, and then posts those. An agent keeps a task's end until it has the ack.
+    Account(Vec<tender_accounting::Record>, Vec<Post>),
     /// Agents have seen this epoch of the proxies' lease, and take no command of a lower one.
     StepDown(Epoch),
 }
@@ -144,6 +149,13 @@ impl Proxy {
         if session > 0 {
             self.offers.doubt_unknown();
         }
+    }
+
+    /// For a simulator that jumps over a time in which nothing happens: nobody counts as silent for it.
+    pub fn skip_to(&mut self, now: Time) {
+        let span = now.since(self.ctx.now);
+        self.ctx.now = self.ctx.now.max(now);
+        self.excuse(span);
     }
 
     pub fn last_session(&self) -> u64 {

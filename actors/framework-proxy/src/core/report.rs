@@ -8,7 +8,7 @@ use bus_schema::v1::{
 use bus_schema::{Resources, RoleName, WantId, quote};
 
 use super::Proxy;
-use super::demand::{check_want, over_max_time};
+use super::demand::{check_urgency, check_want, over_max_time};
 use crate::ExplainQuery;
 
 /// Each inquiry has every shard look at every agent.
@@ -80,6 +80,9 @@ impl Proxy {
         let shape = Shape::of(want, default_role, false, roles);
         if let Some(excess) = over_max_time(roles, &shape.role, want.time_limit_secs) {
             return Err(Problem::new(Code::NotPermitted, format!("{excess}: ask for less")));
+        }
+        if want.urgent {
+            check_urgency(roles, &shape.role)?;
         }
         let mut query = ExplainQuery::new(None);
         query.ask(Inquiry::Want { id: want.id.clone(), shape }, Vec::new());

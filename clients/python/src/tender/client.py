@@ -140,6 +140,9 @@ class Client:
     async def set_role(self, change: m.SetRole) -> m.RoleSettings:
         return await self._ask("set_role", change, m.RoleSettings)
 
+    async def fair_share(self, change: m.FairShare | None = None) -> m.FairShare:
+        return await self._ask("fair_share", change or m.FairShare(), m.FairShare)
+
     async def jobs(self) -> list[m.JobRow]:
         """Every user's jobs, oldest first."""
         return await self._list("job.list", m.JobRowPage)

@@ -220,6 +220,14 @@ class Failure:
 
 
 @dataclass(kw_only=True, slots=True)
+class FairShare:
+    """How past use counts, in the whole cluster. What is left out is kept."""
+
+    half_life_secs: float | None = None
+    """After so long, use counts for half. With 0, only what is held now counts."""
+
+
+@dataclass(kw_only=True, slots=True)
 class Finding:
     code: str
     message: str
@@ -315,10 +323,15 @@ class JobExplanation:
     job: JobRow
     causes: list[Finding] = field(default_factory=list)
     """What else holds it up."""
+    chief: Finding | None = None
+    """Which of all those causes it chiefly waits for, while it has work queued."""
     failures: list[Failure] = field(default_factory=list)
     """As in `JobStatus`."""
     standing: Standing | None = None
     """How its request stands in the cluster, while it has work queued."""
+    start: TimeRange | None = None
+    """When its next task is likely to start, while it waits only for its turn and
+    for room."""
     waited_secs: float | None = None
     """How long it has had work queued and none running."""
 
@@ -399,8 +412,8 @@ class JobSpec:
     percent sign."""
     preemptible: bool = False
     priority: int = 0
-    """Higher goes first among the waiting jobs of one role, or one framework's wants
-    in a role."""
+    """Higher goes first among one user's jobs, or one framework's wants, in a role.
+    Up to the role's `max_priority` it also counts against other users there."""
     pty: TerminalSize | None = None
     """It runs on a terminal of this size, which its owner can type on and resize.
     All that the terminal shows is captured as stdout. A job may have this only if
@@ -424,6 +437,9 @@ class JobSpec:
     than its role's maximum."""
     umask: int | None = None
     """Up to 0o777; 0o022 if left out."""
+    urgent: bool = False
+    """It goes first, and may take the place of ordinary jobs. Its role needs
+    `may_preempt`."""
     volumes: list[Volume] = field(default_factory=list)
     """What the container sees of the agent's files, beside `workdir` and the
     sandbox."""
@@ -681,11 +697,23 @@ class RoleRow:
     it may have."""
     guarantee: ResourceSpec = field(default_factory=lambda: ResourceSpec())
     limit: ResourceSpec = field(default_factory=lambda: ResourceSpec())
+    max_priority: int = 0
     max_time_secs: float | None = None
+    may_preempt: bool = False
+    """As they hold in this role, wherever they were set."""
+    min_run_time_secs: float = 0
     offered: Resources = field(default_factory=lambda: Resources())
+    past_cpu_secs: float = 0
+    """The CPUs and GPUs that it has held, times how long, with older use counting
+    for less."""
+    past_gpu_secs: float = 0
     share: float = 0
     """The largest part of any one resource of the cluster that its tasks use, up to
     1."""
+    standing: float | None = None
+    """Its past use, over what its weight would give it of all that it and its
+    siblings have used. Below 1 it is owed a turn. It is left out while none of
+    them has used anything."""
     used: Resources = field(default_factory=lambda: Resources())
 
 
@@ -703,8 +731,17 @@ class RoleSettings:
     no other."""
     guarantee: ResourceSpec = field(default_factory=lambda: ResourceSpec())
     limit: ResourceSpec = field(default_factory=lambda: ResourceSpec())
+    max_priority: int | None = None
+    """How far a priority counts against other users' work in the role; 0 if left
+    out."""
     max_time_secs: float | None = None
     """The longest time limit, here and beneath."""
+    may_preempt: bool | None = None
+    """Whether its work may be `urgent`. This and the next two hold in the roles
+    beneath that set no other."""
+    min_run_time_secs: float | None = None
+    """How long an ordinary job must have run before urgent work of this role may
+    take its place."""
     weight: float | None = None
     """1 if left out."""
 
@@ -738,7 +775,10 @@ class SetRole:
     """0 clears, here and in the next."""
     guarantee: ResourceSpec | None = None
     limit: ResourceSpec | None = None
+    max_priority: int | None = None
     max_time_secs: float | None = None
+    may_preempt: bool | None = None
+    min_run_time_secs: float | None = None
     weight: float | None = None
 
 
@@ -775,9 +815,18 @@ class Standing:
     summary: str
     """What is asked for, in one line."""
     causes: list[Finding] = field(default_factory=list)
+    chief: Finding | None = None
+    """Which of those it chiefly waits for."""
     never_fits: bool = False
     """There are agents, and they could not run it even if they were empty."""
     resources: Resources | None = None
+    round: TimeRange | None = None
+    round_size: int = 0
+    """How many of its tasks or gangs could run at once, and how long it is likely to
+    take for each such number of further ones to start."""
+    start: TimeRange | None = None
+    """When its next task is likely to start, while it waits only for its turn and
+    for room."""
     want: str | None = None
 
 
@@ -928,6 +977,14 @@ class TerminalSize:
 
 
 @dataclass(kw_only=True, slots=True)
+class TimeRange:
+    """An estimate, in time from now."""
+
+    earliest_secs: float
+    latest_secs: float
+
+
+@dataclass(kw_only=True, slots=True)
 class Trouble:
     """Tasks fail to start on this agent, and start on others."""
 
@@ -1060,17 +1117,23 @@ class Want:
     preemptible: bool | None = None
     """As the framework subscribed if left out."""
     priority: int = 0
-    """Higher goes first among the waiting jobs of one role, or one framework's wants
-    in a role."""
+    """Higher goes first among one user's jobs, or one framework's wants, in a role.
+    Up to the role's `max_priority` it also counts against other users there."""
     role: str | None = None
     """If it is left out, a job has its user's default role, and a want its
     framework's first."""
     time_limit_secs: float | None = None
     """For each attempt of each task. Its role's default if left out, and never more
     than its role's maximum."""
+    urgent: bool = False
+    """It goes first, and may take the place of ordinary jobs. Its role needs
+    `may_preempt`."""
     user: str | None = None
     """Whom its tasks will belong to, if not the framework's user. A fraction of a
     GPU goes beside another user's only if nothing else fits."""
+    waiting_since_ms: int | None = None
+    """When the work that it would launch next was queued. Only the batch framework
+    may give it."""
 
 
 @dataclass(kw_only=True, slots=True)

@@ -161,7 +161,7 @@ impl Driver {
     }
 
     async fn enqueue(&self, want: Want, tasks: Vec<Task>, resumed: bool) -> Result<(), Error> {
-        self.order(|answer| Order::Queue { want, tasks, resumed, answer }).await
+        self.order(|answer| Order::Queue { want: Box::new(want), tasks, resumed, answer }).await
     }
 
     /// Replaces the wants whose offers you answer yourself. When a task ends for good, lower its

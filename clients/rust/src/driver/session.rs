@@ -28,7 +28,7 @@ pub type Answer<T> = oneshot::Sender<Result<T, Error>>;
 #[derive(Debug)]
 pub enum Order {
     Queue {
-        want: Want,
+        want: Box<Want>,
         tasks: Vec<Task>,
         resumed: bool,
         answer: Answer<()>,

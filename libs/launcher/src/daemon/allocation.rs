@@ -46,6 +46,8 @@ pub(super) struct Allocation {
     /// `None` when running unisolated.
     cgroup: Option<TaskCgroup>,
     first: FirstStep,
+    /// It asks for a warning signal, which its relay knows how to send.
+    pub has_warning: bool,
     /// Its command has been executed.
     started: bool,
     /// Set once the first step is gone.
@@ -84,6 +86,7 @@ impl Allocation {
         Self {
             cgroup,
             first,
+            has_warning: false,
             started: false,
             outcome,
             timings: Vec::new(),
@@ -193,6 +196,10 @@ impl Allocation {
             && matches!(self.stop, Stop::NotAsked);
         self.timed_out |= is_due;
         is_due
+    }
+
+    pub fn can_be_warned(&self) -> bool {
+        self.has_warning && self.started && !self.lost_relay && matches!(self.stop, Stop::NotAsked)
     }
 
     pub fn on_kill(

@@ -132,14 +132,20 @@ impl Launches {
         let mut allocation = Allocation::new(cgroup, first);
         allocation.timings = watch.timings;
         allocation.grace = spec.allocation.grace;
+        allocation.has_warning = spec.process.warning.is_some();
         allocation.deadline =
             spec.allocation.time_limit.and_then(|limit| Instant::now().checked_add(limit));
         self.live.insert(id.clone(), allocation);
         self.advance(id);
     }
 
-    pub fn on_kill(&mut self, id: &LaunchId, grace: Duration) {
-        self.stop(id, grace, false);
+    pub fn on_kill(&mut self, id: &LaunchId, grace: Duration, is_preempted: bool) {
+        self.check_start(id);
+        let warns = is_preempted && self.live.get(id).is_some_and(Allocation::can_be_warned);
+        let asked = warns.then(|| relay::ask_to_warn(&self.config.files(id)));
+        let is_signalled = matches!(asked, Some(Ok(())));
+        self.or_warn(id, asked.unwrap_or(Ok(())));
+        self.stop(id, grace, is_signalled);
     }
 
     /// `has_sigterm` if someone else has sent it, since a second one may cut a handler short.

@@ -180,7 +180,9 @@ impl Server {
                         server.launches.on_launch(&mut spec);
                         launches += 1;
                     }
-                    Some(Request::Kill { id, grace }) => server.launches.on_kill(&id, grace),
+                    Some(Request::Kill { id, grace, is_preempted }) => {
+                        server.launches.on_kill(&id, grace, is_preempted)
+                    }
                     Some(Request::Release { id }) => server.launches.on_release(&id),
                     Some(Request::Shutdown) => server.launches.on_shutdown(Shutdown::AtOnce),
                     None => return Ok(()),

@@ -157,7 +157,7 @@ impl Rig {
     }
 
     pub fn kill(&mut self, name: &str, grace: Duration) {
-        self.connection.sender.kill(id(name), grace).unwrap();
+        self.connection.sender.kill(id(name), grace, false).unwrap();
     }
 
     /// Launches, and returns the pid from the next event, which must be the start.

@@ -32,7 +32,7 @@ fn with(mut agent: AgentRow, change: impl FnOnce(&mut AgentRow)) -> AgentRow {
     agent
 }
 
-/// Each job asks for one CPU and so many GPUs, and waits for these causes.
+/// Each job asks for one CPU and so many GPUs, and waits for these causes, chiefly the last.
 fn snapshot(agents: Vec<AgentRow>, jobs: &[(u64, &[Cause])]) -> Snapshot {
     let mut snapshot = Snapshot::default();
     for (id, &(gpus, causes)) in (1..).zip(jobs) {
@@ -42,7 +42,8 @@ fn snapshot(agents: Vec<AgentRow>, jobs: &[(u64, &[Cause])]) -> Snapshot {
         job.tasks.queued = 1;
         let mut standing = Standing::new(String::new());
         standing.causes = causes.iter().map(|it| Finding::new(it.clone(), "…".into())).collect();
-        let who = Waiter::Job { job: Box::new(job.clone()), waited_secs: None };
+        standing.chief = standing.causes.last().cloned();
+        let who = Waiter::Job { job: Box::new(job.clone()), waited_secs: None, start: None };
         let shape = Resources::new(Milli::ONE, 1).with_gpus(Milli::whole(gpus));
         snapshot.waits.push(Wait::new(who, shape, Some(standing), Vec::new(), &agents));
         snapshot.jobs.push(job);
@@ -92,14 +93,6 @@ fn the_headline_names_what_keeps_work_from_free_gpus() {
     let stranded = with(agent("a", "ff"), |it| it.used.cpus = it.total.cpus);
     let short = "the agents with free GPUs are short of CPUs.";
     assert_eq!(because(vec![stranded], 1, &[Cause::Busy]), short);
-
-    let causes = [Cause::Busy, Cause::Reservation];
-    let reserved = |gpus| with(agent("r", gpus), |it| it.reserved_for = "prod".parse().ok());
-    assert_eq!(
-        because(vec![reserved("ff"), agent("a", "bf")], 2, &causes),
-        "what is free is reserved."
-    );
-    assert_eq!(because(vec![reserved("bb"), agent("a", "bf")], 2, &causes), "too little is free.");
 }
 
 #[test]

@@ -1,10 +1,10 @@
-//! What waits, and the chief reason of the several that the cluster gives.
+//! What waits, and the cluster's chief reason for that in a few words.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
 use bus_schema::v1::{
-    AgentRow, AgentState, Cause, Code, Finding, JobId, JobRow, Standing, WhyFramework,
+    AgentRow, AgentState, Cause, Code, Finding, JobId, JobRow, Standing, TimeRange, WhyFramework,
 };
 use bus_schema::{FrameworkId, Milli, Resources, Seconds, WantId};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -19,29 +19,10 @@ const FRAMEWORKS_EXPLAINED: usize = 8;
 const WANTS_KEPT_PER_FRAMEWORK: usize = 4;
 const ASKED_AT_ONCE: usize = 4;
 
-/// What stops a request although there may be room for it, strongest first.
-const RULES: [Cause; 15] = [
-    Cause::NoAgents,
-    Cause::Dependency,
-    Cause::ArrayLimit,
-    Cause::Silent,
-    Cause::Suppressed,
-    Cause::Failover,
-    Cause::Limit,
-    Cause::Guarantee,
-    Cause::Reclaiming,
-    Cause::OfferWindow,
-    Cause::Pace,
-    Cause::OpenOffer,
-    Cause::Hold,
-    Cause::Headroom,
-    Cause::Filtered,
-];
-
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Waiter {
-    Job { job: Box<JobRow>, waited_secs: Option<Seconds> },
+    Job { job: Box<JobRow>, waited_secs: Option<Seconds>, start: Option<TimeRange> },
     Want { framework: String, want: Option<WantId> },
 }
 
@@ -103,7 +84,8 @@ async fn of_job(client: &Client, census: &Census, id: JobId) -> Result<Vec<Wait>
         return Ok(Vec::new());
     };
     let resources = why.job.resources.clone();
-    let who = Waiter::Job { job: Box::new(why.job), waited_secs: why.waited_secs };
+    let who =
+        Waiter::Job { job: Box::new(why.job), waited_secs: why.waited_secs, start: why.start };
     Ok(vec![Wait::new(who, resources, why.standing, why.causes, &census.agents)])
 }
 
@@ -140,43 +122,21 @@ impl Wait {
         agents: &[AgentRow],
     ) -> Self {
         let never_fits = standing.as_ref().is_some_and(|it| it.never_fits);
+        let chief = Standing::chief_with(standing.as_ref(), &findings);
+        let obstacle = Obstacle::of(chief, never_fits, &resources, agents);
         findings.splice(..0, standing.into_iter().flat_map(|it| it.causes));
-        let obstacle = Obstacle::among(&findings, never_fits, &resources, agents);
         Self { who, resources, obstacle, findings }
     }
 }
 
 impl Obstacle {
-    fn among(
-        findings: &[Finding],
+    fn of(
+        chief: Option<&Finding>,
         never_fits: bool,
         shape: &Resources,
         agents: &[AgentRow],
     ) -> Self {
-        let first = |causes: &[Cause]| {
-            causes.iter().find_map(|cause| findings.iter().find(|it| it.code == *cause))
-        };
         let room = Room::of(shape, agents);
-        // The cluster names these whether or not the agents that they rule out have anything free.
-        let barriers = [
-            (Cause::Reservation, room.reserved),
-            (Cause::Constraint, room.open),
-            (Cause::Avoided, room.open),
-            (Cause::Draining, room.draining),
-            (Cause::Unreachable, room.unreachable),
-        ];
-        let barriers: Vec<_> = barriers.into_iter().filter(|it| it.1).map(|it| it.0).collect();
-        let chief = first(if never_fits {
-            &[Cause::Constraint, Cause::Avoided, Cause::NeverFits]
-        } else {
-            &[]
-        })
-        .or_else(|| first(&RULES))
-        .or_else(|| first(&[Cause::Gang, Cause::Fits]))
-        .or_else(|| first(&barriers))
-        .or_else(|| first(&[Cause::Busy, Cause::Draining, Cause::Unreachable]))
-        .or_else(|| first(&[Cause::Reservation, Cause::EarlierJobs, Cause::ShardSilent]))
-        .or(findings.first());
         let (cause, message) = chief
             .map_or((Cause::NextInLine, String::new()), |it| (it.code.clone(), it.message.clone()));
         let label = match (&cause, room.lacks) {
@@ -191,13 +151,9 @@ impl Obstacle {
     }
 }
 
-/// Where a shape would fit, judged by what tasks hold and nothing else.
+/// What no task holds on the agents that are open to all.
 #[derive(Default)]
 struct Room {
-    open: bool,
-    reserved: bool,
-    draining: bool,
-    unreachable: bool,
     /// In thousandths, on open agents.
     free_gpus: u64,
     /// What an open agent lacks although it has the GPUs.
@@ -207,23 +163,15 @@ struct Room {
 impl Room {
     fn of(shape: &Resources, agents: &[AgentRow]) -> Self {
         let mut room = Self::default();
-        for agent in agents {
+        let is_open = |it: &&AgentRow| it.state == AgentState::Active && it.reserved_for.is_none();
+        for agent in agents.iter().filter(is_open) {
             let healthy = agent.gpus.iter().filter(|gpu| gpu.healthy);
             let parts = healthy.map(|gpu| Milli::ONE.0.saturating_sub(gpu.used.0));
             let usable = parts.clone().filter(|&part| part >= shape.gpus.min(Milli::ONE).0);
             let free = agent.total.minus(&agent.used).with_gpus(Milli(usable.sum()));
-            let fits = shape.fits_in(&free);
-            match agent.state {
-                AgentState::Unreachable => room.unreachable |= fits,
-                AgentState::Active if agent.reserved_for.is_some() => room.reserved |= fits,
-                AgentState::Active => {
-                    room.open |= fits;
-                    room.free_gpus += parts.sum::<u64>();
-                    if room.lacks.is_none() && Milli::ZERO < shape.gpus && shape.gpus <= free.gpus {
-                        room.lacks = shape.shortage_in(&free).map(|kind| kind.to_string());
-                    }
-                }
-                _ => room.draining |= fits,
+            room.free_gpus += parts.sum::<u64>();
+            if room.lacks.is_none() && Milli::ZERO < shape.gpus && shape.gpus <= free.gpus {
+                room.lacks = shape.shortage_in(&free).map(|kind| kind.to_string());
             }
         }
         room
@@ -248,7 +196,7 @@ fn label(cause: &Cause) -> String {
         Cause::Guarantee => "what is free is guaranteed to another role",
         Cause::FairShare => "others are ahead by fair share",
         Cause::NextInLine => "it is next in line",
-        Cause::Reclaiming => "preemptible tasks are making way",
+        Cause::Reclaiming => "other tasks are making way",
         Cause::Gang => "there is room for only part of its gang",
         Cause::Suppressed => "its framework has suppressed offers",
         Cause::Silent => "its framework is silent",

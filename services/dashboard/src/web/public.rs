@@ -139,7 +139,11 @@ pub async fn job(State(site): State<Arc<Site>>, Path(id): Path<String>) -> Answe
     let reading = reading?;
     let (why, snapshot) = (value(&reading)?, value(&cluster)?);
     let wait = (why.job.tasks.queued > 0).then(|| {
-        let who = Waiter::Job { job: Box::new(why.job.clone()), waited_secs: why.waited_secs };
+        let who = Waiter::Job {
+            job: Box::new(why.job.clone()),
+            waited_secs: why.waited_secs,
+            start: why.start,
+        };
         let (shape, agents) = (why.job.resources.clone(), &snapshot.census.agents);
         Wait::new(who, shape, why.standing.clone(), why.causes.clone(), agents)
     });

@@ -51,8 +51,16 @@ pub fn explanation(explanation: &JobExplanation) -> String {
         None if job.tasks.total > 1 => format!("is running: {}", counts(&job.tasks)),
         None => "is running".into(),
     };
-    let causes = findings(standing.iter().flat_map(|it| &it.causes).chain(causes));
-    format!("job {} {headline}{causes}{}", job.id, failure_lines(job, failures, Stderr::Quote))
+    let others = standing.iter().flat_map(|it| &it.causes).chain(causes);
+    let chief = explanation.chief.as_ref();
+    let causes = findings(chief.into_iter().chain(others.filter(move |&it| Some(it) != chief)));
+    let start = explanation.start.map(|range| format!("\n  it is likely to start {range}"));
+    let start = start.unwrap_or_default();
+    format!(
+        "job {} {headline}{causes}{start}{}",
+        job.id,
+        failure_lines(job, failures, Stderr::Quote)
+    )
 }
 
 /// How a job ended.

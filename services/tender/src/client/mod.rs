@@ -81,6 +81,8 @@ pub enum Command {
     /// Change a role's settings
     #[command(subcommand)]
     Role(role::Command),
+    /// Show or change for how long past use counts
+    FairShare(role::FairShareArgs),
     /// Add, change, remove and list users, and the credentials of servers and agents
     User(user::Args),
     /// Say who you are to the cluster, and which roles you may use
@@ -142,6 +144,7 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Frameworks(format) => list::frameworks(format).await,
         Command::Roles(format) => list::roles(format).await,
         Command::Role(command) => role::run(command).await,
+        Command::FairShare(args) => role::fair_share(args).await,
         Command::User(args) => user::run(args).await,
         Command::Whoami { json } => user::whoami(json).await,
         Command::Usage(format) => list::usage(format).await,

@@ -40,6 +40,8 @@ impl Want {
             ..Orders::default()
         };
         (self.lacks > 0 && (self.spilled || shard == self.first)).then(|| Ask {
+            forecast: None,
+            is_overdue: false,
             want: self.id.clone(),
             shape: self.shape.clone(),
             since: self.since,
@@ -200,6 +202,8 @@ impl Framework {
             gpus: Vec::new(),
             ports: Vec::new(),
             preemptible: shape.preemptible,
+            urgent: false,
+            gang: None,
             time_limit: shape.time_limit,
             grace: Seconds::new(10),
             labels: Default::default(),

@@ -213,7 +213,7 @@ impl Cluster {
                     let never = || Progress::Ended(Outcome::NeverStarted.into());
                     news.push((id, host.end_of(id).unwrap_or_else(never)));
                 }
-                Effect::Kill { launch, grace } => {
+                Effect::Kill { launch, grace, .. } => {
                     end = host.node.signal(self.now, launch, grace).zip(Some(launch))
                 }
                 Effect::Forget(launch) => drop(host.ended.remove(&launch)),

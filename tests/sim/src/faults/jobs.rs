@@ -80,8 +80,8 @@ impl Cluster {
         for (reply, request) in
             submits.chain([(0, JobRequest::List(List::new()))]).collect::<Vec<_>>()
         {
-            let from =
-                Caller { user: "ann".parse()?, reply, warnings: Vec::new(), traceparent: None };
+            let user = ["ann", "bob"][reply % 2].parse()?;
+            let from = Caller { user, reply, warnings: Vec::new(), traceparent: None };
             self.feed_batch(at, Input::Request { from, request });
         }
         Ok(())
@@ -202,6 +202,7 @@ impl Cluster {
             let reply = Message::Reply(id.0, batch_wire::FITS.into(), outcome);
             self.later(millis(1), from, Happening::Arrival(Box::new(reply)));
         } else if let Some((verb, body)) = batch_wire::write(call) {
+            let body = serde_json::from_str(&body).unwrap_or_default();
             self.call_proxy(network::Call { from, number: id.0, framework, session, verb, body });
         }
     }

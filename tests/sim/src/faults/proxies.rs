@@ -2,15 +2,19 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use bus_schema::FrameworkId;
-use bus_schema::internal::{Epoch, Post, Time};
+use bus_schema::internal::timing::ACCOUNT_EVERY;
+use bus_schema::internal::{Epoch, Post, Time, ToShard};
 use bus_schema::v1::Verb;
+use bus_schema::{FrameworkId, Seconds};
 use serde_json::json;
+use tender_accounting::Books;
 use tender_framework_proxy::{self as proxy, Effect, Input, Proxy, Record, RecordWriter};
 
 use super::cluster::{Cluster, Happening};
 use super::network::{Call, Message, Party};
 use super::servers::{Actor, Duty, Store};
+
+const HALF_LIFE: Seconds = Seconds::new(60);
 
 /// Who has called, the number of the call, and its verb.
 type Caller = (Party, u64, Verb);
@@ -19,12 +23,32 @@ type Caller = (Party, u64, Verb);
 pub struct ProxyServer {
     pub proxies: BTreeMap<FrameworkId, Proxy>,
     epoch: Epoch,
+    /// A successor begins with none, so shares also jump.
+    books: Option<Box<Books>>,
+    after_accounting: Vec<Post>,
+    next_accounting: Time,
     writers: BTreeMap<FrameworkId, RecordWriter<Caller>>,
     /// What is on its way to the store, which takes it in this order.
     writing: VecDeque<(FrameworkId, Option<Record>)>,
 }
 
 impl ProxyServer {
+    fn books(&mut self) -> &mut Books {
+        self.books.get_or_insert_with(|| Books::new(self.next_accounting, HALF_LIFE).into())
+    }
+
+    /// What the accountant posts, if that is due.
+    fn account(&mut self, now: Time) -> Vec<Post> {
+        if now < self.next_accounting {
+            return Vec::new();
+        }
+        self.next_accounting = now + ACCOUNT_EVERY;
+        let epoch = self.epoch;
+        self.books().advance(now);
+        let past = Post::AllShards(ToShard::PastUse(self.books().past_use(epoch)));
+        self.after_accounting.drain(..).chain([past]).collect()
+    }
+
     fn writer(&mut self, id: &FrameworkId) -> &mut RecordWriter<Caller> {
         self.writers.entry(id.clone()).or_insert_with(|| RecordWriter::new(id))
     }
@@ -36,6 +60,7 @@ impl ProxyServer {
         Self {
             proxies: store.frameworks.clone().into_iter().map(restore).collect(),
             epoch,
+            next_accounting: now,
             ..Self::default()
         }
     }
@@ -47,6 +72,9 @@ impl Cluster {
         let is_post =
             matches!(&happening, Happening::Arrival(it) if matches!(**it, Message::Post(_)));
         let queued = if is_post { self.posts_queued_for(party) } else { Vec::new() };
+        if let Actor::Proxies(server) = &mut self.servers[at].actor {
+            server.account(clock).into_iter().for_each(|post| self.post(party, post));
+        }
         let Actor::Proxies(server) = &mut self.servers[at].actor else { return };
         let mut steps = Vec::new();
         match happening {
@@ -141,6 +169,12 @@ impl Cluster {
                         self.frameworks.iter().position(|it| it.id == *id).map(Party::Framework),
                     );
                     self.send(Party::Server(at), to, &Message::Event(envelope));
+                }
+                Effect::Account(records, then) => {
+                    if let Actor::Proxies(server) = &mut self.servers[at].actor {
+                        records.iter().for_each(|record| _ = server.books().enter(record));
+                        server.after_accounting.extend(then);
+                    }
                 }
                 // The store is never lost here, so it has a successor, and may run on until it hears that.
                 Effect::StepDown(_) => {}

@@ -13,6 +13,7 @@ pub const REQUEUE_MARK: &str = "requeue";
 /// The frameworks are in `sim`.
 const ROLES: [&str; 9] =
     ["lab", "lab/a", "lab/b", "lab/a/x", "lab/a/y", "ops", "ops/c", "sim", "sim/jobs"];
+const URGENT_ROLE: &str = "lab/b";
 /// No guarantee takes the last few CPUs and GPUs, so that every framework can finish.
 const LEFT_FOR_FRAMEWORKS: u64 = 3;
 
@@ -44,7 +45,10 @@ pub fn machines(rng: &mut Rng) -> Vec<Machine> {
 
 /// Settings for a cluster that has at least these machines.
 pub fn roles(rng: &mut Rng, machines: &[Machine]) -> Result<RoleTable> {
-    let mut table = RoleTable::default();
+    let mut urgent = SetRole::new(URGENT_ROLE.parse()?);
+    urgent.may_preempt = Some(true);
+    urgent.min_run_time_secs = Some(Seconds::new(rng.u64(..2)));
+    let (mut table, _) = tender_cluster_api::set_role(&RoleTable::default(), urgent)?;
     if one_in(rng, 4) {
         return Ok(table);
     }
@@ -55,6 +59,7 @@ pub fn roles(rng: &mut Rng, machines: &[Machine]) -> Result<RoleTable> {
     for role in ROLES {
         let mut change = SetRole::new(role.parse()?);
         change.weight = one_in(rng, 5).then(|| Milli::whole(rng.u64(2..=3)));
+        change.max_priority = one_in(rng, 4).then_some(1);
         if role == "sim" {
             change.limit = rng.bool().then(|| "cpus=8".parse()).transpose()?;
         } else if one_in(rng, if role == "lab" { 2 } else { 6 }) {
@@ -88,6 +93,8 @@ pub fn job(rng: &mut Rng) -> Result<JobSpec> {
     spec.role = Some(pick(rng, roles).parse()?);
     spec.priority = pick(rng, &[0, 0, 0, 1, 2, -1]);
     spec.preemptible = one_in(rng, 5);
+    let may_preempt = spec.role.as_ref().is_some_and(|role| role.as_str() == URGENT_ROLE);
+    spec.urgent = may_preempt && !spec.preemptible && one_in(rng, 3);
     spec.time_limit_secs = one_in(rng, 3).then(|| Seconds::new(rng.u64(2..10)));
     if one_in(rng, 6) {
         spec.requeue_lost = true;

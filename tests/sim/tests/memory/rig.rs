@@ -152,6 +152,7 @@ impl Rig {
                         self.offers.extend(offers.into_iter().map(|offer| offer.id));
                     }
                 }
+                proxy::Effect::Account(_, then) => then.into_iter().for_each(|it| self.post(it)),
                 proxy::Effect::Store(_) | proxy::Effect::StepDown(_) => {}
             }
         }
@@ -168,6 +169,7 @@ impl Rig {
                 batch::Effect::Call { id, call, .. } => {
                     let outcome = match batch_wire::write(call) {
                         Some((verb, body)) => {
+                            let body = serde_json::from_str(&body).unwrap();
                             (self.call(&FrameworkId::batch(), verb.clone(), &body))
                                 .and_then(|reply| batch_wire::read(&verb, reply))
                         }

@@ -116,7 +116,7 @@ fn fair_share() {
     let message = cluster.cause(&rich, Cause::FairShare);
     assert_eq!(
         message,
-        "1 request is ahead of it by fair share: role poor has a weighted share of 0.0% and role rich has 100.0%"
+        "1 request is ahead of it by fair share: role poor has used nothing lately, and role rich has"
     );
 }
 

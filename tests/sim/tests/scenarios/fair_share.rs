@@ -186,13 +186,16 @@ fn holding_most_gpus_costs_no_cpus() {
 
 #[test]
 fn over_four_shards_under_churn_every_role_is_within_two_points_of_its_share() {
-    let mut cluster = Cluster::new(4, 1).agents("node", 50, "cpus=20");
+    let mut cluster = Cluster::new(4, 1);
     cluster.role("lab", "weight", "2");
     cluster.role("lab/vision", "weight", "3");
     cluster.role("capped", "limit", "cpus=100");
     let shares = [("lab/vision", 450), ("lab/speech", 150), ("ops", 300), ("capped", 100)];
     let frameworks =
         shares.map(|(role, _)| cluster.declare(role, tasks(2000, "cpus=1").lasting(1000..=5000)));
+    // Or the first would have had the whole cluster, and would have to make up for that.
+    cluster.run_for(100);
+    let mut cluster = cluster.agents("node", 50, "cpus=20");
     cluster.run_for(6000);
     for _ in 0..60 {
         cluster.run_for(170);

@@ -110,11 +110,11 @@ fn whole_cpu_tasks_get_most_of_an_all_gpu_cluster_whatever_its_machines_size() {
 }
 
 #[test]
-fn preemptible_work_that_borrowed_nothing_is_left_alone() {
+fn preemptible_work_that_borrowed_nothing_is_left_alone_by_its_kind() {
     let mut cluster = Cluster::new(2, 1).agents("cpu", 2, "cpus=8");
     let filler = cluster.join_preemptible("filler", Manner::Declared, tasks(16, "cpus=1"));
     cluster.expect_running(&filler, 16, 100);
-    let other = cluster.declare("other", tasks(1, "cpus=1"));
+    let other = cluster.join_preemptible("other", Manner::Declared, tasks(1, "cpus=1"));
     cluster.run_for(5000);
     assert_eq!((running(&cluster, &other), cluster.client(&filler).finals.len()), (0, 0));
 }

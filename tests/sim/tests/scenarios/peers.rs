@@ -16,7 +16,11 @@ fn run(shard: u16, epoch: u64) -> ShardRun {
 fn limited(epoch: u64, shards: u16) -> Allocator {
     let mut settings = RoleSettings::new();
     settings.limit = "cpus=8".parse().unwrap();
-    let roles = RoleTable { revision: 1, roles: [("lab".parse().unwrap(), settings)].into() };
+    let roles = RoleTable {
+        half_life: None,
+        revision: 1,
+        roles: [("lab".parse().unwrap(), settings)].into(),
+    };
     Allocator::new(run(0, epoch), shards, roles, 1)
 }
 

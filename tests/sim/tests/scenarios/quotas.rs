@@ -103,12 +103,12 @@ fn a_want_that_declines_what_it_takes_back_preempts_ever_more_rarely() {
 }
 
 #[test]
-fn a_role_takes_back_no_more_than_its_guarantee() {
+fn preemptible_work_takes_back_no_more_than_its_guarantee() {
     let mut cluster = gpu_cluster();
     cluster.role("prod", "guarantee", "gpus=6");
     let filler = cluster.join_preemptible("filler", Manner::Declared, tasks(99, "gpus=1"));
     cluster.expect_running(&filler, 64, 500);
-    let prod = cluster.declare("prod", tasks(40, "gpus=1"));
+    let prod = cluster.join_preemptible("prod", Manner::Declared, tasks(40, "gpus=1"));
     cluster.run_for(5000);
     assert_eq!(
         (running(&cluster, &prod), cluster.client(&filler).count_ended(&TaskState::Preempted)),
@@ -166,12 +166,16 @@ fn taking_back_one_guarantee_does_not_break_another() {
 }
 
 #[test]
-fn a_gang_takes_back_nothing_on_a_guarantee_that_is_too_small_for_it() {
+fn a_preemptible_gang_takes_back_nothing_on_a_guarantee_that_is_too_small_for_it() {
     let mut cluster = gpu_cluster();
     cluster.role("lab", "guarantee", "gpus=8");
     let filler = cluster.join_preemptible("filler", Manner::Declared, tasks(64, "gpus=1"));
     cluster.expect_running(&filler, 64, 500);
-    cluster.declare("lab", tasks(3, "gpus=4").with(|want| want.gang = true));
+    cluster.join_preemptible(
+        "lab",
+        Manner::Declared,
+        tasks(3, "gpus=4").with(|want| want.gang = true),
+    );
     cluster.run_for(3000);
     assert!(cluster.client(&filler).finals.is_empty());
 }

@@ -224,6 +224,8 @@ fn a_big_task_gets_room_while_its_siblings_keep_their_parent_level_with_others()
 #[test]
 fn a_hold_that_never_fills_does_not_keep_out_for_ever_a_request_that_is_barely_ahead() {
     let mut cluster = Cluster::new(1, 1).agents("node", 1, "cpus=32");
+    // So that it stays barely ahead.
+    cluster.set_half_life(Seconds::new(0));
     let [a, b] = [("a", "cpus=10"), ("b", "cpus=9")]
         .map(|(role, size)| cluster.declare(role, tasks(1, size)));
     cluster.run_for(500);

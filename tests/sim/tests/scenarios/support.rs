@@ -3,8 +3,8 @@
 use std::ops::{Deref, DerefMut, RangeInclusive};
 
 use bus_schema::internal::Machine;
-use bus_schema::v1::{Cause, SetRole, Want};
-use bus_schema::{FrameworkId, Milli, ResourceSpec, Resources};
+use bus_schema::v1::{Cause, JobId, JobSpec, SetRole, Want};
+use bus_schema::{FrameworkId, Milli, ResourceSpec, Resources, Seconds};
 use serde_json::json;
 use tender_sim::{Manner, Work, World, machine};
 
@@ -22,6 +22,18 @@ pub fn tasks(count: u32, spec: &str) -> Work {
     let mut want = Want::new(format!("{count} of {spec}").parse().unwrap(), resources(spec, 16));
     want.count = Some(count);
     Work::new(want)
+}
+
+pub const HOUR: u64 = 3600;
+
+/// It runs for so many seconds.
+pub fn job(spec: &str, secs: u64) -> JobSpec {
+    JobSpec::new(vec!["sleep".into(), (secs * 1000).to_string()], resources(spec, 16))
+}
+
+pub fn changed(mut job: JobSpec, change: impl FnOnce(&mut JobSpec)) -> JobSpec {
+    change(&mut job);
+    job
 }
 
 pub trait Options {
@@ -76,12 +88,33 @@ impl Cluster {
         self.add_framework(&role.replace('/', "_"), subscribe, manner, vec![work]).unwrap()
     }
 
-    /// `setting` is `weight`, `limit` or `guarantee`.
+    pub fn queue(&mut self, user: &str, job: JobSpec) -> JobId {
+        self.submit(user, job).unwrap()
+    }
+
+    pub fn has_started(&self, job: JobId) -> bool {
+        self.jobs.launches.contains_key(&job)
+    }
+
+    pub fn skip(&mut self, secs: u64) {
+        let end = self.now + Seconds::new(secs);
+        self.run_skipping_until(end);
+    }
+
+    pub fn gpus_of(&self, user: &str) -> u64 {
+        let own = self.running().filter(|task| task.allocation.owner.as_str() == user);
+        own.map(|task| task.allocation.resources.gpus.0 / Milli::ONE.0).sum()
+    }
+
+    /// `setting` is named as its flag is, and a time is in seconds.
     pub fn role(&mut self, name: &str, setting: &str, value: &str) {
         let mut change = SetRole::new(name.parse().unwrap());
         match setting {
             "weight" => change.weight = Some(value.parse().unwrap()),
             "limit" => change.limit = Some(value.parse().unwrap()),
+            "may-preempt" => change.may_preempt = Some(value.parse().unwrap()),
+            "min-run-time" => change.min_run_time_secs = Some(Seconds::new(value.parse().unwrap())),
+            "max-priority" => change.max_priority = Some(value.parse().unwrap()),
             _ => change.guarantee = Some(value.parse().unwrap()),
         }
         self.set_role(change).unwrap();

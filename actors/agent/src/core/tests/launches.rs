@@ -115,7 +115,8 @@ fn what_does_not_fit_is_lost_with_the_numbers() {
 fn the_first_kill_gives_the_reason_and_a_later_one_only_shortens_the_grace() {
     let mut rig = Rig::new();
     rig.launch(allocation(1));
-    let kill = |seconds| Effect::Kill { launch: id(1), grace: Seconds::new(seconds) };
+    let kill =
+        |seconds| Effect::Kill { launch: id(1), grace: Seconds::new(seconds), is_preempted: true };
     assert!(rig.kill(1, order(Reason::Reclaimed, None)).0.contains(&kill(10)));
     assert_eq!(rig.kill(1, order(Reason::KillRequested, Some(10))).0, []);
     assert!(rig.kill(1, order(Reason::KillRequested, Some(1))).0.contains(&kill(1)));

@@ -80,7 +80,14 @@ fn at_a_shutdown_a_task_has_its_own_grace_and_is_lost_whatever_its_exit_code() {
     rig.launch(Allocation { grace: Seconds::new(60), ..allocation(1) });
     rig.feed(Input::Health(Some("it is shutting down".into())));
     let seen = rig.feed(Input::Close(order(Reason::MachineShutdown, None)));
-    assert!(seen.0.contains(&Effect::Kill { launch: id(1), grace: Seconds::new(60) }), "{seen:?}");
+    assert!(
+        seen.0.contains(&Effect::Kill {
+            launch: id(1),
+            grace: Seconds::new(60),
+            is_preempted: false
+        }),
+        "{seen:?}"
+    );
 
     // A health script that passes meanwhile does not have it offered again.
     rig.feed(Input::Health(None));

@@ -37,6 +37,8 @@ pub(crate) fn allocation(seq: u64) -> Allocation {
         gpus: Vec::new(),
         ports: Vec::new(),
         preemptible: false,
+        urgent: false,
+        gang: None,
         time_limit: None,
         grace: Seconds::new(10),
         labels: Default::default(),

@@ -205,7 +205,7 @@ fn adopt_launches(
             (tenant, &allocation),
             Time(state.now.0.saturating_sub(ran.as_millis())),
             None,
-            false,
+            None,
         );
     }
     agents::vacate(state, index, key, |agent| {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::OFFER_TRANSIT;
-use bus_schema::internal::{Ask, DemandUpdate, OfferId, Orders, Shape};
+use bus_schema::internal::{Ask, DemandUpdate, OfferId, Orders, Shape, Time};
 use bus_schema::v1::RescindReason;
 
 use crate::core::index::{Index, wake};
@@ -136,7 +136,15 @@ fn on_ask(
     let count_only = request.round == ask.round
         && Orders { take: orders.take, ..request.orders } == orders
         && request.shape.gang.is_none()
+        && request.is_overdue == ask.is_overdue
         && request.left > 0;
+    if (request.since, request.round, request.orders.hold) != (ask.since, ask.round, orders.hold) {
+        request.passed_over.take_if(|_| request.since != ask.since);
+        request.looked_at = Time(0);
+        request.availability_sent = None;
+    }
+    request.forecast = ask.forecast;
+    request.is_overdue = ask.is_overdue;
     request.orders = orders;
     request.round = ask.round;
     request.left = left;

@@ -111,7 +111,7 @@ fn launch(
             (tenant, allocation),
             state.now,
             Some(permit.until),
-            offer.backfills,
+            Some(offer),
         );
     }
     bus_schema::internal::list_neighbours_gpus(&mut launches);

@@ -1,7 +1,7 @@
-//! Digests: how shards come to see the whole cluster.
+//! Digests and past use: how shards come to see the whole cluster.
 
 use bus_schema::internal::timing::DIGEST_EVERY;
-use bus_schema::internal::{Capacity, Digest, Post, ToShard};
+use bus_schema::internal::{Capacity, Digest, PastUse, Post, ToShard};
 
 use crate::core::index::Index;
 use crate::core::outbox::Outbox;
@@ -30,6 +30,13 @@ pub fn on_digest(state: &mut State, index: &mut Index, mut digest: Digest, whole
     state.peers.digests.values().for_each(|peer| add(&mut state.peers.capacity, &peer.capacity));
     state.fleet.resized = true;
     index.needs_rescan |= !state.accounts.quotas.is_empty();
+}
+
+pub fn on_past_use(state: &mut State, index: &mut Index, past: PastUse) {
+    if (past.epoch, past.at) > state.accounts.shares.past.version {
+        state.accounts.shares.set_past(past.into());
+        index.needs_rescan = true;
+    }
 }
 
 pub fn send_digest(state: &mut State, out: &mut Outbox) {

@@ -82,5 +82,6 @@ pub fn on_tick(state: &mut State, index: &mut Index, out: &mut Outbox) {
         framework::time_out_frameworks(state, index, out);
         time_out_offers(state, index, out);
         evictions::repeat_evictions(state, out);
+        requests::age_requests(state, index);
     }
 }

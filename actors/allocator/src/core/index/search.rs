@@ -159,7 +159,7 @@ fn pass_cutoffs<M, F>(
 
 #[cfg(test)]
 mod tests {
-    use bus_schema::internal::{RoleTable, Time, Usage};
+    use bus_schema::internal::{Party, RoleTable, Time, Usage};
     use bus_schema::v1::RoleSettings;
     use bus_schema::{Milli, Resources};
     use fastrand::Rng;
@@ -167,6 +167,7 @@ mod tests {
     use super::*;
     use crate::core::FAIR_QUEUE;
     use crate::core::policy::order;
+    use crate::core::state::shares::Class;
     use crate::core::state::usage::usage_of;
 
     type Request = ((NodeKey, Lane), Time);
@@ -184,18 +185,25 @@ mod tests {
         let guaranteed = ["a", "a/x", "unused"][rng.usize(..3)].parse().unwrap();
         shares.reconfigure(
             &total,
-            Some(&RoleTable { revision: 1, roles: [(guaranteed, settings)].into() }),
+            Some(&RoleTable {
+                half_life: None,
+                revision: 1,
+                roles: [(guaranteed, settings)].into(),
+            }),
         );
         let busy = rng.u8(..4);
         let add = |request| {
             let role = ["a", "a/x", "a/y", "b", "b/x", "c"][rng.usize(..6)].parse().unwrap();
-            let framework = shares.pin(&role, &format!("u.f{}", rng.u8(..4) / 3).parse().unwrap());
+            let (name, user) = (format!("u.f{}", rng.u8(..4) / 3), "u".parse().unwrap());
+            let framework = shares.pin(&Party(role, name.parse().unwrap(), user));
             let used = amounts(rng).times((rng.u8(..4) < busy).into());
             shares.change_usage(framework, &Usage::default(), &usage_of(&used, false));
             let key = shares.add_request(framework, request, rng.i32(0..3));
-            let lane = Lane::of(&amounts(rng), &total);
+            let classes = [Class::Urgent, Class::Overdue, Class::Preemptible];
+            let class = classes.get(rng.usize(..9)).copied().unwrap_or(Class::Ordinary);
+            let lane = Lane::of(&amounts(rng), class, &total);
             let since = Time(rng.u64(..10));
-            shares.queue(key, used, Some((lane, since, WakeCondition::NOTHING)));
+            shares.queue(key, rng.u64(..3), Some((lane, since, WakeCondition::NOTHING)));
             ((key, lane), since)
         };
         let requests = (0..2 + seed as usize % 12).map(add).collect();

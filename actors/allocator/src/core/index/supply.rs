@@ -170,8 +170,8 @@ fn beside_hold(state: &State, key: AgentKey, room: Room) -> Option<(RequestKey, 
     gpus::set_aside(&mut gpu_free, held.gpus.0.div_ceil(WHOLE));
     let [cpus, mem, _] = size_of(&agent.free.minus(&held)).0;
     let gpus = capped(gpus::most_for_one_task(&gpu_free));
-    let window =
-        holds::backfill_until(state, hold).map_or(0, |until| until.since(state.now).as_millis());
+    let until = holds::backfill_until(state, hold).max(holds::expected_until(state, hold));
+    let window = until.map_or(0, |until| until.since(state.now).as_millis());
     let beside = room.least(&Amounts([cpus, mem, gpus, cpus, mem]));
     Some((hold.request, (beside, capped(window / 1000))))
 }

@@ -52,7 +52,9 @@ pub fn condition(request: &Request) -> WakeCondition {
         _ if !request.is_queued() => WakeCondition::UNMEETABLE,
         WaitReason::Woken => WakeCondition::NOTHING,
         WaitReason::NoRoom => {
-            let limit = request.shape.time_limit.map(|limit| capped(limit.as_millis() / 1000));
+            let runs =
+                request.shape.time_limit.into_iter().chain(request.forecast.map(|it| it.long()));
+            let limit = runs.min().map(|limit| capped(limit.as_millis() / 1000));
             let may_pass_holds = request.shape.preemptible || request.is_stalled;
             let lasts = if may_pass_holds { 0 } else { limit.unwrap_or(u32::MAX) };
             // One that reclaims gives way to no waiter.

@@ -1,6 +1,7 @@
 //! Does it fit? This is the one place that says what a request may use on an agent, and if nothing, why.
 //!
-//! Offers, holds, preemption and explanations all ask here.
+//! Offers, holds, preemption and explanations all ask here. A rule about the agent itself belongs in
+//! [`suits`], one about its present condition in [`admits`], and one about what is free in [`narrow`].
 
 use bus_schema::internal::{ImageSupport, Shape};
 use bus_schema::{Constraint, Milli, Resources};
@@ -107,7 +108,7 @@ pub fn narrow(
     let mut beside = space.clone();
     // Headroom is already kept for whoever needs the GPUs.
     beside.keep_back(&if held.gpus > Milli::ZERO { held.minus(&kept) } else { held });
-    let may_backfill = holds::may_backfill(state, hold, view.shape);
+    let may_backfill = holds::may_backfill(state, hold, view);
     match beside.slots(shape) {
         0 if may_backfill => Ok(Space { backfills: true, ..space }),
         0 => Err(Barrier::Held),
@@ -151,4 +152,22 @@ pub fn slots_ever(state: &State, shape: &Shape, agent: &Agent) -> (u64, u64) {
         space.keep_back(&headroom::in_empty_cluster(agent, &state.accounts.cluster));
     }
     (space.slots(&shape.resources), with_headroom)
+}
+
+/// As [`slots_ever`] with the headroom of today: holding an agent that it still could not use would strand it.
+pub fn slots_when_drained(state: &State, view: &RequestView<'_>, agent: &Agent) -> u64 {
+    if headroom::waits_for_gpu_work(state, view) {
+        return 0;
+    }
+    let mut space = Space::whole(agent, view.shape);
+    if headroom::yields_to_gpus(state, view) {
+        space.keep_back(&headroom::now(agent, agent.healthy_gpu_count(), &state.accounts.cluster));
+    }
+    space.slots(&view.shape.resources)
+}
+
+/// In an empty agent with every GPU in service: work waits for a GPU to come back, and is not refused.
+pub fn slots_mended(shape: &Shape, agent: &Agent) -> u64 {
+    let slots = |()| Space::whole(agent, shape).mended(agent, shape).slots(&shape.resources);
+    suits(agent, shape).map_or(0, slots)
 }

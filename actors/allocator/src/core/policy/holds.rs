@@ -3,24 +3,27 @@
 //! A hold binds only requests that are behind its holder or barely ahead, so holds yield to fair share.
 //! Between gangs the order is exact, and all shards share it, so two cannot each hold what the other needs.
 
-use bus_schema::internal::timing::HOLD_STALLS_AFTER;
-use bus_schema::internal::{Shape, Time};
+use bus_schema::internal::timing::BRIEF_WAIT;
+use bus_schema::internal::{RoomOutlook, Rooms, Shape, Time};
 use bus_schema::{Milli, Seconds};
 
+use crate::core::policy::forecasts::Drain;
 use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
-use crate::core::policy::{fit, headroom, order, view};
+use crate::core::policy::{fit, forecasts, headroom, order, view};
 use crate::core::state::State;
 use crate::core::state::agent::{Agent, Hold, TrackedAllocation};
 use crate::core::state::keys::{AgentKey, RequestKey};
 
 /// Each holder leaves resources idle, so only the first few in line on a shard get to hold any.
 const MAX_HOLDERS: usize = 4;
-/// An agent whose time limits make room within this is chosen over one that only has more free.
+/// On a large shard, the agents whose time limits make room within this are among those compared.
 pub const SOON: Seconds = Seconds::new(600);
+/// A gang's members end a moment apart, and its holder's outlook takes a moment to show that.
+const SETTLES_IN: Seconds = Seconds::from_millis(250);
 
-/// Whether it would strand GPUs, when time limits make room, and its [`shortfall`]. Lower is better.
-type Closeness = (bool, Time, u64);
+/// Whether it would strand GPUs, the effort of its drain, and its [`shortfall`]. Lower is better.
+type Closeness = (bool, u64, u64);
 
 /// In thousandths, the largest part of any resource of so many slots that is not free.
 fn shortfall(agent: &Agent, shape: &Shape, slots: u64) -> u64 {
@@ -67,19 +70,7 @@ pub fn is_ahead_or_level(state: &State, holder: RequestKey, other: RequestKey) -
 pub fn is_in_force(state: &State, hold: &Hold, agent: &Agent) -> bool {
     let holder = view::of(state, hold.request);
     (hold.reclaiming && !headroom::waits_for_gpu_work(state, &holder))
-        || slots_when_drained(state, &holder, agent) > 0
-}
-
-/// With the headroom of today: holding an agent that it still could not use would strand it.
-fn slots_when_drained(state: &State, view: &RequestView<'_>, agent: &Agent) -> u64 {
-    if headroom::waits_for_gpu_work(state, view) {
-        return 0;
-    }
-    let mut space = Space::whole(agent, view.shape);
-    if headroom::yields_to_gpus(state, view) {
-        space.keep_back(&headroom::now(agent, agent.healthy_gpu_count(), &state.accounts.cluster));
-    }
-    space.slots(&view.shape.resources)
+        || fit::slots_when_drained(state, &holder, agent) > 0
 }
 
 /// Until when others may use what is held. A gang cannot start before the last of its agents is ready.
@@ -87,12 +78,27 @@ pub fn backfill_until(state: &State, hold: &Hold) -> Option<Time> {
     hold.ready_by.map(|ready| ready.max(state.requests[hold.request].orders.ready_by))
 }
 
-pub fn may_backfill(state: &State, hold: &Hold, shape: &Shape) -> bool {
-    let ends_first = shape
-        .time_limit
-        .zip(backfill_until(state, hold))
-        .is_some_and(|(limit, until)| state.now + limit <= until);
-    !hold.reclaiming && (shape.preemptible || ends_first)
+/// Until when work that is only forecast to end may use what is held.
+pub fn expected_until(state: &State, hold: &Hold) -> Option<Time> {
+    let holder = &state.requests[hold.request];
+    let RoomOutlook::By(own) = holder.room.last else { return None };
+    let until = own.max(holder.orders.expected_by);
+    (until > state.now + BRIEF_WAIT).then_some(until)
+}
+
+pub fn may_backfill(state: &State, hold: &Hold, view: &RequestView<'_>) -> bool {
+    let ends_by = |run: Option<Seconds>, until: Option<Time>| {
+        run.zip(until).is_some_and(|(run, until)| state.now + run <= until)
+    };
+    let is_settled = state.now >= hold.freed_at + SETTLES_IN;
+    // An urgent holder waits for the tasks there to have had their time, which a new one has not.
+    let is_urgent = state.requests[hold.request].shape.preempts_after.is_some();
+    !hold.reclaiming
+        && (view.shape.preemptible || !is_urgent)
+        && (view.shape.preemptible
+            || ends_by(view.shape.time_limit, backfill_until(state, hold))
+            || (is_settled
+                && ends_by(view.forecast.map(|it| it.long()), expected_until(state, hold))))
 }
 
 /// When all that the request holds here will be ready, if time limits say.
@@ -102,11 +108,9 @@ pub fn holds_ready_by(state: &State, key: RequestKey) -> Option<Time> {
     holds.try_fold(Time(0), |latest, hold| Some(latest.max(hold.ready_by?)))
 }
 
-/// One more than its orders once it has waited long, in case a held agent never drains.
 pub fn most_held(state: &State, key: RequestKey) -> u32 {
-    let request = &state.requests[key];
-    let stalled = request.orders.hold > 0 && state.now >= request.since + HOLD_STALLS_AFTER;
-    request.orders.hold + u32::from(stalled)
+    let orders = state.requests[key].orders;
+    if orders.may_hold && orders.hold > 0 { orders.hold + u32::from(orders.holds_spare) } else { 0 }
 }
 
 pub fn held_slots(state: &State, key: RequestKey, counts: impl Fn(&Hold) -> bool) -> u32 {
@@ -115,52 +119,78 @@ pub fn held_slots(state: &State, key: RequestKey, counts: impl Fn(&Hold) -> bool
     holds.filter(|hold| counts(hold)).map(|hold| hold.slots).sum()
 }
 
+/// One that has all its holds still looks for better ones.
 pub fn wants_hold(state: &State, key: RequestKey) -> bool {
-    let request = &state.requests[key];
-    !request.hold_sought && held_slots(state, key, |_| true) < most_held(state, key)
+    !state.requests[key].hold_sought && most_held(state, key) > 0
 }
 
-pub fn ready_by(agent: &Agent, shape: &Shape, slots: u32) -> Option<Time> {
-    let mut ending: Vec<(Time, &TrackedAllocation)> = Vec::new();
-    for tracked in agent.launches.values() {
-        let ends =
-            if tracked.backfilled && tracked.preemptible { Some(Time(0)) } else { tracked.ends_by };
-        ending.extend(ends.map(|ends| (ends, &**tracked)));
-    }
-    ending.sort_by_key(|&(ends, _)| ends);
-    let mut space = Space::free(agent, shape);
-    let mut ready = Time(0);
-    let mut ending = ending.into_iter();
-    while space.slots(&shape.resources) < slots.into() {
-        let (ends, tracked) = ending.next()?;
-        space.add(agent, shape, &tracked.assigned);
-        ready = ends;
-    }
-    Some(ready)
+pub fn ready_by(now: Time, agent: &Agent, shape: &Shape, slots: u32) -> Option<Time> {
+    let left = |tracked: &TrackedAllocation| match tracked.ends_by {
+        _ if tracked.backfilled && tracked.preemptible => Some(Seconds::default()),
+        end => end.map(|end| end.since(now)),
+    };
+    let drain = forecasts::drains(agent, shape, left).nth(slots.checked_sub(1)? as usize)?;
+    (!drain.is_guess).then(|| now + drain.time)
 }
 
-/// Adds each number of slots, up to `wanted` more, that the request could hold on this agent.
+/// How many slots the request could hold on this agent, were no other hold in the way.
+fn most_on(state: &State, view: &RequestView<'_>, key: AgentKey, most: u32) -> usize {
+    let admitted = fit::admits(state, view, key).ok();
+    let slots = admitted.map_or(0, |()| fit::slots_when_drained(state, view, &state.fleet[key]));
+    slots.min(most.into()) as usize
+}
+
+/// Adds each number of slots that the request could hold on this agent.
 pub fn add_options(
     state: &State,
     view: &RequestView<'_>,
     key: AgentKey,
-    wanted: u32,
     options: &mut Vec<(Closeness, AgentKey, u32)>,
 ) {
     let agent = &state.fleet[key];
-    if binding_hold(state, agent, view).is_some() || fit::admits(state, view, key).is_err() {
+    if binding_hold(state, agent, view).is_some() {
         return;
     }
-    let own = agent.hold.as_ref().filter(|hold| Some(hold.request) == view.request);
-    let own = own.map_or(0, |hold| hold.slots);
-    let most =
-        slots_when_drained(state, view, agent).min((own + wanted).min(view.orders.hold).into());
+    let is_held = agent.hold.as_ref().is_some_and(|hold| Some(hold.request) == view.request);
     let strands_gpus = agent.has_gpus() && view.shape.resources.gpus == Milli::ZERO;
-    for slots in own + 1..=most as u32 {
-        let ready = ready_by(agent, view.shape, slots).filter(|&ready| ready <= state.now + SOON);
+    let drains = forecasts::drains(agent, view.shape, |it| forecasts::remaining(state.now, it));
+    for (slots, drain) in (1..).zip(drains.take(most_on(state, view, key, view.orders.hold))) {
+        // Only a clearly better agent is worth giving up what a hold has gathered.
+        let effort = if is_held { drain.effort / 2 } else { drain.effort };
         let lacking = shortfall(agent, view.shape, slots.into());
-        options.push(((strands_gpus, ready.unwrap_or(Time(u64::MAX)), lacking), key, slots));
+        options.push(((strands_gpus, effort, lacking), key, slots));
     }
+}
+
+/// When the best of these agents could give the request the slots that it is to hold.
+pub fn outlook(state: &State, key: RequestKey, agents: Vec<AgentKey>) -> Rooms {
+    let (request, view) = (&state.requests[key], view::of(state, key));
+    let slots = if request.shape.gang.is_some() { request.orders.hold } else { 1 };
+    // Tasks that outlast their forecasts must not put a holder off for ever, by letting more of their kind in.
+    let left = |tracked: &TrackedAllocation| match request.orders.is_out_of_patience {
+        true if tracked.backfilled => Some(Seconds::default()),
+        _ => forecasts::remaining(state.now, tracked),
+    };
+    let drains = |agent: AgentKey| {
+        let holder = binding_hold(state, &state.fleet[agent], &view).map(|hold| hold.request);
+        let after = holder.map_or(0, |it| forecasts::mean_run(&state.requests[it]).as_millis());
+        let drains = forecasts::drains(&state.fleet[agent], view.shape, left).take(most_on(
+            state,
+            &view,
+            agent,
+            slots + 1,
+        ));
+        drains
+            .map(move |it| Drain { time: Seconds::from_millis(it.time.as_millis() + after), ..it })
+    };
+    let mut all: Vec<_> = agents.into_iter().flat_map(drains).collect();
+    all.sort_unstable_by_key(|drain| (drain.is_guess, drain.time));
+    let of_slot = |number: u32| match number.checked_sub(1).map(|at| all.get(at as usize)) {
+        None => RoomOutlook::NotAsked,
+        Some(Some(drain)) if !drain.is_guess => RoomOutlook::By(state.now + drain.time),
+        Some(_) => RoomOutlook::Unknown,
+    };
+    Rooms { slots, last: of_slot(slots), next: of_slot(slots + 1) }
 }
 
 /// The last in line of the other holders, if there may be no more.

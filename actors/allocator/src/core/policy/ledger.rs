@@ -123,6 +123,7 @@ mod tests {
         let mut settings = RoleSettings::new();
         settings.limit = "cpus=10".parse().unwrap();
         QuotaLedger::new(&RoleTable {
+            half_life: None,
             revision: 1,
             roles: [("a".parse().unwrap(), settings)].into(),
         })

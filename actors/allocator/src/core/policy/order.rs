@@ -1,23 +1,27 @@
 //! The one order of waiting requests, by which each knows whom to wait for.
 //!
-//! It follows the ranks of [`super::fair_share`]. Comparing two requests only where their branches part
-//! would not be transitive, for two reasons.
+//! Requests go by their class, then by the shares of their roles and their users, level by level, and
+//! among one party's by priority and then [`score`]. Ties go by age. docs/allocation.md has examples.
+//!
+//! Comparing the ranks of two requests only where their branches part would not be transitive.
 //!
 //! - A role has a rank for each lane. Another role's request can lie between two of its requests that
 //!   the role itself puts the other way round. Fair share wins then: see [`band`].
-//! - Equal shares go by age, but a framework's own requests go by priority. A request is therefore no
+//! - Equal shares go by age, but a party's own requests do not. A request is therefore no
 //!   older than those that it must let go first: see [`seniority`].
 //!
 //! So each request has a key, its bands from the top down and then its seniority, and keys are compared.
 
-use std::cmp::{Ordering, Reverse};
+use std::cmp::Ordering;
 
 use bus_schema::internal::Time;
 
 use crate::core::policy::view::RequestView;
+use crate::core::policy::{fair_share, forecasts};
 use crate::core::state::State;
 use crate::core::state::keys::{NodeKey, RequestKey};
-use crate::core::state::shares::{Lane, Place, Rank, Seniorities, Seniority, ShareOwner, Shares};
+use crate::core::state::request::Request;
+use crate::core::state::shares::{Lane, Place, Rank, Seniorities, ShareOwner, Shares};
 
 /// It is total, so waits cannot form a ring, and it rests only on what all shards know, so they agree on it.
 pub fn compare(state: &State, a: RequestKey, b: RequestKey) -> Ordering {
@@ -25,6 +29,22 @@ pub fn compare(state: &State, a: RequestKey, b: RequestKey) -> Ordering {
     let b = &state.requests[b];
     let by_share = by_share(&state.accounts.shares, (a.node, a.lane), (b.node, b.lane));
     by_share.then_with(|| (a.since, &a.topic).cmp(&(b.since, &b.topic)))
+}
+
+/// Among one party's requests, the lowest goes first: what it is expected to use, with what it runs
+/// already, over the square of its wait. So small and short work goes first, but ever less so.
+///
+/// It is a logarithm. The wait goes in coarse steps, so that few requests move at a time.
+pub fn score(state: &State, request: &Request) -> u64 {
+    const STEPS_OF_WAIT: f64 = 4.0;
+    const SCALE: f64 = 1024.0;
+    const ZERO_POINT: f64 = 128.0;
+    let size = fair_share::size(&state.accounts.shares, &request.at_once()).max(1) as f64;
+    let run = forecasts::mean_run(request).as_millis() as f64;
+    let area = size * run * (f64::from(request.running) + 1.0);
+    let waited = state.waiting.scored_at.since(request.since).as_millis() / 1000 + 1;
+    let waited = ((waited as f64).log2() * STEPS_OF_WAIT).floor() / STEPS_OF_WAIT;
+    ((ZERO_POINT + area.log2() - 2.0 * waited) * SCALE) as u64
 }
 
 /// One that is only being asked about would join the back of the line.
@@ -58,23 +78,20 @@ pub fn rivals(shares: &Shares, a: (NodeKey, Lane), b: (NodeKey, Lane)) -> [(&Sha
     ranked(parting).map(|(key, rank)| (&shares.nodes[key].owner, rank))
 }
 
-/// Towards other frameworks and roles: the last of its own, and those of its framework's requests
-/// that have a higher priority.
-fn seniority(shares: &Shares, (request, lane): (NodeKey, Lane)) -> Seniority {
+/// Towards other parties: the latest that it began to wait, or any of its party's that goes before it.
+fn seniority(shares: &Shares, (request, lane): (NodeKey, Lane)) -> Time {
     let node = &shares.nodes[request];
-    let since = node.lane(lane).and_then(|it| it.entry).map_or(Time(0), |(place, _)| place.1);
-    let own = (shares.known_rank(request, lane).share, since);
-    let framework = &shares.nodes[node.parent];
-    let priority = Reverse(node.priority);
-    let queues = || framework.lanes.iter().map(|it| &it.queue);
-    if !queues().filter_map(|queue| queue.first()).any(|place| place.0.priority < priority) {
+    let own = node.lane(lane).and_then(|it| it.entry).map_or(Time(0), |(place, _)| place.1);
+    let (party, rank) = (&shares.nodes[node.parent], shares.known_rank(request, lane));
+    let queues = || party.lanes.iter().map(|it| &it.queue);
+    if !queues().filter_map(|queue| queue.first()).any(|place| place.0 < rank) {
         return own;
     }
-    let all = framework
+    let all = party
         .seniorities
         .get_or_init(|| seniorities(queues().flat_map(|queue| queue.keys_after(None))));
-    let higher = &all[..all.partition_point(|&(other, _)| other < priority)];
-    higher.last().map_or(own, |&(_, last)| own.max(last))
+    let ahead = &all[..all.partition_point(|&(other, _)| other < rank)];
+    ahead.last().map_or(own, |&(_, last)| own.max(last))
 }
 
 /// It is transitive among the requests that are queued.
@@ -87,8 +104,8 @@ pub fn by_share(shares: &Shares, a: (NodeKey, Lane), b: (NodeKey, Lane)) -> Orde
     // The shorter of two branches is compared by its last node from there on.
     let depths = 1..shares.nodes[a.0].depth.max(shares.nodes[b.0].depth);
     let bands = |(request, lane): (NodeKey, Lane)| {
-        let framework = shares.nodes[request].parent;
-        depths.clone().map(move |depth| band(shares, shares.ancestor(framework, depth), lane))
+        let party = shares.nodes[request].parent;
+        depths.clone().map(move |depth| band(shares, shares.ancestor(party, depth), lane))
     };
     let name = |(request, _): (NodeKey, Lane)| &shares.nodes[shares.nodes[request].parent].owner;
     (bands(a).cmp(bands(b)))
@@ -97,8 +114,7 @@ pub fn by_share(shares: &Shares, a: (NodeKey, Lane), b: (NodeKey, Lane)) -> Orde
 }
 
 fn seniorities<'a>(places: impl Iterator<Item = &'a Place>) -> Seniorities {
-    let mut all: Seniorities =
-        places.map(|&(rank, since, _)| (rank.priority, (rank.share, since))).collect();
+    let mut all: Seniorities = places.map(|&(rank, since, _)| (rank, since)).collect();
     all.sort_unstable();
     for at in 1..all.len() {
         all[at].1 = all[at].1.max(all[at - 1].1);

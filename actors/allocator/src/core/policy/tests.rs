@@ -1,8 +1,8 @@
 //! The policies, on a state that is put together by hand.
 
 use bus_schema::internal::{
-    DeviceKind, Devices, Epoch, Gpu, LaunchId, Machine, OfferId, RoleTable, Shape, ShardId,
-    ShardRun, Time,
+    DeviceKind, Devices, Epoch, Gpu, LaunchId, Machine, OfferId, Party, PastUse, ResourceSeconds,
+    RoleTable, Shape, ShardId, ShardRun, Time,
 };
 use bus_schema::v1::RoleSettings;
 use bus_schema::{FrameworkId, Milli, Resources, Seconds};
@@ -65,14 +65,15 @@ fn ask(state: &mut State, role: &str, resources: Resources) -> RequestKey {
     let request =
         Request::new(&mut state.accounts, (0, &framework()), (key, topic), shape, Time(key as u64));
     let place = Some((request.lane, request.since, WakeCondition::NOTHING));
-    state.accounts.shares.queue(request.node, Resources::default(), place);
+    state.accounts.shares.queue(request.node, 0, place);
     state.accounts.shares.rerank_changed();
     state.requests.insert(request)
 }
 
 /// Each is younger than the one before.
 fn run(state: &mut State, role: &str, assigned: AssignedResources, preemptible: bool) -> LaunchId {
-    let tenant = state.accounts.tenant(&role.parse().unwrap(), &framework());
+    let tenant =
+        state.accounts.tenant(&Party(role.parse().unwrap(), framework(), framework().user));
     state.accounts.charge(tenant, &assigned.resources, preemptible);
     state.accounts.shares.rerank_changed();
     let seq = state.fleet[AGENT].launches.len() as u64;
@@ -82,6 +83,9 @@ fn run(state: &mut State, role: &str, assigned: AssignedResources, preemptible: 
         tenant,
         assigned,
         preemptible,
+        urgent: false,
+        gang: None,
+        forecast: None,
         backfilled: false,
         started: Time(seq),
         ends_by: None,
@@ -134,7 +138,7 @@ fn a_fraction_keeps_off_another_users_gpu_until_nothing_else_fits() {
         AssignedResources { devices, sharer: "bob".parse().ok(), ..allocation(half.clone()) };
     run(&mut state, "b", bobs, false);
     let key = ask(&mut state, "a", half);
-    state.requests[key].shape.sharer = "ann".parse().ok();
+    state.requests[key].shape.owner = "ann".parse().ok();
     assert_eq!(slots(&state, key), Err(Barrier::Busy));
     state.requests[key].orders.spilled = true;
     assert_eq!(slots(&state, key), Ok(1));
@@ -158,7 +162,13 @@ fn a_hold_binds_those_behind_it_unless_they_end_before_it_is_ready() {
     run(&mut state, "a", allocation(cpus(10)), false);
     let [holder, behind, brief] = [20, 1, 1].map(|count| ask(&mut state, "a", cpus(count)));
     state.requests[brief].shape.time_limit = Some(Seconds::new(60));
-    let hold = Hold { request: holder, slots: 1, ready_by: Some(Time(60_000)), reclaiming: false };
+    let hold = Hold {
+        request: holder,
+        slots: 1,
+        ready_by: Some(Time(60_000)),
+        freed_at: Time(0),
+        reclaiming: false,
+    };
     state.fleet.notes(AGENT).hold = Some(hold);
     assert_eq!([behind, brief].map(|key| slots(&state, key)), [Err(Barrier::Held), Ok(10)]);
 }
@@ -177,16 +187,43 @@ fn a_limit_and_others_guarantees_bound_what_a_role_may_take() {
 }
 
 #[test]
-fn a_guarantee_takes_back_the_fewest_and_youngest_borrowers_and_nothing_else() {
+fn the_fewest_and_youngest_preemptible_tasks_make_way_for_ordinary_work_or_a_guarantee() {
     let mut state = cluster(0);
     set_role(&mut state, "ops", |role| role.guarantee = "cpus=8".parse().unwrap());
     let tasks =
         [true, true, true, false].map(|lent| run(&mut state, "guest", allocation(cpus(5)), lent));
-    let mut victims = |role| -> Vec<LaunchId> {
+    let mut victims = |role, preemptible| -> Vec<LaunchId> {
         let key = ask(&mut state, role, cpus(8));
+        state.requests[key].shape.preemptible = preemptible;
         let plan = preemption::plan_evictions(&state, key, 1, Vec::new);
-        plan.into_iter().flat_map(|it| it.victims).map(|(launch, _)| launch).collect()
+        plan.evictions.into_iter().flat_map(|it| it.victims).map(|(launch, _)| launch).collect()
     };
-    assert_eq!(victims("ops"), [tasks[2], tasks[1]]);
-    assert_eq!(victims("other"), []);
+    assert_eq!(victims("ops", true), [tasks[2], tasks[1]]);
+    assert_eq!(victims("other", false), [tasks[2], tasks[1]]);
+    assert_eq!(victims("other", true), []);
+}
+
+#[test]
+fn one_large_old_task_makes_way_rather_than_several_young_ones() {
+    let mut state = cluster(0);
+    let tasks = [8, 4, 4, 4].map(|count| run(&mut state, "guest", allocation(cpus(count)), true));
+    let key = ask(&mut state, "a", cpus(8));
+    let plan = preemption::plan_evictions(&state, key, 1, Vec::new);
+    assert_eq!(plan.evictions[0].victims.iter().map(|it| it.0).collect::<Vec<_>>(), [tasks[0]]);
+}
+
+#[test]
+fn past_use_counts_in_every_role_above_it() {
+    let mut state = cluster(0);
+    let [older, newer] = ["lab/a", "ops"].map(|role| ask(&mut state, role, cpus(1)));
+    run(&mut state, "ops", allocation(cpus(4)), false);
+    let mut order_with = |cpu_secs: u64| {
+        let used = ResourceSeconds([cpu_secs * 1000, cpu_secs, 0, 0]);
+        let rows = vec![("lab/b".parse().unwrap(), "bob".parse().unwrap(), used)];
+        let past = PastUse { horizon: Seconds::new(10), rows, ..PastUse::default() };
+        state.accounts.shares.set_past(past.into());
+        state.accounts.shares.rerank_changed();
+        order::compare(&state, older, newer)
+    };
+    assert!(order_with(39).is_lt() && order_with(41).is_gt());
 }

@@ -1,6 +1,6 @@
 //! A request as the policies see it, and what follows from the request alone.
 
-use bus_schema::internal::{Orders, Shape};
+use bus_schema::internal::{Forecast, Orders, Shape};
 use bus_schema::{Milli, Resources, UserName};
 
 use crate::core::state::State;
@@ -15,13 +15,14 @@ pub struct RequestView<'a> {
     pub shape: &'a Shape,
     pub account: Nearest,
     pub orders: Orders,
+    pub forecast: Option<Forecast>,
     pub idle: bool,
 }
 
 impl RequestView<'_> {
     /// Its user, while it takes only GPUs that no other user is on. Sharers can break each other's work.
     pub fn keeps_apart(&self) -> Option<&UserName> {
-        self.shape.sharer.as_ref().filter(|_| !self.orders.spilled)
+        self.shape.sharer().filter(|_| !self.orders.spilled)
     }
 }
 
@@ -39,6 +40,7 @@ pub fn of(state: &State, key: RequestKey) -> RequestView<'_> {
         shape: &request.shape,
         account: state.accounts[request.tenant].account,
         orders: request.orders,
+        forecast: request.forecast,
         idle: is_idle(state, request),
     }
 }

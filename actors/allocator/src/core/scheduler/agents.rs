@@ -8,6 +8,7 @@ use crate::core::state::State;
 use crate::core::state::agent::{Agent, AssignedResources, TrackedAllocation};
 use crate::core::state::fleet::Fleet;
 use crate::core::state::keys::{AgentKey, TenantKey};
+use crate::core::state::offers::Offer;
 
 /// The tenant has been charged for it.
 pub fn place(
@@ -17,7 +18,7 @@ pub fn place(
     (tenant, allocation): (TenantKey, &Allocation),
     started: Time,
     until: Option<Time>,
-    backfilled: bool,
+    offer: Option<&Offer>,
 ) {
     release(state, index, key, allocation.launch);
     state.fleet.note_framework(key, &allocation.framework);
@@ -30,7 +31,10 @@ pub fn place(
         tenant,
         assigned,
         preemptible: allocation.preemptible,
-        backfilled,
+        urgent: allocation.urgent,
+        gang: allocation.gang,
+        forecast: offer.and_then(|offer| offer.forecast),
+        backfilled: offer.is_some_and(|offer| offer.backfills),
         started,
         ends_by: allocation.time_limit.map(|limit| started + limit),
         grace: allocation.grace,
@@ -50,6 +54,8 @@ pub fn release(state: &mut State, index: &mut Index, key: AgentKey, launch: Laun
     {
         state.accounts.refund(tracked.tenant, &tracked.assigned.resources, tracked.preemptible);
         state.accounts.let_go(tracked.tenant);
+        let now = state.now;
+        state.fleet.notes(key).hold.iter_mut().for_each(|hold| hold.freed_at = now);
         state.fleet.forget_ending(key, launch, tracked.ends_by);
     }
 }

@@ -1,7 +1,7 @@
 //! Carries out a plan to preempt.
 
 use bus_schema::Seconds;
-use bus_schema::internal::{KillOrder, LaunchRef, Post, Time, ToAgent};
+use bus_schema::internal::{KillOrder, LaunchId, LaunchRef, Post, Time, ToAgent, ToProxy};
 use bus_schema::v1::Reason;
 
 use crate::core::index::Index;
@@ -13,6 +13,8 @@ use crate::core::state::{State, clamp};
 
 /// The borrower does not get to choose how long the owner waits.
 const LONGEST_GRACE: Seconds = Seconds::new(120);
+/// The same for an ordinary job, which had no reason to keep its grace short.
+const LONGEST_ORDINARY_GRACE: Seconds = Seconds::new(900);
 
 pub fn reclaim(
     state: &mut State,
@@ -25,38 +27,48 @@ pub fn reclaim(
         return;
     }
     holding::release_holds(state, index, key);
-    for Eviction { agent, slots, victims } in plan {
+    for Eviction { agent, slots, victims, .. } in plan {
         holding::set_hold(state, index, key, agent, clamp(slots), true);
-        for (launch, message) in victims {
-            if let Some(tracked) = state.fleet.notes(agent).launches.get_mut(&launch) {
-                tracked.evicted = Some(message);
-            }
-        }
-        send_evictions(state, out, agent);
+        evict(state, out, victims.into_iter().map(|(launch, message)| (agent, launch, message)));
     }
 }
 
-fn send_evictions(state: &State, out: &mut Outbox, key: AgentKey) {
-    let agent = &state.fleet[key];
-    for (&launch, tracked) in agent.launches.iter() {
-        let Some(message) = tracked.evicted.clone() else { continue };
-        let launches =
-            vec![LaunchRef { launch, until: tracked.unconfirmed_until.unwrap_or(Time(0)) }];
-        let order = KillOrder {
-            reason: Reason::Reclaimed,
-            message,
-            grace: Some(tracked.grace.min(LONGEST_GRACE)),
-        };
-        let framework = state.accounts[tracked.tenant].framework.clone();
-        let kill = ToAgent::Kill { framework, launches, order, proxies: state.proxy_fence.epoch };
-        out.posts.push(Post::Agent(agent.name.clone(), kill));
+/// Each comes with what it is told.
+pub fn evict(
+    state: &mut State,
+    out: &mut Outbox,
+    victims: impl IntoIterator<Item = (AgentKey, LaunchId, String)>,
+) {
+    for (agent, launch, message) in victims {
+        if let Some(tracked) = state.fleet.notes(agent).launches.get_mut(&launch) {
+            tracked.evicted = Some(message);
+            state.fleet.lenders.insert(agent);
+            send_eviction(state, out, agent, launch);
+        }
     }
+}
+
+fn send_eviction(state: &State, out: &mut Outbox, key: AgentKey, launch: LaunchId) {
+    let agent = &state.fleet[key];
+    let Some(tracked) = agent.launches.get(&launch) else { return };
+    let Some(message) = tracked.evicted.clone() else { return };
+    let launches = vec![LaunchRef { launch, until: tracked.unconfirmed_until.unwrap_or(Time(0)) }];
+    let longest = if tracked.preemptible { LONGEST_GRACE } else { LONGEST_ORDINARY_GRACE };
+    let order =
+        KillOrder { reason: Reason::Reclaimed, message, grace: Some(tracked.grace.min(longest)) };
+    let framework = state.accounts[tracked.tenant].framework.clone();
+    if tracked.gang.is_some() {
+        out.posts.push(Post::Proxy(framework.clone(), ToProxy::Preempting(launch, order.clone())));
+    }
+    let kill = ToAgent::Kill { framework, launches, order, proxies: state.proxy_fence.epoch };
+    out.posts.push(Post::Agent(agent.name.clone(), kill));
 }
 
 pub fn repeat_evictions(state: &mut State, out: &mut Outbox) {
     for key in state.fleet.lenders.clone() {
-        if state.fleet[key].launches.values().any(|tracked| tracked.preemptible) {
-            send_evictions(state, out, key);
+        let launches = &state.fleet[key].launches;
+        if launches.values().any(|tracked| tracked.preemptible || tracked.evicted.is_some()) {
+            launches.keys().for_each(|&launch| send_eviction(state, out, key, launch));
         } else {
             state.fleet.lenders.remove(&key);
         }

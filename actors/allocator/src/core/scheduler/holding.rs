@@ -1,4 +1,10 @@
-//! Taking, shrinking and giving up holds.
+//! Taking, moving, shrinking and giving up holds.
+//!
+//! A request gives its holds up when it gets a slot ([`use_hold`]), stops waiting (`requests::requeue`), is
+//! barred by a quota or told to hold less (`review`), or is displaced by one ahead of it ([`seek_holds`]).
+//! An agent's hold also ends when the agent does (`withdrawal`).
+
+use std::collections::BTreeMap;
 
 use bus_schema::Seconds;
 use bus_schema::internal::Time;
@@ -12,13 +18,14 @@ use crate::core::state::keys::{AgentKey, RequestKey};
 
 const REST_MS_AN_AGENT: u64 = 2;
 
-/// Holds the agents that are closest to having room, until the request has the slots that it may hold.
-/// Tells whether it found any.
+/// Moves the request's holds to the agents that are closest to having room. Tells whether that took any.
 pub fn seek_holds(state: &mut State, index: &mut Index, key: RequestKey) -> bool {
     state.requests[key].hold_sought = true;
     wake::note_hold_wish(state, key);
     let view = view::of(state, key);
-    if waiters::quota_bar(state, &view, &state.requests[key].at_once()).is_some() {
+    if holds::held_slots(state, key, |hold| hold.reclaiming) > 0
+        || waiters::quota_bar(state, &view, &state.requests[key].at_once()).is_some()
+    {
         return false;
     }
     let displaced = holds::holder_to_displace(state, Some(key));
@@ -26,28 +33,27 @@ pub fn seek_holds(state: &mut State, index: &mut Index, key: RequestKey) -> bool
         return false;
     }
 
-    let wanted =
-        holds::most_held(state, key).saturating_sub(holds::held_slots(state, key, |_| true));
+    let wanted = holds::most_held(state, key);
     let mut options = Vec::new();
     let mut tried = candidates::for_hold(state, index, &view, wanted as usize);
     tried.extend(&state.requests[key].held);
     tried.sort_unstable();
     tried.dedup();
-    tried.iter().for_each(|&agent| holds::add_options(state, &view, agent, wanted, &mut options));
+    tried.iter().for_each(|&agent| holds::add_options(state, &view, agent, &mut options));
     if index.hold_scans_left > 0 && state.now >= state.requests[key].next_hold_scan {
         // So that the only agent that could be held is not missed.
-        let mut scanned = 0;
+        let (mut scanned, known) = (0, options.len());
         for agent in state.fleet.big_enough(&view.shape.resources) {
             if options.len() >= wanted as usize {
                 break;
             }
             if tried.binary_search(&agent).is_err() {
-                holds::add_options(state, &view, agent, wanted, &mut options);
+                holds::add_options(state, &view, agent, &mut options);
                 scanned += 1;
             }
         }
         index.hold_scans_left = index.hold_scans_left.saturating_sub(scanned);
-        if options.is_empty() {
+        if options.len() == known {
             state.requests[key].next_hold_scan =
                 state.now + Seconds::from_millis(scanned * REST_MS_AN_AGENT);
         }
@@ -57,10 +63,21 @@ pub fn seek_holds(state: &mut State, index: &mut Index, key: RequestKey) -> bool
     if let Some(last) = displaced.filter(|_| !options.is_empty()) {
         release_holds(state, index, last);
     }
-    for &(_, agent, slots) in &options {
-        set_hold(state, index, key, agent, slots, false);
+    // An agent's options come in the order of their slots.
+    let chosen: BTreeMap<AgentKey, u32> = options.into_iter().map(|it| (it.1, it.2)).collect();
+    let held = state.requests[key].held.clone();
+    for &agent in held.iter().filter(|agent| !chosen.contains_key(agent)) {
+        clear_hold(state, index, agent);
     }
-    !options.is_empty()
+    let mut has_taken = false;
+    for (agent, slots) in chosen {
+        let hold = state.fleet[agent].hold.as_ref();
+        if hold.is_none_or(|hold| (hold.request, hold.slots) != (key, slots)) {
+            set_hold(state, index, key, agent, slots, false);
+            has_taken = true;
+        }
+    }
+    has_taken
 }
 
 pub fn set_hold(
@@ -77,8 +94,10 @@ pub fn set_hold(
         clear_hold(state, index, agent);
     }
     if slots > 0 {
-        let ready_by = holds::ready_by(&state.fleet[agent], &state.requests[key].shape, slots);
-        let hold = Hold { request: key, slots, ready_by, reclaiming: reclaiming || was_reclaiming };
+        let ready_by =
+            holds::ready_by(state.now, &state.fleet[agent], &state.requests[key].shape, slots);
+        let reclaiming = reclaiming || was_reclaiming;
+        let hold = Hold { request: key, slots, ready_by, freed_at: state.now, reclaiming };
         agents::mark(&mut state.fleet, index, agent, |agent| agent.hold = Some(hold));
         let request = &mut state.requests[key];
         request.held.insert(agent);
@@ -122,7 +141,9 @@ pub fn trim_holds(state: &mut State, index: &mut Index, key: RequestKey, most: u
     holds.sort_unstable();
     let mut left = most;
     for (_, agent, slots) in holds {
-        set_hold(state, index, key, agent, slots.min(left), false);
+        if left < slots {
+            set_hold(state, index, key, agent, left, false);
+        }
         left = left.saturating_sub(slots);
     }
 }

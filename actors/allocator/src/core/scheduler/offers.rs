@@ -52,6 +52,7 @@ pub fn draft(
             plain: Resources::default(),
             preemptible: shape.preemptible,
             backfills: false,
+            forecast: request.forecast,
             gang: shape.gang.is_some(),
             to_idle,
             made: state.now,
@@ -153,12 +154,12 @@ fn unlist_offer(state: &mut State, key: OfferKey) -> Option<Box<Offer>> {
 pub fn is_taken_whole(state: &State, key: OfferKey, launches: &[Launch]) -> bool {
     let offer = &state.offers[key];
     let turns = &state.fleet[offer.agent].turns;
-    let id = &state.frameworks[offer.framework].id;
+    let tenant = &state.accounts[offer.tenant];
     let mut taken = Resources::default();
     let are_as_offered = launches.iter().map(|launch| &launch.allocation).all(|allocation| {
         taken += &allocation.resources;
-        (allocation.preemptible, &allocation.role, &allocation.framework)
-            == (offer.preemptible, &offer.role, id)
+        (allocation.preemptible, &allocation.role, &allocation.framework, &allocation.owner)
+            == (offer.preemptible, &offer.role, &tenant.framework, &tenant.user)
     });
     let has_had_turns = turns.idle || !turns.declined_by.is_empty();
     let is_plain = matches!(offer.topic, Topic::Want(_)) && !offer.to_idle && !has_had_turns;

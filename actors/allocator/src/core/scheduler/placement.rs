@@ -38,11 +38,13 @@ pub fn serve_slot(state: &mut State, index: &mut Index, key: RequestKey) -> bool
     else {
         return false;
     };
-    let (resources, sharer) = (shape.resources.clone(), shape.sharer.clone());
+    let (resources, sharer) = (shape.resources.clone(), shape.sharer().cloned());
     let assigned = AssignedResources { resources, devices, sharer };
     offers::draft(state, index, key, agent, assigned, space.backfills, None);
     let request = &mut state.requests[key];
     request.left -= 1;
+    // It has paid to go first once.
+    request.is_overdue &= request.shape.gang.is_some();
     request.orders.reclaim = request.orders.reclaim.saturating_sub(1);
     request.running = request.running.saturating_add(1);
     state.arrivals.record(&request.shape, &state.fleet);
@@ -54,7 +56,7 @@ fn find_slot(state: &State, index: &Index, key: RequestKey, seed: u64) -> Option
     let view = view::of(state, key);
     let sampling = Sampling { seed, most: usize::MAX, trusts_summaries: true };
     let mut choice = None;
-    if view.orders.spilled && view.shape.sharer.is_some() {
+    if view.orders.spilled && view.shape.sharer().is_some() {
         // A fraction that had to wait may share with anyone, but a GPU of its own may be free by now.
         let mut apart = view;
         apart.orders.spilled = false;
@@ -110,8 +112,13 @@ fn choose_agent(
     let scored = sample.into_iter().map(|(summary, space)| {
         let agent = summary.key();
         let (cost, shared_gpu) = score(state, view, summary, space.as_deref());
+        // Even one that may pass another's hold does so only if nothing else fits.
+        let is_own = request.held.contains(&agent);
         let backfills = space.is_some_and(|space| space.backfills);
-        ((!request.held.contains(&agent), backfills, cost), (agent, shared_gpu))
+        (
+            (!is_own, summary.is_held() && !is_own && !backfills, backfills, cost),
+            (agent, shared_gpu),
+        )
     });
     scored.min_by_key(|&(rank, _)| rank).map(|(_, choice)| choice)
 }

@@ -4,7 +4,7 @@ use bus_schema::Milli;
 use bus_schema::internal::Shape;
 
 use crate::core::index::{Index, wake};
-use crate::core::policy::view;
+use crate::core::policy::{order, view};
 use crate::core::scheduler::{holding, quota_lines};
 use crate::core::state::State;
 use crate::core::state::framework::Topic;
@@ -62,9 +62,10 @@ pub fn requeue(state: &mut State, index: &mut Index, key: RequestKey) {
             && request.shape.resources.gpus > Milli::ZERO,
     };
     let lane = match &framework.habits.last_task {
-        _ if !classic => request.lane,
+        _ if !classic => Lane { class: request.class(), ..request.lane },
         task => Lane::of(
             task.as_ref().unwrap_or(&request.shape.resources),
+            request.class(),
             &state.accounts.cluster.total,
         ),
     };
@@ -79,8 +80,8 @@ pub fn requeue(state: &mut State, index: &mut Index, key: RequestKey) {
     // A gang that has its part here still needs room under its quotas for the parts elsewhere.
     let in_line = waiting || request.shape.gang.is_some();
     let place = in_line.then(|| (lane, request.since, wake::condition(request)));
-    let usage = request.shape.resources.times(request.running.into());
-    state.accounts.shares.queue(request.node, usage, place);
+    let score = order::score(state, request);
+    state.accounts.shares.queue(request.node, score, place);
     state.accounts.shares.set_contending(request.node, contends);
     if !in_line || idle {
         quota_lines::forget_quota_waiter(state, index, key);
@@ -118,10 +119,23 @@ pub fn requeue_framework(state: &mut State, index: &mut Index, key: FrameworkKey
     }
 }
 
+/// Moves the requests whose scores have changed with their ages.
+pub fn age_requests(state: &mut State, index: &mut Index) {
+    state.waiting.scored_at = state.now;
+    let has_moved =
+        |it: &Request| order::score(state, it) != state.accounts.shares.nodes[it.node].score;
+    let moved = state.requests.iter().filter(|(_, it)| !it.is_classic() && has_moved(it));
+    for key in moved.map(|(key, _)| key).collect::<Vec<_>>() {
+        requeue(state, index, key);
+        quota_lines::note_reordering(state, key);
+    }
+}
+
 pub fn wake_all_requests(state: &mut State, index: &mut Index) {
     for key in state.requests.iter().map(|(key, _)| key).collect::<Vec<_>>() {
         let request = &mut state.requests[key];
-        request.lane = Lane::of(&request.shape.resources, &state.accounts.cluster.total);
+        request.lane =
+            Lane::of(&request.shape.resources, request.class(), &state.accounts.cluster.total);
         requeue(state, index, key);
         wake::wake(state, index, key);
     }

@@ -3,25 +3,29 @@
 
 use std::collections::BTreeSet;
 
-use bus_schema::internal::timing::{PROMPT_ANSWER, REVIEW_EVERY};
-use bus_schema::internal::{Availability, Time};
+use bus_schema::Seconds;
+use bus_schema::internal::timing::{BRIEF_WAIT, PROMPT_ANSWER, REVIEW_EVERY};
+use bus_schema::internal::{Availability, RoomOutlook, Rooms, Time};
 use bus_schema::v1::RescindReason;
 
 use crate::core::index::summary::AgentSummary;
 use crate::core::index::{Index, candidates, wake};
 use crate::core::outbox::Outbox;
 use crate::core::policy::space::Space;
-use crate::core::policy::{fit, holds, preemption, quota, view, waiters};
+use crate::core::policy::{fit, holds, overdue, preemption, view, waiters};
 use crate::core::scheduler::{evictions, holding, next_request, offers, quota_lines, requests};
 use crate::core::state::framework::Topic;
-use crate::core::state::keys::RequestKey;
+use crate::core::state::keys::{AgentKey, RequestKey};
 use crate::core::state::offers::Offer;
+use crate::core::state::request::Request;
 use crate::core::state::{State, TICK, clamp};
 
 /// Bounds the work that one event can cause; the rest are next in line.
 const REVIEWS_AT_ONCE: usize = 256;
 /// One review looks at so many unanswered offers, and the next goes on from there.
 const OFFERS_A_REVIEW: usize = 256;
+/// Forecasts change slowly, so a request's outlook is worked out only about so often.
+const LOOKS_AS_A_WAIT_DOUBLES: u64 = 64;
 
 pub fn review_at(state: &mut State, key: RequestKey, at: Time) {
     state.requests[key]
@@ -80,23 +84,27 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
     if std::mem::replace(&mut state.requests[key].barred, blocked) != blocked {
         requests::requeue(state, index, key);
     }
-    let mut free = 0;
-    let mut soon = 0;
+    let mut prospect = Availability::default();
     if blocked {
         holding::release_holds(state, index, key);
+        let victims = if paused { Vec::new() } else { preemption::under_quota(state, key) };
+        evictions::evict(state, out, victims);
     } else {
         state.requests[key].hold_sought = false;
         wake::note_hold_wish(state, key);
         holding::trim_holds(state, index, key, holds::most_held(state, key).max(orders.reclaim));
-        let holds_already = !state.requests[key].held.is_empty();
-        if (gang.is_some() || holds_already) && holds::wants_hold(state, key) {
+        let request = &state.requests[key];
+        let seeks = gang.is_some() || !request.held.is_empty();
+        let lacks = holds::held_slots(state, key, |_| true) < holds::most_held(state, key);
+        if seeks && lacks {
             holding::seek_holds(state, index, key);
         }
+        look_ahead(state, index, key);
         if !idle {
             recall_for(state, out, key, allowed);
         }
         if gang.is_some() {
-            free = free_slots(state, index, key, allowed);
+            prospect.free = clamp(free_slots(state, index, key, allowed));
         }
         let free_agents = || {
             candidates::for_slot(state, index, &view::of(state, key), 0, 0)
@@ -104,16 +112,61 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
                 .collect()
         };
         let mut plan = preemption::plan_evictions(state, key, allowed, free_agents);
-        soon = plan.iter().map(|eviction| eviction.slots).sum();
+        let soon = plan.slots();
+        prospect.soon = clamp(soon);
+        prospect.gentle = clamp(plan.gentle_slots);
+        prospect.least_harm = plan.least_harm;
         let reclaim = u64::from(orders.reclaim.min(state.requests[key].left));
         if reclaim > 0 && (gang.is_none() || soon >= reclaim) {
             if reclaim < soon {
                 plan = preemption::plan_evictions(state, key, reclaim, free_agents);
             }
-            evictions::reclaim(state, index, out, key, plan);
+            evictions::reclaim(state, index, out, key, plan.evictions);
         }
     }
-    send_availability(state, out, key, free, soon);
+    send_availability(state, out, key, prospect);
+}
+
+/// Looks for better holds, and works out what its proxy needs to decide whether it may hold agents and
+/// whether it is overdue.
+fn look_ahead(state: &mut State, index: &mut Index, key: RequestKey) {
+    let request = &state.requests[key];
+    let is_asked = request.orders.spilled;
+    // Others are let into its holds by its outlook, so that must follow each end of a task there.
+    let has_news = |&agent: &AgentKey| {
+        state.fleet[agent].hold.as_ref().is_some_and(|hold| hold.freed_at >= request.looked_at)
+    };
+    let pause = request.looked_at.since(request.since).as_millis() / LOOKS_AS_A_WAIT_DOUBLES;
+    let is_due = state.now >= request.looked_at + Seconds::from_millis(pause);
+    if is_asked && (is_due || request.held.iter().any(has_news)) {
+        let seeks = request.shape.gang.is_some() || !request.held.is_empty();
+        if seeks && holds::wants_hold(state, key) {
+            holding::seek_holds(state, index, key);
+        }
+        let view = view::of(state, key);
+        let mut agents = candidates::for_hold(state, index, &view, view.orders.hold as usize + 1);
+        agents.extend(&state.requests[key].held);
+        agents.sort_unstable();
+        agents.dedup();
+        state.requests[key].room = holds::outlook(state, key, agents);
+        state.requests[key].looked_at = state.now;
+    }
+    state.requests[key].passed_over = overdue::passed_over(state, key);
+}
+
+/// What a proxy has been told stands until it is wrong by a fair part, so that it is seldom told again.
+fn room_to_tell(state: &State, request: &Request) -> Rooms {
+    let is_close = |told, room| match (told, room) {
+        (RoomOutlook::By(told), RoomOutlook::By(by)) => {
+            told.0.abs_diff(by.0) <= by.since(state.now).max(BRIEF_WAIT).as_millis() / 8
+        }
+        _ => told == room,
+    };
+    let room = request.room;
+    let told = request.availability_sent.map(|it| it.room).filter(|told| {
+        told.slots == room.slots && is_close(told.last, room.last) && is_close(told.next, room.next)
+    });
+    told.unwrap_or(room)
 }
 
 fn free_slots(state: &State, index: &Index, key: RequestKey, enough: u64) -> u64 {
@@ -124,9 +177,11 @@ fn free_slots(state: &State, index: &Index, key: RequestKey, enough: u64) -> u64
     slots.take(enough as usize).sum::<u64>().min(enough)
 }
 
-fn send_availability(state: &mut State, out: &mut Outbox, key: RequestKey, free: u64, soon: u64) {
+fn send_availability(state: &mut State, out: &mut Outbox, key: RequestKey, prospect: Availability) {
     let (ever, ever_with_headroom) = count_ever(state, key);
     let ready_by = holds::holds_ready_by(state, key);
+    let guaranteed = preemption::guaranteed_slots(state, key).map(clamp);
+    let room = room_to_tell(state, &state.requests[key]);
     let request = &mut state.requests[key];
     let Topic::Want(want) = &request.topic else { return };
     let unsent =
@@ -135,17 +190,16 @@ fn send_availability(state: &mut State, out: &mut Outbox, key: RequestKey, free:
         .filter(|offer| offer.gang && offer.topic == request.topic)
         .map(|offer| offer.slots)
         .sum();
-    let account = state.accounts[request.tenant].account;
-    let guaranteed =
-        quota::guaranteed_slots(&state.accounts.quotas, account, &request.shape.resources);
     let availability = Availability {
         round: request.round,
         ready_by,
-        guaranteed: guaranteed.map(|(_, slots)| clamp(slots)),
-        free: clamp(free),
-        soon: clamp(soon).saturating_add(coming),
+        room,
+        passed_over: request.passed_over,
+        guaranteed,
+        soon: prospect.soon.saturating_add(coming),
         ever,
         ever_with_headroom,
+        ..prospect
     };
     if request.availability_sent.replace(availability) != Some(availability) {
         out.news

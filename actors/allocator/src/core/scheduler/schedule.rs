@@ -1,15 +1,17 @@
 //! Hands out free resources, one slot at a time, to whoever is next by fair share and can use them.
 
-use bus_schema::Milli;
+use bus_schema::{Milli, Resources};
 
 use crate::core::index::{Index, wake};
 use crate::core::outbox::Outbox;
-use crate::core::policy::{order, view};
+use crate::core::policy::{fair_share, order, view};
 use crate::core::scheduler::{
     agents, holding, next_request, offers, placement, quota_lines, requests,
 };
 use crate::core::state::State;
 use crate::core::state::keys::RequestKey;
+
+const SERVED_KEPT: usize = 8;
 
 pub fn run(state: &mut State, index: &mut Index, out: &mut Outbox) {
     let serves_the_few = std::mem::take(&mut index.few_offers_due);
@@ -92,6 +94,7 @@ fn serve(state: &mut State, index: &mut Index, key: RequestKey) -> bool {
     // Only now, or a gang's first members would put it behind a rival, whose hold then bars the rest.
     let request = &state.requests[key];
     state.accounts.charge(request.tenant, &served, request.shape.preemptible);
+    note_served(state, key, &served);
     state.waiting.turns_given += 1;
     state.requests[key].turn = state.waiting.turns_given;
     requests::requeue_framework(state, index, state.requests[key].framework, window);
@@ -99,4 +102,19 @@ fn serve(state: &mut State, index: &mut Index, key: RequestKey) -> bool {
     index.needs_rescan = needs_rescan;
     requests::requeue(state, index, key);
     !served.is_empty()
+}
+
+/// Keeps the last of each of a few users, for [`crate::core::policy::overdue`].
+fn note_served(state: &mut State, key: RequestKey, served: &Resources) {
+    let request = &state.requests[key];
+    if served.is_empty() || request.shape.preemptible {
+        return;
+    }
+    let shape = if request.is_classic() { served } else { &request.at_once() };
+    let size = fair_share::size(&state.accounts.shares, shape);
+    let user = &state.accounts[request.tenant].user;
+    let latest = &mut state.waiting.last_served[usize::from(request.lane.gpus)];
+    latest.retain(|(_, other, _)| other != user);
+    latest.truncate(SERVED_KEPT - 1);
+    latest.push_front((state.now, user.clone(), size));
 }

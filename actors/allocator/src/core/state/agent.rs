@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bus_schema::internal::timing::LAUNCH_WINDOW;
 use bus_schema::internal::{
-    DeviceKind, Devices, Epoch, GpuUse, LaunchId, Machine, Permit, Pool, Time,
+    DeviceKind, Devices, Epoch, Forecast, GpuUse, LaunchId, Machine, Permit, Pool, Time,
 };
 use bus_schema::{AgentName, FrameworkId, Milli, Resources, Seconds, UserName};
 
@@ -41,6 +41,11 @@ pub struct TrackedAllocation {
     pub tenant: TenantKey,
     pub assigned: AssignedResources,
     pub preemptible: bool,
+    pub urgent: bool,
+    /// How many members its gang has.
+    pub gang: Option<u32>,
+    /// It has none if an earlier allocator placed it.
+    pub forecast: Option<Forecast>,
     /// It was let into resources that were held for another.
     pub backfilled: bool,
     pub started: Time,
@@ -319,6 +324,8 @@ pub struct Hold {
     pub slots: u32,
     /// When time limits will have made room at the latest, if they say.
     pub ready_by: Option<Time>,
+    /// When a task last ended there.
+    pub freed_at: Time,
     /// Tasks are being preempted for it. Then it binds everyone, or they would just be started again.
     pub reclaiming: bool,
 }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use bus_schema::internal::Time;
 use bus_schema::internal::timing::PROMPT_ANSWER;
+use bus_schema::internal::{Forecast, Time};
 use bus_schema::{Resources, RoleName};
 
 use crate::core::state::agent::AssignedResources;
@@ -28,6 +28,7 @@ pub struct Offer {
     pub plain: Resources,
     pub preemptible: bool,
     pub backfills: bool,
+    pub forecast: Option<Forecast>,
     pub gang: bool,
     pub to_idle: bool,
     pub made: Time,

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use bus_schema::internal::{Availability, Orders, Shape, Time};
-use bus_schema::{FrameworkId, Kind, Resources};
+use bus_schema::internal::{Availability, Forecast, Orders, Party, PassedOver, Rooms, Shape, Time};
+use bus_schema::{FrameworkId, Kind, Resources, UserName};
 
 use crate::core::state::amounts::Size;
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::{
     AccountKey, AgentKey, FrameworkKey, NodeKey, OfferKey, RequestKey, TenantKey,
 };
-use crate::core::state::shares::Lane;
+use crate::core::state::shares::{Class, Lane, ShareOwner};
 use crate::core::state::usage::Accounts;
 
 /// A place in the rotation. Those that sat on their last offer come after all that answered theirs.
@@ -37,6 +37,12 @@ pub struct Request {
     pub left: u32,
     pub running: u32,
     pub since: Time,
+    pub forecast: Option<Forecast>,
+    pub is_overdue: bool,
+    /// As in [`Availability`], and when the first was worked out.
+    pub room: Rooms,
+    pub passed_over: Option<PassedOver>,
+    pub looked_at: Time,
     pub tenant: TenantKey,
     pub node: NodeKey,
     pub lane: Lane,
@@ -70,6 +76,15 @@ pub struct Request {
     pub standing: Standing,
 }
 
+fn class_of(shape: &Shape, is_overdue: bool) -> Class {
+    match () {
+        () if shape.preemptible => Class::Preemptible,
+        () if shape.preempts_after.is_some() => Class::Urgent,
+        () if is_overdue => Class::Overdue,
+        () => Class::Ordinary,
+    }
+}
+
 impl Request {
     /// It gets a node in the fair queue, but no place in line yet. `key` is where it will be kept.
     pub fn new(
@@ -79,8 +94,10 @@ impl Request {
         shape: Shape,
         now: Time,
     ) -> Self {
-        let tenant = accounts.tenant(&shape.role, id);
-        let parent = accounts[tenant].node;
+        let user = shape.owner.as_ref().unwrap_or(&id.user);
+        let party = Party(shape.role.clone(), id.clone(), user.clone());
+        let tenant = accounts.tenant(&party);
+        let parent = accounts.shares.node(ShareOwner::Party(party, shape.outranks));
         Self {
             framework,
             topic,
@@ -89,9 +106,14 @@ impl Request {
             left: 0,
             running: 0,
             since: now,
+            forecast: None,
+            is_overdue: false,
+            room: Rooms::default(),
+            passed_over: None,
+            looked_at: Time(0),
             tenant,
             node: accounts.shares.add_request(parent, key, shape.priority),
-            lane: Lane::of(&shape.resources, &accounts.cluster.total),
+            lane: Lane::of(&shape.resources, class_of(&shape, false), &accounts.cluster.total),
             shape,
             searched: 0,
             wait_reason: WaitReason::Woken,
@@ -111,6 +133,10 @@ impl Request {
             recall_from: 0,
             standing: Standing::default(),
         }
+    }
+
+    pub fn class(&self) -> Class {
+        class_of(&self.shape, self.is_overdue)
     }
 
     pub fn is_classic(&self) -> bool {
@@ -175,6 +201,10 @@ pub struct Waiting {
     /// The requests for which others were last made to leave room beside guarantees, each with the place
     /// of that resource in [`super::amounts::SIZED`]. They will likely block the next ones too, so they are tried first.
     pub recent_blockers: VecDeque<(RequestKey, usize)>,
+    /// Requests are scored by their ages at this time, so that all age together.
+    pub scored_at: Time,
+    /// The last slots that were served, of work without GPUs and with: when, to whom and how large.
+    pub last_served: [VecDeque<(Time, UserName, u64)>; 2],
     pub busy_classic_requests: usize,
     pub waiting_gpu_requests: usize,
 }

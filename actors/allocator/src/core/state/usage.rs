@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
-use bus_schema::internal::{Allocation, Capacity, RoleTable, ShardId, Usage};
-use bus_schema::{FrameworkId, Resources, RoleName};
+use bus_schema::internal::{Allocation, Capacity, Party, RoleTable, ShardId, Usage};
+use bus_schema::{FrameworkId, Resources, RoleName, UserName};
 use slab::Slab;
 
 use crate::core::state::keys::{AccountKey, Nearest, NodeKey, TenantKey};
@@ -12,7 +12,7 @@ use crate::core::state::maps::Lookup;
 use crate::core::state::quotas::Quotas;
 use crate::core::state::shares::{Rules, Shares};
 
-pub type UsageRow = (RoleName, FrameworkId, Usage);
+pub type UsageRow = (Party, Usage);
 
 pub fn usage_of(resources: &Resources, preemptible: bool) -> Usage {
     Usage {
@@ -28,10 +28,11 @@ pub fn apply(usage: &mut Usage, less: &Usage, more: &Usage) {
     usage.firm -= &less.firm;
 }
 
-/// A framework in one role.
+/// A [`Party`], with what it holds.
 pub struct Tenant {
     pub role: RoleName,
     pub framework: FrameworkId,
+    pub user: UserName,
     /// On this shard.
     pub own: Usage,
     pub node: NodeKey,
@@ -43,8 +44,12 @@ pub struct Tenant {
 }
 
 impl Tenant {
+    pub fn party(&self) -> Party {
+        Party(self.role.clone(), self.framework.clone(), self.user.clone())
+    }
+
     fn row(&self) -> UsageRow {
-        (self.role.clone(), self.framework.clone(), self.own.clone())
+        (self.party(), self.own.clone())
     }
 }
 
@@ -56,7 +61,7 @@ pub struct Accounts {
     pub unused_quotas: Quotas,
     pub cluster: Capacity,
     tenants: Slab<Tenant>,
-    keys: Lookup<(RoleName, FrameworkId), TenantKey>,
+    keys: Lookup<Party, TenantKey>,
     others: BTreeMap<ShardId, BTreeMap<TenantKey, Usage>>,
     /// For the next digest: the tenants that have changed, and those that have gone.
     unsent: Vec<TenantKey>,
@@ -96,13 +101,15 @@ impl Accounts {
     }
 
     /// The key is good until it is given to [`Self::let_go`].
-    pub fn tenant(&mut self, role: &RoleName, framework: &FrameworkId) -> TenantKey {
-        let key = *self.keys.or_insert_with((role.clone(), framework.clone()), || {
+    pub fn tenant(&mut self, party: &Party) -> TenantKey {
+        let Party(role, framework, user) = party;
+        let key = *self.keys.or_insert_with(party.clone(), || {
             self.tenants.insert(Tenant {
                 role: role.clone(),
                 framework: framework.clone(),
+                user: user.clone(),
                 own: Usage::default(),
-                node: self.shares.pin(role, framework),
+                node: self.shares.pin(party),
                 account: self.quotas.nearest(role),
                 references: 0,
                 unsent: false,
@@ -123,13 +130,20 @@ impl Accounts {
             let tenant = self.tenants.remove(key);
             self.shares.unpin(tenant.node);
             self.gone.extend(tenant.unsent.then(|| tenant.row()));
-            self.keys.remove(&(tenant.role, tenant.framework));
+            self.keys.remove(&Party(tenant.role, tenant.framework, tenant.user));
         }
     }
 
     /// Those that hold something on this shard.
     pub fn own(&self) -> impl Iterator<Item = &Tenant> {
         self.tenants.iter().map(|(_, tenant)| tenant).filter(|tenant| !tenant.own.all.is_empty())
+    }
+
+    /// What the tenants hold on the other shards.
+    pub fn elsewhere(&self) -> impl Iterator<Item = (ShardId, &Tenant, &Usage)> {
+        self.others.iter().flat_map(move |(&shard, rows)| {
+            rows.iter().map(move |(&key, usage)| (shard, &self.tenants[key], usage))
+        })
     }
 
     pub fn own_in_role(&self, role: &RoleName) -> Usage {
@@ -142,7 +156,8 @@ impl Accounts {
 
     /// As [`Self::tenant`], and charges it for the launch.
     pub fn charge_for(&mut self, launch: &Allocation) -> TenantKey {
-        let key = self.tenant(&launch.role, &launch.framework);
+        let Allocation { role, framework, owner, .. } = launch;
+        let key = self.tenant(&Party(role.clone(), framework.clone(), owner.clone()));
         self.charge(key, &launch.resources, launch.preemptible);
         key
     }
@@ -198,8 +213,8 @@ impl Accounts {
         let mut known = self.others.remove(&shard).unwrap_or_default();
         let none = Usage::default();
         let mut unlisted = if whole { std::mem::take(&mut known) } else { BTreeMap::new() };
-        for (role, framework, usage) in rows {
-            let key = self.tenant(&role, &framework);
+        for (party, usage) in rows {
+            let key = self.tenant(&party);
             let old = known.remove(&key).or_else(|| unlisted.remove(&key));
             if old.as_ref() != Some(&usage) {
                 self.change(key, old.as_ref().unwrap_or(&none), &usage);

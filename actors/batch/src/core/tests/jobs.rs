@@ -77,7 +77,7 @@ fn a_job_that_never_fits_is_refused_with_the_numbers() {
     let mut standing = Standing::new("9 GPUs".into());
     standing.never_fits = true;
     standing.causes.push(Finding::new(Cause::NeverFits, "the most is 8".into()));
-    bench.script = Box::new(move |_| Some(Ok(CallReply::Fits(standing.clone()))));
+    bench.script = Box::new(move |_| Some(Ok(CallReply::Fits(standing.clone().into()))));
     let problem = bench.try_submit("ann", Submit::new(spec())).unwrap_err();
     assert_eq!(problem.code, Code::NeverFits);
     assert!(problem.message.contains("9 GPUs\n  the most is 8"));

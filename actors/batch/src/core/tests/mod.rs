@@ -74,7 +74,7 @@ fn consent(call: &Call) -> CallReply {
         Call::Subscribe(_) => CallReply::Subscribed(Subscribed::new(1)),
         Call::Demand(_) => CallReply::Demanded(Demanded::new()),
         Call::Accept(_) => CallReply::Accepted(Accepted::new()),
-        Call::Fit(..) => CallReply::Fits(Standing::new("1 CPU".into())),
+        Call::Fit(..) => CallReply::Fits(Standing::new("1 CPU".into()).into()),
         _ => CallReply::Done,
     }
 }

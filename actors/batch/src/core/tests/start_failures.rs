@@ -13,7 +13,7 @@ fn cluster_of(agents: u32) -> Bench {
         let Call::Fit(want) = call else { return None };
         let mut standing = Standing::new(String::new());
         standing.never_fits = want.avoid.len() as u32 + want.count.unwrap() > agents;
-        Some(Ok(CallReply::Fits(standing)))
+        Some(Ok(CallReply::Fits(standing.into())))
     });
     bench
 }

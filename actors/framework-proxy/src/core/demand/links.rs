@@ -322,7 +322,8 @@ mod tests {
     fn ask(take: u32) -> Ask {
         let shape = Shape::classic("ada".parse().unwrap(), false);
         let orders = Orders { take, ..Orders::default() };
-        Ask { want: "w".parse().unwrap(), shape, since: Time(0), running: 0, round: 1, orders }
+        let (want, since) = ("w".parse().unwrap(), Time(0));
+        Ask { want, shape, since, forecast: None, is_overdue: false, running: 0, round: 1, orders }
     }
 
     /// How long a shard that knows the first ask goes without hearing of the others.

@@ -1,6 +1,8 @@
 //! What the framework wants, how each want is spread over the shards, and what they have been told.
 
 mod links;
+mod overdue;
+mod patience;
 mod plan;
 mod reading;
 
@@ -8,15 +10,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::ANNOUNCE_LAUNCHES_EVERY;
 use bus_schema::internal::{
-    AgentPageQuery, Ask, Availability, Grant, OfferId, Outcome, Shape, ShardId, Time,
+    AgentPageQuery, Ask, Availability, Forecast, Grant, OfferId, Outcome, Shape, ShardId, Time,
 };
 use bus_schema::limits::MAX_TASKS_PER_ACCEPT;
 use bus_schema::v1::Trouble;
 use bus_schema::{RoleName, WantId};
+use tender_accounting::{Kin, RunTimes};
 
 pub use links::{Framework, Links};
 pub use plan::WantPlan;
-pub use reading::{RawDemand, check_want, over_max_time};
+pub use reading::{RawDemand, check_urgency, check_want, over_max_time};
 
 use self::links::Counters;
 use super::context::{Context, Outbox};
@@ -38,11 +41,19 @@ pub struct Demand {
     launch_announced: Option<Time>,
     /// From its last `demand` call.
     troubles: Vec<Trouble>,
+    overdue: overdue::Overdue,
+    pub run_times: RunTimes,
     pub links: Links,
 }
 
 pub fn slots(grant: &Grant) -> u32 {
     grant.offer.slots.unwrap_or(0)
+}
+
+fn forecast(run_times: &RunTimes, shape: &Shape) -> Option<Forecast> {
+    let forecast =
+        run_times.forecast(&Kin::of(shape.owner.as_ref()?, &shape.resources, shape.gang))?;
+    Some(shape.time_limit.map_or(forecast, |limit| forecast.within(limit)))
 }
 
 impl Demand {
@@ -56,6 +67,8 @@ impl Demand {
             revived: BTreeMap::new(),
             launch_announced: None,
             troubles: Vec::new(),
+            overdue: overdue::Overdue::default(),
+            run_times: RunTimes::default(),
             links: Links::new(shards),
         }
     }
@@ -96,17 +109,36 @@ impl Demand {
             let kept = old.remove(&want.id).filter(|plan| plan.shape == shape);
             let mut plan = kept.unwrap_or_else(|| {
                 self.rounds += 1;
-                WantPlan::new(shape, self.rounds, self.links.len())
+                let mut plan = WantPlan::new(shape, self.rounds, self.links.len());
+                plan.forecast = forecast(&self.run_times, &plan.shape);
+                plan
             });
             plan.image.clone_from(&want.image);
             let count = want.count.unwrap_or(1);
-            if plan.count != count {
+            let queued_at = want.waiting_since_ms.map(Time);
+            if (plan.count, plan.queued_at) != (count, queued_at) {
                 plan.count = count;
+                plan.queued_at = queued_at;
                 self.reconsider(want.id.clone());
             }
             self.plans.insert(want.id.clone(), plan);
         }
         self.stale.extend(old.into_keys());
+        self.find_twins();
+    }
+
+    fn find_twins(&mut self) {
+        let mut gangs: Vec<_> =
+            self.plans.values_mut().filter(|it| it.shape.gang.is_some()).collect();
+        gangs.sort_by_key(|plan| (plan.since.is_none(), plan.waiting_since()));
+        let mut firsts: BTreeMap<_, &Shape> = BTreeMap::new();
+        for WantPlan { shape, since, is_behind_twin, .. } in gangs {
+            let key = (shape.owner.as_ref(), shape.gang, &shape.resources);
+            *is_behind_twin = firsts.get(&key) == Some(&&*shape);
+            if since.is_some() {
+                firsts.entry(key).or_insert(shape);
+            }
+        }
     }
 
     pub fn reconsider(&mut self, want: WantId) {
@@ -129,6 +161,21 @@ impl Demand {
         while self.alarms.first().is_some_and(|&(at, _)| at <= now) {
             self.stale.extend(self.alarms.pop_first().map(|(_, want)| want));
         }
+    }
+
+    /// Sees to what changes slowly: forecasts, and which wants may hold agents or are overdue.
+    pub fn review(&mut self, now: Time) {
+        self.find_twins();
+        let has_news = self.run_times.refresh();
+        for (want, plan) in &mut self.plans {
+            let known =
+                if has_news { forecast(&self.run_times, &plan.shape) } else { plan.forecast };
+            let is_news = std::mem::replace(&mut plan.forecast, known) != known;
+            if plan.review_patience(now) || (is_news && plan.since.is_some()) {
+                self.stale.insert(want.clone());
+            }
+        }
+        self.stale.extend(self.overdue.review(now, &mut self.plans));
     }
 
     /// Has the shards forget what the framework has declined.
@@ -193,7 +240,7 @@ impl Demand {
         }
         let Some(size) = plan.shape.gang else {
             plan.offered += slots(grant);
-            plan.since = plan.since.map(|_| now);
+            plan.on_served(now);
             return None;
         };
         plan.parts.push(grant.id);
@@ -214,8 +261,10 @@ impl Demand {
             if was_shown {
                 plan.offered = plan.offered.saturating_sub(slots(grant));
             }
-            match outcome {
-                Outcome::Launched { .. } => plan.on_launch(),
+            match &outcome {
+                Outcome::Launched { launches, .. } => {
+                    plan.on_launch(launches.iter().any(|it| it.allocation.preemptible))
+                }
                 Outcome::Declined { .. } | Outcome::Lapsed if was_shown => plan.on_refusal(now),
                 _ => {}
             }
@@ -252,8 +301,10 @@ impl Demand {
         let ask = |orders| Ask {
             want: want.clone(),
             shape: plan.shape.clone(),
-            since: plan.since.unwrap_or(now),
-            running: tasks.saturating_add(plan.offered),
+            since: plan.waiting_since().unwrap_or(now),
+            forecast: plan.forecast,
+            is_overdue: plan.is_overdue,
+            running: if plan.queued_at.is_some() { 0 } else { tasks.saturating_add(plan.offered) },
             round: plan.round,
             orders,
         };

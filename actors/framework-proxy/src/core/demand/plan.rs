@@ -6,11 +6,16 @@
 
 use std::collections::VecDeque;
 
+use bus_schema::Seconds;
 use bus_schema::internal::timing::{
-    HOLD_STALLS_AFTER, OFFER_LIFETIME, OFFER_SHOWS_ELSEWHERE_AFTER, PACED_SHARD_ANSWER_TIME,
+    BRIEF_WAIT, OFFER_LIFETIME, OFFER_SHOWS_ELSEWHERE_AFTER, PACED_SHARD_ANSWER_TIME,
     RECLAIM_PAUSE, SHARD_ANSWER_TIME,
 };
-use bus_schema::internal::{Availability, OfferId, Orders, Shape, Time};
+use bus_schema::internal::{
+    Availability, Forecast, OfferId, Orders, RoomOutlook, Rooms, Shape, Time,
+};
+
+use super::patience::Patience;
 
 /// A want that leaves unused what it has preempted for pauses, each time for longer, until it launches.
 #[derive(Debug, Clone, Copy, Default)]
@@ -43,8 +48,16 @@ pub struct WantPlan {
     /// Offers of an earlier round were cut for another shape.
     pub first_round: u64,
     pub round: u64,
-    /// `None` while it lacks nothing.
+    /// When it was last served, or began to wait. `None` while it lacks nothing.
     pub since: Option<Time>,
+    /// When its next job was queued, if batch says.
+    pub queued_at: Option<Time>,
+    pub forecast: Option<Forecast>,
+    pub is_overdue: bool,
+    /// An older gang of the same shape waits, and holds what there is to hold.
+    pub is_behind_twin: bool,
+    patience: Patience,
+    holding_shard: Option<usize>,
     /// When the shards, or the last of them, were asked what they have yet to answer.
     asked_at: Time,
     /// Until then some shard's silence is not taken for a no.
@@ -53,16 +66,48 @@ pub struct WantPlan {
     shards_asked: usize,
     spilled: bool,
     taking: bool,
+    /// What it is taking is not all free.
+    is_preempting: bool,
     shards: Vec<ShardView>,
     /// Slots offered so lately that other shards' answers may not allow for them, and when.
     unsettled: VecDeque<(Time, u32)>,
     reclaim_pause: ReclaimPause,
+    /// Its tasks are preemptible although it is not, so it would end each to start the next.
+    launches_preemptible: bool,
 }
 
 /// Each shard's orders, and when to plan again if no answer comes.
 pub struct NextOrders {
     pub orders: Vec<Option<Orders>>,
     pub alarm: Option<Time>,
+}
+
+/// A hold moves to another shard only if room is expected there so many times as soon.
+const CLEARLY_BETTER: u64 = 2;
+
+/// In milliseconds.
+fn wait_for(room: RoomOutlook, now: Time) -> Option<u64> {
+    match room {
+        RoomOutlook::NotAsked => None,
+        RoomOutlook::Unknown => Some(u64::MAX),
+        RoomOutlook::By(by) => Some(by.since(now).as_millis()),
+    }
+}
+
+/// Raises each shard's part towards `most` of it, until the parts add up to `total`.
+fn fill(
+    shards: impl Iterator<Item = usize>,
+    parts: &mut [u32],
+    total: u32,
+    most: impl Fn(usize) -> u32,
+) -> bool {
+    let mut left = total.saturating_sub(parts.iter().sum());
+    for shard in shards {
+        let more = most(shard).saturating_sub(parts[shard]).min(left);
+        parts[shard] += more;
+        left -= more;
+    }
+    left == 0
 }
 
 impl WantPlan {
@@ -76,15 +121,23 @@ impl WantPlan {
             first_round: round,
             round,
             since: None,
+            queued_at: None,
+            forecast: None,
+            is_overdue: false,
+            is_behind_twin: false,
+            patience: Patience::default(),
+            holding_shard: None,
             asked_at: Time(0),
             awaited_until: Time(0),
             first_shard: 0,
             shards_asked: 0,
             spilled: false,
             taking: false,
+            is_preempting: false,
             shards: vec![ShardView::default(); shards],
             unsettled: VecDeque::new(),
             reclaim_pause: ReclaimPause::default(),
+            launches_preemptible: false,
         }
     }
 
@@ -95,6 +148,96 @@ impl WantPlan {
             Some(_) if taken > 0 => 0,
             _ => self.count.saturating_sub(taken),
         }
+    }
+
+    pub fn waiting_since(&self) -> Option<Time> {
+        self.since.map(|since| self.queued_at.unwrap_or(since))
+    }
+
+    /// Its next task has to earn holds and its place anew.
+    pub fn on_served(&mut self, now: Time) {
+        self.since = self.since.map(|_| now);
+        self.is_overdue = false;
+        self.is_preempting = false;
+        self.patience = Patience::default();
+        for availability in self.shards.iter_mut().flat_map(|view| &mut view.availability) {
+            availability.room = Rooms::default();
+            availability.passed_over = None;
+        }
+    }
+
+    /// Among its user's own requests it rises with its age. So it goes before those only if it can start
+    /// within a brief wait that way, or if rising has not helped.
+    pub fn price_of_going_first(&self, now: Time) -> Option<Seconds> {
+        let is_out = self.patience.orders(Orders::default()).is_out_of_patience;
+        let brief_until = self.waiting_since()? + BRIEF_WAIT;
+        let is_brief = || matches!(self.room(), RoomOutlook::By(by) if by.max(now) <= brief_until);
+        let passed = self.shards.iter().filter_map(|view| view.availability?.passed_over);
+        passed.filter(|it| it.by_others || is_out || is_brief()).map(|it| it.price).max()
+    }
+
+    /// Chooses the shard on which a want that is no gang holds an agent.
+    fn place_hold(&mut self, now: Time, common: Orders) {
+        let wait = |shard: usize| {
+            let wait =
+                wait_for(self.rooms(shard).last, now).filter(|_| self.ever(shard, common) > 0)?;
+            Some(if self.holding_shard == Some(shard) { wait / CLEARLY_BETTER } else { wait })
+        };
+        let best = self.in_order().filter_map(|shard| Some((wait(shard)?, shard)));
+        self.holding_shard = best.min_by_key(|&(wait, _)| wait).map(|(_, shard)| shard);
+    }
+
+    fn rooms(&self, shard: usize) -> Rooms {
+        let is_current =
+            |it: &Rooms| self.shape.gang.is_none() || it.slots == self.shards[shard].planned;
+        self.answer(shard).map(|it| it.room).filter(is_current).unwrap_or_default()
+    }
+
+    /// Moves one of a gang's holds from the shard where it takes longest, if another has a clearly better.
+    fn move_a_hold(&mut self, now: Time) {
+        let wait = |room| wait_for(room, now);
+        let shards = || 0..self.shards.len();
+        let worst = shards().filter_map(|at| Some((wait(self.rooms(at).last)?, at))).max();
+        let Some((longest, from)) = worst else { return };
+        let common = self.common_orders();
+        let others =
+            shards().filter(|&at| at != from && self.shards[at].planned < self.ever(at, common));
+        let best = others.filter_map(|at| Some((wait(self.rooms(at).next)?, at))).min();
+        if let Some((_, to)) = best.filter(|&(wait, _)| wait < longest / CLEARLY_BETTER) {
+            self.shards[from].planned -= 1;
+            self.shards[to].planned += 1;
+        }
+    }
+
+    /// A gang needs room on every shard that it is planned for, and another want on any.
+    fn room(&self) -> RoomOutlook {
+        let is_gang = self.shape.gang.is_some();
+        let shards = (0..self.shards.len()).filter(|&at| !is_gang || self.shards[at].planned > 0);
+        let mut room = RoomOutlook::NotAsked;
+        for shard in shards {
+            room = match (room, self.rooms(shard).last) {
+                (_, RoomOutlook::NotAsked) if is_gang => return RoomOutlook::NotAsked,
+                (room, RoomOutlook::NotAsked) | (RoomOutlook::NotAsked, room) => room,
+                (RoomOutlook::By(a), RoomOutlook::By(b)) => {
+                    RoomOutlook::By(if is_gang { a.max(b) } else { a.min(b) })
+                }
+                _ => RoomOutlook::Unknown,
+            };
+        }
+        room
+    }
+
+    /// Tells whether its orders change.
+    pub fn review_patience(&mut self, now: Time) -> bool {
+        let Some(since) = self.waiting_since() else { return false };
+        let room = match self.shape.preempts_after {
+            // Or it would lose what is being freed for it, if that takes longer than it may take parts.
+            _ if self.is_preempting => RoomOutlook::Unknown,
+            _ if self.is_behind_twin => RoomOutlook::NotAsked,
+            None if self.forecast.is_some() => self.room(),
+            _ => RoomOutlook::Unknown,
+        };
+        self.patience.review(now, since, room)
     }
 
     pub fn on_availability(&mut self, shard: usize, availability: Availability) {
@@ -126,12 +269,13 @@ impl WantPlan {
         }
     }
 
-    pub fn on_launch(&mut self) {
+    pub fn on_launch(&mut self, is_preemptible: bool) {
+        self.launches_preemptible = is_preemptible && !self.shape.preemptible;
         self.reclaim_pause = ReclaimPause::default();
     }
 
     fn may_preempt(&self) -> bool {
-        self.reclaim_pause.until.is_none()
+        self.reclaim_pause.until.is_none() && !self.launches_preemptible
     }
 
     /// Whether an offer of this round is a part that the gang still lacks.
@@ -190,15 +334,17 @@ impl WantPlan {
             || (0..self.shards.len()).all(|shard| self.answer(shard).is_some())
     }
 
-    /// Raises each shard's part towards `most` of it, until the parts add up to `total`.
     fn fill(&self, parts: &mut [u32], total: u32, most: impl Fn(usize) -> u32) -> bool {
-        let mut left = total.saturating_sub(parts.iter().sum());
-        for shard in self.in_order() {
-            let more = most(shard).saturating_sub(parts[shard]).min(left);
-            parts[shard] += more;
-            left -= more;
-        }
-        left == 0
+        fill(self.in_order(), parts, total, most)
+    }
+
+    /// As [`Self::fill`] with what can be taken back, from the shards where that does the least harm.
+    fn fill_by_preempting(&self, parts: &mut [u32], total: u32) -> bool {
+        let answer = |shard: usize| self.answer(shard).unwrap_or_default();
+        let mut shards: Vec<_> = self.in_order().collect();
+        shards.sort_by_key(|&shard| answer(shard).least_harm);
+        fill(shards.iter().copied(), parts, total, |shard| answer(shard).gentle)
+            || fill(shards.into_iter(), parts, total, |shard| answer(shard).soon)
     }
 
     /// The orders that are the same for every shard.
@@ -212,12 +358,12 @@ impl WantPlan {
         let kept_out = availabilities().count() == self.shards.len()
             && availabilities().map(|availability| u64::from(availability.ever)).sum::<u64>()
                 < needed;
-        Orders {
+        self.patience.orders(Orders {
             spilled: self.spilled,
             feasible,
             needs_headroom: feasible && kept_out,
             ..Orders::default()
-        }
+        })
     }
 
     fn ever(&self, shard: usize, orders: Orders) -> u32 {
@@ -240,6 +386,7 @@ impl WantPlan {
         self.reclaim_pause.until.take_if(|until| now >= *until);
         if unmet == 0 {
             self.since = None;
+            self.on_served(now);
             self.spilled = false;
             self.taking = false;
             self.shards.fill(ShardView::default());
@@ -251,6 +398,7 @@ impl WantPlan {
             self.first_shard = shard_seed % self.shards.len();
             self.shards_asked = 1;
         }
+        self.review_patience(now);
         let orders = if self.shape.gang.is_some() {
             self.plan_gang(now, unmet, rounds)
         } else {
@@ -293,10 +441,12 @@ impl WantPlan {
         let common = Orders { take: unmet, ..self.common_orders() };
         let mut hold = vec![0; shards];
         if self.spilled {
-            let stalled = self.since.is_some_and(|since| now >= since + HOLD_STALLS_AFTER);
-            self.fill(&mut hold, unmet + u32::from(stalled), |shard| {
-                self.ever(shard, common).min(1)
-            });
+            self.place_hold(now, common);
+            let is_long = matches!(self.room(), RoomOutlook::By(by) if by > now + BRIEF_WAIT);
+            // A hold that costs much is kept to the one best agent, however many tasks wait.
+            let wanted = if is_long { 1 } else { unmet + u32::from(common.holds_spare) };
+            self.holding_shard.into_iter().for_each(|shard| hold[shard] = 1);
+            self.fill(&mut hold, wanted, |shard| self.ever(shard, common).min(1));
         }
         if self.spilled && self.all_answered(now) {
             self.plan_reclaims(unmet);
@@ -319,7 +469,7 @@ impl WantPlan {
         if self.may_preempt() {
             let total =
                 guaranteed.map_or(unmet, |slots| slots.saturating_sub(unsettled).min(unmet));
-            self.fill(&mut parts, total, soon);
+            self.fill_by_preempting(&mut parts, total);
         }
         self.shards.iter_mut().zip(parts).for_each(|(view, part)| view.planned = part);
     }
@@ -331,15 +481,27 @@ impl WantPlan {
         let mut holding = (0..self.shards.len()).filter(|&shard| self.shards[shard].planned > 0);
         let ready_by = holding
             .try_fold(Time(0), |latest, shard| Some(latest.max(self.answer(shard)?.ready_by?)));
-        let common = Orders { ready_by: ready_by.unwrap_or_default(), ..self.common_orders() };
+        let expected_by = if let RoomOutlook::By(by) = self.room() { by } else { Time(0) };
+        let ready_by = ready_by.unwrap_or_default();
+        let common = Orders { ready_by, expected_by, ..self.common_orders() };
+        let holding = (0..self.shards.len()).filter(|&shard| self.shards[shard].planned > 0);
+        let has_spare =
+            holding.min_by_key(|&shard| wait_for(self.rooms(shard).next, now).unwrap_or(u64::MAX));
         // A shard with no part left to give is still asked, so that it keeps quota for the other parts.
-        let orders = |view: &ShardView| match view.planned - view.provided {
-            lacking if self.taking => {
-                Some(Orders { take: lacking, hold: lacking, reclaim: lacking, ..common })
+        let orders = |(shard, view): (usize, &ShardView)| match view.planned - view.provided {
+            lacking if self.taking => Some(Orders {
+                take: lacking,
+                hold: lacking,
+                reclaim: lacking,
+                may_hold: true,
+                ..common
+            }),
+            planned => {
+                let holds_spare = common.holds_spare && has_spare == Some(shard);
+                Some(Orders { hold: planned, holds_spare, ..common })
             }
-            planned => Some(Orders { hold: planned, ..common }),
         };
-        self.shards.iter().map(orders).collect()
+        self.shards.iter().enumerate().map(orders).collect()
     }
 
     fn weigh_availabilities(&mut self, now: Time, size: u32, rounds: &mut u64) {
@@ -350,21 +512,25 @@ impl WantPlan {
             || (settled
                 && self.spilled
                 && self.may_preempt()
-                && self.fill(&mut parts, size, |shard| answer(shard).soon));
+                && self.fill_by_preempting(&mut parts, size));
         let common = self.common_orders();
         let ever =
             |shard: usize| if self.answer(shard).is_some() { self.ever(shard, common) } else { 0 };
         let holds_suffice = self.shards.iter().map(|view| view.planned).sum::<u32>() == size
             && self.shards.iter().enumerate().all(|(shard, view)| view.planned <= ever(shard));
         if fits {
+            self.is_preempting =
+                parts.iter().enumerate().any(|(shard, &part)| part > answer(shard).free);
             self.taking = true;
             self.next_round(now, rounds);
         } else if settled && !self.spilled {
             self.spilled = true;
             return self.next_round(now, rounds);
-        } else if !settled || holds_suffice {
-            // Holds stay where they are, or what they have gathered would be lost.
+        } else if !settled {
             return;
+        } else if holds_suffice {
+            // The others stay where they are, or what they have gathered would be lost.
+            return self.move_a_hold(now);
         } else if !self.fill(&mut parts, size, ever) {
             parts.fill(0);
         }

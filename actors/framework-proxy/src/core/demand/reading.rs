@@ -28,6 +28,10 @@ pub fn check_want(want: &Want) -> Result<(), Problem> {
     if let Some(problem) = want.image.as_deref().and_then(image_problem) {
         return Err(Problem::new(Code::BadRequest, problem));
     }
+    if want.urgent && want.preemptible == Some(true) {
+        let message = "it is both urgent and preemptible: choose one";
+        return Err(Problem::new(Code::BadRequest, message));
+    }
     if want.avoid.len() > MAX_AVOIDED_AGENTS {
         let count = want.avoid.len();
         return too_large(format!("it avoids {count} agents and may avoid {MAX_AVOIDED_AGENTS}"));
@@ -45,20 +49,41 @@ pub fn over_max_time(roles: &RoleTable, role: &RoleName, asked: Option<Seconds>)
     Some(format!("it asks for a time limit of {asked}, and role {set_by} allows at most {most}"))
 }
 
-fn check_rights(ctx: &Context, want: &Want) -> Result<(), Problem> {
+pub fn check_urgency(roles: &RoleTable, role: &RoleName) -> Result<(), Problem> {
+    let message = format!(
+        "work in role {role} may not be urgent: an administrator can allow it with \
+         `tender role set {role} --may-preempt true`"
+    );
+    roles.preempts_after(role).map(drop).ok_or_else(|| Problem::new(Code::NotPermitted, message))
+}
+
+fn check_rights(ctx: &Context, want: &Want, default_role: &RoleName) -> Result<(), Problem> {
     if want.user.as_ref().is_some_and(|user| *user != ctx.id.user && !ctx.id.is_batch()) {
         let message = format!("user {} may not want resources for another", ctx.id.user);
         return Err(Problem::new(Code::NotPermitted, message));
+    }
+    if want.waiting_since_ms.is_some() && !ctx.id.is_batch() {
+        let message = "only the batch framework may give `waiting_since_ms`";
+        return Err(Problem::new(Code::NotPermitted, message));
+    }
+    // A job that was taken as urgent goes on as an ordinary one if its role loses the right.
+    if want.urgent && !ctx.id.is_batch() {
+        check_urgency(&ctx.roles, want.role.as_ref().unwrap_or(default_role))?;
     }
     want.role.as_ref().map_or(Ok(()), |role| ctx.users.require_role(&ctx.id.user, role))
 }
 
 /// `ids` are those of the call's earlier wants.
-fn read_want(ctx: &Context, item: &RawValue, ids: &mut BTreeSet<WantId>) -> Item<Want> {
+fn read_want(
+    ctx: &Context,
+    default_role: &RoleName,
+    item: &RawValue,
+    ids: &mut BTreeSet<WantId>,
+) -> Item<Want> {
     let want = read_item::<Want>(item)?;
     let refusal = |problem| (want.id.to_string(), problem);
     check_want(&want).map_err(refusal)?;
-    check_rights(ctx, &want).map_err(refusal)?;
+    check_rights(ctx, &want, default_role).map_err(refusal)?;
     if !ids.insert(want.id.clone()) {
         let message = "an earlier want in this call has the same id";
         return Err(refusal(Problem::new(Code::BadRequest, message)));
@@ -71,6 +96,7 @@ impl Demand {
     pub fn read(
         &mut self,
         ctx: &Context,
+        default_role: &RoleName,
         request: RawDemand,
         out: &mut Outbox,
     ) -> Result<(Vec<Want>, Demanded), Problem> {
@@ -87,7 +113,7 @@ impl Demand {
         self.troubles = request.troubles;
         let (mut reply, mut wants, mut ids) = (Demanded::new(), Vec::new(), BTreeSet::new());
         for item in &request.wants {
-            match read_want(ctx, item, &mut ids) {
+            match read_want(ctx, default_role, item, &mut ids) {
                 Ok(want) => {
                     for doubt in want.constraints.iter().filter_map(Constraint::doubt) {
                         out.warn(doubt.code, doubt.message);

@@ -274,6 +274,7 @@ impl<'a> Cutter<'a> {
             .extend(excess.map(|excess| format!("task {}: {excess}", quote(task.id.as_str()))));
         let account = self.ctx.users.account(&owner);
         let owner_is_claimed = self.ctx.users.is_only_claimed(&owner);
+        let shape = self.demand.plan_for(grant).map(|plan| &plan.shape);
         let allocation = Allocation {
             launch: LaunchId { offer: id, index: used.launches.len() as u32 },
             framework: self.ctx.id.clone(),
@@ -286,6 +287,8 @@ impl<'a> Cutter<'a> {
             gpus: piece.gpus,
             ports: piece.ports,
             preemptible: task.preemptible.unwrap_or(grant.offer.preemptible),
+            urgent: shape.is_some_and(|shape| shape.preempts_after.is_some()),
+            gang: shape.and_then(|shape| shape.gang),
             time_limit,
             grace: task.grace_secs.unwrap_or(DEFAULT_GRACE),
             labels: task.labels,

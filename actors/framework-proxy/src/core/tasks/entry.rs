@@ -12,6 +12,8 @@ pub struct Entry {
     pub accepted: Time,
     pub in_gang: bool,
     pub has_run: bool,
+    /// As it is in the accounts.
+    pub(super) started: Option<Time>,
     pub kill: Option<KillOrder>,
     /// When its agent was first asked something that it has not answered.
     pub unanswered_since: Option<Time>,
@@ -35,6 +37,7 @@ impl Entry {
             accepted: now,
             in_gang,
             has_run: false,
+            started: None,
             kill: None,
             unanswered_since: None,
             repeats: 0,
@@ -51,7 +54,7 @@ impl Entry {
     }
 
     pub fn update(&self) -> Update {
-        let Status { allocation, result } = &self.status;
+        let Status { allocation, result, .. } = &self.status;
         let state = result.state.clone();
         let mut update = Update::new(allocation.task.clone(), self.version, state, self.is_final());
         update.set_result(result.clone());

@@ -105,13 +105,21 @@ impl TaskFollower<'_> {
         }
         if let Some(older) = self.tasks.get(&task) {
             if !older.is_final() {
-                self.disown(&older.agent.clone(), older.status.allocation.launch);
+                let (agent, launch) = (older.agent.clone(), older.status.allocation.launch);
+                // The framework is not told, but the accounts must not have it run on.
+                self.tasks
+                    .get_mut(&task)
+                    .into_iter()
+                    .for_each(|it| it.status.result.state = TaskState::Lost);
+                self.account_for(&task);
+                self.disown(&agent, launch);
             }
             self.close(&task);
         }
         let want = status.allocation.want.as_ref();
         let plan = want.and_then(|want| self.demand.plan(want));
-        let in_gang = plan.is_some_and(|plan| plan.shape.gang.is_some());
+        let in_gang =
+            status.allocation.gang.is_some() || plan.is_some_and(|plan| plan.shape.gang.is_some());
         if let Some(want) = want {
             self.demand.reconsider(want.clone());
         }
@@ -153,6 +161,7 @@ impl TaskFollower<'_> {
         let update = entry.update();
         self.tasks.updates.push(update);
         self.tasks.set_due(task, self.ctx.now + wait);
+        self.account_for(task);
         if let Some(want) = failed_gang {
             let member = quote(task.as_str());
             self.fail_gang(&want, format!("killed because {member} of its gang ended as {state}"));
@@ -169,13 +178,23 @@ impl TaskFollower<'_> {
             let allocation = entry.status.allocation.clone();
             self.change(
                 task,
-                Status { allocation, result: TaskResult::because(state, reason, message) },
+                Status::with_result(allocation, TaskResult::because(state, reason, message)),
             );
         }
     }
 
     fn fail_gang(&mut self, want: &WantId, message: String) {
-        let order = KillOrder { reason: Reason::GangFailed, message, grace: None };
+        self.kill_gang(want, KillOrder { reason: Reason::GangFailed, message, grace: None });
+    }
+
+    pub fn on_preempting(&mut self, launch: LaunchId, order: KillOrder) {
+        let entry = self.tasks.of_launch(launch).and_then(|task| self.tasks.get(&task));
+        if let Some(want) = entry.and_then(|entry| entry.status.allocation.want.clone()) {
+            self.kill_gang(&want, order);
+        }
+    }
+
+    fn kill_gang(&mut self, want: &WantId, order: KillOrder) {
         let mut members = self.tasks.of_want(want);
         members.retain(|member| {
             self.tasks.get(member).is_some_and(|it| it.in_gang && it.kill.is_none())
@@ -197,6 +216,10 @@ impl TaskFollower<'_> {
                 entry.agent
             );
             self.presume(&task, TaskState::Lost, Reason::AgentLost, message);
+        } else if entry.kill.as_ref().is_some_and(|kill| kill.reason == Reason::KillRequested) {
+            // A kill goes straight to the agent, and may overtake its launch.
+            let message = "killed at its framework's request, before it had started".into();
+            self.presume(&task, TaskState::Killed, Reason::KillRequested, message);
         } else {
             self.presume(&task, TaskState::Lost, Reason::NeverStarted, message.to_owned());
         }

@@ -1,5 +1,6 @@
 //! The table of a framework's tasks, from their accept until their final update is acknowledged.
 
+mod accounts;
 mod entry;
 mod follow;
 mod kills;
@@ -12,7 +13,7 @@ use bus_schema::internal::{
     Allocation, KillOrder, LaunchId, LaunchRef, OfferId, Origin, ShardId, Time,
 };
 use bus_schema::v1::{TaskRow, Update};
-use bus_schema::{AgentName, TaskId, WantId};
+use bus_schema::{AgentName, Seconds, TaskId, WantId};
 
 pub use entry::Entry;
 pub use follow::{NewTask, TaskFollower};
@@ -41,6 +42,8 @@ pub struct Tasks {
     closed_adoptions: BTreeSet<LaunchId>,
     /// The proxy could not hear until then, so no agent's silence counts from earlier.
     excused_until: Time,
+    /// All such time. It does not count in `by_due`, so that not every task is due at once afterwards.
+    excused: Seconds,
     closed_lately: bool,
 
     /// The last version of any task.
@@ -51,6 +54,7 @@ pub struct Tasks {
     kills: Vec<(AgentName, KillOrder, LaunchRef)>,
     queries: BTreeMap<AgentName, Vec<LaunchRef>>,
     acks: BTreeMap<AgentName, Vec<LaunchId>>,
+    records: Vec<tender_accounting::Record>,
 }
 
 fn unindex<K: Hash + Eq>(index: &mut HashMap<K, BTreeSet<LaunchId>>, key: &K, launch: LaunchId) {
@@ -74,8 +78,13 @@ impl Tasks {
         Origin { proxy: session.first_term(), serial: self.versions + 1, epoch: ctx.epoch }
     }
 
-    pub fn excuse_agents_until(&mut self, time: Time) {
-        self.excused_until = time;
+    pub fn excuse_agents(&mut self, until: Time, span: Seconds) {
+        self.excused_until = until;
+        self.excused = Seconds::from_millis(self.excused.as_millis() + span.as_millis());
+    }
+
+    fn less_excused(&self, time: Time) -> Time {
+        Time(time.0.saturating_sub(self.excused.as_millis()))
     }
 
     /// Whether a task has left the table since this was last asked.
@@ -130,6 +139,13 @@ impl Tasks {
         self.of_launches(self.by_want.get(want))
     }
 
+    fn has_live(&self, want: &WantId) -> bool {
+        // From the back, since those that end first tend to be at the front.
+        let launches = self.by_want.get(want).into_iter().flatten().rev();
+        let mut entries = launches.filter_map(|launch| self.get(self.by_launch.get(launch)?));
+        entries.any(|entry| !entry.is_final())
+    }
+
     pub fn count_for(&self, want: &WantId) -> u32 {
         self.by_want.get(want).map_or(0, |tasks| tasks.len() as u32)
     }
@@ -179,6 +195,7 @@ impl Tasks {
     }
 
     fn set_due(&mut self, task: &TaskId, due: Time) {
+        let due = self.less_excused(due);
         if let Some(entry) = self.entries.get_mut(task) {
             self.by_due.remove(&(std::mem::replace(&mut entry.due, due), task.clone()));
             self.by_due.insert((due, task.clone()));
@@ -186,6 +203,7 @@ impl Tasks {
     }
 
     fn pop_due(&mut self, now: Time) -> Option<TaskId> {
+        let now = self.less_excused(now);
         self.by_due.first().filter(|&&(due, _)| due <= now)?;
         self.by_due.pop_first().map(|(_, task)| task)
     }

@@ -8,6 +8,7 @@ use bus_schema::limits::MAX_MESSAGE_BYTES;
 use bus_schema::v1::{Event, Reason, TaskState, Update};
 
 use super::{Entry, Tasks};
+use crate::core::Effect;
 use crate::core::context::{Context, Outbox};
 use crate::core::recovery::UnknownFate;
 
@@ -62,10 +63,14 @@ impl Tasks {
                 out.post(Post::Agent(agent.clone(), query));
             }
         }
+        let mut acks = Vec::new();
         for (agent, launches) in std::mem::take(&mut self.acks) {
             for launches in launches.chunks(COMMANDS_AT_ONCE).map(Vec::from) {
-                out.post(Post::Agent(agent.clone(), ToAgent::Ack { launches, proxies }));
+                acks.push(Post::Agent(agent.clone(), ToAgent::Ack { launches, proxies }));
             }
+        }
+        if !acks.is_empty() || !self.records.is_empty() {
+            out.effects.push(Effect::Account(std::mem::take(&mut self.records), acks));
         }
     }
 

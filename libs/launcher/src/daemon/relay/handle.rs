@@ -66,6 +66,10 @@ pub(in crate::daemon) fn announce_termination(files: &TaskFiles) -> Result<(), H
     }
 }
 
+pub(in crate::daemon) fn ask_to_warn(files: &TaskFiles) -> Result<(), HostError> {
+    tell("have the relay warn its task", files, &Request::Preempted).map(drop)
+}
+
 /// It never blocks, and nor does the stream that it returns.
 fn tell(action: &str, files: &TaskFiles, request: &Request) -> Result<UnixStream, HostError> {
     wire::with_socket_path(action, &files.folder, SOCKET_NAME, |path| {

@@ -27,7 +27,7 @@ use nix::unistd::{Pid, getpid, getppid};
 use tender_host::error::{Action, Concern, During};
 use tender_host::{HostError, process};
 
-pub(super) use handle::{RelayExit, announce_termination};
+pub(super) use handle::{RelayExit, announce_termination, ask_to_warn};
 
 use self::attached::AttachedStep;
 use self::capture::{Capture, Destination};

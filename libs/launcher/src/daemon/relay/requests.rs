@@ -126,6 +126,11 @@ impl Relay<'_> {
                 }
                 Answer::Done
             }
+            Request::Preempted => {
+                self.warn_at = None;
+                super::warning::send_or_terminate(&self.task).unwrap_or_else(log);
+                Answer::Done
+            }
             Request::Finish => Answer::Done,
         };
         Some((answer, Vec::new()))

@@ -35,20 +35,38 @@ pub(super) fn delay(spec: &LaunchSpec) -> Option<Duration> {
     Some(if before < limit { limit - before } else { limit / 2 })
 }
 
+fn members(task: &Task) -> Result<Vec<u32>, HostError> {
+    match task.first.cgroup {
+        Some(cgroup) => cgroup.members(),
+        None => task.files.recorded_pid()?.map_or(Ok(Vec::new()), process::family),
+    }
+}
+
+/// For a task that is preempted. SIGTERM on top of the warning would cut its checkpoint short.
+pub(super) fn send_or_terminate(task: &Task) -> Result<(), HostError> {
+    let signal = task.spec.process.warning.as_ref().map(|warning| warning.signal.number());
+    let sent = signal.map_or(Ok(false), |signal| send_to(task, signal, Interest::ThisSignal));
+    if !matches!(sent, Ok(true)) {
+        members(task)?.into_iter().try_for_each(|pid| process::signal(pid, Signal::SIGTERM))?;
+    }
+    sent.map(drop)
+}
+
 /// `false` means that no process asks for it yet.
 pub(super) fn send(task: &Task, signal: i32) -> Result<bool, HostError> {
+    send_to(task, signal, Interest::AnySignal)
+}
+
+fn send_to(task: &Task, signal: i32, least: Interest) -> Result<bool, HostError> {
     let signal = Signal::try_from(signal).during(ACTION)?;
     let leader = task.files.recorded_pid()?;
-    let mut members = match task.first.cgroup {
-        Some(cgroup) => cgroup.members()?,
-        None => leader.map_or(Ok(Vec::new()), process::family)?,
-    };
+    let mut members = members(task)?;
     // A script must hear it before the end of the program under it lets the script run on.
     members.sort_by_key(|&pid| (Some(pid) != leader, pid));
     members.dedup();
     let user = task.first.plan.user.as_ref();
     let interests: Vec<_> = members.iter().map(|&pid| interest(pid, signal, user)).collect();
-    let Some(&most) = interests.iter().max().filter(|&&most| most != Interest::None) else {
+    let Some(&most) = interests.iter().max().filter(|&&most| most >= least) else {
         return Ok(false);
     };
     let warned = Intervention::Warned { signal: signal as i32 };

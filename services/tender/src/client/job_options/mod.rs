@@ -60,7 +60,7 @@ pub struct JobOptions {
     /// End a task that has run so long, such as 90m or 1:30:00
     #[arg(long, value_parser = duration, value_name = "DURATION")]
     time: Option<Seconds>,
-    /// Send a signal so long before the time limit, such as USR1@5m
+    /// Send a signal so long before the time limit, and on preemption, such as USR1@5m
     #[arg(long, value_parser = warning, value_name = "SIGNAL@DURATION")]
     signal: Option<Warning>,
     /// Between SIGTERM and SIGKILL when a task is ended [default: 10s]
@@ -72,7 +72,10 @@ pub struct JobOptions {
     /// Start once this job has finished, and never if it does not; may be repeated
     #[arg(long, value_delimiter = ',', value_name = "JOB")]
     after: Vec<JobId>,
-    /// Borrow idle resources, and be queued again when their owner needs them
+    /// Go first, and take the place of ordinary jobs if need be; the role must allow it
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    urgent: Option<bool>,
+    /// Use idle resources, and be queued again when other work needs them
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     preemptible: Option<bool>,
     /// Be queued again when a silent agent is given up, though the attempt may still be running
@@ -126,7 +129,7 @@ impl JobOptions {
         let no_gpus = "--gpu-model picks among GPUs, and the job asks for none: add --gpus 1";
         ensure!(self.gpu_model.is_none() || gpus > Milli::ZERO, no_gpus);
         if self.signal.is_some() && self.time.is_none() {
-            say("without --time, --signal is sent only if the job's role gives it a time limit")
+            say("without --time, --signal is sent only if the job's role gives it a time limit, or it is preempted")
                 .await;
         }
         let by_cpus = cpus.0.saturating_mul(DEFAULT_MIB_PER_CPU).div_ceil(Milli::ONE.0);
@@ -183,6 +186,7 @@ impl JobOptions {
             constraints: self.constraints.into_iter().chain(self.gpu_model).collect(),
             time_limit_secs: self.time,
             priority: self.priority.unwrap_or(0),
+            urgent: self.urgent == Some(true),
         });
         spec.name = self.name;
         spec.after = self.after;
@@ -227,6 +231,7 @@ impl JobOptions {
             signal: self.signal.or(base.signal),
             grace: self.grace.or(base.grace),
             retries: self.retries.or(base.retries),
+            urgent: self.urgent.or(base.urgent),
             preemptible: self.preemptible.or(base.preemptible),
             requeue_lost: self.requeue_lost.or(base.requeue_lost),
             pty: self.pty.or(base.pty),

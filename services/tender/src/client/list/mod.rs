@@ -163,8 +163,15 @@ pub async fn roles(format: Format) -> Result<()> {
         ("CPUS", &|role| role.used.cpus.to_string()),
         ("GPUS", &|role| role.used.gpus.to_string()),
         ("MEMORY", &|role| format_mib(role.used.mem_mib)),
+        ("PAST CPU HOURS", &|role| hours(role.past_cpu_secs)),
+        ("PAST GPU HOURS", &|role| hours(role.past_gpu_secs)),
+        ("STANDING", &|role| {
+            optional(role.standing.map(|it| format!("{:.2}", it.0 as f64 / 1000.0)))
+        }),
         ("DEFAULT TIME", &|role| optional(role.default_time_secs)),
         ("MAX TIME", &|role| optional(role.max_time_secs)),
+        ("MAX PRIORITY", &|role| role.max_priority.to_string()),
+        ("PREEMPTS AFTER", &|role| optional(role.may_preempt.then_some(role.min_run_time_secs))),
     ];
     format.show(&rows, columns).await
 }

@@ -1,5 +1,6 @@
 //! What keeps a request waiting besides room: quotas, its framework's window, and those ahead of it.
 
+use bus_schema::internal::Party;
 use bus_schema::v1::{Cause, Finding};
 use bus_schema::{Resources, WantId};
 
@@ -9,7 +10,7 @@ use crate::core::policy::{classic, order, quota, view, waiters};
 use crate::core::state::State;
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::RequestKey;
-use crate::core::state::shares::{FULL_SHARE, Rank, ShareOwner};
+use crate::core::state::shares::{Class, ShareOwner};
 
 pub fn describe_request(state: &State, key: RequestKey) -> String {
     let request = &state.requests[key];
@@ -126,10 +127,7 @@ pub fn place_in_line(state: &State, key: RequestKey) -> Finding {
             .count();
         return Finding::new(
             Cause::Reclaiming,
-            format!(
-                "preemptible tasks on {} are making way for it: {ending} still to end",
-                names.join(", ")
-            ),
+            format!("tasks on {} are making way for it: {ending} still to end", names.join(", ")),
         );
     }
     let ready = holds()
@@ -140,7 +138,13 @@ pub fn place_in_line(state: &State, key: RequestKey) -> Finding {
     let ending = ready.map_or(String::new(), |ready| {
         format!(", and time limits make room within {}", ready.since(state.now))
     });
+    // Whatever is freed would do for a request that needs no more than most tasks hold.
+    let is_large =
+        request.shape.gang.is_some() || request.shape.resources.gpus > bus_schema::Milli::ONE;
     let held = match names.len() {
+        0 if !request.orders.may_hold && request.orders.feasible && is_large => {
+            "; nothing is held for it yet, since that would leave too much idle".into()
+        }
         0 => String::new(),
         count => format!(
             "; {} {} being held for it{ending}",
@@ -164,59 +168,69 @@ pub fn place_in_line(state: &State, key: RequestKey) -> Finding {
     let Some(first) = ahead.clone().min_by(|&a, &b| order::compare(state, a, b)) else {
         return Finding::new(Cause::NextInLine, format!("it is next in line{held}"));
     };
-    let rival = &state.requests[first];
-    let percent = |rank: Rank| format!("{:.1}%", rank.share as f64 * 100.0 / FULL_SHARE as f64);
-    let name = |holder: &ShareOwner, request: RequestKey| match holder {
-        ShareOwner::Role(role) | ShareOwner::Members(role) => format!("role {role}"),
-        ShareOwner::Framework(_, framework) => framework.to_string(),
-        ShareOwner::Root | ShareOwner::Request(_) if request == key => "this one".to_owned(),
-        ShareOwner::Root | ShareOwner::Request(_) => describe_request(state, request),
-    };
-    let mut rule = "fair share";
-    let grounds = match order::rivals(
-        &state.accounts.shares,
-        (rival.node, rival.lane),
-        (request.node, request.lane),
-    ) {
-        [(_, their), (_, my)] if their.priority < my.priority => {
-            rule = "priority";
-            format!(
-                "{} has priority {} and this one has {}",
-                describe_request(state, first),
-                their.priority.0,
-                my.priority.0
-            )
-        }
-        [(theirs, their), (mine, my)] if theirs == mine && their.share < my.share => {
-            format!(
-                "{} has a weighted share of {} in what {} needs, and of {} in what this one needs",
-                name(mine, key),
-                percent(their),
-                describe_request(state, first),
-                percent(my)
-            )
-        }
-        [(theirs, their), (mine, my)] if their.share < my.share => {
-            format!(
-                "{} has a weighted share of {} and {} has {}",
-                name(theirs, first),
-                percent(their),
-                name(mine, key),
-                percent(my)
-            )
-        }
-        [(theirs, their), (_, my)] if their < my => {
-            format!("{} is below its guarantee", name(theirs, first))
-        }
-        _ => format!(
-            "{} has an equal share and has waited {}",
-            describe_request(state, first),
-            state.now.since(rival.since)
-        ),
-    };
+    let (rule, grounds) = grounds_for_order(state, first, key);
     let count = match ahead.count() {
         1 => "1 request is".to_owned(),
         count => format!("{count} requests are"),
     };
     Finding::new(Cause::FairShare, format!("{count} ahead of it by {rule}: {grounds}{held}"))
+}
+
+/// The rule by which `first` goes before `own`, and how it applies to them.
+fn grounds_for_order(state: &State, first: RequestKey, own: RequestKey) -> (&'static str, String) {
+    let [rival, request] = [first, own].map(|key| &state.requests[key]);
+    let [(theirs, their), (mine, my)] = order::rivals(
+        &state.accounts.shares,
+        (rival.node, rival.lane),
+        (request.node, request.lane),
+    );
+    let described = describe_request(state, first);
+    let name = |owner: &ShareOwner| match owner {
+        ShareOwner::Role(role) | ShareOwner::Members(role) => format!("role {role}"),
+        ShareOwner::Party(Party(_, framework, user), _) if framework.is_batch() => {
+            format!("user {user}")
+        }
+        ShareOwner::Party(Party(_, framework, _), _) => framework.to_string(),
+        ShareOwner::Root | ShareOwner::Request(_) => described.clone(),
+    };
+    let waited = state.now.since(rival.since);
+    let grounds = match their.class {
+        Class::Urgent if their.class < my.class => {
+            return ("urgency", format!("{described} is urgent"));
+        }
+        Class::Overdue => {
+            return ("age", format!("smaller requests have passed {described} for {waited}"));
+        }
+        Class::Ordinary if their.class < my.class => {
+            return ("kind", "preemptible work goes after all other work".into());
+        }
+        _ if their.class < my.class => format!("{} is below its guarantee", name(theirs)),
+        _ if their.priority < my.priority => {
+            let (their, my) = (rival.shape.priority, request.shape.priority);
+            return ("priority", format!("{described} has priority {their} and this one has {my}"));
+        }
+        _ if their.share >= my.share => {
+            format!("{described} has an equal share and has waited {waited}")
+        }
+        _ if matches!(mine, ShareOwner::Request(_)) => {
+            let grounds = "of the same user, is smaller or shorter for how long it has waited";
+            return ("size and age", format!("{described}, {grounds}"));
+        }
+        _ if theirs == mine => {
+            format!(
+                "{} has used less lately of what {described} needs than of what this one needs",
+                name(mine)
+            )
+        }
+        _ if their.share == 0 => {
+            format!("{} has used nothing lately, and {} has", name(theirs), name(mine))
+        }
+        _ => format!(
+            "for its weight, {} has used {:.2} times as much lately as {}",
+            name(mine),
+            my.share as f64 / their.share as f64,
+            name(theirs)
+        ),
+    };
+    ("fair share", grounds)
 }

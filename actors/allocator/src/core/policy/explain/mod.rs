@@ -2,6 +2,7 @@
 
 pub mod line;
 pub mod room;
+pub mod start;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -10,22 +11,15 @@ use bus_schema::internal::{AgentGroup, Inquiry, Orders, Shape, ShardExplanation}
 use bus_schema::v1::Cause;
 
 use crate::core::policy::explain::room::{AgentFinding, HAS};
-use crate::core::policy::fit::suits;
+use crate::core::policy::fit::slots_mended;
 use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
 use crate::core::policy::{fit, view};
 use crate::core::state::State;
-use crate::core::state::agent::Agent;
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::FrameworkKey;
 
 pub const EXAMPLES: usize = 3;
-
-/// In an empty agent with every GPU in service: work waits for a GPU to come back, and is not refused.
-fn slots_mended(shape: &Shape, agent: &Agent) -> u64 {
-    let slots = |()| Space::whole(agent, shape).mended(agent, shape).slots(&shape.resources);
-    suits(agent, shape).map_or(0, slots)
-}
 
 /// It stops at the agent that proves it, where an explanation would judge them all.
 pub fn could_fit(state: &State, shape: &Shape) -> bool {
@@ -54,10 +48,12 @@ pub fn explain(
         shape: &shape,
         account: state.accounts.quotas.nearest(&shape.role),
         orders: Orders::default(),
+        forecast: None,
         idle: false,
     };
     let view = request.map_or(unasked, |key| view::of(state, key));
 
+    let unconstrained = Shape { constraints: Vec::new(), ..shape.clone() };
     let mut explain = ShardExplanation::default();
     let mut groups: BTreeMap<(Cause, (String, String)), AgentGroup> = BTreeMap::new();
     for (key, agent) in state.fleet.iter() {
@@ -71,9 +67,11 @@ pub fn explain(
             predicate: predicate.clone(),
             agents: 0,
             examples: Vec::new(),
+            has_room: false,
         };
         let group = groups.entry((cause.clone(), predicate.clone())).or_insert_with(blank);
         group.agents += 1;
+        group.has_room |= Space::free(agent, &unconstrained).slots(&shape.resources) > 0;
         group.examples.extend(example);
         group.examples.sort_by(|a, b| (Reverse(a.0), &a.1).cmp(&(Reverse(b.0), &b.1)));
         group.examples.truncate(EXAMPLES);
@@ -90,10 +88,12 @@ pub fn explain(
             predicate: verdict.predicate,
             agents: state.roster.absent.len() as u32,
             examples: names.map(|name| (0, name.to_string())).collect(),
+            has_room: false,
         });
     }
     explain.findings.extend(line::quota_finding(state, &view));
     if let Some(key) = request.filter(|&key| state.requests[key].is_waiting()) {
+        explain.outlook = Some(start::outlook(state, key));
         explain.findings.extend(line::window_finding(state, key));
         let has_room = (1..=explain.slots_now).contains(&view::slots_at_once(state, key).into());
         if has_room && explain.findings.is_empty() {

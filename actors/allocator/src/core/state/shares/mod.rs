@@ -1,23 +1,25 @@
 //! The fair queue: a tree that keeps usage, and the waiting requests sorted by rank.
 //!
-//! It runs from the root through roles, then a role's own frameworks as one child beside its
-//! sub-roles, then each framework, then its requests. Requests queue in lanes by their dominant
+//! It runs from the root through roles, then a role's own parties as one child beside its sub-roles,
+//! then each party, then its requests. Requests queue in lanes by their class and their dominant
 //! resource. What a node's rank is, the tree is told: see [`Rules`].
 
 mod node;
+mod past;
 mod queue;
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use bus_schema::internal::{RoleTable, Time, Usage};
-use bus_schema::{FrameworkId, Milli, Resources, RoleName};
+use bus_schema::internal::{Party, RoleTable, Time, Usage};
+use bus_schema::{Milli, Resources};
 use slab::Slab;
 
 pub use self::node::{
-    FULL_SHARE, InLane, Lane, Node, Place, Rank, Seniorities, Seniority, ShareOwner, share_of,
+    Class, FULL_SHARE, InLane, Lane, Node, Place, Rank, Seniorities, ShareOwner, share_of,
 };
+pub use self::past::Past;
 use crate::core::state::amounts::WakeCondition;
 use crate::core::state::keys::{NodeKey, RequestKey};
 use crate::core::state::usage::apply;
@@ -27,8 +29,8 @@ pub const ROOT: NodeKey = 0;
 /// What the tree is sorted by, and what it keeps for searches. Other layers decide both.
 #[derive(Clone, Copy)]
 pub struct Rules {
-    /// A node's rank among its siblings, in a cluster of this size.
-    pub rank: fn(&Node, Lane, &Resources) -> Rank,
+    /// A node's rank among its siblings.
+    pub rank: fn(&Shares, &Node, Lane) -> Rank,
     /// A node's own wake condition, from the least of its children's.
     pub summarize: fn(&Node, Lane, &WakeCondition) -> WakeCondition,
 }
@@ -39,6 +41,7 @@ pub struct Shares {
     pub keys: BTreeMap<ShareOwner, NodeKey>,
     pub roles: RoleTable,
     pub total: Resources,
+    pub past: Past,
     /// Nodes whose usage or sub-roles have changed since they and their ancestors were ranked.
     pub changed: Vec<NodeKey>,
 }
@@ -51,6 +54,7 @@ impl Shares {
             keys: BTreeMap::new(),
             roles: RoleTable::default(),
             total: Resources::default(),
+            past: Past::default(),
             changed: Vec::new(),
         };
         shares.nodes.insert(shares.blank(ShareOwner::Root, ROOT));
@@ -64,12 +68,14 @@ impl Shares {
     fn blank(&self, owner: ShareOwner, parent: NodeKey) -> Node {
         let (weight, guarantee) = self.settings(&owner);
         Node {
+            past: self.past.of(&owner),
+            priority: if let ShareOwner::Party(_, outranks) = owner { outranks } else { 0 },
+            score: 0,
             owner,
             parent,
             depth: self.nodes.get(parent).map_or(0, |parent| parent.depth + 1),
             children: 0,
             sub_roles: 0,
-            priority: 0,
             weight,
             guarantee,
             usage: Usage::default(),
@@ -97,12 +103,13 @@ impl Shares {
         self.nodes.insert(self.blank(owner, parent))
     }
 
-    fn node(&mut self, owner: ShareOwner) -> NodeKey {
+    /// It goes when its last child does.
+    pub fn node(&mut self, owner: ShareOwner) -> NodeKey {
         if let Some(&key) = self.keys.get(&owner) {
             return key;
         }
         let parent = match &owner {
-            ShareOwner::Framework(role, _) => self.node(ShareOwner::Members(role.clone())),
+            ShareOwner::Party(Party(role, ..), _) => self.node(ShareOwner::Members(role.clone())),
             ShareOwner::Members(role) => self.node(ShareOwner::Role(role.clone())),
             ShareOwner::Role(role) => {
                 role.parent().map_or(ROOT, |parent| self.node(ShareOwner::Role(parent)))
@@ -137,9 +144,9 @@ impl Shares {
             .take_while(|&key| key != ROOT)
     }
 
-    /// A framework's node in a role, which stays until [`Self::unpin`].
-    pub fn pin(&mut self, role: &RoleName, framework: &FrameworkId) -> NodeKey {
-        let key = self.node(ShareOwner::Framework(role.clone(), framework.clone()));
+    /// A party's node, which stays until [`Self::unpin`].
+    pub fn pin(&mut self, party: &Party) -> NodeKey {
+        let key = self.node(ShareOwner::Party(party.clone(), 0));
         self.nodes[key].children += 1;
         key
     }
@@ -150,14 +157,14 @@ impl Shares {
     }
 
     /// The queues follow at [`Self::rerank_changed`], so an offer that becomes a launch moves nothing.
-    pub fn change_usage(&mut self, framework: NodeKey, less: &Usage, more: &Usage) {
-        let mut key = framework;
+    pub fn change_usage(&mut self, party: NodeKey, less: &Usage, more: &Usage) {
+        let mut key = party;
         while key != ROOT {
             apply(&mut self.nodes[key].usage, less, more);
             key = self.nodes[key].parent;
         }
-        if self.changed.last() != Some(&framework) {
-            self.changed.push(framework);
+        if self.changed.last() != Some(&party) {
+            self.changed.push(party);
         }
     }
 
@@ -170,31 +177,21 @@ impl Shares {
         }
     }
 
-    pub fn add_request(
-        &mut self,
-        framework: NodeKey,
-        request: RequestKey,
-        priority: i32,
-    ) -> NodeKey {
-        let key = self.attach(ShareOwner::Request(request), framework);
+    pub fn add_request(&mut self, party: NodeKey, request: RequestKey, priority: i32) -> NodeKey {
+        let key = self.attach(ShareOwner::Request(request), party);
         self.nodes[key].priority = priority;
         key
     }
 
     pub fn remove_request(&mut self, key: NodeKey) {
-        self.queue(key, Resources::default(), None);
+        self.queue(key, 0, None);
         self.set_contending(key, false);
         self.prune(key);
     }
 
-    /// Puts a request in line, or with `None` takes it out. `usage` ranks it within its framework only.
-    pub fn queue(
-        &mut self,
-        key: NodeKey,
-        usage: Resources,
-        place: Option<(Lane, Time, WakeCondition)>,
-    ) {
-        self.nodes[key].usage.all = usage;
+    /// Puts a request in line, or with `None` takes it out.
+    pub fn queue(&mut self, key: NodeKey, score: u64, place: Option<(Lane, Time, WakeCondition)>) {
+        self.nodes[key].score = score;
         place.map(|(lane, ..)| self.nodes[key].join(lane));
         for at in 0..self.nodes[key].lanes.len() {
             let own = place.filter(|&(lane, ..)| lane == self.nodes[key].lanes[at].lane);
@@ -290,7 +287,20 @@ impl Shares {
     }
 
     fn rank(&self, key: NodeKey, lane: Lane) -> Rank {
-        (self.rules.rank)(&self.nodes[key], lane, &self.total)
+        (self.rules.rank)(self, &self.nodes[key], lane)
+    }
+
+    pub fn set_past(&mut self, past: Past) {
+        self.past = past;
+        self.nodes[ROOT].past = self.past.of(&ShareOwner::Root);
+        for &key in self.keys.values() {
+            let node = &mut self.nodes[key];
+            node.past = self.past.of(&node.owner);
+            // Every role that has a place in line has a party beneath it that has one.
+            if matches!(node.owner, ShareOwner::Party(..)) && !node.lanes.is_empty() {
+                self.changed.push(key);
+            }
+        }
     }
 
     /// Ranks everything anew, after a change in the cluster's size or in the roles' settings.

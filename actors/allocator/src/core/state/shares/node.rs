@@ -3,8 +3,8 @@
 use std::cell::OnceCell;
 use std::cmp::Reverse;
 
-use bus_schema::internal::{Time, Usage};
-use bus_schema::{FrameworkId, Kind, Milli, Resources, RoleName};
+use bus_schema::internal::{Party, ResourceSeconds, Time, Usage};
+use bus_schema::{Kind, Milli, Resources, RoleName, UserName};
 
 use super::queue::Queue;
 use crate::core::state::amounts::WakeCondition;
@@ -12,12 +12,22 @@ use crate::core::state::keys::{NodeKey, RequestKey};
 
 /// The share of a node of weight 1 that holds all of something.
 pub const FULL_SHARE: u64 = 1 << 32;
-const LEEWAY_PART: u64 = 8;
 
-/// A request's own share, and since when it has waited. Lower goes first.
-pub type Seniority = (u64, Time);
-/// For each priority of a framework's requests, from the highest: the last seniority up to there.
-pub type Seniorities = Vec<(Reverse<i32>, Seniority)>;
+/// For each rank of a party's requests, from the best: the latest that any up to there began to wait.
+pub type Seniorities = Vec<(Rank, Time)>;
+
+/// What sort of request it is. Every request of one class goes before all of a later one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Class {
+    Urgent,
+    /// Only in a rank: of a role that is below its guarantee.
+    Guaranteed,
+    Overdue,
+    Ordinary,
+    /// As [`Self::Guaranteed`].
+    GuaranteedPreemptible,
+    Preemptible,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lane {
@@ -25,10 +35,11 @@ pub struct Lane {
     pub dominant: Option<u8>,
     /// GPUs that a role holds weigh only on its requests for GPUs.
     pub gpus: bool,
+    pub class: Class,
 }
 
 impl Lane {
-    pub fn of(shape: &Resources, total: &Resources) -> Self {
+    pub fn of(shape: &Resources, class: Class, total: &Resources) -> Self {
         let part =
             |&(kind, amount): &(Kind<'_>, u64)| share_of(amount, total.get(kind), Milli::ONE);
         let dominant = shape.iter().filter(|(kind, _)| *kind != Kind::Ports).max_by_key(part);
@@ -36,6 +47,7 @@ impl Lane {
         Self {
             dominant: (0..).zip(Kind::BUILT_IN).find(|&(_, kind)| kind == dominant).map(|it| it.0),
             gpus: shape.gpus > Milli::ZERO,
+            class,
         }
     }
 }
@@ -52,16 +64,18 @@ pub fn share_of(amount: u64, total: u64, weight: Milli) -> u64 {
 /// Lower goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
+    pub class: Class,
     pub priority: Reverse<i32>,
-    pub past_guarantee: bool,
+    /// Of a request, this is its [`Node::score`].
     pub share: u64,
+    pub leeway: u64,
 }
 
 impl Rank {
     /// That of a request which holds an agent. Roles that share evenly pass each other with every
     /// task, and a hold that gave way each time would never fill.
     pub fn with_leeway(self) -> Self {
-        Self { share: self.share - self.share / LEEWAY_PART, ..self }
+        Self { share: self.share.saturating_sub(self.leeway), leeway: 0, ..self }
     }
 }
 
@@ -69,10 +83,32 @@ impl Rank {
 pub enum ShareOwner {
     Root,
     Role(RoleName),
-    /// The frameworks directly in a role.
+    /// The parties directly in a role.
     Members(RoleName),
-    Framework(RoleName, FrameworkId),
+    /// With how far these of its requests outrank other users'.
+    Party(Party, i32),
     Request(RequestKey),
+}
+
+/// Whose past use a node has. A user's counts for all their frameworks in a role.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PastOwner {
+    All,
+    Role(RoleName),
+    Members(RoleName),
+    User(RoleName, UserName),
+}
+
+impl ShareOwner {
+    pub fn past_owner(&self) -> Option<PastOwner> {
+        Some(match self {
+            Self::Root => PastOwner::All,
+            Self::Role(role) => PastOwner::Role(role.clone()),
+            Self::Members(role) => PastOwner::Members(role.clone()),
+            Self::Party(Party(role, _, user), _) => PastOwner::User(role.clone(), user.clone()),
+            Self::Request(_) => return None,
+        })
+    }
 }
 
 /// Where a node stands among its siblings.
@@ -93,14 +129,16 @@ pub struct Node {
     pub depth: u8,
     pub children: u32,
     pub sub_roles: u32,
-    /// Only a request has any but 0.
     pub priority: i32,
+    /// Only a request has one, which orders it among its party's of one priority.
+    pub score: u64,
     pub weight: Milli,
     pub guarantee: Resources,
     pub usage: Usage,
+    pub past: ResourceSeconds,
     /// In order.
     pub lanes: Vec<InLane>,
-    /// Of a framework's requests. It is worked out when needed, and kept until one of them moves.
+    /// Of a party's requests. It is worked out when needed, and kept until one of them moves.
     pub seniorities: OnceCell<Seniorities>,
     /// The weights of its children that contend for resources, and whether it does itself.
     pub contending_weight: u64,

@@ -1,5 +1,8 @@
 //! Joins what a proxy and every shard know into one explanation.
 
+mod chief;
+mod start;
+
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -52,6 +55,7 @@ impl ExplainQuery {
     /// For a request about which the shards have nothing to add.
     pub(crate) fn settle(&mut self, inquiry: &Inquiry, finding: Finding) {
         let mut standing = blank_standing(inquiry);
+        standing.chief = Some(finding.clone());
         standing.causes.push(finding);
         self.so_far.wants.push(standing);
     }
@@ -91,13 +95,16 @@ fn merge(
     let mut groups: BTreeMap<(Cause, (String, String)), AgentGroup> = BTreeMap::new();
     let mut findings: BTreeMap<Cause, Finding> = BTreeMap::new();
     let (mut now, mut ever) = (0u64, 0u64);
+    let mut outlooks = Vec::new();
     for explain in explanations {
+        outlooks.extend(explain.outlook);
         now = now.saturating_add(explain.slots_now);
         ever = ever.saturating_add(explain.slots_ever);
         for group in explain.groups {
             let blank = AgentGroup { agents: 0, examples: Vec::new(), ..group.clone() };
             let merged = groups.entry((group.cause, group.predicate)).or_insert(blank);
             merged.agents += group.agents;
+            merged.has_room |= group.has_room;
             merged.examples.extend(group.examples);
         }
         // Shards see nearly the same; the one that holds an agent for it has the most to say.
@@ -140,11 +147,15 @@ fn merge(
         )),
         _ => {}
     }
+    let with_room: Vec<_> =
+        groups.values().filter(|it| it.has_room).map(|it| it.cause.clone()).collect();
     causes.extend(groups.into_values().map(describe));
     causes.extend(findings.into_values());
     causes.extend(silent.iter().map(|cause| {
         Finding::new(Cause::ShardSilent, format!("some agents are left out: {cause}"))
     }));
+    standing.chief = chief::of(standing, &with_room).cloned();
+    start::estimate(standing, &outlooks, gang.unwrap_or(1), ever);
 }
 
 fn describe(mut group: AgentGroup) -> Finding {

@@ -1,18 +1,25 @@
 //! A simulated cluster in which nothing crashes and no message is late, for studying allocation.
 
+mod jobs;
+mod skipping;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
+use bus_schema::internal::timing::ACCOUNT_EVERY;
 use bus_schema::internal::{
     Epoch, LaunchId, Machine, Post, RoleTable, ShardAnswer, ShardId, ShardQuery, ShardRun, Time,
+    ToShard,
 };
 use bus_schema::v1::{AgentRow, Event, Explanation, Problem, SetRole, Verb};
 use bus_schema::{AgentName, FrameworkId, Seconds};
 use serde_json::{Value, json};
+use tender_accounting::Books;
 use tender_agent::core::{self as agent, Agent, Outcome, Progress, Saved, Settings};
 use tender_allocator::{self as allocator, Allocator};
 use tender_framework_proxy::{self as proxy, Answer, Call, Proxy};
 
+pub use self::jobs::Jobs;
 use crate::agenda::{Agenda, START};
 use crate::client::Calls;
 use crate::{Checker, Client, Manner, Node, Running, Work};
@@ -29,6 +36,9 @@ enum Happening {
     ProxyTick(FrameworkId),
     ClientHeartbeat(FrameworkId),
     TaskEnd(AgentName, LaunchId),
+    AccountsTick,
+    BatchTick,
+    ToBatch(Box<tender_batch::core::Input<()>>),
 }
 
 struct Seat {
@@ -45,6 +55,11 @@ pub struct World {
     pub nodes: BTreeMap<AgentName, Node>,
     /// Agents to and from which nothing gets through.
     pub cut_off: BTreeSet<AgentName>,
+    pub jobs: Jobs,
+    /// A longer one saves heartbeats, and makes time limits late.
+    pub agent_tick: Seconds,
+    last_task_end: Time,
+    books: Books,
     rng: fastrand::Rng,
     agenda: Agenda<Happening>,
     allocators: Vec<Allocator>,
@@ -72,6 +87,10 @@ impl World {
             messages: 0,
             nodes: BTreeMap::new(),
             cut_off: BTreeSet::new(),
+            jobs: Jobs::default(),
+            agent_tick: agent::TICK,
+            last_task_end: START,
+            books: Books::new(START, RoleTable::default().half_life()),
             rng,
             agenda: Agenda::default(),
             allocators,
@@ -83,6 +102,7 @@ impl World {
             let phase = Seconds::from_millis(world.rng.u64(..allocator::TICK.as_millis()));
             world.schedule(START + phase, Happening::AllocatorTick(shard));
         }
+        world.schedule(START + ACCOUNT_EVERY, Happening::AccountsTick);
         world
     }
 
@@ -121,10 +141,7 @@ impl World {
         work: Vec<Work>,
     ) -> Result<FrameworkId> {
         let id = FrameworkId::new("sim".parse()?, name.parse()?);
-        let proxy = Proxy::new(id.clone(), self.allocators.len() as u16, self.now);
-        self.seats
-            .insert(id.clone(), Seat { proxy, tick: None, client: Client::new(manner, work) });
-        self.step_proxy(&id, proxy::Input::Roles(self.roles.clone().into()));
+        self.seat(&id, Client::new(manner, work));
         // So that it gets no classic offer before its demand arrives.
         subscribe["suppressed"] = json!(manner == Manner::Declared);
         self.call(&id, Verb::Subscribe, &subscribe)?;
@@ -136,6 +153,17 @@ impl World {
             self.schedule(self.now + CLIENT_HEARTBEAT, Happening::ClientHeartbeat(id.clone()));
         }
         Ok(id)
+    }
+
+    fn seat(&mut self, id: &FrameworkId, client: Client) {
+        let proxy = Proxy::new(id.clone(), self.allocators.len() as u16, self.now);
+        self.seats.insert(id.clone(), Seat { proxy, tick: None, client });
+        self.step_proxy(id, proxy::Input::Roles(self.roles.clone().into()));
+        self.step_proxy(id, proxy::Input::RunTimes(self.books.run_times().clone()));
+    }
+
+    pub fn set_half_life(&mut self, half_life: Seconds) {
+        self.books.set_half_life(half_life);
     }
 
     pub fn client(&self, id: &FrameworkId) -> &Client {
@@ -165,7 +193,11 @@ impl World {
     }
 
     pub fn explain(&mut self, id: &FrameworkId) -> Result<Explanation> {
-        let Answer::Explain(query) = self.call(id, Verb::Explain, &json!({}))? else {
+        self.explain_wants(id, &json!({}))
+    }
+
+    fn explain_wants(&mut self, id: &FrameworkId, body: &Value) -> Result<Explanation> {
+        let Answer::Explain(query) = self.call(id, Verb::Explain, body)? else {
             bail!("`explain` asked no shard")
         };
         let answers = self.ask_every_shard(&query.query());
@@ -201,12 +233,20 @@ impl World {
 
     /// A call that reaches its proxy at once.
     pub fn call(&mut self, id: &FrameworkId, verb: Verb, body: &Value) -> Result<Answer, Problem> {
-        let seat = self.seats.get_mut(id).ok_or_else(|| Proxy::not_subscribed(id))?;
         if matches!(verb, Verb::Accept | Verb::Decline) {
             let offers = body["offers"].as_array().into_iter().flatten();
             offers.filter_map(Value::as_str).for_each(|offer| self.checker.close_offer(offer));
         }
-        let body = body.to_string();
+        self.call_with_text(id, verb, &body.to_string())
+    }
+
+    fn call_with_text(
+        &mut self,
+        id: &FrameworkId,
+        verb: Verb,
+        body: &str,
+    ) -> Result<Answer, Problem> {
+        let seat = self.seats.get_mut(id).ok_or_else(|| Proxy::not_subscribed(id))?;
         let (reply, effects) = seat
             .proxy
             .call(self.now, Call { verb, body: body.as_bytes(), session: None, traceparent: None });
@@ -275,7 +315,7 @@ impl World {
             }
             Happening::AgentTick(name) => {
                 self.step_agent(&name, agent::Input::Tick);
-                self.schedule(self.now + agent::TICK, Happening::AgentTick(name));
+                self.schedule(self.now + self.agent_tick, Happening::AgentTick(name));
             }
             Happening::ProxyTick(id) => {
                 if self
@@ -290,9 +330,18 @@ impl World {
                 self.send_calls(&id, vec![(Verb::Heartbeat, json!({}))]);
                 self.schedule(self.now + CLIENT_HEARTBEAT, Happening::ClientHeartbeat(id));
             }
+            Happening::AccountsTick => {
+                self.books.advance(self.now);
+                let past = self.books.past_use(Epoch(0));
+                self.deliver(Post::AllShards(ToShard::PastUse(past)));
+                self.schedule(self.now + ACCOUNT_EVERY, Happening::AccountsTick);
+            }
+            Happening::BatchTick => self.tick_batch(),
+            Happening::ToBatch(input) => self.step_batch(*input),
             Happening::TaskEnd(name, launch) => {
                 let ended = self.nodes.get_mut(&name).and_then(|node| node.running.remove(&launch));
                 if let Some((_, outcome)) = ended.and_then(|running| running.end) {
+                    self.last_task_end = self.now;
                     self.checker.on_end(launch);
                     self.step_agent(
                         &name,
@@ -343,6 +392,11 @@ impl World {
         for effect in effects {
             match effect {
                 proxy::Effect::Post(post) => self.post(post),
+                proxy::Effect::Account(records, then) => {
+                    records.iter().for_each(|record| _ = self.books.enter(record));
+                    then.into_iter().for_each(|post| self.post(post));
+                }
+                proxy::Effect::Event(envelope) if id.is_batch() => self.tell_batch(envelope),
                 proxy::Effect::Event(envelope) => {
                     self.checker.on_event(
                         id,
@@ -383,7 +437,7 @@ impl World {
                     started.push((id, Progress::Started));
                     node.start(self.now, *launch).map(|at| (at, id))
                 }
-                agent::Effect::Kill { launch, grace } => {
+                agent::Effect::Kill { launch, grace, .. } => {
                     node.signal(self.now, launch, grace).map(|at| (at, launch))
                 }
                 agent::Effect::Exit(why) => {
