@@ -158,7 +158,7 @@ mod tests {
     #[test]
     fn the_revision_goes_up_with_each_new_process_option() {
         // JSON would leave out the options that are unset.
-        let options = format!("{:?}", bus_schema::task::ProcessSpec::default());
+        let options = format!("{:?}", bus_schema::task::ProcessSpec::new(Vec::new()));
         let now = (options.matches(": ").count(), REVISION);
         assert_eq!(
             now,

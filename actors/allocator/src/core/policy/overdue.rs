@@ -58,6 +58,6 @@ fn price(state: &State, key: RequestKey) -> Seconds {
     let own = shares.nodes[shares.nodes[request.node].parent].past.get(kind);
     let standing = own as f64 / shares.nodes[ROOT].past.get(kind).max(1) as f64 / part;
     let earned_in = forecasts::mean_run(request).as_millis() as f64 * size / part;
-    let price = MARKUP * standing.powi(2) * earned_in;
+    let price = MARKUP * standing * earned_in;
     Seconds::from_millis(price as u64).min(HIGHEST_PRICE)
 }
