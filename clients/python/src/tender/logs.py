@@ -22,7 +22,10 @@ class Output:
     stream: str
     """`stdout` or `stderr`."""
     data: bytes
-    """Byte for byte if the job has one task, and in whole lines if it has several."""
+    """Byte for byte if the job has one task, and in whole lines if it has several.
+
+    A carriage return ends a line too.
+    """
     missing: TenderError | None = None
     """If set, why the rest of this log cannot be read."""
 
@@ -126,7 +129,9 @@ class LogReader:
                 request.offset += len(chunk.data)
                 pending += chunk.data
                 is_cut = self._mixed and len(pending) < MAX_LINE_BYTES
-                if cut := pending.rfind(b"\n") + 1 if is_cut else len(pending):
+                # A progress bar ends its line with a carriage return alone.
+                lines = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+                if cut := lines if is_cut else len(pending):
                     await self._ready.put(Output(index, stream, pending[:cut]))
                     pending = pending[cut:]
                 is_caught_up = len(chunk.data) < MAX_CHUNK_BYTES
