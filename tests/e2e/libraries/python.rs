@@ -24,7 +24,7 @@ pub fn python_with(modules: &str) -> Option<Command> {
 
 #[test]
 fn the_python_library_passes_its_tests() {
-    let Some(mut python) = python_with("jsonschema, nats, pytest") else { return };
+    let Some(mut python) = python_with("cloudpickle, jsonschema, nats, pytest") else { return };
     let cluster = Dev::new().start();
     python.args(["-m", "pytest", "-q", "-p", "no:cacheprovider"]);
     python.env("TENDER_TEST_ENV_FILE", cluster.dir().join("env"));

@@ -1,8 +1,10 @@
 """Submit jobs to a Tender cluster, follow them, and write frameworks.
 
-Start at `connect`. Every message of the protocol is in `tender.messages`.
+Start at `connect`, `connect_blocking` or `Executor`.
+Every message of the protocol is in `tender.messages`.
 """
 
+from .blocking import Blocking, connect_blocking
 from .client import Client, connect
 from .connection import Connection
 from .driver import Driver
@@ -14,17 +16,22 @@ from .errors import (
     Refused,
     TakenOver,
     TenderError,
+    WorkerLost,
 )
+from .executor import Executor
 from .ledger import Notice, Offers
 from .logs import Output
 from .messages import JobSpec, Offer, Rescind, Resources, Task, TaskCopy, Update, Want
+from .specs import job, resources
 
 __all__ = [
     "BadMessage",
+    "Blocking",
     "CannotConnect",
     "Client",
     "Connection",
     "Driver",
+    "Executor",
     "JobSpec",
     "NoAnswer",
     "NotPermitted",
@@ -41,5 +48,9 @@ __all__ = [
     "TenderError",
     "Update",
     "Want",
+    "WorkerLost",
     "connect",
+    "connect_blocking",
+    "job",
+    "resources",
 ]

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self, TypeVar
 
 from . import messages as m
+from . import values
 from .bus import OUTAGE_PATIENCE, POLL_MS, Bus, check_name, persist, trace_headers
 from .connection import Connection
 from .driver import Driver
@@ -114,9 +115,10 @@ class Client:
         """The job's output from its beginning: up to now, or with `follow` to its end."""
         return LogReader(self._bus, follow).read(self._progress(job, follow))
 
-    async def cancel(self, job: str, indexes: str | None = None) -> m.JobRow:
+    async def cancel(self, job: str, indexes: values.Indexes | None = None) -> m.JobRow:
         """Cancels the job, or only `indexes` such as "3,7-9". It ends when its tasks have."""
-        cancel = m.CancelJob(id=job, indexes=indexes)
+        text = None if indexes is None else values.indexes(indexes)
+        cancel = m.CancelJob(id=job, indexes=text)
         return await self._ask("job.cancel", cancel, m.JobRow)
 
     async def why(self, job: str) -> m.JobExplanation:

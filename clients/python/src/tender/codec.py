@@ -4,10 +4,12 @@ import base64
 import dataclasses
 import functools
 import json
+import os
 import types
 import typing
 from typing import Any, TypeVar
 
+from . import inherited, values
 from .errors import BadMessage
 
 T = TypeVar("T")
@@ -27,7 +29,18 @@ def _fields(kind: Any) -> list[tuple[str, Any, object]]:
     ]
 
 
+def _member(name: str, value: Any) -> object:
+    """By its name, so that every message takes the same forms."""
+    if name in ("array", "indexes"):
+        return values.indexes(value)
+    if name.endswith("_secs"):
+        return values.seconds(value)
+    return inherited.without_credentials(value) if name == "env" else value
+
+
 def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     kind: Any = type(value)
@@ -35,9 +48,11 @@ def _plain(value: object) -> object:
         raise TypeError(f"a {kind.__name__} cannot go in a message")
     # Defaults are left out, since an older server refuses a field that it does not know.
     return {
-        name.removesuffix("_"): getattr(value, name)
+        name.removesuffix("_"): None if it is None else _member(name, it)
         for name, _, default in _fields(kind)
-        if getattr(value, name) != default
+        # An array of numbers compares item by item.
+        if (it := getattr(value, name)) is not default
+        and (default is None or it != default)
     }
 
 

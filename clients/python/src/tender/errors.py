@@ -26,6 +26,10 @@ class NoAnswer(TenderError):
         return True
 
 
+class WorkerLost(TenderError):
+    """An executor's workers cannot start, or a call has lost too many of them."""
+
+
 class Refused(TenderError):
     """The request was turned down. `code` is a stable word, such as `never_fits`."""
 
