@@ -1,6 +1,10 @@
 import asyncio
 import inspect
 import os
+import sys
+import textwrap
+from pathlib import Path
+from subprocess import PIPE, Popen
 
 import pytest
 import tender
@@ -27,3 +31,23 @@ def cluster():
         return tender.Connection.from_env_file(file)
     why = "it needs a cluster: run `tests/run libraries::python`"
     return pytest.fail(why) if os.environ.get("CI") == "true" else pytest.skip(why)
+
+
+@pytest.fixture
+def python(cluster, tmp_path):
+    """Starts a script as a user would, with the cluster named in its environment."""
+    env = {name: it for name, it in os.environ.items() if not name.startswith("NATS_")}
+    env["TENDER_ENV_FILE"] = os.environ["TENDER_TEST_ENV_FILE"]
+    env["PYTHONPATH"] = str(Path(tender.__file__).parents[1])
+    started = []
+
+    def start(script):
+        (tmp_path / "script.py").write_text(textwrap.dedent(script))
+        command = [sys.executable, "script.py"]
+        started.append(Popen(command, cwd=tmp_path, env=env, stdout=PIPE, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()

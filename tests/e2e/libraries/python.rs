@@ -28,5 +28,6 @@ fn the_python_library_passes_its_tests() {
     let cluster = Dev::new().start();
     python.args(["-m", "pytest", "-q", "-p", "no:cacheprovider"]);
     python.env("TENDER_TEST_ENV_FILE", cluster.dir().join("env"));
+    python.env("TENDER_TEST_BINARY", env!("CARGO_BIN_EXE_tender"));
     complete(python.current_dir(repository().join("clients/python")));
 }
