@@ -149,6 +149,7 @@ class Pool:
             # A want that has tasks cannot be changed.
             id=f"workers-{hash(tuple(avoid)):x}" if avoid else "workers",
             resources=self._spec.resources,
+            role=self._spec.role,
             constraints=self._spec.constraints,
             preemptible=self._spec.preemptible,
             time_limit_secs=self._spec.time_limit_secs,
