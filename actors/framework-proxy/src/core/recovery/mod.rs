@@ -1,6 +1,6 @@
 //! How a new proxy comes to know every launch of its predecessors, and when an unknown task is lost.
 //!
-//! Until the count of launches is complete, no unknown task is called lost and no removal ends. A method
+//! Until the count of launches is complete, no task that could be anywhere is called lost and no removal ends. A method
 //! that returns `true` has just completed it.
 
 mod count;
@@ -279,7 +279,8 @@ impl TaskRecovery {
         ShardId::all(self.shards() as u16).for_each(|shard| links.ask_for_census(shard));
     }
 
-    /// An unknown task is lost only once the count is complete and every shard hears all its agents.
+    /// An unknown task is lost once the agent that it was sent to has denied it, or else once the count is
+    /// complete and every shard hears all its agents.
     pub fn on_census(
         &mut self,
         now: Time,
@@ -295,7 +296,7 @@ impl TaskRecovery {
             self.count_again(now, false);
             return Vec::new();
         }
-        self.unknown.judge(now, is_whole)
+        self.unknown.judge(now, is_whole, self.withheld.is_empty())
     }
 
     /// Asks again if the last census has left tasks unknown.
@@ -304,7 +305,7 @@ impl TaskRecovery {
             return Vec::new();
         }
         self.take_census(now, links);
-        self.unknown.judge(now, false)
+        self.unknown.judge(now, false, self.withheld.is_empty())
     }
 }
 

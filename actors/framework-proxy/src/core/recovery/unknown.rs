@@ -30,6 +30,8 @@ struct Unknown {
     is_told: bool,
     /// The agent that has yet to say that it lacks the task, however long it has been given up.
     witness: Option<AgentName>,
+    /// That agent has said so. Our question has fenced it off from earlier proxies, so its word stays true.
+    is_denied: bool,
 }
 
 impl UnknownTasks {
@@ -47,8 +49,13 @@ impl UnknownTasks {
 
     /// Returns the agent whose word it waits for.
     pub fn add(&mut self, now: Time, task: TaskId, agent: Option<AgentName>) -> Option<AgentName> {
-        let new =
-            || Unknown { since: now, last_asked: now, is_told: false, witness: agent.clone() };
+        let new = || Unknown {
+            since: now,
+            last_asked: now,
+            is_told: false,
+            witness: agent.clone(),
+            is_denied: false,
+        };
         let unknown = self.tasks.entry(task).or_insert_with(new);
         unknown.last_asked = now;
         unknown.is_told = false;
@@ -62,6 +69,8 @@ impl UnknownTasks {
 
     pub fn hear_witness(&mut self, agent: &AgentName, part: CountPart) {
         if self.witnesses.get_mut(agent).is_some_and(|parts| parts.add(part)) {
+            let asked_about = self.tasks.values_mut().filter(|it| it.since <= part.round);
+            asked_about.for_each(|it| it.is_denied |= it.witness.as_ref() == Some(agent));
             self.excuse_witness(agent, part.round);
         }
     }
@@ -75,11 +84,17 @@ impl UnknownTasks {
         }
     }
 
-    /// `is_whole` if every agent that is not given up has been counted and is heard.
-    pub fn judge(&mut self, now: Time, is_whole: bool) -> Vec<(TaskId, UnknownFate)> {
+    /// `is_whole` if every agent that is not given up has been counted and is heard. `is_settled` if no
+    /// agent's answer is being withheld.
+    pub fn judge(
+        &mut self,
+        now: Time,
+        is_whole: bool,
+        is_settled: bool,
+    ) -> Vec<(TaskId, UnknownFate)> {
         let mut fates = Vec::new();
         self.tasks.retain(|task, unknown| {
-            if is_whole && unknown.witness.is_none() {
+            if (is_whole && unknown.witness.is_none()) || (is_settled && unknown.is_denied) {
                 fates.push((task.clone(), UnknownFate::Lost));
                 return false;
             }
@@ -93,5 +108,25 @@ impl UnknownTasks {
             self.witnesses.clear();
         }
         fates
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_word_of_the_agent_that_a_task_was_sent_to_is_enough_while_others_are_away() {
+        let (mut unknown, agent) = (UnknownTasks::default(), "a".parse::<AgentName>().unwrap());
+        unknown.add(Time(5), "sent".parse().unwrap(), Some(agent.clone()));
+        unknown.add(Time(5), "anywhere".parse().unwrap(), None);
+        let lost = |unknown: &mut UnknownTasks, is_settled| -> Vec<_> {
+            let fates = unknown.judge(Time(9), false, is_settled).into_iter();
+            fates.filter(|it| it.1 == UnknownFate::Lost).map(|it| it.0.to_string()).collect()
+        };
+        assert!(lost(&mut unknown, true).is_empty());
+        unknown.hear_witness(&agent, CountPart { round: Time(5), index: 0, parts: 1 });
+        assert!(lost(&mut unknown, false).is_empty());
+        assert_eq!(lost(&mut unknown, true), ["sent"]);
     }
 }
