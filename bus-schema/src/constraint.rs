@@ -18,6 +18,8 @@ pub struct Constraint {
 impl Constraint {
     pub const HOSTNAME: &str = "hostname";
     pub const GPU_MODEL: &str = "gpu.model";
+    /// How many CPUs the agent offers in all.
+    pub const CPUS: &str = "machine.cpus";
 
     #[doc(hidden)]
     pub const IMAGES: &str = "tender.images";

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 
-use actix::{Actor, Addr, Context, Handler, Message};
+use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, WrapFuture};
 use bus_schema::internal::{
-    AGENTS_DIRECTORY, Directory, LaunchId, Post, ToAgent, ToProxy, agent_to_proxy_subject,
-    directory_ask_subject, directory_subject,
+    AGENTS_DIRECTORY, Allocation, Directory, LaunchId, Post, Time, ToAgent, ToProxy,
+    agent_to_proxy_subject, directory_ask_subject, directory_subject,
 };
-use bus_schema::v1::{Code, Empty, Problem, Reply};
+use bus_schema::v1::{Code, Empty, Problem, Reply, TaskUse, UseSample};
 use bus_schema::{AgentName, Milli, Resources, UserName, subject};
 use nix::sys::statvfs::statvfs;
 use tender_launcher::{self as launcher, TaskFiles};
@@ -17,9 +17,10 @@ use tender_runtime::{Bus, Clock, Inbound, Request, RuntimeError, Service, Tick};
 use tokio::sync::{Semaphore, watch};
 use tracing::debug;
 
-use crate::attach::AttachRequest;
+use crate::attach::{self, AttachReply, AttachRequest};
 use crate::core::{Agent, Disk, Effect, Input, Progress};
 use crate::logs::LogRequest;
+use crate::meters::{MEASURE_EVERY, Meters};
 use crate::network;
 use crate::worker::{Work, host_id};
 
@@ -56,6 +57,9 @@ pub(crate) struct AgentActor {
     /// Dropped when the launch ends, which wakes those who wait for its output.
     followed: BTreeMap<LaunchId, watch::Sender<()>>,
     attachers: Arc<Semaphore>,
+    meters: Meters,
+    /// `None` while a round is under way.
+    next_measuring: Option<Time>,
     /// The machine's ports, in the order in which they are next probed.
     ports: VecDeque<u16>,
 }
@@ -80,6 +84,8 @@ impl AgentActor {
             launcher: config.launcher.clone(),
             followed: BTreeMap::new(),
             attachers: Arc::new(Semaphore::new(MAX_ATTACHERS)),
+            meters: Meters::default(),
+            next_measuring: Some(Time(0)),
             ports: config.machine.ports.iter().collect(),
         }
     }
@@ -201,9 +207,61 @@ impl AgentActor {
         Ok(Some(self.launcher.files(&id)))
     }
 
+    fn is_admin(&self, user: &UserName) -> bool {
+        self.users.as_ref().is_some_and(|users| users.is_admin(user))
+    }
+
+    fn measure_all(&mut self, ctx: &mut Context<Self>) {
+        let now = self.clock.now();
+        if self.next_measuring.take_if(|at| *at <= now).is_none() {
+            return;
+        }
+        self.meters.forget_oldest(|launch| self.core.is_live(launch));
+        let long_running = self.core.allocations().filter_map(|&Allocation { launch, .. }| {
+            let (began, gpus) =
+                self.core.running(launch).filter(|it| it.0 + MEASURE_EVERY <= now)?;
+            Some((launch, began, gpus, self.launcher.files(&host_id(launch).ok()?)))
+        });
+        let (tasks, clock) = (long_running.collect::<Vec<_>>(), self.clock);
+        let measuring = tokio::task::spawn_blocking(move || {
+            let measured = tasks.into_iter().filter_map(|(launch, began, gpus, files)| {
+                let sample = attach::measure(&files, clock.now(), &gpus);
+                let sample = sample.inspect_err(|error| debug!(%launch, %error, "not measured"));
+                Some((launch, began, sample.ok()??))
+            });
+            measured.collect::<Vec<_>>()
+        });
+        ctx.spawn(measuring.into_actor(self).map(|measured, actor, _| {
+            actor.next_measuring = Some(actor.clock.now() + MEASURE_EVERY);
+            for (launch, began, sample) in measured.into_iter().flatten() {
+                actor.meters.add(launch, began, sample);
+            }
+        }));
+    }
+
+    /// What is kept, and for a task that runs also this moment.
+    fn measurer(
+        &self,
+        launch: LaunchId,
+        files: TaskFiles,
+    ) -> impl FnOnce() -> Result<TaskUse, Problem> + use<> {
+        let (kept, running, clock) =
+            (self.meters.samples(launch), self.core.running(launch), self.clock);
+        move || {
+            let mut used = TaskUse::new();
+            used.samples = kept.unwrap_or_default();
+            if let Some((began, gpus)) = running {
+                used.samples.extend(used.samples.is_empty().then(|| UseSample::new(began.0)));
+                used.samples.extend(attach::measure(&files, clock.now(), &gpus)?);
+            }
+            Ok(used)
+        }
+    }
+
     fn serve_attach(&mut self, request: &Request) -> Result<(), Problem> {
         let attach = AttachRequest::parse(request)?;
-        let Some(files) = self.files_for(attach.launch, &attach.caller, false)? else {
+        let may_ask_any = attach.is_open_to_admins() && self.is_admin(&attach.caller);
+        let Some(files) = self.files_for(attach.launch, &attach.caller, may_ask_any)? else {
             return Ok(());
         };
         let (agent, bus, reply) = (self.name.clone(), self.bus.clone(), request.reply.clone());
@@ -214,8 +272,14 @@ impl AgentActor {
         if let Some(readers) = self.followed.get(&attach.launch).filter(|_| attach.is_typing()) {
             readers.send_replace(());
         }
+        let measurer = attach.is_about_use().then(|| self.measurer(attach.launch, files.clone()));
         actix::spawn(async move {
-            let outcome = tokio::task::spawn_blocking(move || attach.carry_out(&files, &agent));
+            let outcome = tokio::task::spawn_blocking(move || match measurer {
+                Some(measure) => {
+                    measure().map(|used| Reply::new(AttachReply::Use(used), Vec::new()))
+                }
+                None => attach.carry_out(&files, &agent),
+            });
             let failed = |error| Err(Problem::new(Code::Unavailable, format!("{error}")));
             bus.respond(&reply, outcome.await.unwrap_or_else(failed));
             drop(turn);
@@ -226,8 +290,7 @@ impl AgentActor {
     fn serve_log(&mut self, request: &Request) -> Result<(), Problem> {
         let log = LogRequest::parse(request)?;
         let launch = log.launch;
-        let is_admin = self.users.as_ref().is_some_and(|users| users.is_admin(&log.caller));
-        let Some(files) = self.files_for(launch, &log.caller, is_admin)? else {
+        let Some(files) = self.files_for(launch, &log.caller, self.is_admin(&log.caller))? else {
             return Ok(());
         };
         let life = self.core.is_live(launch);
@@ -293,7 +356,8 @@ impl Handler<Inbound<Directory>> for AgentActor {
 impl Handler<Tick> for AgentActor {
     type Result = ();
 
-    fn handle(&mut self, _: Tick, _: &mut Context<Self>) {
+    fn handle(&mut self, _: Tick, ctx: &mut Context<Self>) {
+        self.measure_all(ctx);
         let connected = self.bus.is_connected();
         if !std::mem::replace(&mut self.was_connected, connected) && connected {
             self.feed(Input::Reconnected);

@@ -1,12 +1,13 @@
-//! Answers requests about a running task's stdin, terminal and later steps, through its relay.
+//! Answers requests about a running task, through its relay.
 
 use std::time::Duration;
 
-use bus_schema::internal::LaunchId;
+use bus_schema::internal::{GpuUse, LaunchId, Time};
 use bus_schema::limits::MAX_ID_BYTES;
 use bus_schema::v1::{
-    AttachOperation, CloseExec, Code, Empty, Exec, ExecOutput, InputTaken, MAX_ATTACH_WAIT_MS,
-    MAX_INPUT_BYTES, Problem, ReadExec, Reply, Resize, WriteInput,
+    AttachOperation, CloseExec, Code, Connect, Empty, Exec, ExecOutput, GetUse, InputTaken,
+    LogChunk, MAX_ATTACH_WAIT_MS, MAX_INPUT_BYTES, Problem, ReadExec, ReadScreen, Reply, Resize,
+    SendSignal, TaskUse, UseSample, WriteInput,
 };
 use bus_schema::{AgentName, ParseError, UserName, codec, quote, subject};
 use serde::Serialize;
@@ -35,6 +36,8 @@ pub(crate) enum AttachReply {
     Done(Empty),
     Taken(InputTaken),
     Output(ExecOutput),
+    Screen(LogChunk),
+    Use(TaskUse),
 }
 
 fn bad(error: ParseError) -> Problem {
@@ -88,6 +91,23 @@ impl AttachRequest {
                 let CloseExec { launch, exec, .. } = read(payload, &mut warnings)?;
                 (launch, relay::Request::Close { step: exec })
             }
+            AttachOperation::Connect => {
+                let Connect { launch, exec, port, .. } = read(payload, &mut warnings)?;
+                at_most("exec", exec.len(), MAX_ID_BYTES)?;
+                (launch, relay::Request::Connect { step: exec, port })
+            }
+            AttachOperation::Screen => {
+                let ReadScreen { launch, offset, wait_ms, .. } = read(payload, &mut warnings)?;
+                (launch, relay::Request::Screen { offset, wait: wait(wait_ms) })
+            }
+            AttachOperation::Signal => {
+                let SendSignal { launch, signal, .. } = read(payload, &mut warnings)?;
+                (launch, relay::Request::Signal { signal: signal.number() })
+            }
+            AttachOperation::Use => {
+                let GetUse { launch, .. } = read(payload, &mut warnings)?;
+                (launch, relay::Request::Measure)
+            }
             other => {
                 let known = AttachOperation::KNOWN.join(", ");
                 let message = format!("{} is not one of {known}", quote(other.as_str()));
@@ -103,6 +123,15 @@ impl AttachRequest {
             self.request,
             relay::Request::Write { step: None, .. } | relay::Request::Resize { step: None, .. }
         )
+    }
+
+    pub(crate) fn is_about_use(&self) -> bool {
+        self.request == relay::Request::Measure
+    }
+
+    /// Nothing that lets them act as the task's user is.
+    pub(crate) fn is_open_to_admins(&self) -> bool {
+        matches!(self.request, relay::Request::Measure | relay::Request::Signal { .. })
     }
 
     /// Blocks.
@@ -130,16 +159,49 @@ impl AttachRequest {
                 }
                 AttachReply::Output(output)
             }
+            Answer::Shown { offset } => {
+                let mut chunk = LogChunk::new();
+                chunk.data = bytes;
+                chunk.offset = Some(offset);
+                AttachReply::Screen(chunk)
+            }
+            Answer::Measured { .. } => AttachReply::Done(Empty::new()),
             Answer::Gone => {
                 let message = "the task is not running, or the command in it was ended when its \
                                caller fell silent";
                 return Err(Problem::new(Code::NotFound, message));
             }
             Answer::Busy(message) => return Err(Problem::new(Code::TooLarge, message)),
+            Answer::NotNow(message) => return Err(Problem::new(Code::Unavailable, message)),
             Answer::Invalid(message) => return Err(Problem::new(Code::BadRequest, message)),
         };
         Ok(Reply::new(reply, self.warnings))
     }
+}
+
+/// Blocks. `None` if the task has just ended.
+pub(crate) fn measure(
+    files: &TaskFiles,
+    now: Time,
+    gpus: &[GpuUse],
+) -> Result<Option<UseSample>, Problem> {
+    let answer = relay::ask(files, &relay::Request::Measure, &[]);
+    let (cpu_time, memory_bytes) = match answer {
+        Ok((Answer::Measured { cpu_time, memory_bytes }, _)) => (cpu_time, memory_bytes),
+        Ok((Answer::Invalid(why), _)) => return Err(Problem::new(Code::Unsupported, why)),
+        Ok(_) => return Ok(None),
+        Err(error) => return Err(Problem::new(Code::Unavailable, error.to_string())),
+    };
+    let sum = |of: fn(&GpuUse) -> Option<u64>| {
+        gpus.iter().map(of).sum::<Option<u64>>().filter(|_| !gpus.is_empty())
+    };
+    let mut sample = UseSample::new(now.0);
+    sample.cpu_secs = cpu_time.into();
+    sample.mem_mib = memory_bytes.div_ceil(1 << 20);
+    sample.gpu_utilisation =
+        sum(|gpu| gpu.utilisation.map(u64::from)).map(|sum| (sum / gpus.len() as u64) as u8);
+    sample.gpu_mem_mib = sum(|gpu| gpu.mem_used_mib);
+    Ok(Some(sample))
 }
 
 fn exit(ended: launcher::Outcome, agent: &AgentName) -> (u8, String) {

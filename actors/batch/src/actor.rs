@@ -19,6 +19,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tracing::{debug, warn};
 
+use crate::archive::Archive;
 use crate::core::{Call, CallId, CallReply, Core, Effect, Input, fit};
 use crate::effects::EffectRunner;
 use crate::log::JobLog;
@@ -34,6 +35,7 @@ const BUSY_EFFECTS: usize = 16 * 1024;
 pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeError> {
     let mut core = Core::default();
     let log = JobLog::open(&ctx.jetstream, epoch, &mut core).await?;
+    let archive = Archive::open(&ctx.jetstream).await?;
     let users: Arc<Directory> = ctx.store.get(Directory::KEY).await?.unwrap_or_default();
     let mut service = Service::new();
     let (effects, queued) = mpsc::channel(MAX_QUEUED_EFFECTS);
@@ -64,7 +66,7 @@ pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeE
         .await?;
     let step_down = service.step_down();
     service.spawn(async move {
-        if let Err(error) = (EffectRunner { bus, log, inbox }).run(queued).await {
+        if let Err(error) = (EffectRunner { bus, log, archive, inbox }).run(queued).await {
             step_down.because(error);
         }
     });

@@ -2,11 +2,11 @@
 
 use bus_schema::internal::Time;
 use bus_schema::limits::MAX_ARRAY_TASKS;
-use bus_schema::v1::{JobId, JobSpec, UsageRow};
+use bus_schema::v1::{JobId, JobSpec};
 use bus_schema::{Milli, Resources};
 use tender_damage::Damage;
 
-use crate::core::{Core, Cursor, Entry, Input, output};
+use crate::core::{Core, Cursor, Entry, Input, StoredTotal, output};
 use crate::log::record;
 
 const JOB: &str = r#"{"format": 1, "epoch": 3, "entries": [
@@ -36,7 +36,7 @@ fn a_damaged_record_is_refused_or_can_be_replayed() {
     Damage::default().bytes(&[totals], |bytes| {
         let mut core = Core::<()>::default();
         let replay =
-            |rows: Vec<UsageRow>| rows.into_iter().for_each(|row| core.replay_usage(1, row));
+            |rows: Vec<StoredTotal>| rows.into_iter().for_each(|row| core.replay_usage(1, row));
         record::decode(1, bytes).map(replay).is_ok()
     });
 }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use async_nats::HeaderMap;
+use bus_schema::UserName;
 use bus_schema::subject::SESSION_HEADER;
 use bus_schema::v1::{Code, Problem, Reply};
 use futures_util::{StreamExt, stream};
@@ -14,6 +15,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
+use crate::archive::Archive;
 use crate::core::ordering::{Action, in_order};
 use crate::core::{Call, CallId, Effect};
 use crate::log::{History, JobLog};
@@ -32,6 +34,7 @@ type Effects = mpsc::Receiver<Effect<Asker>>;
 pub struct EffectRunner {
     pub bus: Bus,
     pub log: JobLog,
+    pub archive: Archive,
     /// Where answers to calls go.
     pub inbox: String,
 }
@@ -40,10 +43,10 @@ impl EffectRunner {
     /// After an error the core is ahead of the log, and has to be rebuilt from it.
     pub async fn run(self, effects: Effects) -> Result<(), RuntimeError> {
         let (background, queued) = mpsc::channel(MAX_QUEUED_IN_BACKGROUND);
-        let (bus, history) = (self.bus.clone(), self.log.history());
+        let (bus, history, archive) = (self.bus.clone(), self.log.history(), self.archive.clone());
         tokio::select! {
             outcome = self.deliver(effects, background) => outcome,
-            () = run_in_background(&bus, &history, queued) => Ok(()),
+            () = run_in_background(&bus, &history, &archive, queued) => Ok(()),
         }
     }
 
@@ -71,8 +74,10 @@ impl EffectRunner {
                     Action::Then(Effect::Erase(job)) => drop(to_erase.insert(job)),
                     Action::Then(effect) => {
                         // A first record that is written again during the removal would be a new job.
-                        if let Effect::Forget(job) = &effect {
-                            to_erase.remove(job);
+                        match &effect {
+                            Effect::Forget(job) => drop(to_erase.remove(job)),
+                            Effect::Archive(it) => drop(to_erase.remove(&it.status.job.id)),
+                            _ => {}
                         }
                         if let Err(refused) = background.try_send(effect) {
                             self.put_off(refused.into_inner());
@@ -110,11 +115,13 @@ impl EffectRunner {
     }
 
     fn put_off(&self, effect: Effect<Asker>) {
-        if let Effect::AnswerFromLog { to, .. } = effect {
+        if let Effect::AnswerFromLog { to, .. } | Effect::AnswerFromArchive { to, .. } = effect {
             let message = "the job log is busy with other readers: try again";
             self.bus.refuse(&to.reply.reply, Problem::new(Code::TooFast, message));
         } else {
-            warn!("the job log is busy, so old records stay in it until later");
+            warn!(
+                "the job log is busy, so old records stay in it until later, or output is not copied"
+            );
         }
     }
 }
@@ -131,29 +138,68 @@ async fn linger<C>(effects: &mut mpsc::Receiver<Effect<C>>, batch: &mut Vec<Effe
     }
 }
 
+/// Each user's work waits only for that user's other work.
+#[derive(Default)]
+struct Seats(RefCell<BTreeMap<UserName, Rc<Semaphore>>>);
+
+impl Seats {
+    async fn in_turn<T>(&self, user: &UserName, work: impl Future<Output = T>) -> T {
+        let new = || Rc::new(Semaphore::new(IN_BACKGROUND_AT_ONCE));
+        let own = self.0.borrow_mut().entry(user.clone()).or_insert_with(new).clone();
+        let seat = own.acquire().await;
+        let outcome = work.await;
+        drop(seat);
+        drop(own);
+        self.0.borrow_mut().retain(|_, seats| Rc::strong_count(seats) > 1);
+        outcome
+    }
+}
+
 /// Reads and removals, which must not hold up launches.
-async fn run_in_background(bus: &Bus, history: &History, mut background: Effects) {
-    // Each user's reads wait only for each other.
-    let readers = RefCell::new(BTreeMap::new());
-    let seats = || Rc::new(Semaphore::new(IN_BACKGROUND_AT_ONCE));
+async fn run_in_background(
+    bus: &Bus,
+    history: &History,
+    archive: &Archive,
+    mut background: Effects,
+) {
+    let (readers, copiers) = (Seats::default(), Seats::default());
     let removers = Semaphore::new(IN_BACKGROUND_AT_ONCE);
+    // A job has left the queue before it is in the archive, so a reader waits for the earlier writes.
+    let writes = tokio::sync::RwLock::new(());
+    let forget = async |job| {
+        if let Err(error) = history.forget(job).await {
+            warn!(%job, %error, "an old job stays in the log until the next start");
+        }
+    };
     let run = async |effect| match effect {
         Effect::<Asker>::AnswerFromLog { to, job, cursor, logged } => {
-            let own = readers.borrow_mut().entry(to.user.clone()).or_insert_with(seats).clone();
-            let seat = own.acquire().await;
-            let progress = history.read(*job, cursor, logged).await;
-            drop(seat);
-            drop(own);
-            readers.borrow_mut().retain(|_, seats| Rc::strong_count(seats) > 1);
-            bus.respond(
-                &to.reply.reply,
-                progress.map(|progress| Reply::new(progress, to.warnings)),
-            );
+            let progress = readers.in_turn(&to.user, history.read(*job, cursor, logged)).await;
+            bus.respond(&to.reply.reply, progress.map(|it| Reply::new(it, to.warnings)));
+        }
+        Effect::AnswerFromArchive { to, query } => {
+            drop(writes.write().await);
+            let answer = readers.in_turn(&to.user, Box::pin(archive.answer(query))).await;
+            bus.respond(&to.reply.reply, answer.map(|it| Reply::new(it, to.warnings)));
+        }
+        Effect::KeepOutput(output) => {
+            let (job, owner) = (output.job, output.owner.clone());
+            if let Err(error) = copiers.in_turn(&owner, Box::pin(archive.add_output(*output))).await
+            {
+                warn!(%job, %error, "some output can be read only while its agent is up");
+            }
         }
         Effect::Forget(job) => {
             let _seat = removers.acquire().await;
-            if let Err(error) = history.forget(job).await {
-                warn!(%job, %error, "an old job stays in the log until the next start");
+            forget(job).await;
+        }
+        Effect::Archive(archived) => {
+            let _under_way = writes.read().await;
+            let (job, _seat) = (archived.status.job.id, removers.acquire().await);
+            match archive.add_job(&archived).await {
+                Ok(()) => forget(job).await,
+                Err(error) => {
+                    warn!(%job, %error, "an old job stays in the log until the next start")
+                }
             }
         }
         Effect::StoreUsage(row) => {

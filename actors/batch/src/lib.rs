@@ -3,6 +3,7 @@
 //! It uses the public protocol like any other framework, and is trusted to launch tasks for other users.
 
 mod actor;
+mod archive;
 pub mod core;
 #[cfg(test)]
 mod damage;
@@ -12,4 +13,5 @@ mod spans;
 mod wire;
 
 pub use actor::start;
+pub use archive::{STREAM as ARCHIVE_STREAM, make as make_archive};
 pub use log::{STREAM as JOB_STREAM, make as make_log};

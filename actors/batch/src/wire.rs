@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use tender_runtime::Request;
 use tender_runtime::trace::Span;
 
-use crate::core::{Call, CallId, CallReply, Caller, Input, JobRequest};
+use crate::core::{Call, CallId, CallReply, Caller, Control, Input, JobRequest};
 use crate::spans::{self, Asker};
 
 pub fn read_request(request: &Request) -> Result<Input<Asker>, Problem> {
@@ -27,6 +27,11 @@ pub fn read_request(request: &Request) -> Result<Input<Asker>, Problem> {
         JobOperation::Cancel => JobRequest::Cancel(body(bytes, &mut unknown)?),
         JobOperation::Why => JobRequest::Why(body(bytes, &mut unknown)?),
         JobOperation::Usage => JobRequest::Usage(body(bytes, &mut unknown)?),
+        JobOperation::Output => JobRequest::Output(body(bytes, &mut unknown)?),
+        JobOperation::Update => JobRequest::Update(body(bytes, &mut unknown)?),
+        JobOperation::Hold => JobRequest::Control(Control::Hold, body(bytes, &mut unknown)?),
+        JobOperation::Release => JobRequest::Control(Control::Release, body(bytes, &mut unknown)?),
+        JobOperation::Requeue => JobRequest::Control(Control::Requeue, body(bytes, &mut unknown)?),
         other => {
             let (other, known) = (quote(other.as_str()), JobOperation::KNOWN.join(", "));
             let message = format!("{other} is not a request about jobs: use one of {known}");
@@ -34,7 +39,13 @@ pub fn read_request(request: &Request) -> Result<Input<Asker>, Problem> {
         }
     };
     // A field that was meant to narrow a cancel, or to give a job its GPU, must not be passed over.
-    let is_strict = matches!(parsed, JobRequest::Submit(_) | JobRequest::Cancel(_));
+    let is_strict = matches!(
+        parsed,
+        JobRequest::Submit(_)
+            | JobRequest::Cancel(_)
+            | JobRequest::Update(_)
+            | JobRequest::Control(..)
+    );
     if let Some(field) = unknown.first().filter(|_| is_strict) {
         let message = format!("the field {} is unknown, so nothing was done", quote(field));
         return Err(Problem::new(Code::UnknownField, message));
@@ -72,6 +83,7 @@ pub fn write_call(inbox: &str, id: CallId, call: &Call) -> Result<Outgoing, Code
         Call::Accept(body) => (Verb::Accept, json.encode(body)?),
         Call::Decline(body) => (Verb::Decline, json.encode(body)?),
         Call::Kill(body) => (Verb::Kill, json.encode(body)?),
+        Call::Extend(body) => (Verb::Extend, json.encode(body)?),
         Call::Ack(body) => (Verb::Ack, json.encode(body)?),
         Call::Reconcile(body) => (Verb::Reconcile, json.encode(body)?),
         Call::Explain(body) => (Verb::Explain, json.encode(body)?),

@@ -31,6 +31,7 @@ pub fn describe(document: &mut Document) {
         "suppress": Roles => Empty,
         "revive": Roles => Empty,
         "kill": Kill => Empty,
+        "extend": Extend => Empty,
         "ack": Ack => Empty,
         "reconcile": Reconcile => Empty,
         "explain": Explain => Explanation,
@@ -58,12 +59,17 @@ pub fn describe(document: &mut Document) {
     operations! {
         "job", "jobs", |operation| subject::job_request(user, operation);
         "submit": Submit => Submitted,
-        "list": List => Page<JobRow>,
+        "list": ListJobs => Page<JobRow>,
         "status": GetJob => JobStatus,
         "follow": Follow => Progress,
         "cancel": CancelJob => JobRow,
+        "update": UpdateJob => JobRow,
+        "hold": ChangeJob => JobRow,
+        "release": ChangeJob => JobRow,
+        "requeue": ChangeJob => JobRow,
+        "output": ReadKept => LogChunk,
         "why": JobRef => JobExplanation,
-        "usage": List => Page<UsageRow>,
+        "usage": ListUsage => Page<UsageRow>,
     }
     operations! {
         "attach", "attach", |operation| subject::attach_request(user, agent, operation);
@@ -72,6 +78,10 @@ pub fn describe(document: &mut Document) {
         "exec": Exec => Empty,
         "read": ReadExec => ExecOutput,
         "close": CloseExec => Empty,
+        "connect": Connect => Empty,
+        "screen": ReadScreen => LogChunk,
+        "signal": SendSignal => Empty,
+        "use": GetUse => TaskUse,
     }
     let logs = subject::logs_request(user, agent);
     document.request::<ReadLog, LogChunk>("agent", "logs", "cluster", &logs);

@@ -203,6 +203,8 @@ pub enum ToAgent {
     },
     /// From a proxy or an allocator, repeated until the launch has ended.
     Kill { framework: FrameworkId, launches: Vec<LaunchRef>, order: KillOrder, proxies: Epoch },
+    /// Raises the time limits of these launches, and asks for their statuses.
+    Extend { framework: FrameworkId, launches: Vec<LaunchId>, limit: Seconds, proxies: Epoch },
     /// Asks for the status of these launches.
     Query { framework: FrameworkId, launches: Vec<LaunchRef>, proxies: Epoch },
     /// These final statuses need not be kept any longer.
@@ -216,6 +218,7 @@ impl ToAgent {
         match self {
             Self::Welcome { proxies, .. }
             | Self::Kill { proxies, .. }
+            | Self::Extend { proxies, .. }
             | Self::Query { proxies, .. }
             | Self::Ack { proxies, .. }
             | Self::Count { proxies, .. } => Some(*proxies),

@@ -22,6 +22,8 @@ pub struct Shape {
     pub time_limit: Option<Seconds>,
     /// How many members its gang has.
     pub gang: Option<u32>,
+    /// No two of those share an agent.
+    pub spread: bool,
     pub priority: i32,
     /// As much of its priority as counts against other users.
     pub outranks: i32,
@@ -34,8 +36,15 @@ pub struct Shape {
 impl Shape {
     pub fn of(want: &Want, default_role: &RoleName, preemptible: bool, roles: &RoleTable) -> Self {
         // Every field is named, so that a new option does not compile until it is dealt with.
-        let Placement { mut resources, role, mut constraints, time_limit_secs, priority, urgent } =
-            want.placement();
+        let Placement {
+            mut resources,
+            role,
+            mut constraints,
+            time_limit_secs,
+            priority,
+            urgent,
+            spread,
+        } = want.placement();
         let role = role.unwrap_or_else(|| default_role.clone());
         resources.custom.retain(|_, amount| amount.0 > 0);
         constraints.extend(want.image.is_some().then(Constraint::agent_runs_images));
@@ -47,6 +56,7 @@ impl Shape {
             time_limit: roles.time_limit(&role, time_limit_secs),
             priority,
             gang: want.gang.then(|| want.count.unwrap_or(1)),
+            spread: spread && want.gang,
             outranks: priority.min(roles.max_priority(&role)).max(0),
             preempts_after: roles.preempts_after(&role).filter(|_| urgent),
             role,
@@ -74,6 +84,7 @@ impl Shape {
             preemptible,
             time_limit: None,
             gang: None,
+            spread: false,
             priority: 0,
             outranks: 0,
             preempts_after: None,

@@ -24,6 +24,8 @@ macro_rules! placement_fields {
             /// It goes first, and may take the place of ordinary jobs. Its role needs `may_preempt`.
             #[serde(skip_serializing_if = "std::ops::Not::not")]
             urgent: bool,
+            /// Each member of its gang gets an agent of its own.
+            spread: bool,
         }
     } };
 }
@@ -33,8 +35,15 @@ placement_fields!(define);
 impl Placement {
     pub fn check(&self) -> Result<(), Problem> {
         // Every field is named, so that a new option does not compile until it is dealt with.
-        let Self { resources, constraints, time_limit_secs, role: _, priority: _, urgent: _ } =
-            self;
+        let Self {
+            resources,
+            constraints,
+            time_limit_secs,
+            role: _,
+            priority: _,
+            urgent: _,
+            spread: _,
+        } = self;
         if let Some(problem) = resources.task_shape_problem() {
             return Err(Problem::new(Code::BadRequest, problem));
         }

@@ -1,11 +1,12 @@
 //! Working with a running task through its agent: its stdin, its terminal, and more commands in it.
 
-use super::TerminalSize;
 use super::logs::{from_base64, to_base64};
+use super::{Signal, TerminalSize};
+use crate::Seconds;
 
 words! {
-    /// The last token of a request about a running task. Only its owner may ask, and each may be
-    /// repeated safely.
+    /// The last token of a request about a running task. Only its owner may ask, and for `signal`
+    /// and `use` also administrators. Each but `signal` may be repeated safely.
     AttachOperation {
         /// [`WriteInput`], answered by [`InputTaken`].
         Write = "write",
@@ -17,6 +18,14 @@ words! {
         Read = "read",
         /// [`CloseExec`], answered by [`super::Empty`].
         Close = "close",
+        /// [`Connect`], answered by [`super::Empty`].
+        Connect = "connect",
+        /// [`ReadScreen`], answered by a [`super::LogChunk`].
+        Screen = "screen",
+        /// [`SendSignal`], answered by [`super::Empty`].
+        Signal = "signal",
+        /// [`GetUse`], answered by [`TaskUse`].
+        Use = "use",
     }
 }
 
@@ -113,4 +122,56 @@ message! {
 message! {
     /// Forgets a command. If it still runs it gets SIGHUP, and SIGKILL 2 s later.
     pub struct CloseExec { launch: String, exec: String, ; }
+}
+
+message! {
+    /// Connects to a TCP port on the loopback address of the task's machine, as the task's user. From then
+    /// on it is like a command, whose stdin and stdout are the connection.
+    pub struct Connect { launch: String, exec: String, port: u16, ; }
+}
+
+message! {
+    /// Asks for what the task's terminal has shown from `offset` on. Only the last of that is kept, so the
+    /// answer may begin later.
+    pub struct ReadScreen {
+        launch: String,
+        ;
+        offset: u64,
+        /// If there is nothing to tell, wait so long.
+        wait_ms: u64,
+    }
+}
+
+message! {
+    /// It goes to the task's processes that handle it, and to all of them if none does.
+    pub struct SendSignal { launch: String, signal: Signal, ; }
+}
+
+message! {
+    pub struct GetUse { launch: String, ; }
+}
+
+message! {
+    #[derive(Default)]
+    pub struct TaskUse {
+        ;
+        /// Oldest first. The longer the task has run, the further apart they are. While it runs, the last
+        /// is of this moment.
+        samples: Vec<UseSample>,
+    }
+}
+
+message! {
+    #[derive(Copy)]
+    pub struct UseSample {
+        at_ms: u64,
+        ;
+        /// Since the task began.
+        cpu_secs: Seconds,
+        /// Less the files in the page cache that it has not used lately.
+        mem_mib: u64,
+        /// The mean over its GPUs, in percent. This and the next count all tasks on a shared GPU.
+        gpu_utilisation: Option<u8>,
+        gpu_mem_mib: Option<u64>,
+    }
 }

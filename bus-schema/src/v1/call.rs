@@ -16,6 +16,7 @@ words! {
         Suppress = "suppress",
         Revive = "revive",
         Kill = "kill",
+        Extend = "extend",
         Ack = "ack",
         Reconcile = "reconcile",
         Explain = "explain",
@@ -208,6 +209,17 @@ message! {
         tasks: Vec<TaskId>,
         /// Each task's own grace if left out.
         grace_secs: Option<Seconds>,
+    }
+}
+
+message! {
+    /// Raises the time limits of live tasks. A limit that is as long already stays. Repeat it until each
+    /// task's update has the new limit.
+    pub struct Extend {
+        tasks: Vec<TaskId>,
+        /// From each task's start. Only the batch framework may exceed the role's maximum.
+        time_limit_secs: Seconds,
+        ;
     }
 }
 

@@ -49,6 +49,10 @@ words! {
         EarlierJobs = "earlier_jobs",
         /// A job that it is to run after has not finished.
         Dependency = "dependency",
+        /// Its owner or an administrator has put the job on hold.
+        JobHeld = "job_held",
+        /// The time at which the job may begin has not come.
+        BeginTime = "begin_time",
         /// As many of the array's tasks run as its `%N` allows.
         ArrayLimit = "array_limit",
         /// A shard did not answer, so its agents are left out.
@@ -101,6 +105,8 @@ message! {
 impl Standing {
     /// What stops a request although there may be room for it, strongest first.
     pub const RULES: &[Cause] = &[
+        Cause::JobHeld,
+        Cause::BeginTime,
         Cause::NoAgents,
         Cause::Dependency,
         Cause::ArrayLimit,

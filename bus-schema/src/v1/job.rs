@@ -3,15 +3,15 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{Finding, Standing, TaskState, Usage};
+use super::{AttemptSummary, Cause, Finding, JobEvent, Standing, TaskState, Usage};
 use crate::{AgentName, Array, Indexes, ParseError, Resources, RoleName, Seconds, UserName, quote};
 
 words! {
-    /// The last token of a request about jobs. Each may be repeated safely, a submit if it has a token.
+    /// The last token of a request about jobs. Each may be repeated safely, a submit or a requeue if it has a token.
     JobOperation {
         /// [`Submit`], answered by [`Submitted`].
         Submit = "submit",
-        /// [`super::List`], answered by a [`super::Page`] of [`JobRow`].
+        /// [`super::ListJobs`], answered by a [`super::Page`] of [`JobRow`].
         List = "list",
         /// [`GetJob`], answered by [`JobStatus`].
         Status = "status",
@@ -19,9 +19,19 @@ words! {
         Follow = "follow",
         /// [`CancelJob`], answered by the job's [`JobRow`].
         Cancel = "cancel",
+        /// [`super::UpdateJob`], answered by the job's [`JobRow`].
+        Update = "update",
+        /// [`super::ChangeJob`], answered by the job's [`JobRow`]. No more of its tasks start.
+        Hold = "hold",
+        /// [`super::ChangeJob`], answered by the job's [`JobRow`]. It undoes `hold`.
+        Release = "release",
+        /// [`super::ChangeJob`], answered by the job's [`JobRow`]. What runs is ended and queued again.
+        Requeue = "requeue",
+        /// [`super::ReadKept`], answered by a [`super::LogChunk`].
+        Output = "output",
         /// [`JobRef`], answered by a [`JobExplanation`].
         Why = "why",
-        /// [`super::List`], answered by a [`super::Page`] of [`super::UsageRow`].
+        /// [`super::ListUsage`], answered by a [`super::Page`] of [`super::UsageRow`].
         Usage = "usage",
     }
 }
@@ -75,6 +85,18 @@ message! {
         retries: u32,
         /// It starts once all of these have finished, and is cancelled if one ends in any other way.
         after: Vec<JobId>,
+        /// It starts once all of these have ended, in whatever way.
+        after_any: Vec<JobId>,
+        /// It starts once all of these have failed or were cancelled, and is cancelled if one finishes.
+        after_failure: Vec<JobId>,
+        /// It starts no earlier than this.
+        begin_at_ms: Option<u64>,
+        /// More attempts after a time limit, which use none of its `retries`.
+        resumes: u32,
+        /// A line for `/bin/sh`, which runs as a small job of its own once this one has ended.
+        on_end: Option<String>,
+        /// Which variables of `env` were given by name. These names outlive `env`.
+        named_env: Vec<String>,
     }
 }
 
@@ -132,16 +154,20 @@ message! {
         ;
         /// Only these indexes of an array. The whole job if left out.
         indexes: Option<Indexes>,
+        /// It becomes part of the job's `message`, which every user can see.
+        reason: Option<String>,
     }
 }
 
 words! {
     /// Why a job's end is not just that of its tasks.
     JobReason {
-        /// A job that it was to run after failed or was cancelled.
+        /// A job that it was to run after did not end as it had to.
         DependencyFailed = "dependency_failed",
         /// It has finished, but a task lacked some of its input or lost some of its output.
         Incomplete = "incomplete",
+        /// Someone other than its owner cancelled it, or a reason was given.
+        CancelRequested = "cancel_requested",
     }
 }
 
@@ -199,6 +225,18 @@ message! {
         reason: Option<JobReason>,
         message: String,
         usage: Usage,
+        /// None of its tasks will start until it is released.
+        held: bool,
+        /// What it waits for, if that lies in the job queue. `why` also knows the cluster's causes.
+        waits_for: Option<Cause>,
+        /// The first few agents on which its tasks run, or else the last on which one ran.
+        agents: Vec<AgentName>,
+        /// The job's, or that which its role gave a running task.
+        time_limit_secs: Option<Seconds>,
+        /// Until the first of its running tasks reaches its limit.
+        time_left_secs: Option<Seconds>,
+        /// Set if it is the `on_end` command of that job.
+        on_end_of: Option<JobId>,
     }
 }
 
@@ -211,6 +249,8 @@ words! {
         Retry = "retry",
         /// It was interrupted or never began, and is queued again at no cost.
         Requeue = "requeue",
+        /// It ran out of time, and uses one of its resumes.
+        Resume = "resume",
         Cancelled = "cancelled",
         /// It ended because another member did, whose verdict holds for the gang.
         WithGang = "with_gang",
@@ -257,6 +297,8 @@ message! {
         wait_ms: u64,
         /// Also send what was submitted.
         with_spec: bool,
+        /// Also send its history and its attempts.
+        with_history: bool,
     }
 }
 
@@ -269,6 +311,11 @@ message! {
         spec: Option<JobSpec>,
         /// By lowest index. Of a gang, the one that brought down the others.
         failures: Vec<Failure>,
+        /// Oldest first. Of a long history, only the first event and the latest are kept.
+        history: Vec<JobEvent>,
+        /// The latest few, oldest first. `follow` has them all.
+        attempts: Vec<AttemptSummary>,
+        trace_id: Option<String>,
     }
 }
 

@@ -41,6 +41,8 @@ message! {
         data: Vec<u8>,
         /// The task has ended and nothing follows `data`.
         end: bool,
+        /// Where `data` begins, if that is not where it was asked for.
+        offset: Option<u64>,
     }
 }
 

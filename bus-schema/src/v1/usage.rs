@@ -3,7 +3,7 @@
 use crate::{RoleName, Seconds, UserName};
 
 message! {
-    /// Of attempts that have ended, however they ended.
+    /// Of all attempts, however they ended. Those that still run count only for what they have held.
     #[derive(Default, Copy)]
     pub struct Usage {
         ;
@@ -11,10 +11,26 @@ message! {
         peak_mem_mib: u64,
         /// Time that CPUs spent working for them.
         cpu_secs: Seconds,
+        /// The time that each ran, times the CPUs that it held, busy or not.
+        cpu_held_secs: Seconds,
         /// The time that each ran, times the GPUs that it held, busy or not.
         gpu_secs: Seconds,
         /// The time that each ran, added up.
         run_secs: Seconds,
+    }
+}
+
+message! {
+    /// With neither `since_ms` nor `until_ms`, it covers all time.
+    #[derive(Default)]
+    pub struct ListUsage {
+        ;
+        /// The `next` of the page before.
+        after: Option<String>,
+        /// It has no effect here.
+        all: bool,
+        since_ms: Option<u64>,
+        until_ms: Option<u64>,
     }
 }
 

@@ -59,6 +59,7 @@ fn calls_and_their_replies() {
     examples.check::<Roles>("suppress");
     examples.check::<Roles>("revive");
     examples.check::<Kill>("kill");
+    examples.check::<Extend>("extend");
     examples.check::<Ack>("ack");
     examples.check::<Reconcile>("reconcile");
     examples.check::<Explain>("explain");
@@ -117,7 +118,7 @@ fn requests_about_jobs() {
     examples.cover(JobOperation::KNOWN);
     examples.check::<Submit>("submit");
     examples.check::<Submitted>("submit reply");
-    examples.check::<List>("list");
+    examples.check::<ListJobs>("list");
     examples.check::<Page<JobRow>>("list reply");
     examples.check::<GetJob>("status");
     examples.check::<JobStatus>("status reply");
@@ -125,9 +126,15 @@ fn requests_about_jobs() {
     examples.check::<Progress>("follow reply");
     examples.check::<CancelJob>("cancel");
     examples.check::<JobRow>("cancel reply");
+    examples.check::<UpdateJob>("update");
+    for operation in ["hold", "release", "requeue"] {
+        examples.check::<ChangeJob>(operation);
+    }
+    examples.check::<ReadKept>("output");
+    examples.check::<LogChunk>("output reply");
     examples.check::<JobRef>("why");
     examples.check::<JobExplanation>("why reply");
-    examples.check::<List>("usage");
+    examples.check::<ListUsage>("usage");
     examples.check::<Page<UsageRow>>("usage reply");
     examples.finish();
 }
@@ -143,6 +150,12 @@ fn requests_about_running_tasks() {
     examples.check::<ReadExec>("read");
     examples.check::<ExecOutput>("read reply");
     examples.check::<CloseExec>("close");
+    examples.check::<Connect>("connect");
+    examples.check::<ReadScreen>("screen");
+    examples.check::<LogChunk>("screen reply");
+    examples.check::<SendSignal>("signal");
+    examples.check::<GetUse>("use");
+    examples.check::<TaskUse>("use reply");
     examples.finish();
 }
 

@@ -59,6 +59,7 @@ fn launch() -> Launch {
 
 fn shape() -> Shape {
     Shape {
+        spread: true,
         priority: -3,
         role: name("a"),
         resources: resources(),

@@ -1,11 +1,11 @@
 //! Working with a running task: its stdin, its terminal, and more commands inside it.
 //!
 //! Each request is tried once, since the caller knows best how long the agent is worth waiting for,
-//! and each may be repeated safely.
+//! and each but a signal may be repeated safely.
 
 use bus_schema::v1::{
-    AttachOperation, CloseExec, Empty, Exec, ExecOutput, InputTaken, MAX_ATTACH_WAIT_MS, ReadExec,
-    Resize, WriteInput,
+    AttachOperation, CloseExec, Connect, Empty, Exec, ExecOutput, GetUse, InputTaken, LogChunk,
+    MAX_ATTACH_WAIT_MS, ReadExec, ReadScreen, Resize, SendSignal, TaskUse, WriteInput,
 };
 use bus_schema::{AgentName, subject};
 use serde::Serialize;
@@ -38,6 +38,27 @@ impl Client {
 
     pub async fn close_exec(&self, agent: &AgentName, close: &CloseExec) -> Result<(), Error> {
         self.about_task::<Empty>(agent, AttachOperation::Close, close, 0).await.map(drop)
+    }
+
+    /// Opens a connection to a port of a task's machine, which is then used as a command is.
+    pub async fn connect_to_port(&self, agent: &AgentName, connect: &Connect) -> Result<(), Error> {
+        self.about_task::<Empty>(agent, AttachOperation::Connect, connect, 0).await.map(drop)
+    }
+
+    pub async fn read_screen(
+        &self,
+        agent: &AgentName,
+        read: &ReadScreen,
+    ) -> Result<LogChunk, Error> {
+        self.about_task(agent, AttachOperation::Screen, read, read.wait_ms).await
+    }
+
+    pub async fn signal(&self, agent: &AgentName, signal: &SendSignal) -> Result<(), Error> {
+        self.about_task::<Empty>(agent, AttachOperation::Signal, signal, 0).await.map(drop)
+    }
+
+    pub async fn task_use(&self, agent: &AgentName, get: &GetUse) -> Result<TaskUse, Error> {
+        self.about_task(agent, AttachOperation::Use, get, 0).await
     }
 
     async fn about_task<T: DeserializeOwned>(

@@ -10,7 +10,7 @@ use bus_schema::Seconds;
 use bus_schema::codec::Encoding;
 use bus_schema::internal::Backoff;
 use bus_schema::internal::timing::REQUEST_RETRY;
-use bus_schema::v1::{Code, List, Operation, Page, Problem, Reply};
+use bus_schema::v1::{Code, Operation, Page, Problem, Reply};
 use bus_schema::{UserName, subject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -270,10 +270,11 @@ impl Client {
         }
     }
 
-    pub(crate) async fn all_pages<T: DeserializeOwned>(
+    pub(crate) async fn all_pages<T: DeserializeOwned, L: Serialize>(
         &self,
         subject: String,
-        mut list: List,
+        mut list: L,
+        after: fn(&mut L) -> &mut Option<String>,
     ) -> Result<Vec<T>, Error> {
         let mut items = Vec::new();
         loop {
@@ -281,11 +282,11 @@ impl Client {
             items.extend(page.items);
             match page.next {
                 None => return Ok(items),
-                next if next == list.after => {
+                next if next == *after(&mut list) => {
                     let cause = "the server gave the same page twice".into();
                     return Err(Error::Nats { action: format!("list {subject}"), cause });
                 }
-                next => list.after = next,
+                next => *after(&mut list) = next,
             }
         }
     }

@@ -99,7 +99,7 @@ impl Client {
         of: Operation,
         list: List,
     ) -> Result<Vec<T>, Error> {
-        self.all_pages(subject::cluster_request(self.user(), &of), list).await
+        self.all_pages(subject::cluster_request(self.user(), &of), list, |it| &mut it.after).await
     }
 
     async fn about_cluster<T: DeserializeOwned>(

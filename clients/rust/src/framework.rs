@@ -96,6 +96,10 @@ impl Framework {
         self.call(Verb::Kill, kill).await
     }
 
+    pub async fn extend(&self, extend: &bus_schema::v1::Extend) -> Result<Reply<Empty>, Error> {
+        self.call(Verb::Extend, extend).await
+    }
+
     pub async fn ack(&self, ack: &Ack) -> Result<Reply<Empty>, Error> {
         self.call(Verb::Ack, ack).await
     }

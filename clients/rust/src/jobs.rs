@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use bus_schema::v1::{
-    CancelJob, Follow, GetJob, JobExplanation, JobId, JobOperation, JobRef, JobRow, JobSpec,
-    JobStatus, List, MAX_JOB_WAIT_MS, Progress, Reply, Submit, Submitted, UsageRow,
+    CancelJob, ChangeJob, Follow, GetJob, JobExplanation, JobId, JobOperation, JobRef, JobRow,
+    JobSpec, JobStatus, ListJobs, ListUsage, LogChunk, MAX_JOB_WAIT_MS, Progress, ReadKept, Reply,
+    Submit, Submitted, UpdateJob, UsageRow,
 };
 use bus_schema::{Indexes, subject};
 use serde::Serialize;
@@ -47,7 +48,16 @@ impl Client {
 
     /// Every user's jobs, oldest first.
     pub async fn jobs(&self) -> Result<Vec<JobRow>, Error> {
-        self.all_pages(subject::job_request(self.user(), &JobOperation::List), List::new()).await
+        self.find_jobs(ListJobs::new()).await
+    }
+
+    /// The jobs that meet the filter, oldest first.
+    pub async fn find_jobs(&self, filter: ListJobs) -> Result<Vec<JobRow>, Error> {
+        let subject = subject::job_request(self.user(), &JobOperation::List);
+        let mut rows: Vec<JobRow> = self.all_pages(subject, filter, |it| &mut it.after).await?;
+        rows.sort_by_key(|row| row.id);
+        rows.dedup_by_key(|row| row.id);
+        Ok(rows)
     }
 
     pub async fn status(&self, get: &GetJob) -> Result<JobStatus, Error> {
@@ -73,19 +83,61 @@ impl Client {
 
     /// Returns once that is stored. The job ends when its tasks have.
     pub async fn cancel(&self, job: JobId) -> Result<JobRow, Error> {
-        self.about_job(JobOperation::Cancel, &CancelJob::new(job), 0).await
+        self.cancel_in_full(&CancelJob::new(job)).await
     }
 
     /// Cancels only these indexes of an array.
     pub async fn cancel_indexes(&self, job: JobId, indexes: Indexes) -> Result<JobRow, Error> {
         let mut cancel = CancelJob::new(job);
         cancel.indexes = Some(indexes);
-        self.about_job(JobOperation::Cancel, &cancel, 0).await
+        self.cancel_in_full(&cancel).await
+    }
+
+    pub async fn cancel_in_full(&self, cancel: &CancelJob) -> Result<JobRow, Error> {
+        self.about_job(JobOperation::Cancel, cancel, 0).await
+    }
+
+    pub async fn update(&self, mut update: UpdateJob) -> Result<JobRow, Error> {
+        update.token.get_or_insert_with(|| nuid::next().to_string());
+        self.about_job(JobOperation::Update, &update, 0).await
+    }
+
+    /// No more of its tasks start until it is released. Those that run go on.
+    pub async fn hold(&self, change: ChangeJob) -> Result<JobRow, Error> {
+        self.change(JobOperation::Hold, change).await
+    }
+
+    pub async fn release(&self, change: ChangeJob) -> Result<JobRow, Error> {
+        self.change(JobOperation::Release, change).await
+    }
+
+    /// Ends its running tasks, and queues them again at no cost to their retries.
+    pub async fn requeue(&self, change: ChangeJob) -> Result<JobRow, Error> {
+        self.change(JobOperation::Requeue, change).await
+    }
+
+    async fn change(
+        &self,
+        operation: JobOperation,
+        mut change: ChangeJob,
+    ) -> Result<JobRow, Error> {
+        change.token.get_or_insert_with(|| nuid::next().to_string());
+        self.about_job(operation, &change, 0).await
+    }
+
+    /// The end of an attempt's output, for when its agent cannot give that.
+    pub async fn read_kept(&self, read: &ReadKept) -> Result<LogChunk, Error> {
+        self.about_job(JobOperation::Output, read, 0).await
     }
 
     /// What each user's jobs have used in each role.
     pub async fn usage(&self) -> Result<Vec<UsageRow>, Error> {
-        self.all_pages(subject::job_request(self.user(), &JobOperation::Usage), List::new()).await
+        self.usage_in(ListUsage::new()).await
+    }
+
+    pub async fn usage_in(&self, period: ListUsage) -> Result<Vec<UsageRow>, Error> {
+        let subject = subject::job_request(self.user(), &JobOperation::Usage);
+        self.all_pages(subject, period, |it| &mut it.after).await
     }
 
     pub async fn why(&self, job: JobId) -> Result<JobExplanation, Error> {

@@ -116,6 +116,12 @@ impl Sender {
         self.send(&Request::Kill { id, grace, is_preempted })
     }
 
+    /// Puts the end of the task's time limit off until `left` from now, unless it is later already.
+    pub fn extend(&mut self, id: LaunchId, left: Duration) -> Result<(), HostError> {
+        // The first release's launcher leaves time limits to the agent, and would hang up on this.
+        if self.is_outdated() { Ok(()) } else { self.send(&Request::Extend { id, left }) }
+    }
+
     /// Forgets an ended launch. Its files stay until [`TaskFiles::remove`](super::TaskFiles::remove).
     pub fn release(&mut self, id: LaunchId) -> Result<(), HostError> {
         self.send(&Request::Release { id })

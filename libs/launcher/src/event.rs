@@ -94,6 +94,10 @@ pub enum Intervention {
     WarningWithheld {
         signal: i32,
     },
+    /// Its owner or an administrator sent it this.
+    Signalled {
+        signal: i32,
+    },
     /// Its terminal was hung up, since nobody wrote to it any more.
     HungUp,
     /// The launcher was stopped, and ended the task first.

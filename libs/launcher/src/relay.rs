@@ -2,7 +2,7 @@
 //! later steps.
 //!
 //! A connection carries one request and its answer. Each is a frame, then raw bytes up to the end of
-//! the stream. Every request may be repeated.
+//! the stream. Every request but a signal may be repeated.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -59,11 +59,33 @@ pub enum Request {
     },
     /// From the task's live reader: gives up its stdout (0) or stderr (1) before this offset, and
     /// waits for what follows it and is not stored. [`Answer::Done`] means that none is held.
-    Pass { stream: usize, offset: u64, wait: Duration },
+    Pass {
+        stream: usize,
+        offset: u64,
+        wait: Duration,
+    },
     /// Ends the step if it still runs, and forgets it.
     Close {
         #[serde(rename = "exec")]
         step: String,
+    },
+    /// Starts a step that is no process, but a connection to this port on the loopback address.
+    Connect {
+        step: String,
+        port: u16,
+    },
+    /// Waits for what the task's terminal has shown from `offset` on.
+    Screen {
+        offset: u64,
+        wait: Duration,
+    },
+    Signal {
+        signal: i32,
+    },
+    Measure,
+    /// From the launcher: the time limit ends no sooner than after so long.
+    Extend {
+        left: Duration,
     },
     /// From the launcher: the task has been asked to end. An interactive shell ignores SIGTERM, so a
     /// terminal's input is ended too.
@@ -77,7 +99,10 @@ pub enum Request {
 impl Request {
     pub(super) fn wait(&self) -> Duration {
         match self {
-            Self::Write { wait, .. } | Self::Read { wait, .. } | Self::Pass { wait, .. } => *wait,
+            Self::Write { wait, .. }
+            | Self::Read { wait, .. }
+            | Self::Pass { wait, .. }
+            | Self::Screen { wait, .. } => *wait,
             _ => Duration::ZERO,
         }
     }
@@ -97,9 +122,19 @@ pub enum Answer {
         stdout_bytes: usize,
         outcome: Option<Outcome>,
     },
+    /// The raw bytes are what the terminal has shown from this offset on.
+    Shown {
+        offset: u64,
+    },
+    Measured {
+        cpu_time: Duration,
+        memory_bytes: u64,
+    },
     /// The task or the step is gone.
     Gone,
     Busy(String),
+    /// It is worth another try.
+    NotNow(String),
     Invalid(String),
 }
 

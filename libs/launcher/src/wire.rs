@@ -18,7 +18,7 @@ use super::{LaunchId, LaunchSpec, LaunchState};
 pub(super) const VERSION: u32 = 1;
 /// Goes up when a launch gains something that an earlier launcher would pass over in silence. Such
 /// a launcher is still asked about the tasks that it has, and is given no more.
-pub(super) const REVISION: u32 = 4;
+pub(super) const REVISION: u32 = 5;
 const MAX_FRAME_BYTES: usize = 8 << 20;
 const HEADER_BYTES: usize = 4;
 pub(super) const SOCKET_NAME: &str = "launcher.sock";
@@ -32,6 +32,11 @@ pub(super) enum Request {
         grace: Duration,
         #[serde(default)]
         is_preempted: bool,
+    },
+    /// Its time limit ends no sooner than after so long.
+    Extend {
+        id: LaunchId,
+        left: Duration,
     },
     Release {
         id: LaunchId,
@@ -162,7 +167,7 @@ mod tests {
         let now = (options.matches(": ").count(), REVISION);
         assert_eq!(
             now,
-            (15, 4),
+            (15, 5),
             "an earlier launcher would pass over a new option: raise REVISION"
         );
     }

@@ -4,7 +4,7 @@ import { query, request, setting } from "./api.js";
 import { h } from "./dom.js";
 import { capitalised, counted, duration, number, resources, size } from "./format.js";
 import { PrivatePart } from "./logs.js";
-import { badge, bar, card, choice, empty, facts, findings, firstOf, heading, jobLink, obstacle, search, table, tasksCard } from "./parts.js";
+import { agentLink, badge, bar, card, choice, empty, facts, findings, firstOf, heading, jobLink, obstacle, search, table, tasksCard } from "./parts.js";
 
 const STATES = ["queued", "running", "finished", "failed", "cancelled"];
 const LOOKS = { finished: "done", failed: "out_of_service", cancelled: "draining", running: "busy" };
@@ -54,14 +54,18 @@ export function job(id) {
         ["Each task", resources(job.resources)],
         [job.gang ? "Gang" : "Tasks", progress(job.tasks)],
         ["Priority", job.priority || null],
+        ["Agents", job.agents.length > 0 && job.agents.map((name) => [agentLink(name), " "])],
+        ["Time limit", job.time_limit_secs != null && duration(job.time_limit_secs)],
+        ["Time left", job.time_left_secs != null && duration(job.time_left_secs)],
         ["Submitted", ago(job.submitted_at_ms, now_ms)],
         ["Started", ago(job.started_at_ms, now_ms)],
         ["Ended", ago(job.ended_at_ms, now_ms)],
         ["Exit code", job.exit_code],
         ["GPU time", job.usage.gpu_secs > 0 && duration(job.usage.gpu_secs)],
-        ["Peak memory", job.usage.peak_mem_mib > 0 && size(job.usage.peak_mem_mib)],
+        ["Peak memory", job.usage.peak_mem_mib > 0 && `${size(job.usage.peak_mem_mib)} of ${size(job.resources.mem_mib)}`],
+        ["CPUs busy", job.ended_at_ms != null && job.usage.cpu_held_secs > 0 && `${Math.round((100 * job.usage.cpu_secs) / job.usage.cpu_held_secs)}% of the time`],
       ])),
-      h("div.stack", privatePart.draw(job)),
+      h("div.stack", privatePart.draw(job, now_ms)),
       tasks.count > 0 && tasksCard(tasks),
     ],
   };

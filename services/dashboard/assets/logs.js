@@ -3,6 +3,7 @@
 import { query, reload, request, setting } from "./api.js";
 import { h } from "./dom.js";
 import { commandLine, counted } from "./format.js";
+import { attemptsCard, historyCard, useCard } from "./history.js";
 import { card, choice, empty, facts, loginLink, prose } from "./parts.js";
 
 const ATTEMPTS_KEPT = 500;
@@ -20,7 +21,7 @@ export class PrivatePart {
   }
 
   forget() {
-    Object.assign(this, { spec: null, cursor: null, failures: [], attempts: new Map(), picked: null, tail: null, problem: null });
+    Object.assign(this, { spec: null, cursor: null, failures: [], status: null, samples: [], attempts: new Map(), picked: null, tail: null, problem: null });
   }
 
   async load({ user }) {
@@ -32,7 +33,7 @@ export class PrivatePart {
       const attempt = this.attempts.get(this.picked);
       const stream = setting("stream") || "stdout";
       if (attempt && (this.tail?.launch !== attempt.launch || this.tail.stream !== stream)) this.tail = new Tail(attempt, stream);
-      await this.tail?.read();
+      await Promise.all([this.tail?.read(), attempt && this.readUse(attempt)]);
       this.problem = null;
     } catch (error) {
       if (error.status === 401 || error.status === 403) this.forget();
@@ -42,33 +43,50 @@ export class PrivatePart {
 
   async readAttempts() {
     for (let page = 0, more = true; more && page < PAGES_AT_ONCE; page++) {
-      const { progress, spec, failures } = await request(`/api/jobs/${this.id}/private${query({ cursor: this.cursor })}`);
-      Object.assign(this, { spec: spec ?? this.spec, cursor: progress.cursor, failures });
+      const { progress, status, trace_url } = await request(`/api/jobs/${this.id}/private${query({ cursor: this.cursor })}`);
+      const { spec, failures } = status;
+      Object.assign(this, { spec: spec ?? this.spec, cursor: progress?.cursor, failures, status, traceUrl: trace_url });
       // The examples of failures come last, so that they are among those kept.
-      const attempts = [...progress.attempts, ...failures.map((it) => it.example)];
+      const attempts = [...(progress ?? status).attempts, ...failures.map((it) => it.example)];
       attempts.filter((it) => it.agent && it.launch).forEach((it) => this.attempts.set(it.launch, it));
-      more = progress.more;
+      more = progress?.more;
     }
     const launches = [...this.attempts.keys()];
     launches.slice(0, -ATTEMPTS_KEPT).filter((it) => it !== this.picked).forEach((it) => this.attempts.delete(it));
     if (!this.attempts.has(this.picked)) this.picked = this.failures[0]?.example.launch ?? launches.at(-1);
   }
 
-  draw(job) {
+  /** The page does without it where the agent is away, or cannot measure. */
+  async readUse({ agent, launch }) {
+    const without = (error) => (console.debug(error), { samples: [] });
+    this.samples = (await request(`/api/use/${agent}/${launch}`).catch(without)).samples;
+  }
+
+  draw(job, now) {
     const locked = (...text) => card("Command and output", { id: "locked" }, empty(text));
     const rule = `Only ${job.user} and administrators may see these.`;
     if (!this.user) return locked(rule, " ", loginLink("Log in"));
     if (this.problem?.status === 403) return locked(rule, ` You are logged in as ${this.user}.`);
     if (!this.spec) return locked(this.problem?.message ?? "Loading…");
-    return [this.commandCard(), this.failures.length > 0 && this.failuresCard(), this.outputCard()];
+    const { attempts, history } = this.status;
+    return [
+      this.commandCard(),
+      this.failures.length > 0 && this.failuresCard(),
+      this.outputCard(),
+      this.samples.length > 1 && useCard(this.samples, job.resources),
+      attempts.length > 0 && attemptsCard(attempts, now),
+      historyCard(history, this.traceUrl),
+    ];
   }
 
   commandCard() {
-    const { command, workdir, image, constraints, output, env } = this.spec;
+    const { command, workdir, image, constraints, output, env, array, retries, resumes, after, after_any, after_failure, on_end } = this.spec;
     const variables = Object.entries(env).map(([name, value]) => `${name}=${value}`);
     return card("Command", { id: "command" },
       h("pre", commandLine(command)),
-      facts([["Folder", workdir], ["Image", image], ["Constraints", constraints.join(", ")], ["Output file", output]]),
+      facts([["Folder", workdir], ["Image", image], ["Constraints", constraints.join(", ")], ["Output file", output], ["Array", array],
+        ["Retries", retries || null], ["Resumes", resumes || null], ["After", after.join(", ")], ["After the end of", after_any.join(", ")],
+        ["After the failure of", after_failure.join(", ")], ["At its end", on_end]]),
       variables.length > 0 && h("details", h("summary", counted(variables.length, "environment variable")), h("pre", variables.join("\n"))));
   }
 

@@ -9,14 +9,15 @@ import { job, jobs } from "./jobs.js";
 import { login } from "./login.js";
 import { overview } from "./overview.js";
 import { empty, loginLink, prose } from "./parts.js";
+import { usage } from "./usage.js";
 
 const UPDATE_MS = 1500;
 /** What is older than this is not called live. */
 const LIVE_MS = 10_000;
-const SECTIONS = [["", "Overview"], ["jobs", "Jobs"], ["frameworks", "Frameworks"]];
+const SECTIONS = [["", "Overview"], ["jobs", "Jobs"], ["frameworks", "Frameworks"], ["usage", "Usage"]];
 
 const [section, name] = location.pathname.split("/").slice(1);
-const page = { "": overview, agents: agent, jobs: name ? job : jobs, frameworks: name ? framework : frameworks, login }[section](name);
+const page = { "": overview, agents: agent, jobs: name ? job : jobs, frameworks: name ? framework : frameworks, usage, login }[section](name);
 
 let session = {};
 let data = null;

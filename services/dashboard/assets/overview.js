@@ -38,6 +38,8 @@ function queueCard({ waits, queue }) {
     const count = job?.tasks.queued > 1 ? `${job.tasks.queued} × ` : "";
     const about = job ? [job.user, job.role !== job.user && ` in ${job.role}`, waited_secs != null && `, for ${duration(waited_secs)}`] : ["want ", h("bdi", want)];
     const who = [job ? jobLink(job) : frameworkLink(framework), h("p", count, resources(wait.resources)), h("p.soft", about)];
+    const like = job && queue.like_jobs[job.id];
+    if (like) who.push(h("p", h("a", { href: `/jobs${query({ state: "queued", find: job.user })}` }, `and ${counted(like, "more job")} like it`)));
     return { key: job?.id ?? `${framework} ${want}`, cells: [who, obstacle(wait)] };
   };
   const counts = [[queue.jobs, "job"], [queue.frameworks, "framework"]].filter(([count]) => count > 0);

@@ -31,7 +31,7 @@ fn exposed(connection: Connection) -> (Http, Runtime) {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let routes =
-            tender_dashboard::router(View::start(connection), "0.0.0.0:1".parse().unwrap());
+            tender_dashboard::router(View::start(connection), "0.0.0.0:1".parse().unwrap(), None);
         tokio::spawn(axum::serve(listener, routes).into_future());
         address
     });
@@ -140,7 +140,7 @@ fn a_jobs_command_and_logs_are_for_its_user_and_administrators() {
     let as_bob = log_in(&anybody, "bob", &bob.env["NATS_PASSWORD"]).unwrap();
     let as_ann = log_in(&anybody, "ann", &ann.env["NATS_PASSWORD"]).unwrap();
     let private = format!("/api/jobs/{id}/private");
-    let launch = as_ann.get(&private).json()["failures"][0]["example"]["launch"].take();
+    let launch = as_ann.get(&private).json()["status"]["failures"][0]["example"]["launch"].take();
     let log = format!("/api/logs/dev-1/{}?stream=stdout", launch.as_str().unwrap());
     for path in [&private, &log] {
         assert_eq!([&anybody, &as_bob, &as_ann].map(|it| it.get(path).status), [401, 403, 200]);

@@ -123,7 +123,8 @@ fn markup_stays_text_and_logs_are_live_on_a_cluster_without_gpus() {
     );
     let run =
         |cpus| cluster.run(&["submit", "--name", name, "--cpus", cpus, "--", "sh", "-c", &script]);
-    let (job, _waiting) = (run("3").success(), run("4").success());
+    let job = run("3").success();
+    (0..3).for_each(|_| drop(run("4").success()));
     let stays_text = |page: &str| {
         assert_eq!(browser.count("main script, main img"), 0);
         assert_eq!(browser.evaluate("window.ran ?? 0"), 0);
@@ -133,6 +134,7 @@ fn markup_stays_text_and_logs_are_live_on_a_cluster_without_gpus() {
     browser.open("/");
     browser.sees("h1", "3 of 4 CPUs are allocated.");
     browser.sees("#queue", name);
+    browser.sees("#queue", "and 2 more jobs like it");
     assert!(!browser.text("main").contains("GPU"), "{}", browser.text("main"));
     stays_text("cpu-overview");
     browser.click(".agent");
@@ -148,12 +150,21 @@ fn markup_stays_text_and_logs_are_live_on_a_cluster_without_gpus() {
     browser.sees("#command", "seq 400000");
     browser.sees(".log", &format!("\n400000\n{name}\n"));
     browser.sees("#output", "This is only the end.");
+    browser.sees("#use", "of 6 GiB");
+    stays_text("running-job");
     fs::write(cluster.path("go"), "").unwrap();
     browser.sees(".log", "\nlater é\n");
     browser.sees("#failures", "oops");
+    browser.sees("#attempts", "Index 0, attempt 1");
+    browser.sees("#history", "Ended as failed");
     stays_text("job");
     browser.click("#output .choice button:last-child");
     browser.sees(".log[aria-label=stderr]", "oops");
+    browser.click("nav a[href='/usage']");
+    browser.sees("#usage", cluster.user());
+    stays_text("usage");
+    browser.open("/usage?period=last");
+    browser.sees("#usage", "No job ran in this period.");
 }
 
 #[test]

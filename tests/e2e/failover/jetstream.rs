@@ -65,7 +65,7 @@ fn streams_with_one_replica_are_raised_to_three() {
     let _server = hosts.server(&[]);
     STREAMS
         .iter()
-        .chain(&["tender_accounts"])
+        .chain(&["tender_accounts", "tender_archive"])
         .for_each(|stream| drop(probe.leader_of_three(stream)));
     let _agent = hosts.agent("a", 1);
     assert_eq!(hosts.run(&["logs", "-f", &job]).success(), "kept\n");

@@ -96,3 +96,30 @@ fn a_hang_up_cancels_a_job_unless_it_was_run_with_nohup() {
     std::fs::write(cluster.path("go"), "").unwrap();
     assert_eq!(spared.exit_code(), Some(0));
 }
+
+#[test]
+fn a_submitted_terminal_keeps_its_state_when_whoever_attached_is_killed_or_leaves() {
+    let cluster = Dev::new().start();
+    let submit =
+        ["submit", "--pty", "--env", "PS1=ready> ", "--env", "HISTFILE=", "--", "bash", "--norc"];
+    let attach = format!("exec $TENDER attach {}", cluster.run(&submit).success());
+    let mut first = Terminal::run(&cluster, &attach);
+    first.expect("ready> ");
+    first.await_raw();
+    first.press("answer=$((6*7)); echo set-$((1+1))\r");
+    first.expect("set-2");
+    drop(first);
+
+    let mut second = Terminal::run(&cluster, &attach);
+    second.expect("set-2");
+    second.await_raw();
+    second.press("echo it is $answer\r");
+    second.expect("it is 42");
+    second.press("\x1d");
+    second.expect("runs on");
+    assert_eq!((second.exit_code(), second.is_raw()), (Some(0), false));
+
+    let mut third = Terminal::run(&cluster, &attach);
+    third.expect("it is 42");
+    drive_a_shell(third);
+}

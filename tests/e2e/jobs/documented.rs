@@ -10,15 +10,15 @@ use tempfile::TempDir;
 use super::*;
 use crate::support::{Process, assert_contains, repository, scratch, tender};
 
-fn page(name: &str) -> String {
+pub fn page(name: &str) -> String {
     fs::read_to_string(repository().join(name)).unwrap()
 }
 
-fn section<'a>(page: &'a str, title: &str) -> &'a str {
+pub fn section<'a>(page: &'a str, title: &str) -> &'a str {
     page.split("\n## ").find(|section| section.starts_with(&format!("{title}\n"))).unwrap()
 }
 
-fn shell_blocks(text: &str) -> Vec<&str> {
+pub fn shell_blocks(text: &str) -> Vec<&str> {
     text.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0).collect()
 }
 

@@ -1,8 +1,9 @@
 //! Jobs, through the command line.
 
 mod arrays;
+mod changes;
 mod clients;
-mod documented;
+pub mod documented;
 mod environment;
 mod files;
 mod large_gangs;

@@ -97,8 +97,9 @@ fn usage_outlives_the_records_of_old_jobs() {
     }
     for _ in 0..2 {
         cluster.restart(Signal::SIGTERM);
-        let kept = || cluster.run(&["why", "150"]).stderr;
+        let kept = || cluster.run(&["cancel", "150"]).stderr;
         wait_until("old jobs to be dropped", || kept().contains("no longer kept"));
+        assert!(cluster.run(&["show", "150", "--json"]).success().contains(r#""command":["x"]"#));
         let info = || {
             cluster.framework("past").request("$JS.API.STREAM.INFO.tender_jobs", &[], b"").payload
         };
@@ -106,6 +107,8 @@ fn usage_outlives_the_records_of_old_jobs() {
         wait_until("their records to go", || {
             serde_json::from_slice::<Value>(&info()).unwrap()["state"]["messages"] == 10_004
         });
+        let listed = |filter| cluster.list(&["jobs", "--user", "ann", filter]).len();
+        assert_eq!([listed("--all"), listed("--state=finished")], [10_150, 10_000]);
         let total = &cluster.list(&["usage"])[0];
         assert_eq!((&total["jobs"], &total["usage"]["gpu_secs"]), (&json!(10_150), &json!(60_900)));
     }

@@ -51,6 +51,11 @@ impl Terminal {
         self.session.id()
     }
 
+    /// All that has been read of it.
+    pub fn screen(&self) -> &str {
+        &self.screen
+    }
+
     pub fn press(&self, keys: &str) {
         self.master.as_ref().unwrap().write_all(keys.as_bytes()).unwrap();
     }

@@ -21,6 +21,7 @@ pub fn write(call: Call) -> Option<(Verb, String)> {
         Call::Accept(body) => (Verb::Accept, json(&body)),
         Call::Decline(body) => (Verb::Decline, json(&body)),
         Call::Kill(body) => (Verb::Kill, json(&body)),
+        Call::Extend(body) => (Verb::Extend, json(&body)),
         Call::Ack(body) => (Verb::Ack, json(&body)),
         Call::Reconcile(body) => (Verb::Reconcile, json(&body)),
         Call::Heartbeat => (Verb::Heartbeat, "{}".into()),

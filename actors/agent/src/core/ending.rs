@@ -173,6 +173,9 @@ fn signal_message(number: i32, ending: &Ending, agent: &AgentName) -> String {
              and start that with `exec` if a script wraps it"
                 .to_owned()
         }
+        (Some(Intervention::Signalled { signal }), _) if signal == number => {
+            "which was sent with `tender signal`".to_owned()
+        }
         (Some(Intervention::HungUp), Some(SIGHUP)) => format!("which Tender sent: {HUNG_UP}"),
         (_, Some(SIGABRT | SIGBUS | SIGFPE | SIGILL | SIGSEGV | SIGTRAP)) => {
             "which Tender did not send; the program crashed, so see its stderr".to_owned()
@@ -196,6 +199,9 @@ fn remark(ending: &Ending) -> String {
                 ". The warning was not sent, since none of its processes handled {}",
                 name(signal)
             )
+        }
+        Some(Intervention::Signalled { signal }) => {
+            format!(". It had been sent {} with `tender signal`", name(signal))
         }
         Some(Intervention::HungUp) => format!(". Tender had sent it SIGHUP: {HUNG_UP}"),
         Some(Intervention::Shutdown) | None => String::new(),

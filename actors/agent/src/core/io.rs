@@ -50,6 +50,8 @@ pub enum Effect {
         /// Then it gets its warning signal, if it has one, in the place of SIGTERM.
         is_preempted: bool,
     },
+    /// Tell the launcher when its time limit ends, as the journal now has that.
+    Extend(LaunchId),
     /// The launcher may forget how this launch ended, once the records before this are written.
     Forget(LaunchId),
     /// [`Input::Measured`] should follow.

@@ -36,6 +36,7 @@ impl Agent {
                 Record::Kill { launch, order } => {
                     self.live.entry(launch).and_modify(|live| live.kill = Some(order));
                 }
+                Record::Extended { .. } => {}
                 Record::Ended { status } => self.keep_final(*status),
                 Record::Acknowledged { launch, owner, owner_since, at } => {
                     self.keep_sandbox(launch, (owner, owner_since), at)
@@ -118,9 +119,11 @@ impl Agent {
             }
             Progress::Started => {
                 live.stage = Stage::Running;
-                // A launcher that has just been replaced knows nothing of earlier kills.
-                if let Some(kill) = live.kill_effect() {
-                    self.emit(kill);
+                // A launcher that was out of reach has missed earlier kills and extensions.
+                let may_be_extended = was != Stage::Staging && live.allocation.time_limit.is_some();
+                let extend = may_be_extended.then_some(Effect::Extend(launch));
+                if let Some(effect) = live.kill_effect().or(extend) {
+                    self.emit(effect);
                 }
             }
             Progress::Stuck => live.stage = Stage::Stuck,
@@ -190,6 +193,32 @@ impl Agent {
         let (order, kill) = (kept.clone(), live.kill_effect());
         self.emit(Effect::Record(Record::Kill { launch, order }));
         kill.into_iter().for_each(|kill| self.emit(kill));
+    }
+
+    /// A limit only ever rises, so the order in which these come does not matter.
+    pub(super) fn on_extend(
+        &mut self,
+        framework: &FrameworkId,
+        launches: &[LaunchId],
+        limit: Seconds,
+    ) {
+        let mut has_changed = false;
+        for &launch in launches {
+            let live =
+                self.live.get_mut(&launch).filter(|it| it.allocation.framework == *framework);
+            let Some(live) = live else { continue };
+            if live.kill.is_none() && live.allocation.time_limit.is_some_and(|old| old < limit) {
+                live.allocation.time_limit = Some(limit);
+                self.emit(Effect::Record(Record::Extended { launch, limit }));
+                self.emit(Effect::Extend(launch));
+                has_changed = true;
+            }
+            self.report(launch);
+        }
+        if has_changed {
+            // Its allocator plans by when tasks end.
+            self.register();
+        }
     }
 
     pub(super) fn enforce_time_limits(&mut self) {

@@ -177,6 +177,14 @@ impl Agent {
         self.live.contains_key(&launch)
     }
 
+    /// If it runs: since when, and the latest readings of its GPUs.
+    pub fn running(&self, launch: LaunchId) -> Option<(Time, Vec<GpuUse>)> {
+        let live = self.live.get(&launch).filter(|live| live.stage == Stage::Running)?;
+        let readings = self.settings.machine.gpus.iter().zip(&self.gpu_use);
+        let own = readings.filter(|(gpu, _)| live.allocation.gpus.contains(&gpu.uuid));
+        Some((live.since, own.map(|(_, reading)| *reading).collect()))
+    }
+
     /// How many final statuses wait for their acknowledgement.
     pub fn unacknowledged(&self) -> usize {
         self.finals.len()
@@ -216,6 +224,9 @@ impl Agent {
             ToAgent::Launch { from, launches } => self.on_launches(from, launches),
             ToAgent::Kill { framework, launches, order, .. } => {
                 self.on_kill(&framework, &launches, &order);
+            }
+            ToAgent::Extend { framework, launches, limit, .. } => {
+                self.on_extend(&framework, &launches, limit)
             }
             ToAgent::Query { framework, launches, .. } => self.on_query(&framework, &launches),
             ToAgent::Ack { launches, .. } => launches.into_iter().for_each(|it| self.on_ack(it)),

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use bus_schema::UserName;
 use bus_schema::internal::{Allocation, KillOrder, LaunchId, Neighbours, Status, Time};
+use bus_schema::{Seconds, UserName};
 use serde::{Deserialize, Serialize};
 
 use super::retention::MAX_REMOVALS;
@@ -24,6 +24,11 @@ pub enum Record {
     Kill {
         launch: LaunchId,
         order: KillOrder,
+    },
+    /// It only changes the launch's intent.
+    Extended {
+        launch: LaunchId,
+        limit: Seconds,
     },
     Ended {
         status: Box<Status>,
@@ -60,6 +65,12 @@ impl Saved {
             Record::Kill { launch, .. } => {
                 if self.is_live(*launch) {
                     self.kills.insert(*launch, record);
+                }
+                return;
+            }
+            Record::Extended { launch, limit } => {
+                if let Some(Record::Intent { allocation, .. }) = self.latest.get_mut(launch) {
+                    allocation.time_limit = Some(*limit);
                 }
                 return;
             }

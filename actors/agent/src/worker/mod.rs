@@ -199,6 +199,7 @@ impl Worker {
                 (Effect::Kill { launch, grace, is_preempted }, _) => {
                     self.kill(launch, grace.into(), is_preempted)
                 }
+                (Effect::Extend(launch), _) => self.extend(launch),
                 (Effect::Forget(launch), _) => {
                     self.pulls.iter().for_each(|pulls| pulls.release(launch));
                     self.to_forget.extend(self.outstanding.contains(&launch).then_some(launch));
@@ -265,6 +266,13 @@ impl Worker {
                 .end(launch, Outcome::NotRun { reason: Reason::KillRequested, message });
         }
         self.ask(|launcher| launcher.kill(host_id(launch)?, grace, is_preempted));
+    }
+
+    fn extend(&mut self, launch: LaunchId) {
+        if let Some(deadline) = self.journal.saved().deadline(launch) {
+            let left = deadline.since(self.clock.now()).into();
+            self.ask(|launcher| launcher.extend(host_id(launch)?, left));
+        }
     }
 
     fn tend_pulls(&mut self) {

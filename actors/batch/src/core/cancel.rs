@@ -17,9 +17,13 @@ impl<C> Core<C> {
         });
         for id in orphans.map(|job| job.id).collect::<Vec<_>>() {
             self.record(id, Change::Cancelled {});
-            let doomed = self.queue.jobs.get(&id).into_iter().flat_map(Job::doomed_tasks);
-            self.kill(&doomed.collect::<Vec<_>>());
+            self.kill_doomed(id);
         }
+    }
+
+    pub(super) fn kill_doomed(&mut self, id: JobId) {
+        let doomed = self.queue.jobs.get(&id).into_iter().flat_map(Job::doomed_tasks);
+        self.kill(&doomed.collect::<Vec<_>>());
     }
 
     /// There is no job left to answer with, so this is told as a refusal.
@@ -39,6 +43,7 @@ impl<C> Core<C> {
 
     pub(super) fn cancel(&mut self, user: &UserName, cancel: CancelJob) -> Result<Answer, Problem> {
         self.cancel_orphans(user, cancel.id)?;
+        let request = super::control::requested(user, cancel.reason, None)?;
         let job = self.own_job(user, cancel.id, "cancel")?;
         if let Some(indexes) = &cancel.indexes {
             check(job, indexes)?;
@@ -51,10 +56,10 @@ impl<C> Core<C> {
             None => Some(Change::Cancelled {}),
         };
         if let Some(change) = change {
-            self.record(cancel.id, change);
-            self.kill(&self.job(cancel.id)?.doomed_tasks().collect::<Vec<_>>());
+            self.record_request(cancel.id, change, request);
+            self.kill_doomed(cancel.id);
         }
-        Ok(Answer::Job(Box::new(self.job(cancel.id)?.row())))
+        self.row_answer(cancel.id)
     }
 }
 

@@ -2,13 +2,23 @@
 
 use bus_schema::internal::Time;
 use bus_schema::v1::{Attempt, JobId, JobSpec, JobState};
-use bus_schema::{AgentName, Constraint, Indexes, UserName, WantId};
+use bus_schema::{AgentName, Constraint, Indexes, Resources, Seconds, UserName, WantId};
 use serde::{Deserialize, Deserializer, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub at_ms: Time,
     pub change: Change,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<Box<Requested>>,
+}
+
+/// Who asked for a change, and why.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Requested {
+    pub by: UserName,
+    pub reason: Option<String>,
+    pub token: Option<String>,
 }
 
 /// Decisions are stored rather than their inputs, so a release with other rules replays them alike.
@@ -35,13 +45,35 @@ pub enum Change {
     ImagePinned {
         digest: String,
     },
-    /// Every job that it was to run after has finished.
-    Released {},
+    /// The jobs that it was to run after have ended as they had to, and its time has come.
+    Released {
+        /// For an `on_end` command: the state and the exit code of its job.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        outcome: Option<(JobState, Option<u8>)>,
+    },
     /// One of those did not, so it is cancelled.
     DependencyFailed {
         job: JobId,
         state: JobState,
     },
+    Held {},
+    HoldEnded {},
+    /// Its live tasks are to be ended, and queued again at no cost.
+    Requeued {},
+    Updated(Box<SpecUpdate>),
+}
+
+/// What is left out is kept.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SpecUpdate {
+    pub name: Option<String>,
+    pub priority: Option<i32>,
+    pub time_limit_secs: Option<Seconds>,
+    /// That limit holds even if it is above the role's maximum.
+    pub may_exceed_role: bool,
+    pub resources: Option<Resources>,
+    /// Its later tasks are launched under this want, since its shape has changed.
+    pub want: Option<WantId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -58,6 +90,9 @@ pub struct Submission {
     pub spec: JobSpec,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub traceparent: Option<String>,
+    /// It is the `on_end` command of that job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub on_end_of: Option<JobId>,
 }
 
 fn migrated_spec<'de, D: Deserializer<'de>>(stored: D) -> Result<JobSpec, D::Error> {

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use bus_schema::UserName;
 use bus_schema::internal::{Directory, JobImage};
 use bus_schema::v1::{
-    Accept, Accepted, Ack, CancelJob, Code, Decline, Demand, Demanded, Envelope, Explain,
-    Explanation, Follow, GetJob, JobExplanation, JobId, JobRef, JobRow, JobStatus, Kill, List,
-    Page, Problem, Reconcile, Reply, Roles, Standing, Submit, Submitted, Subscribe, Subscribed,
-    UsageRow, Want,
+    Accept, Accepted, Ack, CancelJob, ChangeJob, Code, Decline, Demand, Demanded, Envelope,
+    Explain, Explanation, Extend, Follow, GetJob, JobExplanation, JobId, JobRef, JobRow, JobStatus,
+    Kill, ListJobs, ListUsage, LogChunk, Page, Problem, ReadKept, Reconcile, Reply, Roles,
+    Standing, Submit, Submitted, Subscribe, Subscribed, UpdateJob, UsageRow, Want,
 };
 use serde::Serialize;
 
-use super::{Entry, Removal};
+use super::{ArchiveQuery, ArchivedJob, Control, Entry, OutputToKeep, Removal, StoredTotal};
 
 #[derive(Debug)]
 pub enum Input<C> {
@@ -50,12 +50,15 @@ pub struct Caller<C> {
 #[derive(Debug, Clone, PartialEq)]
 pub enum JobRequest {
     Submit(Box<Submit>),
-    List(List),
+    List(Box<ListJobs>),
     Status(GetJob),
     Follow(Follow),
     Cancel(CancelJob),
     Why(JobRef),
-    Usage(List),
+    Usage(ListUsage),
+    Control(Control, ChangeJob),
+    Update(Box<UpdateJob>),
+    Output(ReadKept),
 }
 
 /// Effects take place in order, and none before every earlier [`Effect::Store`] is durable. That one
@@ -65,7 +68,7 @@ pub enum JobRequest {
 pub enum Effect<C> {
     Store(JobId, Entry),
     /// Stores a total, which holds every earlier [`Effect::Store`] and no later one.
-    StoreUsage(UsageRow),
+    StoreUsage(StoredTotal),
     /// Stores nothing, but fails as a store would if another server has taken over the log.
     CheckLease,
     /// Takes an ended job's secrets out of its records.
@@ -73,6 +76,13 @@ pub enum Effect<C> {
     StoreRemoval(Removal),
     /// Removes a job's records.
     Forget(JobId),
+    /// Puts a job in the archive, and then removes its records.
+    Archive(Box<ArchivedJob>),
+    KeepOutput(Box<OutputToKeep>),
+    AnswerFromArchive {
+        to: Caller<C>,
+        query: ArchiveQuery,
+    },
     Call {
         id: CallId,
         session: Option<u64>,
@@ -97,6 +107,7 @@ pub enum Answer {
     Status(Box<JobStatus>),
     Why(Box<JobExplanation>),
     Usage(Page<UsageRow>),
+    Output(LogChunk),
     Image(JobImage),
 }
 
@@ -108,6 +119,7 @@ pub enum Call {
     Accept(Accept),
     Decline(Decline),
     Kill(Kill),
+    Extend(Extend),
     Ack(Ack),
     Reconcile(Reconcile),
     Explain(Explain),

@@ -34,6 +34,7 @@ pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
         ("TENDER_TASK_INDEX".into(), index.to_string()),
         ("TENDER_ATTEMPT".into(), tries.attempt().to_string()),
     ]);
+    task.env.extend(super::on_end::variables(job));
     task
 }
 

@@ -1,8 +1,10 @@
 //! The job queue and its side of the framework protocol, with no clock and no I/O.
 
+mod archive;
 mod avoidance;
 mod cancel;
 mod change;
+mod control;
 mod dependencies;
 mod failures;
 pub mod fit;
@@ -10,7 +12,9 @@ mod image;
 mod io;
 mod job;
 mod launch;
+mod listing;
 mod offers;
+mod on_end;
 pub mod ordering;
 pub(crate) mod output;
 mod pace;
@@ -36,17 +40,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bus_schema::internal::{Directory, Time};
-use bus_schema::v1::{JobId, UsageRow};
+use bus_schema::v1::JobId;
 
-pub use change::{Change, Entry, Submission};
+pub use archive::{ArchiveQuery, ArchivedJob, OutputToKeep};
+pub use change::{Change, Entry, Requested, Submission};
+pub use control::Control;
 pub use io::{Answer, Call, CallId, CallReply, Caller, Cursor, Effect, Input, JobRequest};
+pub(crate) use listing::{ARCHIVE_CURSOR, JOBS_PER_PAGE};
 use queue::Queue;
 pub(crate) use removals::MAX_REMEMBERED;
 pub use removals::Removal;
 use requests::Waiter;
 use session::Session;
-pub(crate) use spec::erase_secrets;
+pub(crate) use spec::{CALL_BUDGET, erase_secrets, json_bytes};
 pub(crate) use task::TaskKey;
+pub use usage::StoredTotal;
 
 pub struct Core<C> {
     now: Time,
@@ -97,7 +105,7 @@ impl<C> Core<C> {
     }
 
     /// Takes a stored total, at its place among the entries.
-    pub fn replay_usage(&mut self, sequence: u64, row: UsageRow) {
+    pub fn replay_usage(&mut self, sequence: u64, row: StoredTotal) {
         self.queue.totals.restore(sequence, row);
     }
 
@@ -133,7 +141,14 @@ impl<C> Core<C> {
     }
 
     fn record(&mut self, job: JobId, change: Change) {
-        let entry = Entry { at_ms: self.now, change };
+        self.enter(job, Entry { at_ms: self.now, change, request: None });
+    }
+
+    fn record_request(&mut self, job: JobId, change: Change, request: Requested) {
+        self.enter(job, Entry { at_ms: self.now, change, request: Some(Box::new(request)) });
+    }
+
+    fn enter(&mut self, job: JobId, entry: Entry) {
         self.queue.apply(u64::MAX, job, &entry);
         self.touched.insert(job);
         self.effects.push(Effect::Store(job, entry));

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use bus_schema::v1::{JobId, UsageRow};
+use bus_schema::v1::JobId;
 
-use super::{Call, Effect, Entry, Removal};
+use super::{Call, Effect, Entry, Removal, StoredTotal};
 
 /// Each must have succeeded before the next begins.
 #[derive(Debug, PartialEq)]
 pub enum Action<C> {
     Append(JobId, Vec<Entry>),
-    AppendUsage(UsageRow),
+    AppendUsage(StoredTotal),
     AppendRemoval(Removal),
     /// As [`Effect::CheckLease`].
     CheckLease,

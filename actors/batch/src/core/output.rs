@@ -8,13 +8,16 @@ use bus_schema::v1::{JobId, JobSpec};
 /// With the job's id and index filled in, a longer name could pass Linux's limit.
 const MAX_PATTERN_BYTES: usize = 4000;
 
-fn expand(pattern: &str, job: JobId, index: u32) -> Result<String, String> {
+fn expand(spec: &JobSpec, pattern: &str, job: JobId, index: u32) -> Result<String, String> {
     let (mut name, mut letters) = (String::new(), pattern.chars());
     while let Some(letter) = letters.next() {
         match (letter == '%').then(|| letters.next()) {
             None => name.push(letter),
             Some(Some('%')) => name.push('%'),
             Some(Some('j' | 'A')) => name += &job.to_string(),
+            Some(Some('x')) => {
+                name += &spec.name.as_deref().unwrap_or("").replace(['/', '\0'], "_")
+            }
             Some(Some('a')) => name += &index.to_string(),
             Some(other) => return Err(std::iter::once('%').chain(other).collect()),
         }
@@ -24,7 +27,7 @@ fn expand(pattern: &str, job: JobId, index: u32) -> Result<String, String> {
 
 /// For a job that has been admitted.
 pub fn path(spec: &JobSpec, job: JobId, index: u32) -> Option<String> {
-    let name = expand(spec.output.as_ref()?, job, index).ok()?;
+    let name = expand(spec, spec.output.as_ref()?, job, index).ok()?;
     Some(Path::new(spec.workdir.as_deref().unwrap_or("/")).join(name).to_string_lossy().into())
 }
 
@@ -43,17 +46,17 @@ pub fn own_bytes(spec: &JobSpec) -> usize {
 
 pub fn mistake_in(spec: &JobSpec) -> Option<String> {
     let pattern = spec.output.as_ref()?;
-    let name = |index| expand(pattern, JobId(1), index);
+    let name = |index| expand(spec, pattern, JobId(1), index);
     let why = if pattern.is_empty() || pattern.len() > MAX_PATTERN_BYTES || pattern.contains('\0') {
         format!("is no file's name, which has 1 to {MAX_PATTERN_BYTES} bytes and no NUL")
     } else if let Err(unknown) = name(0) {
         format!(
-            "holds {}: write %j for the job's id, %a for the index or %% for %",
+            "holds {}: write %j for the job's id, %x for its name, %a for the index or %% for %",
             quote(&unknown)
         )
     } else if spec.workdir.is_none() && !Path::new(pattern).is_absolute() {
         "is relative, and the job has no working folder".into()
-    } else if super::spec::has_several_tasks(spec) && name(0) == name(1) {
+    } else if super::spec::has_several_tasks(spec) && name(0) == name(1) && pattern != "/dev/null" {
         "would be shared by all of the job's tasks: put %a in it for the index, as in out-%j-%a.log"
             .into()
     } else {

@@ -31,6 +31,9 @@ struct Unfinished {
 #[derive(Debug, Default)]
 pub struct Queue {
     pub jobs: BTreeMap<JobId, Job>,
+    pub by_user: BTreeMap<UserName, BTreeSet<JobId>>,
+    /// Unfinished jobs whose `on_end` command is not queued.
+    pub lacking_on_end: BTreeSet<JobId>,
     pub wants: Wants,
     pub dependants: Dependants,
     pub totals: Totals,
@@ -99,7 +102,7 @@ impl Queue {
         job.apply(entry);
         self.wants.track(job);
         if let Change::Launched { .. } = entry.change {
-            self.wants.prolong_turn(&job.want(), entry.at_ms);
+            self.wants.prolong_turn(&job.want, entry.at_ms);
         }
         if job.has_trouble() {
             self.troubled.insert(id);
@@ -108,13 +111,14 @@ impl Queue {
             self.wants.changed |= self.troubled.remove(&id);
         }
         self.dependants.track(job, &entry.change);
-        self.totals.count(sequence, job, &entry.change);
+        self.totals.count(sequence, job, entry);
         if job.live.is_empty() {
             self.active.remove(&id);
         } else {
             self.active.insert(id);
         }
         if let Some(at) = job.ended_at {
+            self.lacking_on_end.remove(&id);
             self.unerased.extend(erase_secrets(&mut job.submission.spec).then_some(id));
             let bytes = job.log_bytes - job.spec_bytes + json_bytes(&job.submission.spec);
             self.ended.keep(&job.submission.user, (at, id), bytes as u64);
@@ -137,6 +141,11 @@ impl Queue {
         let own = self.unfinished.entry(user.clone()).or_default();
         own.jobs += 1;
         own.bytes += job.spec_bytes;
+        self.by_user.entry(user.clone()).or_default().insert(job.id);
+        self.lacking_on_end.extend(job.submission.spec.on_end.as_ref().map(|_| job.id));
+        if let Some(first) = job.submission.on_end_of {
+            self.lacking_on_end.remove(&first);
+        }
         self.jobs.insert(job.id, job);
     }
 
@@ -150,6 +159,10 @@ impl Queue {
         }
         let job = self.jobs.remove(&id)?;
         self.ended.remove(&job.submission.user, (at, id));
+        let own = self.by_user.get_mut(&job.submission.user);
+        if own.is_some_and(|own| own.remove(&id) && own.is_empty()) {
+            self.by_user.remove(&job.submission.user);
+        }
         // A later user of the name may have used it since.
         let token = job.submission.token.clone().map(|token| (job.submission.user.clone(), token));
         if let Some(token) = token.filter(|token| self.tokens.get(token) == Some(&id)) {

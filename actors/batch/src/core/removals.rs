@@ -6,7 +6,7 @@ use bus_schema::internal::Time;
 use bus_schema::v1::JobId;
 use serde::{Deserialize, Serialize};
 
-use super::{Core, Effect};
+use super::{ArchivedJob, Core, Effect};
 
 /// So that a backlog never holds up other work.
 const FORGOTTEN_PER_TICK: usize = 100;
@@ -40,7 +40,10 @@ impl Removals {
     pub fn explain(&self, job: JobId) -> String {
         let why = "the job log needed the space and its owner kept the most there";
         match self.0.get(&job) {
-            Some(at) => format!("job {job} is no longer kept: it was removed at {at}, when {why}"),
+            Some(at) => format!(
+                "job {job} is no longer kept: it was removed at {at}, when {why}; `tender show {job}` \
+                 reads what the archive has of it"
+            ),
             None => format!(
                 "job {job} is no longer kept: it was removed long ago, when {why}, or JetStream \
                  has lost it"
@@ -60,19 +63,20 @@ impl<C> Core<C> {
         let leftovers = std::iter::from_fn(|| self.leftovers.pop_first());
         self.effects.extend(leftovers.take(FORGOTTEN_PER_TICK).map(Effect::Forget));
 
-        let mut jobs = Vec::new();
+        let (mut jobs, mut archived) = (Vec::new(), Vec::new());
         while jobs.len() < FORGOTTEN_PER_TICK
             && let Some(job) = self.queue.drop_excess(self.now)
         {
             self.effects.extend(self.queue.totals.take_unstored(&job).map(Effect::StoreUsage));
             self.queue.unerased.remove(&job.id);
             jobs.push(job.id);
+            archived.push(Effect::Archive(Box::new(ArchivedJob::of(&job, self.now))));
         }
         if !jobs.is_empty() {
-            let removal = Removal { at_ms: self.now, jobs: jobs.clone() };
+            let removal = Removal { at_ms: self.now, jobs };
             self.removals.add(&removal);
             self.effects.push(Effect::StoreRemoval(removal));
-            self.effects.extend(jobs.into_iter().map(Effect::Forget));
+            self.effects.extend(archived);
         }
     }
 }

@@ -1,19 +1,15 @@
-//! Listing and watching jobs.
-
-use std::ops::Bound;
+//! Passing each request on, and watching jobs.
 
 use bus_schema::internal::Time;
-use bus_schema::v1::{Code, JobId, JobStatus, List, MAX_JOB_WAIT_MS, Page, Problem, Reply};
+use bus_schema::v1::{Code, GetJob, JobId, JobStatus, MAX_JOB_WAIT_MS, Problem, Reply};
 use bus_schema::{Seconds, UserName};
 
 use super::job::Job;
 use super::pace::WORTH_A_MESSAGE;
-use super::spec::{CALL_BUDGET, json_bytes};
-use super::{Answer, Caller, Core, Cursor, Effect, JobRequest, Submission};
+use super::{Answer, Caller, Core, Cursor, Effect, JobRequest};
 
 /// How long the attempts of a job with a long queue gather before a follower is told.
 const GATHERING: Seconds = Seconds::from_millis(50);
-const JOBS_PER_PAGE: usize = 500;
 
 /// A caller who is answered when there is news, or at the deadline.
 pub struct Waiter<C> {
@@ -22,9 +18,8 @@ pub struct Waiter<C> {
     deadline: Time,
 }
 
-#[derive(Clone, Copy)]
 enum Watch {
-    End { with_spec: bool },
+    End(GetJob),
     Attempts(Cursor),
 }
 
@@ -33,7 +28,7 @@ impl<C> Waiter<C> {
     fn is_due(&mut self, job: &Job, now: Time) -> bool {
         let news = match self.watch {
             Watch::Attempts(at) => job.attempts_logged.saturating_sub(at.attempts),
-            Watch::End { .. } => 0,
+            Watch::End(_) => 0,
         };
         if news > 0 {
             let can_wait = job.has_long_queue() && news < WORTH_A_MESSAGE as u64;
@@ -48,16 +43,23 @@ impl<C> Core<C> {
         match request {
             JobRequest::Submit(submit) => self.on_submit(from, submit),
             JobRequest::Why(job) => self.on_why(from, job.id),
-            JobRequest::List(list) => self.answer(from, self.list(&list)),
+            JobRequest::List(list) => self.on_list(from, list),
             JobRequest::Usage(list) => {
-                self.answer(from, self.queue.totals.page(&list).map(Answer::Usage))
+                let page = self.queue.totals.page(&list, self.now, self.queue.active());
+                self.answer(from, page.map(Answer::Usage));
+            }
+            JobRequest::Output(read) => self.on_read_kept(from, read),
+            JobRequest::Update(update) => self.on_update(from, update),
+            JobRequest::Control(control, change) => {
+                let outcome = self.control(&from.user, control, change);
+                self.answer(from, outcome);
             }
             JobRequest::Cancel(cancel) => {
                 let outcome = self.cancel(&from.user, cancel);
                 self.answer(from, outcome);
             }
             JobRequest::Status(get) => {
-                self.watch(from, get.id, Watch::End { with_spec: get.with_spec }, get.wait_ms);
+                self.watch(from, get.id, Watch::End(get.clone()), get.wait_ms);
             }
             JobRequest::Follow(follow) => {
                 let cursor = follow.cursor.map_or(Ok(Cursor::default()), |text| text.parse());
@@ -85,10 +87,8 @@ impl<C> Core<C> {
         })
     }
 
-    /// Whether they may cancel it, and see its command, environment and output.
     pub(super) fn is_open_to(&self, job: &Job, user: &UserName) -> bool {
-        let Submission { user: owner, user_since, .. } = &job.submission;
-        (owner == user && *user_since == self.users.since(user)) || self.users.is_admin(user)
+        self.reader(user).may_see(&job.submission.user, job.submission.user_since)
     }
 
     pub(super) fn own_job(&self, user: &UserName, id: JobId, verb: &str) -> Result<&Job, Problem> {
@@ -101,24 +101,6 @@ impl<C> Core<C> {
         let message =
             format!("{user} is not permitted to {verb} job {id}, which belongs to {owner}");
         Err(Problem::new(Code::NotPermitted, message))
-    }
-
-    fn list(&self, list: &List) -> Result<Answer, Problem> {
-        let after = list.after.as_deref().map(str::parse::<JobId>).transpose();
-        let after =
-            after.map_err(|cause| Problem::new(Code::BadRequest, format!("after: {cause}")))?;
-        let start = after.map_or(Bound::Unbounded, Bound::Excluded);
-        let mut rest = self.queue.jobs.range((start, Bound::Unbounded)).map(|(_, job)| job.row());
-        let (mut rows, mut bytes) = (Vec::new(), 0);
-        while rows.len() < JOBS_PER_PAGE
-            && bytes < CALL_BUDGET
-            && let Some(row) = rest.next()
-        {
-            bytes += json_bytes(&row);
-            rows.push(row);
-        }
-        let next = rest.next().and(rows.last()).map(|last| last.id.to_string());
-        Ok(Answer::Jobs(Page::new(rows, next)))
     }
 
     fn watch(&mut self, from: Caller<C>, id: JobId, watch: Watch, wait_ms: u64) {
@@ -149,18 +131,17 @@ impl<C> Core<C> {
 
     fn tell(&mut self, id: JobId, Waiter { from, watch, .. }: Waiter<C>) {
         match (self.job(id), watch) {
+            (Err(missing), Watch::End(get)) => self.ask_archive(from, id, Some(get), missing),
             (Err(problem), _) => self.answer(from, Err(problem)),
             (Ok(job), Watch::Attempts(cursor)) => {
-                let (logged, job) = (job.attempts_logged, Box::new(job.row()));
+                let (logged, job) = (job.attempts_logged, Box::new(self.row(job)));
                 self.effects.push(Effect::AnswerFromLog { to: from, job, cursor, logged });
             }
-            (Ok(job), Watch::End { with_spec }) => {
-                let mut status = JobStatus::new(job.row());
-                if self.is_open_to(job, &from.user) {
-                    status.spec = with_spec.then(|| job.submission.spec.clone());
-                    status.spec.iter_mut().for_each(|spec| spec.registry_auth = None);
-                    status.failures = job.failures.list();
-                }
+            (Ok(job), Watch::End(get)) => {
+                let status = match self.is_open_to(job, &from.user) {
+                    true => job.status(self.row(job), get.with_spec, get.with_history),
+                    false => JobStatus::new(self.row(job)),
+                };
                 self.answer(from, Ok(Answer::Status(Box::new(status))));
             }
         }

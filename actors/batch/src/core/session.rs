@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use bus_schema::internal::Time;
 use bus_schema::internal::timing::{BATCH_CALL_TIMEOUT, BATCH_SWEEP_EVERY};
 use bus_schema::v1::{
-    Ack, AwaitedTask, Code, Demand, Envelope, Event, JobId, Kill, Offer, Problem, Reconcile,
-    RejectedWant, Roles, Submit, Subscribe, UpdateRef,
+    Ack, AwaitedTask, Code, Demand, Envelope, Event, Extend, JobId, Kill, Offer, Problem,
+    Reconcile, RejectedWant, Roles, Submit, Subscribe, UpdateJob, UpdateRef,
 };
 use bus_schema::{AgentName, Seconds, TaskId};
 use tracing::{debug, info, warn};
@@ -26,6 +26,7 @@ pub enum Pending<C> {
     Accept(Vec<TaskKey>),
     Reconcile,
     Fit(Caller<C>, Box<Submit>),
+    Update(Caller<C>, Box<UpdateJob>),
     Why(Caller<C>, JobId),
     /// Whether the job would fit without these agents.
     OtherAgents(JobId, BTreeSet<AgentName>),
@@ -151,6 +152,7 @@ impl<C> Core<C> {
         }
         self.reconcile(&doubtful);
         self.kill(&doomed);
+        self.extend_time_limits(self.queue.active().map(|job| job.id).collect::<Vec<_>>());
         self.call(Call::Heartbeat, Pending::Nothing);
     }
 
@@ -177,6 +179,23 @@ impl<C> Core<C> {
             let mut kill = Kill::new();
             kill.tasks = some.iter().map(|key| key.id()).collect();
             self.call(Call::Kill(kill), Pending::Nothing);
+        }
+    }
+
+    /// For the live tasks of these jobs whose agents are not known to have their new limits.
+    pub(super) fn extend_time_limits(&mut self, jobs: impl IntoIterator<Item = JobId>) {
+        let mut by_limit: BTreeMap<Seconds, Vec<TaskId>> = BTreeMap::new();
+        for job in jobs.into_iter().filter_map(|id| self.queue.jobs.get(&id)) {
+            for (key, live) in job.live_tasks() {
+                if let Some(limit) = live.longest_limit().filter(|&it| Some(it) > live.time_limit) {
+                    by_limit.entry(limit).or_default().push(key.id());
+                }
+            }
+        }
+        for (limit, tasks) in by_limit {
+            for some in tasks.chunks(IDS_PER_CALL) {
+                self.call(Call::Extend(Extend::new(some.to_vec(), limit)), Pending::Nothing);
+            }
         }
     }
 
@@ -220,7 +239,7 @@ impl<C> Core<C> {
                 self.session.link = Link::Down;
             }
             match pending {
-                Pending::Fit(..) => {}
+                Pending::Fit(..) | Pending::Update(..) => {}
                 _ if ends_session || *code == Code::Unavailable => debug!(%code, message),
                 _ => warn!(%code, "a call of the batch framework was refused: {message}"),
             }
@@ -235,6 +254,7 @@ impl<C> Core<C> {
             (Pending::Accept(tasks), outcome) => self.on_accepted(&tasks, outcome),
             (Pending::Reconcile, Err(_)) => self.session.missed_updates = true,
             (Pending::Fit(from, submit), outcome) => self.on_fit(from, *submit, outcome),
+            (Pending::Update(from, update), fit) => self.on_update_checked(from, &update, fit),
             (Pending::OtherAgents(job, without), fit) => self.on_other_agents(job, &without, fit),
             (Pending::Why(from, job), outcome) => self.on_explained(from, job, outcome),
             (Pending::Revive | Pending::Reconcile | Pending::Nothing, _) => {}

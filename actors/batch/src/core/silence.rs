@@ -11,13 +11,13 @@ impl Job {
     /// When its time limit will have ended it, even with its agent down.
     fn surely_over_at(&self, live: &Live) -> Option<Time> {
         let grace = self.submission.spec.grace_secs.unwrap_or(DEFAULT_GRACE);
-        Some(live.launched_at + LAUNCH_WINDOW + live.time_limit? + grace + TIME_LIMIT_MARGIN)
+        Some(live.launched_at + LAUNCH_WINDOW + live.longest_limit()? + grace + TIME_LIMIT_MARGIN)
     }
 
     /// Whether another attempt could overlap this one, and must not, if its agent were given up.
     pub fn awaits_agent_of(&self, live: &Live, now: Time) -> bool {
         let spec = &self.submission.spec;
-        let may_overlap = spec.preemptible || spec.requeue_lost;
+        let may_overlap = spec.preemptible || spec.requeue_lost || live.requeued;
         let is_last = self.is_cancelled() || live.cancelled;
         !may_overlap && !is_last && self.surely_over_at(live).is_none_or(|over| now < over)
     }

@@ -50,12 +50,11 @@ pub fn admit(user: &UserName, submit: &mut Submit) -> Result<(), Problem> {
         ));
     }
     let spec = &mut submit.job;
-    if let Some(mistake) = mistake_in(spec) {
-        return Err(Problem::new(Code::BadRequest, mistake));
+    check_options(spec)?;
+    for earlier in [&mut spec.after, &mut spec.after_any, &mut spec.after_failure] {
+        earlier.sort_unstable();
+        earlier.dedup();
     }
-    spec.placement().check()?;
-    spec.after.sort_unstable();
-    spec.after.dedup();
     spec.role.get_or_insert_with(|| user.into());
     spec.name.get_or_insert_with(|| {
         let program = spec.command.first().or(spec.image.as_ref());
@@ -66,6 +65,13 @@ pub fn admit(user: &UserName, submit: &mut Submit) -> Result<(), Problem> {
         program.unwrap_or_default().chars().take(MAX_NAME_CHARS).collect()
     });
     excess_in(spec).map_or(Ok(()), |excess| Err(Problem::new(Code::TooLarge, excess)))
+}
+
+pub fn check_options(spec: &JobSpec) -> Result<(), Problem> {
+    match mistake_in(spec) {
+        Some(mistake) => Err(Problem::new(Code::BadRequest, mistake)),
+        None => spec.placement().check(),
+    }
 }
 
 /// Takes out what is needed only to launch its tasks, and tells whether there was any.
@@ -99,8 +105,17 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
         format!("a gang has 1 to {MAX_GANG} members")
     } else if spec.urgent && spec.preemptible {
         "a job is urgent or preemptible, not both".into()
-    } else if spec.retries > MAX_RETRIES {
-        format!("a job has at most {MAX_RETRIES} retries")
+    } else if spec.retries.max(spec.resumes) > MAX_RETRIES {
+        format!("a job has at most {MAX_RETRIES} retries, and as many resumes")
+    } else if spec.spread && spec.gang.is_none() {
+        "only a gang can be spread over machines".into()
+    } else if spec.on_end.as_ref().is_some_and(|line| line.trim().is_empty() || line.contains('\0'))
+    {
+        "the command for the job's end is empty, or holds a NUL byte".into()
+    } else if let Some(both) =
+        spec.after.iter().take(MAX_DEPENDENCIES).find(|id| spec.after_failure.contains(id))
+    {
+        format!("job {both} cannot both finish and fail, so this job would never run")
     } else if let Some((warning, limit)) = spec.warning.as_ref().zip(spec.time_limit_secs)
         && limit.as_millis() > 0
         && warning.before_secs >= limit
@@ -110,7 +125,7 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
              be ready for it: give a shorter time after the `@`, or a longer limit",
             warning.before_secs
         )
-    } else if spec.after.len() > MAX_DEPENDENCIES {
+    } else if super::dependencies::of(spec).count() > MAX_DEPENDENCIES {
         format!("a job runs after at most {MAX_DEPENDENCIES} others")
     } else if (spec.stdin || spec.pty.is_some()) && has_several_tasks(spec) {
         "only a job of one task can have a terminal or stdin, not an array or a gang".into()

@@ -50,7 +50,7 @@ impl<C> Core<C> {
             }
         }
         let shape = Shape::of(&job.submission.user, &job.submission.spec);
-        let mut want = shape.want(job.want(), shape.gang.unwrap_or(1));
+        let mut want = shape.want(job.want.clone(), shape.gang.unwrap_or(1));
         want.avoid = without.iter().cloned().collect();
         self.undecided.insert(id, ends);
         self.call(Call::Fit(Box::new(want)), Pending::OtherAgents(id, without));

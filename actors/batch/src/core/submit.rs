@@ -70,13 +70,15 @@ impl<C> Core<C> {
             token: submit.token,
             spec: submit.job,
             traceparent: from.traceparent.clone(),
+            on_end_of: None,
         };
         self.record(id, Change::Submitted(Box::new(submission)));
+        self.queue_on_end_commands();
         Answer::Submitted(Submitted::new(id))
     }
 }
 
-fn never_fits(standing: &Standing) -> Problem {
+pub fn never_fits(standing: &Standing) -> Problem {
     let mut message = format!("this cluster can never fit {}", standing.summary);
     message.extend(standing.causes.iter().map(|cause| format!("\n  {}", cause.message)));
     Problem::new(Code::NeverFits, message)

@@ -7,6 +7,7 @@ use bus_schema::v1::{Attempt, JobId, Reason, TaskState, Verdict};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Tries {
     pub retries: u32,
+    pub resumes: u32,
     pub interrupted: u32,
     pub preempted: u32,
     pub never_began: u32,
@@ -17,7 +18,7 @@ pub struct Tries {
 impl Tries {
     /// `TENDER_ATTEMPT`. A launch in which nothing ran does not count.
     pub fn attempt(self) -> u32 {
-        1 + self.retries + self.interrupted + self.preempted
+        1 + self.retries + self.resumes + self.interrupted + self.preempted
     }
 
     pub fn launch(self) -> u32 {
@@ -28,6 +29,7 @@ impl Tries {
     pub fn after(mut self, ended: &Attempt) -> Self {
         match ended.verdict {
             Some(Verdict::Retry) => self.retries += 1,
+            Some(Verdict::Resume) => self.resumes += 1,
             _ if never_began(ended) => self.never_began += 1,
             _ if failed_to_start(ended) => self.moved += 1,
             _ => return self.after_interruption(ended),

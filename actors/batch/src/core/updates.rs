@@ -4,7 +4,7 @@ use bus_schema::v1::{Attempt, Reason, TaskState, Update};
 
 use super::start_failures::Undecided;
 use super::task::{TaskKey, failed_to_start, never_began};
-use super::{Change, Core};
+use super::{Change, Core, Effect, OutputToKeep};
 
 /// These keep a job's failures within one message, however JSON escapes them.
 const MAX_MESSAGE_BYTES: usize = 2048;
@@ -63,10 +63,16 @@ impl<C> Core<C> {
                 // The proxy may have forgotten a start that the log remembers.
                 attempt.reason = Some(Reason::AgentLost);
             }
+            if let Some(since) = live.started_at.filter(|_| is_final) {
+                // Only its agent measures that, and it may be gone.
+                attempt.run_secs.get_or_insert(self.now.since(since));
+            }
             let is_avoided = attempt.agent.as_ref().is_some_and(|it| job.avoidance.avoids(it));
             let moves = failed_to_start(&attempt) && (may_go_elsewhere || is_avoided);
             attempt.verdict = is_final.then(|| job.judge(&attempt, tries, moves));
+            let output = OutputToKeep::of(job, &attempt);
             self.record(key.job, Change::Attempt(Box::new(attempt)));
+            self.effects.extend(output.map(|it| Effect::KeepOutput(Box::new(it))));
         }
         true
     }

@@ -52,6 +52,10 @@ impl Group {
     }
 }
 
+pub fn id_of(job: JobId, suffix: &str) -> WantId {
+    format!("job-{job}{suffix}").parse().unwrap_or_else(|_| unreachable!("it is a short id"))
+}
+
 type Listed<'a> = (&'a WantId, &'a mut Group);
 
 /// What is left of a demand.
@@ -92,19 +96,25 @@ impl Wants {
 
     /// The want that a new job belongs to.
     pub fn id_for(&self, job: JobId, shape: &Shape) -> WantId {
-        self.shared.get(shape).cloned().unwrap_or_else(|| {
-            format!("job-{job}").parse().unwrap_or_else(|_| unreachable!("it is a short id"))
-        })
+        self.shared.get(shape).cloned().unwrap_or_else(|| id_of(job, ""))
+    }
+
+    /// The want of a job that is about to get this shape.
+    pub fn id_after_update(&self, job: &Job, shape: &Shape) -> WantId {
+        let shared = self.shared.get(shape).filter(|_| !job.is_apart).cloned();
+        shared.unwrap_or_else(|| id_of(job.id, &format!("-{}", job.changes)))
     }
 
     /// Takes account of a job that is new or has changed.
     pub fn track(&mut self, job: &Job) {
-        if let Some(live) = job.left_behind() {
-            self.set_part(&job.submission.want, job, live, false);
+        for (id, part) in job.left_behind() {
+            if self.groups.contains_key(id) {
+                self.set_part(id, job, part, false);
+            }
         }
-        let id = job.want();
+        let id = job.want.clone();
         self.set_part(&id, job, job.wanted(), job.launchable() > 0);
-        let is_alone = job.is_gang() || job.left_behind().is_some();
+        let is_alone = job.is_gang() || job.is_apart;
         if let Some(group) = self.groups.get_mut(&id).filter(|_| is_alone)
             && !job.avoidance.avoided().eq(&group.avoid)
         {
@@ -117,7 +127,7 @@ impl Wants {
     fn set_part(&mut self, id: &WantId, job: &Job, part: u64, is_ready: bool) {
         let group = self.groups.entry(id.clone()).or_insert_with(|| {
             let shape = Shape::of(&job.submission.user, &job.submission.spec);
-            if !job.is_gang() && *id == job.submission.want {
+            if !job.is_gang() && !job.is_apart {
                 self.shared.insert(shape.clone(), id.clone());
             }
             let bytes = json_bytes(&shape.want(id.clone(), 0)) + COUNT_BYTES;
@@ -135,9 +145,9 @@ impl Wants {
             }
         });
         let before = (group.count, group.ready.is_empty(), group.waiting_since);
-        let old_part = match job.ended_at {
-            Some(_) => group.parts.remove(&job.id),
-            None => group.parts.insert(job.id, part),
+        let old_part = match job.ended_at.is_some() || (part == 0 && *id != job.want) {
+            true => group.parts.remove(&job.id),
+            false => group.parts.insert(job.id, part),
         };
         group.count = group.count - old_part.unwrap_or(0) + part;
         if is_ready {

@@ -20,9 +20,12 @@ const AGENTS_NAMED: usize = 5;
 
 impl<C> Core<C> {
     pub(super) fn on_why(&mut self, from: Caller<C>, id: JobId) {
-        let job = self.queue.jobs.get(&id).filter(|job| job.launchable() > 0);
+        let job = match self.job(id) {
+            Ok(job) => Some(job).filter(|job| job.launchable() > 0),
+            Err(missing) => return self.ask_archive(from, id, None, missing),
+        };
         // What stands in the way of the first of several like gangs stands in the way of all.
-        let want = job.map(|job| self.queue.wants.first_alike(&job.want()).clone());
+        let want = job.map(|job| self.queue.wants.first_alike(&job.want).clone());
         let Some(want) = want.filter(|want| self.is_declared(want)) else {
             return self.on_explained(from, id, Ok(CallReply::Done));
         };
@@ -61,7 +64,7 @@ impl<C> Core<C> {
     }
 
     fn explain(&self, job: &Job, asker: &UserName, cluster: Explanation) -> JobExplanation {
-        let mut explanation = JobExplanation::new(job.row());
+        let mut explanation = JobExplanation::new(self.row(job));
         let is_open = self.is_open_to(job, asker);
         if is_open {
             explanation.failures = job.failures.list();
@@ -89,8 +92,13 @@ impl<C> Core<C> {
                 standing.causes.retain(|it| !is_echo(it));
                 standing.chief.take_if(|it| is_echo(it));
             }
-        } else if job.queued() > 0 && job.is_held {
-            explanation.causes.push(self.explain_hold(job));
+        } else if job.queued() > 0 && (job.is_deferred || job.held_by.is_some()) {
+            explanation.causes.extend(job.held_by.as_ref().map(|holder| {
+                let message =
+                    format!("{holder} has held it: `tender release {}` lets it start", job.id);
+                Finding::new(Cause::JobHeld, message)
+            }));
+            explanation.causes.extend(self.explain_deferral(job));
         } else if job.queued() > 0 {
             let message = format!("its array allows {} at once", job.live.len());
             explanation.causes.push(Finding::new(Cause::ArrayLimit, message));
@@ -108,7 +116,7 @@ impl<C> Core<C> {
 
     /// The user's jobs of the same shape that go first.
     fn jobs_ahead(&self, job: &Job) -> BTreeSet<JobId> {
-        let want = job.want();
+        let want = job.want.clone();
         let mut ahead = self.queue.wants.earlier_gangs(&want);
         let group = self.queue.wants.get(&want).into_iter();
         ahead.extend(group.flat_map(|group| group.ready.range(..job.id)).map(|(&id, _)| id));
@@ -130,7 +138,7 @@ impl<C> Core<C> {
     }
 
     fn behind_others(&self, job: &Job, ahead: &BTreeSet<JobId>) -> Option<Finding> {
-        let (want, user) = (&job.want(), &job.submission.user);
+        let (want, user) = (&job.want, &job.submission.user);
         if let Some(rejected) = self.session.rejected.iter().find(|it| it.want == want.as_str()) {
             let message = format!("its request was refused, so cancel it: {}", rejected.message);
             return Some(Finding::new(rejected.code.as_str().into(), message));

@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use async_nats::jetstream::stream::{LastRawMessageErrorKind, Stream};
-use bus_schema::v1::{Code, JobId, JobRow, Problem, Progress, UsageRow};
+use bus_schema::v1::{Code, JobId, JobRow, Problem, Progress};
 use bytes::Bytes;
 use tender_runtime::RuntimeError;
 
 use super::{REMOVALS, Recent, failed, record, subject_of, usage_subject};
-use crate::core::{Change, Cursor, Entry, MAX_REMEMBERED};
+use crate::core::{Change, Cursor, Entry, MAX_REMEMBERED, StoredTotal};
 
 /// With the record that crosses it, this stays within one message.
 const PAGE_BYTES: usize = 256 * 1024;
@@ -85,7 +85,7 @@ impl History {
         earlier.await.map(drop).map_err(failed("tidy"))
     }
 
-    pub async fn forget_earlier_usage(&self, row: &UsageRow) -> Result<(), RuntimeError> {
+    pub async fn forget_earlier_usage(&self, row: &StoredTotal) -> Result<(), RuntimeError> {
         // By sequence, so that it removes the same whenever a replica carries it out.
         let subject = usage_subject(row);
         let last =

@@ -16,7 +16,7 @@ use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::stream::RawMessageErrorKind;
 use async_nats::jetstream::{Context, stream};
 use bus_schema::internal::Epoch;
-use bus_schema::v1::{JobId, UsageRow};
+use bus_schema::v1::JobId;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use serde::Serialize;
@@ -24,7 +24,7 @@ use tender_runtime::{Replicas, RuntimeError, streams, write_failures};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, warn};
 
-use crate::core::{Change, Core, Entry, Removal, erase_secrets};
+use crate::core::{Change, Core, Entry, Removal, StoredTotal, erase_secrets};
 pub use history::History;
 use recent::Recent;
 use replay::Replay;
@@ -47,7 +47,7 @@ fn subject_of(job: JobId) -> String {
     format!("tender.internal.jobs.{job}")
 }
 
-fn usage_subject(row: &UsageRow) -> String {
+fn usage_subject(row: &StoredTotal) -> String {
     format!("{USAGE_PREFIX}{}:{}", row.user, row.role)
 }
 
@@ -167,7 +167,7 @@ impl JobLog {
         Ok(())
     }
 
-    pub async fn append_usage(&mut self, row: &UsageRow) -> Result<(), RuntimeError> {
+    pub async fn append_usage(&mut self, row: &StoredTotal) -> Result<(), RuntimeError> {
         self.append_to(&usage_subject(row), None, &[row]).await
     }
 

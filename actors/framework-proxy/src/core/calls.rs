@@ -66,6 +66,7 @@ impl Proxy {
             Verb::Suppress => self.out.read(body).map(|it| self.set_suppressed(it, true))?,
             Verb::Revive => self.out.read(body).map(|it| self.revive(it))?,
             Verb::Kill => self.out.read(body).map(|it| self.task_follower().kill(it))?,
+            Verb::Extend => self.out.read(body).and_then(|it| self.task_follower().extend(it))?,
             Verb::Ack => self.out.read(body).map(|it| self.task_follower().ack(it))?,
             Verb::Reconcile => self.out.read(body).and_then(|it| self.reconcile(it))?,
             Verb::Teardown => {

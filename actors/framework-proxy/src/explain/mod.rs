@@ -27,6 +27,12 @@ fn blank_standing(inquiry: &Inquiry) -> Standing {
         Inquiry::Classic { role, .. } => Standing::new(format!("whatever is free, in role {role}")),
         Inquiry::Want { id, shape } => {
             let mut standing = Standing::new(match shape.gang {
+                Some(size) if shape.spread => {
+                    format!(
+                        "a gang of {size}, each on an agent of its own with {}",
+                        shape.resources
+                    )
+                }
                 Some(size) => format!("a gang of {size}, each with {}", shape.resources),
                 None => format!("{} on one agent", shape.resources),
             });

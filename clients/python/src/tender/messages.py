@@ -93,6 +93,25 @@ class Attempt:
 
 
 @dataclass(kw_only=True, slots=True)
+class AttemptSummary:
+    """One try at one index, from the queue to its end."""
+
+    index: int
+    number: int
+    queued_at_ms: int
+    state: str
+    agent: str | None = None
+    ended_at_ms: int | None = None
+    exit_code: int | None = None
+    launch: str | None = None
+    message: str = ""
+    """Only its beginning."""
+    reason: str | None = None
+    started_at_ms: int | None = None
+    verdict: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
 class AwaitedTask:
     """If it is unknown, it is lost only on the word of the agent that it was sent
     to."""
@@ -106,6 +125,20 @@ class CancelJob:
     id: str
     indexes: str | None = None
     """Only these indexes of an array. The whole job if left out."""
+    reason: str | None = None
+    """It becomes part of the job's `message`, which every user can see."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ChangeJob:
+    """The body of `hold`, `release` and `requeue`."""
+
+    id: str
+    reason: str | None = None
+    """For the job's history."""
+    token: str | None = None
+    """Any short text. A request with the token of one of the job's last changes does
+    nothing."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -114,6 +147,17 @@ class CloseExec:
 
     exec: str
     launch: str
+
+
+@dataclass(kw_only=True, slots=True)
+class Connect:
+    """Connects to a TCP port on the loopback address of the task's machine, as the
+    task's user. From then on it is like a command, whose stdin and stdout are the
+    connection."""
+
+    exec: str
+    launch: str
+    port: int
 
 
 @dataclass(kw_only=True, slots=True)
@@ -209,6 +253,17 @@ class Explanation:
 
 
 @dataclass(kw_only=True, slots=True)
+class Extend:
+    """Raises the time limits of live tasks. A limit that is as long already stays.
+    Repeat it until each task's update has the new limit."""
+
+    tasks: list[str]
+    time_limit_secs: float
+    """From each task's start. Only the batch framework may exceed the role's
+    maximum."""
+
+
+@dataclass(kw_only=True, slots=True)
 class Failure:
     """The indexes that failed in one way."""
 
@@ -275,8 +330,15 @@ class GetJob:
     id: str
     wait_ms: int = 0
     """If the job has not ended, wait so long for its end."""
+    with_history: bool = False
+    """Also send its history and its attempts."""
     with_spec: bool = False
     """Also send what was submitted."""
+
+
+@dataclass(kw_only=True, slots=True)
+class GetUse:
+    launch: str
 
 
 @dataclass(kw_only=True, slots=True)
@@ -319,6 +381,16 @@ class InputTaken:
 
 
 @dataclass(kw_only=True, slots=True)
+class JobEvent:
+    """Something that happened to a job as a whole."""
+
+    at_ms: int
+    message: str
+    by: str | None = None
+    """Who asked for it, unless it was Tender's doing."""
+
+
+@dataclass(kw_only=True, slots=True)
 class JobExplanation:
     job: JobRow
     causes: list[Finding] = field(default_factory=list)
@@ -349,12 +421,19 @@ class JobRow:
     role: str
     state: str
     user: str
+    agents: list[str] = field(default_factory=list)
+    """The first few agents on which its tasks run, or else the last on which one
+    ran."""
     ended_at_ms: int | None = None
     exit_code: int | None = None
     """What `tender wait` exits with, once the job has ended."""
     gang: bool = False
+    held: bool = False
+    """None of its tasks will start until it is released."""
     message: str = ""
     name: str = ""
+    on_end_of: str | None = None
+    """Set if it is the `on_end` command of that job."""
     priority: int = 0
     reason: str | None = None
     """With `message`, set if the tasks' own ends do not explain the job's."""
@@ -363,7 +442,14 @@ class JobRow:
     started_at_ms: int | None = None
     submitted_at_ms: int = 0
     tasks: TaskCounts = field(default_factory=lambda: TaskCounts())
+    time_left_secs: float | None = None
+    """Until the first of its running tasks reaches its limit."""
+    time_limit_secs: float | None = None
+    """The job's, or that which its role gave a running task."""
     usage: Usage = field(default_factory=lambda: Usage())
+    waits_for: str | None = None
+    """What it waits for, if that lies in the job queue. `why` also knows the
+    cluster's causes."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -382,9 +468,16 @@ class JobSpec:
     after: list[str] = field(default_factory=list)
     """It starts once all of these have finished, and is cancelled if one ends in any
     other way."""
+    after_any: list[str] = field(default_factory=list)
+    """It starts once all of these have ended, in whatever way."""
+    after_failure: list[str] = field(default_factory=list)
+    """It starts once all of these have failed or were cancelled, and is cancelled if
+    one finishes."""
     array: str | None = None
     """A task for each index. With neither this nor `gang`, there is one task, of
     index 0."""
+    begin_at_ms: int | None = None
+    """It starts no earlier than this."""
     command: list[str] = field(default_factory=list)
     """The program and its arguments. No shell reads them. With an image they follow
     its entrypoint, and if there are none, the image's own command does."""
@@ -405,6 +498,11 @@ class JobSpec:
     then waits for that reader, and so does the task."""
     name: str | None = None
     """Every user can see it. The program's file name if left out."""
+    named_env: list[str] = field(default_factory=list)
+    """Which variables of `env` were given by name. These names outlive `env`."""
+    on_end: str | None = None
+    """A line for `/bin/sh`, which runs as a small job of its own once this one has
+    ended."""
     output: str | None = None
     """A file to append stdout and stderr to, which is opened as the task's user and
     never capped. A task's is an absolute path. A job's may be relative to
@@ -422,6 +520,8 @@ class JobSpec:
     requeue_lost: bool = False
     """A task is queued again when its silent agent is given up, though it may still
     be running."""
+    resumes: int = 0
+    """More attempts after a time limit, which use none of its `retries`."""
     retries: int = 0
     """More tries for each index that fails, or for the gang as a whole."""
     role: str | None = None
@@ -429,6 +529,8 @@ class JobSpec:
     framework's first."""
     script: Script | None = None
     soft_limits: SoftLimits | None = None
+    spread: bool = False
+    """Each member of its gang gets an agent of its own."""
     stdin: bool = False
     """Its stdin stays open for its owner to write to. Otherwise it is empty. A job
     may have this only if it has one task."""
@@ -454,11 +556,16 @@ class JobStatus:
     """Only the job's owner gets more than `job`."""
 
     job: JobRow
+    attempts: list[AttemptSummary] = field(default_factory=list)
+    """The latest few, oldest first. `follow` has them all."""
     failures: list[Failure] = field(default_factory=list)
     """By lowest index. Of a gang, the one that brought down the others."""
+    history: list[JobEvent] = field(default_factory=list)
+    """Oldest first. Of a long history, only the first event and the latest are kept."""
     spec: JobSpec | None = None
     """Its `env` and `script` are erased once the job has ended, and it never has
     `registry_auth`."""
+    trace_id: str | None = None
 
 
 @dataclass(kw_only=True, slots=True)
@@ -477,11 +584,47 @@ class List:
 
 
 @dataclass(kw_only=True, slots=True)
+class ListJobs:
+    """A job is listed if it meets every filter that is given."""
+
+    after: str | None = None
+    """The `next` of the page before."""
+    all: bool = False
+    """Also the jobs in the archive. They come first, in no order, and one may come
+    twice."""
+    ids: list[str] = field(default_factory=list)
+    name: str | None = None
+    """The whole name."""
+    recent: bool = False
+    """Leaves out all ended jobs but the last `RECENT_JOBS` of the last day."""
+    role: str | None = None
+    """This role or one beneath it."""
+    since_ms: int | None = None
+    """Leaves out the jobs that ended before then."""
+    states: list[str] = field(default_factory=list)
+    user: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class ListUsage:
+    """With neither `since_ms` nor `until_ms`, it covers all time."""
+
+    after: str | None = None
+    """The `next` of the page before."""
+    all: bool = False
+    """It has no effect here."""
+    since_ms: int | None = None
+    until_ms: int | None = None
+
+
+@dataclass(kw_only=True, slots=True)
 class LogChunk:
     data: bytes = b""
     """Base64 in JSON, since output need not be text."""
     end: bool = False
     """The task has ended and nothing follows `data`."""
+    offset: int | None = None
+    """Where `data` begins, if that is not where it was asked for."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -583,6 +726,18 @@ class ReadExec:
 
 
 @dataclass(kw_only=True, slots=True)
+class ReadKept:
+    """Asks for the copy that servers keep of the end of an attempt's output. It is
+    answered by a `LogChunk`, which may begin later than `offset`."""
+
+    id: str
+    index: int
+    launch: str
+    stream: str
+    offset: int = 0
+
+
+@dataclass(kw_only=True, slots=True)
 class ReadLog:
     """The reader keeps the offset, so a slow one loses nothing."""
 
@@ -595,6 +750,17 @@ class ReadLog:
     offset: int = 0
     wait_ms: int = 0
     """If there is nothing past `offset` and the task lives, wait so long for more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ReadScreen:
+    """Asks for what the task's terminal has shown from `offset` on. Only the last of
+    that is kept, so the answer may begin later."""
+
+    launch: str
+    offset: int = 0
+    wait_ms: int = 0
+    """If there is nothing to tell, wait so long."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -763,6 +929,15 @@ class Script:
     path: str
     """As a word of the command has it."""
     text: bytes
+
+
+@dataclass(kw_only=True, slots=True)
+class SendSignal:
+    """It goes to the task's processes that handle it, and to all of them if none
+    does."""
+
+    launch: str
+    signal: str | int
 
 
 @dataclass(kw_only=True, slots=True)
@@ -971,6 +1146,13 @@ class TaskRowPage:
 
 
 @dataclass(kw_only=True, slots=True)
+class TaskUse:
+    samples: list[UseSample] = field(default_factory=list)
+    """Oldest first. The longer the task has run, the further apart they are. While
+    it runs, the last is of this moment."""
+
+
+@dataclass(kw_only=True, slots=True)
 class TerminalSize:
     columns: int
     rows: int
@@ -1026,6 +1208,24 @@ class Update:
 
 
 @dataclass(kw_only=True, slots=True)
+class UpdateJob:
+    """What is left out is kept."""
+
+    id: str
+    cpus: float | None = None
+    """This and the next two can change only while none of the job's tasks runs."""
+    gpus: float | None = None
+    mem_mib: int | None = None
+    name: str | None = None
+    priority: int | None = None
+    time_limit_secs: float | None = None
+    """For later attempts, and for those that run with a shorter limit. Only an
+    administrator may exceed the role's maximum."""
+    token: str | None = None
+    """As in `ChangeJob`."""
+
+
+@dataclass(kw_only=True, slots=True)
 class UpdateRef:
     """An update, and with it every earlier one of that task."""
 
@@ -1035,8 +1235,11 @@ class UpdateRef:
 
 @dataclass(kw_only=True, slots=True)
 class Usage:
-    """Of attempts that have ended, however they ended."""
+    """Of all attempts, however they ended. Those that still run count only for what
+    they have held."""
 
+    cpu_held_secs: float = 0
+    """The time that each ran, times the CPUs that it held, busy or not."""
     cpu_secs: float = 0
     """Time that CPUs spent working for them."""
     gpu_secs: float = 0
@@ -1063,6 +1266,19 @@ class UsageRowPage:
     items: list[UsageRow]
     next: str | None = None
     """Set while there may be more."""
+
+
+@dataclass(kw_only=True, slots=True)
+class UseSample:
+    at_ms: int
+    cpu_secs: float = 0
+    """Since the task began."""
+    gpu_mem_mib: int | None = None
+    gpu_utilisation: int | None = None
+    """The mean over its GPUs, in percent. This and the next count all tasks on a
+    shared GPU."""
+    mem_mib: int = 0
+    """Less the files in the page cache that it has not used lately."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -1122,6 +1338,8 @@ class Want:
     role: str | None = None
     """If it is left out, a job has its user's default role, and a want its
     framework's first."""
+    spread: bool = False
+    """Each member of its gang gets an agent of its own."""
     time_limit_secs: float | None = None
     """For each attempt of each task. Its role's default if left out, and never more
     than its role's maximum."""

@@ -9,9 +9,9 @@ pub struct Lines {
 }
 
 impl Lines {
-    /// The lines that `data` completes.
+    /// The lines that `data` completes. A progress bar ends each drawing with a carriage return.
     pub fn push(&mut self, data: &[u8]) -> Vec<u8> {
-        let cut = match data.iter().rposition(|&byte| byte == b'\n') {
+        let cut = match data.iter().rposition(|&byte| byte == b'\n' || byte == b'\r') {
             Some(newline) => newline + 1,
             None if self.partial.len() >= MAX_LINE_BYTES => data.len(),
             None => {
@@ -41,6 +41,7 @@ mod tests {
         assert_eq!(lines.push(b"ee"), b"");
         assert_eq!(lines.finish(), b"three\n");
         assert_eq!(lines.finish(), b"");
+        assert_eq!(lines.push(b"10%\r20"), b"10%\r");
     }
 
     #[test]

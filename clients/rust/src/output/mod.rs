@@ -5,7 +5,7 @@ mod tails;
 
 use std::collections::VecDeque;
 
-use bus_schema::v1::{Attempt, Follow, JobId, JobRow, LogChunk, Progress, Stream};
+use bus_schema::v1::{Attempt, Follow, JobId, JobRow, LogChunk, Progress, ReadKept, Stream};
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -27,7 +27,7 @@ pub enum Output {
     },
     /// It comes after all of that attempt's output.
     Ended(Attempt),
-    /// The rest of this log cannot be read.
+    /// The rest of this log cannot be read, or only its end, which then follows.
     Missing {
         index: u32,
         stream: Stream,
@@ -35,6 +35,8 @@ pub enum Output {
     },
     /// The cluster has stopped answering. It is asked again for ten minutes.
     Outage(Error),
+    /// All that had been written when the reading began is out. Only [`JobOutput::marking_the_past`] has it.
+    CaughtUp,
 }
 
 /// It reads only as fast as [`JobOutput::next`] is called, and a slow reader loses nothing.
@@ -44,6 +46,9 @@ pub struct JobOutput {
     job: Option<JobRow>,
     /// No more attempts will be asked for.
     is_told: bool,
+    only_index: Option<u32>,
+    /// Every attempt that there was at first has been asked for.
+    knows_the_past: bool,
     outage_since: Option<Instant>,
     progress: Option<BoxFuture<'static, Result<Progress, Error>>>,
     attempts: VecDeque<Attempt>,
@@ -61,6 +66,8 @@ impl Client {
             follow: request,
             job: None,
             is_told: false,
+            only_index: None,
+            knows_the_past: false,
             outage_since: None,
             progress: None,
             attempts: VecDeque::new(),
@@ -78,6 +85,20 @@ impl JobOutput {
         self
     }
 
+    /// Only the output of this index, byte for byte.
+    #[must_use]
+    pub fn of_index(mut self, index: Option<u32>) -> Self {
+        self.only_index = index;
+        self
+    }
+
+    /// Adds one [`Output::CaughtUp`].
+    #[must_use]
+    pub fn marking_the_past(mut self) -> Self {
+        self.tails.is_catching_up = true;
+        self
+    }
+
     /// The job as it was last seen.
     pub fn job(&self) -> Option<&JobRow> {
         self.job.as_ref()
@@ -92,6 +113,9 @@ impl JobOutput {
             self.start_requests();
             if !self.tails.ready.is_empty() {
                 continue;
+            }
+            if self.knows_the_past && self.attempts.is_empty() && self.tails.has_just_caught_up() {
+                return Ok(Some(Output::CaughtUp));
             }
             let due = self.tails.next_due().filter(|_| self.reads.len() < AT_ONCE);
             tokio::select! {
@@ -111,14 +135,26 @@ impl JobOutput {
             self.tails.on_attempt(now, attempt);
         }
         if self.attempts.is_empty() && self.progress.is_none() && !self.is_told {
-            let (client, follow) = (self.client.clone(), self.follow.clone());
+            let (client, mut follow) = (self.client.clone(), self.follow.clone());
+            if self.tails.is_catching_up && !self.knows_the_past {
+                follow.wait_ms = 0;
+            }
             self.progress = Some(async move { client.follow(&follow).await }.boxed());
         }
         while self.reads.len() < AT_ONCE
             && let Some((id, agent, read)) = self.tails.next_read(now)
         {
-            let client = self.client.clone();
-            self.reads.push(async move { (id, client.read_log(&agent, &read).await) }.boxed());
+            let (client, job, kept_at) =
+                (self.client.clone(), self.follow.id, self.tails.kept_at(&id));
+            let reading = async move {
+                let Some(index) = kept_at else {
+                    return (id, client.read_log(&agent, &read).await);
+                };
+                let mut kept = ReadKept::new(job, index, read.launch, read.stream);
+                kept.offset = read.offset;
+                (id, client.read_kept(&kept).await)
+            };
+            self.reads.push(reading.boxed());
         }
     }
 
@@ -137,9 +173,11 @@ impl JobOutput {
         };
         self.outage_since = None;
         self.is_told = !progress.more && (progress.job.state.is_final() || !self.tails.follow);
-        self.tails.mixed = progress.job.tasks.total > 1;
+        self.tails.mixed = progress.job.tasks.total > 1 && self.only_index.is_none();
+        self.knows_the_past |= !progress.more;
         self.follow.cursor = Some(progress.cursor);
-        self.attempts.extend(progress.attempts);
+        let is_wanted = |it: &Attempt| self.only_index.is_none_or(|index| index == it.index);
+        self.attempts.extend(progress.attempts.into_iter().filter(is_wanted));
         self.job = Some(progress.job);
         Ok(())
     }

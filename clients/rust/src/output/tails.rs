@@ -38,6 +38,10 @@ struct Tail {
     /// Set while it is in the schedule.
     turn: Option<(Instant, u64)>,
     asked_at: Option<Instant>,
+    /// A read has reached the end of what there was.
+    is_current: bool,
+    /// Why its agent cannot give the rest, which is then asked of the servers.
+    agents_error: Option<Error>,
     done: bool,
 }
 
@@ -60,6 +64,8 @@ pub struct Tails {
     pub live: bool,
     /// Whether the job has several tasks, whose output is mixed.
     pub mixed: bool,
+    /// Until each log has been read to its present end, no read waits.
+    pub is_catching_up: bool,
     pub ready: VecDeque<Output>,
     launches: BTreeMap<String, Followed>,
     schedule: BTreeSet<((Instant, u64), TailId)>,
@@ -80,6 +86,20 @@ impl Tails {
     /// A single task's next attempt waits until the last one's output is out.
     pub fn has_room(&self) -> bool {
         self.ended.len() < if self.mixed { AT_ONCE } else { 1 }
+    }
+
+    /// It says so once.
+    pub fn has_just_caught_up(&mut self) -> bool {
+        let mut tails = self.launches.values().flat_map(|followed| &followed.tails);
+        let has = self.is_catching_up && tails.all(|tail| tail.done || tail.is_current);
+        self.is_catching_up &= !has;
+        has
+    }
+
+    /// The attempt's index, if this log is to be read from the copy that the servers keep.
+    pub fn kept_at(&self, (launch, stream): &TailId) -> Option<u32> {
+        let followed = self.launches.get(launch)?;
+        followed.tails[*stream].agents_error.as_ref().map(|_| followed.attempt.index)
     }
 
     pub fn next_due(&self) -> Option<Instant> {
@@ -134,7 +154,7 @@ impl Tails {
         tail.asked_at = Some(now);
         let mut read = ReadLog::new(launch.clone(), STREAMS[stream]);
         read.offset = tail.offset;
-        read.wait_ms = if waits { POLL_MS } else { 0 };
+        read.wait_ms = if waits && !self.is_catching_up { POLL_MS } else { 0 };
         read.live = self.live;
         Some(((launch, stream), followed.agent.clone(), read))
     }
@@ -169,10 +189,25 @@ impl Tails {
         };
         let (tail, stream, is_live) = (&mut tails[id.1], STREAMS[id.1], attempt.verdict.is_none());
         let asked_at = tail.asked_at.unwrap_or(now);
-        let due = match outcome {
-            Ok(chunk) => {
+        let (index, agents_error) = (attempt.index, tail.agents_error.take());
+        let due = match (outcome, agents_error) {
+            (Err(_), Some(error)) => {
+                self.ready.push_back(Output::Missing { index, stream, error });
+                None
+            }
+            (Ok(chunk), Some(error)) => {
+                if chunk.offset.is_some() {
+                    self.ready.extend(data(index, stream, tail.lines.finish()));
+                    self.ready.push_back(Output::Missing { index, stream, error });
+                }
+                let bytes = if self.mixed { tail.lines.push(&chunk.data) } else { chunk.data };
+                self.ready.extend(data(index, stream, bytes));
+                None
+            }
+            (Ok(chunk), None) => {
                 self.silent_since.remove(agent);
                 let length = chunk.data.len() as u64;
+                tail.is_current |= length < MAX_LOG_CHUNK_BYTES;
                 tail.offset += length;
                 let bytes = if self.mixed { tail.lines.push(&chunk.data) } else { chunk.data };
                 self.ready.extend(data(attempt.index, stream, bytes));
@@ -187,7 +222,7 @@ impl Tails {
                 let due = if length > 0 { now } else { asked_at + pause };
                 (!chunk.end && !is_caught_up).then_some(due)
             }
-            Err(error) => {
+            (Err(error), None) => {
                 let silence = now - *self.silent_since.entry(agent.clone()).or_insert(asked_at);
                 let patience = if self.follow && !*is_unmeasured {
                     AGENT_PATIENCE.0
@@ -197,10 +232,16 @@ impl Tails {
                 let may_mend = (is_live && self.follow) || silence < patience;
                 let owed = is_live || *is_unmeasured || tail.offset < written(attempt, stream);
                 let again = error.is_transient() && may_mend;
-                if owed && !again {
-                    self.ready.push_back(Output::Missing { index: attempt.index, stream, error });
+                tail.is_current |= is_live;
+                if again || !owed {
+                    again.then_some(now + pause)
+                } else if is_live || *is_unmeasured {
+                    self.ready.push_back(Output::Missing { index, stream, error });
+                    None
+                } else {
+                    tail.agents_error = Some(error);
+                    Some(now)
                 }
-                again.then_some(now + pause)
             }
         };
         let launch = id.0.clone();
@@ -330,7 +371,8 @@ mod tests {
     fn output_on_an_agent_that_stays_away_is_reported_missing() {
         let (mut tails, now) = (Tails::new(true), Instant::now());
         tails.on_attempt(now, ended(0, 2));
-        for now in [now, now + AGENT_PATIENCE.0] {
+        // The last read is of the copy that the servers keep.
+        for now in [now, now + AGENT_PATIENCE.0, now + AGENT_PATIENCE.0] {
             assert!(tails.ready.is_empty());
             let (id, ..) = tails.next_read(now).unwrap();
             tails.on_read(now, id, silence());

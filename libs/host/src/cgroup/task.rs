@@ -75,6 +75,17 @@ impl TaskCgroup {
         self.signal(Signal::SIGKILL)
     }
 
+    /// Less the cached files that it has not used lately, which the kernel takes back first.
+    pub fn memory_in_use(&self) -> Result<Option<u64>, HostError> {
+        let (action, memory) = ("read the cgroup's usage", &self.dirs.memory);
+        let (current, idle) = match self.dirs.v2 {
+            true => ("memory.current", "inactive_file"),
+            false => ("memory.usage_in_bytes", "total_inactive_file"),
+        };
+        let idle = file::keyed(action, &memory.join("memory.stat"), idle)?.unwrap_or(0);
+        Ok(file::number(action, &memory.join(current))?.map(|bytes| bytes.saturating_sub(idle)))
+    }
+
     pub fn usage(&self) -> Result<Usage, HostError> {
         let action = "read the cgroup's usage";
         let Dirs { memory, cpuacct, unified, v2, .. } = &self.dirs;

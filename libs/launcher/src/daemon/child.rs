@@ -180,7 +180,13 @@ impl Child<'_> {
     /// As the user too. Both streams share one description, so their order is kept.
     fn open_output(&self) -> Result<(), HostError> {
         let Some(path) = &self.plan.output else { return Ok(()) };
-        let file = OpenOptions::new().append(true).create(true).open(path);
+        let open = || OpenOptions::new().append(true).create(true).open(path);
+        let file = open().or_else(|error| match path.parent() {
+            Some(folder) if error.kind() == std::io::ErrorKind::NotFound => {
+                std::fs::create_dir_all(folder).and_then(|()| open())
+            }
+            _ => Err(error),
+        });
         let file = file.during_at(OPEN_OUTPUT, path)?;
         // This is all that those who ask for the captured output will see.
         let note = format!("tender: the output is in {path:?}\n");

@@ -159,6 +159,14 @@ impl Launches {
         self.advance(id);
     }
 
+    pub fn on_extend(&mut self, id: &LaunchId, left: Duration) {
+        let Some(allocation) = self.live.get_mut(id) else { return };
+        let later = Instant::now().checked_add(left);
+        allocation.deadline = allocation.deadline.zip(later).map(|(old, new)| old.max(new));
+        self.or_warn(id, relay::announce_extension(&self.config.files(id), left));
+        self.advance(id);
+    }
+
     pub fn on_release(&mut self, id: &LaunchId) {
         if self.ended.remove(id).is_none() && self.live.contains_key(id) {
             self.warn(format!("launch {id} cannot be released, because it has not ended"));

@@ -183,6 +183,7 @@ impl Server {
                     Some(Request::Kill { id, grace, is_preempted }) => {
                         server.launches.on_kill(&id, grace, is_preempted)
                     }
+                    Some(Request::Extend { id, left }) => server.launches.on_extend(&id, left),
                     Some(Request::Release { id }) => server.launches.on_release(&id),
                     Some(Request::Shutdown) => server.launches.on_shutdown(Shutdown::AtOnce),
                     None => return Ok(()),

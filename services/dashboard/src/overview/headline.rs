@@ -17,7 +17,7 @@ pub struct Headline {
     pub is_wasteful: bool,
 }
 
-pub fn of(snapshot: &Snapshot, queue: Queue) -> Headline {
+pub fn of(snapshot: &Snapshot, queue: &Queue) -> Headline {
     let census = &snapshot.census;
     if census.agents.is_empty() {
         let (answer, because) = ("No agent has registered.", "Start one with `tender agent`.");
@@ -39,7 +39,7 @@ fn of_cpus(snapshot: &Snapshot) -> Headline {
     Headline { answer, because, is_wasteful }
 }
 
-fn of_gpus(snapshot: &Snapshot, queue: Queue) -> Headline {
+fn of_gpus(snapshot: &Snapshot, queue: &Queue) -> Headline {
     let census = &snapshot.census;
     let all: u64 = census.gpus.values().sum();
     let busy = census.count(GpuState::Busy) + census.count(GpuState::Partial);
@@ -86,7 +86,7 @@ fn lost(census: &Census) -> Option<String> {
     })
 }
 
-fn waiting(queue: Queue) -> String {
+fn waiting(queue: &Queue) -> String {
     let (jobs, frameworks) = (queue.jobs as u64, queue.frameworks as u64);
     let (of_jobs, of_frameworks) =
         (counted(jobs, "job", "jobs"), counted(frameworks, "framework", "frameworks"));

@@ -9,12 +9,12 @@ mod tiles;
 use std::collections::BTreeMap;
 
 use bus_schema::Resources;
-use bus_schema::v1::{RoleRow, TaskRow};
+use bus_schema::v1::{JobId, JobRow, RoleRow, TaskRow};
 use serde::Serialize;
 
 pub use tiles::Filter;
 
-use crate::view::{GpuState, Snapshot, Wait, Waiter};
+use crate::view::{GpuState, Likeness, Snapshot, Wait, Waiter};
 
 const ROLES_SHOWN: usize = 40;
 
@@ -34,22 +34,37 @@ pub struct Overview<'a> {
     queue: Queue,
 }
 
-#[derive(Debug, Clone, Copy, Serialize)]
+#[derive(Debug, Serialize)]
 struct Queue {
     /// With tasks queued.
     jobs: usize,
     /// With wants unmet.
     frameworks: usize,
+    /// For each explained job, how many more its row stands for.
+    like_jobs: BTreeMap<JobId, usize>,
+    /// Those that no row stands for.
     unexplained_jobs: usize,
 }
 
 impl Queue {
     fn of(snapshot: &Snapshot) -> Self {
-        let jobs = snapshot.jobs.iter().filter(|job| job.tasks.queued > 0).count();
-        let explained = snapshot.waits.iter().filter(|it| matches!(it.who, Waiter::Job { .. }));
+        let mut unexplained: BTreeMap<Likeness, Vec<JobId>> = BTreeMap::new();
+        for job in snapshot.jobs.iter().filter(|job| job.tasks.queued > 0) {
+            unexplained.entry(Likeness::of(job)).or_default().push(job.id);
+        }
+        let jobs = unexplained.values().map(Vec::len).sum();
+        let mut like_jobs = BTreeMap::new();
+        for wait in &snapshot.waits {
+            // The listed row gives the likeness, since the job may have changed when it was asked.
+            let Waiter::Job { job, .. } = &wait.who else { continue };
+            let Some(listed) = listed_job(snapshot, job.id) else { continue };
+            let alike = unexplained.remove(&Likeness::of(listed)).unwrap_or_default();
+            like_jobs.insert(job.id, alike.iter().filter(|&&id| id != job.id).count());
+        }
         let frameworks = snapshot.census.frameworks.iter();
         let frameworks = frameworks.filter(|it| it.row.waiting > 0 && !it.id().is_batch()).count();
-        Self { jobs, frameworks, unexplained_jobs: jobs.saturating_sub(explained.count()) }
+        let unexplained_jobs = unexplained.values().map(Vec::len).sum();
+        Self { jobs, frameworks, like_jobs, unexplained_jobs }
     }
 }
 
@@ -62,7 +77,7 @@ impl<'a> Overview<'a> {
         roles.truncate(ROLES_SHOWN);
         roles.sort_by(|a, b| a.name.as_str().split('/').cmp(b.name.as_str().split('/')));
         Self {
-            headline: headline::of(snapshot, queue),
+            headline: headline::of(snapshot, &queue),
             notes: notes::of(snapshot, tasks),
             total: &census.total,
             used: &census.used,
@@ -78,11 +93,14 @@ impl<'a> Overview<'a> {
 }
 
 /// The job that a task belongs to. Other frameworks too may give their tasks the label `job`.
-pub fn job_of<'a>(snapshot: &'a Snapshot, task: &TaskRow) -> Option<&'a bus_schema::v1::JobRow> {
+pub fn job_of<'a>(snapshot: &'a Snapshot, task: &TaskRow) -> Option<&'a JobRow> {
     let batch = bus_schema::FrameworkId::batch();
     let id = task.labels.get("job").filter(|_| task.framework == batch.name)?.parse().ok()?;
-    let job = snapshot.jobs.get(snapshot.jobs.binary_search_by_key(&id, |job| job.id).ok()?)?;
-    (job.user == task.user).then_some(job)
+    listed_job(snapshot, id).filter(|job| job.user == task.user)
+}
+
+fn listed_job(snapshot: &Snapshot, id: JobId) -> Option<&JobRow> {
+    snapshot.jobs.get(snapshot.jobs.binary_search_by_key(&id, |job| job.id).ok()?)
 }
 
 /// `8,000`.

@@ -13,8 +13,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bus_schema::v1::{
-    AgentRow, Code, Explanation, FrameworkRow, JobExplanation, JobId, JobRow, Problem, RoleRow,
-    TaskRow, WhyFramework,
+    AgentRow, Code, Explanation, FrameworkRow, JobExplanation, JobId, JobRow, ListUsage, Problem,
+    RoleRow, TaskRow, UsageRow, WhyFramework,
 };
 use bus_schema::{FrameworkId, Resources};
 use tender_client::{Client, Connection, Error};
@@ -26,7 +26,7 @@ pub(crate) use cached::no_answer_yet;
 pub use conduct::{Conduct, Framework};
 pub use gpus::{GpuState, gpu_states};
 pub use history::Sample;
-pub use waits::{Obstacle, Wait, Waiter};
+pub use waits::{Likeness, Obstacle, Wait, Waiter};
 
 use cached::Cached;
 use conduct::Baselines;
@@ -128,6 +128,11 @@ impl View {
             Ok(explanation)
         };
         Ok(cached.get(fetch).await)
+    }
+
+    /// It is not kept, since each period is another, and it costs the cluster little.
+    pub async fn usage(&self, period: ListUsage) -> Result<Vec<UsageRow>, Error> {
+        self.client().await?.usage_in(period).await
     }
 
     pub async fn framework(

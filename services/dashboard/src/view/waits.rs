@@ -6,7 +6,7 @@ use std::fmt;
 use bus_schema::v1::{
     AgentRow, AgentState, Cause, Code, Finding, JobId, JobRow, Standing, TimeRange, WhyFramework,
 };
-use bus_schema::{FrameworkId, Milli, Resources, Seconds, WantId};
+use bus_schema::{FrameworkId, Milli, Resources, RoleName, Seconds, UserName, WantId};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tender_client::{Client, Error};
@@ -69,14 +69,33 @@ pub(super) async fn read(
     Ok(waits)
 }
 
-/// So that one user's thousand like jobs do not hide another's.
+/// Jobs that have this in common wait for the same, and are shown as one.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Likeness<'a> {
+    owner: (&'a UserName, &'a RoleName),
+    resources: &'a Resources,
+    gang_size: Option<u64>,
+    priority: i64,
+    own_cause: Option<&'a Cause>,
+}
+
+impl<'a> Likeness<'a> {
+    pub fn of(job: &'a JobRow) -> Self {
+        Self {
+            owner: (&job.user, &job.role),
+            resources: &job.resources,
+            gang_size: job.gang.then_some(job.tasks.total),
+            priority: job.priority.into(),
+            own_cause: job.waits_for.as_ref().filter(|&cause| *cause != Cause::EarlierJobs),
+        }
+    }
+}
+
+/// The first of each likeness, so that one user's thousand like jobs do not hide another's.
 fn jobs_to_explain(jobs: &[JobRow]) -> Vec<JobId> {
-    let mut kinds = BTreeSet::new();
-    let (first, like): (Vec<&JobRow>, Vec<_>) = (jobs.iter().filter(|job| job.tasks.queued > 0))
-        .partition(|job| kinds.insert((&job.user, &job.role, &job.resources, job.gang)));
-    let mut ids: Vec<_> = first.iter().chain(&like).take(JOBS_EXPLAINED).map(|it| it.id).collect();
-    ids.sort();
-    ids
+    let mut seen = BTreeSet::new();
+    let first = jobs.iter().filter(|job| job.tasks.queued > 0 && seen.insert(Likeness::of(job)));
+    first.take(JOBS_EXPLAINED).map(|job| job.id).collect()
 }
 
 async fn of_job(client: &Client, census: &Census, id: JobId) -> Result<Vec<Wait>, Error> {
@@ -205,6 +224,8 @@ fn label(cause: &Cause) -> String {
         Cause::Fits => "it fits, and is about to get an offer",
         Cause::EarlierJobs => "earlier jobs go first",
         Cause::Dependency => "another job must finish first",
+        Cause::JobHeld => "it is on hold",
+        Cause::BeginTime => "its time to begin has not come",
         Cause::ArrayLimit => "its array is at its own limit",
         Cause::ShardSilent => "a shard is not answering",
         Cause::Failover => "a server has just taken over",

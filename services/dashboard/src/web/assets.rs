@@ -17,6 +17,7 @@ const FILES: &[(&str, &str)] = files![
     "dom.js",
     "format.js",
     "frameworks.js",
+    "history.js",
     "icon.svg",
     "jobs.js",
     "login.js",
@@ -26,6 +27,7 @@ const FILES: &[(&str, &str)] = files![
     "parts.js",
     "style.css",
     "tiles.js",
+    "usage.js",
 ];
 
 /// Every page is this one, and its script reads the address.

@@ -21,8 +21,8 @@ use self::sessions::Sessions;
 use crate::view::View;
 
 const MAX_BODY_BYTES: usize = 4096;
-const PAGES: [&str; 6] =
-    ["/", "/agents/{name}", "/jobs", "/jobs/{id}", "/frameworks", "/frameworks/{id}"];
+const PAGES: [&str; 7] =
+    ["/", "/agents/{name}", "/jobs", "/jobs/{id}", "/frameworks", "/frameworks/{id}", "/usage"];
 
 struct Site {
     view: Arc<View>,
@@ -30,14 +30,17 @@ struct Site {
     /// It listens on loopback, where the cluster is shown without a login.
     is_local: bool,
     cookie_name: String,
+    /// An address with `{trace_id}` in it.
+    trace_viewer: Option<String>,
 }
 
 /// For a listener that is bound to `address`. It takes every path, and routes that are merged with
 /// it are not behind its login. It needs a Tokio runtime.
-pub fn router(view: Arc<View>, address: SocketAddr) -> Router {
+pub fn router(view: Arc<View>, address: SocketAddr, trace_viewer: Option<String>) -> Router {
     let site = Arc::new(Site {
         sessions: Sessions::start(view.connection()),
         view,
+        trace_viewer,
         is_local: address.ip().to_canonical().is_loopback(),
         // Browsers do not keep the cookies of two ports apart.
         cookie_name: format!("tender-session-{}", address.port()),
@@ -49,6 +52,8 @@ pub fn router(view: Arc<View>, address: SocketAddr) -> Router {
         .route("/api/jobs/{id}", get(public::job))
         .route("/api/frameworks", get(public::frameworks))
         .route("/api/frameworks/{id}", get(public::framework))
+        .route("/api/usage", get(public::usage))
+        .route("/api/use/{agent}/{launch}", get(private::task_use))
         .route("/api/jobs/{id}/private", get(private::job))
         .route("/api/logs/{agent}/{launch}", get(private::log))
         .route_layer(from_fn_with_state(site.clone(), guard::require_login))

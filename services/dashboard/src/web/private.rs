@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::HeaderMap;
 use bus_schema::AgentName;
-use bus_schema::v1::{Follow, GetJob, MAX_LOG_CHUNK_BYTES, ReadLog, Stream};
+use bus_schema::v1::{Code, Follow, GetJob, GetUse, MAX_LOG_CHUNK_BYTES, ReadLog, Stream, TaskUse};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tender_client::{Client, Error};
@@ -35,8 +35,25 @@ pub async fn job(
     let (mut get, mut follow) = (GetJob::new(id), Follow::new(id));
     get.with_spec = cursor.is_none();
     follow.cursor = cursor;
-    let (progress, status) = tokio::try_join!(client.follow(&follow), client.status(&get))?;
-    Ok(Json(json!({"progress": progress, "spec": status.spec, "failures": status.failures})))
+    get.with_history = true;
+    let (progress, status) = tokio::join!(client.follow(&follow), client.status(&get));
+    // A job in the archive has no log to follow.
+    let is_archived = |error: &Error| error.code() == Some(Code::NotFound);
+    let progress =
+        progress.map(Some).or_else(|it| if is_archived(&it) { Ok(None) } else { Err(it) })?;
+    let status = status?;
+    let trace = site.trace_viewer.as_ref().zip(status.trace_id.as_ref());
+    let trace_url = trace.map(|(viewer, id)| viewer.replace("{trace_id}", id));
+    Ok(Json(json!({"progress": progress, "status": status, "trace_url": trace_url})))
+}
+
+pub async fn task_use(
+    State(site): State<Arc<Site>>,
+    headers: HeaderMap,
+    Path((agent, launch)): Path<(String, String)>,
+) -> Result<Json<TaskUse>, Failure> {
+    let client = session_of(&site, &headers).await.ok_or_else(Failure::needs_login)?;
+    Ok(Json(client.task_use(&agent.parse()?, &GetUse::new(launch)).await?))
 }
 
 #[derive(Deserialize)]

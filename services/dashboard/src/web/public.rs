@@ -11,7 +11,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::response::{IntoResponse, Response};
-use bus_schema::v1::{Code, JobState, TaskRow};
+use bus_schema::v1::{Code, JobState, ListUsage, TaskRow};
 use bus_schema::{AgentName, FrameworkId};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -150,6 +150,12 @@ pub async fn job(State(site): State<Arc<Site>>, Path(id): Path<String>) -> Answe
     let tasks =
         tasks(&site, snapshot, |it| job_of(snapshot, it).is_some_and(|it| it.id == id)).await;
     dated(&reading, json!({"job": why.job, "wait": wait, "causes": why.causes, "tasks": tasks}))
+}
+
+pub async fn usage(State(site): State<Arc<Site>>, Query(period): Query<ListUsage>) -> Answer {
+    let rows = site.view.usage(period).await?;
+    Ok(Json(Dated { now_ms: now_ms(), age_ms: 0, problem: None, body: json!({"rows": rows}) })
+        .into_response())
 }
 
 pub async fn frameworks(State(site): State<Arc<Site>>) -> Answer {

@@ -24,7 +24,7 @@ pub async fn check(client: &Client, constraints: &[Constraint]) -> Result<bool> 
             return Ok(false);
         }
     };
-    for constraint in constraints {
+    for constraint in constraints.iter().filter(|it| it.key() != Constraint::CPUS) {
         if let Some(warning) = doubt(constraint, &agents)? {
             say(warning).await;
         }

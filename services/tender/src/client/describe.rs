@@ -32,12 +32,14 @@ pub fn findings<'a>(findings: impl Iterator<Item = &'a Finding> + Clone) -> Stri
 pub fn explanation(explanation: &JobExplanation) -> String {
     let JobExplanation { job, standing, causes, failures, .. } = explanation;
     if job.state.is_final() {
-        return ending(job, failures, Stderr::Quote) + &findings(causes.iter()) + &used(&job.usage);
+        return ending(job, failures, Stderr::Quote) + &findings(causes.iter()) + &used(job);
     }
     let asked = standing.as_ref().map_or(job.resources.to_string(), |it| it.summary.clone());
     let is_held = causes.iter().any(|cause| cause.code == Cause::Dependency);
     let is_pulling = causes.iter().any(|cause| cause.code == Cause::PullingImage);
     let headline = match explanation.waited_secs {
+        Some(_) if job.held => "is on hold".into(),
+        Some(_) if job.waits_for == Some(Cause::BeginTime) => "waits for its time to begin".into(),
         Some(waited) if is_held => format!("has waited {waited} for other jobs to finish"),
         Some(waited) => format!("has waited {waited} for {asked}"),
         None if job.tasks.queued > 0 => {
@@ -79,13 +81,29 @@ pub fn ending(job: &JobRow, failures: &[Failure], stderr: Stderr) -> String {
     text + &failure_lines(job, failures, stderr)
 }
 
-fn used(usage: &Usage) -> String {
-    let Usage { peak_mem_mib, cpu_secs, gpu_secs, .. } = *usage;
-    if *usage == Usage::new() {
+fn used(job: &JobRow) -> String {
+    let Usage { peak_mem_mib, cpu_secs, gpu_secs, .. } = job.usage;
+    if job.usage == Usage::new() {
         return String::new();
     }
     let peak = format_mib(peak_mem_mib);
     format!("\n  peak memory {peak}, CPU time {cpu_secs}, GPU time {gpu_secs}")
+}
+
+/// How much of what it asked for an ended job used.
+pub fn efficiency(job: &JobRow) -> Vec<String> {
+    let Usage { peak_mem_mib, cpu_secs, cpu_held_secs, gpu_secs, .. } = job.usage;
+    let percent =
+        |part: u64, whole: u64| part.saturating_mul(100).checked_div(whole).filter(|_| part > 0);
+    let (peak, asked) = (format_mib(peak_mem_mib), job.resources.mem_mib);
+    let lines = [
+        percent(cpu_secs.as_millis(), cpu_held_secs.as_millis())
+            .map(|it| format!("{it}% of its CPUs: {cpu_secs} of {cpu_held_secs}")),
+        percent(peak_mem_mib, asked)
+            .map(|it| format!("{it}% of its memory at the most: {peak} of {}", format_mib(asked))),
+        (gpu_secs.as_millis() > 0).then(|| format!("{gpu_secs} of GPU time, busy or not")),
+    ];
+    lines.into_iter().flatten().filter(|_| job.state.is_final()).collect()
 }
 
 fn counts(tasks: &TaskCounts) -> String {

@@ -1,23 +1,19 @@
 //! `tender exec`.
 
-use std::collections::BTreeMap;
 use std::future::pending;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use bus_schema::AgentName;
-use bus_schema::v1::{CloseExec, Exec, Follow, JobId, JobState, ReadExec, Stream, TerminalSize};
+use anyhow::{Context, Result, ensure};
+use bus_schema::v1::{CloseExec, Exec, JobId, ReadExec, Stream, TerminalSize};
 use tender_client::{Client, Error};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::attach::{Input, RETRY_PAUSE, Target, forward, keyboard};
-use super::connect;
 use super::interrupts::Interrupts;
 use super::run::{CANCELLED, PIPE_CLOSED};
 use super::terminal::{PipeClosed, say, write};
+use super::{connect, running};
 
-/// For a job that was submitted a moment ago.
-const START_PATIENCE: Duration = Duration::from_secs(2);
 /// By then the command has been ended for our silence.
 const AGENT_PATIENCE: Duration = Duration::from_secs(15);
 const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
@@ -25,21 +21,22 @@ const POLL_MS: u64 = 2000;
 
 #[derive(clap::Args)]
 pub struct Args {
-    job: JobId,
+    pub job: JobId,
     /// Which task of an array or a gang [default: the lowest that is running]
     #[arg(long, value_name = "N")]
-    index: Option<u32>,
+    pub index: Option<u32>,
     /// Give the command a terminal
     #[arg(long)]
-    pty: bool,
+    pub pty: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
-    command: Vec<String>,
+    pub command: Vec<String>,
 }
 
 pub async fn run(args: Args) -> Result<u8> {
     let (client, input) = (connect().await?, Input::open()?);
-    let (agent, launch) = find_task(&client, args.job, args.index).await?;
+    let running::Task { agent, launch, .. } =
+        running::lowest(&client, args.job, args.index).await?;
     let name = nuid::next().to_string();
     let mut exec = Exec::new(launch.clone(), name.clone(), args.command);
     if args.pty {
@@ -47,7 +44,8 @@ pub async fn run(args: Args) -> Result<u8> {
         exec.term = std::env::var("TERM").ok();
     }
     let close = CloseExec::new(launch.clone(), name.clone());
-    let target = Target { agent, launch, exec: Some(name), has_terminal: args.pty };
+    let target =
+        Target { agent, launch, exec: Some(name), has_terminal: args.pty, may_detach: false };
 
     let mut interrupts = Interrupts::catch()?;
     let outcome = tokio::select! {
@@ -66,34 +64,33 @@ pub async fn run(args: Args) -> Result<u8> {
     }
 }
 
-/// The agent and the launch of the task, if it is running.
-async fn find_task(client: &Client, job: JobId, index: Option<u32>) -> Result<(AgentName, String)> {
-    let (mut follow, mut running, since) = (Follow::new(job), BTreeMap::new(), Instant::now());
-    let state = loop {
-        let progress = client.follow(&follow).await?;
-        for attempt in
-            progress.attempts.into_iter().filter(|it| index.is_none_or(|n| n == it.index))
-        {
-            match attempt.agent.zip(attempt.launch).filter(|_| attempt.verdict.is_none()) {
-                Some(place) => running.insert(attempt.index, place),
-                None => running.remove(&attempt.index),
-            };
+/// The stdout of a brief command that reads nothing.
+pub async fn output_of(
+    client: &Client,
+    job: JobId,
+    index: Option<u32>,
+    command: &[&str],
+) -> Result<String> {
+    const MAX_BYTES: u64 = 64 * 1024;
+    let running::Task { agent, launch, .. } = running::lowest(client, job, index).await?;
+    let (name, words) =
+        (nuid::next().to_string(), command.iter().map(ToString::to_string).collect());
+    let exec = Exec::new(launch.clone(), name.clone(), words);
+    patiently(|| client.exec(&agent, &exec)).await?;
+    let (mut read, mut stdout) = (ReadExec::new(launch.clone(), name.clone()), Vec::new());
+    read.wait_ms = POLL_MS;
+    loop {
+        let output = patiently(|| client.read_exec(&agent, &read)).await?;
+        read.stdout_offset += output.stdout.len() as u64;
+        read.stderr_offset += output.stderr.len() as u64;
+        stdout.extend(output.stdout);
+        let is_well =
+            output.exit_code.is_none_or(|code| code == 0) && read.stdout_offset <= MAX_BYTES;
+        ensure!(is_well, "`{}` failed in job {job}. {}", command.join(" "), output.message);
+        if output.exit_code.is_some() {
+            client.close_exec(&agent, &CloseExec::new(launch, name)).await?;
+            return Ok(String::from_utf8(stdout)?);
         }
-        follow.cursor = Some(progress.cursor);
-        if progress.more {
-            continue;
-        }
-        if let Some((_, place)) = running.pop_first() {
-            return Ok(place);
-        }
-        if progress.job.state.is_final() || since.elapsed() >= START_PATIENCE {
-            break progress.job.state;
-        }
-        follow.wait_ms = POLL_MS / 4;
-    };
-    match index.filter(|_| state == JobState::Running) {
-        Some(index) => bail!("index {index} of job {job} is not running; see `tender tasks`"),
-        None => bail!("job {job} is not running, but {state}; see `tender why {job}`"),
     }
 }
 
@@ -129,7 +126,7 @@ async fn copy_output(client: &Client, target: &Target, exec: &Exec) -> Result<u8
     }
 }
 
-async fn patiently<T, F: Future<Output = Result<T, Error>>>(
+pub async fn patiently<T, F: Future<Output = Result<T, Error>>>(
     ask: impl Fn() -> F,
 ) -> Result<T, Error> {
     let since = Instant::now();

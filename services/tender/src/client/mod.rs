@@ -2,24 +2,33 @@
 
 mod attach;
 mod cancel;
+mod change;
 mod completions;
 mod constraints;
 mod describe;
 mod exec;
 mod interrupts;
+mod job_filter;
 pub(crate) mod job_options;
 mod list;
 mod logs;
 mod maintenance;
+mod moments;
 mod ports;
 mod progress;
+mod retry;
 mod role;
 mod run;
+mod running;
+mod sessions;
+mod show;
 mod submit;
 mod terminal;
+mod top;
 mod traced;
 mod user;
 mod wait;
+mod whole_machine;
 mod why;
 
 use std::process::ExitCode;
@@ -34,7 +43,7 @@ use list::Format;
 pub use run::Args as RunArgs;
 use terminal::{PipeClosed, say};
 
-/// From `run`, `exec` and `wait`, whose other codes are the job's.
+/// From `run`, `exec`, `attach` and `wait`, whose other codes are the job's.
 const TENDER_FAILED: u8 = 125;
 const FAILED: u8 = 1;
 
@@ -50,12 +59,34 @@ pub enum Command {
     Logs(logs::Args),
     /// Run a command inside a running job
     Exec(exec::Args),
+    /// Join the terminal of a job that has --pty; Ctrl-] leaves it running
+    Attach { job: JobId },
+    /// Reach a port of a running job from this machine
+    Forward(sessions::forward::Args),
+    /// Print what ssh, scp and editors need to log into a running job
+    SshConfig(sessions::ssh::Args),
+    /// Say everything about one job
+    Show(show::Args),
+    /// Show what running jobs use just now
+    Top(top::Args),
+    /// Change a job's time limit, priority or name, or its resources while it waits
+    Update(change::UpdateArgs),
+    /// Keep jobs from starting
+    Hold(change::Args),
+    /// Let held jobs start
+    Release(change::Args),
+    /// End what jobs run, and queue that again
+    Requeue(change::Args),
+    /// Send a signal to a job's running tasks
+    Signal(change::SignalArgs),
+    /// Submit what failed of an ended job again, and print the new id
+    Retry(retry::Args),
     /// End jobs, or some indexes of an array
     Cancel(cancel::Args),
     /// Say why a job or a framework waits, or why a job failed
     Why(why::Args),
-    /// List jobs
-    Jobs(Format),
+    /// List jobs: the live ones, and the last few that ended
+    Jobs(list::jobs::Args),
     /// List the live tasks of all frameworks
     Tasks {
         /// Also list those that ended lately
@@ -92,13 +123,16 @@ pub enum Command {
         json: bool,
     },
     /// Sum what jobs have used, by user and role
-    Usage(Format),
+    Usage(list::jobs::UsageArgs),
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
 }
 
 pub fn run(command: Command) -> ExitCode {
-    let exits_as_job = matches!(command, Command::Run(_) | Command::Exec(_) | Command::Wait { .. });
+    let exits_as_job = matches!(
+        command,
+        Command::Run(_) | Command::Exec(_) | Command::Wait { .. } | Command::Attach { .. }
+    );
     let failed = if exits_as_job { TENDER_FAILED } else { FAILED };
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
@@ -132,9 +166,20 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::Wait { job } => return wait::run(job).await,
         Command::Logs(args) => return logs::run(args).await,
         Command::Cancel(args) => return cancel::run(args).await,
+        Command::Jobs(args) => return list::jobs::jobs(args).await,
+        Command::Attach { job } => return sessions::attach::run(job).await,
+        Command::SshConfig(args) => return sessions::ssh::run(args).await,
+        Command::Hold(args) => return change::each(args, change::hold).await,
+        Command::Release(args) => return change::each(args, Client::release).await,
+        Command::Requeue(args) => return change::each(args, Client::requeue).await,
+        Command::Signal(args) => return change::signal(args).await,
+        Command::Forward(args) => sessions::forward::run(args).await,
+        Command::Show(args) => show::run(args).await,
+        Command::Top(args) => top::run(args).await,
+        Command::Update(args) => change::update(args).await,
+        Command::Retry(args) => retry::run(args).await,
         Command::Submit(args) => submit::run(args).await,
         Command::Why(args) => why::run(args).await,
-        Command::Jobs(format) => list::jobs(format).await,
         Command::Tasks { all, format } => list::tasks(all, format).await,
         Command::Agents(format) => list::agents(format).await,
         Command::Drain(args) => maintenance::drain(args).await,
@@ -147,7 +192,7 @@ async fn carry_out(command: Command) -> Result<u8> {
         Command::FairShare(args) => role::fair_share(args).await,
         Command::User(args) => user::run(args).await,
         Command::Whoami { json } => user::whoami(json).await,
-        Command::Usage(format) => list::usage(format).await,
+        Command::Usage(args) => list::jobs::usage(args).await,
         Command::Completions { shell } => completions::run(shell).await,
     }
     .map(|()| 0)

@@ -4,14 +4,15 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bus_schema::v1::{Cause, GetJob, JobExplanation, JobId, JobSpec, JobState};
+use bus_schema::v1::{Cause, GetJob, JobExplanation, JobId, JobState};
 use tender_client::{Client, Error};
 use tokio::time::sleep;
 
 use super::attach::{Attachment, attach, warn_of_unread_stdin};
 use super::describe::{self, Stderr};
 use super::interrupts::Interrupts;
-use super::logs::stream;
+use super::job_options::AskedJob;
+use super::logs::{Shown, stream};
 use super::terminal::{PipeClosed, Unwritable, say};
 use super::{TENDER_FAILED, connect, exit_code, progress, submit, traced};
 use crate::cluster::LocalCluster;
@@ -34,33 +35,38 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<u8> {
-    let (spec, token) = (args.submit.job.into_spec().await?, args.submit.token);
+    let (asked, token) = (args.submit.job.into_job().await?, args.submit.token);
     if !args.local {
-        return run_on(connect().await?, spec, token, Interrupts::catch()?).await;
+        return run_on(connect().await?, asked, token, Interrupts::catch()?).await;
     }
+    anyhow::ensure!(
+        asked.spec.on_end.is_none(),
+        "with --local, the cluster is gone before --on-end could run"
+    );
     let mut interrupts = Interrupts::catch()?;
     let cluster = tokio::select! {
         cluster = LocalCluster::start() => cluster?,
         () = interrupts.next() => return Ok(CANCELLED),
     };
     let code =
-        run_on(Client::connect(cluster.connection()).await?, spec, token, interrupts).await?;
+        run_on(Client::connect(cluster.connection()).await?, asked, token, interrupts).await?;
     cluster.stop()?;
     Ok(code)
 }
 
 async fn run_on(
     client: Client,
-    mut spec: JobSpec,
+    mut asked: AskedJob,
     token: Option<String>,
     mut interrupts: Interrupts,
 ) -> Result<u8> {
-    let attachment = Attachment::prepare(&mut spec)?;
+    let spec = &mut asked.spec;
+    let attachment = Attachment::prepare(spec)?;
     let stderr = if spec.output.is_some() { Stderr::Quote } else { Stderr::Omit };
     spec.live_output = true;
     let has_image = spec.image.is_some();
     // An interrupt waits for the id, since the job may already be stored and has to be cancelled.
-    let job = traced::submit("tender run", &client, spec, token).await?;
+    let job = traced::submit("tender run", &client, asked, token).await?;
     if attachment.is_none() {
         warn_of_unread_stdin().await?;
     }
@@ -83,7 +89,7 @@ async fn run_on(
 }
 
 async fn watch(client: &Client, job: JobId, stderr: Stderr) -> Result<u8> {
-    let streamed = stream(client, client.output(job, true).live()).await?;
+    let streamed = stream(client, client.output(job, true).live(), Shown::default()).await?;
     if streamed.job.exit_code != Some(0) {
         let status = client.wait(job).await?;
         say(describe::ending(&status.job, &status.failures, stderr)).await;

@@ -1,6 +1,6 @@
 //! `tender submit`.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::attach::warn_of_unread_stdin;
 use super::terminal::print;
@@ -18,9 +18,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let spec = args.job.into_spec().await?;
-    ensure!(spec.pty.is_none(), "a queued job has nobody at its terminal: use `tender run --pty`");
-    let job = traced::submit("tender submit", &connect().await?, spec, args.token).await?;
+    let asked = args.job.into_job().await?;
+    let job = traced::submit("tender submit", &connect().await?, asked, args.token).await?;
     print(job.to_string()).await?;
     warn_of_unread_stdin().await
 }

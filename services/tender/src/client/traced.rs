@@ -3,10 +3,11 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, anyhow};
-use bus_schema::v1::{Code, JobId, JobSpec, Problem, Submit};
+use bus_schema::v1::{Code, JobId, Problem, Submit};
 use tender_client::Client;
 use tender_runtime::trace::{self, Context, Lifetime, Span, TRACEPARENT_VARIABLE};
 
+use super::job_options::AskedJob;
 use super::terminal::say;
 
 static COMMAND: Mutex<Option<Span>> = Mutex::new(None);
@@ -19,10 +20,13 @@ fn command() -> MutexGuard<'static, Option<Span>> {
 pub async fn submit(
     name: &'static str,
     client: &Client,
-    spec: JobSpec,
+    AskedJob { mut spec, whole }: AskedJob,
     token: Option<String>,
 ) -> Result<JobId> {
     let were_compared = super::constraints::check(client, &spec.constraints).await?;
+    if let Some(whole) = whole {
+        super::whole_machine::take(client, whole, &mut spec).await?;
+    }
     if let Err(why) = trace::start("tender-cli", Lifetime::Command) {
         say(why).await;
     }
@@ -36,6 +40,7 @@ pub async fn submit(
         Some(traceparent) => client.clone().with_traceparent(&traceparent)?,
         None => client.clone(),
     };
+    let resources = spec.resources.clone();
     let (mut submit, token) =
         (Submit::new(spec), token.unwrap_or_else(|| nuid::next().to_string()));
     submit.token = Some(token.clone());
@@ -46,6 +51,9 @@ pub async fn submit(
             "{error}. The job may exist all the same. To find out, or else to submit it, repeat \
              this command with --token {token}"
         ),
+        false if error.code() == Some(Code::NeverFits) => {
+            anyhow!("{error}{}", super::job_options::remark_on_memory(&resources))
+        }
         false => error.into(),
     })?;
     let is_news = |warning: &Problem| warning.code != Code::DoubtfulConstraint || !were_compared;

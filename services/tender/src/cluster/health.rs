@@ -25,6 +25,7 @@ pub async fn serve(
     bus: Bus,
     connection: Connection,
     leases: watch::Receiver<Leases>,
+    trace_viewer: Option<String>,
 ) {
     let socket = socket.into_std();
     actix::Arbiter::new().spawn(async move {
@@ -32,7 +33,7 @@ pub async fn serve(
             let socket = TcpListener::from_std(socket?)?;
             let view = View::start(connection);
             let metrics = metrics::server::routes(bus.clone(), view.clone(), leases);
-            let dashboard = tender_dashboard::router(view, socket.local_addr()?);
+            let dashboard = tender_dashboard::router(view, socket.local_addr()?, trace_viewer);
             listener::serve(socket, healthz(bus).merge(metrics).merge(dashboard)).await;
             std::io::Result::Ok(())
         };

@@ -28,6 +28,8 @@ pub struct Host {
     /// The ends that the launcher keeps until it is told to forget them.
     ended: BTreeMap<LaunchId, Outcome>,
     timed_out: BTreeSet<LaunchId>,
+    /// When the launcher started each task that has a time limit, and when that ends.
+    deadlines: BTreeMap<LaunchId, (Time, Time)>,
     was_connected: bool,
 }
 
@@ -57,6 +59,7 @@ impl Cluster {
             work: Vec::new(),
             ended: BTreeMap::new(),
             timed_out: BTreeSet::new(),
+            deadlines: BTreeMap::new(),
             was_connected: true,
         });
         self.carry_out_for_agent(at, effects);
@@ -110,7 +113,9 @@ impl Cluster {
 
     pub(super) fn time_out(&mut self, at: usize, launch: LaunchId) {
         let host = &mut self.machines[at];
-        if let Some(time) = host.node.signal(self.now, launch, Seconds::new(1)) {
+        if let Some(&(_, later)) = host.deadlines.get(&launch).filter(|(_, end)| *end > self.now) {
+            self.agenda.add(later, (Party::Agent(at), Happening::TimeLimit(launch)));
+        } else if let Some(time) = host.node.signal(self.now, launch, Seconds::new(1)) {
             host.timed_out.insert(launch);
             self.referee.on_time_limit(launch);
             self.agenda.add(time, (Party::Agent(at), Happening::TaskEnd(launch)));
@@ -193,6 +198,13 @@ impl Cluster {
                     if let Record::Kill { launch, order } = &record {
                         self.referee.on_kill(*launch, order);
                     }
+                    if let Record::Extended { launch, limit } = record {
+                        host.deadlines.entry(launch).and_modify(|it| it.1 = it.0 + limit);
+                        self.tally
+                            .entry("time limits extended")
+                            .and_modify(|it| *it += 1)
+                            .or_insert(1);
+                    }
                     host.journal.apply(record);
                 }
                 Effect::Start(launch) => {
@@ -203,6 +215,7 @@ impl Cluster {
                     if let Some(limit) = launch.allocation.time_limit {
                         let timer = (Party::Agent(at), Happening::TimeLimit(id));
                         self.agenda.add(self.now + limit, timer);
+                        host.deadlines.insert(id, (self.now, self.now + limit));
                     }
                     end = host.node.start(self.now, *launch).zip(Some(id));
                 }

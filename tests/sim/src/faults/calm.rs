@@ -23,6 +23,7 @@ impl Cluster {
         loop {
             self.strike_late();
             self.drain();
+            self.release_jobs()?;
             self.pester_batch()?;
             self.run_for(Seconds::new(2))?;
             idle_since = idle_since.max(self.referee.last_end);

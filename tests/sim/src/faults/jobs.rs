@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use anyhow::Result;
 use bus_schema::FrameworkId;
 use bus_schema::internal::ShardId;
-use bus_schema::v1::{Code, JobId, JobRow, List, Problem, Standing, Submit, Want};
+use bus_schema::v1::{Code, JobId, JobRow, Problem, Standing, Submit, Want};
 use serde_json::json;
 use tender_batch::core::ordering::{Action, in_order};
 use tender_batch::core::{
@@ -19,13 +19,27 @@ use super::servers::{Actor, Duty, Store};
 use super::{liveness, millis, workload};
 use crate::batch_wire;
 
-/// A caller is the place of its job in [`Submitter::jobs`].
+pub const OWNERS: [&str; 2] = ["ann", "bob"];
+
+#[derive(Debug)]
+pub enum Asker {
+    /// With the place of its job in [`Submitter::jobs`].
+    Submit(usize),
+    Change {
+        id: JobId,
+        number: u64,
+        is_owner: bool,
+        must_store: bool,
+    },
+    Other,
+}
+
 pub struct Batch {
-    core: Core<usize>,
+    core: Core<Asker>,
     /// Effects that wait for the log.
-    queue: Vec<Effect<usize>>,
+    queue: Vec<Effect<Asker>>,
     /// What is left to do of the effects that were taken from it last.
-    actions: VecDeque<Action<usize>>,
+    actions: VecDeque<Action<Asker>>,
     writing: bool,
 }
 
@@ -52,6 +66,8 @@ pub struct Submitter {
     pub jobs: Vec<Job>,
     /// As last listed.
     pub rows: BTreeMap<JobId, JobRow>,
+    /// How many changes of jobs have been asked for.
+    pub changes: u64,
 }
 
 impl Cluster {
@@ -65,23 +81,26 @@ impl Cluster {
 
     /// Submits what has had no answer, and lists the jobs.
     pub(super) fn pester_batch(&mut self) -> Result<()> {
-        let at = self.holder(Duty::Batch);
-        if self.paused.contains_key(&Party::Server(at)) {
-            return Ok(());
+        for number in 0..self.submitter.jobs.len() {
+            let job = &self.submitter.jobs[number];
+            if job.id.is_none() && !job.is_refused {
+                let request = JobRequest::Submit(Box::new(job.submit.clone()));
+                self.ask_batch(OWNERS[number % OWNERS.len()], Asker::Submit(number), request)?;
+            }
         }
-        let jobs = self
-            .submitter
-            .jobs
-            .iter()
-            .enumerate()
-            .filter(|(_, job)| job.id.is_none() && !job.is_refused);
-        let submits =
-            jobs.map(|(number, job)| (number, JobRequest::Submit(Box::new(job.submit.clone()))));
-        for (reply, request) in
-            submits.chain([(0, JobRequest::List(List::new()))]).collect::<Vec<_>>()
-        {
-            let user = ["ann", "bob"][reply % 2].parse()?;
-            let from = Caller { user, reply, warnings: Vec::new(), traceparent: None };
+        self.ask_batch(OWNERS[0], Asker::Other, JobRequest::List(Box::default()))
+    }
+
+    pub(super) fn ask_batch(
+        &mut self,
+        user: &str,
+        reply: Asker,
+        request: JobRequest,
+    ) -> Result<()> {
+        let at = self.holder(Duty::Batch);
+        if !self.paused.contains_key(&Party::Server(at)) {
+            let from =
+                Caller { user: user.parse()?, reply, warnings: Vec::new(), traceparent: None };
             self.feed_batch(at, Input::Request { from, request });
         }
         Ok(())
@@ -103,7 +122,7 @@ impl Cluster {
         self.feed_batch(at, input);
     }
 
-    fn feed_batch(&mut self, at: usize, input: Input<usize>) {
+    fn feed_batch(&mut self, at: usize, input: Input<Asker>) {
         let clock = self.clock_of(at);
         let Actor::Batch(batch) = &mut self.servers[at].actor else { return };
         batch.queue.extend(batch.core.handle(clock, input));
@@ -139,19 +158,22 @@ impl Cluster {
         }
     }
 
-    fn on_answer(&mut self, job: usize, outcome: Result<Answer, Problem>) {
-        match outcome {
-            Ok(Answer::Submitted(submitted)) => {
+    fn on_answer(&mut self, asker: Asker, outcome: Result<Answer, Problem>) {
+        match (asker, outcome) {
+            (Asker::Change { id, number, is_owner, must_store }, outcome) => {
+                self.check_change((id, number), is_owner, must_store, &outcome);
+            }
+            (Asker::Submit(job), Ok(Answer::Submitted(submitted))) => {
                 let earlier = self.submitter.jobs[job].id.replace(submitted.id);
                 self.referee.expect(earlier.is_none_or(|id| id == submitted.id), 7, || {
                     format!("one submit made the jobs {earlier:?} and {}", submitted.id)
                 });
                 self.check_acknowledgement(job, submitted.id);
             }
-            Ok(Answer::Jobs(page)) => {
+            (_, Ok(Answer::Jobs(page))) => {
                 self.submitter.rows = page.items.into_iter().map(|row| (row.id, row)).collect();
             }
-            Err(Problem { code: Code::NeverFits, .. }) => {
+            (Asker::Submit(job), Err(Problem { code: Code::NeverFits, .. })) => {
                 self.submitter.jobs[job].is_refused = true
             }
             _ => {}

@@ -30,20 +30,25 @@ fn needed(job: &JobSpec, kind: usize) -> u64 {
     amounts(&job.resources)[kind] * members(job)
 }
 
-fn tasks_on(machine: &Machine, task: &Resources, constraints: &[Constraint]) -> u64 {
+fn tasks_on(machine: &Machine, task: &Resources, constraints: &[Constraint], spread: bool) -> u64 {
     let rack = format!("rack=={}", machine.attributes["rack"]);
     if constraints.iter().any(|rule| rule.to_string() != rack) {
         return 0;
     }
     let ports = (machine.total.ports, task.ports);
     let kinds = amounts(&machine.total).into_iter().zip(amounts(task)).chain([ports]);
-    kinds.filter_map(|(has, asked)| has.checked_div(asked)).min().unwrap_or(0)
+    kinds
+        .filter_map(|(has, asked)| has.checked_div(asked))
+        .chain(spread.then_some(1))
+        .min()
+        .unwrap_or(0)
 }
 
 /// Whether these machines, empty, hold one task of the want, or all of its gang.
 pub fn has_room_for(want: &Want, machines: &[Machine]) -> bool {
-    let slots =
-        machines.iter().map(|machine| tasks_on(machine, &want.resources, &want.constraints));
+    let slots = machines
+        .iter()
+        .map(|machine| tasks_on(machine, &want.resources, &want.constraints, want.spread));
     want.avoid.is_empty() && slots.sum::<u64>() >= want.count.unwrap_or(1).into()
 }
 
@@ -74,7 +79,10 @@ pub fn can_run(job: &JobSpec, machines: &[&Machine], roles: &RoleTable) -> bool 
     let mut task = job.resources.clone();
     // Each member of a gang is given one port more, for MASTER_PORT.
     task.ports += u64::from(job.gang.is_some());
-    machines.iter().map(|machine| tasks_on(machine, &task, &job.constraints)).sum::<u64>()
+    machines
+        .iter()
+        .map(|machine| tasks_on(machine, &task, &job.constraints, job.spread))
+        .sum::<u64>()
         >= members(job)
         && is_within_limits(job, roles)
         && (job.preemptible || spares_guarantees)

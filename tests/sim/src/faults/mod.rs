@@ -5,6 +5,7 @@
 
 mod agents;
 mod calm;
+mod changes;
 mod cluster;
 mod framework;
 mod jobs;

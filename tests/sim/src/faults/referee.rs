@@ -10,7 +10,7 @@ use bus_schema::{AgentName, FrameworkId, Seconds, TaskId};
 use tender_agent::core::{Effect, Outcome, Record};
 use tender_allocator::RosterRecord;
 
-use super::workload::{GANG_MARK, REQUEUE_MARK};
+use super::workload::{GANG_MARK, REQUEUE_MARK, SPREAD_MARK};
 use crate::Checker;
 
 pub const TRY_LABEL: &str = "try";
@@ -53,6 +53,8 @@ pub struct Referee {
     /// Work that met its time limit, or whose machine restarted.
     cut_short: BTreeSet<String>,
     timed_out: BTreeSet<LaunchId>,
+    /// The jobs whose owners have asked to requeue them.
+    requeued: BTreeSet<String>,
     /// Acks that each agent's present life has had, and those that a crash may have made it forget.
     acks: BTreeMap<AgentName, Vec<LaunchId>>,
     pub acked_before_a_crash: BTreeSet<LaunchId>,
@@ -93,9 +95,18 @@ impl Referee {
 
     /// Whether it may be called lost, and so killed or started again, while it still runs.
     fn may_be_abandoned(&self, run: &Run) -> bool {
-        let goes_with_agent = run.may_overlap || !run.framework.is_batch();
+        let goes_with_agent = run.may_overlap || !run.framework.is_batch() || self.is_requeued(run);
         self.forgotten.contains(&run.agent)
             || (goes_with_agent && self.given_up.contains(&run.agent))
+    }
+
+    pub fn on_requeue(&mut self, job: bus_schema::v1::JobId) {
+        self.requeued.insert(job.to_string());
+    }
+
+    fn is_requeued(&self, run: &Run) -> bool {
+        let job = run.work.split('.').next().filter(|_| run.framework.is_batch());
+        job.is_some_and(|job| self.requeued.contains(job))
     }
 
     pub fn on_time_limit(&mut self, launch: LaunchId) {
@@ -186,6 +197,9 @@ impl Referee {
             may_overlap: allocation.preemptible || is_marked(REQUEUE_MARK),
             attempt: (job.unwrap_or(&work).to_owned(), number.to_owned()),
         };
+        let is_neighbour = |it: &Run| it.attempt == run.attempt && it.agent == run.agent;
+        let is_crowded = is_marked(SPREAD_MARK) && self.runs.values().any(is_neighbour);
+        self.expect(!is_crowded, 1, || format!("{work} shares {agent} with its spread gang"));
         let is_rival = |it: &Run| it.attempt.0 == run.attempt.0 && it.attempt != run.attempt;
         let mut running = self.runs.iter().filter(|(_, it)| it.outcome.is_none());
         // The one that starts now may be the older, which was on its way.
@@ -202,7 +216,9 @@ impl Referee {
                 || self.may_be_abandoned(&run)
                 || (before.has_time_limit && self.given_up.contains(&before.agent));
             let made_way = before.outcome.is_some()
-                && (self.preempted.contains(&earlier) || before.in_gang_job);
+                && (self.preempted.contains(&earlier)
+                    || before.in_gang_job
+                    || self.is_requeued(before));
             self.expect(allocation.framework.is_batch() && (is_lost || made_way), 4, || {
                 format!("{work} ran as launch {earlier}, and again as {}", allocation.launch)
             });
@@ -237,7 +253,7 @@ impl Referee {
         let Some(run) = self.runs.get(&launch).filter(|run| run.outcome.is_none()) else { return };
         let deserved = match order.reason {
             Reason::KillRequested if run.framework.is_batch() => {
-                run.in_gang_job || self.may_be_abandoned(run)
+                run.in_gang_job || self.may_be_abandoned(run) || self.is_requeued(run)
             }
             Reason::KillRequested => self.kill_requests.contains(&run.work),
             Reason::FrameworkRemoved => self.torn_down.contains(&run.framework),

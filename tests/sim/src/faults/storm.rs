@@ -35,6 +35,7 @@ impl Cluster {
                 (0..self.rng.u8(1..=5)).try_for_each(|_| self.add_job())?;
             }
             self.pester_batch()?;
+            (0..self.rng.u8(..3)).try_for_each(|_| self.change_a_job())?;
             if !has_faults {
                 continue;
             }

@@ -6,8 +6,9 @@ use bus_schema::v1::{JobSpec, SetRole};
 use bus_schema::{Milli, PortSet, Resources, Seconds};
 use fastrand::Rng;
 
-/// Words in a job's command, by which the referee knows a gang's members and `--requeue-lost`.
+/// Words in a job's command, by which the referee knows a gang's members, `--spread` and `--requeue-lost`.
 pub const GANG_MARK: &str = "gang";
+pub const SPREAD_MARK: &str = "spread";
 pub const REQUEUE_MARK: &str = "requeue";
 
 /// The frameworks are in `sim`.
@@ -106,7 +107,9 @@ pub fn job(rng: &mut Rng) -> Result<JobSpec> {
     match rng.u8(..4) {
         0 => {
             spec.gang = Some(rng.u32(2..=4));
+            spec.spread = one_in(rng, 3);
             spec.command.push(GANG_MARK.into());
+            spec.command.extend(spec.spread.then(|| SPREAD_MARK.into()));
         }
         1 => spec.array = Some(format!("0-{}", rng.u32(1..8)).parse()?),
         _ => {}

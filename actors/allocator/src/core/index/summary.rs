@@ -200,6 +200,7 @@ pub fn filter_for<'a>(state: &'a State, view: &RequestView<'_>) -> SummaryFilter
         is_ordinary: !resources.is_empty()
             && resources.custom.is_empty()
             && view.keeps_apart().is_none()
+            && !shape.spread
             && (resources.gpus.0 < WHOLE || resources.gpus.is_whole())
             && on_images + on_models == shape.constraints.len(),
         models: (on_models > 0).then(models),

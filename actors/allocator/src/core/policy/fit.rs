@@ -41,6 +41,7 @@ fn meets(agent: &Agent, rule: &Constraint) -> bool {
             let mut models = machine.gpus.chunk_by(|a, b| a.model == b.model);
             models.any(|alike| rule.allows(Some(&alike[0].model)))
         }
+        Constraint::CPUS => rule.allows(Some(&machine.total.cpus.to_string())),
         Constraint::IMAGES => rule.allows((machine.images == ImageSupport::Ready).then_some("yes")),
         key => rule.allows(machine.attributes.get(key).map(String::as_str)),
     }
@@ -123,7 +124,14 @@ pub fn space_for<'a>(
 ) -> Result<Space, Barrier<'a>> {
     admits(state, view, key)?;
     let agent = &state.fleet[key];
-    if !view.shape.resources.fits_in(&agent.free) {
+    let has_member = || {
+        let mut offers = agent.offers.keys().map(|&offer| &state.offers[offer]);
+        let request = view.request.map(|key| &state.requests[key]);
+        request.is_some_and(|own| {
+            offers.any(|it| it.framework == own.framework && it.topic == own.topic)
+        })
+    };
+    if !view.shape.resources.fits_in(&agent.free) || (view.shape.spread && has_member()) {
         return Err(Barrier::Busy);
     }
     let mut space = Space::free(agent, view.shape);

@@ -13,6 +13,8 @@ pub struct Space {
     pub gpus: Vec<u64>,
     /// Some of it is held for another.
     pub backfills: bool,
+    /// The request takes at most one slot of an agent.
+    pub is_spread: bool,
 }
 
 impl Space {
@@ -35,7 +37,8 @@ impl Space {
             if allowed { free } else { 0 }
         };
         let gpus = gpus.enumerate().map(usable);
-        let mut space = Self { resources, gpus: gpus.collect(), backfills: false };
+        let mut space =
+            Self { resources, gpus: gpus.collect(), backfills: false, is_spread: shape.spread };
         space.recount();
         space
     }
@@ -90,7 +93,8 @@ impl Space {
         if shape.is_empty() {
             return u64::from(self.resources.cpus.0 > 0 && self.resources.mem_mib > 0);
         }
-        shape.times_in(&self.resources).min(gpus::slots(&self.gpus, shape.gpus.0))
+        let slots = shape.times_in(&self.resources).min(gpus::slots(&self.gpus, shape.gpus.0));
+        if self.is_spread { slots.min(1) } else { slots }
     }
 
     /// A kind that is too short for one task, and how much of it one task could have.

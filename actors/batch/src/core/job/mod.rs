@@ -1,45 +1,62 @@
 //! One job, as the sum of its changes.
 
+mod changes;
+mod chronicle;
+mod report;
+
 use std::collections::BTreeMap;
 
 use bus_schema::internal::Time;
-use bus_schema::v1::{
-    Attempt, JobId, JobReason, JobRow, JobState, Reason, TaskCounts, TaskState, Usage, Verdict,
-};
-use bus_schema::{AgentName, Indexes, RoleName, Seconds, WantId};
+use bus_schema::v1::{Attempt, JobId, JobReason, JobState, Reason, TaskState, Usage, Verdict};
+use bus_schema::{AgentName, Indexes, RoleName, Seconds, UserName, WantId};
 
+use self::chronicle::Chronicle;
 use super::avoidance::Avoidance;
-use super::change::{Change, Entry, Submission};
+use super::change::Submission;
 use super::failures::Failures;
 use super::spec::json_bytes;
 use super::task::{TaskKey, Tries, failed_to_start, never_began};
-use super::usage::add_attempt;
+use super::{dependencies, usage};
 
 /// How often one index may be lost before it fails, since it may be what brings its machines down.
 pub const MAX_REQUEUES: u32 = 100;
-const CANCELLED_EXIT_CODE: u8 = 130;
-const INCOMPLETE_EXIT_CODE: u8 = 125;
 /// About what an attempt takes in the log, besides its message and stderr.
 const ATTEMPT_BYTES: usize = 300;
+/// A limit counts from a little before the run time does.
+const WARNING_SLACK_MS: u64 = 1000;
 
 /// A launch that has not ended, as far as is known.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Live {
     pub tries: Tries,
     pub started: bool,
-    /// It counts against the job's own want, and not the one that the job was submitted to.
-    is_apart: bool,
+    /// When it was heard to be running.
+    pub started_at: Option<Time>,
+    /// The want that it counts against.
+    want: WantId,
     /// Its index was cancelled by itself.
     pub cancelled: bool,
+    /// Someone has asked that it be ended and queued again.
+    pub requeued: bool,
+    queued_at: Time,
     /// The first release stored this only with the start.
     pub agent: Option<AgentName>,
     pub launched_at: Time,
     /// The job's, or its role's once an update has told that.
     pub time_limit: Option<Seconds>,
+    /// What that is to be raised to.
+    pub extend_to: Option<Seconds>,
     /// Its agent is silent. This is not stored.
     pub is_unreachable: bool,
     /// How far its agent is with its image. It is not stored.
     pub pulling: Option<String>,
+}
+
+impl Live {
+    /// Its agent may have taken a longer limit that it has not reported yet.
+    pub fn longest_limit(&self) -> Option<Seconds> {
+        self.time_limit.and(self.time_limit.max(self.extend_to))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -60,14 +77,25 @@ pub struct Job {
     /// Why a task was last queued again at no cost, until there is news of the next launch.
     pub setback: Option<Box<Attempt>>,
     /// Once it has avoided an agent it has a want of its own, so that other jobs still get that agent.
-    is_apart: bool,
-    live_apart: u64,
+    pub is_apart: bool,
+    /// The want under which its next tasks are launched.
+    pub want: WantId,
+    /// How many of its live tasks count against each want. One that it has left stays for a change at 0.
+    live_by_want: BTreeMap<WantId, u64>,
     pub waiting_since: Time,
     /// When it could first have started. It keeps that age if it is queued again.
     pub queued_at: Time,
     pub ended_at: Option<Time>,
-    /// It waits for the jobs that it is to run after.
-    pub is_held: bool,
+    /// It waits for the jobs that it is to run after, or for its time to begin.
+    pub is_deferred: bool,
+    /// For an `on_end` command: how its job ended.
+    pub earlier_outcome: Option<(JobState, Option<u8>)>,
+    pub held_by: Option<UserName>,
+    /// An administrator gave it its time limit, to which each attempt is extended if its role cuts it.
+    may_exceed_role: bool,
+    /// How many were asked for.
+    pub changes: u32,
+    pub chronicle: Chronicle,
     pub submitted_at: Time,
     started_at: Option<Time>,
     total: u64,
@@ -75,11 +103,13 @@ pub struct Job {
     untried: Indexes,
     untried_count: u64,
     taken: u64,
-    again: BTreeMap<u32, Tries>,
+    /// The indexes that wait for another attempt, and since when.
+    again: BTreeMap<u32, (Tries, Time)>,
     finished: u64,
-    failed: u64,
+    pub failed: u64,
     cancelled: bool,
-    failed_dependency: Option<(JobId, JobState)>,
+    /// Why, unless its owner simply asked.
+    cancellation: Option<(JobReason, String)>,
     /// What the first task that finished with a loss of input or output lost.
     incomplete: Option<String>,
     usage: Usage,
@@ -98,7 +128,13 @@ impl Job {
         let is_array = spec.gang.is_none() && super::spec::has_several_tasks(spec);
         Self {
             id,
-            is_held: !spec.after.is_empty(),
+            is_deferred: dependencies::of(spec).next().is_some() || spec.begin_at_ms.is_some(),
+            earlier_outcome: None,
+            held_by: None,
+            may_exceed_role: false,
+            changes: 0,
+            chronicle: Chronicle::default(),
+            want: submission.want.clone(),
             submission,
             image_digest: None,
             spec_bytes,
@@ -110,7 +146,7 @@ impl Job {
             gang_moves: 0,
             setback: None,
             is_apart: false,
-            live_apart: 0,
+            live_by_want: BTreeMap::new(),
             waiting_since: at,
             queued_at: at,
             ended_at: None,
@@ -124,7 +160,7 @@ impl Job {
             finished: 0,
             failed: 0,
             cancelled: false,
-            failed_dependency: None,
+            cancellation: None,
             incomplete: None,
             usage: Usage::new(),
             culprit: None,
@@ -147,32 +183,29 @@ impl Job {
     pub fn launchable(&self) -> u64 {
         let at_once = self.submission.spec.array.as_ref().and_then(|array| array.at_once());
         let room = at_once.map_or(u64::MAX, u64::from).saturating_sub(self.live.len() as u64);
-        if self.is_held { 0 } else { self.queued().min(room) }
+        if self.is_deferred || self.held_by.is_some() { 0 } else { self.queued().min(room) }
     }
 
-    /// The want under which its next tasks are launched.
-    pub fn want(&self) -> WantId {
-        if !self.is_apart {
-            return self.submission.want.clone();
-        }
-        format!("job-{}-apart", self.id)
-            .parse()
-            .unwrap_or_else(|_| unreachable!("it is a short id"))
-    }
-
-    /// Its part of that want's `count`. A gang's count is its size, however many members are left.
+    /// Its part of its want's `count`. A gang's count is its size, however many members are left.
     pub fn wanted(&self) -> u64 {
+        let live = self.live_by_want.get(&self.want).copied().unwrap_or(0);
         match self.ended_at {
             Some(_) => 0,
-            None if self.is_gang() && !self.is_held => self.total,
-            None if self.is_apart => self.live_apart + self.launchable(),
-            None => self.live.len() as u64 + self.launchable(),
+            None if !self.is_gang() => live + self.launchable(),
+            None if live > 0 || self.launchable() > 0 => self.total,
+            None => 0,
         }
     }
 
-    /// If it has left the want that it was submitted to: how many of its tasks still count there.
-    pub fn left_behind(&self) -> Option<u64> {
-        self.is_apart.then(|| self.live.len() as u64 - self.live_apart)
+    /// Its parts of the wants that it has left, where its earlier tasks still count.
+    pub fn left_behind(&self) -> impl Iterator<Item = (&WantId, u64)> {
+        let others = self.live_by_want.iter().filter(|(want, _)| **want != self.want);
+        others
+            .map(|(want, &live)| (want, if self.is_gang() && live > 0 { self.total } else { live }))
+    }
+
+    fn move_to(&mut self, want: WantId) {
+        self.live_by_want.entry(std::mem::replace(&mut self.want, want)).or_default();
     }
 
     /// Whether there is an agent that it avoids, or that listings should tell of.
@@ -193,7 +226,7 @@ impl Job {
     /// The indexes to launch, those that have been tried first.
     pub fn next_indexes(&self) -> impl Iterator<Item = (u32, Tries)> + '_ {
         let fresh = self.untried.skipping(self.taken).map(|index| (index, Tries::default()));
-        let again = self.again.iter().map(|(&index, &tries)| (index, tries));
+        let again = self.again.iter().map(|(&index, &(tries, _))| (index, tries));
         again.chain(fresh).take(self.launchable() as usize)
     }
 
@@ -205,7 +238,8 @@ impl Job {
     /// The live tasks that ought to be ended.
     pub fn doomed_tasks(&self) -> impl Iterator<Item = TaskKey> {
         let all = self.cancelled || self.culprit.is_some();
-        self.live_tasks().filter(move |(_, live)| all || live.cancelled).map(|(key, _)| key)
+        let is_doomed = move |live: &Live| all || live.cancelled || live.requeued;
+        self.live_tasks().filter(move |(_, live)| is_doomed(live)).map(|(key, _)| key)
     }
 
     /// The indexes that were never launched, less these.
@@ -231,12 +265,13 @@ impl Job {
         let has_other_cause = self.live.len() > 1
             || self.culprit.as_ref().is_some_and(|it| it.verdict != Some(Verdict::WithGang));
         let interrupted = with_gang || ended.state == TaskState::Lost;
-        let cancelled =
-            self.cancelled || self.live.get(&ended.index).is_some_and(|it| it.cancelled);
+        let live = self.live.get(&ended.index);
+        let cancelled = self.cancelled || live.is_some_and(|it| it.cancelled);
         match ended.state {
             TaskState::Finished => Verdict::Finished,
             _ if cancelled => Verdict::Cancelled,
             TaskState::Preempted => Verdict::Requeue,
+            _ if live.is_some_and(|it| it.requeued) => Verdict::Requeue,
             _ if with_gang && has_other_cause => Verdict::WithGang,
             _ if interrupted && tries.interrupted + tries.never_began < MAX_REQUEUES => {
                 Verdict::Requeue
@@ -244,38 +279,25 @@ impl Job {
             _ if moves => Verdict::Requeue,
             // Members crash when they lose a peer.
             _ if self.culprit.as_ref().is_some_and(is_interruption) => Verdict::WithGang,
+            _ if tries.resumes < self.submission.spec.resumes && self.ran_out_of_time(ended) => {
+                Verdict::Resume
+            }
             _ if tries.retries < self.submission.spec.retries => Verdict::Retry,
             _ => Verdict::Failed,
         }
     }
 
-    pub fn apply(&mut self, entry: &Entry) {
-        match &entry.change {
-            Change::Submitted(_) => {}
-            Change::Launched { indexes, agents } => {
-                let mut agents = agents.iter().cycle().cloned();
-                indexes.iter().for_each(|index| self.launch(entry.at_ms, index, agents.next()));
-            }
-            Change::Attempt(attempt) => self.note(entry.at_ms, attempt),
-            Change::AvoidanceEnded {} => self.avoidance.end(),
-            Change::Cancelled {} => self.cancelled = true,
-            Change::IndexesCancelled { indexes } => self.cancel_indexes(indexes),
-            Change::ImagePinned { digest } => self.image_digest = Some(digest.clone()),
-            Change::Released {} => {
-                self.is_held = false;
-                self.waiting_since = entry.at_ms;
-                self.queued_at = entry.at_ms;
-            }
-            Change::DependencyFailed { job, state } => {
-                self.cancelled = true;
-                self.failed_dependency = Some((*job, state.clone()));
-            }
-        }
-        if self.ended_at.is_none() && self.live.is_empty() && self.queued() == 0 {
-            self.ended_at = Some(entry.at_ms);
-            self.again.clear();
-            self.avoidance.close();
-            self.setback = None;
+    /// A program that has had its warning may save and leave before the limit.
+    fn ran_out_of_time(&self, ended: &Attempt) -> bool {
+        let warning = self.submission.spec.warning.as_ref().zip(ended.time_limit_secs);
+        let was_warned = warning.zip(ended.run_secs).is_some_and(|((warning, limit), ran)| {
+            ran.as_millis() + warning.before_secs.as_millis() + WARNING_SLACK_MS
+                >= limit.as_millis()
+        });
+        match ended.reason {
+            Some(Reason::TimeLimit) => true,
+            Some(Reason::ExitCode | Reason::Signal) => was_warned,
+            _ => false,
         }
     }
 
@@ -291,25 +313,41 @@ impl Job {
     }
 
     fn launch(&mut self, launched_at: Time, index: u32, agent: Option<AgentName>) {
-        let tries = self.again.remove(&index).unwrap_or_else(|| {
+        let (tries, queued_at) = self.again.remove(&index).unwrap_or_else(|| {
             self.taken += 1;
             self.untried_count = self.untried_count.saturating_sub(1);
-            Tries::default()
+            (Tries::default(), self.submitted_at)
         });
-        self.live_apart += u64::from(self.is_apart);
-        let (is_apart, time_limit) = (self.is_apart, self.submission.spec.time_limit_secs);
-        let live = Live { tries, is_apart, agent, launched_at, time_limit, ..Live::default() };
+        *self.live_by_want.entry(self.want.clone()).or_default() += 1;
+        let time_limit = self.submission.spec.time_limit_secs;
+        let live = Live {
+            tries,
+            started: false,
+            started_at: None,
+            want: self.want.clone(),
+            cancelled: false,
+            requeued: false,
+            queued_at,
+            agent,
+            launched_at,
+            time_limit,
+            extend_to: time_limit.filter(|_| self.may_exceed_role),
+            is_unreachable: false,
+            pulling: None,
+        };
         self.live.insert(index, live);
     }
 
     fn note(&mut self, at: Time, attempt: &Attempt) {
         self.attempts_logged += 1;
         self.log_bytes += ATTEMPT_BYTES + attempt.message.len() + attempt.stderr_tail.len();
-        add_attempt(&mut self.usage, attempt, self.submission.spec.resources.gpus);
+        usage::add(&mut self.usage, &usage::of_attempt(attempt, &self.submission.spec.resources));
         let Some(live) = self.live.get_mut(&attempt.index) else { return };
-        let (tries, is_apart) = (live.tries, live.is_apart);
+        let (tries, want) = (live.tries, live.want.clone());
         live.agent = attempt.agent.clone().or(live.agent.take());
         live.time_limit = attempt.time_limit_secs.or(live.time_limit);
+        live.started_at = live.started_at.or(attempt.verdict.is_none().then_some(at));
+        self.chronicle.note_attempt(at, attempt, live);
         if !std::mem::replace(&mut live.started, true) {
             self.avoidance.note_start(attempt);
             // A gang's members may start after the one that brings them down has ended.
@@ -318,14 +356,16 @@ impl Job {
         self.avoidance.note_failure(at, attempt);
         let is_requeued = attempt.verdict == Some(Verdict::Requeue);
         let is_moved = is_requeued && failed_to_start(attempt);
-        self.is_apart |= is_moved && !self.is_gang();
+        if is_moved && !self.is_gang() && !std::mem::replace(&mut self.is_apart, true) {
+            self.move_to(super::wants::id_of(self.id, "-apart"));
+        }
         if !never_began(attempt) && !is_moved {
             self.started_at.get_or_insert(at);
             self.waiting_since = at;
         }
         let Some(verdict) = &attempt.verdict else { return };
         self.live.remove(&attempt.index);
-        self.live_apart -= u64::from(is_apart);
+        self.live_by_want.entry(want).and_modify(|live| *live = live.saturating_sub(1));
         match verdict {
             Verdict::Finished => {
                 self.finished += 1;
@@ -340,8 +380,8 @@ impl Job {
                     self.culprit = Some(attempt.clone());
                 }
             }
-            Verdict::Retry | Verdict::Requeue => {
-                self.again.insert(attempt.index, tries.after(attempt));
+            Verdict::Retry | Verdict::Resume | Verdict::Requeue => {
+                self.again.insert(attempt.index, (tries.after(attempt), at));
             }
             _ => {
                 self.failed += 1;
@@ -352,11 +392,11 @@ impl Job {
             self.setback = Some(Box::new(self.culprit.as_ref().unwrap_or(attempt).clone()));
         }
         if self.live.is_empty() {
-            self.settle_gang(tries);
+            self.settle_gang(at, tries);
         }
     }
 
-    fn settle_gang(&mut self, tries: Tries) {
+    fn settle_gang(&mut self, at: Time, tries: Tries) {
         let Some(culprit) = self.culprit.take() else { return };
         self.setback.take_if(|_| culprit.verdict != Some(Verdict::Requeue));
         if culprit.verdict == Some(Verdict::Failed) {
@@ -366,72 +406,13 @@ impl Job {
             u32::from(culprit.verdict == Some(Verdict::Requeue) && failed_to_start(&culprit));
         // Other members may have begun, so the next round is a new attempt whatever ended this one.
         let tries = match culprit.verdict {
-            Some(Verdict::Retry) => Tries { retries: tries.retries + 1, ..tries },
+            Some(Verdict::Retry | Verdict::Resume) => tries.after(&culprit),
             _ if self.started_at.is_none() => tries.after(&culprit),
             _ => tries.after_interruption(&culprit),
         };
-        self.again = self.untried.iter().map(|index| (index, tries)).collect();
+        self.again = self.untried.iter().map(|index| (index, (tries, at))).collect();
         self.finished = 0;
         self.failed = 0;
-    }
-
-    /// Whatever runs after it may well read the output that it has lost.
-    pub fn state_for_dependants(&self) -> JobState {
-        match self.outcome() {
-            (_, Some(INCOMPLETE_EXIT_CODE)) => JobState::Failed,
-            (state, _) => state,
-        }
-    }
-
-    fn outcome(&self) -> (JobState, Option<u8>) {
-        match (self.ended_at, self.failures.exit_code()) {
-            (None, _) if self.live.is_empty() || self.started_at.is_none() => {
-                (JobState::Queued, None)
-            }
-            (None, _) => (JobState::Running, None),
-            _ if self.cancelled => (JobState::Cancelled, Some(CANCELLED_EXIT_CODE)),
-            (_, Some(code)) => (JobState::Failed, Some(code)),
-            _ if self.finished < self.total => (JobState::Cancelled, Some(CANCELLED_EXIT_CODE)),
-            _ if self.incomplete.is_some() => (JobState::Finished, Some(INCOMPLETE_EXIT_CODE)),
-            (_, None) => (JobState::Finished, Some(0)),
-        }
-    }
-
-    pub fn row(&self) -> JobRow {
-        let (state, exit_code) = self.outcome();
-        let spec = &self.submission.spec;
-        let mut row = JobRow::new(self.id, state, self.submission.user.clone(), self.role());
-        row.name = spec.name.clone().unwrap_or_default();
-        row.resources = spec.resources.clone();
-        row.gang = self.is_gang();
-        row.tasks = self.counts();
-        row.submitted_at_ms = self.submitted_at.0;
-        row.started_at_ms = self.started_at.map(|at| at.0);
-        row.ended_at_ms = self.ended_at.map(|at| at.0);
-        row.exit_code = exit_code;
-        row.priority = spec.priority;
-        row.usage = self.usage;
-        if let Some((job, state)) = &self.failed_dependency {
-            let fate = if *state == JobState::Cancelled { "was cancelled" } else { state.as_str() };
-            row.reason = Some(JobReason::DependencyFailed);
-            row.message = format!("it was to run after job {job}, which {fate}");
-        } else if let Some(message) = &self.incomplete {
-            row.reason = Some(JobReason::Incomplete);
-            row.message = message.clone();
-        }
-        row
-    }
-
-    fn counts(&self) -> TaskCounts {
-        let mut counts = TaskCounts::new();
-        counts.total = self.total;
-        counts.queued = self.queued();
-        counts.running = self.live.len() as u64;
-        counts.finished = self.finished;
-        counts.failed = self.failed;
-        counts.cancelled =
-            self.total.saturating_sub(counts.queued + counts.running + self.finished + self.failed);
-        counts
     }
 }
 

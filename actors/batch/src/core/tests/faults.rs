@@ -89,7 +89,7 @@ impl World {
             (task.env["TENDER_JOB_ID"].clone(), task.env["TENDER_TASK_INDEX"].clone());
         let jobs = &self.core.queue.jobs;
         let earlier = &jobs[&job.parse().unwrap()].submission.spec.after;
-        assert!(earlier.iter().all(|id| jobs[id].row().state == JobState::Finished));
+        assert!(earlier.iter().all(|id| jobs[id].row(Time(0)).state == JobState::Finished));
         let siblings = self.tasks.values().filter(|(of, it)| *of == job && !it.is_final).count();
         assert!(siblings < 3, "no job here may run more than 3 at once");
         *self.runs.entry((job.clone(), index)).or_default() += 1;
@@ -160,8 +160,11 @@ fn every_index_of_every_acknowledged_job_runs_exactly_once() {
         assert!(settled, "seed {seed} never settles");
         let jobs = &world.core.queue.jobs;
         assert!(world.acknowledged_jobs.iter().all(|id| jobs.contains_key(id)), "seed {seed}");
-        assert!(jobs.values().all(|job| job.row().state == JobState::Finished), "seed {seed}");
-        let indexes: u64 = jobs.values().map(|job| job.row().tasks.total).sum();
+        assert!(
+            jobs.values().all(|job| job.row(Time(0)).state == JobState::Finished),
+            "seed {seed}"
+        );
+        let indexes: u64 = jobs.values().map(|job| job.row(Time(0)).tasks.total).sum();
         assert_eq!(world.runs.len() as u64, indexes, "seed {seed}");
         assert!(world.runs.values().all(|&runs| runs == 1), "seed {seed}: {:?}", world.runs);
         assert_eq!(&world.replayed().queue.jobs, jobs, "seed {seed}");

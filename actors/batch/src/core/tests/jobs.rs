@@ -1,7 +1,7 @@
 //! Single jobs and arrays.
 
 use bus_schema::limits::{MAX_CALL_BYTES, MAX_MESSAGE_BYTES, MAX_WANTS};
-use bus_schema::v1::{Cause, Finding, Follow, JobRef, JobState, List};
+use bus_schema::v1::{Cause, Finding, Follow, JobRef, JobState};
 
 use super::*;
 use crate::core::job::MAX_REQUEUES;
@@ -45,7 +45,7 @@ fn bad_jobs_are_refused_with_the_cause() {
         (spec_with(|it| it.after = vec![JobId(9)]), "there is no job 9"),
         (spec_with(|it| (it.stdin, it.gang) = (true, Some(2))), "one task"),
         (spec_with(|it| it.output = Some("out".into())), "no working folder"),
-        (spec_with(|it| it.output = Some("/out-%x".into())), "holds \"%x\""),
+        (spec_with(|it| it.output = Some("/out-%q".into())), "holds \"%q\""),
         (spec_with(|it| (it.output, it.gang) = (Some("/%j-%%a".into()), Some(2))), "put %a"),
         (spec_with(|it| it.gang = Some(0)), "members"),
         (spec_with(|it| big(it, 300_000)), "environment"),
@@ -245,7 +245,9 @@ fn calls_stay_within_their_limits_and_no_user_crowds_out_another() {
     assert_eq!(bench.wants.len(), MAX_WANTS);
     assert_eq!(bench.wants.last().unwrap().role, Some("bob".parse().unwrap()));
 
-    let Ok(Answer::Jobs(page)) = bench.ask("ann", JobRequest::List(List::new())) else { panic!() };
+    let Ok(Answer::Jobs(page)) = bench.ask("ann", JobRequest::List(Box::default())) else {
+        panic!()
+    };
     assert_eq!(page.next, Some(page.items.len().to_string()));
 }
 
@@ -261,7 +263,7 @@ fn the_oldest_ended_jobs_are_forgotten_and_their_ids_are_not_used_again() {
     bench.pass(KEPT_AT_LEAST);
     bench.restart();
     assert_eq!(bench.forgotten, [JobId(1), JobId(2)].into());
-    assert!(bench.status_for("ann", JobId(2)).unwrap_err().message.contains("no longer kept"));
+    assert!(bench.cancel(JobId(2), None).unwrap_err().message.contains("no longer kept"));
     assert_eq!(bench.submit(spec()), JobId(ROOM.items as u64 + 3));
 }
 

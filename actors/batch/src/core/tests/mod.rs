@@ -2,11 +2,13 @@
 
 mod agents;
 mod cancels;
+mod changes;
 mod dependencies;
 mod faults;
 mod gangs;
 mod images;
 mod jobs;
+mod listings;
 mod options;
 mod pace;
 mod shapes;
@@ -87,7 +89,7 @@ struct Bench {
     seq: u64,
     log: Vec<(JobId, Entry)>,
     /// Each with the length of the log when it was stored.
-    totals: Vec<(usize, UsageRow)>,
+    totals: Vec<(usize, StoredTotal)>,
     forgotten: BTreeSet<JobId>,
     wants: Vec<Want>,
     troubles: Vec<Trouble>,
@@ -122,6 +124,7 @@ impl Bench {
                 Effect::Store(job, entry) => self.log.push((job, entry)),
                 Effect::StoreUsage(row) => self.totals.push((self.log.len(), row)),
                 Effect::Forget(job) => drop(self.forgotten.insert(job)),
+                Effect::Archive(it) => drop(self.forgotten.insert(it.status.job.id)),
                 Effect::Call { id, call, .. } => {
                     if let Call::Demand(demand) = &call {
                         self.wants = demand.wants.clone();

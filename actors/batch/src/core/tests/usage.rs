@@ -1,12 +1,12 @@
 //! What jobs have used.
 
-use bus_schema::v1::{List, Page};
+use bus_schema::v1::{ListUsage, Page, UsageRow};
 
 use super::*;
 use crate::core::queue::{KEPT_AT_LEAST, ROOM};
 
 fn page(bench: &mut Bench, after: Option<String>) -> Page<UsageRow> {
-    let mut list = List::new();
+    let mut list = ListUsage::new();
     list.after = after;
     match bench.ask("bob", JobRequest::Usage(list)) {
         Ok(Answer::Usage(page)) => page,

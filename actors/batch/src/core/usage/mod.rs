@@ -3,48 +3,86 @@
 //! The totals follow from the job log. Before a job's records are removed its total is stored, and on
 //! replay that replaces whatever the earlier records have added up to.
 
-use std::collections::BTreeMap;
+mod timeline;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
+use bus_schema::internal::Time;
 use bus_schema::limits::MAX_QUANTITY;
-use bus_schema::v1::{Attempt, Code, List, Page, Problem, Usage, UsageRow};
-use bus_schema::{Milli, RoleName, Seconds, UserName, quote};
+use bus_schema::v1::{Attempt, Code, JobId, ListUsage, Page, Problem, Usage, UsageRow};
+use bus_schema::{Milli, Resources, RoleName, Seconds, UserName, quote};
+use serde::{Deserialize, Serialize};
 
-use super::change::Change;
+use self::timeline::{Timeline, Used};
+use super::change::{Change, Entry};
 use super::job::Job;
 
 pub const MAX_ROLES_PER_USER: usize = 10_000;
 const ROWS_PER_PAGE: usize = 500;
 
-pub fn add_attempt(usage: &mut Usage, attempt: &Attempt, gpus: Milli) {
-    // Beyond the most that JSON may hold, a stored total could not be read back.
-    let add = |total: &mut Seconds, millis: u64| {
-        *total =
-            Seconds::from_millis(total.as_millis().saturating_add(millis).min(MAX_QUANTITY * 1000));
-    };
-    let ran = attempt.run_secs.unwrap_or_default().as_millis();
-    add(&mut usage.run_secs, ran);
-    add(&mut usage.gpu_secs, ran.saturating_mul(gpus.0) / Milli::ONE.0);
-    add(&mut usage.cpu_secs, attempt.cpu_secs.unwrap_or_default().as_millis());
-    usage.peak_mem_mib = usage.peak_mem_mib.max(attempt.peak_mem_mib.unwrap_or(0));
+/// Beyond the most that JSON may hold, a stored total could not be read back.
+fn seconds(millis: u64) -> Seconds {
+    Seconds::from_millis(millis.min(MAX_QUANTITY * 1000))
+}
+
+pub fn held(resources: &Resources, time: Seconds) -> Usage {
+    let times = |amount: Milli| seconds(time.as_millis().saturating_mul(amount.0) / Milli::ONE.0);
+    let mut usage = Usage::new();
+    usage.run_secs = time;
+    usage.gpu_secs = times(resources.gpus);
+    usage.cpu_held_secs = times(resources.cpus);
+    usage
+}
+
+pub fn of_attempt(attempt: &Attempt, resources: &Resources) -> Usage {
+    let mut usage = held(resources, attempt.run_secs.unwrap_or_default());
+    usage.cpu_secs = attempt.cpu_secs.unwrap_or_default();
+    usage.peak_mem_mib = attempt.peak_mem_mib.unwrap_or(0);
+    usage
+}
+
+pub fn add(sum: &mut Usage, more: &Usage) {
+    let mut both = to_used(0, sum);
+    both.add(&to_used(0, more));
+    *sum = from_used(&both).1;
+}
+
+fn to_used(jobs: u64, usage: &Usage) -> Used {
+    let times = [usage.run_secs, usage.cpu_secs, usage.cpu_held_secs, usage.gpu_secs];
+    let [run, cpu, cpu_held, gpu] = times.map(Seconds::as_millis);
+    Used([Milli::whole(jobs).0, run, cpu, cpu_held, gpu], usage.peak_mem_mib)
+}
+
+fn from_used(&Used([jobs, run, cpu, cpu_held, gpu], peak_mem_mib): &Used) -> (u64, Usage) {
+    let mut usage = Usage::new();
+    usage.run_secs = seconds(run);
+    usage.cpu_secs = seconds(cpu);
+    usage.cpu_held_secs = seconds(cpu_held);
+    usage.gpu_secs = seconds(gpu);
+    usage.peak_mem_mib = peak_mem_mib;
+    (jobs.saturating_add(Milli::ONE.0 / 2) / Milli::ONE.0, usage)
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StoredTotal {
+    pub user: UserName,
+    pub role: RoleName,
+    jobs: u64,
+    usage: Usage,
+    /// What the first release stored lacks it, and so counts in no period.
+    #[serde(default)]
+    timeline: Timeline,
 }
 
 #[derive(Debug, Default, PartialEq)]
 struct Total {
-    jobs: u64,
-    usage: Usage,
-    is_stored: bool,
+    ever: Used,
+    timeline: Timeline,
+    /// The jobs that have added to it since it was stored.
+    unstored: BTreeSet<JobId>,
     /// The stored total that it began from holds the entries before this place in the log.
     counts_from: u64,
-}
-
-impl Total {
-    fn row(&self, user: &UserName, role: &RoleName) -> UsageRow {
-        let mut row = UsageRow::new(user.clone(), role.clone());
-        row.jobs = self.jobs;
-        row.usage = self.usage;
-        row
-    }
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -55,29 +93,36 @@ impl Totals {
         self.0.entry(user.clone()).or_default().entry(role).or_default()
     }
 
-    pub fn count(&mut self, sequence: u64, job: &Job, change: &Change) {
+    pub fn count(&mut self, sequence: u64, job: &Job, entry: &Entry) {
         let total = self.of(&job.submission.user, job.role());
-        match change {
+        let (jobs, usage) = match &entry.change {
             _ if sequence < total.counts_from => return,
-            Change::Submitted(_) => total.jobs += 1,
-            Change::Attempt(it) => {
-                add_attempt(&mut total.usage, it, job.submission.spec.resources.gpus)
+            Change::Submitted(_) => (1, Usage::new()),
+            Change::Attempt(it) if it.verdict.is_some() => {
+                (0, of_attempt(it, &job.submission.spec.resources))
             }
             _ => return,
-        }
-        total.is_stored = false;
+        };
+        let (used, Time(at)) = (to_used(jobs, &usage), entry.at_ms);
+        total.ever.add(&used);
+        total.timeline.add(at.saturating_sub(usage.run_secs.as_millis())..at, &used);
+        total.unstored.insert(job.id);
     }
 
-    pub fn restore(&mut self, counts_from: u64, row: UsageRow) {
-        *self.of(&row.user, row.role) =
-            Total { jobs: row.jobs, usage: row.usage, is_stored: true, counts_from };
+    pub fn restore(&mut self, counts_from: u64, stored: StoredTotal) {
+        let (ever, timeline) = (to_used(stored.jobs, &stored.usage), stored.timeline);
+        *self.of(&stored.user, stored.role) =
+            Total { ever, timeline, unstored: BTreeSet::new(), counts_from };
     }
 
     /// What has to be stored before this job's records may go.
-    pub fn take_unstored(&mut self, job: &Job) -> Option<UsageRow> {
-        let total = self.of(&job.submission.user, job.role());
-        let was_stored = std::mem::replace(&mut total.is_stored, true);
-        (!was_stored).then(|| total.row(&job.submission.user, &job.role()))
+    pub fn take_unstored(&mut self, job: &Job) -> Option<StoredTotal> {
+        let (user, role) = (job.submission.user.clone(), job.role());
+        let total =
+            Some(self.of(&user, role.clone())).filter(|it| it.unstored.contains(&job.id))?;
+        total.unstored.clear();
+        let (jobs, usage) = from_used(&total.ever);
+        Some(StoredTotal { user, role, jobs, usage, timeline: total.timeline.clone() })
     }
 
     pub fn check_room_for(&self, user: &UserName, role: Option<&RoleName>) -> Result<(), Problem> {
@@ -92,7 +137,33 @@ impl Totals {
         Err(Problem::new(Code::TooLarge, message))
     }
 
-    pub fn page(&self, list: &List) -> Result<Page<UsageRow>, Problem> {
+    /// `active` are the jobs that have live tasks.
+    pub fn page<'a>(
+        &self,
+        list: &ListUsage,
+        now: Time,
+        active: impl Iterator<Item = &'a Job>,
+    ) -> Result<Page<UsageRow>, Problem> {
+        let period = list.since_ms.unwrap_or(0)..list.until_ms.unwrap_or(u64::MAX);
+        if period.is_empty() {
+            return Err(Problem::new(Code::BadRequest, "the period must begin before it ends"));
+        }
+        let mut running: BTreeMap<_, Used> = BTreeMap::new();
+        for job in active {
+            let sum = running.entry((&job.submission.user, job.role())).or_default();
+            for (since, held) in job.running_use(now) {
+                sum.add(&to_used(0, &held).within(&(since.0..now.0), &period));
+            }
+        }
+        let is_all_time = period == (0..u64::MAX);
+        let row = |(user, role, total): (&UserName, &RoleName, &Total)| {
+            let mut used = if is_all_time { total.ever } else { total.timeline.within(&period) };
+            used.add(&running.get(&(user, role.clone())).copied().unwrap_or_default());
+            let mut row = UsageRow::new(user.clone(), role.clone());
+            (row.jobs, row.usage) = from_used(&used);
+            (is_all_time || used != Used::default()).then_some(row)
+        };
+
         let after = list.after.as_deref().map(read_cursor).transpose()?;
         let first_user = after.as_ref().map_or(Bound::Unbounded, |(user, _)| Bound::Included(user));
         let mut rest = (self.0.range((first_user, Bound::Unbounded)))
@@ -100,7 +171,7 @@ impl Totals {
             .skip_while(|&(user, role, _)| {
                 after.as_ref().is_some_and(|it| (user, role) <= (&it.0, &it.1))
             })
-            .map(|(user, role, total)| total.row(user, role));
+            .filter_map(row);
         let rows: Vec<_> = rest.by_ref().take(ROWS_PER_PAGE).collect();
         let next = rest.next().and(rows.last()).map(|last| format!("{}.{}", last.user, last.role));
         Ok(Page::new(rows, next))

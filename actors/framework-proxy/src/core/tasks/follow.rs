@@ -62,12 +62,13 @@ impl TaskFollower<'_> {
             return self.on_unlisted(agent, status);
         };
         entry.unanswered_since = None;
+        let is_extended = status.allocation.time_limit > entry.status.allocation.time_limit;
         if entry.is_final() {
             // It was given up for lost, and must not run beside whatever replaced it.
             if entry.status.result.state == TaskState::Lost && !status.result.state.is_final() {
                 self.disown(agent, launch);
             }
-        } else if status.result.state != entry.status.result.state
+        } else if (status.result.state != entry.status.result.state || is_extended)
             && !(status.result.state == TaskState::Staging && entry.has_run)
         {
             self.change(&task, status);

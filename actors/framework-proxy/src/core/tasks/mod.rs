@@ -2,6 +2,7 @@
 
 mod accounts;
 mod entry;
+mod extensions;
 mod follow;
 mod kills;
 mod sending;

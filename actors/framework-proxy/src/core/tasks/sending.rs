@@ -12,7 +12,7 @@ use crate::core::Effect;
 use crate::core::context::{Context, Outbox};
 use crate::core::recovery::UnknownFate;
 
-const COMMANDS_AT_ONCE: usize = 2000;
+pub(super) const COMMANDS_AT_ONCE: usize = 2000;
 /// JSON may spell a byte of a stderr tail with six.
 const UPDATE_BYTES_AT_ONCE: usize = MAX_MESSAGE_BYTES / 8;
 const LOST: &str = "no agent knows of this task: it never started, its final update was \

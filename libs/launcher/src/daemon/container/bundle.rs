@@ -38,7 +38,11 @@ pub(super) fn write(
     let mut mounts = vec![
         special("/proc", "proc", &["nosuid", "nodev", "noexec"]),
         special("/dev", "tmpfs", &["nosuid", "mode=755", "size=1m"]),
-        special("/dev/pts", "devpts", &["nosuid", "newinstance", "ptmxmode=0666", "mode=0620"]),
+        special(
+            "/dev/pts",
+            "devpts",
+            &["nosuid", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5"],
+        ),
         shm,
         bind("/sys".as_ref(), "/sys".as_ref()),
     ];

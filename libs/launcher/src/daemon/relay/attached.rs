@@ -1,16 +1,23 @@
-//! A later step of a task, and the caller who is attached to it. Its output is held only until that
-//! caller has read it.
+//! A later step of a task, or a connection to one of its ports, and the caller who is attached to that.
+//! Its output is held only until the caller has read it.
 
+use std::fs::File;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, TcpStream};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use bus_schema::task::ProcessSpec;
 use nix::poll::PollFd;
 use nix::sys::signal::Signal;
 use tender_host::HostError;
+use tender_host::error::During;
+use tender_host::rights::as_user;
 
 use super::feed::Feed;
 use super::source::Source;
 use super::{Task, log};
+use crate::Outcome;
 use crate::daemon::child::Child;
 use crate::daemon::plan::Plan;
 use crate::daemon::stdio;
@@ -21,6 +28,8 @@ use crate::relay::{Answer, MAX_BYTES};
 /// A caller that says nothing for so long has gone.
 const CALLER_PATIENCE: Duration = Duration::from_secs(10);
 const HANG_UP_GRACE: Duration = Duration::from_secs(2);
+/// On loopback, only a listener whose queue is full takes longer, and the relay has other work.
+const CONNECT_PATIENCE: Duration = Duration::from_millis(20);
 const WINDOW_BYTES: usize = MAX_BYTES / 2;
 
 /// The part of an output that the caller has not given up yet.
@@ -31,6 +40,10 @@ struct Window {
 }
 
 impl Window {
+    fn new(end: Option<File>) -> Self {
+        Self { source: Source::new(end), start: 0, bytes: Vec::new() }
+    }
+
     fn room(&self) -> usize {
         WINDOW_BYTES - self.bytes.len()
     }
@@ -42,7 +55,10 @@ enum Caller {
 }
 
 pub(super) struct AttachedStep {
-    step: Step,
+    /// `None` for a connection.
+    step: Option<Step>,
+    /// A connection's, until the end of its input has been passed on.
+    socket: Option<TcpStream>,
     pub feed: Feed,
     outputs: [Window; 2],
     caller: Caller,
@@ -52,13 +68,40 @@ impl AttachedStep {
     pub fn start(task: Task, process: &ProcessSpec) -> Result<Self, HostError> {
         let plan = Plan { joins: true, ..Plan::new(&task.spec.allocation, process, task.files)? };
         let (stdio, ends) = stdio::connect(&plan)?;
-        let window = |end| Window { source: Source::new(end), start: 0, bytes: Vec::new() };
         Ok(Self {
-            step: Step::start(&Child { plan: &plan, stdio: &stdio, ..*task.first })?,
+            step: Some(Step::start(&Child { plan: &plan, stdio: &stdio, ..*task.first })?),
+            socket: None,
             feed: Feed::new(ends.stdin, ends.terminal),
-            outputs: [Some(ends.stdout), ends.stderr].map(window),
+            outputs: [Some(ends.stdout), ends.stderr].map(Window::new),
             caller: Caller::Heard(Instant::now()),
         })
+    }
+
+    /// As the task's user, so that it reaches nothing that the task could not. `None` while the listener is busy.
+    pub fn connect(task: Task, port: u16) -> Result<Option<Self>, HostError> {
+        const ACTION: &str = "connect to that port on the task's machine";
+        let to = |host: IpAddr| TcpStream::connect_timeout(&(host, port).into(), CONNECT_PATIENCE);
+        let connect = || {
+            to(Ipv4Addr::LOCALHOST.into())
+                .or_else(|first| to(Ipv6Addr::LOCALHOST.into()).or(Err(first)))
+        };
+        let socket = match as_user(task.first.plan.user.as_ref(), connect).during(ACTION)? {
+            Err(error) if error.kind() == std::io::ErrorKind::TimedOut => return Ok(None),
+            other => other.during(ACTION)?,
+        };
+        socket.set_nonblocking(true).and(socket.set_nodelay(true)).during(ACTION)?;
+        let end = || socket.try_clone().map(|it| File::from(OwnedFd::from(it))).during(ACTION);
+        Ok(Some(Self {
+            step: None,
+            feed: Feed::new(Some(end()?), None),
+            outputs: [Some(end()?), None].map(Window::new),
+            socket: Some(socket),
+            caller: Caller::Heard(Instant::now()),
+        }))
+    }
+
+    pub fn is_connection(&self) -> bool {
+        self.step.is_none()
     }
 
     pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -95,6 +138,16 @@ impl AttachedStep {
         self.fill_windows(buffer);
     }
 
+    /// Closing our copy of a socket tells the other side nothing while its output is open.
+    pub fn pass_end_on(&mut self) {
+        let ended = self.socket.take_if(|_| self.feed.is_over());
+        if let Some(Err(error)) = ended.map(|socket| socket.shutdown(Shutdown::Write))
+            && error.kind() != io::ErrorKind::NotConnected
+        {
+            log(HostError::os("end a connection", error));
+        }
+    }
+
     /// `None` means that there is nothing to tell yet, and that the caller `may_wait`.
     pub fn read(
         &mut self,
@@ -114,7 +167,11 @@ impl AttachedStep {
         self.fill_windows(buffer);
         let [stdout, stderr] = &self.outputs;
         let drained = stdout.source.is_closed() && stderr.source.is_closed();
-        let outcome = self.step.end().filter(|_| drained).map(|(outcome, _)| outcome.clone());
+        let outcome = match &self.step {
+            _ if !drained => None,
+            Some(step) => step.end().map(|(outcome, _)| outcome.clone()),
+            None => Some(Outcome::Exited { code: 0 }),
+        };
         let bytes = [&stdout.bytes[..], &stderr.bytes].concat();
         let has_news = outcome.is_some() || !bytes.is_empty();
         let answer = Answer::Output { stdout_bytes: stdout.bytes.len(), outcome };
@@ -122,31 +179,38 @@ impl AttachedStep {
     }
 
     pub fn has_pid(&self, pid: u32) -> bool {
-        self.step.pid == pid && self.step.end().is_none()
+        self.step.as_ref().is_some_and(|step| step.pid == pid && step.end().is_none())
     }
 
     pub fn on_reaped(&mut self, reaped: Reaped) {
         if matches!(self.caller, Caller::Gone { .. }) {
             // The last moment at which its group's number is sure to be its own.
-            self.step.signal(Signal::SIGKILL).unwrap_or_else(log);
+            self.signal(Signal::SIGKILL);
         }
-        self.step.on_reaped(reaped);
+        if let Some(step) = &mut self.step {
+            step.on_reaped(reaped);
+        }
+    }
+
+    fn signal(&self, signal: Signal) {
+        self.step.iter().for_each(|step| step.signal(signal).unwrap_or_else(log));
     }
 
     pub fn hang_up(&mut self) {
         self.caller = Caller::Gone { kill_at: Some(Instant::now() + HANG_UP_GRACE) };
         // Before stdin is closed, lest a cut input pass for a whole one.
-        self.step.signal(Signal::SIGHUP).unwrap_or_else(log);
+        self.signal(Signal::SIGHUP);
         self.feed.close();
         self.outputs.iter_mut().for_each(|window| window.source.close());
     }
 
     pub fn kill(&self) {
-        self.step.kill().unwrap_or_else(log);
+        self.step.iter().for_each(|step| step.kill().unwrap_or_else(log));
     }
 
     pub fn is_over(&self) -> bool {
-        self.step.end().is_some() && matches!(self.caller, Caller::Gone { .. })
+        self.step.as_ref().is_none_or(|step| step.end().is_some())
+            && matches!(self.caller, Caller::Gone { .. })
     }
 
     fn fill_windows(&mut self, buffer: &mut [u8]) {
@@ -156,7 +220,7 @@ impl AttachedStep {
                 window.bytes.extend(bytes);
                 if bytes.is_empty() {
                     // What it left in the background may hold the pipe open for ever.
-                    if self.step.end().is_some() {
+                    if self.step.as_ref().is_some_and(|step| step.end().is_some()) {
                         window.source.close();
                     }
                     break;

@@ -38,13 +38,32 @@ pub(super) struct Capture<'a> {
     has_reader: bool,
     pub is_lost: bool,
     /// The true end, whatever was cut.
-    pub tail: Vec<u8>,
+    tail: VecDeque<u8>,
+    tail_room: usize,
 }
 
 impl<'a> Capture<'a> {
-    pub fn new(end: Option<File>, to: Destination<'a>, has_reader: bool) -> Self {
-        let (source, tail) = (Source::new(end), Vec::new());
-        Self { source, to, written: 0, held: None, has_reader, is_lost: false, tail }
+    pub fn new(
+        end: Option<File>,
+        to: Destination<'a>,
+        has_reader: bool,
+        is_terminal: bool,
+    ) -> Self {
+        let (source, tail) = (Source::new(end), VecDeque::new());
+        // Whoever attaches to a terminal is shown this much of its past.
+        let tail_room = if is_terminal { MAX_BYTES } else { TAIL_BYTES };
+        Self { source, to, written: 0, held: None, has_reader, is_lost: false, tail, tail_room }
+    }
+
+    /// What is left of the output from `offset` on, and where that begins.
+    pub fn tail_from(&self, offset: u64) -> (u64, Vec<u8>) {
+        let kept_from = self.written - self.tail.len() as u64;
+        let begins = offset.clamp(kept_from, self.written);
+        (begins, self.tail.range((begins - kept_from) as usize..).copied().collect())
+    }
+
+    pub fn last_words(&self) -> Vec<u8> {
+        self.tail_from(self.written.saturating_sub(TAIL_BYTES as u64)).1
     }
 
     /// If the log is cut, how much the task has written.
@@ -107,8 +126,8 @@ impl<'a> Capture<'a> {
         if bytes.is_empty() {
             return 0;
         }
-        self.tail.extend(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
-        self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
+        self.tail.extend(&bytes[bytes.len().saturating_sub(self.tail_room)..]);
+        self.tail.drain(..self.tail.len().saturating_sub(self.tail_room));
         self.written += bytes.len() as u64;
         let rest = match &mut self.to {
             Destination::Log { .. } if self.held.is_some() => bytes,

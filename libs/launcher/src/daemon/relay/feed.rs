@@ -116,6 +116,11 @@ impl Feed {
         self.pending.clear();
     }
 
+    /// Nothing more will be written.
+    pub fn is_over(&self) -> bool {
+        self.sink.is_none()
+    }
+
     pub fn is_closed(&self) -> bool {
         self.ended || self.sink.is_none()
     }

@@ -60,7 +60,18 @@ impl RelayExit {
 }
 
 pub(in crate::daemon) fn announce_termination(files: &TaskFiles) -> Result<(), HostError> {
-    match tell("tell the relay that its task is ending", files, &Request::Terminating) {
+    announce("tell the relay that its task is ending", files, &Request::Terminating)
+}
+
+pub(in crate::daemon) fn announce_extension(
+    files: &TaskFiles,
+    left: Duration,
+) -> Result<(), HostError> {
+    announce("tell the relay of its task's new time limit", files, &Request::Extend { left })
+}
+
+fn announce(action: &str, files: &TaskFiles, request: &Request) -> Result<(), HostError> {
+    match tell(action, files, request) {
         Err(error) if !relay::has_exited(&error) => Err(error),
         _ => Ok(()),
     }

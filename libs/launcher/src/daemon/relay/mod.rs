@@ -27,7 +27,7 @@ use nix::unistd::{Pid, getpid, getppid};
 use tender_host::error::{Action, Concern, During};
 use tender_host::{HostError, process};
 
-pub(super) use handle::{RelayExit, announce_termination, ask_to_warn};
+pub(super) use handle::{RelayExit, announce_extension, announce_termination, ask_to_warn};
 
 use self::attached::AttachedStep;
 use self::capture::{Capture, Destination};
@@ -94,8 +94,8 @@ struct Relay<'a> {
     steps: BTreeMap<String, AttachedStep>,
     waiting: Vec<Waiting>,
     warn_at: Option<Instant>,
-    /// When its time limit and its grace are over. The launcher sees to that, unless it has died.
-    kill_at: Option<Instant>,
+    /// When its time limit ends. The launcher sees to that, unless it has died.
+    deadline: Option<Instant>,
     next_idle_check: Instant,
     finish_by: Option<Instant>,
     /// Held until we are done, which the launcher is waiting for.
@@ -132,7 +132,7 @@ impl<'a> Relay<'a> {
             writer_heard: process.stdin.then_some(now),
             lost_input: false,
             outputs: [(Some(ends.stdout), stdout), (ends.stderr, log_in(output.stderr))]
-                .map(|(end, to)| Capture::new(end, to, process.live_output)),
+                .map(|(end, to)| Capture::new(end, to, process.live_output, process.pty.is_some())),
             reader_heard: process.live_output.then_some(now),
             reader_patience: READER_PATIENCE,
             recorded_gaps: Gaps::default(),
@@ -140,8 +140,7 @@ impl<'a> Relay<'a> {
             steps: BTreeMap::new(),
             waiting: Vec::new(),
             warn_at: warning::delay(task.spec).and_then(|delay| now.checked_add(delay)),
-            kill_at: (allocation.time_limit)
-                .and_then(|limit| now.checked_add(limit.saturating_add(allocation.grace))),
+            deadline: allocation.time_limit.and_then(|limit| now.checked_add(limit)),
             next_idle_check: now + IDLE_CHECK,
             finish_by: None,
             launcher: None,
@@ -184,6 +183,7 @@ impl<'a> Relay<'a> {
             self.accept().during("take a request").unwrap_or_else(log);
         }
         self.answer_waiting();
+        self.steps.values_mut().for_each(AttachedStep::pass_end_on);
         self.steps.retain(|_, step| !step.is_over());
         self.on_time(Instant::now()).unwrap_or_else(log);
         self.try_to_record_gaps();
@@ -217,9 +217,9 @@ impl<'a> Relay<'a> {
     fn record_tail(&self) -> Result<(), HostError> {
         let [stdout, stderr] = &self.outputs;
         if self.task.first.plan.output.is_some() || self.feed.is_terminal() {
-            return self.task.files.record_tail(&stdout.tail);
+            return self.task.files.record_tail(&stdout.last_words());
         }
-        stderr.cut().map_or(Ok(()), |_| self.task.files.record_tail(&stderr.tail))
+        stderr.cut().map_or(Ok(()), |_| self.task.files.record_tail(&stderr.last_words()))
     }
 
     /// Whether there is a caller, and whether a step has ended.
@@ -282,8 +282,8 @@ impl<'a> Relay<'a> {
         if getppid() == self.parent {
             return Ok(());
         }
-        if let Some((cgroup, _)) = self.task.first.cgroup.zip(self.kill_at.filter(|at| *at <= now))
-        {
+        let kill_at = self.deadline.and_then(|at| at.checked_add(self.task.spec.allocation.grace));
+        if let Some((cgroup, _)) = self.task.first.cgroup.zip(kill_at.filter(|at| *at <= now)) {
             cgroup.kill().unwrap_or_else(log);
         }
         // With the launcher dead, nobody may ever tell us that the task has ended.
@@ -300,6 +300,18 @@ impl<'a> Relay<'a> {
             (None, Some(leader)) => process::start_time(leader)?.is_some(),
             (None, None) => false,
         })
+    }
+
+    /// A task that has had its warning gets another before its new limit.
+    fn extend(&mut self, left: Duration) {
+        /// Less than this is the same limit, told again.
+        const LEAST: Duration = Duration::from_millis(500);
+        let Some((old, new)) = self.deadline.zip(Instant::now().checked_add(left)) else { return };
+        if new > old + LEAST {
+            self.deadline = Some(new);
+            let before = self.task.spec.process.warning.as_ref().map(|it| it.before_secs.into());
+            self.warn_at = before.map(|before| new - left.min(before));
+        }
     }
 
     /// A program that is still starting gets the warning once it has set its handler.

@@ -8,12 +8,13 @@ use tender_host::HostError;
 
 use super::attached::AttachedStep;
 use super::feed::Feed;
-use super::{LAST_READER_PATIENCE, Relay, log};
+use super::{LAST_READER_PATIENCE, Relay, Task, log};
 use crate::relay::{self, Answer, Request};
 use crate::wire;
 
 const MAX_STEPS: usize = 16;
-const MAX_WAITING: usize = 4 * MAX_STEPS;
+const MAX_CONNECTIONS: usize = 32;
+const MAX_WAITING: usize = 4 * (MAX_STEPS + MAX_CONNECTIONS);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// Only Tender's own processes can connect, and they send and read without pause.
 const PEER_PATIENCE: Duration = Duration::from_secs(1);
@@ -96,20 +97,28 @@ impl Relay<'_> {
                     None => Answer::Done,
                 }
             }
-            Request::StartStep { step, .. } if self.steps.contains_key(step) => Answer::Done,
-            Request::StartStep { .. } if self.finish_by.is_some() => Answer::Gone,
-            Request::StartStep { .. } if self.steps.len() >= MAX_STEPS => {
-                Answer::Busy(format!("{MAX_STEPS} commands are running in the task: end one"))
+            Request::StartStep { step, command, env, pty } => self.start(step, false, |task| {
+                AttachedStep::start(task, &task.spec.process.later_step(command, env, *pty))
+                    .map(Some)
+            }),
+            Request::Connect { step, port } => {
+                self.start(step, true, |task| AttachedStep::connect(task, *port))
             }
-            Request::StartStep { step, command, env, pty } => {
-                let process = self.task.spec.process.later_step(command, env, *pty);
-                match AttachedStep::start(self.task, &process) {
-                    Ok(started) => {
-                        self.steps.insert(step.clone(), started);
-                        Answer::Done
-                    }
-                    Err(error) => Answer::Invalid(error.to_string()),
-                }
+            Request::Screen { .. } if !self.feed.is_terminal() => {
+                Answer::Invalid("the task has no terminal".into())
+            }
+            Request::Screen { offset, .. } => {
+                let (offset, bytes) = self.outputs[0].tail_from(*offset);
+                return (!bytes.is_empty() || !may_wait)
+                    .then_some((Answer::Shown { offset }, bytes));
+            }
+            Request::Signal { .. } | Request::Measure if self.finish_by.is_some() => Answer::Gone,
+            Request::Signal { signal } => super::warning::send_asked(&self.task, *signal)
+                .map_or_else(|error| Answer::Invalid(error.to_string()), |()| Answer::Done),
+            Request::Measure => self.measure().unwrap_or_else(|it| Answer::Invalid(it.to_string())),
+            Request::Extend { left } => {
+                self.extend(*left);
+                Answer::Done
             }
             Request::Close { step } => {
                 self.steps
@@ -136,9 +145,50 @@ impl Relay<'_> {
         Some((answer, Vec::new()))
     }
 
+    fn start(
+        &mut self,
+        name: &str,
+        is_connection: bool,
+        start: impl FnOnce(Task) -> Result<Option<AttachedStep>, HostError>,
+    ) -> Answer {
+        let alike = self.steps.values().filter(|it| it.is_connection() == is_connection).count();
+        match is_connection {
+            _ if self.steps.contains_key(name) => Answer::Done,
+            _ if self.finish_by.is_some() => Answer::Gone,
+            false if alike >= MAX_STEPS => {
+                Answer::Busy(format!("{MAX_STEPS} commands are running in the task: end one"))
+            }
+            true if alike >= MAX_CONNECTIONS => Answer::Busy(format!(
+                "{MAX_CONNECTIONS} connections to the task are open: close one"
+            )),
+            _ => match start(self.task) {
+                Ok(None) => Answer::NotNow("the port takes no more connections just now".into()),
+                Ok(Some(started)) => {
+                    self.steps.insert(name.to_owned(), started);
+                    Answer::Done
+                }
+                Err(error) => Answer::Invalid(error.to_string()),
+            },
+        }
+    }
+
+    fn measure(&self) -> Result<Answer, HostError> {
+        let Some(cgroup) = self.task.first.cgroup else {
+            return Ok(Answer::Invalid(
+                "its agent does not isolate tasks, so it cannot measure them".into(),
+            ));
+        };
+        Ok(match cgroup.usage()?.cpu_time.zip(cgroup.memory_in_use()?) {
+            Some((cpu_time, memory_bytes)) => Answer::Measured { cpu_time, memory_bytes },
+            None => Answer::Gone,
+        })
+    }
+
     fn feed_of(&mut self, step: Option<&String>) -> Option<&mut Feed> {
         let Some(step) = step else {
-            self.writer_heard = Some(Instant::now());
+            // A terminal that was launched with nobody at it stays when whoever attached has gone.
+            let process = &self.task.spec.process;
+            self.writer_heard = (process.stdin || process.live_output).then(Instant::now);
             return Some(&mut self.feed);
         };
         self.steps.get_mut(step)?.hear_caller().map(|step| &mut step.feed)

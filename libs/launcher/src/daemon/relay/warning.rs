@@ -15,7 +15,7 @@ use tender_host::{HostError, process};
 use super::{Task, log};
 use crate::{Intervention, LaunchSpec};
 
-const ACTION: &str = "send the warning signal";
+const ACTION: &str = "send a signal to the task";
 
 /// How much a process wants a signal. It goes to those of the task that want it most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,8 +57,27 @@ pub(super) fn send(task: &Task, signal: i32) -> Result<bool, HostError> {
     send_to(task, signal, Interest::AnySignal)
 }
 
+/// One that was asked for goes to every process if none handles it, as it would from a shell.
+pub(super) fn send_asked(task: &Task, number: i32) -> Result<(), HostError> {
+    let (signal, asked) =
+        (Signal::try_from(number).during(ACTION)?, Intervention::Signalled { signal: number });
+    // A process needs no handler to be continued.
+    if signal != Signal::SIGCONT && send_as(task, signal, Interest::ThisSignal, asked)? {
+        return Ok(());
+    }
+    send_as(task, signal, Interest::None, asked).map(drop)
+}
+
 fn send_to(task: &Task, signal: i32, least: Interest) -> Result<bool, HostError> {
-    let signal = Signal::try_from(signal).during(ACTION)?;
+    send_as(task, Signal::try_from(signal).during(ACTION)?, least, Intervention::Warned { signal })
+}
+
+fn send_as(
+    task: &Task,
+    signal: Signal,
+    least: Interest,
+    why: Intervention,
+) -> Result<bool, HostError> {
     let leader = task.files.recorded_pid()?;
     let mut members = members(task)?;
     // A script must hear it before the end of the program under it lets the script run on.
@@ -69,12 +88,13 @@ fn send_to(task: &Task, signal: i32, least: Interest) -> Result<bool, HostError>
     let Some(&most) = interests.iter().max().filter(|&&most| most >= least) else {
         return Ok(false);
     };
-    let warned = Intervention::Warned { signal: signal as i32 };
-    task.files.record_intervention(warned).unwrap_or_else(log);
-    for (pid, _) in members.into_iter().zip(interests).filter(|&(_, it)| it == most) {
+    task.files.record_intervention(why).unwrap_or_else(log);
+    for (pid, _) in
+        members.into_iter().zip(interests).filter(|&(_, it)| it == most || least == Interest::None)
+    {
         let is_stopped = process::is_stopped(pid)?;
         process::signal(pid, signal)?;
-        if is_stopped && signal != Signal::SIGSTOP {
+        if is_stopped && !matches!(signal, Signal::SIGSTOP | Signal::SIGTSTP) {
             process::signal(pid, Signal::SIGCONT)?;
         }
     }

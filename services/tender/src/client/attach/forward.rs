@@ -18,6 +18,7 @@ const PERIOD: Duration = Duration::from_secs(2);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// After so long without an answer, Ctrl-C has to work here again.
 const RAW_PATIENCE: Duration = Duration::from_secs(5);
+const DETACH_KEY: u8 = 0x1d;
 
 pub struct Target {
     pub agent: AgentName,
@@ -25,6 +26,8 @@ pub struct Target {
     /// `None` means the task's own process.
     pub exec: Option<String>,
     pub has_terminal: bool,
+    /// The end of our input, or Ctrl-], only ends the forwarding.
+    pub may_detach: bool,
 }
 
 struct Forwarder<'a> {
@@ -36,7 +39,7 @@ struct Forwarder<'a> {
     size: Option<TerminalSize>,
 }
 
-/// Returns when the process is gone. It outlasts any outage, since whoever reads the output decides
+/// Returns when the process is gone, or we detach. It outlasts any outage, since whoever reads the output decides
 /// when to give up.
 pub async fn forward(client: &Client, target: &Target, input: &mut Input) -> Result<()> {
     let mut resized = signal(SignalKind::window_change()).context("cannot listen for signals")?;
@@ -61,6 +64,9 @@ pub async fn forward(client: &Client, target: &Target, input: &mut Input) -> Res
             }
             Err(error) => return Err(error).context("cannot pass stdin on"),
         }
+        if target.may_detach && forwarder.input.ended && forwarder.input.pending.is_empty() {
+            return Ok(());
+        }
         if target.has_terminal {
             raw.enter().context("cannot put the terminal into raw mode")?;
         }
@@ -75,7 +81,13 @@ pub async fn forward(client: &Client, target: &Target, input: &mut Input) -> Res
 impl Forwarder<'_> {
     /// The size goes first, so that what is typed after a resize finds it done.
     async fn send(&mut self) -> Result<(), Error> {
-        let Target { agent, launch, exec, has_terminal } = self.target;
+        let Target { agent, launch, exec, has_terminal, may_detach } = self.target;
+        if let Some(at) =
+            self.input.pending.iter().position(|&key| *may_detach && key == DETACH_KEY)
+        {
+            self.input.pending.truncate(at);
+            self.input.ended = true;
+        }
         if let Some(size) =
             keyboard::size().filter(|&size| *has_terminal && Some(size) != self.size)
         {
@@ -89,7 +101,7 @@ impl Forwarder<'_> {
         write.offset = self.offset;
         if !self.is_closed {
             write.data = self.input.pending.clone();
-            write.end = self.input.ended;
+            write.end = self.input.ended && !may_detach;
             write.wait_ms = PERIOD.as_millis() as u64;
         }
         let taken = self.client.write_input(agent, &write).await?;

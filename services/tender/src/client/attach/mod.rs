@@ -63,7 +63,13 @@ impl Attachment {
     fn target(&self, attempt: Attempt) -> Option<Target> {
         let (agent, launch) =
             attempt.agent.zip(attempt.launch).filter(|_| attempt.verdict.is_none())?;
-        Some(Target { agent, launch, exec: None, has_terminal: self.has_terminal })
+        Some(Target {
+            agent,
+            launch,
+            exec: None,
+            has_terminal: self.has_terminal,
+            may_detach: false,
+        })
     }
 
     async fn feed(&mut self, client: &Client, target: &Target) -> Result<()> {

@@ -6,16 +6,19 @@ mod inherited;
 mod script;
 mod values;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bus_schema::task::{Placement, ProcessSpec};
 use bus_schema::v1::{JobId, JobSpec, TerminalSize, Volume, Warning};
-use bus_schema::{Array, Constraint, Milli, Resources, RoleName, Seconds, parse_mib};
+use bus_schema::{Array, Constraint, Milli, Resources, RoleName, Seconds, format_mib};
 
+use super::moments;
 use super::terminal::say;
-pub use values::duration;
-use values::{gpu_model, grace, stray_word, variable, warning};
+use super::whole_machine::Whole;
+use values::{Memory, gpu_model, grace, memory, stray_word, warning};
+pub use values::{duration, variable};
 
 const DEFAULT_MIB_PER_CPU: u64 = 2048;
 const USUAL_ROWS: u16 = 24;
@@ -30,9 +33,12 @@ pub struct JobOptions {
     /// CPUs for each task, such as 4 or 0.5 [default: 1]
     #[arg(long, value_name = "N")]
     cpus: Option<Milli>,
-    /// Memory for each task, such as 512M or 16G [default: 2 GiB a CPU]
-    #[arg(long, value_parser = parse_mib, value_name = "SIZE")]
-    mem: Option<u64>,
+    /// Memory for each task, such as 512M or 16G, or `all` of its machine's [default: 2 GiB a CPU]
+    #[arg(long, value_parser = memory, value_name = "SIZE")]
+    mem: Option<Memory>,
+    /// Give each task a whole machine, which has at least what the other options ask for
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    exclusive: Option<bool>,
     /// GPUs for each task: whole ones, or a share below 1
     #[arg(long, value_name = "N")]
     gpus: Option<Milli>,
@@ -51,6 +57,9 @@ pub struct JobOptions {
     /// So many tasks that start together and fail together
     #[arg(long, conflicts_with = "array", value_name = "N")]
     gang: Option<u32>,
+    /// Put each member of the gang on a machine of its own
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    spread: Option<bool>,
     /// The role whose share it uses [default: your name]
     #[arg(long)]
     role: Option<RoleName>,
@@ -69,9 +78,24 @@ pub struct JobOptions {
     /// More tries for each index that fails
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
+    /// More attempts after a time limit, which use none of the retries
+    #[arg(long, value_name = "N")]
+    resumes: Option<u32>,
     /// Start once this job has finished, and never if it does not; may be repeated
     #[arg(long, value_delimiter = ',', value_name = "JOB")]
     after: Vec<JobId>,
+    /// Start once this job has ended, in whatever way; may be repeated
+    #[arg(long, value_delimiter = ',', value_name = "JOB")]
+    after_any: Vec<JobId>,
+    /// Start once this job has failed or was cancelled, and never if it finishes; may be repeated
+    #[arg(long, value_delimiter = ',', value_name = "JOB")]
+    after_failure: Vec<JobId>,
+    /// Start no earlier than this, such as 18:00, '2027-01-31 08:00', or 2h for so long from now
+    #[arg(long, value_parser = moments::future, value_name = "TIME")]
+    begin: Option<u64>,
+    /// A line of shell that runs as you once the job has ended, in whatever way
+    #[arg(long, value_name = "COMMAND")]
+    on_end: Option<String>,
     /// Go first, and take the place of ordinary jobs if need be; the role must allow it
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     urgent: Option<bool>,
@@ -81,10 +105,10 @@ pub struct JobOptions {
     /// Be queued again when a silent agent is given up, though the attempt may still be running
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     requeue_lost: Option<bool>,
-    /// Run it on a terminal that is joined to yours; only with `tender run`
+    /// Run it on a terminal, which `tender run` joins to yours, and so does `tender attach`
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     pty: Option<bool>,
-    /// Append stdout and stderr to this file, in which %j is the job's id and %a the index
+    /// Append stdout and stderr to this file, in which %j is the job's id, %x its name and %a the index
     #[arg(long, value_name = "FILE")]
     output: Option<String>,
     /// Set a variable on top of your own environment; may be repeated
@@ -112,8 +136,14 @@ pub struct JobOptions {
     command: Vec<String>,
 }
 
+/// A job as its options give it. Only the cluster knows how large a whole machine is.
+pub struct AskedJob {
+    pub spec: JobSpec,
+    pub whole: Option<Whole>,
+}
+
 impl JobOptions {
-    pub async fn into_spec(mut self) -> Result<JobSpec> {
+    pub async fn into_job(mut self) -> Result<AskedJob> {
         if let Some(path) = self.file.take() {
             self = self.over(file::read(&path)?);
             let fix = r#"add a line such as command = ["python", "train.py"]"#;
@@ -132,8 +162,17 @@ impl JobOptions {
             say("without --time, --signal is sent only if the job's role gives it a time limit, or it is preempted")
                 .await;
         }
-        let by_cpus = cpus.0.saturating_mul(DEFAULT_MIB_PER_CPU).div_ceil(Milli::ONE.0);
-        let mut resources = Resources::new(cpus, self.mem.unwrap_or(by_cpus));
+        let whole = match (self.exclusive, self.mem) {
+            (Some(true), _) => Some(Whole::Machine),
+            (_, Some(Memory::All)) => Some(Whole::Memory),
+            _ => None,
+        };
+        let mem_mib = match self.mem {
+            Some(Memory::Mib(mib)) => mib,
+            _ if whole.is_some() => 1,
+            _ => default_mib(cpus),
+        };
+        let mut resources = Resources::new(cpus, mem_mib);
         resources.gpus = gpus;
         resources.ports = self.ports.unwrap_or(0).into();
 
@@ -151,14 +190,10 @@ impl JobOptions {
         let folder =
             folder.map_err(|path| anyhow!("the folder {path:?} is not UTF-8: use --workdir"))?;
 
-        let mut env = inherited::environment(&self.env).await;
-        if self.image.is_some() {
-            env.retain(|name, _| image::INHERITED.contains(&name.as_str()));
-        }
-        if self.workdir.is_some() {
+        let mut env = environment(&self.env, self.image.is_some()).await;
+        if self.workdir.is_some() && self.env.iter().all(|(name, _)| name != "PWD") {
             env.insert("PWD".into(), folder.clone());
         }
-        env.extend(self.env);
 
         // Every field is named, so that a new option does not compile until it is dealt with.
         let mut spec = JobSpec::new(Vec::new(), Resources::default());
@@ -187,9 +222,16 @@ impl JobOptions {
             time_limit_secs: self.time,
             priority: self.priority.unwrap_or(0),
             urgent: self.urgent == Some(true),
+            spread: self.spread == Some(true),
         });
         spec.name = self.name;
+        spec.named_env = self.env.into_iter().map(|(name, _)| name).collect();
         spec.after = self.after;
+        spec.after_any = self.after_any;
+        spec.after_failure = self.after_failure;
+        spec.begin_at_ms = self.begin;
+        spec.on_end = self.on_end;
+        spec.resumes = self.resumes.unwrap_or(0);
         spec.array = self.array;
         spec.gang = self.gang;
         spec.retries = self.retries.unwrap_or(0);
@@ -205,7 +247,7 @@ impl JobOptions {
             ))
             .await;
         }
-        Ok(spec)
+        Ok(AskedJob { spec, whole })
     }
 
     /// These options, and those of `base` that they leave open.
@@ -222,6 +264,7 @@ impl JobOptions {
             name: self.name.or(base.name),
             cpus: self.cpus.or(base.cpus),
             mem: self.mem.or(base.mem),
+            exclusive: self.exclusive.or(base.exclusive),
             gpus: self.gpus.or(base.gpus),
             gpu_model: self.gpu_model.or(base.gpu_model),
             ports: self.ports.or(base.ports),
@@ -244,10 +287,50 @@ impl JobOptions {
             stray: Vec::new(),
             constraints: either(self.constraints, base.constraints),
             after: either(self.after, base.after),
+            after_any: either(self.after_any, base.after_any),
+            after_failure: either(self.after_failure, base.after_failure),
+            begin: self.begin.or(base.begin),
+            on_end: self.on_end.or(base.on_end),
+            resumes: self.resumes.or(base.resumes),
+            spread: self.spread.or(base.spread),
             command: either(self.command, base.command),
             env: [base.env, self.env].concat(),
         }
     }
+}
+
+/// Gives an ended job's spec what was erased from it, as a submit from here would.
+pub async fn renew(spec: &mut JobSpec, named: Vec<(String, String)>) -> Result<()> {
+    spec.env = environment(&named, spec.image.is_some()).await;
+    spec.env.extend(spec.workdir.clone().map(|folder| ("PWD".to_owned(), folder)));
+    for (name, _) in named {
+        if !spec.named_env.contains(&name) {
+            spec.named_env.push(name);
+        }
+    }
+    image::complete(spec, true).await?;
+    spec.script = script::of(spec).await?;
+    Ok(())
+}
+
+async fn environment(named: &[(String, String)], has_image: bool) -> BTreeMap<String, String> {
+    let mut env = inherited::environment(named).await;
+    env.retain(|name, _| !has_image || image::INHERITED.contains(&name.as_str()));
+    env.extend(named.iter().cloned());
+    env
+}
+
+fn default_mib(cpus: Milli) -> u64 {
+    cpus.0.saturating_mul(DEFAULT_MIB_PER_CPU).div_ceil(Milli::ONE.0)
+}
+
+/// A line for the refusal of a job whose memory nobody may have asked for.
+pub fn remark_on_memory(resources: &Resources) -> String {
+    if resources.mem_mib != default_mib(resources.cpus) {
+        return String::new();
+    }
+    let (all, each) = (format_mib(resources.mem_mib), format_mib(DEFAULT_MIB_PER_CPU));
+    format!("\n  {all} is the default, of {each} for each CPU: --mem asks for another amount")
 }
 
 fn leaves_gpus_idle(spec: &JobSpec) -> bool {

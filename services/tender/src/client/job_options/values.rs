@@ -6,6 +6,17 @@ use anyhow::{Context, Result, bail, ensure};
 use bus_schema::v1::Warning;
 use bus_schema::{Constraint, Milli, Seconds, quote};
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Memory {
+    Mib(u64),
+    All,
+}
+
+pub fn memory(text: &str) -> Result<Memory> {
+    let is_all = text.trim().eq_ignore_ascii_case("all");
+    Ok(if is_all { Memory::All } else { Memory::Mib(bus_schema::parse_mib(text)?) })
+}
+
 pub fn gpu_model(text: &str) -> Result<Constraint> {
     Ok(format!("{}=={text}", Constraint::GPU_MODEL).parse()?)
 }

@@ -1,58 +1,23 @@
-//! `tender jobs`, `tasks`, `agents`, `gpus`, `frameworks`, `roles` and `usage`.
+//! `tender tasks`, `agents`, `gpus`, `frameworks` and `roles`, and what all listings share.
 
+pub mod jobs;
 mod table;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use anyhow::Result;
-use bus_schema::v1::{
-    AgentRow, FrameworkRow, GpuRow, JobRow, JobState, RoleRow, TaskRow, Usage, UsageRow,
-};
+use bus_schema::v1::{AgentRow, FrameworkRow, GpuRow, RoleRow, TaskRow};
 use bus_schema::{AgentName, Kind, Milli, Seconds, format_mib};
 use serde::Serialize;
 
 use super::connect;
 use super::terminal::say;
-use table::Column;
-pub use table::Format;
+pub use table::{Column, Format};
 
-fn optional(value: Option<impl ToString>) -> String {
+pub fn optional(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
 fn joined<T: ToString>(values: impl IntoIterator<Item = T>) -> String {
     values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>().join(",")
-}
-
-pub async fn jobs(format: Format) -> Result<()> {
-    let now = Seconds::from(SystemTime::now().duration_since(UNIX_EPOCH)?).as_millis();
-    let span = |from: u64, to: u64| Seconds::new(to.saturating_sub(from) / 1000);
-    let ran = |job: &JobRow| Some(span(job.started_at_ms?, job.ended_at_ms.unwrap_or(now)));
-    // A first task that is still being set up counts as running before its job does.
-    let running = |job: &JobRow| if job.state == JobState::Queued { 0 } else { job.tasks.running };
-    let used = |job: &JobRow| Some(job.usage).filter(|usage| *usage != Usage::new());
-    let rows = connect().await?.jobs().await?;
-    let columns: &[Column<JobRow>] = &[
-        ("ID", &|job| job.id.to_string()),
-        ("NAME", &|job| job.name.clone()),
-        ("USER", &|job| job.user.to_string()),
-        ("ROLE", &|job| job.role.to_string()),
-        ("STATE", &|job| job.state.to_string()),
-        ("FINISHED", &|job| format!("{}/{}", job.tasks.finished, job.tasks.total)),
-        ("RUNNING", &|job| running(job).to_string()),
-        ("FAILED", &|job| job.tasks.failed.to_string()),
-        ("EXIT", &|job| optional(job.exit_code)),
-        ("CPUS", &|job| job.resources.cpus.to_string()),
-        ("GPUS", &|job| job.resources.gpus.to_string()),
-        ("MEMORY", &|job| format_mib(job.resources.mem_mib)),
-        ("AGE", &|job| span(job.submitted_at_ms, now).to_string()),
-        ("RAN", &|job| optional(ran(job))),
-        ("PRIORITY", &|job| job.priority.to_string()),
-        ("PEAK MEMORY", &|job| optional(used(job).map(|it| format_mib(it.peak_mem_mib)))),
-        ("CPU TIME", &|job| optional(used(job).map(|it| it.cpu_secs))),
-        ("GPU TIME", &|job| optional(used(job).map(|it| it.gpu_secs))),
-    ];
-    format.show(&rows, columns).await
 }
 
 pub async fn tasks(all: bool, format: Format) -> Result<()> {
@@ -70,7 +35,7 @@ pub async fn tasks(all: bool, format: Format) -> Result<()> {
         ("GPUS", &|task| task.resources.gpus.to_string()),
         ("MEMORY", &|task| format_mib(task.resources.mem_mib)),
     ];
-    format.show(&rows, columns).await
+    format.show(&rows, columns, &["ROLE", "FRAMEWORK", "PORTS", "MEMORY"]).await
 }
 
 pub async fn agents(format: Format) -> Result<()> {
@@ -90,7 +55,7 @@ pub async fn agents(format: Format) -> Result<()> {
         ("ATTRIBUTES", &|agent| joined(agent.attributes.iter().map(|(k, v)| format!("{k}={v}")))),
         ("TROUBLE", &|agent| optional(agent.trouble.as_ref())),
     ];
-    format.show(&rows, columns).await?;
+    format.show(&rows, columns, &["SHARD", "ADDRESS", "ATTRIBUTES"]).await?;
     tell_notices(&rows, format).await;
     Ok(())
 }
@@ -130,7 +95,7 @@ pub async fn gpus(format: Format) -> Result<()> {
         ("UTILISATION", &|row| optional(row.gpu.utilisation.map(|it| format!("{it}%")))),
         ("HEALTH", &|row| health(row.gpu)),
     ];
-    format.show(&rows, columns).await?;
+    format.show(&rows, columns, &["UUID", "MEMORY IN USE", "MEMORY"]).await?;
     tell_notices(&agents, format).await;
     Ok(())
 }
@@ -149,7 +114,7 @@ pub async fn frameworks(format: Format) -> Result<()> {
         ("GPUS", &|it| it.used.gpus.to_string()),
         ("MEMORY", &|it| format_mib(it.used.mem_mib)),
     ];
-    format.show(&rows, columns).await
+    format.show(&rows, columns, &["OFFERS", "ROLES"]).await
 }
 
 pub async fn roles(format: Format) -> Result<()> {
@@ -173,20 +138,22 @@ pub async fn roles(format: Format) -> Result<()> {
         ("MAX PRIORITY", &|role| role.max_priority.to_string()),
         ("PREEMPTS AFTER", &|role| optional(role.may_preempt.then_some(role.min_run_time_secs))),
     ];
-    format.show(&rows, columns).await
-}
-
-pub async fn usage(format: Format) -> Result<()> {
-    let rows = connect().await?.usage().await?;
-    let columns: &[Column<UsageRow>] = &[
-        ("USER", &|row| row.user.to_string()),
-        ("ROLE", &|row| row.role.to_string()),
-        ("JOBS", &|row| row.jobs.to_string()),
-        ("CPU HOURS", &|row| hours(row.usage.cpu_secs)),
-        ("GPU HOURS", &|row| hours(row.usage.gpu_secs)),
-        ("PEAK MEMORY", &|row| format_mib(row.usage.peak_mem_mib)),
-    ];
-    format.show(&rows, columns).await
+    format
+        .show(
+            &rows,
+            columns,
+            &[
+                "MAX PRIORITY",
+                "PREEMPTS AFTER",
+                "DEFAULT TIME",
+                "PAST CPU HOURS",
+                "MEMORY",
+                "MAX TIME",
+                "SHARE",
+                "PAST GPU HOURS",
+            ],
+        )
+        .await
 }
 
 /// To two decimals, or to two significant digits where that is more, so that no use shows as none.

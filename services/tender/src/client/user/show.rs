@@ -42,6 +42,7 @@ pub async fn list(client: &Client, format: Format) -> Result<()> {
                 ("ROLES", &|user| roles(user.admin, &user.roles)),
                 ("ACCOUNT", &|user| user.account.clone()),
             ],
+            &[],
         )
         .await
 }

@@ -130,7 +130,7 @@ impl Cluster {
         let started =
             Server::start(bus, connection.clone(), Settings { shards, replicas, if_empty });
         let server = self.server.insert(started.await?);
-        server.serve_http(http);
+        server.serve_http(http, None);
         for config in configs {
             let bus = connect::bus(&connection, &format!("agent {}", config.name)).await?;
             let prepared = PreparedAgent::open(config)?;

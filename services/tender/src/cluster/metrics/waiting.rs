@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use bus_schema::v1::{Cause, JobId, JobRow, JobState};
-use bus_schema::{Milli, Resources, RoleName, UserName};
-use tender_dashboard::view::{Snapshot, Wait, Waiter};
+use bus_schema::{Milli, RoleName};
+use tender_dashboard::view::{Likeness, Snapshot, Wait, Waiter};
 use tender_runtime::metrics::{Page, Samples, known, seconds};
 
 use super::quantities::units;
@@ -55,19 +55,15 @@ pub fn by_role(jobs: &[JobRow]) -> BTreeMap<RoleName, u64> {
 
 /// The job's own options hold it back, whatever the cluster has.
 fn is_self_imposed(wait: &Wait) -> bool {
-    matches!(wait.obstacle.cause, Cause::Dependency | Cause::ArrayLimit)
-}
-
-type Likeness<'a> = (&'a UserName, &'a RoleName, &'a Resources, bool);
-
-fn likeness(job: &JobRow) -> Likeness<'_> {
-    (&job.user, &job.role, &job.resources, job.gang)
+    matches!(
+        wait.obstacle.cause,
+        Cause::Dependency | Cause::ArrayLimit | Cause::JobHeld | Cause::BeginTime
+    )
 }
 
 #[derive(Default)]
 struct Explained<'a> {
     jobs: BTreeMap<JobId, &'a Wait>,
-    /// The youngest of each, which those behind it most resemble.
     alike: BTreeMap<Likeness<'a>, &'a Wait>,
     /// The first unmet want of each.
     frameworks: BTreeMap<&'a str, &'a Wait>,
@@ -80,9 +76,7 @@ impl<'a> Explained<'a> {
             match &wait.who {
                 Waiter::Job { job, .. } => {
                     explained.jobs.insert(job.id, wait);
-                    if !is_self_imposed(wait) {
-                        explained.alike.insert(likeness(job), wait);
-                    }
+                    explained.alike.insert(Likeness::of(job), wait);
                 }
                 Waiter::Want { framework, .. } => {
                     explained.frameworks.entry(framework).or_insert(wait);
@@ -93,6 +87,6 @@ impl<'a> Explained<'a> {
     }
 
     fn for_job(&self, job: &'a JobRow) -> Option<&'a Wait> {
-        self.jobs.get(&job.id).or_else(|| self.alike.get(&likeness(job))).copied()
+        self.jobs.get(&job.id).or_else(|| self.alike.get(&Likeness::of(job))).copied()
     }
 }

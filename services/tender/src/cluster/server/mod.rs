@@ -44,6 +44,9 @@ pub struct Options {
     /// Serve the dashboard, /healthz and /metrics here; beyond loopback the dashboard needs a login [default: 127.0.0.1:7480, if free]
     #[arg(long, value_name = "ADDR")]
     http: Option<SocketAddr>,
+    /// The dashboard links each job to its trace at this address, in which {trace_id} stands for the id
+    #[arg(long, value_parser = trace_viewer, value_name = "URL")]
+    trace_viewer: Option<String>,
     /// Serve a NATS that asks for no login, where anyone can speak as anyone
     #[arg(long)]
     open: bool,
@@ -78,7 +81,7 @@ pub async fn run(options: Options) -> Result<()> {
     let mut server = server?;
     if let Some(listener) = listener {
         info!("the dashboard is at http://{}", listener.local_addr()?);
-        server.serve_http(listener);
+        server.serve_http(listener, options.trace_viewer.clone());
     }
     let serve = async {
         server.ready().await?;
@@ -88,6 +91,12 @@ pub async fn run(options: Options) -> Result<()> {
     let outcome = stop.unless(serve).await;
     server.stop().await;
     outcome.unwrap_or(Ok(()))
+}
+
+fn trace_viewer(text: &str) -> Result<String, &'static str> {
+    let is_web = text.starts_with("http://") || text.starts_with("https://");
+    let example = "write an address such as https://jaeger.lab.example/trace/{trace_id}";
+    (is_web && text.contains("{trace_id}")).then(|| text.to_owned()).ok_or(example)
 }
 
 async fn listen(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
@@ -125,9 +134,9 @@ impl Server {
         Ok(server)
     }
 
-    pub fn serve_http(&self, socket: TcpListener) {
+    pub fn serve_http(&self, socket: TcpListener, trace_viewer: Option<String>) {
         let (bus, connection) = (self.bus.clone(), self.connection.clone());
-        tokio::spawn(health::serve(socket, bus, connection, self.leases.subscribe()));
+        tokio::spawn(health::serve(socket, bus, connection, self.leases.subscribe(), trace_viewer));
     }
 
     pub fn shards(&self) -> u16 {

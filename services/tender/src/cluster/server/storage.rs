@@ -71,6 +71,7 @@ pub async fn open_streams(
     // No earlier log can have given out an id each millisecond.
     let first_id = JobId(if is_new { 1 } else { Clock::start().now().0 });
     tender_batch::make_log(jetstream, replicas, first_id).await?;
+    tender_batch::make_archive(jetstream, replicas).await?;
     tender_accounting::make_stream(jetstream, replicas).await?;
     Store::open_with(jetstream, replicas).await
 }
@@ -114,7 +115,12 @@ impl Storage {
     async fn tend_streams_until_changed(&self, shards: u16) -> u16 {
         let mut complained: Option<Instant> = None;
         loop {
-            for name in [Store::STREAM, tender_batch::JOB_STREAM, tender_accounting::STREAM] {
+            for name in [
+                Store::STREAM,
+                tender_batch::JOB_STREAM,
+                tender_batch::ARCHIVE_STREAM,
+                tender_accounting::STREAM,
+            ] {
                 if let Err(error) = self.tend(name).await
                     && complained.is_none_or(|at| at.elapsed() > COMPLAINT_PERIOD)
                 {

@@ -1,15 +1,18 @@
 //! `tender logs`, and the streaming that `run` shares with it.
 
+mod shown;
+
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bus_schema::AgentName;
-use bus_schema::v1::{Attempt, JobId, JobRow, Reason, Stream, Verdict};
+use bus_schema::v1::{Attempt, GetJob, JobId, JobRow, Reason, Stream, Verdict};
 use tender_client::{Client, JobOutput, Output};
 
+pub use self::shown::Shown;
 use super::describe::cause;
 use super::ports::Addresses;
-use super::terminal::{say, write};
+use super::terminal::say;
 use super::{FAILED, connect};
 
 #[derive(clap::Args)]
@@ -18,12 +21,41 @@ pub struct Args {
     #[arg(short, long)]
     follow: bool,
     job: JobId,
+    /// Only this task of an array or a gang
+    #[arg(long, value_name = "N")]
+    index: Option<u32>,
+    /// Only the last N lines of what it has written so far
+    #[arg(long, value_name = "N")]
+    tail: Option<usize>,
+    /// Begin each line with its task's index
+    #[arg(long)]
+    prefix: bool,
 }
 
-pub async fn run(args: Args) -> Result<u8> {
+pub async fn run(Args { follow, job, index, tail, prefix }: Args) -> Result<u8> {
     let client = connect().await?;
-    let streamed = stream(&client, client.output(args.job, args.follow)).await?;
-    Ok(if streamed.is_whole { 0 } else { FAILED })
+    if let Some(index) = index {
+        check_index(&client, job, index).await?;
+    }
+    let mut output = client.output(job, follow).of_index(index);
+    if tail.is_some() {
+        output = output.marking_the_past();
+    }
+    let shown = Shown::new(prefix, tail);
+    Ok(if stream(&client, output, shown).await?.is_whole { 0 } else { FAILED })
+}
+
+async fn check_index(client: &Client, job: JobId, index: u32) -> Result<()> {
+    let mut get = GetJob::new(job);
+    get.with_spec = true;
+    // Another user is refused when the output is asked for.
+    let Some(spec) = client.status(&get).await?.spec else { return Ok(()) };
+    let all = spec.array.map_or_else(
+        || bus_schema::Indexes::range(0, spec.gang.unwrap_or(1).saturating_sub(1)),
+        |array| array.indexes().clone(),
+    );
+    ensure!(all.contains(index), "job {job} has no index {index}, only {:.200}", all.to_string());
+    Ok(())
 }
 
 pub struct Streamed {
@@ -33,12 +65,13 @@ pub struct Streamed {
 }
 
 /// Copies the job's stdout and stderr to ours.
-pub async fn stream(client: &Client, mut output: JobOutput) -> Result<Streamed> {
+pub async fn stream(client: &Client, mut output: JobOutput, mut shown: Shown) -> Result<Streamed> {
     let mut addresses = Addresses::new(client);
     let (mut is_whole, mut told) = (true, Told::default());
     while let Some(piece) = output.next().await? {
         match piece {
-            Output::Data { stream, bytes, .. } => write(stream, &bytes).await?,
+            Output::Data { index, stream, bytes } => shown.take(index, stream, &bytes).await?,
+            Output::CaughtUp => shown.release().await?,
             Output::Started(attempt) => {
                 let job = output.job().context("the job was never seen")?;
                 match addresses.of_attempt(job, &attempt).await {
@@ -63,6 +96,7 @@ pub async fn stream(client: &Client, mut output: JobOutput) -> Result<Streamed> 
             _ => {}
         }
     }
+    shown.release().await?;
     Ok(Streamed { job: output.job().context("the job was never seen")?.clone(), is_whole })
 }
 
@@ -86,6 +120,7 @@ impl Told {
                 let is_new = self.failing_agents.insert(ended.agent.clone()?);
                 is_new.then_some("failed to start and is tried on another agent")?
             }
+            (Verdict::Resume, _) => "ran out of time and is resumed",
             (Verdict::Retry, true) => "failed, so the gang is tried again",
             (Verdict::Retry, false) => "failed and is tried again",
             (Verdict::Requeue, true) => "was interrupted, so the gang is queued again at no cost",

@@ -1,0 +1,152 @@
+//! `tender jobs` and `usage`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use bus_schema::format_mib;
+use bus_schema::v1::{Cause, JobId, JobRow, JobState, ListUsage, Usage, UsageRow};
+use futures_util::{StreamExt, stream};
+use tender_client::Client;
+
+use super::{Column, Format, hours, joined, optional};
+use crate::client::job_filter::JobFilter;
+use crate::client::moments::{self, span};
+use crate::client::terminal::say;
+use crate::client::{FAILED, connect};
+
+/// Each explanation has every shard look at every agent.
+const JOBS_EXPLAINED: usize = 24;
+const ASKED_AT_ONCE: usize = 8;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    filter: JobFilter,
+    /// Every job of the last year, where the table would show the live ones and the last few that ended
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn jobs(Args { filter, all, format }: Args) -> Result<u8> {
+    let client = connect().await?;
+    let mut list = filter.into_request(&client);
+    let named = list.ids.clone();
+    list.all = all || !named.is_empty() || list.since_ms.is_some();
+    list.recent = format.is_table() && !list.all && list.states.is_empty() && list.name.is_none();
+    let rows = client.find_jobs(list).await?;
+    let causes = if format.is_table() { causes(&client, &rows).await } else { BTreeMap::new() };
+
+    let now = moments::now_ms();
+    let ran = |job: &JobRow| Some(span(job.started_at_ms?, job.ended_at_ms.unwrap_or(now)));
+    // A first task that is still being set up counts as running before its job does.
+    let running = |job: &JobRow| if job.state == JobState::Queued { 0 } else { job.tasks.running };
+    let used = |job: &JobRow| {
+        Some(job.usage).filter(|it| it.peak_mem_mib > 0 || it.cpu_secs.as_millis() > 0)
+    };
+    let held = |job: &JobRow| Some(job.usage).filter(|usage| *usage != Usage::new());
+    let columns: &[Column<JobRow>] = &[
+        ("ID", &|job| job.id.to_string()),
+        ("NAME", &|job| job.name.clone()),
+        ("USER", &|job| job.user.to_string()),
+        ("ROLE", &|job| job.role.to_string()),
+        ("STATE", &|job| job.state.to_string()),
+        ("FINISHED", &|job| format!("{}/{}", job.tasks.finished, job.tasks.total)),
+        ("RUNNING", &|job| running(job).to_string()),
+        ("FAILED", &|job| job.tasks.failed.to_string()),
+        ("EXIT", &|job| optional(job.exit_code)),
+        ("CPUS", &|job| job.resources.cpus.to_string()),
+        ("GPUS", &|job| job.resources.gpus.to_string()),
+        ("MEMORY", &|job| format_mib(job.resources.mem_mib)),
+        ("AGE", &|job| span(job.submitted_at_ms, now).to_string()),
+        ("RAN", &|job| optional(ran(job))),
+        ("PRIORITY", &|job| job.priority.to_string()),
+        ("PEAK MEMORY", &|job| optional(used(job).map(|it| format_mib(it.peak_mem_mib)))),
+        ("CPU TIME", &|job| optional(used(job).map(|it| it.cpu_secs))),
+        ("GPU TIME", &|job| optional(held(job).map(|it| it.gpu_secs))),
+        ("LEFT", &|job| optional(job.time_left_secs.map(|left| span(0, left.as_millis())))),
+        ("WHERE OR WHY", &|job| where_or_why(job, causes.get(&job.id))),
+    ];
+    let spare = [
+        "GPU TIME",
+        "CPU TIME",
+        "PEAK MEMORY",
+        "PRIORITY",
+        "ROLE",
+        "RUNNING",
+        "FAILED",
+        "AGE",
+        "MEMORY",
+        "EXIT",
+        "CPUS",
+        "FINISHED",
+    ];
+    format.show(&rows, columns, &spare).await?;
+    let unlisted = named.into_iter().find(|&id| rows.iter().all(|row| row.id != id));
+    let Some(id) = unlisted else { return Ok(0) };
+    say(format!("there is no job {id}, or the other options leave it out")).await;
+    Ok(FAILED)
+}
+
+/// What the first few jobs that wait for the cluster chiefly wait for. A table does without the rest.
+async fn causes(client: &Client, rows: &[JobRow]) -> BTreeMap<JobId, Cause> {
+    let waits =
+        |job: &&JobRow| job.tasks.running == 0 && job.tasks.queued > 0 && job.waits_for.is_none();
+    let (own, others): (Vec<_>, Vec<_>) =
+        rows.iter().filter(waits).partition(|job| job.user == *client.user());
+    let ask = async |job: &JobRow| {
+        let why = client.why(job.id).await;
+        let why = why.inspect_err(|error| tracing::debug!(%error, "no cause is shown")).ok()?;
+        Some((job.id, why.chief?.code))
+    };
+    let asked = stream::iter(own.into_iter().chain(others).take(JOBS_EXPLAINED)).map(ask);
+    asked.buffered(ASKED_AT_ONCE).filter_map(async |it| it).collect().await
+}
+
+fn where_or_why(job: &JobRow, in_the_cluster: Option<&Cause>) -> String {
+    let cause = job.waits_for.as_ref().or(in_the_cluster);
+    let words = match cause.filter(|&it| job.tasks.running == 0 || *it == Cause::Unreachable) {
+        None if job.tasks.running == 0 && job.tasks.queued > 0 => "waiting",
+        None => return joined(&job.agents),
+        Some(Cause::JobHeld) => "on hold",
+        Some(Cause::Dependency) => "after another job",
+        Some(Cause::EarlierJobs) => "behind like jobs",
+        Some(Cause::Unreachable) => "agent is silent",
+        Some(Cause::Busy | Cause::Gang) => "too little is free",
+        Some(Cause::Hold) => "kept for another",
+        Some(Cause::Limit) => "role's limit",
+        Some(Cause::Fits | Cause::OpenOffer | Cause::Reclaiming) => "about to start",
+        Some(other) => return format!("({})", other.as_str().replace('_', " ")),
+    };
+    format!("({words})")
+}
+
+#[derive(clap::Args)]
+pub struct UsageArgs {
+    /// From this date, or from so long ago, such as 30d [default: the cluster's beginning]
+    #[arg(long, value_parser = moments::past, value_name = "TIME")]
+    since: Option<u64>,
+    /// Up to this moment; a date means its beginning [default: now]
+    #[arg(long, value_parser = moments::past, value_name = "TIME")]
+    until: Option<u64>,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn usage(UsageArgs { since, until, format }: UsageArgs) -> Result<()> {
+    let mut period = ListUsage::new();
+    period.since_ms = since;
+    period.until_ms = until;
+    let rows = connect().await?.usage_in(period).await?;
+    let columns: &[Column<UsageRow>] = &[
+        ("USER", &|row| row.user.to_string()),
+        ("ROLE", &|row| row.role.to_string()),
+        ("JOBS", &|row| row.jobs.to_string()),
+        ("CPU HOURS", &|row| hours(row.usage.cpu_secs)),
+        ("GPU HOURS", &|row| hours(row.usage.gpu_secs)),
+        ("PEAK MEMORY", &|row| format_mib(row.usage.peak_mem_mib)),
+        ("CPU HOURS HELD", &|row| hours(row.usage.cpu_held_secs)),
+    ];
+    format.show(&rows, columns, &["PEAK MEMORY"]).await
+}

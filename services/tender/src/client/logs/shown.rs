@@ -1,0 +1,91 @@
+//! How a job's output is put on ours.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use anyhow::Result;
+use bus_schema::v1::Stream;
+
+use crate::client::terminal::write;
+
+/// How the launcher begins the stderr of a task that writes to a file.
+const NOTE_OF_A_FILE: &[u8] = b"tender: the output is in ";
+/// Of the last lines, while they are held back.
+const MAX_HELD_BYTES: usize = 256 << 20;
+
+#[derive(Default)]
+pub struct Shown {
+    prefix: bool,
+    /// How many of the last lines to show. Until the past has been read, they are held back.
+    tail: Option<usize>,
+    held: VecDeque<(Stream, Vec<u8>)>,
+    held_bytes: usize,
+    /// The streams whose last line is unfinished.
+    open_lines: BTreeSet<(u32, Stream)>,
+    /// Each task of an array would name one.
+    has_named_a_file: bool,
+}
+
+impl Shown {
+    pub fn new(prefix: bool, tail: Option<usize>) -> Self {
+        Self { prefix, tail, ..Self::default() }
+    }
+
+    pub async fn take(&mut self, index: u32, stream: Stream, bytes: &[u8]) -> Result<()> {
+        let is_one_line = || bytes.iter().filter(|&&byte| byte == b'\n').count() == 1;
+        let names_a_file =
+            stream == Stream::Stderr && bytes.starts_with(NOTE_OF_A_FILE) && is_one_line();
+        if names_a_file && std::mem::replace(&mut self.has_named_a_file, true) {
+            return Ok(());
+        }
+        let prefixed = self.prefix.then(|| self.prefixed(index, stream, bytes));
+        let bytes = prefixed.as_deref().unwrap_or(bytes);
+        match self.tail {
+            Some(most) => {
+                self.hold(stream, bytes, most);
+                Ok(())
+            }
+            None => write(stream, bytes).await,
+        }
+    }
+
+    fn prefixed(&mut self, index: u32, stream: Stream, bytes: &[u8]) -> Vec<u8> {
+        let mut text = Vec::with_capacity(bytes.len());
+        for line in bytes.split_inclusive(|&byte| byte == b'\n' || byte == b'\r') {
+            // The second half of a terminal's line end is no line.
+            let is_rest_of_an_end = line == b"\n" && text.ends_with(b"\r");
+            if !self.open_lines.remove(&(index, stream)) && !is_rest_of_an_end {
+                text.extend(format!("{index}: ").bytes());
+            }
+            text.extend(line);
+            if !line.ends_with(b"\n") && !line.ends_with(b"\r") {
+                self.open_lines.insert((index, stream));
+            }
+        }
+        text
+    }
+
+    fn hold(&mut self, stream: Stream, bytes: &[u8], most: usize) {
+        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+            self.held_bytes += line.len();
+            match self.held.back_mut().filter(|(of, last)| *of == stream && !last.ends_with(b"\n"))
+            {
+                Some((_, unfinished)) => unfinished.extend(line),
+                None => self.held.push_back((stream, line.into())),
+            }
+            while (self.held.len() > most || self.held_bytes > MAX_HELD_BYTES)
+                && let Some((_, oldest)) = self.held.pop_front()
+            {
+                self.held_bytes -= oldest.len();
+            }
+        }
+    }
+
+    /// Shows the lines that were held back, and holds no more.
+    pub async fn release(&mut self) -> Result<()> {
+        self.tail = None;
+        for (stream, line) in std::mem::take(&mut self.held) {
+            write(stream, &line).await?;
+        }
+        Ok(())
+    }
+}
