@@ -54,3 +54,20 @@ def test_the_examples_of_the_manual_print_what_it_says(python):
     printed, _ = notebook.communicate(timeout=PATIENCE)
     assert notebook.returncode == 0
     assert printed == "".join(re.findall(r"```text\n(.*?)```", manual, re.DOTALL)) != ""
+
+
+def test_a_job_is_found_changed_and_cancelled_with_a_reason(cluster):
+    job = tender.job("sleep 60", mem="64M", name="to-change", begin_at_ms=2**42)
+    with tender.connect_blocking(cluster) as client:
+        id = client.submit(job)
+        assert client.hold(id, reason="no data yet").held
+        row = client.update(id, name="changed", time="2h", mem="128M")
+        assert (row.time_limit_secs, row.resources.mem_mib) == (7200, 128)
+        assert not client.release(id).held
+        with pytest.raises(tender.Refused, match="queued already"):
+            client.requeue(id)
+        assert [it.id for it in client.jobs(name="changed", states=["queued"])] == [id]
+        assert "a mistake" in client.cancel(id, reason="a mistake").message
+        history = client.status(id, with_history=True).history
+        assert history[1].message == "held: no data yet"
+        assert client.usage() and not any(it.jobs for it in client.usage(until_ms=1))

@@ -94,8 +94,10 @@ class Client:
         headers = trace_headers(traceparent)
         return (await self._ask("job.submit", submit, m.Submitted, headers=headers)).id
 
-    async def status(self, job: str, *, with_spec: bool = False) -> m.JobStatus:
-        get = m.GetJob(id=job, with_spec=with_spec)
+    async def status(
+        self, job: str, *, with_spec: bool = False, with_history: bool = False
+    ) -> m.JobStatus:
+        get = m.GetJob(id=job, with_spec=with_spec, with_history=with_history)
         return await self._ask("job.status", get, m.JobStatus)
 
     async def wait(self, job: str) -> m.JobStatus:
@@ -115,11 +117,56 @@ class Client:
         """The job's output from its beginning: up to now, or with `follow` to its end."""
         return LogReader(self._bus, follow).read(self._progress(job, follow))
 
-    async def cancel(self, job: str, indexes: values.Indexes | None = None) -> m.JobRow:
+    async def cancel(
+        self,
+        job: str,
+        indexes: values.Indexes | None = None,
+        *,
+        reason: str | None = None,
+    ) -> m.JobRow:
         """Cancels the job, or only `indexes` such as "3,7-9". It ends when its tasks have."""
         text = None if indexes is None else values.indexes(indexes)
-        cancel = m.CancelJob(id=job, indexes=text)
+        cancel = m.CancelJob(id=job, indexes=text, reason=reason)
         return await self._ask("job.cancel", cancel, m.JobRow)
+
+    async def update(
+        self,
+        job: str,
+        *,
+        name: str | None = None,
+        priority: int | None = None,
+        time: values.Time | None = None,
+        cpus: float | None = None,
+        mem: str | None = None,
+        gpus: float | None = None,
+    ) -> m.JobRow:
+        """What is left out is kept. Resources change only while no task runs."""
+        update = m.UpdateJob(
+            id=job,
+            name=name,
+            priority=priority,
+            time_limit_secs=None if time is None else values.seconds(time),
+            cpus=cpus,
+            mem_mib=None if mem is None else values.mib(mem),
+            gpus=gpus,
+            token=uuid.uuid4().hex,
+        )
+        return await self._ask("job.update", update, m.JobRow)
+
+    async def hold(self, job: str, *, reason: str | None = None) -> m.JobRow:
+        """No more of its tasks start until it is released."""
+        return await self._change("job.hold", job, reason)
+
+    async def release(self, job: str, *, reason: str | None = None) -> m.JobRow:
+        return await self._change("job.release", job, reason)
+
+    async def requeue(self, job: str, *, reason: str | None = None) -> m.JobRow:
+        """Ends what runs, and queues that again at no cost to its retries."""
+        return await self._change("job.requeue", job, reason)
+
+    async def _change(self, operation: str, job: str, reason: str | None) -> m.JobRow:
+        change = m.ChangeJob(id=job, reason=reason, token=uuid.uuid4().hex)
+        return await self._ask(operation, change, m.JobRow)
 
     async def why(self, job: str) -> m.JobExplanation:
         """Why it waits, or why it failed."""
@@ -145,19 +192,24 @@ class Client:
     async def fair_share(self, change: m.FairShare | None = None) -> m.FairShare:
         return await self._ask("fair_share", change or m.FairShare(), m.FairShare)
 
-    async def jobs(self) -> list[m.JobRow]:
-        """Every user's jobs, oldest first."""
-        return await self._list("job.list", m.JobRowPage)
+    async def jobs(self, **filters: Any) -> list[m.JobRow]:
+        """Every user's jobs, oldest first. `filters` are the fields of `ListJobs`."""
+        rows = await self._list("job.list", m.JobRowPage, m.ListJobs(**filters))
+        # A job that is on its way into the archive can come twice.
+        return sorted({it.id: it for it in rows}.values(), key=lambda it: int(it.id))
 
-    async def usage(self) -> list[m.UsageRow]:
-        return await self._list("job.usage", m.UsageRowPage)
+    async def usage(
+        self, *, since_ms: int | None = None, until_ms: int | None = None
+    ) -> list[m.UsageRow]:
+        period = m.ListUsage(since_ms=since_ms, until_ms=until_ms)
+        return await self._list("job.usage", m.UsageRowPage, period)
 
     async def agents(self) -> list[m.AgentRow]:
         return await self._list("agents", m.AgentRowPage)
 
     async def tasks(self, *, all: bool = False) -> list[m.TaskRow]:
         """The live tasks, and with `all` also those that ended lately."""
-        return await self._list("tasks", m.TaskRowPage, all)
+        return await self._list("tasks", m.TaskRowPage, m.List(all=all))
 
     async def frameworks(self) -> list[m.FrameworkRow]:
         return await self._list("frameworks", m.FrameworkRowPage)
@@ -181,8 +233,13 @@ class Client:
             max(OUTAGE_PATIENCE, self._patience) if wait_ms else self._patience,
         )
 
-    async def _list(self, of: str, kind: type[Any], all: bool = False) -> list[Any]:
-        request, items = m.List(all=all), []
+    async def _list(
+        self,
+        of: str,
+        kind: type[Any],
+        request: m.List | m.ListJobs | m.ListUsage | None = None,
+    ) -> list[Any]:
+        request, items = request or m.List(), []
         while True:
             page = await self._ask(of, request, kind)
             items.extend(page.items)
