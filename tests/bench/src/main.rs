@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Parser;
-use tender_bench::scale::{full, throughput};
+use tender_bench::scale::{full, history, throughput};
 use tender_bench::{Fleet, FleetOptions, node, placement};
 use tender_client::Connection;
 
@@ -22,6 +22,8 @@ enum Command {
     Throughput(throughput::Options),
     /// Delays, memory and a failover in a large cluster that is kept full
     Full(full::Options),
+    /// What listing, showing and summing jobs costs among many, and among a tenth of them
+    History(history::Options),
     /// Submits to a running cluster through the Rust client, for the comparison with other schedulers
     Node(node::Options),
     /// What a placement costs in the allocator's core, in small and large clusters
@@ -35,6 +37,7 @@ fn main() -> Result<()> {
         Command::Agents(options) => agents(&options),
         Command::Throughput(options) => throughput::run(&options),
         Command::Full(options) => full::run(&options),
+        Command::History(options) => history::run(&options),
         Command::Node(options) => node::run(&options),
         Command::Placement(options) => placement::run(&options),
     }

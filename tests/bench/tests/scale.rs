@@ -34,3 +34,11 @@ fn a_full_cluster_is_measured_and_fails_over() {
     }
     assert_eq!(figure(&report, "tasks that did not finish"), 0.0, "{report}");
 }
+
+#[test]
+fn finding_jobs_is_measured_among_few_and_many() {
+    let report = report("history --ended 200 --waiting 40 --users 2");
+    for name in ["jobs --me", "show of an ended job", "show of a waiting job", "a month's usage"] {
+        assert!(figure(&report, name) > 0.0, "{report}");
+    }
+}

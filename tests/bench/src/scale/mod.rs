@@ -2,6 +2,7 @@
 
 mod cluster;
 pub mod full;
+pub mod history;
 mod load;
 pub mod throughput;
 
