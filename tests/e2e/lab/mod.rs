@@ -5,3 +5,5 @@ mod placement;
 mod ports;
 mod preemption;
 mod pytorch;
+mod recipes;
+mod sessions;
