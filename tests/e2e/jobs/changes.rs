@@ -86,7 +86,8 @@ fn a_job_is_signalled_measured_requeued_and_followed_by_its_on_end_command() {
     let script =
         format!("trap 'echo got >signal' USR1; echo $TENDER_ATTEMPT >attempt; {UNTIL_GO}; exit 3");
     let on_end = "echo $TENDER_ENDED_JOB_ID $TENDER_ENDED_STATE $TENDER_ENDED_EXIT_CODE >ended";
-    let job = cluster.run(&["submit", "--on-end", on_end, "--", "sh", "-c", &script]).success();
+    let options = ["submit", "--signal=USR1", "--grace=2s", "--on-end", on_end, "--"];
+    let job = cluster.run(&[&options[..], &["sh", "-c", &script]].concat()).success();
     let job = job.trim();
     await_file(&cluster, "attempt", "1\n");
     cluster.run(&["signal", job, "usr1"]).success();
@@ -96,8 +97,10 @@ fn a_job_is_signalled_measured_requeued_and_followed_by_its_on_end_command() {
         assert!(task["mem_used_mib"].as_u64() > Some(0) && task["cpus_used"].is_number(), "{task}");
     }
     assert!(cluster.list(&["usage"])[0]["usage"]["run_secs"].as_f64() > Some(0.0));
+    fs::remove_file(cluster.path("signal")).unwrap();
     cluster.run(&["requeue", job]).success();
     await_file(&cluster, "attempt", "2\n");
+    await_file(&cluster, "signal", "got\n");
     go(&cluster);
     await_file(&cluster, "ended", &format!("{job} failed 3\n"));
     let attempts = shown(&cluster, job)["attempts"].clone();
@@ -121,6 +124,31 @@ fn one_index_of_a_sweep_is_read_and_what_failed_is_retried() {
     assert_contains(&retried.stderr, "--env MORE=");
     let again = cluster.run(&["logs", "-f", retried.stdout.trim()]).success();
     assert_eq!(sorted_lines(&again), ["seed 2", "seed 3", "start", "start"]);
+}
+
+#[test]
+fn a_retry_keeps_to_what_the_job_depended_on_and_runs_cancelled_indexes_too() {
+    let cluster = Dev::new().start();
+    let first = &submit(&cluster, "", "test -e go");
+    let second = &submit(&cluster, &format!("--after {first}"), "echo ran");
+    assert_eq!(cluster.run(&["wait", second]).code, 130);
+    assert_contains(&cluster.run(&["retry", second]).stderr, &format!("depends on job {first}"));
+
+    let script = format!("[ $TENDER_TASK_INDEX = 1 ] || {UNTIL_GO}; echo out; echo err >&2");
+    let array = &submit(&cluster, "--array 1-3%1", &script);
+    wait_until("one to finish", || shown(&cluster, array)["tasks"]["finished"] == 1);
+    cluster.run(&["cancel", array]).success();
+    assert_eq!(cluster.run(&["wait", array]).code, 130);
+
+    go(&cluster);
+    let retry =
+        |words: &[&str]| cluster.run(&[&["retry"], words].concat()).success().trim().to_owned();
+    let again = retry(&[second, "--after", &retry(&[first])]);
+    assert_eq!(cluster.run(&["logs", "-f", &again]).success(), "ran\n");
+    let rest = &retry(&[array]);
+    cluster.run(&["wait", rest]).success();
+    let tails = cluster.run(&["logs", rest, "--tail", "1", "--prefix"]);
+    assert_eq!([tails.stdout, tails.stderr], ["2: out\n3: out\n", "2: err\n3: err\n"]);
 }
 
 #[test]
@@ -207,7 +235,7 @@ fn every_table_fits_a_terminal_of_80_columns() {
     terminal.expect("the end");
     println!("{}", terminal.screen());
     assert!(terminal.screen().lines().all(|line| line.chars().count() <= 80));
-    ["a-very-long-name", "1h 59m", "dev-1", "(too little is free)"]
+    ["a-very-long-name", "1h 59m", "dev-1", "(no room yet)"]
         .iter()
         .for_each(|part| assert_contains(terminal.screen(), part));
     go(&cluster);

@@ -24,7 +24,7 @@ pub struct Args {
     /// Only this task of an array or a gang
     #[arg(long, value_name = "N")]
     index: Option<u32>,
-    /// Only the last N lines of what it has written so far
+    /// Only the last N lines so far of each task's stdout and stderr
     #[arg(long, value_name = "N")]
     tail: Option<usize>,
     /// Begin each line with its task's index
@@ -70,7 +70,10 @@ pub async fn stream(client: &Client, mut output: JobOutput, mut shown: Shown) ->
     let (mut is_whole, mut told) = (true, Told::default());
     while let Some(piece) = output.next().await? {
         match piece {
-            Output::Data { index, stream, bytes } => shown.take(index, stream, &bytes).await?,
+            Output::Data { index, stream, bytes } => {
+                let tasks = output.job().map_or(1, |job| job.tasks.total);
+                shown.take(index, stream, &bytes, tasks).await?
+            }
             Output::CaughtUp => shown.release().await?,
             Output::Started(attempt) => {
                 let job = output.job().context("the job was never seen")?;

@@ -1,6 +1,6 @@
 //! How a job's output is put on ours.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anyhow::Result;
 use bus_schema::v1::Stream;
@@ -15,9 +15,9 @@ const MAX_HELD_BYTES: usize = 256 << 20;
 #[derive(Default)]
 pub struct Shown {
     prefix: bool,
-    /// How many of the last lines to show. Until the past has been read, they are held back.
+    /// How many of each stream's last lines to show. Until the past has been read, they are held back.
     tail: Option<usize>,
-    held: VecDeque<(Stream, Vec<u8>)>,
+    held: BTreeMap<(u32, Stream), VecDeque<Vec<u8>>>,
     held_bytes: usize,
     /// The streams whose last line is unfinished.
     open_lines: BTreeSet<(u32, Stream)>,
@@ -30,18 +30,28 @@ impl Shown {
         Self { prefix, tail, ..Self::default() }
     }
 
-    pub async fn take(&mut self, index: u32, stream: Stream, bytes: &[u8]) -> Result<()> {
+    pub async fn take(
+        &mut self,
+        index: u32,
+        stream: Stream,
+        bytes: &[u8],
+        tasks: u64,
+    ) -> Result<()> {
         let is_one_line = || bytes.iter().filter(|&&byte| byte == b'\n').count() == 1;
         let names_a_file =
             stream == Stream::Stderr && bytes.starts_with(NOTE_OF_A_FILE) && is_one_line();
         if names_a_file && std::mem::replace(&mut self.has_named_a_file, true) {
             return Ok(());
         }
+        let whose = || format!(" (for index {index}, of {tasks} tasks)\n");
+        let note = (names_a_file && tasks > 1)
+            .then(|| [bytes.trim_ascii_end(), whose().as_bytes()].concat());
+        let bytes = note.as_deref().unwrap_or(bytes);
         let prefixed = self.prefix.then(|| self.prefixed(index, stream, bytes));
         let bytes = prefixed.as_deref().unwrap_or(bytes);
         match self.tail {
             Some(most) => {
-                self.hold(stream, bytes, most);
+                self.hold((index, stream), bytes, most);
                 Ok(())
             }
             None => write(stream, bytes).await,
@@ -64,16 +74,16 @@ impl Shown {
         text
     }
 
-    fn hold(&mut self, stream: Stream, bytes: &[u8], most: usize) {
+    fn hold(&mut self, of: (u32, Stream), bytes: &[u8], most: usize) {
+        let held = self.held.entry(of).or_default();
         for line in bytes.split_inclusive(|&byte| byte == b'\n') {
             self.held_bytes += line.len();
-            match self.held.back_mut().filter(|(of, last)| *of == stream && !last.ends_with(b"\n"))
-            {
-                Some((_, unfinished)) => unfinished.extend(line),
-                None => self.held.push_back((stream, line.into())),
+            match held.back_mut().filter(|last| !last.ends_with(b"\n")) {
+                Some(unfinished) => unfinished.extend(line),
+                None => held.push_back(line.into()),
             }
-            while (self.held.len() > most || self.held_bytes > MAX_HELD_BYTES)
-                && let Some((_, oldest)) = self.held.pop_front()
+            while (held.len() > most || self.held_bytes > MAX_HELD_BYTES)
+                && let Some(oldest) = held.pop_front()
             {
                 self.held_bytes -= oldest.len();
             }
@@ -83,8 +93,8 @@ impl Shown {
     /// Shows the lines that were held back, and holds no more.
     pub async fn release(&mut self) -> Result<()> {
         self.tail = None;
-        for (stream, line) in std::mem::take(&mut self.held) {
-            write(stream, &line).await?;
+        for ((_, stream), lines) in std::mem::take(&mut self.held) {
+            write(stream, &Vec::from(lines).concat()).await?;
         }
         Ok(())
     }
