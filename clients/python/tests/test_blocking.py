@@ -60,6 +60,15 @@ def test_a_job_is_found_changed_and_cancelled_with_a_reason(cluster):
     job = tender.job("sleep 60", mem="64M", name="to-change", begin_at_ms=2**42)
     with tender.connect_blocking(cluster) as client:
         id = client.submit(job)
+        later = client.submit(
+            tender.job("true", after=id, signal="USR1@5m", grace="1m")
+        )
+        spec = client.status(int(later), with_spec=True).spec
+        assert (spec.after, spec.warning.before_secs, spec.grace_secs) == (
+            [id],
+            300,
+            60,
+        )
         assert client.hold(id, reason="no data yet").held
         row = client.update(id, name="changed", time="2h", mem="128M")
         assert (row.time_limit_secs, row.resources.mem_mib) == (7200, 128)

@@ -95,43 +95,45 @@ class Client:
         return (await self._ask("job.submit", submit, m.Submitted, headers=headers)).id
 
     async def status(
-        self, job: str, *, with_spec: bool = False, with_history: bool = False
+        self, job: str | int, *, with_spec: bool = False, with_history: bool = False
     ) -> m.JobStatus:
-        get = m.GetJob(id=job, with_spec=with_spec, with_history=with_history)
+        get = m.GetJob(id=str(job), with_spec=with_spec, with_history=with_history)
         return await self._ask("job.status", get, m.JobStatus)
 
-    async def wait(self, job: str) -> m.JobStatus:
+    async def wait(self, job: str | int) -> m.JobStatus:
         """Returns when the job has ended. It outlasts an outage of ten minutes."""
-        status, get = await self.status(job), m.GetJob(id=job, wait_ms=POLL_MS)
+        status, get = await self.status(job), m.GetJob(id=str(job), wait_ms=POLL_MS)
         while status.job.state not in FINAL_JOB_STATES:
             status = await self._ask("job.status", get, m.JobStatus, POLL_MS)
         return status
 
-    async def follow(self, job: str) -> AsyncGenerator[m.Attempt, None]:
+    async def follow(self, job: str | int) -> AsyncGenerator[m.Attempt, None]:
         """Each attempt's start, and its end, which has a `verdict`, until the job ends."""
         async for progress in self._progress(job, follow=True):
             for attempt in progress.attempts:
                 yield attempt
 
-    def logs(self, job: str, *, follow: bool = False) -> AsyncGenerator[Output, None]:
+    def logs(
+        self, job: str | int, *, follow: bool = False
+    ) -> AsyncGenerator[Output, None]:
         """The job's output from its beginning: up to now, or with `follow` to its end."""
         return LogReader(self._bus, follow).read(self._progress(job, follow))
 
     async def cancel(
         self,
-        job: str,
+        job: str | int,
         indexes: values.Indexes | None = None,
         *,
         reason: str | None = None,
     ) -> m.JobRow:
         """Cancels the job, or only `indexes` such as "3,7-9". It ends when its tasks have."""
         text = None if indexes is None else values.indexes(indexes)
-        cancel = m.CancelJob(id=job, indexes=text, reason=reason)
+        cancel = m.CancelJob(id=str(job), indexes=text, reason=reason)
         return await self._ask("job.cancel", cancel, m.JobRow)
 
     async def update(
         self,
-        job: str,
+        job: str | int,
         *,
         name: str | None = None,
         priority: int | None = None,
@@ -142,7 +144,7 @@ class Client:
     ) -> m.JobRow:
         """What is left out is kept. Resources change only while no task runs."""
         update = m.UpdateJob(
-            id=job,
+            id=str(job),
             name=name,
             priority=priority,
             time_limit_secs=None if time is None else values.seconds(time),
@@ -153,24 +155,26 @@ class Client:
         )
         return await self._ask("job.update", update, m.JobRow)
 
-    async def hold(self, job: str, *, reason: str | None = None) -> m.JobRow:
+    async def hold(self, job: str | int, *, reason: str | None = None) -> m.JobRow:
         """No more of its tasks start until it is released."""
         return await self._change("job.hold", job, reason)
 
-    async def release(self, job: str, *, reason: str | None = None) -> m.JobRow:
+    async def release(self, job: str | int, *, reason: str | None = None) -> m.JobRow:
         return await self._change("job.release", job, reason)
 
-    async def requeue(self, job: str, *, reason: str | None = None) -> m.JobRow:
+    async def requeue(self, job: str | int, *, reason: str | None = None) -> m.JobRow:
         """Ends what runs, and queues that again at no cost to its retries."""
         return await self._change("job.requeue", job, reason)
 
-    async def _change(self, operation: str, job: str, reason: str | None) -> m.JobRow:
-        change = m.ChangeJob(id=job, reason=reason, token=uuid.uuid4().hex)
+    async def _change(
+        self, operation: str, job: str | int, reason: str | None
+    ) -> m.JobRow:
+        change = m.ChangeJob(id=str(job), reason=reason, token=uuid.uuid4().hex)
         return await self._ask(operation, change, m.JobRow)
 
-    async def why(self, job: str) -> m.JobExplanation:
+    async def why(self, job: str | int) -> m.JobExplanation:
         """Why it waits, or why it failed."""
-        return await self._ask("job.why", m.JobRef(id=job), m.JobExplanation)
+        return await self._ask("job.why", m.JobRef(id=str(job)), m.JobExplanation)
 
     async def why_framework(
         self, name: str, *, user: str | None = None, wants: Sequence[str] = ()
@@ -250,9 +254,9 @@ class Client:
             request.after = page.next
 
     async def _progress(
-        self, job: str, follow: bool
+        self, job: str | int, follow: bool
     ) -> AsyncGenerator[m.Progress, None]:
-        request = m.Follow(id=job)
+        request = m.Follow(id=str(job))
         while True:
             page = await self._ask("job.follow", request, m.Progress, request.wait_ms)
             yield page

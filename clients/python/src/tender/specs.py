@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import inherited, values
-from .messages import JobSpec, Resources
+from .messages import JobSpec, Resources, Warning
 
 FilePath = str | os.PathLike[str]
 DEFAULT_MIB_PER_CPU = 2048
@@ -32,6 +32,10 @@ def job(
     gpus: float = 0,
     ports: int = 0,
     time: values.Time | None = None,
+    signal: str | None = None,
+    grace: values.Time | None = None,
+    gpu_model: str | None = None,
+    after: str | int | Iterable[str | int] = (),
     array: values.Indexes | None = None,
     workdir: FilePath | None = None,
     output: FilePath | None = None,
@@ -49,10 +53,18 @@ def job(
         command=[_word(it) for it in words],
         resources=resources(cpus=cpus, mem=mem, gpus=gpus, ports=ports),
         time_limit_secs=None if time is None else values.seconds(time),
+        after=list(map(str, [after] if isinstance(after, str | int) else after)),
         array=None if array is None else values.indexes(array),
         output=None if output is None else os.path.expanduser(output),
         **fields,
     )
+    if signal is not None:
+        name, _, before = signal.partition("@")
+        spec.warning = Warning(signal=name, before_secs=values.seconds(before or "1m"))
+    if grace is not None:
+        spec.grace_secs = values.seconds(grace)
+    if gpu_model is not None:
+        spec.constraints = [*spec.constraints, f"gpu.model=={gpu_model}"]
     if inherit:
         spec.env = inherited.environment()
         if spec.image:
