@@ -165,12 +165,18 @@ fn logs_are_followed_live_kept_afterwards_and_only_their_owners() {
     let from = |offset: u64, wait_ms: u64| json!({"stream": "stdout", "offset": offset, "wait_ms": wait_ms});
     assert_eq!(
         framework.read_log(user, &update, from(0, 5000)),
-        json!({"data": "b25l", "end": false})
+        json!({"data": "b25l", "end": false, "offset": null})
     );
-    assert_eq!(framework.read_log(user, &update, from(3, 50)), json!({"data": "", "end": false}));
+    assert_eq!(
+        framework.read_log(user, &update, from(3, 50)),
+        json!({"data": "", "end": false, "offset": null})
+    );
     fs::write(cluster.path("go"), "").unwrap();
     framework.final_update("t");
-    assert_eq!(framework.read_log(user, &update, from(3, 0)), json!({"data": "dHdv", "end": true}));
+    assert_eq!(
+        framework.read_log(user, &update, from(3, 0)),
+        json!({"data": "dHdv", "end": true, "offset": null})
+    );
     assert_eq!(framework.read_log(user, &update, from(u64::MAX, 0))["end"], true);
 
     let eve = Framework::connect_as(&cluster.connection(), "eve", "logs");

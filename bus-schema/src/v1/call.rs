@@ -209,6 +209,8 @@ message! {
         tasks: Vec<TaskId>,
         /// Each task's own grace if left out.
         grace_secs: Option<Seconds>,
+        /// They are to run again, so they get their `warning` signal as preempted tasks do.
+        requeue: bool,
     }
 }
 

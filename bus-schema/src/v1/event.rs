@@ -163,6 +163,8 @@ words! {
         /// The agent could not prepare the launch: its journal, the sandbox or the launcher failed.
         AgentError = "agent_error",
         KillRequested = "kill_requested",
+        /// Its framework killed it in order to run it again.
+        Requeued = "requeued",
         TimeLimit = "time_limit",
         /// What it had borrowed was taken back.
         Reclaimed = "reclaimed",

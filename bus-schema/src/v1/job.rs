@@ -229,7 +229,7 @@ message! {
         held: bool,
         /// What it waits for, if that lies in the job queue. `why` also knows the cluster's causes.
         waits_for: Option<Cause>,
-        /// The first few agents on which its tasks run, or else the last on which one ran.
+        /// The first few agents on which its tasks run, or once it has ended, on which the last of them ran.
         agents: Vec<AgentName>,
         /// The job's, or that which its role gave a running task.
         time_limit_secs: Option<Seconds>,

@@ -28,7 +28,7 @@ fn ten_thousand_jobs_push_out_only_their_own_users_records() {
     for _ in 0..2 {
         cluster.restart(Signal::SIGTERM);
         wait_until("old jobs to go", || {
-            cluster.run(&["why", "21"]).stderr.contains("removed at 2")
+            cluster.run(&["logs", "21"]).stderr.contains("removed at 2")
         });
         cluster.run(&["wait", "1"]).success();
         cluster.run(&["wait", "22"]).success();

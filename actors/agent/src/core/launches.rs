@@ -343,7 +343,8 @@ impl Live {
 
     fn kill_effect(&self) -> Option<Effect> {
         let (launch, grace) = (self.allocation.launch, self.grace_of_kill()?);
-        let is_preempted = self.kill.as_ref()?.reason == Reason::Reclaimed;
+        let is_preempted =
+            matches!(self.kill.as_ref()?.reason, Reason::Reclaimed | Reason::Requeued);
         Some(Effect::Kill { launch, grace, is_preempted })
     }
 

@@ -136,10 +136,9 @@ fn setup_failed(error: &HostError, agent: &AgentName) -> Outcome {
         Concern::Container => {
             (Reason::ContainerFailed, "check the image, and run `tender doctor` there")
         }
-        Concern::OutputFile => (
-            Reason::OutputUnusable,
-            "name a file that the task's user can write there, in a folder that exists",
-        ),
+        Concern::OutputFile => {
+            (Reason::OutputUnusable, "name a file that the task's user can write there")
+        }
         Concern::Account => {
             (Reason::AccountUnusable, "run the agent as root, or with --run-as its own user")
         }

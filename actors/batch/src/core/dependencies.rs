@@ -103,8 +103,7 @@ impl<C> Core<C> {
         let begin = job.submission.spec.begin_at_ms.map(Time).filter(|&at| at > self.now);
         if let Some(at) = begin {
             let wait = Seconds::new(at.since(self.now).as_millis().div_ceil(1000));
-            findings
-                .push(Finding::new(Cause::BeginTime, format!("it may begin in {wait}, at {at}")));
+            findings.push(Finding::new(Cause::BeginTime, format!("it may begin in {wait}")));
         }
         let mut waiting =
             self.unmet_dependencies(job).map(|(id, state)| format!("job {id} ({state})"));

@@ -63,7 +63,7 @@ impl<C> Core<C> {
             }
             JobRequest::Follow(follow) => {
                 let cursor = follow.cursor.map_or(Ok(Cursor::default()), |text| text.parse());
-                match self.own_job(&from.user, follow.id, "follow").and(cursor) {
+                match self.own_job(&from.user, follow.id, "look inside").and(cursor) {
                     Ok(at) => self.watch(from, follow.id, Watch::Attempts(at), follow.wait_ms),
                     Err(problem) => self.answer(from, Err(problem)),
                 }

@@ -175,10 +175,19 @@ impl<C> Core<C> {
     }
 
     pub(super) fn kill(&mut self, tasks: &[TaskKey]) {
-        for some in tasks.chunks(IDS_PER_CALL) {
-            let mut kill = Kill::new();
-            kill.tasks = some.iter().map(|key| key.id()).collect();
-            self.call(Call::Kill(kill), Pending::Nothing);
+        let is_to_run_again = |key: &TaskKey| {
+            let job = self.queue.jobs.get(&key.job).filter(|job| !job.is_cancelled());
+            job.and_then(|job| job.live.get(&key.index))
+                .is_some_and(|it| it.requeued && !it.cancelled)
+        };
+        let (again, for_good): (Vec<_>, Vec<_>) = tasks.iter().copied().partition(is_to_run_again);
+        for (tasks, requeue) in [(again, true), (for_good, false)] {
+            for some in tasks.chunks(IDS_PER_CALL) {
+                let mut kill = Kill::new();
+                kill.tasks = some.iter().map(|key| key.id()).collect();
+                kill.requeue = requeue;
+                self.call(Call::Kill(kill), Pending::Nothing);
+            }
         }
     }
 

@@ -422,8 +422,8 @@ class JobRow:
     state: str
     user: str
     agents: list[str] = field(default_factory=list)
-    """The first few agents on which its tasks run, or else the last on which one
-    ran."""
+    """The first few agents on which its tasks run, or once it has ended, on which
+    the last of them ran."""
     ended_at_ms: int | None = None
     exit_code: int | None = None
     """What `tender wait` exits with, once the job has ended."""
@@ -572,6 +572,9 @@ class JobStatus:
 class Kill:
     grace_secs: float | None = None
     """Each task's own grace if left out."""
+    requeue: bool = False
+    """They are to run again, so they get their `warning` signal as preempted tasks
+    do."""
     tasks: list[str] = field(default_factory=list)
 
 

@@ -132,7 +132,9 @@ pub fn known(words: &[&'static str], word: &str) -> &'static str {
 fn usual_end(reason: &Reason) -> Option<TaskState> {
     match reason {
         Reason::AgentSilent | Reason::UnknownTask => None,
-        Reason::KillRequested | Reason::FrameworkRemoved => Some(TaskState::Killed),
+        Reason::KillRequested | Reason::Requeued | Reason::FrameworkRemoved => {
+            Some(TaskState::Killed)
+        }
         Reason::Reclaimed => Some(TaskState::Preempted),
         Reason::NeverStarted | Reason::AgentLost => Some(TaskState::Lost),
         _ => Some(TaskState::Failed),

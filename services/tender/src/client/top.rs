@@ -86,7 +86,7 @@ pub async fn run(Args { job, format }: Args) -> Result<()> {
         ("GPU MEMORY", &|it| optional(it.gpu_mem_used_mib.map(format_mib))),
         ("PROBLEM", &|it| optional(it.problem.as_ref())),
     ];
-    format.show(&rows, columns, &["USER", "NAME", "AGENT"]).await
+    format.show(&rows, columns, &["USER", "AGENT", "NAME"]).await
 }
 
 /// Of each job, the running tasks of the lowest indexes.

@@ -253,8 +253,9 @@ impl Referee {
         let Some(run) = self.runs.get(&launch).filter(|run| run.outcome.is_none()) else { return };
         let deserved = match order.reason {
             Reason::KillRequested if run.framework.is_batch() => {
-                run.in_gang_job || self.may_be_abandoned(run) || self.is_requeued(run)
+                run.in_gang_job || self.may_be_abandoned(run)
             }
+            Reason::Requeued => self.is_requeued(run),
             Reason::KillRequested => self.kill_requests.contains(&run.work),
             Reason::FrameworkRemoved => self.torn_down.contains(&run.framework),
             Reason::AgentLost => self.may_be_abandoned(run),

@@ -70,7 +70,8 @@ impl Chronicle {
         self.attempts.push(summary);
     }
 
-    pub fn last_agent(&self) -> Option<&AgentName> {
-        self.attempts.iter().rev().find_map(|it| it.agent.as_ref())
+    /// Of the last so many attempts.
+    pub fn last_agents(&self, attempts: usize) -> impl Iterator<Item = &AgentName> {
+        self.attempts.iter().rev().filter_map(|it| it.agent.as_ref()).take(attempts)
     }
 }

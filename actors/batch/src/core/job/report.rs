@@ -61,9 +61,10 @@ impl Job {
         self.running_use(now).for_each(|(_, held)| usage::add(&mut row.usage, &held));
         row.held = self.held_by.is_some() && self.ended_at.is_none();
         row.waits_for = self.own_obstacle(now);
-        let agents: BTreeSet<_> = self.live.values().filter_map(|it| it.agent.as_ref()).collect();
-        let last = self.chronicle.last_agent().filter(|_| self.ended_at.is_some());
-        row.agents = agents.into_iter().chain(last).take(AGENTS_NAMED).cloned().collect();
+        let ended = if self.ended_at.is_some() { self.total as usize } else { 0 };
+        let live = self.live.values().filter_map(|it| it.agent.as_ref());
+        let agents: BTreeSet<_> = live.chain(self.chronicle.last_agents(ended)).collect();
+        row.agents = agents.into_iter().take(AGENTS_NAMED).cloned().collect();
         let given = self.live.values().find_map(Live::longest_limit);
         row.time_limit_secs = spec.time_limit_secs.or(given);
         row.time_left_secs = self.live.values().filter_map(|live| time_left(live, now)).min();

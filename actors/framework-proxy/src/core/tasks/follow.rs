@@ -217,7 +217,11 @@ impl TaskFollower<'_> {
                 entry.agent
             );
             self.presume(&task, TaskState::Lost, Reason::AgentLost, message);
-        } else if entry.kill.as_ref().is_some_and(|kill| kill.reason == Reason::KillRequested) {
+        } else if entry
+            .kill
+            .as_ref()
+            .is_some_and(|kill| matches!(kill.reason, Reason::KillRequested | Reason::Requeued))
+        {
             // A kill goes straight to the agent, and may overtake its launch.
             let message = "killed at its framework's request, before it had started".into();
             self.presume(&task, TaskState::Killed, Reason::KillRequested, message);

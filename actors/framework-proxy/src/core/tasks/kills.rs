@@ -21,11 +21,11 @@ impl TaskFollower<'_> {
             let message = format!("task {task} is not known: reconcile it to learn its fate");
             self.out.warn(Code::NotFound, message);
         }
-        let order = KillOrder {
-            reason: Reason::KillRequested,
-            message: "killed at its framework's request".into(),
-            grace: request.grace_secs,
+        let (reason, message) = match request.requeue {
+            true => (Reason::Requeued, "it was ended on request, to run again"),
+            false => (Reason::KillRequested, "killed at its framework's request"),
         };
+        let order = KillOrder { reason, message: message.into(), grace: request.grace_secs };
         self.kill_for_good(request.tasks, order);
         if self.session.record().is_some_and(|record| !record.kills.is_empty()) {
             self.session.store_again();

@@ -80,6 +80,7 @@ pub async fn jobs(Args { filter, all, format }: Args) -> Result<u8> {
         "MEMORY",
         "EXIT",
         "CPUS",
+        "RAN",
         "FINISHED",
     ];
     format.show(&rows, columns, &spare).await?;
@@ -113,7 +114,7 @@ fn where_or_why(job: &JobRow, in_the_cluster: Option<&Cause>) -> String {
         Some(Cause::Dependency) => "after another job",
         Some(Cause::EarlierJobs) => "behind like jobs",
         Some(Cause::Unreachable) => "agent is silent",
-        Some(Cause::Busy | Cause::Gang) => "too little is free",
+        Some(Cause::Busy | Cause::Gang) => "no room yet",
         Some(Cause::Hold) => "kept for another",
         Some(Cause::Limit) => "role's limit",
         Some(Cause::Fits | Cause::OpenOffer | Cause::Reclaiming) => "about to start",

@@ -187,8 +187,8 @@ fn grounds_for_order(state: &State, first: RequestKey, own: RequestKey) -> (&'st
     let described = describe_request(state, first);
     let name = |owner: &ShareOwner| match owner {
         ShareOwner::Role(role) | ShareOwner::Members(role) => format!("role {role}"),
-        ShareOwner::Party(Party(_, framework, user), _) if framework.is_batch() => {
-            format!("user {user}")
+        ShareOwner::Party(Party(role, framework, user), _) if framework.is_batch() => {
+            format!("user {user} in role {role}")
         }
         ShareOwner::Party(Party(_, framework, _), _) => framework.to_string(),
         ShareOwner::Root | ShareOwner::Request(_) => described.clone(),
