@@ -52,6 +52,10 @@ pub fn under_quota(state: &State, key: RequestKey) -> Vec<(AgentKey, LaunchId, S
             victims.push((agent, (id, tracked, loan)));
         }
     }
+    // What follows reads every tenant, at each review of each want that a quota blocks.
+    if victims.is_empty() {
+        return Vec::new();
+    }
 
     // What other shards could free: of preemptible work, and of ordinary jobs.
     let elsewhere = |counts: &dyn Fn(ShardId) -> bool| {
