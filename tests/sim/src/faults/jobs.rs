@@ -193,6 +193,7 @@ impl Cluster {
         let known = self.machines.iter().filter(|host| {
             self.store.roster.get(&host.name).is_some_and(|record| *record == Default::default())
         });
+        let known = known.filter(|host| !self.referee.being_forgotten.contains(&host.name));
         let known: Vec<_> = known.map(|host| host.node.machine.clone()).collect();
         let query = Proxy::trial(want, &(&FrameworkId::batch().user).into(), &self.store.roles)?;
         let answers =

@@ -50,6 +50,8 @@ pub struct Referee {
     pub may_be_given_up: BTreeMap<AgentName, Time>,
     given_up: BTreeSet<AgentName>,
     forgotten: BTreeSet<AgentName>,
+    /// Forgotten by their allocators, which the roster has yet to show.
+    pub being_forgotten: BTreeSet<AgentName>,
     /// Work that met its time limit, or whose machine restarted.
     cut_short: BTreeSet<String>,
     timed_out: BTreeSet<LaunchId>,
@@ -90,6 +92,7 @@ impl Referee {
     pub fn on_forget(&mut self, now: Time, agent: AgentName) {
         self.may_be_given_up.insert(agent.clone(), now);
         self.given_up.insert(agent.clone());
+        self.being_forgotten.insert(agent.clone());
         self.forgotten.insert(agent);
     }
 
@@ -114,6 +117,7 @@ impl Referee {
     }
 
     pub fn on_roster(&mut self, now: Time, agent: &AgentName, record: Option<&RosterRecord>) {
+        self.being_forgotten.remove(agent);
         if record.is_none_or(|record| !serde_json::json!(record)["lost"].is_null()) {
             let may = self.may_be_given_up.get(agent).is_some_and(|&from| now >= from);
             self.expect(may, 8, || format!("agent {agent} was given up too soon"));
