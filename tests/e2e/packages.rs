@@ -82,7 +82,7 @@ fn the_main_job_runs_from_the_installed_deb() {
 }
 
 /// A repository of the working tree's tracked files. Its path, and its commit while they are
-/// unchanged, are the same in each run, so Cargo's builds of it are reused and do not pile up.
+/// unchanged, are the same in each run, so Cargo's builds of it are reused.
 struct Snapshot(PathBuf);
 
 impl Snapshot {
@@ -94,7 +94,8 @@ impl Snapshot {
         fs::create_dir(&snapshot.0).unwrap();
         let script = r#"git -C "$1" ls-files -z | tar -C "$1" --null --ignore-failed-read -cT - | tar -x
             git init --quiet; git add --force .
-            git -c user.name=test -c user.email=test@localhost commit --quiet --message Snapshot"#;
+            git -c user.name=test -c user.email=test@localhost commit --quiet --message Snapshot
+            git rev-parse HEAD >.git/commit"#;
         let mut shell = Command::new("bash");
         shell.args(["-eo", "pipefail", "-c", script, "bash"]).arg(repository());
         shell.envs(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"].map(|it| (it, "2000-01-01T00:00Z")));
@@ -121,6 +122,8 @@ fn the_main_job_runs_after_cargo_install_from_a_git_url() {
     let mut install = cargo();
     install.args(["install", "--locked", "--debug", "tender", "--git"]);
     install.arg(format!("file://{}", snapshot.0.display())).arg("--root").arg(home.path());
+    // Unless the commit is named, Cargo may take the crates that it built from an earlier one.
+    install.args(["--rev", fs::read_to_string(snapshot.0.join(".git/commit")).unwrap().trim()]);
     // It reuses the dependencies that are built, but must not replace the binary under test.
     install.arg("--target-dir").arg(home.path().join("target"));
     install.env("CARGO_BUILD_BUILD_DIR", target_dir()).env("CARGO_INCREMENTAL", "0");
