@@ -43,7 +43,7 @@ export function useCard(samples, asked) {
       h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" },
         h("path.area-total", { d: "M0 0H100V100H0Z" }), h("path.area-busy", { d: `M0 100${path}V100Z` })));
   };
-  return card("Use of the attempt whose output is shown", { id: "use" },
+  return card("Use over time, of the attempt above", { id: "use" },
     h("div.chart.of-task",
       plot("CPUs", (it) => it.cpus, asked.cpus, number),
       plot("Memory", (it) => it.mem_mib, asked.mem_mib, size),

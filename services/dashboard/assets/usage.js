@@ -26,7 +26,7 @@ export const usage = () => ({
   draw({ rows }) {
     const main = rows.some((row) => row.usage.gpu_secs > 0) ? "gpu_secs" : "cpu_held_secs";
     const most = Math.max(...rows.map((row) => row.usage[main]));
-    const hours = (used, kind) => [number(used[kind] / 3600), kind === main && bar([["busy", used[kind]]], most)];
+    const hours = (used, kind) => [used[kind] > 0 && used[kind] < 360 ? "under 0.1" : number(used[kind] / 3600), kind === main && bar([["busy", used[kind]]], most)];
     const row = ({ user, role, jobs, usage: used }) => ({
       key: `${user} ${role}`,
       cells: [user, role, number(jobs), hours(used, "gpu_secs"), hours(used, "cpu_held_secs"), hours(used, "cpu_secs"), size(used.peak_mem_mib)],
