@@ -122,8 +122,13 @@ fn the_main_job_runs_after_cargo_install_from_a_git_url() {
     let mut install = cargo();
     install.args(["install", "--locked", "--debug", "tender", "--git"]);
     install.arg(format!("file://{}", snapshot.0.display())).arg("--root").arg(home.path());
-    // Unless the commit is named, Cargo may take the crates that it built from an earlier one.
-    install.args(["--rev", fs::read_to_string(snapshot.0.join(".git/commit")).unwrap().trim()]);
+    // Cargo takes a checkout's files never to change, so it would reuse the crates of an earlier snapshot.
+    // The path of this wrapper, which does nothing, is part of those crates' names.
+    let commit = fs::read_to_string(snapshot.0.join(".git/commit")).unwrap();
+    let wrapper = snapshot.0.join(".git").join(commit.trim()).join("env");
+    fs::create_dir(wrapper.parent().unwrap()).unwrap();
+    std::os::unix::fs::symlink("/usr/bin/env", &wrapper).unwrap();
+    install.env("RUSTC_WORKSPACE_WRAPPER", wrapper);
     // It reuses the dependencies that are built, but must not replace the binary under test.
     install.arg("--target-dir").arg(home.path().join("target"));
     install.env("CARGO_BUILD_BUILD_DIR", target_dir()).env("CARGO_INCREMENTAL", "0");

@@ -49,6 +49,10 @@ def job(
     environment, on top of which `env` is set. `/bin/sh` reads a command that is a string.
     """
     words = ["/bin/sh", "-c", command] if isinstance(command, str) else command
+    if signal is not None:
+        name, _, before = signal.partition("@")
+        lead = values.seconds(before or "1m")
+        fields["warning"] = Warning(signal=name, before_secs=lead)
     spec = JobSpec(
         command=[_word(it) for it in words],
         resources=resources(cpus=cpus, mem=mem, gpus=gpus, ports=ports),
@@ -58,9 +62,6 @@ def job(
         output=None if output is None else os.path.expanduser(output),
         **fields,
     )
-    if signal is not None:
-        name, _, before = signal.partition("@")
-        spec.warning = Warning(signal=name, before_secs=values.seconds(before or "1m"))
     if grace is not None:
         spec.grace_secs = values.seconds(grace)
     if gpu_model is not None:
