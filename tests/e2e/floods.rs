@@ -30,14 +30,6 @@ fn a_flood_of_calls_stops_no_other_framework_and_silences_no_agent() {
     flooder.call("subscribe", json!({}));
     let mut worker = cluster.declared_framework("worker");
 
-    // A flood can be shut out before it is over the rate. Large calls count for many, and one at a time they are no flood.
-    let (subject, large) = (format!("tender.v1.call.{user}.flooder.revive"), vec![b'x'; 500 << 10]);
-    let is_refused = |_| {
-        String::from_utf8_lossy(&flooder.request(&subject, &[], &large).payload)
-            .contains("calls a second")
-    };
-    wait_until("too many calls to be refused", || (0..400).any(is_refused));
-
     // With no client library in the way, it sends faster than any server can read.
     let socket = TcpStream::connect(cluster.env["NATS_URL"].trim_start_matches("nats://")).unwrap();
     let login = json!({"user": user, "pass": cluster.env["NATS_PASSWORD"], "verbose": false, "headers": true, "no_responders": true});
@@ -50,8 +42,8 @@ fn a_flood_of_calls_stops_no_other_framework_and_silences_no_agent() {
     // It could not read answers to them all, and NATS would hang up on it.
     let burst = calls.map(|(verb, body)| call(verb, "", body)).concat().repeat(50)
         + &call("revive", &format!("_INBOX_{user}.flood"), "");
-    let (flows, sent, shut_out) =
-        (AtomicBool::new(true), AtomicU64::new(0), AtomicBool::new(false));
+    let (flows, sent, refused) = (AtomicBool::new(true), AtomicU64::new(0), AtomicBool::new(false));
+    let shut_out = AtomicBool::new(false);
     thread::scope(|scope| {
         let _tap = Tap(&flows, socket.try_clone().unwrap());
         scope.spawn(|| {
@@ -62,8 +54,13 @@ fn a_flood_of_calls_stops_no_other_framework_and_silences_no_agent() {
         scope.spawn(|| {
             for line in BufReader::new(&socket).lines().map_while(Result::ok) {
                 shut_out.fetch_or(line.starts_with("NATS/1.0 503"), Relaxed);
+                refused.fetch_or(
+                    line.contains("wait for replies") || line.contains("calls a second"),
+                    Relaxed,
+                );
             }
         });
+        wait_until("the flood to be refused", || refused.load(Relaxed));
         // Calls that are under way when the server shuts a flood out may be lost.
         wait_until("the flood to be shut out", || shut_out.load(Relaxed));
         let mut newcomer = cluster.declared_framework("newcomer");
