@@ -42,8 +42,13 @@ pub fn sent_by(user: &UserName) -> [String; 2] {
     [format!("tender.v1.call.{user}.>"), format!("tender.v1.api.{user}.>")]
 }
 
-pub fn cluster_request(user: &UserName, operation: &Operation) -> String {
+/// `operation` is all that follows the user, such as `job.submit`.
+pub fn request(user: &UserName, operation: &str) -> String {
     format!("tender.v1.api.{user}.{operation}")
+}
+
+pub fn cluster_request(user: &UserName, operation: &Operation) -> String {
+    request(user, operation.as_str())
 }
 
 /// Every server answers for itself.

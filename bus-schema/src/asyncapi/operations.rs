@@ -62,6 +62,7 @@ pub fn describe(document: &mut Document) {
         "list": ListJobs => Page<JobRow>,
         "status": GetJob => JobStatus,
         "follow": Follow => Progress,
+        "tasks": GetTasks => JobTasks,
         "cancel": CancelJob => JobRow,
         "update": UpdateJob => JobRow,
         "hold": ChangeJob => JobRow,
@@ -82,6 +83,9 @@ pub fn describe(document: &mut Document) {
         "screen": ReadScreen => LogChunk,
         "signal": SendSignal => Empty,
         "use": GetUse => TaskUse,
+        "number_step": NumberStep => StepNumber,
+        "step": StartStep => StepStarted,
+        "read_step": ReadStep => StepNews,
     }
     let logs = subject::logs_request(user, agent);
     document.request::<ReadLog, LogChunk>("agent", "logs", "cluster", &logs);

@@ -10,6 +10,7 @@ mod directory;
 mod history;
 mod ids;
 mod image;
+pub mod in_job;
 mod offers;
 mod packing;
 mod query;

@@ -1,10 +1,8 @@
 //! What to run.
 
-use std::collections::BTreeMap;
-
 use crate::limits::BYTES_PER_TEXT;
 use crate::quote;
-use crate::v1::{TerminalSize, container_problem};
+use crate::v1::container_problem;
 
 // A server refuses a field that it does not know, so give a new one `skip_serializing_if`.
 macro_rules! process_fields {
@@ -119,24 +117,16 @@ impl ProcessSpec {
         None
     }
 
-    /// Another command in the same allocation. It has these settings, but its own input and output.
-    #[must_use]
-    pub fn later_step(
-        &self,
-        command: &[String],
-        env: &BTreeMap<String, String>,
-        pty: Option<TerminalSize>,
-    ) -> Self {
-        let mut step = Self {
-            command: command.into(),
-            pty,
-            stdin: true,
-            output: None,
-            script: None,
-            ..self.clone()
-        };
-        step.env.extend(env.clone());
-        step
+    /// Makes it a process that only keeps its allocation, with these settings, for steps.
+    pub fn make_idle(&mut self) {
+        // Signals and a `pkill sleep` that are meant for the steps must not end it.
+        let line = "trap '' HUP INT QUIT USR1 USR2 ALRM; \
+                    while sleep 86400 || [ $? -gt 128 ]; do :; done; exit 1";
+        self.command = ["/bin/sh", "-c", line].map(String::from).into();
+        self.entrypoint = self.image.as_ref().map(|_| Vec::new());
+        (self.script, self.output, self.pty) = (None, None, None);
+        (self.stdin, self.live_output) = (false, false);
+        self.warning.take_if(|warning| warning.to == Some(crate::v1::Recipients::Command));
     }
 
     /// How many texts its lists hold. In memory each takes [`BYTES_PER_TEXT`] more than its letters.

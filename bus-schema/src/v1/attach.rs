@@ -1,7 +1,7 @@
 //! Working with a running task through its agent: its stdin, its terminal, and more commands in it.
 
 use super::logs::{from_base64, to_base64};
-use super::{Signal, TerminalSize};
+use super::{Recipients, Signal, TerminalSize};
 use crate::Seconds;
 
 words! {
@@ -26,6 +26,12 @@ words! {
         Signal = "signal",
         /// [`GetUse`], answered by [`TaskUse`].
         Use = "use",
+        /// [`super::NumberStep`], answered by a [`super::StepNumber`]. A repeat gets another number.
+        NumberStep = "number_step",
+        /// [`super::StartStep`], answered by [`super::StepStarted`].
+        Step = "step",
+        /// [`super::ReadStep`], answered by [`super::StepNews`].
+        ReadStep = "read_step",
     }
 }
 
@@ -42,6 +48,10 @@ message! {
         ;
         /// The task's own stdin if left out.
         exec: Option<String>,
+        /// Which of a step's tasks is written to.
+        task: u32,
+        /// It goes to that task's channel, and not to its stdin.
+        channel: bool,
         /// Of `data`, in all that has been written.
         offset: u64,
         #[serde(serialize_with = "to_base64", deserialize_with = "from_base64")]
@@ -120,7 +130,7 @@ message! {
 }
 
 message! {
-    /// Forgets a command. If it still runs it gets SIGHUP, and SIGKILL 2 s later.
+    /// Forgets a command or a step. If it still runs it gets SIGHUP, and SIGKILL 2 s later.
     pub struct CloseExec { launch: String, exec: String, ; }
 }
 
@@ -144,7 +154,15 @@ message! {
 
 message! {
     /// It goes to the task's processes that handle it, and to all of them if none does.
-    pub struct SendSignal { launch: String, signal: Signal, ; }
+    pub struct SendSignal {
+        launch: String,
+        signal: Signal,
+        ;
+        /// All of the task's processes if left out.
+        to: Option<Recipients>,
+        /// Only those of this step.
+        exec: Option<String>,
+    }
 }
 
 message! {

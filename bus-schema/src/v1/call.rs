@@ -135,18 +135,26 @@ message! {
         port_numbers: Vec<u16>,
         /// Absolute, or relative to the folder of the other's `output`. The same file if left out.
         output: Option<String>,
+        /// It runs nothing of the other's, and only holds its resources for steps until it is killed.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        idle: bool,
     }
 }
 
 impl TaskCopy {
     /// The task that this stands for.
     pub fn of(self, original: &Task) -> Task {
-        let Self { id, offer, env, port_numbers, output } = self;
+        let Self { id, offer, env, port_numbers, output, idle } = self;
         let mut task = Task { id, offer, port_numbers, ..original.clone() };
         task.env.extend(env);
         if let Some(name) = output {
             let folder = original.output.as_deref().and_then(|path| Path::new(path).parent());
             task.output = Some(folder.unwrap_or(Path::new("")).join(name).to_string_lossy().into());
+        }
+        if idle {
+            let mut process = task.process();
+            process.make_idle();
+            task.set_process(process);
         }
         task
     }

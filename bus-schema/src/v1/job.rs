@@ -1,9 +1,10 @@
 //! Submitting jobs and following them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use super::{AttemptSummary, Cause, Finding, JobEvent, Standing, TaskState, Usage};
+use super::{AttemptSummary, Cause, Finding, JobEvent, Reason, Standing, TaskState, Usage};
 use crate::{AgentName, Array, Indexes, ParseError, Resources, RoleName, Seconds, UserName, quote};
 
 words! {
@@ -17,6 +18,8 @@ words! {
         Status = "status",
         /// [`Follow`], answered by [`Progress`].
         Follow = "follow",
+        /// [`super::GetTasks`], answered by [`super::JobTasks`].
+        Tasks = "tasks",
         /// [`CancelJob`], answered by the job's [`JobRow`].
         Cancel = "cancel",
         /// [`super::UpdateJob`], answered by the job's [`JobRow`].
@@ -76,7 +79,16 @@ message! {
         array: Option<Array>,
         /// So many tasks, indexed from 0, that start together and fail together.
         gang: Option<u32>,
+        /// Only the first member of its gang runs the command. The others hold their resources for its
+        /// steps, and end with it.
+        once: bool,
         preemptible: bool,
+        /// A task that has begun fails where it would be queued again, as when it is lost or preempted.
+        no_requeue: bool,
+        /// It is on hold from the start.
+        held: bool,
+        /// Any texts, for the program that submits it. Every user can see them.
+        labels: BTreeMap<String, String>,
         /// A task is queued again when its silent agent is given up, though it may still be running.
         requeue_lost: bool,
         /// Between SIGTERM and SIGKILL; [`super::DEFAULT_GRACE`] if left out.
@@ -110,6 +122,8 @@ impl JobSpec {
         "TENDER_CPUS",
         "TENDER_GPU_UUIDS",
         "TENDER_JOB_ID",
+        "TENDER_JOB_SOCKET",
+        "TENDER_JOB_USER",
         "TENDER_PORTS",
         "TENDER_SANDBOX",
         "TENDER_TASK_ID",
@@ -126,7 +140,9 @@ impl JobSpec {
         "PET_MASTER_PORT",
         "PET_NNODES",
         "PET_NODE_RANK",
+        "TENDER_AGENTS",
         "TENDER_HOSTS",
+        "TENDER_INTERFACE",
     ];
 }
 
@@ -237,6 +253,10 @@ message! {
         time_left_secs: Option<Seconds>,
         /// Set if it is the `on_end` command of that job.
         on_end_of: Option<JobId>,
+        array: bool,
+        labels: BTreeMap<String, String>,
+        /// How the task failed whose code is `exit_code`.
+        failure: Option<Reason>,
     }
 }
 
@@ -274,6 +294,9 @@ message! {
         ports: Vec<u16>,
         /// The job's, or its role's.
         time_limit_secs: Option<Seconds>,
+        /// In what `follow` tells: when this was so.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        at_ms: Option<u64>,
     }
 }
 

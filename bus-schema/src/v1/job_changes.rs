@@ -1,7 +1,7 @@
 //! Changing a job. Only its owner and administrators may, and a change is stored before it is answered.
 
 use super::JobId;
-use crate::{Milli, Seconds};
+use crate::{Indexes, Milli, Seconds};
 
 /// Of the reason that is given for a change.
 pub const MAX_REASON_BYTES: usize = 256;
@@ -15,6 +15,8 @@ message! {
         reason: Option<String>,
         /// Any short text. A request with the token of one of the job's last changes does nothing.
         token: Option<String>,
+        /// For `requeue`: only these indexes of an array.
+        indexes: Option<Indexes>,
     }
 }
 

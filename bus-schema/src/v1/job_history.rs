@@ -1,7 +1,7 @@
 //! Finding jobs, and what has happened to one.
 
 use super::{JobId, JobRow, JobState, Reason, Stream, TaskState, Verdict};
-use crate::{AgentName, RoleName, UserName};
+use crate::{AgentName, Array, Indexes, RoleName, Seconds, UserName};
 
 /// How many ended jobs count as recent, of those that ended in the last day.
 pub const RECENT_JOBS: usize = 20;
@@ -42,6 +42,43 @@ impl ListJobs {
             && self.name.as_ref().is_none_or(|name| *name == job.name)
             && self.role.as_ref().is_none_or(|role| job.role.is_within(role))
             && job.ended_at_ms.is_none_or(|ended| Some(ended) >= self.since_ms)
+    }
+}
+
+message! {
+    pub struct GetTasks {
+        id: JobId,
+        ;
+        /// Leaves out the placed tasks up to this index.
+        after: Option<u32>,
+    }
+}
+
+message! {
+    /// Which of a job's tasks wait, and where the others are. Every user may ask.
+    pub struct JobTasks {
+        job: JobRow,
+        ;
+        array: Option<Array>,
+        queued: Indexes,
+        /// By rising index.
+        placed: Vec<PlacedTask>,
+        /// There are placed tasks after these.
+        more: bool,
+    }
+}
+
+message! {
+    pub struct PlacedTask {
+        index: u32,
+        /// From 1, as in `TENDER_ATTEMPT`.
+        attempt: u32,
+        ;
+        agent: Option<AgentName>,
+        /// This and the next are set once it runs.
+        launch: Option<String>,
+        started_at_ms: Option<u64>,
+        time_limit_secs: Option<Seconds>,
     }
 }
 

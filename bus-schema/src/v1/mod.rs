@@ -11,6 +11,7 @@ mod job_history;
 mod logs;
 mod process;
 mod reply;
+mod step;
 mod usage;
 mod user;
 
@@ -25,5 +26,6 @@ pub use job_history::*;
 pub use logs::*;
 pub use process::*;
 pub use reply::*;
+pub use step::*;
 pub use usage::*;
 pub use user::*;

@@ -14,7 +14,24 @@ pub use image::*;
 message! {
     /// A signal to a task, once, shortly before its time limit. It goes only to the processes that
     /// handle it.
-    pub struct Warning { signal: Signal, before_secs: Seconds, ; }
+    pub struct Warning {
+        signal: Signal,
+        before_secs: Seconds,
+        ;
+        /// All of the task's processes if left out.
+        to: Option<Recipients>,
+    }
+}
+
+/// Which of a task's processes a signal is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum Recipients {
+    /// The one that runs its command, and none that this has started.
+    Command,
+    /// Those of its steps.
+    Steps,
 }
 
 message! {

@@ -124,6 +124,8 @@ fn requests_about_jobs() {
     examples.check::<JobStatus>("status reply");
     examples.check::<Follow>("follow");
     examples.check::<Progress>("follow reply");
+    examples.check::<GetTasks>("tasks");
+    examples.check::<JobTasks>("tasks reply");
     examples.check::<CancelJob>("cancel");
     examples.check::<JobRow>("cancel reply");
     examples.check::<UpdateJob>("update");
@@ -154,6 +156,12 @@ fn requests_about_running_tasks() {
     examples.check::<ReadScreen>("screen");
     examples.check::<LogChunk>("screen reply");
     examples.check::<SendSignal>("signal");
+    examples.check::<NumberStep>("number_step");
+    examples.check::<StepNumber>("number_step reply");
+    examples.check::<StartStep>("step");
+    examples.check::<StepStarted>("step reply");
+    examples.check::<ReadStep>("read_step");
+    examples.check::<StepNews>("read_step reply");
     examples.check::<GetUse>("use");
     examples.check::<TaskUse>("use reply");
     examples.finish();

@@ -3,6 +3,7 @@
 mod changes;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -79,6 +80,18 @@ impl Directory {
         }
         let message = format!("{user} is not permitted to {action}: ask an administrator");
         Err(Problem::new(Code::NotPermitted, message))
+    }
+
+    /// As it holds for a request from inside a job of this user, who is then no administrator.
+    #[must_use]
+    pub fn in_job_of(self: &Arc<Self>, user: &UserName) -> Arc<Self> {
+        let mut users = self.clone();
+        if self.is_admin(user) {
+            let changed = Arc::make_mut(&mut users);
+            changed.enforced = true;
+            changed.users.entry(user.clone()).or_default().admin = false;
+        }
+        users
     }
 
     pub fn require_present(&self, user: &UserName) -> Result<(), Problem> {
