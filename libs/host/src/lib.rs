@@ -9,6 +9,7 @@ pub mod error;
 pub mod gpu;
 mod heap;
 pub mod machine;
+mod output_file;
 pub mod process;
 pub mod rights;
 pub mod timings;
@@ -16,6 +17,7 @@ mod tree;
 
 pub use error::{Concern, HostError};
 pub use heap::Heap;
+pub use output_file::open_for_output;
 pub use rights::open_as;
 pub use timings::Timing;
 pub use tree::remove_tree;

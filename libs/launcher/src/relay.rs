@@ -10,12 +10,12 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use bus_schema::v1::TerminalSize;
+use bus_schema::v1::{Recipients, StartStep, TerminalSize};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tender_host::HostError;
 
-use super::{Outcome, TaskFiles, wire};
+use super::{Container, Outcome, TaskFiles, wire};
 
 pub(super) const SOCKET_NAME: &str = "relay.sock";
 /// The most raw bytes in a request or an answer.
@@ -27,13 +27,15 @@ const PATIENCE: Duration = Duration::from_secs(3);
 ///
 /// A relay outlives upgrades, and would take a `step` that it does not find for the first. So that
 /// field's name on the wire must not change.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     /// The raw bytes are stdin from `offset` on. It waits until all of them are taken.
     Write {
         #[serde(rename = "exec")]
         step: Option<String>,
+        task: u32,
+        channel: bool,
         offset: u64,
         end: bool,
         wait: Duration,
@@ -43,12 +45,13 @@ pub enum Request {
         step: Option<String>,
         size: TerminalSize,
     },
-    /// The step has the first one's settings, and `env` on top of its variables.
-    StartStep {
+    StartStep(Box<StepSpec>),
+    NumberStep,
+    /// Gives up so many of the step's events, and waits for what follows them.
+    ReadStep {
         step: String,
-        command: Vec<String>,
-        env: BTreeMap<String, String>,
-        pty: Option<TerminalSize>,
+        cursor: u64,
+        wait: Duration,
     },
     /// Gives up the stdout and stderr before these offsets, and waits for what follows them.
     Read {
@@ -81,6 +84,9 @@ pub enum Request {
     },
     Signal {
         signal: i32,
+        to: Option<Recipients>,
+        /// It goes to the first process of each of this step's tasks, whether that handles it or not.
+        step: Option<String>,
     },
     Measure,
     /// From the launcher: the time limit ends no sooner than after so long.
@@ -96,13 +102,36 @@ pub enum Request {
     Finish,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepSpec {
+    pub asked: StartStep,
+    /// Its caller is a person, whose silence soon ends it. What it leaves in the background stays.
+    pub is_exec: bool,
+    /// Made from the image that was asked for, with the variables that go with that.
+    pub container: Option<(Container, BTreeMap<String, String>)>,
+}
+
+/// What one of a step's tasks has done.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Deed {
+    /// So many of the raw bytes are its stdout (0), its stderr (1) or from its channel (2).
+    Wrote {
+        stream: usize,
+        bytes: usize,
+    },
+    Ended(Outcome),
+}
+
 impl Request {
     pub(super) fn wait(&self) -> Duration {
         match self {
             Self::Write { wait, .. }
             | Self::Read { wait, .. }
+            | Self::ReadStep { wait, .. }
             | Self::Pass { wait, .. }
             | Self::Screen { wait, .. } => *wait,
+            Self::StartStep(step) => Duration::from_millis(step.asked.wait_ms),
             _ => Duration::ZERO,
         }
     }
@@ -122,6 +151,11 @@ pub enum Answer {
         stdout_bytes: usize,
         outcome: Option<Outcome>,
     },
+    /// Each with the place of its task.
+    Events(Vec<(u32, Deed)>),
+    Numbered(u32),
+    /// Why a step has not got its share.
+    Waits(String),
     /// The raw bytes are what the terminal has shown from this offset on.
     Shown {
         offset: u64,
@@ -153,7 +187,7 @@ pub fn ask(
     };
     match wire::with_socket_path("reach the task's relay", &files.folder, SOCKET_NAME, exchange) {
         Ok(Some(answer)) => Ok(answer),
-        Ok(None) if matches!(request, Request::StartStep { .. }) => {
+        Ok(None) if matches!(request, Request::StartStep(_) | Request::NumberStep) => {
             let problem = "the task was started by an earlier release of Tender, so this one cannot \
                            run a command in it";
             Ok((Answer::Invalid(problem.into()), Vec::new()))
@@ -192,7 +226,14 @@ mod tests {
     fn input_for_a_later_step_never_reaches_the_first_through_a_relay_that_outlived_an_upgrade() {
         let (step, wait) = (String::from("later"), Duration::ZERO);
         for request in [
-            Request::Write { step: Some(step.clone()), offset: 0, end: true, wait },
+            Request::Write {
+                step: Some(step.clone()),
+                task: 0,
+                channel: false,
+                offset: 0,
+                end: true,
+                wait,
+            },
             Request::Resize { step: Some(step.clone()), size: TerminalSize::new(24, 80) },
             Request::Read { step: step.clone(), offsets: [0, 0], wait },
             Request::Close { step },

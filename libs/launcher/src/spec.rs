@@ -69,6 +69,12 @@ pub struct AllocationSpec {
     /// `None` means the launcher's own account.
     pub user: Option<Account>,
     pub confinement: Confinement,
+    /// The minors of the GPUs that it holds, in the order of its variables. Its steps share these out.
+    #[serde(default)]
+    pub gpus: Vec<u32>,
+    /// It can open only the devices of its confinement.
+    #[serde(default)]
+    pub is_filtered: bool,
     /// The launcher ends the task after so long, with or without an agent.
     pub time_limit: Option<Duration>,
     /// Between SIGTERM and SIGKILL at the time limit, or if the launcher itself gets SIGTERM.
@@ -93,6 +99,8 @@ impl AllocationSpec {
             id,
             user: None,
             confinement,
+            gpus: Vec::new(),
+            is_filtered: false,
             time_limit: None,
             grace: Duration::ZERO,
             container: None,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_nats::{HeaderMap, Subject};
 use bus_schema::codec::Encoding;
+use bus_schema::internal::in_job::IN_JOB_HEADER;
 use bus_schema::internal::{Directory, ShardQuery, agent_inbox, sending_agent};
 use bus_schema::subject;
 use bus_schema::v1::{Code, Problem};
@@ -76,6 +77,10 @@ impl Request {
             return Err(Problem::new(Code::NotPermitted, "the default inbox is not this user's"));
         }
         caller.map_or(Ok(()), |user| users.require_present(&user))
+    }
+
+    pub fn is_from_a_job(&self) -> bool {
+        self.header(IN_JOB_HEADER).is_some()
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {

@@ -8,9 +8,9 @@ use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use super::{bpf, file};
-use crate::HostError;
+use super::{Confinement, bpf, extra_devices, file};
 use crate::error::During;
+use crate::{HostError, gpu};
 
 /// A character device that may be opened. No minor means all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,6 +44,17 @@ pub(super) const HARMLESS: [Rule; 8] = [
     Rule::one(5, 2),                  // ptmx
     Rule { major: 136, minor: None }, // pts/*
 ];
+
+/// All that is granted beyond the harmless, and those of them that are for GPUs.
+pub(super) fn rules_for(confinement: &Confinement) -> Result<(Vec<Rule>, Vec<Rule>), HostError> {
+    let numbers = gpu::nodes::needed_for(&confinement.gpu_minors)?;
+    let gpus: Vec<_> = numbers.iter().map(|&(major, minor)| Rule::one(major, minor)).collect();
+    let mut granted = [&gpus[..], &extra_devices::rules(&confinement.extra_devices)?].concat();
+    granted.retain(|rule| !HARMLESS.contains(rule));
+    granted.sort();
+    granted.dedup();
+    Ok((granted, gpus))
+}
 
 /// Writes v1 rules. Denying comes first, because v1 cannot carve a hole in an allowed range.
 pub(super) fn write_rules(

@@ -10,6 +10,7 @@ mod layout;
 mod limits;
 mod root;
 mod scope;
+mod step;
 mod task;
 
 pub use extra_devices::{USUAL_DEVICES, check_extra_device};
@@ -21,5 +22,5 @@ pub(crate) use root::TASK_PREFIX;
 #[cfg(test)]
 pub(crate) use root::read_record;
 pub use scope::Scope;
-pub use task::TaskCgroup;
-pub use task::Usage;
+pub use step::StepCgroup;
+pub use task::{TaskCgroup, Usage, holds_process};

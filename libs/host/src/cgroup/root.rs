@@ -4,17 +4,16 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::devices::{self, Filters, Rule};
+use super::devices::{self, Filters};
 use super::dirs::Dirs;
 use super::limits::Ceilings;
 use super::{
-    Confinement, DeviceControl, Isolation, Layout, Limits, Scope, TaskCgroup, extra_devices, file,
-    limits, scope,
+    Confinement, DeviceControl, Isolation, Layout, Limits, Scope, TaskCgroup, file, limits, scope,
 };
 use crate::error::{During, if_present};
 use crate::machine::TaskBudget;
 use crate::timings::Stopwatch;
-use crate::{HostError, gpu, machine};
+use crate::{HostError, machine};
 
 pub(crate) const TASK_PREFIX: &str = "task-";
 
@@ -160,20 +159,14 @@ impl Root {
     pub fn confine(
         &mut self,
         cgroup: &TaskCgroup,
-        Confinement { limits, gpu_minors, extra_devices }: &Confinement,
+        confinement: &Confinement,
         watch: &mut Stopwatch,
     ) -> Result<(), HostError> {
-        let numbers = gpu::nodes::needed_for(gpu_minors)?;
-        let gpus: Vec<_> = numbers.iter().map(|&(major, minor)| Rule::one(major, minor)).collect();
-        let mut granted = [&gpus[..], &extra_devices::rules(extra_devices)?].concat();
-        granted.retain(|rule| !devices::HARMLESS.contains(rule));
-        granted.sort();
-        granted.dedup();
-
+        let (granted, gpus) = devices::rules_for(confinement)?;
         let dirs = &cgroup.dirs;
         let create = |dir| fs::create_dir(dir).during_at("create the task's cgroup", dir);
         watch.lap("cgroup.create", dirs.distinct().into_iter().try_for_each(create))?;
-        watch.lap("cgroup.limits", limits::apply(dirs, *limits, self.ceilings))?;
+        watch.lap("cgroup.limits", limits::apply(dirs, confinement.limits, self.ceilings))?;
         if !self.denies_devices {
             return Ok(());
         }

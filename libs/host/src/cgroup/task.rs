@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::dirs::Dirs;
 use super::file;
-use crate::error::if_present;
+use crate::error::{During, if_present};
 use crate::{HostError, process};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,6 +22,14 @@ pub struct Usage {
     pub machine_ran_out: bool,
     pub peak_memory_bytes: Option<u64>,
     pub cpu_time: Option<Duration>,
+}
+
+/// Whether a process is in a cgroup that is named for this launch. Users can name their own cgroups as
+/// they like, so check its user too.
+pub fn holds_process(launch: &str, pid: u32) -> Result<bool, HostError> {
+    let (name, path) = (format!("{}{launch}", super::TASK_PREFIX), format!("/proc/{pid}/cgroup"));
+    let listed = std::fs::read_to_string(&path).during_at("find a process's cgroups", &path)?;
+    Ok(listed.split(['/', '\n']).any(|part| part == name))
 }
 
 /// It may not exist yet, or exist only in part; every method copes with that.

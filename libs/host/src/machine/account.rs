@@ -28,11 +28,15 @@ impl Account {
         user.map(Self::with_groups).transpose()
     }
 
+    pub fn by_uid(uid: u32) -> Result<Option<Self>, HostError> {
+        User::from_uid(uid.into()).during(ACTION)?.map(Self::with_groups).transpose()
+    }
+
     /// The account of this process. One with no passwd entry, as in a container, is named by its uid.
     pub fn current() -> Result<Self, HostError> {
         let uid = unistd::geteuid();
-        if let Some(user) = User::from_uid(uid).during(ACTION)? {
-            return Self::with_groups(user);
+        if let Some(account) = Self::by_uid(uid.as_raw())? {
+            return Ok(account);
         }
         Ok(Self {
             name: uid.to_string(),

@@ -135,12 +135,14 @@ impl Cache {
         Ok(())
     }
 
+    /// Also takes out the pins whose names are this one, a `+` and more.
     pub fn unpin(&self, name: &str) -> Result<(), Error> {
-        if self.state().pins.remove(name).is_none() {
-            return Ok(());
-        }
-        let path = self.dir.join("pins").join(name);
-        fs::remove_file(&path).map_err(Error::local("remove", &path))
+        let names = name.to_owned()..format!("{name},");
+        let pins: Vec<_> = self.state().pins.extract_if(names, |_, _| true).collect();
+        pins.into_iter().try_for_each(|(name, _)| {
+            let path = self.dir.join("pins").join(name);
+            fs::remove_file(&path).map_err(Error::local("remove", &path))
+        })
     }
 
     /// `identity` names the image's content. Of several who ask for one at once, one builds it.

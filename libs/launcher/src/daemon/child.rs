@@ -1,7 +1,7 @@
 //! Creates the process of a step, and is everything that it does between fork and exec.
 
 use std::ffi::OsStr;
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -11,12 +11,12 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::unistd::{self, AccessFlags, Gid, Uid};
-use tender_host::HostError;
-use tender_host::cgroup::TaskCgroup;
+use tender_host::cgroup::{StepCgroup, TaskCgroup};
 use tender_host::error::{Concern, During};
 use tender_host::machine::Account;
 use tender_host::rights::as_user;
 use tender_host::timings::Stopwatch;
+use tender_host::{HostError, open_for_output};
 
 use super::handshake::{self, Handshake};
 use super::namespace::{self, NamespaceKeeper};
@@ -34,6 +34,7 @@ pub(super) struct Child<'a> {
     pub plan: &'a Plan,
     pub stdio: &'a ProcessEnds,
     pub cgroup: Option<&'a TaskCgroup>,
+    pub step_cgroup: Option<&'a StepCgroup>,
     /// `None` if it stays in the host's mount namespace.
     pub keeper: Option<&'a NamespaceKeeper>,
     pub inheritance: &'a Inheritance,
@@ -43,13 +44,18 @@ impl Child<'_> {
     /// Returns its pid. This is the one place that creates a process for a task.
     pub fn spawn(&self) -> Result<(u32, Handshake), HostError> {
         let watch = Stopwatch::start(self.plan.timed);
-        let unified = self.cgroup.and_then(TaskCgroup::unified);
-        let unified = unified.map(|dir| File::open(dir).during_at(CREATE, dir)).transpose()?;
+        let unified =
+            self.unified().map(|dir| File::open(dir).during_at(CREATE, dir)).transpose()?;
         let (handshake, pipe) = Handshake::new()?;
         match sys::fork_into(unified.as_ref().map(File::as_fd)).during(CREATE)? {
             Fork::Parent { child } => Ok((child, handshake)),
             Fork::Child { in_cgroup } => self.become_step(in_cgroup, &pipe.into(), watch),
         }
+    }
+
+    fn unified(&self) -> Option<&Path> {
+        let own = self.step_cgroup.and_then(StepCgroup::unified);
+        own.or(self.cgroup.and_then(TaskCgroup::unified))
     }
 
     fn become_step(&self, in_unified: bool, pipe: &File, mut watch: Stopwatch) -> ! {
@@ -80,8 +86,9 @@ impl Child<'_> {
             // Its orphans then stay beneath it, where they cannot be taken for an ended task's.
             return prctl::set_child_subreaper(true).during("keep the task's processes together");
         };
-        let unified = cgroup.unified().filter(|_| !in_unified).map(|dir| dir.join("cgroup.procs"));
-        for door in cgroup.v1_doors().into_iter().chain(unified) {
+        let unified = self.unified().filter(|_| !in_unified).map(|dir| dir.join("cgroup.procs"));
+        let own = self.step_cgroup.and_then(StepCgroup::v1_door);
+        for door in cgroup.v1_doors().into_iter().chain(own).chain(unified) {
             fs::write(&door, "0").during_at("join the task's cgroup", &door)?;
         }
         Ok(())
@@ -99,6 +106,10 @@ impl Child<'_> {
             .flat_map(NamespaceKeeper::descriptors)
             .chain([pipe.as_raw_fd()]);
         let kept = kept.chain(self.stdio.output_slot.as_ref().map(AsRawFd::as_raw_fd));
+        if let Some((socket, place)) = &self.stdio.channel {
+            sys::copy_over(socket.as_fd(), *place).during(action)?;
+        }
+        let kept = kept.chain(self.stdio.channel.as_ref().map(|(_, place)| *place));
         sys::close_all_but(kept.collect()).during("close the launcher's descriptors")
     }
 
@@ -179,15 +190,15 @@ impl Child<'_> {
 
     /// As the user too. Both streams share one description, so their order is kept.
     fn open_output(&self) -> Result<(), HostError> {
+        for (path, replace) in
+            self.plan.own_files.iter().zip([unistd::dup2_stdout, unistd::dup2_stderr])
+        {
+            let Some(path) = path else { continue };
+            let file = open_for_output(path, self.plan.truncates).during_at(OPEN_OUTPUT, path)?;
+            replace(file).during_at(OPEN_OUTPUT, path)?;
+        }
         let Some(path) = &self.plan.output else { return Ok(()) };
-        let open = || OpenOptions::new().append(true).create(true).open(path);
-        let file = open().or_else(|error| match path.parent() {
-            Some(folder) if error.kind() == std::io::ErrorKind::NotFound => {
-                std::fs::create_dir_all(folder).and_then(|()| open())
-            }
-            _ => Err(error),
-        });
-        let file = file.during_at(OPEN_OUTPUT, path)?;
+        let file = open_for_output(path, false).during_at(OPEN_OUTPUT, path)?;
         // This is all that those who ask for the captured output will see.
         let note = format!("tender: the output is in {path:?}\n");
         unistd::write(std::io::stderr(), note.as_bytes())

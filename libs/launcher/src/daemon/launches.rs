@@ -310,6 +310,7 @@ impl Launches {
             plan: &plan,
             stdio: &stdio,
             cgroup,
+            step_cgroup: None,
             keeper: keeper.as_ref(),
             inheritance: &self.inheritance,
         };

@@ -82,7 +82,7 @@ impl NamespaceKeeper {
     /// Puts this process, which is still root, into its task's namespace.
     pub fn enter(&self, plan: &Plan, is_terminal: bool) -> Result<(), HostError> {
         if plan.joins {
-            return self.join();
+            return self.join_when_made();
         }
         let namespace = match &plan.container {
             Some(container) => container.create(plan, is_terminal)?,
@@ -103,10 +103,6 @@ impl NamespaceKeeper {
     pub fn join_when_made(&self) -> Result<(), HostError> {
         let mut made = [PollFd::new(self.receiver.as_fd(), PollFlags::POLLIN)];
         poll(&mut made, PollTimeout::NONE).during(JOIN)?;
-        self.join()
-    }
-
-    fn join(&self) -> Result<(), HostError> {
         let too_early = || HostError::new(JOIN, "it has not started yet");
         setns(self.namespace()?.ok_or_else(too_early)?, CloneFlags::CLONE_NEWNS).during(JOIN)
     }

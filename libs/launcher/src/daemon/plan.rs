@@ -57,8 +57,11 @@ pub(super) struct Plan {
     pub allow_new_privileges: bool,
     pub container: Option<ContainerPlan>,
     pub shared_memory: SharedMemory,
-    /// It is a later step, and enters the mount namespace that the first has made.
+    /// It is a later step, and enters the mount namespace that another process makes.
     pub joins: bool,
+    /// A later step's files for its stdout and stderr, which it writes itself.
+    pub own_files: [Option<PathBuf>; 2],
+    pub truncates: bool,
     pub timed: bool,
 }
 
@@ -125,6 +128,8 @@ impl Plan {
             container: ContainerPlan::of(allocation, files),
             shared_memory: SharedMemory::of(allocation, files),
             joins: false,
+            own_files: [None, None],
+            truncates: false,
             timed: allocation.timed,
         })
     }

@@ -23,6 +23,8 @@ pub(super) struct ProcessEnds {
     pub is_terminal: bool,
     /// If it has an output file: where to send that, once it has opened it.
     pub output_slot: Option<OwnedFd>,
+    /// A socket to its caller, and the descriptor that this is to be.
+    pub channel: Option<(OwnedFd, RawFd)>,
 }
 
 /// None of these blocks.
@@ -74,7 +76,10 @@ fn pipes(with_stdin: bool, uid: Option<u32>) -> Result<(ProcessEnds, RelayEnds),
         terminal: None,
         output_slot: None,
     };
-    Ok((ProcessEnds { stdin, stdout, stderr, is_terminal: false, output_slot: None }, relay))
+    Ok((
+        ProcessEnds { stdin, stdout, stderr, is_terminal: false, output_slot: None, channel: None },
+        relay,
+    ))
 }
 
 fn terminal(size: TerminalSize, uid: Option<u32>) -> Result<(ProcessEnds, RelayEnds), HostError> {
@@ -92,6 +97,7 @@ fn terminal(size: TerminalSize, uid: Option<u32>) -> Result<(ProcessEnds, RelayE
         stderr: copy()?,
         is_terminal: true,
         output_slot: None,
+        channel: None,
     };
     let stdout = nonblocking(pty.master)?;
     let stdin = Some(stdout.try_clone().during(ACTION)?);
@@ -101,7 +107,7 @@ fn terminal(size: TerminalSize, uid: Option<u32>) -> Result<(ProcessEnds, RelayE
     ))
 }
 
-fn nonblocking(end: OwnedFd) -> Result<File, HostError> {
+pub(super) fn nonblocking(end: OwnedFd) -> Result<File, HostError> {
     fcntl(&end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).during(ACTION)?;
     Ok(end.into())
 }

@@ -83,11 +83,13 @@ impl Step {
         process::signal_group(self.pid, signal)
     }
 
+    /// The same for its own process alone.
+    pub fn signal_leader(&self, signal: Signal) -> Result<(), HostError> {
+        if self.end().is_some() { Ok(()) } else { process::signal(self.pid, signal) }
+    }
+
     pub fn kill(&self) -> Result<(), HostError> {
-        if self.end().is_some() {
-            return Ok(());
-        }
         // A very young process leads no group yet.
-        process::signal(self.pid, Signal::SIGKILL).and(self.signal(Signal::SIGKILL))
+        self.signal_leader(Signal::SIGKILL).and(self.signal(Signal::SIGKILL))
     }
 }

@@ -106,6 +106,22 @@ pub(super) fn close_all_but(mut kept: Vec<RawFd>) -> io::Result<()> {
     Ok(())
 }
 
+/// Makes `target` a copy of `source` that stays open in an exec. Whatever owned `target` must never be
+/// used or dropped.
+pub(super) fn copy_over(source: BorrowedFd, target: RawFd) -> Result<(), Errno> {
+    // SAFETY: this touches no memory, and the caller abandons the descriptor's owner.
+    Errno::result(unsafe { libc::dup2(source.as_raw_fd(), target) }).map(drop)
+}
+
+/// Holds a descriptor of at least this number, for children to [`copy_over`].
+pub(super) fn reserve_descriptor(least: RawFd) -> Result<OwnedFd, Errno> {
+    // SAFETY: this returns a new descriptor, which nobody else owns.
+    unsafe {
+        let copy = libc::fcntl(libc::STDERR_FILENO, libc::F_DUPFD_CLOEXEC, least);
+        Errno::result(copy).map(|fd| OwnedFd::from_raw_fd(fd))
+    }
+}
+
 /// Sends one message with copies of these descriptors, and never blocks.
 pub(super) fn send_with(socket: BorrowedFd, bytes: &[u8], fds: &[RawFd]) -> Result<(), Errno> {
     let (bytes, rights) = ([IoSlice::new(bytes)], [ControlMessage::ScmRights(fds)]);

@@ -1,52 +1,35 @@
 //! A later step of a task, or a connection to one of its ports, and the caller who is attached to that.
-//! Its output is held only until the caller has read it.
 
-use std::fs::File;
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, TcpStream};
-use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use bus_schema::task::ProcessSpec;
 use nix::poll::PollFd;
 use nix::sys::signal::Signal;
-use tender_host::HostError;
-use tender_host::error::During;
-use tender_host::rights::as_user;
+use tender_host::cgroup::StepCgroup;
+use tender_host::{HostError, process};
 
 use super::feed::Feed;
+use super::log;
+use super::member::Member;
+use super::news::News;
+use super::share::Share;
 use super::source::Source;
-use super::{Task, log};
 use crate::Outcome;
-use crate::daemon::child::Child;
-use crate::daemon::plan::Plan;
-use crate::daemon::stdio;
 use crate::daemon::step::Step;
 use crate::daemon::sys::Reaped;
-use crate::relay::{Answer, MAX_BYTES};
+use crate::daemon::tmpdir;
 
-/// A caller that says nothing for so long has gone.
-const CALLER_PATIENCE: Duration = Duration::from_secs(10);
+/// A caller that says nothing for so long has gone. A step outlasts a restart of the agent or the servers.
+const PERSONS_PATIENCE: Duration = Duration::from_secs(10);
+const STEPS_PATIENCE: Duration = Duration::from_secs(600);
 const HANG_UP_GRACE: Duration = Duration::from_secs(2);
-/// On loopback, only a listener whose queue is full takes longer, and the relay has other work.
-const CONNECT_PATIENCE: Duration = Duration::from_millis(20);
-const WINDOW_BYTES: usize = MAX_BYTES / 2;
+const CLEARING_CHECK: Duration = Duration::from_millis(5);
 
-/// The part of an output that the caller has not given up yet.
-struct Window {
-    source: Source,
-    start: u64,
-    bytes: Vec<u8>,
-}
-
-impl Window {
-    fn new(end: Option<File>) -> Self {
-        Self { source: Source::new(end), start: 0, bytes: Vec::new() }
-    }
-
-    fn room(&self) -> usize {
-        WINDOW_BYTES - self.bytes.len()
-    }
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Step,
+    Exec,
+    Connection,
 }
 
 enum Caller {
@@ -55,66 +38,53 @@ enum Caller {
 }
 
 pub(super) struct AttachedStep {
-    /// `None` for a connection.
-    step: Option<Step>,
-    /// A connection's, until the end of its input has been passed on.
-    socket: Option<TcpStream>,
-    pub feed: Feed,
-    outputs: [Window; 2],
+    pub kind: Kind,
+    /// Until nothing of the step is left.
+    pub share: Option<Share>,
+    /// There are none while it only holds its share.
+    pub members: Vec<Member>,
+    pub cgroup: Option<StepCgroup>,
+    /// That of its own container.
+    pub folder: Option<PathBuf>,
+    pub news: News,
+    /// Whose output is taken first, so that none keeps the others waiting.
+    turn: usize,
     caller: Caller,
 }
 
 impl AttachedStep {
-    pub fn start(task: Task, process: &ProcessSpec) -> Result<Self, HostError> {
-        let plan = Plan { joins: true, ..Plan::new(&task.spec.allocation, process, task.files)? };
-        let (stdio, ends) = stdio::connect(&plan)?;
-        Ok(Self {
-            step: Some(Step::start(&Child { plan: &plan, stdio: &stdio, ..*task.first })?),
-            socket: None,
-            feed: Feed::new(ends.stdin, ends.terminal),
-            outputs: [Some(ends.stdout), ends.stderr].map(Window::new),
-            caller: Caller::Heard(Instant::now()),
-        })
+    pub fn new(kind: Kind, share: Option<Share>, members: Vec<Member>) -> Self {
+        let (news, caller) = (News::default(), Caller::Heard(Instant::now()));
+        Self { kind, share, members, cgroup: None, folder: None, news, turn: 0, caller }
     }
 
-    /// As the task's user, so that it reaches nothing that the task could not. `None` while the listener is busy.
-    pub fn connect(task: Task, port: u16) -> Result<Option<Self>, HostError> {
-        const ACTION: &str = "connect to that port on the task's machine";
-        let to = |host: IpAddr| TcpStream::connect_timeout(&(host, port).into(), CONNECT_PATIENCE);
-        let connect = || {
-            to(Ipv4Addr::LOCALHOST.into())
-                .or_else(|first| to(Ipv6Addr::LOCALHOST.into()).or(Err(first)))
-        };
-        let socket = match as_user(task.first.plan.user.as_ref(), connect).during(ACTION)? {
-            Err(error) if error.kind() == std::io::ErrorKind::TimedOut => return Ok(None),
-            other => other.during(ACTION)?,
-        };
-        socket.set_nonblocking(true).and(socket.set_nodelay(true)).during(ACTION)?;
-        let end = || socket.try_clone().map(|it| File::from(OwnedFd::from(it))).during(ACTION);
-        Ok(Some(Self {
-            step: None,
-            feed: Feed::new(Some(end()?), None),
-            outputs: [Some(end()?), None].map(Window::new),
-            socket: Some(socket),
-            caller: Caller::Heard(Instant::now()),
-        }))
+    fn patience(&self) -> Duration {
+        if self.kind == Kind::Step { STEPS_PATIENCE } else { PERSONS_PATIENCE }
     }
 
-    pub fn is_connection(&self) -> bool {
-        self.step.is_none()
+    fn feeds(&self) -> impl Iterator<Item = &Feed> {
+        self.members.iter().flat_map(|member| &member.feeds)
+    }
+
+    fn processes(&self) -> impl Iterator<Item = &Step> {
+        self.members.iter().filter_map(|member| member.process.as_ref())
     }
 
     pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let hungry = self.outputs.iter().filter(|window| window.room() > 0);
-        hungry.filter_map(|window| window.source.poll_fd()).chain(self.feed.poll_fd())
+        let sources = self.members.iter().flat_map(|member| &member.sources);
+        let hungry = sources.filter(|_| self.news.room() > 0).filter_map(Source::poll_fd);
+        hungry.chain(self.feeds().filter_map(Feed::poll_fd))
     }
 
     pub fn next_check(&self) -> Option<Instant> {
         let own = match self.caller {
-            Caller::Heard(at) => Some(at + CALLER_PATIENCE),
+            _ if self.cgroup.is_some() && !self.is_running() => {
+                Some(Instant::now() + CLEARING_CHECK)
+            }
+            Caller::Heard(at) => Some(at + self.patience()),
             Caller::Gone { kill_at } => kill_at,
         };
-        own.into_iter().chain(self.feed.next_check()).min()
+        own.into_iter().chain(self.feeds().filter_map(Feed::next_check)).min()
     }
 
     /// `None` if it is too late for that.
@@ -127,105 +97,95 @@ impl AttachedStep {
     pub fn pump(&mut self, buffer: &mut [u8]) {
         let now = Instant::now();
         match self.caller {
-            Caller::Heard(at) if now >= at + CALLER_PATIENCE => self.hang_up(),
+            Caller::Heard(at) if now >= at + self.patience() => self.hang_up(),
             Caller::Gone { kill_at: Some(at) } if now >= at => {
                 self.caller = Caller::Gone { kill_at: None };
                 self.kill();
             }
             _ => {}
         }
-        self.feed.pump();
-        self.fill_windows(buffer);
+        self.members.iter_mut().flat_map(|member| &mut member.feeds).for_each(Feed::pump);
+        let is_spent = !self.members.is_empty() || matches!(self.caller, Caller::Gone { .. });
+        if is_spent && !self.is_running() {
+            self.clear_away().unwrap_or_else(log);
+        }
+        self.gather(buffer);
     }
 
-    /// Closing our copy of a socket tells the other side nothing while its output is open.
-    pub fn pass_end_on(&mut self) {
-        let ended = self.socket.take_if(|_| self.feed.is_over());
-        if let Some(Err(error)) = ended.map(|socket| socket.shutdown(Shutdown::Write))
-            && error.kind() != io::ErrorKind::NotConnected
+    /// What its tasks have left behind goes before its share does.
+    fn clear_away(&mut self) -> Result<(), HostError> {
+        if let Some(cgroup) = self.cgroup.take()
+            && !cgroup.remove()?
         {
-            log(HostError::os("end a connection", error));
+            self.cgroup = Some(cgroup);
+            return Ok(());
+        }
+        self.share = None;
+        self.folder.take().map_or(Ok(()), |it| tmpdir::remove_in_background(&[it]).map(drop))
+    }
+
+    /// Takes as much of its tasks' output as there is room for.
+    pub fn gather(&mut self, buffer: &mut [u8]) {
+        let (count, mut has_more) = (self.members.len(), true);
+        while std::mem::take(&mut has_more) {
+            self.turn += 1;
+            for task in (0..count).map(|at| (at + self.turn) % count) {
+                has_more |= self.members[task].report(task as u32, &mut self.news, buffer);
+            }
         }
     }
 
-    /// `None` means that there is nothing to tell yet, and that the caller `may_wait`.
-    pub fn read(
-        &mut self,
-        offsets: [u64; 2],
-        may_wait: bool,
-        buffer: &mut [u8],
-    ) -> Option<(Answer, Vec<u8>)> {
-        for (window, offset) in self.outputs.iter_mut().zip(offsets) {
-            let done = offset.checked_sub(window.start);
-            let Some(done) = done.filter(|&done| done <= window.bytes.len() as u64) else {
-                let problem = format!("the output at offset {offset} is not held");
-                return Some((Answer::Invalid(problem), Vec::new()));
-            };
-            window.bytes.drain(..done as usize);
-            window.start = offset;
-        }
-        self.fill_windows(buffer);
-        let [stdout, stderr] = &self.outputs;
-        let drained = stdout.source.is_closed() && stderr.source.is_closed();
-        let outcome = match &self.step {
-            _ if !drained => None,
-            Some(step) => step.end().map(|(outcome, _)| outcome.clone()),
-            None => Some(Outcome::Exited { code: 0 }),
-        };
-        let bytes = [&stdout.bytes[..], &stderr.bytes].concat();
-        let has_news = outcome.is_some() || !bytes.is_empty();
-        let answer = Answer::Output { stdout_bytes: stdout.bytes.len(), outcome };
-        (has_news || !may_wait).then_some((answer, bytes))
+    pub fn task_with_pid(&self, pid: u32) -> Option<usize> {
+        self.processes().position(|process| process.pid == pid && process.end().is_none())
     }
 
-    pub fn has_pid(&self, pid: u32) -> bool {
-        self.step.as_ref().is_some_and(|step| step.pid == pid && step.end().is_none())
-    }
-
-    pub fn on_reaped(&mut self, reaped: Reaped) {
-        if matches!(self.caller, Caller::Gone { .. }) {
-            // The last moment at which its group's number is sure to be its own.
-            self.signal(Signal::SIGKILL);
-        }
-        if let Some(step) = &mut self.step {
-            step.on_reaped(reaped);
+    pub fn on_reaped(&mut self, task: usize, reaped: Reaped) {
+        if let Some(process) = &mut self.members[task].process {
+            if matches!(self.caller, Caller::Gone { .. }) {
+                // The last moment at which its group's number is sure to be its own.
+                process.signal(Signal::SIGKILL).unwrap_or_else(log);
+            }
+            process.on_reaped(reaped);
+            let never_ran = matches!(process.end(), Some((Outcome::SetupFailed(_), _)));
+            if never_ran && task == 0 && self.folder.is_some() {
+                // The others wait for the container that it was to make.
+                self.kill();
+            }
         }
     }
 
-    fn signal(&self, signal: Signal) {
-        self.step.iter().for_each(|step| step.signal(signal).unwrap_or_else(log));
+    /// All that its tasks have started.
+    pub fn pids(&self) -> Result<Vec<u32>, HostError> {
+        if let Some(cgroup) = &self.cgroup {
+            return cgroup.members();
+        }
+        let running = self.processes().filter(|process| process.end().is_none());
+        Ok(running.map(|it| process::family(it.pid)).collect::<Result<Vec<_>, _>>()?.concat())
+    }
+
+    pub fn signal_tasks(&self, signal: Signal) -> Result<(), HostError> {
+        self.processes().try_for_each(|process| process.signal_leader(signal))
     }
 
     pub fn hang_up(&mut self) {
         self.caller = Caller::Gone { kill_at: Some(Instant::now() + HANG_UP_GRACE) };
         // Before stdin is closed, lest a cut input pass for a whole one.
-        self.signal(Signal::SIGHUP);
-        self.feed.close();
-        self.outputs.iter_mut().for_each(|window| window.source.close());
+        self.processes().for_each(|process| process.signal(Signal::SIGHUP).unwrap_or_else(log));
+        for member in &mut self.members {
+            member.feeds.iter_mut().for_each(Feed::close);
+            member.sources.iter_mut().for_each(Source::close);
+        }
     }
 
     pub fn kill(&self) {
-        self.step.iter().for_each(|step| step.kill().unwrap_or_else(log));
+        self.processes().for_each(|process| process.kill().unwrap_or_else(log));
+    }
+
+    fn is_running(&self) -> bool {
+        self.members.iter().any(Member::is_running)
     }
 
     pub fn is_over(&self) -> bool {
-        self.step.as_ref().is_none_or(|step| step.end().is_some())
-            && matches!(self.caller, Caller::Gone { .. })
-    }
-
-    fn fill_windows(&mut self, buffer: &mut [u8]) {
-        for window in &mut self.outputs {
-            while let room @ 1.. = window.room().min(buffer.len()) {
-                let bytes = window.source.read(&mut buffer[..room]);
-                window.bytes.extend(bytes);
-                if bytes.is_empty() {
-                    // What it left in the background may hold the pipe open for ever.
-                    if self.step.as_ref().is_some_and(|step| step.end().is_some()) {
-                        window.source.close();
-                    }
-                    break;
-                }
-            }
-        }
+        matches!(self.caller, Caller::Gone { .. }) && !self.is_running() && self.cgroup.is_none()
     }
 }

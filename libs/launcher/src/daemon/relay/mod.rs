@@ -8,11 +8,15 @@ mod attached;
 mod capture;
 mod feed;
 mod handle;
+mod member;
+mod news;
 mod requests;
+mod share;
 mod source;
+mod starting;
+mod steps;
 mod warning;
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::linux::net::SocketAddrExt;
@@ -32,7 +36,9 @@ pub(super) use handle::{RelayExit, announce_extension, announce_termination, ask
 use self::attached::AttachedStep;
 use self::capture::{Capture, Destination};
 use self::feed::Feed;
+use self::member::Member;
 use self::requests::Waiting;
+use self::steps::Steps;
 use super::child::Child;
 use super::stdio::RelayEnds;
 use super::sys::{self, log};
@@ -43,8 +49,6 @@ use crate::{Intervention, LaunchSpec, TaskFiles, wire};
 const START: Action = Concern::Agent.action("start the relay for the task's output");
 const BUFFER_BYTES: usize = 64 << 10;
 const IDLE_CHECK: Duration = Duration::from_secs(5);
-/// How often the warning is tried again while no process handles it.
-const WARNING_RETRY: Duration = Duration::from_secs(1);
 /// A task whose writer has been silent for so long would wait for its input for ever.
 const WRITER_PATIENCE: Duration = Duration::from_secs(600);
 /// The same for its live reader, and for that once the task has been asked to end.
@@ -90,10 +94,12 @@ struct Relay<'a> {
     reader_patience: Duration,
     recorded_gaps: Gaps,
     gaps_were_refused: bool,
-    /// The later steps, by name.
-    steps: BTreeMap<String, AttachedStep>,
+    steps: Steps,
     waiting: Vec<Waiting>,
     warn_at: Option<Instant>,
+    /// It has had its warning's signal, and has been asked to end.
+    is_warned: bool,
+    is_terminating: bool,
     /// When its time limit ends. The launcher sees to that, unless it has died.
     deadline: Option<Instant>,
     next_idle_check: Instant,
@@ -137,7 +143,9 @@ impl<'a> Relay<'a> {
             reader_patience: READER_PATIENCE,
             recorded_gaps: Gaps::default(),
             gaps_were_refused: false,
-            steps: BTreeMap::new(),
+            steps: Steps::default(),
+            is_warned: false,
+            is_terminating: false,
             waiting: Vec::new(),
             warn_at: warning::delay(task.spec).and_then(|delay| now.checked_add(delay)),
             deadline: allocation.time_limit.and_then(|limit| now.checked_add(limit)),
@@ -155,7 +163,10 @@ impl<'a> Relay<'a> {
         let _marks = marks.during("mark the task's GPUs as taken").map_err(log);
         let watcher = super::script::Watcher::start(self.task.first.plan, self.task.first.keeper)
             .map_err(log);
-        while !self.finish_by.is_some_and(|by| self.steps.is_empty() || Instant::now() >= by) {
+        while !self
+            .finish_by
+            .is_some_and(|by| self.steps.by_name.is_empty() || Instant::now() >= by)
+        {
             self.take_turn()?;
         }
         drop(watcher);
@@ -178,13 +189,17 @@ impl<'a> Relay<'a> {
         if has_exits {
             self.reap().unwrap_or_else(log);
         }
-        self.steps.values_mut().for_each(|step| step.pump(&mut self.buffer));
+        self.steps.by_name.values_mut().for_each(|step| step.pump(&mut self.buffer));
         if has_caller {
             self.accept().during("take a request").unwrap_or_else(log);
         }
         self.answer_waiting();
-        self.steps.values_mut().for_each(AttachedStep::pass_end_on);
-        self.steps.retain(|_, step| !step.is_over());
+        let members = self.steps.by_name.values_mut().flat_map(|step| &mut step.members);
+        members.for_each(Member::pass_end_on);
+        // A step that waits may have its turn once another has been closed.
+        if self.steps.by_name.extract_if(.., |_, step| step.is_over()).count() > 0 {
+            self.answer_waiting();
+        }
         self.on_time(Instant::now()).unwrap_or_else(log);
         self.try_to_record_gaps();
         Ok(())
@@ -227,7 +242,7 @@ impl<'a> Relay<'a> {
         let finish_by = self.finish_by.filter(|&by| by > Instant::now());
         let own = [self.warn_at, finish_by, self.feed.next_check()].into_iter().flatten();
         let wake = own
-            .chain(self.steps.values().filter_map(AttachedStep::next_check))
+            .chain(self.steps.by_name.values().filter_map(AttachedStep::next_check))
             .chain(self.waiting.iter().map(|waiting| waiting.until))
             .fold(self.next_idle_check, Instant::min);
         let millis = wake.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
@@ -236,7 +251,7 @@ impl<'a> Relay<'a> {
             .into_iter()
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
             .chain(streams.into_iter().flatten())
-            .chain(self.steps.values().flat_map(AttachedStep::poll_fds))
+            .chain(self.steps.by_name.values().flat_map(AttachedStep::poll_fds))
             .collect();
         match poll(&mut fds, u16::try_from(millis).unwrap_or(u16::MAX)) {
             Ok(_) | Err(Errno::EINTR) => Ok([0, 1].map(|at| fds[at].any() != Some(false))),
@@ -248,9 +263,7 @@ impl<'a> Relay<'a> {
         let action = "collect a step's exit status";
         if self.exits.read_signal().during(action)?.is_some() {
             while let Some(reaped) = sys::reap().during(action)? {
-                if let Some(step) = self.steps.values_mut().find(|step| step.has_pid(reaped.pid)) {
-                    step.on_reaped(reaped);
-                }
+                self.steps.on_reaped(reaped);
             }
         }
         Ok(())
@@ -288,7 +301,7 @@ impl<'a> Relay<'a> {
         }
         // With the launcher dead, nobody may ever tell us that the task has ended.
         if !self.task_lives()? {
-            self.steps.values().for_each(AttachedStep::kill);
+            self.steps.by_name.values().for_each(AttachedStep::kill);
             self.finish_by.get_or_insert(now);
         }
         Ok(())
@@ -312,19 +325,5 @@ impl<'a> Relay<'a> {
             let before = self.task.spec.process.warning.as_ref().map(|it| it.before_secs.into());
             self.warn_at = before.map(|before| new - left.min(before));
         }
-    }
-
-    /// A program that is still starting gets the warning once it has set its handler.
-    fn warn(&mut self, now: Instant) -> Result<(), HostError> {
-        let Some(warning) = &self.task.spec.process.warning else { return Ok(()) };
-        let signal = warning.signal.number();
-        // Until then its processes may be the container's runtime, which handles every signal.
-        let is_set_up =
-            self.task.first.keeper.map_or(Ok(true), |it| it.namespace().map(|it| it.is_some()))?;
-        if is_set_up && warning::send(&self.task, signal)? {
-            return Ok(());
-        }
-        self.warn_at = Some(now + WARNING_RETRY);
-        self.task.files.record_intervention(Intervention::WarningWithheld { signal })
     }
 }

@@ -4,17 +4,19 @@ use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use bus_schema::v1::Recipients;
+use nix::sys::signal::Signal;
 use tender_host::HostError;
+use tender_host::error::During;
 
 use super::attached::AttachedStep;
 use super::feed::Feed;
-use super::{LAST_READER_PATIENCE, Relay, Task, log};
+use super::news::News;
+use super::{LAST_READER_PATIENCE, Relay, log, warning};
 use crate::relay::{self, Answer, Request};
 use crate::wire;
 
-const MAX_STEPS: usize = 16;
-const MAX_CONNECTIONS: usize = 32;
-const MAX_WAITING: usize = 4 * (MAX_STEPS + MAX_CONNECTIONS);
+const MAX_WAITING: usize = 384;
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// Only Tender's own processes can connect, and they send and read without pause.
 const PEER_PATIENCE: Duration = Duration::from_secs(1);
@@ -51,7 +53,7 @@ impl Relay<'_> {
 
     /// Nothing of the task is left.
     pub(super) fn finish(&mut self) {
-        self.steps.values().for_each(AttachedStep::kill);
+        self.steps.by_name.values().for_each(AttachedStep::kill);
         self.finish_by.get_or_insert(Instant::now() + LINGER);
     }
 
@@ -71,18 +73,25 @@ impl Relay<'_> {
     fn answer(&mut self, waiting: &Waiting) -> Option<(Answer, Vec<u8>)> {
         let may_wait = Instant::now() < waiting.until;
         let answer = match &waiting.request {
-            Request::Write { step, offset, end, .. } => match self.feed_of(step.as_ref()) {
-                Some(feed) => feed.offer(*offset, &waiting.bytes, *end, may_wait)?,
-                None => Answer::Gone,
-            },
-            Request::Resize { step, size } => {
-                self.feed_of(step.as_ref()).map_or(Answer::Gone, |feed| feed.resize(*size))
-            }
-            Request::Read { step, offsets, .. } => {
-                match self.steps.get_mut(step).and_then(AttachedStep::hear_caller) {
-                    Some(step) => return step.read(*offsets, may_wait, &mut self.buffer),
+            Request::Write { step, task, channel, offset, end, .. } => {
+                match self.feed_of(step.as_ref(), *task, *channel) {
+                    Some(feed) => feed.offer(*offset, &waiting.bytes, *end, may_wait)?,
                     None => Answer::Gone,
                 }
+            }
+            Request::Resize { step, size } => {
+                self.feed_of(step.as_ref(), 0, false).map_or(Answer::Gone, |it| it.resize(*size))
+            }
+            Request::Read { step, offsets, .. } => {
+                return self.read(
+                    step,
+                    may_wait,
+                    |it| it.give_up_output(*offsets),
+                    News::as_output,
+                );
+            }
+            Request::ReadStep { step, cursor, .. } => {
+                return self.read(step, may_wait, |it| it.give_up_events(*cursor), News::as_events);
             }
             Request::Pass { stream, offset, .. } => {
                 self.reader_heard = self.reader_heard.map(|_| Instant::now());
@@ -97,13 +106,20 @@ impl Relay<'_> {
                     None => Answer::Done,
                 }
             }
-            Request::StartStep { step, command, env, pty } => self.start(step, false, |task| {
-                AttachedStep::start(task, &task.spec.process.later_step(command, env, *pty))
-                    .map(Some)
-            }),
-            Request::Connect { step, port } => {
-                self.start(step, true, |task| AttachedStep::connect(task, *port))
+            Request::StartStep(_)
+            | Request::Connect { .. }
+            | Request::Signal { .. }
+            | Request::Measure
+                if self.finish_by.is_some() =>
+            {
+                Answer::Gone
             }
+            Request::StartStep(spec) => match self.steps.start(self.task, spec) {
+                Answer::Waits(_) if may_wait => return None,
+                answer => answer,
+            },
+            Request::NumberStep => self.steps.next_number(),
+            Request::Connect { step, port } => self.steps.connect(self.task, step, *port),
             Request::Screen { .. } if !self.feed.is_terminal() => {
                 Answer::Invalid("the task has no terminal".into())
             }
@@ -112,23 +128,19 @@ impl Relay<'_> {
                 return (!bytes.is_empty() || !may_wait)
                     .then_some((Answer::Shown { offset }, bytes));
             }
-            Request::Signal { .. } | Request::Measure if self.finish_by.is_some() => Answer::Gone,
-            Request::Signal { signal } => super::warning::send_asked(&self.task, *signal)
-                .map_or_else(|error| Answer::Invalid(error.to_string()), |()| Answer::Done),
+            Request::Signal { signal, to, step } => (self.signal(*signal, *to, step.as_deref()))
+                .unwrap_or_else(|error| Answer::Invalid(error.to_string())),
             Request::Measure => self.measure().unwrap_or_else(|it| Answer::Invalid(it.to_string())),
             Request::Extend { left } => {
                 self.extend(*left);
                 Answer::Done
             }
             Request::Close { step } => {
-                self.steps
-                    .get_mut(step)
-                    .and_then(AttachedStep::hear_caller)
-                    .into_iter()
-                    .for_each(AttachedStep::hang_up);
+                self.steps.named(step).into_iter().for_each(AttachedStep::hang_up);
                 Answer::Done
             }
             Request::Terminating => {
+                self.is_terminating = true;
                 self.reader_patience = LAST_READER_PATIENCE;
                 if self.feed.is_terminal() {
                     self.feed.end();
@@ -137,7 +149,7 @@ impl Relay<'_> {
             }
             Request::Preempted => {
                 self.warn_at = None;
-                super::warning::send_or_terminate(&self.task).unwrap_or_else(log);
+                self.warn_or_terminate().unwrap_or_else(log);
                 Answer::Done
             }
             Request::Finish => Answer::Done,
@@ -145,31 +157,40 @@ impl Relay<'_> {
         Some((answer, Vec::new()))
     }
 
-    fn start(
+    fn read(
         &mut self,
-        name: &str,
-        is_connection: bool,
-        start: impl FnOnce(Task) -> Result<Option<AttachedStep>, HostError>,
-    ) -> Answer {
-        let alike = self.steps.values().filter(|it| it.is_connection() == is_connection).count();
-        match is_connection {
-            _ if self.steps.contains_key(name) => Answer::Done,
-            _ if self.finish_by.is_some() => Answer::Gone,
-            false if alike >= MAX_STEPS => {
-                Answer::Busy(format!("{MAX_STEPS} commands are running in the task: end one"))
-            }
-            true if alike >= MAX_CONNECTIONS => Answer::Busy(format!(
-                "{MAX_CONNECTIONS} connections to the task are open: close one"
-            )),
-            _ => match start(self.task) {
-                Ok(None) => Answer::NotNow("the port takes no more connections just now".into()),
-                Ok(Some(started)) => {
-                    self.steps.insert(name.to_owned(), started);
-                    Answer::Done
-                }
-                Err(error) => Answer::Invalid(error.to_string()),
-            },
+        step: &str,
+        may_wait: bool,
+        give_up: impl FnOnce(&mut News) -> Result<(), String>,
+        tell: fn(&News) -> (Answer, Vec<u8>),
+    ) -> Option<(Answer, Vec<u8>)> {
+        let Some(step) = self.steps.named(step) else { return Some((Answer::Gone, Vec::new())) };
+        if let Err(problem) = give_up(&mut step.news) {
+            return Some((Answer::Invalid(problem), Vec::new()));
         }
+        step.gather(&mut self.buffer);
+        (!step.news.is_empty() || !may_wait).then(|| tell(&step.news))
+    }
+
+    fn signal(
+        &mut self,
+        number: i32,
+        to: Option<Recipients>,
+        step: Option<&str>,
+    ) -> Result<Answer, HostError> {
+        let signal = Signal::try_from(number).during("send a signal to the task")?;
+        match step.map(|name| self.steps.named(name)) {
+            Some(None) => return Ok(Answer::Gone),
+            // The step has had this one, and its caller merely passes its own on.
+            Some(Some(_)) if self.is_terminating && signal == Signal::SIGTERM => {}
+            Some(Some(step)) => step.signal_tasks(signal)?,
+            None => {
+                let warning = self.task.spec.process.warning.as_ref();
+                self.is_warned |= warning.is_some_and(|it| it.signal.number() == number);
+                warning::send_asked(&self.task, self.recipients(to)?, signal)?;
+            }
+        }
+        Ok(Answer::Done)
     }
 
     fn measure(&self) -> Result<Answer, HostError> {
@@ -184,13 +205,16 @@ impl Relay<'_> {
         })
     }
 
-    fn feed_of(&mut self, step: Option<&String>) -> Option<&mut Feed> {
+    fn feed_of(&mut self, step: Option<&String>, task: u32, channel: bool) -> Option<&mut Feed> {
         let Some(step) = step else {
             // A terminal that was launched with nobody at it stays when whoever attached has gone.
             let process = &self.task.spec.process;
             self.writer_heard = (process.stdin || process.live_output).then(Instant::now);
-            return Some(&mut self.feed);
+            return Some(&mut self.feed).filter(|_| task == 0 && !channel);
         };
-        self.steps.get_mut(step)?.hear_caller().map(|step| &mut step.feed)
+        Some(
+            &mut self.steps.named(step)?.members.get_mut(task as usize)?.feeds
+                [usize::from(channel)],
+        )
     }
 }

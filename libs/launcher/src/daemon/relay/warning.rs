@@ -4,17 +4,20 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use bus_schema::v1::Recipients;
 use nix::sys::signal::Signal;
 use tender_host::error::During;
 use tender_host::machine::Account;
 use tender_host::rights::as_user;
 use tender_host::{HostError, process};
 
-use super::{Task, log};
+use super::{Relay, Task, log};
 use crate::{Intervention, LaunchSpec};
 
+/// How often the warning is tried again while no process handles it.
+const WARNING_RETRY: Duration = Duration::from_secs(1);
 const ACTION: &str = "send a signal to the task";
 
 /// How much a process wants a signal. It goes to those of the task that want it most.
@@ -35,51 +38,83 @@ pub(super) fn delay(spec: &LaunchSpec) -> Option<Duration> {
     Some(if before < limit { limit - before } else { limit / 2 })
 }
 
-fn members(task: &Task) -> Result<Vec<u32>, HostError> {
-    match task.first.cgroup {
-        Some(cgroup) => cgroup.members(),
-        None => task.files.recorded_pid()?.map_or(Ok(Vec::new()), process::family),
+impl Relay<'_> {
+    pub(super) fn recipients(&self, to: Option<Recipients>) -> Result<Vec<u32>, HostError> {
+        match (to, self.task.first.cgroup) {
+            (Some(Recipients::Steps), _) => self.steps.pids(),
+            (Some(Recipients::Command), _) => {
+                let (mut all, leader) = (self.recipients(None)?, self.task.files.recorded_pid()?);
+                all.retain(|&pid| Some(pid) == leader);
+                Ok(all)
+            }
+            (None, Some(cgroup)) => cgroup.members(),
+            (None, None) => {
+                let own = self.task.files.recorded_pid()?.map_or(Ok(Vec::new()), process::family);
+                Ok([own?, self.steps.pids()?].concat())
+            }
+        }
     }
-}
 
-/// For a task that is preempted. SIGTERM on top of the warning would cut its checkpoint short.
-pub(super) fn send_or_terminate(task: &Task) -> Result<(), HostError> {
-    let signal = task.spec.process.warning.as_ref().map(|warning| warning.signal.number());
-    let sent = signal.map_or(Ok(false), |signal| send_to(task, signal, Interest::ThisSignal));
-    if !matches!(sent, Ok(true)) {
-        members(task)?.into_iter().try_for_each(|pid| process::signal(pid, Signal::SIGTERM))?;
+    /// `false` means that no process asks for it yet.
+    fn send_warning(&mut self, least: Interest) -> Result<bool, HostError> {
+        let Some(warning) = &self.task.spec.process.warning else { return Ok(false) };
+        let (number, to) = (warning.signal.number(), self.recipients(warning.to)?);
+        let (signal, why) = (Signal::try_from(number), Intervention::Warned { signal: number });
+        let is_sent = send_as(&self.task, to, signal.during(ACTION)?, least, why)?;
+        self.is_warned |= is_sent;
+        Ok(is_sent)
     }
-    sent.map(drop)
-}
 
-/// `false` means that no process asks for it yet.
-pub(super) fn send(task: &Task, signal: i32) -> Result<bool, HostError> {
-    send_to(task, signal, Interest::AnySignal)
+    /// A program that is still starting gets the warning once it has set its handler.
+    pub(super) fn warn(&mut self, now: Instant) -> Result<(), HostError> {
+        let Some(warning) = &self.task.spec.process.warning else { return Ok(()) };
+        let signal = warning.signal.number();
+        // Until then its processes may be the container's runtime, which handles every signal.
+        let is_set_up =
+            self.task.first.keeper.map_or(Ok(true), |it| it.namespace().map(|it| it.is_some()))?;
+        if is_set_up && self.send_warning(Interest::AnySignal)? {
+            return Ok(());
+        }
+        self.warn_at = Some(now + WARNING_RETRY);
+        self.task.files.record_intervention(Intervention::WarningWithheld { signal })
+    }
+
+    /// For a task that is preempted or requeued. SIGTERM on top of the warning would cut its checkpoint short.
+    pub(super) fn warn_or_terminate(&mut self) -> Result<(), HostError> {
+        let to = self.task.spec.process.warning.as_ref().and_then(|warning| warning.to);
+        // Programs that are written for Slurm answer the warning with a requeue, and expect SIGTERM next.
+        let is_repeat = to.is_some() && self.is_warned;
+        let sent = if is_repeat { Ok(false) } else { self.send_warning(Interest::ThisSignal) };
+        let spared = match sent {
+            // The script must not go on as if its step had finished.
+            Ok(true) if to == Some(Recipients::Steps) => self.steps.pids()?,
+            Ok(true) => return Ok(()),
+            _ => Vec::new(),
+        };
+        let mut others = self.recipients(None)?.into_iter().filter(|pid| !spared.contains(pid));
+        others.try_for_each(|pid| process::signal(pid, Signal::SIGTERM)).and(sent.map(drop))
+    }
 }
 
 /// One that was asked for goes to every process if none handles it, as it would from a shell.
-pub(super) fn send_asked(task: &Task, number: i32) -> Result<(), HostError> {
-    let (signal, asked) =
-        (Signal::try_from(number).during(ACTION)?, Intervention::Signalled { signal: number });
+pub(super) fn send_asked(task: &Task, to: Vec<u32>, signal: Signal) -> Result<(), HostError> {
+    let asked = Intervention::Signalled { signal: signal as i32 };
     // A process needs no handler to be continued.
-    if signal != Signal::SIGCONT && send_as(task, signal, Interest::ThisSignal, asked)? {
+    if signal != Signal::SIGCONT && send_as(task, to.clone(), signal, Interest::ThisSignal, asked)?
+    {
         return Ok(());
     }
-    send_as(task, signal, Interest::None, asked).map(drop)
-}
-
-fn send_to(task: &Task, signal: i32, least: Interest) -> Result<bool, HostError> {
-    send_as(task, Signal::try_from(signal).during(ACTION)?, least, Intervention::Warned { signal })
+    send_as(task, to, signal, Interest::None, asked).map(drop)
 }
 
 fn send_as(
     task: &Task,
+    mut members: Vec<u32>,
     signal: Signal,
     least: Interest,
     why: Intervention,
 ) -> Result<bool, HostError> {
     let leader = task.files.recorded_pid()?;
-    let mut members = members(task)?;
     // A script must hear it before the end of the program under it lets the script run on.
     members.sort_by_key(|&pid| (Some(pid) != leader, pid));
     members.dedup();
