@@ -19,10 +19,11 @@ use tracing::debug;
 
 use crate::attach::{self, AttachReply, AttachRequest};
 use crate::core::{Agent, Disk, Effect, Input, Progress};
+use crate::job_socket::FindTask;
 use crate::logs::LogRequest;
 use crate::meters::{MEASURE_EVERY, Meters};
 use crate::network;
-use crate::worker::{Work, host_id};
+use crate::worker::{Work, await_image, host_id};
 
 /// Each holds one of the runtime's 512 blocking threads, which log readers need too.
 const MAX_ATTACHERS: usize = 384;
@@ -207,8 +208,8 @@ impl AgentActor {
         Ok(Some(self.launcher.files(&id)))
     }
 
-    fn is_admin(&self, user: &UserName) -> bool {
-        self.users.as_ref().is_some_and(|users| users.is_admin(user))
+    fn is_admin(&self, user: &UserName, request: &Request) -> bool {
+        !request.is_from_a_job() && self.users.as_ref().is_some_and(|users| users.is_admin(user))
     }
 
     fn measure_all(&mut self, ctx: &mut Context<Self>) {
@@ -259,8 +260,8 @@ impl AgentActor {
     }
 
     fn serve_attach(&mut self, request: &Request) -> Result<(), Problem> {
-        let attach = AttachRequest::parse(request)?;
-        let may_ask_any = attach.is_open_to_admins() && self.is_admin(&attach.caller);
+        let mut attach = AttachRequest::parse(request)?;
+        let may_ask_any = attach.is_open_to_admins() && self.is_admin(&attach.caller, request);
         let Some(files) = self.files_for(attach.launch, &attach.caller, may_ask_any)? else {
             return Ok(());
         };
@@ -273,12 +274,21 @@ impl AgentActor {
             readers.send_replace(());
         }
         let measurer = attach.is_about_use().then(|| self.measurer(attach.launch, files.clone()));
+        let worker = self.worker.clone();
         actix::spawn(async move {
             let outcome = tokio::task::spawn_blocking(move || match measurer {
                 Some(measure) => {
                     measure().map(|used| Reply::new(AttachReply::Use(used), Vec::new()))
                 }
-                None => attach.carry_out(&files, &agent),
+                None => {
+                    let (launch, owner) = (attach.launch, attach.caller.clone());
+                    if let Some(step) = attach.step_with_image()
+                        && let Some(wait) = await_image(&worker, launch, owner, step)?
+                    {
+                        return Ok(Reply::new(AttachReply::waiting_for(wait), Vec::new()));
+                    }
+                    attach.carry_out(&files, &agent)
+                }
             });
             let failed = |error| Err(Problem::new(Code::Unavailable, format!("{error}")));
             bus.respond(&reply, outcome.await.unwrap_or_else(failed));
@@ -290,7 +300,9 @@ impl AgentActor {
     fn serve_log(&mut self, request: &Request) -> Result<(), Problem> {
         let log = LogRequest::parse(request)?;
         let launch = log.launch;
-        let Some(files) = self.files_for(launch, &log.caller, self.is_admin(&log.caller))? else {
+        let Some(files) =
+            self.files_for(launch, &log.caller, self.is_admin(&log.caller, request))?
+        else {
             return Ok(());
         };
         let life = self.core.is_live(launch);
@@ -350,6 +362,15 @@ impl Handler<Inbound<Directory>> for AgentActor {
         if self.users.as_ref().is_none_or(|users| message.revision > users.revision) {
             self.users = Some(message);
         }
+    }
+}
+
+impl Handler<FindTask> for AgentActor {
+    type Result = Option<LaunchId>;
+
+    fn handle(&mut self, FindTask(task): FindTask, _: &mut Context<Self>) -> Option<LaunchId> {
+        let mut of_jobs = self.core.allocations().filter(|it| it.framework.is_batch());
+        of_jobs.find(|it| it.task.as_str() == task).map(|it| it.launch)
     }
 }
 

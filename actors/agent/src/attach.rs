@@ -6,13 +6,14 @@ use bus_schema::internal::{GpuUse, LaunchId, Time};
 use bus_schema::limits::MAX_ID_BYTES;
 use bus_schema::v1::{
     AttachOperation, CloseExec, Code, Connect, Empty, Exec, ExecOutput, GetUse, InputTaken,
-    LogChunk, MAX_ATTACH_WAIT_MS, MAX_INPUT_BYTES, Problem, ReadExec, ReadScreen, Reply, Resize,
-    SendSignal, TaskUse, UseSample, WriteInput,
+    LogChunk, MAX_ATTACH_WAIT_MS, MAX_INPUT_BYTES, MAX_STEP_TASKS, NumberStep, Problem, ReadExec,
+    ReadScreen, ReadStep, Reply, Resize, SendSignal, StartStep, StepEvent, StepNews, StepNumber,
+    StepStarted, StepStream, StepTask, TaskUse, UseSample, WriteInput, container_problem,
 };
 use bus_schema::{AgentName, ParseError, UserName, codec, quote, subject};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tender_launcher::relay::{self, Answer};
+use tender_launcher::relay::{self, Answer, Deed, StepSpec};
 use tender_launcher::{self as launcher, TaskFiles};
 use tender_runtime::Request;
 
@@ -38,6 +39,17 @@ pub(crate) enum AttachReply {
     Output(ExecOutput),
     Screen(LogChunk),
     Use(TaskUse),
+    Numbered(StepNumber),
+    Started(StepStarted),
+    News(StepNews),
+}
+
+impl AttachReply {
+    pub(crate) fn waiting_for(what: String) -> Self {
+        let mut started = StepStarted::new();
+        started.waits_for = Some(what);
+        Self::Started(started)
+    }
 }
 
 fn bad(error: ParseError) -> Problem {
@@ -58,6 +70,19 @@ fn at_most(what: &str, bytes: usize, most: usize) -> Result<(), Problem> {
     Ok(())
 }
 
+fn start(mut asked: StartStep, is_exec: bool) -> Result<(String, relay::Request), Problem> {
+    at_most("exec", asked.exec.len(), MAX_ID_BYTES)?;
+    let (image, login) = (asked.image.as_deref(), asked.registry_auth.as_ref());
+    let too_many = (asked.tasks.len() > MAX_STEP_TASKS)
+        .then(|| format!("a step has at most {MAX_STEP_TASKS} tasks on one machine"));
+    if let Some(problem) = too_many.or(container_problem(image, None, &asked.volumes, login)) {
+        return Err(Problem::new(Code::BadRequest, problem));
+    }
+    asked.wait_ms = asked.wait_ms.min(MAX_ATTACH_WAIT_MS);
+    let launch = asked.launch.clone();
+    Ok((launch, relay::Request::StartStep(Box::new(StepSpec { asked, is_exec, container: None }))))
+}
+
 impl AttachRequest {
     pub(crate) fn parse(request: &Request) -> Result<Self, Problem> {
         let (caller, operation) = subject::parse_attach(&request.subject).map_err(bad)?;
@@ -65,11 +90,12 @@ impl AttachRequest {
         let wait = |millis: u64| Duration::from_millis(millis.min(MAX_ATTACH_WAIT_MS));
         let (launch, request) = match operation {
             AttachOperation::Write => {
-                let WriteInput { launch, exec, offset, data, end, wait_ms, .. } =
+                let WriteInput { launch, exec, task, channel, offset, data, end, wait_ms, .. } =
                     read(payload, &mut warnings)?;
                 at_most("data", data.len(), MAX_INPUT_BYTES)?;
                 input = data;
-                (launch, relay::Request::Write { step: exec, offset, end, wait: wait(wait_ms) })
+                let wait = wait(wait_ms);
+                (launch, relay::Request::Write { step: exec, task, channel, offset, end, wait })
             }
             AttachOperation::Resize => {
                 let Resize { launch, exec, size, .. } = read(payload, &mut warnings)?;
@@ -77,9 +103,27 @@ impl AttachRequest {
             }
             AttachOperation::Exec => {
                 let Exec { launch, exec, command, pty, term, .. } = read(payload, &mut warnings)?;
-                at_most("exec", exec.len(), MAX_ID_BYTES)?;
-                let env = term.map(|term| ("TERM".to_owned(), term)).into_iter().collect();
-                (launch, relay::Request::StartStep { step: exec, command, env, pty })
+                let (mut step, mut task) = (StartStep::new(launch, exec), StepTask::new());
+                task.env.extend(term.map(|term| ("TERM".to_owned(), term)));
+                (task.stdin, task.pty) = (true, pty);
+                (step.command, step.tasks, step.overlap) = (command, vec![task], true);
+                start(step, true)?
+            }
+            AttachOperation::Step => {
+                let step = read(payload, &mut warnings)?;
+                if let Some(unknown) = warnings.pop() {
+                    let message = format!("nothing was started, since {unknown}");
+                    return Err(Problem::new(Code::UnknownField, message));
+                }
+                start(step, false)?
+            }
+            AttachOperation::NumberStep => {
+                let NumberStep { launch, .. } = read(payload, &mut warnings)?;
+                (launch, relay::Request::NumberStep)
+            }
+            AttachOperation::ReadStep => {
+                let ReadStep { launch, exec, cursor, wait_ms, .. } = read(payload, &mut warnings)?;
+                (launch, relay::Request::ReadStep { step: exec, cursor, wait: wait(wait_ms) })
             }
             AttachOperation::Read => {
                 let ReadExec { launch, exec, stdout_offset, stderr_offset, wait_ms, .. } =
@@ -101,8 +145,8 @@ impl AttachRequest {
                 (launch, relay::Request::Screen { offset, wait: wait(wait_ms) })
             }
             AttachOperation::Signal => {
-                let SendSignal { launch, signal, .. } = read(payload, &mut warnings)?;
-                (launch, relay::Request::Signal { signal: signal.number() })
+                let SendSignal { launch, signal, to, exec, .. } = read(payload, &mut warnings)?;
+                (launch, relay::Request::Signal { signal: signal.number(), to, step: exec })
             }
             AttachOperation::Use => {
                 let GetUse { launch, .. } = read(payload, &mut warnings)?;
@@ -123,6 +167,12 @@ impl AttachRequest {
             self.request,
             relay::Request::Write { step: None, .. } | relay::Request::Resize { step: None, .. }
         )
+    }
+
+    /// The step that it starts, if that needs an image first.
+    pub(crate) fn step_with_image(&mut self) -> Option<&mut StepSpec> {
+        let relay::Request::StartStep(step) = &mut self.request else { return None };
+        (step.asked.image.is_some() && !step.asked.tasks.is_empty()).then_some(step)
     }
 
     pub(crate) fn is_about_use(&self) -> bool {
@@ -159,6 +209,9 @@ impl AttachRequest {
                 }
                 AttachReply::Output(output)
             }
+            Answer::Numbered(number) => AttachReply::Numbered(StepNumber::new(number)),
+            Answer::Waits(why) => AttachReply::waiting_for(why),
+            Answer::Events(deeds) => AttachReply::News(news(deeds, &bytes, agent)),
             Answer::Shown { offset } => {
                 let mut chunk = LogChunk::new();
                 chunk.data = bytes;
@@ -202,6 +255,28 @@ pub(crate) fn measure(
         sum(|gpu| gpu.utilisation.map(u64::from)).map(|sum| (sum / gpus.len() as u64) as u8);
     sample.gpu_mem_mib = sum(|gpu| gpu.mem_used_mib);
     Ok(Some(sample))
+}
+
+fn news(deeds: Vec<(u32, Deed)>, mut output: &[u8], agent: &AgentName) -> StepNews {
+    let mut news = StepNews::new();
+    for (task, deed) in deeds {
+        let mut event = StepEvent::new(task);
+        match deed {
+            Deed::Wrote { stream, bytes } => {
+                event.stream = StepStream::KNOWN.get(stream).map(|&word| word.into());
+                event.data = output.split_off(..bytes).unwrap_or_default().into();
+            }
+            Deed::Ended(outcome) => {
+                if let launcher::Outcome::Signaled { signal } = outcome {
+                    event.signal = Some(signal);
+                }
+                let (code, message) = exit(outcome, agent);
+                (event.exit_code, event.message) = (Some(code), message);
+            }
+        }
+        news.events.push(event);
+    }
+    news
 }
 
 fn exit(ended: launcher::Outcome, agent: &AgentName) -> (u8, String) {

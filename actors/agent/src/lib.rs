@@ -14,6 +14,7 @@ mod damage;
 mod error;
 mod gpus;
 mod health;
+mod job_socket;
 mod journal;
 mod logs;
 pub mod machine;

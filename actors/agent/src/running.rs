@@ -18,6 +18,7 @@ use crate::actor::{AgentActor, Condition};
 use crate::core::{Agent, Effect, Input, Settings, TICK};
 use crate::gpus::Monitor;
 use crate::health::HealthCheck;
+use crate::job_socket::JobSocket;
 use crate::journal::{Journal, Opened};
 use crate::worker::{News, Work, Worker};
 use crate::{AgentError, Config, GpuState, Probe, arrivals};
@@ -113,6 +114,14 @@ impl PreparedAgent {
             gpus: monitor.states(),
         };
         let dir = config.launcher.dir.clone();
+        let job_socket = JobSocket {
+            agent: name.clone(),
+            bus: bus.clone(),
+            launcher: config.launcher.clone(),
+            tasks: actor.clone().recipient(),
+            has_cgroups: matches!(connection.snapshot.isolation, Isolation::Enforced { .. }),
+        };
+        let job_socket = job_socket.open()?;
         let worker = Worker::new(config, journal, clock, bus.clone(), News(news), sizes)?;
         let hindrance = worker.hindrance.subscribe();
         let worker = thread::Builder::new()
@@ -133,6 +142,7 @@ impl PreparedAgent {
         let (logs, attach) = (subject::logs_requests(&name), subject::attach_requests(&name));
         service.pump_in_turns(bus, logs, |_| LOG_READERS_EACH, actor.clone().recipient()).await?;
         service.pump_in_turns(bus, attach, |_| ATTACHERS_EACH, actor.clone().recipient()).await?;
+        service.spawn(job_socket);
         service.spawn(watch_health(health, sickness, hindrance, actor.clone()));
         service.spawn(watch_gpus(gpu_states, actor.clone()));
         service.tick(TICK.into(), actor.clone().recipient());

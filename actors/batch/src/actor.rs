@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use bus_schema::codec::Encoding;
+use bus_schema::internal::in_job::{IN_JOB_REQUESTS, TASK_HEADER};
 use bus_schema::internal::timing::VOUCH_TIMEOUT;
 use bus_schema::internal::{DIRECTORY, Directory, Epoch, IMAGE_PROPOSALS, ShardId, sending_agent};
 use bus_schema::v1::{Code, Problem, Want};
@@ -22,6 +23,7 @@ use tracing::{debug, warn};
 use crate::archive::Archive;
 use crate::core::{Call, CallId, CallReply, Core, Effect, Input, fit};
 use crate::effects::EffectRunner;
+use crate::in_job::Forwarder;
 use crate::log::JobLog;
 use crate::spans::{self, Asker};
 use crate::wire;
@@ -52,13 +54,14 @@ pub async fn start(ctx: ServerContext, epoch: Epoch) -> Result<Service, RuntimeE
         events: events.clone(),
         inbox: inbox.clone(),
         throttle: Throttle::default(),
+        in_job: Forwarder::default(),
     };
     let batch = Batch::create(|ctx| {
         batch.feed(Input::Users(users), ctx);
         batch
     });
     service.pump::<Directory>(&bus, DIRECTORY, batch.clone().recipient()).await?;
-    for subject in [format!("{inbox}.>"), events, IMAGE_PROPOSALS.into()] {
+    for subject in [format!("{inbox}.>"), events, IMAGE_PROPOSALS.into(), IN_JOB_REQUESTS.into()] {
         service.pump_requests(&bus, subject, batch.clone().recipient()).await?;
     }
     service
@@ -101,6 +104,7 @@ struct Batch {
     events: String,
     inbox: String,
     throttle: Throttle<UserName>,
+    in_job: Forwarder,
 }
 
 impl Batch {
@@ -163,6 +167,14 @@ impl Handler<Request> for Batch {
             match wire::read_answer(&message) {
                 Some(answer) => self.feed(answer, ctx),
                 None => warn!(subject = %message.subject, "ignored an answer to no call"),
+            }
+        } else if let Some((agent, task)) =
+            sending_agent(&message.subject).zip(message.header(TASK_HEADER))
+        {
+            let owner = self.core.owner_of_task_on(agent, task).cloned();
+            match owner.and_then(|owner| self.in_job.forward(&self.bus, owner, &message)) {
+                Ok(forwarding) => drop(actix::spawn(forwarding)),
+                Err(problem) => self.bus.refuse(&message.reply, problem),
             }
         } else if sending_agent(&message.subject).is_some() {
             match wire::read_image_proposal(&message) {

@@ -8,6 +8,7 @@ pub mod core;
 #[cfg(test)]
 mod damage;
 mod effects;
+mod in_job;
 mod log;
 mod spans;
 mod wire;

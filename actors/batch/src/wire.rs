@@ -24,6 +24,7 @@ pub fn read_request(request: &Request) -> Result<Input<Asker>, Problem> {
         JobOperation::List => JobRequest::List(body(bytes, &mut unknown)?),
         JobOperation::Status => JobRequest::Status(body(bytes, &mut unknown)?),
         JobOperation::Follow => JobRequest::Follow(body(bytes, &mut unknown)?),
+        JobOperation::Tasks => JobRequest::Tasks(body(bytes, &mut unknown)?),
         JobOperation::Cancel => JobRequest::Cancel(body(bytes, &mut unknown)?),
         JobOperation::Why => JobRequest::Why(body(bytes, &mut unknown)?),
         JobOperation::Usage => JobRequest::Usage(body(bytes, &mut unknown)?),
@@ -57,7 +58,7 @@ pub fn read_request(request: &Request) -> Result<Input<Asker>, Problem> {
     };
     let traceparent = span.traceparent();
     let reply = Asker { reply: request.reply.clone(), span };
-    let from = Caller { user, reply, warnings, traceparent };
+    let from = Caller { user, is_in_job: request.is_from_a_job(), reply, warnings, traceparent };
     Ok(Input::Request { from, request: parsed })
 }
 

@@ -206,7 +206,11 @@ impl ClusterApi {
 
     fn dispatch(&mut self, request: &Request, ctx: &mut Context<Self>) -> Result<(), Problem> {
         let (user, operation) = caller_of(request)?;
-        let (table, users) = (self.roles.clone(), self.users.clone());
+        let table = self.roles.clone();
+        let users = match request.is_from_a_job() {
+            true => self.users.in_job_of(&user),
+            false => self.users.clone(),
+        };
         match Operation::from(operation) {
             Operation::Agents => self.serve(request, ctx, Sources::agents),
             Operation::Tasks => self.serve(request, ctx, Sources::tasks),
@@ -222,7 +226,7 @@ impl ClusterApi {
                 users.require_admin(&user, "change roles")?;
                 self.set_role(&request.payload, request.reply.clone(), ctx)
             }
-            Operation::FairShare => self.fair_share(&user, request, ctx),
+            Operation::FairShare => self.fair_share(&user, &users, request, ctx),
             Operation::WhoAmI => {
                 self.serve(request, ctx, |_, _: Empty| async move { Ok(users.identity(&user)) })
             }
@@ -234,8 +238,14 @@ impl ClusterApi {
                 users.require_admin(&user, &format!("{action} agents"))?;
                 self.serve(request, ctx, |sources, body| sources.maintain(user, action, body))
             }
-            Operation::SetUser => self.set_user(&user, request, ctx),
-            Operation::RemoveUser => self.remove_user(&user, request, ctx),
+            Operation::SetUser => {
+                users.require_admin(&user, "add or change users")?;
+                self.set_user(&user, request, ctx)
+            }
+            Operation::RemoveUser => {
+                users.require_admin(&user, "remove users")?;
+                self.remove_user(&user, request, ctx)
+            }
             _ => {
                 let message = format!(
                     "{} is not a request: use one of {}",

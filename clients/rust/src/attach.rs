@@ -5,7 +5,8 @@
 
 use bus_schema::v1::{
     AttachOperation, CloseExec, Connect, Empty, Exec, ExecOutput, GetUse, InputTaken, LogChunk,
-    MAX_ATTACH_WAIT_MS, ReadExec, ReadScreen, Resize, SendSignal, TaskUse, WriteInput,
+    MAX_ATTACH_WAIT_MS, NumberStep, ReadExec, ReadScreen, ReadStep, Resize, SendSignal, StartStep,
+    StepNews, StepNumber, StepStarted, TaskUse, WriteInput,
 };
 use bus_schema::{AgentName, subject};
 use serde::Serialize;
@@ -59,6 +60,27 @@ impl Client {
 
     pub async fn task_use(&self, agent: &AgentName, get: &GetUse) -> Result<TaskUse, Error> {
         self.about_task(agent, AttachOperation::Use, get, 0).await
+    }
+
+    pub async fn number_step(&self, agent: &AgentName, ask: &NumberStep) -> Result<u32, Error> {
+        Ok(self.about_task::<StepNumber>(agent, AttachOperation::NumberStep, ask, 0).await?.number)
+    }
+
+    /// Repeat it while the answer has `waits_for`. End the step with [`Self::close_exec`]. Inside a job, the
+    /// agent does that if this process dies first.
+    pub async fn start_step(
+        &self,
+        agent: &AgentName,
+        step: &StartStep,
+    ) -> Result<StepStarted, Error> {
+        let close = CloseExec::new(step.launch.clone(), step.exec.clone());
+        let subject = subject::attach_request(self.user(), agent, &AttachOperation::Close);
+        self.ask_at_exit(&Ask::new(subject, &close)?).await?;
+        self.about_task(agent, AttachOperation::Step, step, step.wait_ms).await
+    }
+
+    pub async fn read_step(&self, agent: &AgentName, read: &ReadStep) -> Result<StepNews, Error> {
+        self.about_task(agent, AttachOperation::ReadStep, read, read.wait_ms).await
     }
 
     async fn about_task<T: DeserializeOwned>(

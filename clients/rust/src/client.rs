@@ -9,6 +9,9 @@ use async_nats::{
 use bus_schema::Seconds;
 use bus_schema::codec::Encoding;
 use bus_schema::internal::Backoff;
+use bus_schema::internal::in_job::{
+    MAX_SOCKET_BODY_BYTES, SOCKET_VARIABLE, TASK_VARIABLE, USER_VARIABLE,
+};
 use bus_schema::internal::timing::REQUEST_RETRY;
 use bus_schema::v1::{Code, Operation, Page, Problem, Reply};
 use bus_schema::{UserName, subject};
@@ -18,10 +21,13 @@ use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::job_socket::JobSocket;
 use crate::{Connection, Error};
 
 /// Longer than a failover takes.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(10);
+/// Nobody watches a job to repeat its command, so it outlasts a restart of its agent or the servers.
+const IN_JOB_PATIENCE: Duration = Duration::from_secs(600);
 /// For one try, beyond any wait that it asks for.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const RECONNECT_PAUSE: Backoff = Backoff::new(Seconds::from_millis(50), Seconds::from_millis(500));
@@ -36,7 +42,7 @@ pub(crate) const SERVER: &str = "the Tender server";
 /// Clones share the connection, which is made again for as long as one of them lives.
 #[derive(Debug, Clone)]
 pub struct Client {
-    pub(crate) nats: async_nats::Client,
+    link: Link,
     user: UserName,
     /// NATS answers a denied request with silence, and tells why only out of band.
     denials: broadcast::Sender<Denial>,
@@ -44,6 +50,12 @@ pub struct Client {
     revoked: watch::Sender<bool>,
     patience: Duration,
     traceparent: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+enum Link {
+    Nats(async_nats::Client),
+    Job(JobSocket),
 }
 
 /// A publish or a subscription that NATS did not permit.
@@ -147,7 +159,55 @@ impl Client {
             let address = connection.address();
             Error::Connect { address, cause: cause.to_string(), remedy, login_refused }
         })?;
-        Ok(Self { nats, user, denials, revoked, patience: DEFAULT_PATIENCE, traceparent: None })
+        let link = Link::Nats(nats);
+        Ok(Self { link, user, denials, revoked, patience: DEFAULT_PATIENCE, traceparent: None })
+    }
+
+    /// Inside a job, a client that needs no credentials. It acts as the job's owner, with none of an
+    /// administrator's rights, and cannot be a framework. `None` if this process is in no job, or if
+    /// `NATS_URL` or `NATS_CONTEXT` names a cluster. Call it within a Tokio runtime.
+    pub fn in_job() -> Option<Self> {
+        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let path = variable(SOCKET_VARIABLE)?;
+        if variable("NATS_URL").or(variable("NATS_CONTEXT")).is_some() {
+            return None;
+        }
+        Some(Self {
+            user: variable(USER_VARIABLE)?.parse().ok()?,
+            link: Link::Job(JobSocket::open(path.into(), variable(TASK_VARIABLE)?)),
+            denials: broadcast::Sender::new(1),
+            revoked: watch::Sender::new(false),
+            patience: IN_JOB_PATIENCE,
+            traceparent: None,
+        })
+    }
+
+    /// As the command line does: [`Self::in_job`], or else by [`Connection::from_env`].
+    pub async fn from_env() -> Result<Self, Error> {
+        match Self::in_job() {
+            Some(client) => Ok(client),
+            None => Self::connect(&Connection::from_env()?).await,
+        }
+    }
+
+    pub(crate) fn nats(&self) -> Result<&async_nats::Client, Error> {
+        let Link::Nats(nats) = &self.link else {
+            let message = "a framework needs credentials of its own, also inside a job";
+            return Err(Problem::new(Code::Unsupported, message).into());
+        };
+        Ok(nats)
+    }
+
+    /// What follows the user in a request's subject.
+    fn operation<'a>(&self, ask: &'a Ask) -> &'a str {
+        ask.subject.strip_prefix(&subject::request(&self.user, "")).unwrap_or(&ask.subject)
+    }
+
+    /// Inside a job, has the agent make this request if our process dies before it has done so itself.
+    pub(crate) async fn ask_at_exit(&self, ask: &Ask) -> Result<(), Error> {
+        let Link::Job(socket) = &self.link else { return Ok(()) };
+        let told = socket.call_at_close(self.operation(ask), &ask.payload).await;
+        told.map_err(|cause| Error::NoAnswer { who: ask.who.clone(), cause })
     }
 
     pub fn user(&self) -> &UserName {
@@ -213,11 +273,11 @@ impl Client {
     pub async fn check_subscription(&self, subject: String) -> Result<(), Error> {
         let denial = self.denial_where(|denied| denied == subject);
         let action = format!("subscribe to {subject}");
-        let subscribed = self.nats.subscribe(subject.clone()).await;
+        let subscribed = self.nats()?.subscribe(subject.clone()).await;
         let _kept = subscribed.map_err(|it| Error::Nats { action, cause: it.to_string() })?;
         // NATS confirms nothing, but it answers in order. Any outcome of a later request will do.
         let later = subject::cluster_request(&self.user, &Operation::Agents);
-        let later = timeout(DENIAL_TIMEOUT, self.nats.request(later, "".into()));
+        let later = timeout(DENIAL_TIMEOUT, self.nats()?.request(later, "".into()));
         let passed = async {
             drop(later.await);
             sleep(DENIAL_LAG).await;
@@ -227,6 +287,21 @@ impl Client {
 
     pub(crate) async fn ask_once<T: DeserializeOwned>(&self, ask: &Ask) -> Result<Reply<T>, Error> {
         let no_answer = |cause: String| Error::NoAnswer { who: ask.who.clone(), cause };
+        // This timeout, unlike the library's, also covers waiting for room to send.
+        let limit = ANSWER_TIMEOUT.saturating_add(ask.wait);
+        let timed_out = |_| no_answer("the request timed out".into());
+        let too_large = || {
+            let message = format!("a request of {} bytes is too large for NATS", ask.payload.len());
+            Problem::new(Code::TooLarge, message).into()
+        };
+        if let Link::Job(socket) = &self.link {
+            if ask.payload.len() > MAX_SOCKET_BODY_BYTES {
+                return Err(too_large());
+            }
+            let answer = timeout(limit, socket.call(self.operation(ask), &ask.payload)).await;
+            let answer = answer.map_err(timed_out)?.map_err(no_answer)?;
+            return Ok(Reply::read(answer.get().as_bytes())??);
+        }
         let denial = self.denial_of(ask.subject.clone());
         let mut headers = ask.headers.clone();
         if let Some(traceparent) = &self.traceparent {
@@ -236,20 +311,14 @@ impl Client {
             .headers(headers)
             .payload(ask.payload.clone().into())
             .timeout(None);
-        // This timeout, unlike the library's, also covers waiting for room to send.
-        let limit = ANSWER_TIMEOUT.saturating_add(ask.wait);
-        let answer = timeout(limit, self.nats.send_request(ask.subject.clone(), request));
+        let answer = timeout(limit, self.nats()?.send_request(ask.subject.clone(), request));
         let answer = tokio::select! {
             biased;
-            answer = answer => answer.map_err(|_| no_answer("the request timed out".into()))?,
+            answer = answer => answer.map_err(timed_out)?,
             denial = denial => return Err(denial),
         };
         let message = answer.map_err(|cause| match cause.kind() {
-            RequestErrorKind::MaxPayloadExceeded => {
-                let message =
-                    format!("a request of {} bytes is too large for NATS", ask.payload.len());
-                Problem::new(Code::TooLarge, message).into()
-            }
+            RequestErrorKind::MaxPayloadExceeded => too_large(),
             RequestErrorKind::NoResponders => no_answer("it is not connected to NATS".into()),
             _ => no_answer(cause.to_string()),
         })?;

@@ -45,7 +45,7 @@ impl Client {
         let id = FrameworkId::new(self.user().clone(), name);
         let events = subject::events(&id);
         let denial = self.denial_of(events.clone());
-        let subscriber = self.nats.subscribe(events.clone()).await.map_err(|cause| {
+        let subscriber = self.nats()?.subscribe(events.clone()).await.map_err(|cause| {
             Error::Nats { action: format!("subscribe to {events}"), cause: cause.to_string() }
         })?;
         let ask = Ask::new(subject::call(&id, &Verb::Subscribe), subscribe)?;

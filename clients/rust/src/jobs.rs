@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use bus_schema::v1::{
-    CancelJob, ChangeJob, Follow, GetJob, JobExplanation, JobId, JobOperation, JobRef, JobRow,
-    JobSpec, JobStatus, ListJobs, ListUsage, LogChunk, MAX_JOB_WAIT_MS, Progress, ReadKept, Reply,
-    Submit, Submitted, UpdateJob, UsageRow,
+    CancelJob, ChangeJob, Follow, GetJob, GetTasks, JobExplanation, JobId, JobOperation, JobRef,
+    JobRow, JobSpec, JobStatus, JobTasks, ListJobs, ListUsage, LogChunk, MAX_JOB_WAIT_MS, Progress,
+    ReadKept, Reply, Submit, Submitted, UpdateJob, UsageRow,
 };
 use bus_schema::{Indexes, subject};
 use serde::Serialize;
@@ -74,6 +74,20 @@ impl Client {
             status = patient.status(&get).await?;
         }
         Ok(status)
+    }
+
+    /// Which of the job's tasks wait, and where all the others are.
+    pub async fn job_tasks(&self, job: JobId) -> Result<JobTasks, Error> {
+        let mut get = GetTasks::new(job);
+        let mut all: JobTasks = self.about_job(JobOperation::Tasks, &get, 0).await?;
+        while let Some(last) = all.placed.last().filter(|it| all.more && Some(it.index) > get.after)
+        {
+            get.after = Some(last.index);
+            let page: JobTasks = self.about_job(JobOperation::Tasks, &get, 0).await?;
+            all.placed.extend(page.placed);
+            all.more = page.more;
+        }
+        Ok(all)
     }
 
     /// One page of the job's attempts. [`Client::output`] reads them all, with their logs.

@@ -25,6 +25,7 @@ mod driver;
 mod env_file;
 mod error;
 mod framework;
+mod job_socket;
 mod jobs;
 mod output;
 

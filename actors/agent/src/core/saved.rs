@@ -107,6 +107,14 @@ impl Saved {
         Some(*at + allocation.time_limit?)
     }
 
+    /// Those of a live launch.
+    pub fn gpus(&self, launch: LaunchId) -> &[String] {
+        match self.latest.get(&launch) {
+            Some(Record::Intent { allocation, .. }) => &allocation.gpus,
+            _ => &[],
+        }
+    }
+
     /// Whether it has an intent and no end.
     pub fn is_live(&self, launch: LaunchId) -> bool {
         matches!(self.latest.get(&launch), Some(Record::Intent { .. }))

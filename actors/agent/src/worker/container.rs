@@ -13,8 +13,8 @@ use tender_launcher::{self as launcher, Connection, LaunchSpec, Volume};
 
 use super::agent_error;
 use super::pulls::{Parts, Waiting};
-use crate::Config;
 use crate::core::Outcome;
+use crate::{Config, job_socket};
 
 pub(crate) fn image_support(connection: &Connection) -> ImageSupport {
     match (launcher::container_runtime(), &connection.snapshot.isolation) {
@@ -28,50 +28,57 @@ pub(crate) fn image_support(connection: &Connection) -> ImageSupport {
 
 pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<LaunchSpec, Outcome> {
     let Waiting { mut launch, account, .. } = waited;
-    let (agent, defaults) = (&config.name, parts.image.defaults());
-    let runtime = launcher::container_runtime().map_err(|why| agent_error(agent, why))?;
-    let mut driver = match launch.allocation.gpus.is_empty() {
-        true => None,
-        false => Some(parts.driver.map_err(|error| agent_error(agent, error))?),
-    };
-    if let Some((driver, branch)) =
-        driver.as_mut().zip(config.gpus.upgradable_driver(&launch.allocation.gpus))
-    {
-        driver
-            .prefer_newer(parts.image.rootfs(), branch)
-            .map_err(|error| agent_error(agent, error))?;
-    }
-
-    launch.process.command =
-        defaults.argv(launch.process.entrypoint.as_deref(), &launch.process.command);
-    if launch.process.command.is_empty() {
+    let (process, defaults) = (&mut launch.process, parts.image.defaults());
+    process.command = defaults.argv(process.entrypoint.as_deref(), &process.command);
+    if process.command.is_empty() {
         let message = "the command never ran: its image has no entrypoint or command; give one";
         return Err(Outcome::NotRun { reason: Reason::ExecFailed, message: message.into() });
     }
-    let of_image = defaults.variables().map(|(name, value)| (name.to_owned(), value.to_owned()));
-    launch.process.env = of_image.chain(std::mem::take(&mut launch.process.env)).collect();
-    let gpus = launch.allocation.gpus.join(",");
-
+    process.env = variables(&parts).chain(std::mem::take(&mut process.env)).collect();
+    let gpus = launch.allocation.gpus.clone();
     let mut spec = super::spec::build(launch, config, account.clone())?;
     let sandbox = config.launcher.files(&spec.allocation.id).sandbox;
-    let volumes = volumes(&spec.process, sandbox);
+    let container = furnish(&mut spec.process, parts, &account, &gpus, sandbox, config);
+    let container = container.map_err(|cause| agent_error(&config.name, cause))?;
+    spec.allocation.container = Some(Box::new(container));
+    Ok(spec)
+}
+
+pub(super) fn variables(parts: &Parts) -> impl Iterator<Item = (String, String)> {
+    parts.image.defaults().variables().map(|(name, value)| (name.to_owned(), value.to_owned()))
+}
+
+/// The container for a process, whose variables and working folder are completed to suit it.
+pub(super) fn furnish(
+    process: &mut ProcessSpec,
+    parts: Parts,
+    account: &Account,
+    gpus: &[String],
+    sandbox: PathBuf,
+    config: &Config,
+) -> Result<launcher::Container, String> {
+    let (runtime, rootfs) = (launcher::container_runtime()?, parts.image.rootfs());
+    let driver = (!gpus.is_empty()).then_some(parts.driver).transpose();
+    let mut driver = driver.map_err(|error| error.to_string())?;
+    if let Some((driver, branch)) = driver.as_mut().zip(config.gpus.upgradable_driver(gpus)) {
+        driver.prefer_newer(rootfs, branch).map_err(|error| error.to_string())?;
+    }
+    let volumes = volumes(process, [sandbox, job_socket::folder(&config.launcher)]);
     let mut folders = vec!["/tmp".into()];
-    folders.extend(spec.process.env.get("HOME").map(PathBuf::from));
-    if spec.process.workdir.is_none() {
-        let own = defaults.working_dir.as_deref().filter(|dir| !dir.is_empty());
-        spec.process.workdir = own.map(|dir| Path::new("/").join(dir).display().to_string());
-        folders.extend(spec.process.workdir.iter().map(PathBuf::from));
+    folders.extend(process.env.get("HOME").map(PathBuf::from));
+    if process.workdir.is_none() {
+        let own = parts.image.defaults().working_dir.as_deref().filter(|dir| !dir.is_empty());
+        process.workdir = own.map(|dir| Path::new("/").join(dir).display().to_string());
+        folders.extend(process.workdir.iter().map(PathBuf::from));
     }
     if let Some(driver) = &driver {
-        add_driver(&mut spec.process.env, driver);
+        add_driver(&mut process.env, driver);
     }
     // Nothing here obeys it, but CUDA's images set it to `all`, and programs read it.
-    spec.process.env.insert(
-        "NVIDIA_VISIBLE_DEVICES".into(),
-        if gpus.is_empty() { "void".into() } else { gpus },
-    );
-    let (Account { name, uid, gid, .. }, rootfs) = (&account, parts.image.rootfs());
-    spec.allocation.container = Some(Box::new(launcher::Container {
+    let visible = if gpus.is_empty() { "void".into() } else { gpus.join(",") };
+    process.env.insert("NVIDIA_VISIBLE_DEVICES".into(), visible);
+    let Account { name, uid, gid, .. } = account;
+    Ok(launcher::Container {
         runtime,
         host_files: driver.map(|driver| driver.mounts(rootfs)).unwrap_or_default(),
         rootfs: rootfs.into(),
@@ -79,11 +86,10 @@ pub(super) fn build(waited: Waiting, parts: Parts, config: &Config) -> Result<La
         folders,
         passwd_line: format!("{name}:x:{uid}:{gid}::{}:/bin/sh", account.home.display()),
         group_line: format!("{name}:x:{gid}:"),
-    }));
-    Ok(spec)
+    })
 }
 
-fn volumes(asked: &ProcessSpec, sandbox: PathBuf) -> Vec<Volume> {
+fn volumes(asked: &ProcessSpec, ours: [PathBuf; 2]) -> Vec<Volume> {
     let named = asked.volumes.iter().map(|volume| Volume {
         source: volume.source.clone().into(),
         target: volume.target.as_ref().unwrap_or(&volume.source).into(),
@@ -96,7 +102,7 @@ fn volumes(asked: &ProcessSpec, sandbox: PathBuf) -> Vec<Volume> {
     let workdir = asked.workdir.as_deref().map(Path::new);
     let workdir =
         workdir.filter(|dir| !is_there(dir)).map(|dir| Volume::in_place(dir.into(), true));
-    volumes.extend(workdir.into_iter().chain([Volume::in_place(sandbox, false)]));
+    volumes.extend(workdir.into_iter().chain(ours.map(|dir| Volume::in_place(dir, false))));
     // Outer ones first, or they would hide those within.
     volumes.sort_by_key(|volume| volume.target.components().count());
     volumes

@@ -7,6 +7,7 @@ mod news;
 mod pulls;
 mod spans;
 mod spec;
+mod step_images;
 mod visible_gpus;
 
 use std::collections::BTreeSet;
@@ -27,11 +28,13 @@ use tracing::{debug, error, info, warn};
 pub(crate) use container::image_support;
 pub(crate) use link::host_id;
 pub(crate) use news::outcome;
+pub(crate) use step_images::await_image;
 
 use self::accounts::Accounts;
 use self::link::Link;
 use self::pulls::Pulls;
 use self::spans::Spans;
+use self::step_images::StepImage;
 use crate::collector::{Chore, Collector, Sizes};
 use crate::core::{Effect, Outcome, Progress, Record};
 use crate::journal::Journal;
@@ -54,6 +57,7 @@ pub(crate) fn hindrance(launcher: &Sender) -> Option<String> {
 
 pub(crate) enum Work {
     Effects(Vec<Effect>),
+    StepImage(Box<StepImage>),
     Depart(Departure),
 }
 
@@ -154,6 +158,7 @@ impl Worker {
             for work in first.into_iter().chain(queue.try_iter().take(BATCHES_PER_COMMIT)) {
                 match work {
                     Work::Effects(more) => effects.extend(more),
+                    Work::StepImage(step) => self.pull_for(*step),
                     Work::Depart(how) => departure = Some(how),
                 }
             }
@@ -201,7 +206,7 @@ impl Worker {
                 }
                 (Effect::Extend(launch), _) => self.extend(launch),
                 (Effect::Forget(launch), _) => {
-                    self.pulls.iter().for_each(|pulls| pulls.release(launch));
+                    self.pulls.iter_mut().for_each(|pulls| pulls.release(launch));
                     self.to_forget.extend(self.outstanding.contains(&launch).then_some(launch));
                 }
                 (Effect::Measure(launch), _) => self.collector.add(Chore::Measure, launch),
@@ -275,9 +280,26 @@ impl Worker {
         }
     }
 
+    fn pull_for(&mut self, step: StepImage) {
+        let refusal = match (step.account(&self.config), &mut self.pulls) {
+            _ if !self.outstanding.contains(&step.launch) => "the task is not running".into(),
+            (_, Err(why)) => format!("{} can run no image: {why}", self.config.name),
+            (Err(why), _) => why,
+            (Ok(account), Ok(pulls)) => {
+                let switches = !self.config.run_as.stays(&account);
+                return pulls.add_step(step, account, switches);
+            }
+        };
+        step.answer(Err(refusal), &[], &self.config);
+    }
+
     fn tend_pulls(&mut self) {
         let Ok(pulls) = &mut self.pulls else { return };
         let done = pulls.advance();
+        for (step, parts) in std::mem::take(&mut pulls.steps_done) {
+            let gpus = self.journal.saved().gpus(step.launch);
+            step.answer(parts, gpus, &self.config);
+        }
         for (launch, progress) in pulls.reports() {
             self.news.tell(launch, Progress::Pulling(progress));
         }

@@ -3,6 +3,7 @@
 mod agreement;
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,8 +11,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use bus_schema::internal::{JobImage, Launch, LaunchId};
-use bus_schema::v1::{Reason, split_archive};
-use bus_schema::{AgentName, quote};
+use bus_schema::v1::{Reason, RegistryAuth, split_archive};
+use bus_schema::{AgentName, UserName, quote};
 use tender_host::machine::Account;
 use tender_images::driver::Driver;
 use tender_images::{
@@ -21,12 +22,14 @@ use tender_runtime::Bus;
 use tracing::warn;
 
 use self::agreement::{Batch, job_of};
+use super::step_images::StepImage;
 use crate::Config;
 use crate::core::Outcome;
 
 const MAX_THREADS: usize = 32;
 /// So that one user's slow registry leaves threads for the others.
 const MAX_THREADS_PER_USER: usize = 4;
+const MAX_STEPS_OF_LAUNCH: usize = 64;
 /// A shorter wait needs no explaining.
 const FIRST_REPORT: Duration = Duration::from_secs(1);
 const REPORT_PERIOD: Duration = Duration::from_secs(2);
@@ -63,8 +66,16 @@ struct Pull {
     request: Request,
     watch: Arc<Watch>,
     thread: Option<JoinHandle<Result<Pulled, Error>>>,
-    /// Once it is empty the pull is cancelled, and stays only until its thread ends.
     waiting: BTreeMap<LaunchId, Waiting>,
+    /// By their launches and their names.
+    steps: BTreeMap<(LaunchId, String), StepImage>,
+}
+
+impl Pull {
+    /// Once it is not, it is cancelled, and stays only until its thread ends.
+    fn is_wanted(&self) -> bool {
+        !self.waiting.is_empty() || !self.steps.is_empty()
+    }
 }
 
 pub(super) struct Pulls {
@@ -77,6 +88,8 @@ pub(super) struct Pulls {
     pulls: Vec<Pull>,
     /// What launches are to be told with the next reports.
     remarks: Vec<(LaunchId, String)>,
+    /// The steps whose wait is over.
+    pub(super) steps_done: Vec<(StepImage, Result<Parts, String>)>,
 }
 
 impl Pulls {
@@ -86,8 +99,8 @@ impl Pulls {
         is_live: impl Fn(LaunchId) -> bool,
     ) -> Result<Self, Error> {
         let (dir, policy) = (config.launcher.dir.join("images"), &config.policy);
-        let cache =
-            Cache::open(&dir, policy.image_cache_bytes, |it| it.parse().is_ok_and(&is_live))?;
+        let is_kept = |pin: &str| pin.split('+').next().unwrap_or(pin).parse().is_ok_and(&is_live);
+        let cache = Cache::open(&dir, policy.image_cache_bytes, is_kept)?;
         let (insecure, patience) = (policy.insecure_registries.clone(), policy.pull_timeout);
         Ok(Self {
             agent: config.name.clone(),
@@ -97,6 +110,7 @@ impl Pulls {
             cdi_dirs: policy.cdi_dirs.clone(),
             pulls: Vec::new(),
             remarks: Vec::new(),
+            steps_done: Vec::new(),
         })
     }
 
@@ -105,57 +119,56 @@ impl Pulls {
     }
 
     pub(super) fn add(&mut self, launch: Launch, image: String, account: Account, switches: bool) {
-        let request = Request {
-            owner: Owner {
-                user: launch.allocation.owner.to_string(),
-                uid: account.uid,
-                gid: account.gid,
-            },
-            account: switches.then(|| account.clone()),
-            image,
-            login: launch.process.registry_auth.as_ref().map(|auth| Login {
-                username: auth.username.clone(),
-                password: auth.password.0.clone(),
-            }),
-            proposal: None,
-        };
+        let (owner, login) = (&launch.allocation.owner, launch.process.registry_auth.as_ref());
+        let request = Request::new(owner, &account, switches, image, login);
         let report_at = Instant::now() + FIRST_REPORT;
         self.join(request, Waiting { launch, account, report_at });
     }
 
-    fn join(&mut self, request: Request, waiting: Waiting) {
-        let id = waiting.launch.allocation.launch;
-        match self.pulls.iter_mut().find(|it| it.request == request && !it.waiting.is_empty()) {
-            Some(pull) => drop(pull.waiting.insert(id, waiting)),
-            None => {
-                let watch = Arc::new(Watch::default());
-                watch.say("waiting for other pulls to end");
-                self.pulls.push(Pull {
-                    request,
-                    watch,
-                    thread: None,
-                    waiting: [(id, waiting)].into(),
-                });
-            }
+    /// One that finds no room gets no answer, and is asked for again.
+    pub(super) fn add_step(&mut self, step: StepImage, account: Account, switches: bool) {
+        let (image, login) = (step.asked.image.clone(), step.asked.registry_auth.as_ref());
+        let request =
+            Request::new(&step.owner, &account, switches, image.unwrap_or_default(), login);
+        let key = (step.launch, step.asked.exec.clone());
+        let others = self.pulls.iter().flat_map(|pull| pull.steps.keys());
+        if others.filter(|other| other.0 == key.0 && **other != key).count() < MAX_STEPS_OF_LAUNCH {
+            self.pull_of(request).steps.insert(key, step);
         }
     }
 
-    /// Tells whether the launch was waiting.
+    fn join(&mut self, request: Request, waiting: Waiting) {
+        self.pull_of(request).waiting.insert(waiting.launch.allocation.launch, waiting);
+    }
+
+    fn pull_of(&mut self, request: Request) -> &mut Pull {
+        let found = self.pulls.iter().position(|it| it.request == request && it.is_wanted());
+        let at = found.unwrap_or_else(|| {
+            let (watch, waiting, steps) = <(Arc<Watch>, _, _)>::default();
+            watch.say("waiting for other pulls to end");
+            self.pulls.push(Pull { request, watch, thread: None, waiting, steps });
+            self.pulls.len() - 1
+        });
+        &mut self.pulls[at]
+    }
+
+    /// Tells whether the launch itself was waiting. Its steps wait no longer either.
     pub(super) fn withdraw(&mut self, launch: LaunchId) -> bool {
-        let Some(pull) = self.pulls.iter_mut().find(|it| it.waiting.contains_key(&launch)) else {
-            return false;
-        };
-        pull.waiting.remove(&launch);
-        if pull.waiting.is_empty() {
-            pull.watch.cancel();
+        let mut was_waiting = false;
+        for pull in &mut self.pulls {
+            was_waiting |= pull.waiting.remove(&launch).is_some();
+            pull.steps.retain(|(own, _), _| *own != launch);
+            if !pull.is_wanted() {
+                pull.watch.cancel();
+            }
         }
-        true
+        was_waiting
     }
 
     /// Starts what there is room for, and returns the launches whose wait is over.
     pub(super) fn advance(&mut self) -> Vec<(Waiting, Result<Parts, Outcome>)> {
         let is_over = |pull: &mut Pull| {
-            pull.thread.as_ref().map_or(pull.waiting.is_empty(), JoinHandle::is_finished)
+            pull.thread.as_ref().map_or(!pull.is_wanted(), JoinHandle::is_finished)
         };
         let mut over = Vec::new();
         for mut pull in self.pulls.extract_if(.., is_over) {
@@ -174,6 +187,16 @@ impl Pulls {
         }
         let mut done = Vec::new();
         for (pull, result) in over {
+            for step in pull.steps.into_values() {
+                let pinned = result.clone().and_then(|(Fetched { image, .. }, driver)| {
+                    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one(image.rootfs());
+                    let pinned = self.cache.pin(&format!("{}+{key:x}", step.launch), &image);
+                    pinned.map(|()| Parts { image, driver })
+                });
+                let (agent, image) = (&self.agent, quote(&pull.request.image));
+                let failed = |error| format!("{agent} cannot get image {image}: {error}");
+                self.steps_done.push((step, pinned.map_err(failed)));
+            }
             let result = result.map_err(|error| failure(&self.agent, &pull.request.image, &error));
             if let Ok((Fetched { unconfirmed: Some(cause), .. }, _)) = &result {
                 let (agent, image) = (&self.agent, quote(&pull.request.image));
@@ -216,7 +239,8 @@ impl Pulls {
     }
 
     /// The launch has ended, so its image may be evicted.
-    pub(super) fn release(&self, launch: LaunchId) {
+    pub(super) fn release(&mut self, launch: LaunchId) {
+        self.withdraw(launch);
         if let Err(error) = self.cache.unpin(&launch.to_string()) {
             warn!(%launch, "{error}");
         }
@@ -256,6 +280,25 @@ impl Drop for Pulls {
 }
 
 impl Request {
+    fn new(
+        owner: &UserName,
+        account: &Account,
+        switches: bool,
+        image: String,
+        login: Option<&RegistryAuth>,
+    ) -> Self {
+        Self {
+            owner: Owner { user: owner.to_string(), uid: account.uid, gid: account.gid },
+            account: switches.then(|| account.clone()),
+            image,
+            login: login.map(|auth| Login {
+                username: auth.username.clone(),
+                password: auth.password.0.clone(),
+            }),
+            proposal: None,
+        }
+    }
+
     fn source<'a>(&'a self, registries: &'a Registries) -> Result<Source<'a>, Error> {
         let Some((_, path)) = split_archive(&self.image) else {
             return Ok(Source::Registry {

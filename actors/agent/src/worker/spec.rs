@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use bus_schema::internal::Launch;
+use bus_schema::internal::{Launch, in_job};
 use bus_schema::v1::Reason;
 use tender_host::cgroup::{Confinement, Limits};
 use tender_host::gpu::COMPANION_DEVICES;
@@ -15,9 +15,10 @@ use super::accounts::Accounts;
 use super::visible_gpus;
 use super::{agent_error, host_id};
 use crate::core::Outcome;
-use crate::{Config, network};
+use crate::{Config, job_socket, network};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub(super) const DEFAULT_PATH: &str =
+    "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Enough for any real program, and few enough that a fork bomb leaves the machine usable.
 const PIDS_PER_CPU: u64 = 1024;
 const LEAST_PIDS: u64 = 4096;
@@ -98,7 +99,7 @@ fn environment(
     // Debian gives the hostname a loopback address, on which PyTorch's gloo would otherwise listen.
     let is_in_gang = launch.process.env.contains_key("TENDER_HOSTS");
     let interface = is_in_gang.then(|| network::interface_with(&config.machine.address)).flatten();
-    let base = base.into_iter().chain(interface.map(|name| ("GLOO_SOCKET_IFNAME", name)));
+    let base = base.into_iter().chain(interface.clone().map(|name| ("GLOO_SOCKET_IFNAME", name)));
     let ports: Vec<String> = allocation.ports.iter().map(u16::to_string).collect();
     let ours = [
         ("TENDER_TASK_ID", allocation.task.to_string()),
@@ -106,8 +107,14 @@ fn environment(
         ("TENDER_PORTS", ports.join(",")),
         ("TENDER_SANDBOX", sandbox.display().to_string()),
     ];
+    let of_a_job = [
+        (in_job::SOCKET_VARIABLE, job_socket::path(&config.launcher).display().to_string()),
+        (in_job::USER_VARIABLE, allocation.owner.to_string()),
+    ];
+    let ours = (ours.into_iter().chain(interface.map(|name| ("TENDER_INTERFACE", name))))
+        .chain(of_a_job.into_iter().filter(|_| allocation.framework.is_batch()));
     let trace = launch.traceparent.clone().map(|own| (TRACEPARENT_VARIABLE, own));
     let owned = |(name, value): (&str, String)| (name.to_owned(), value);
     let own = launch.process.env.clone();
-    base.map(owned).chain(own).chain(ours.into_iter().chain(trace).map(owned)).collect()
+    base.map(owned).chain(own).chain(ours.chain(trace).map(owned)).collect()
 }

@@ -20,15 +20,18 @@ pub(super) fn announce(spec: &mut LaunchSpec, own: &[String], config: &Config, i
         .gpus
         .iter()
         .filter(|gpu| spec.allocation.confinement.gpu_minors.contains(&gpu.minor));
-    let mut open: Vec<_> = open.map(|gpu| (config.gpus.pci_place(&gpu.uuid), &gpu.uuid)).collect();
+    let mut open: Vec<_> =
+        open.map(|gpu| (config.gpus.pci_place(&gpu.uuid), &gpu.uuid, gpu.minor)).collect();
     open.sort();
     let (mut numbers, mut uuids) = (Vec::new(), Vec::new());
-    for (among_open, (among_all, uuid)) in (0..).zip(open) {
+    for (among_open, (among_all, uuid, minor)) in (0..).zip(open) {
         if own.contains(uuid) {
             numbers.push(among_all.filter(|_| !is_filtered).unwrap_or(among_open).to_string());
             uuids.push(uuid.as_str());
+            spec.allocation.gpus.push(minor);
         }
     }
+    spec.allocation.is_filtered = is_filtered;
     for (name, value) in [
         ("CUDA_VISIBLE_DEVICES", numbers.join(",")),
         // By default CUDA puts the fastest GPU first.

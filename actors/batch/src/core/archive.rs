@@ -1,7 +1,9 @@
 //! What goes into the archive, and what is asked of it: jobs that have left the log, and the ends of
 //! attempts' output.
 
-use bus_schema::internal::Time;
+use std::sync::Arc;
+
+use bus_schema::internal::{Directory, Time};
 use bus_schema::v1::{
     Attempt, GetJob, JobExplanation, JobId, JobStatus, ListJobs, Problem, ReadKept, Verdict,
 };
@@ -42,7 +44,7 @@ impl ArchivedJob {
         Self { status, user_since: job.submission.user_since }
     }
 
-    pub fn answer(self, reader: &Reader, get: Option<&GetJob>) -> Answer {
+    pub fn answer(self, reader: &Rights, get: Option<&GetJob>) -> Answer {
         let mut status = self.status;
         if !reader.may_see(&status.job.user, self.user_since) {
             status = JobStatus::new(status.job);
@@ -62,13 +64,13 @@ impl ArchivedJob {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Reader {
-    user: UserName,
+pub struct Rights {
+    pub user: UserName,
     since: Time,
-    is_admin: bool,
+    pub is_admin: bool,
 }
 
-impl Reader {
+impl Rights {
     /// Whether they may change a job of this owner, and see its command, environment and output.
     pub fn may_see(&self, owner: &UserName, owner_since: Time) -> bool {
         self.is_admin || (self.user == *owner && self.since == owner_since)
@@ -81,7 +83,7 @@ pub enum ArchiveQuery {
     Job {
         id: JobId,
         get: Option<GetJob>,
-        reader: Reader,
+        reader: Rights,
         missing: Problem,
     },
     List {
@@ -125,12 +127,13 @@ impl OutputToKeep {
 }
 
 impl<C> Core<C> {
-    pub(super) fn reader(&self, user: &UserName) -> Reader {
-        Reader {
-            user: user.clone(),
-            since: self.users.since(user),
-            is_admin: self.users.is_admin(user),
-        }
+    pub(super) fn users_for(&self, caller: &Caller<C>) -> Arc<Directory> {
+        if caller.is_in_job { self.users.in_job_of(&caller.user) } else { self.users.clone() }
+    }
+
+    pub(super) fn rights(&self, caller: &Caller<C>) -> Rights {
+        let (user, users) = (caller.user.clone(), self.users_for(caller));
+        Rights { since: users.since(&user), is_admin: users.is_admin(&user), user }
     }
 
     pub(super) fn may_be_archived(&self, id: JobId) -> bool {
@@ -148,12 +151,12 @@ impl<C> Core<C> {
         if !self.may_be_archived(id) {
             return self.answer(to, Err(missing));
         }
-        let query = ArchiveQuery::Job { id, get, reader: self.reader(&to.user), missing };
+        let query = ArchiveQuery::Job { id, get, reader: self.rights(&to), missing };
         self.effects.push(Effect::AnswerFromArchive { to, query });
     }
 
     pub(super) fn on_read_kept(&mut self, to: Caller<C>, read: ReadKept) {
-        match self.own_job(&to.user, read.id, "read") {
+        match self.own_job(&self.rights(&to), read.id, "read") {
             Ok(job) => {
                 let query = ArchiveQuery::Output { owner: job.submission.user.clone(), read };
                 self.effects.push(Effect::AnswerFromArchive { to, query });

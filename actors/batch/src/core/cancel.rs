@@ -1,11 +1,11 @@
 //! Cancelling a job, or some indexes of an array.
 
+use bus_schema::Indexes;
 use bus_schema::limits::MAX_ARRAY_RANGES;
 use bus_schema::v1::{CancelJob, Code, JobId, Problem};
-use bus_schema::{Indexes, UserName};
 
 use super::job::Job;
-use super::{Answer, Change, Core, Submission};
+use super::{Answer, Caller, Change, Core, Submission};
 
 impl<C> Core<C> {
     pub(super) fn cancel_jobs_of_removed_users(&mut self) {
@@ -27,12 +27,13 @@ impl<C> Core<C> {
     }
 
     /// There is no job left to answer with, so this is told as a refusal.
-    fn cancel_orphans(&mut self, user: &UserName, id: JobId) -> Result<(), Problem> {
+    fn cancel_orphans(&mut self, from: &Caller<C>, id: JobId) -> Result<(), Problem> {
         let tasks: Vec<_> = self.orphans.iter().copied().filter(|key| key.job == id).collect();
         if tasks.is_empty() {
             return Ok(());
         }
-        self.users.require_admin(user, "end the tasks of a job whose record is lost")?;
+        self.users_for(from)
+            .require_admin(&from.user, "end the tasks of a job whose record is lost")?;
         self.kill(&tasks);
         let message = format!(
             "the record of job {id} is lost; its {} live task(s) are being killed",
@@ -41,10 +42,14 @@ impl<C> Core<C> {
         Err(Problem::new(Code::NotFound, message))
     }
 
-    pub(super) fn cancel(&mut self, user: &UserName, cancel: CancelJob) -> Result<Answer, Problem> {
-        self.cancel_orphans(user, cancel.id)?;
-        let request = super::control::requested(user, cancel.reason, None)?;
-        let job = self.own_job(user, cancel.id, "cancel")?;
+    pub(super) fn cancel(
+        &mut self,
+        from: &Caller<C>,
+        cancel: CancelJob,
+    ) -> Result<Answer, Problem> {
+        self.cancel_orphans(from, cancel.id)?;
+        let request = super::control::requested(&from.user, cancel.reason, None)?;
+        let job = self.own_job(&self.rights(from), cancel.id, "cancel")?;
         if let Some(indexes) = &cancel.indexes {
             check(job, indexes)?;
         }

@@ -58,8 +58,11 @@ pub enum Change {
     },
     Held {},
     HoldEnded {},
-    /// Its live tasks are to be ended, and queued again at no cost.
-    Requeued {},
+    /// Its live tasks, or these of them, are to be ended, and queued again at no cost.
+    Requeued {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        indexes: Option<Indexes>,
+    },
     Updated(Box<SpecUpdate>),
 }
 

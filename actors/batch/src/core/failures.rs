@@ -53,12 +53,16 @@ impl Failures {
         self.0.iter().map(describe).collect()
     }
 
+    pub fn lowest(&self) -> Option<&Attempt> {
+        self.0.first().map(|kind| &kind.lowest)
+    }
+
     /// That of the lowest failed index, as a shell would give it. Never 0.
     pub fn exit_code(&self) -> Option<u8> {
         const SIGKILL: i32 = 9;
         const SIGTERM: i32 = 15;
         const TENDER_FAILED: u8 = 125;
-        let attempt = &self.0.first()?.lowest;
+        let attempt = self.lowest()?;
         let code = match (&attempt.reason, attempt.signal, attempt.exit_code) {
             (Some(Reason::ExecFailed), ..) => 127,
             (Some(Reason::OutOfMemory), None, None | Some(0)) => 128 + SIGKILL,

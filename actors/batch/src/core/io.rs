@@ -8,9 +8,9 @@ use bus_schema::UserName;
 use bus_schema::internal::{Directory, JobImage};
 use bus_schema::v1::{
     Accept, Accepted, Ack, CancelJob, ChangeJob, Code, Decline, Demand, Demanded, Envelope,
-    Explain, Explanation, Extend, Follow, GetJob, JobExplanation, JobId, JobRef, JobRow, JobStatus,
-    Kill, ListJobs, ListUsage, LogChunk, Page, Problem, ReadKept, Reconcile, Reply, Roles,
-    Standing, Submit, Submitted, Subscribe, Subscribed, UpdateJob, UsageRow, Want,
+    Explain, Explanation, Extend, Follow, GetJob, GetTasks, JobExplanation, JobId, JobRef, JobRow,
+    JobStatus, JobTasks, Kill, ListJobs, ListUsage, LogChunk, Page, Problem, ReadKept, Reconcile,
+    Reply, Roles, Standing, Submit, Submitted, Subscribe, Subscribed, UpdateJob, UsageRow, Want,
 };
 use serde::Serialize;
 
@@ -40,6 +40,8 @@ pub enum Input<C> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Caller<C> {
     pub user: UserName,
+    /// The request comes from inside one of their jobs.
+    pub is_in_job: bool,
     pub reply: C,
     /// These go out with the answer.
     pub warnings: Vec<Problem>,
@@ -53,6 +55,7 @@ pub enum JobRequest {
     List(Box<ListJobs>),
     Status(GetJob),
     Follow(Follow),
+    Tasks(GetTasks),
     Cancel(CancelJob),
     Why(JobRef),
     Usage(ListUsage),
@@ -105,6 +108,7 @@ pub enum Answer {
     Jobs(Page<JobRow>),
     Job(Box<JobRow>),
     Status(Box<JobStatus>),
+    Tasks(Box<JobTasks>),
     Why(Box<JobExplanation>),
     Usage(Page<UsageRow>),
     Output(LogChunk),

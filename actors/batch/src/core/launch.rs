@@ -62,24 +62,31 @@ pub fn gang(job: &Job, offers: &[Offer]) -> Option<Accept> {
     first.port_numbers = home.port_ranges.iter().take(first.resources.ports as usize).collect();
     let (address, port) = (&home.address, first.port_numbers.last()?.to_string());
     let hosts: Vec<_> = members.iter().map(|(_, offer)| offer.address.as_str()).collect();
-    // torchrun joins this to the port.
-    let bracketed = if address.contains(':') { format!("[{address}]") } else { address.clone() };
-    first.env.extend([
-        ("MASTER_ADDR".into(), address.clone()),
-        ("PET_MASTER_ADDR".into(), bracketed),
-        ("MASTER_PORT".into(), port.clone()),
-        ("PET_MASTER_PORT".into(), port),
-        ("NNODES".into(), members.len().to_string()),
-        ("PET_NNODES".into(), members.len().to_string()),
-        ("TENDER_HOSTS".into(), hosts.join(",")),
-    ]);
-    first.env.extend(rank_variables(0));
+    first.env.insert("TENDER_HOSTS".into(), hosts.join(","));
+    if spec.once {
+        let agents: Vec<_> = members.iter().map(|(_, offer)| offer.agent.as_str()).collect();
+        first.env.insert("TENDER_AGENTS".into(), agents.join(","));
+    } else {
+        // torchrun joins this to the port.
+        let bracketed =
+            if address.contains(':') { format!("[{address}]") } else { address.clone() };
+        first.env.extend([
+            ("MASTER_ADDR".into(), address.clone()),
+            ("PET_MASTER_ADDR".into(), bracketed),
+            ("MASTER_PORT".into(), port.clone()),
+            ("PET_MASTER_PORT".into(), port),
+            ("NNODES".into(), members.len().to_string()),
+            ("PET_NNODES".into(), members.len().to_string()),
+        ]);
+    }
+    first.env.extend(rank_variables(spec, 0));
 
     let folder = first.output.as_deref().and_then(|path| Path::new(path).parent());
     let copy = |&((index, tries), offer): &((u32, Tries), &Offer)| {
         let mut copy = TaskCopy::new(TaskKey { job: job.id, index, launch: tries.launch() }.id());
         copy.offer = Some(offer.id.clone());
-        copy.env = rank_variables(index).into();
+        copy.env = rank_variables(spec, index).collect();
+        copy.idle = spec.once;
         copy.output = output::path(spec, job.id, index).map(|path| {
             let name = folder.and_then(|folder| Path::new(&path).strip_prefix(folder).ok());
             name.map_or(path.clone(), |name| name.to_string_lossy().into())
@@ -93,8 +100,11 @@ pub fn gang(job: &Job, offers: &[Offer]) -> Option<Accept> {
     Some(accept)
 }
 
-fn rank_variables(rank: u32) -> [(String, String); 3] {
-    ["TENDER_TASK_INDEX", "NODE_RANK", "PET_NODE_RANK"].map(|name| (name.into(), rank.to_string()))
+/// A command that runs once is no rank of anything, and starts what it needs by itself.
+fn rank_variables(spec: &JobSpec, rank: u32) -> impl Iterator<Item = (String, String)> + use<> {
+    let names = ["TENDER_TASK_INDEX", "NODE_RANK", "PET_NODE_RANK"];
+    let count = if spec.once { 1 } else { names.len() };
+    names.into_iter().take(count).map(move |name| (name.into(), rank.to_string()))
 }
 
 /// Each offer, once for each of its slots.

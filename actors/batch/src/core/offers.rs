@@ -80,6 +80,11 @@ impl<C> Core<C> {
 
     fn launch_gang(&mut self, want: &WantId, offers: &[Offer]) -> Option<Accept> {
         let job = self.first_ready(want, offers)?;
+        let offers = &mut offers.to_vec();
+        if job.submission.spec.once {
+            // As people count, so that its machines read as n[8-10].
+            offers.sort_by_key(|offer| (offer.agent.as_str().len(), offer.agent.clone()));
+        }
         let accept = launch::gang(job, offers)?;
         let indexes = (0..job.submission.spec.gang?).collect();
         let agents = launch::places(offers).map(|offer| offer.agent.clone()).collect();

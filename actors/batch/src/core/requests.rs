@@ -2,11 +2,12 @@
 
 use bus_schema::internal::Time;
 use bus_schema::v1::{Code, GetJob, JobId, JobStatus, MAX_JOB_WAIT_MS, Problem, Reply};
-use bus_schema::{Seconds, UserName};
+use bus_schema::{Seconds, UserName, quote};
 
+use super::archive::Rights;
 use super::job::Job;
 use super::pace::WORTH_A_MESSAGE;
-use super::{Answer, Caller, Core, Cursor, Effect, JobRequest};
+use super::{Answer, Caller, Core, Cursor, Effect, JobRequest, Submission, TaskKey};
 
 /// How long the attempts of a job with a long queue gather before a follower is told.
 const GATHERING: Seconds = Seconds::from_millis(50);
@@ -48,14 +49,18 @@ impl<C> Core<C> {
                 let page = self.queue.totals.page(&list, self.now, self.queue.active());
                 self.answer(from, page.map(Answer::Usage));
             }
+            JobRequest::Tasks(get) => {
+                let tasks = self.job(get.id).map(|job| job.tasks(self.row(job), get.after));
+                self.answer(from, tasks.map(|tasks| Answer::Tasks(Box::new(tasks))));
+            }
             JobRequest::Output(read) => self.on_read_kept(from, read),
             JobRequest::Update(update) => self.on_update(from, update),
             JobRequest::Control(control, change) => {
-                let outcome = self.control(&from.user, control, change);
+                let outcome = self.control(&self.rights(&from), control, change);
                 self.answer(from, outcome);
             }
             JobRequest::Cancel(cancel) => {
-                let outcome = self.cancel(&from.user, cancel);
+                let outcome = self.cancel(&from, cancel);
                 self.answer(from, outcome);
             }
             JobRequest::Status(get) => {
@@ -63,7 +68,7 @@ impl<C> Core<C> {
             }
             JobRequest::Follow(follow) => {
                 let cursor = follow.cursor.map_or(Ok(Cursor::default()), |text| text.parse());
-                match self.own_job(&from.user, follow.id, "look inside").and(cursor) {
+                match self.own_job(&self.rights(&from), follow.id, "look inside").and(cursor) {
                     Ok(at) => self.watch(from, follow.id, Watch::Attempts(at), follow.wait_ms),
                     Err(problem) => self.answer(from, Err(problem)),
                 }
@@ -87,20 +92,29 @@ impl<C> Core<C> {
         })
     }
 
-    pub(super) fn is_open_to(&self, job: &Job, user: &UserName) -> bool {
-        self.reader(user).may_see(&job.submission.user, job.submission.user_since)
-    }
-
-    pub(super) fn own_job(&self, user: &UserName, id: JobId, verb: &str) -> Result<&Job, Problem> {
+    pub(super) fn own_job(&self, asker: &Rights, id: JobId, verb: &str) -> Result<&Job, Problem> {
         let job = self.job(id)?;
-        let owner = &job.submission.user;
-        if self.is_open_to(job, user) {
+        let (user, owner) = (&asker.user, &job.submission.user);
+        if job.is_open_to(asker) {
             return Ok(job);
         }
         let owner = if owner == user { "an earlier user of that name" } else { owner.as_str() };
         let message =
             format!("{user} is not permitted to {verb} job {id}, which belongs to {owner}");
         Err(Problem::new(Code::NotPermitted, message))
+    }
+
+    /// Whom an agent may speak for, on behalf of this task. What agents report does not count.
+    pub fn owner_of_task_on(&self, agent: &str, task: &str) -> Result<&UserName, Problem> {
+        let owner = TaskKey::read(task).and_then(|key| {
+            let job = self.queue.jobs.get(&key.job)?;
+            let live = job.live.get(&key.index).filter(|it| it.tries.launch() == key.launch)?;
+            let Submission { user, user_since, .. } = &job.submission;
+            let is_there = live.placed_on.as_ref().is_some_and(|it| it.as_str() == agent);
+            (is_there && *user_since == self.users.since(user)).then_some(user)
+        });
+        let message = || format!("no job has a task {} on agent {agent}", quote(task));
+        owner.ok_or_else(|| Problem::new(Code::NotPermitted, message()))
     }
 
     fn watch(&mut self, from: Caller<C>, id: JobId, watch: Watch, wait_ms: u64) {
@@ -138,7 +152,7 @@ impl<C> Core<C> {
                 self.effects.push(Effect::AnswerFromLog { to: from, job, cursor, logged });
             }
             (Ok(job), Watch::End(get)) => {
-                let status = match self.is_open_to(job, &from.user) {
+                let status = match job.is_open_to(&self.rights(&from)) {
                     true => job.status(self.row(job), get.with_spec, get.with_history),
                     false => JobStatus::new(self.row(job)),
                 };

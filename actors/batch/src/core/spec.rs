@@ -12,6 +12,7 @@ use serde::Serialize;
 use super::output;
 
 const MAX_NAME_CHARS: usize = 128;
+const MAX_LABELS_BYTES: usize = 4096;
 const MAX_DEPENDENCIES: usize = 1000;
 /// Of all of a job's constraints, so that a few jobs cannot fill the demand.
 const MAX_CONSTRAINTS_BYTES: usize = 8 * 1024;
@@ -37,7 +38,7 @@ pub fn task_bytes(spec: &JobSpec, spec_bytes: usize) -> usize {
 }
 
 pub fn has_several_tasks(spec: &JobSpec) -> bool {
-    spec.gang.is_some_and(|members| members > 1)
+    spec.gang.is_some_and(|members| members > 1 && !spec.once)
         || spec.array.as_ref().is_some_and(|array| array.indexes().len() > 1)
 }
 
@@ -82,7 +83,8 @@ pub fn erase_secrets(spec: &mut JobSpec) -> bool {
 
 /// What its owner should know of a job that is taken.
 pub fn remarks(spec: &JobSpec) -> Vec<Problem> {
-    let of_gang = JobSpec::GANG_VARIABLES.iter().filter(|_| spec.gang.is_some());
+    let is_set = |name: &&&str| spec.gang.is_some() && (!spec.once || name.starts_with("TENDER_"));
+    let of_gang = JobSpec::GANG_VARIABLES.iter().filter(is_set);
     let given =
         JobSpec::VARIABLES.iter().chain(of_gang).filter(|&&name| spec.env.contains_key(name));
     let overridden = given.map(|name| {
@@ -109,6 +111,10 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
         format!("a job has at most {MAX_RETRIES} retries, and as many resumes")
     } else if spec.spread && spec.gang.is_none() {
         "only a gang can be spread over machines".into()
+    } else if spec.once && spec.gang.is_none() {
+        "only a gang can run its command once, and hold its other members for steps".into()
+    } else if json_bytes(&spec.labels) > MAX_LABELS_BYTES {
+        format!("a job's labels take at most {MAX_LABELS_BYTES} bytes")
     } else if spec.on_end.as_ref().is_some_and(|line| line.trim().is_empty() || line.contains('\0'))
     {
         "the command for the job's end is empty, or holds a NUL byte".into()

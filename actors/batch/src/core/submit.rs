@@ -35,7 +35,7 @@ impl<C> Core<C> {
             None => (self.users.require_present(&from.user))
                 .and_then(|()| {
                     let mut role = submit.job.role.iter();
-                    role.try_for_each(|role| self.users.require_role(&from.user, role))
+                    role.try_for_each(|role| self.users_for(from).require_role(&from.user, role))
                 })
                 .and_then(|()| self.queue.check_room_for(&from.user))
                 .and_then(|()| {

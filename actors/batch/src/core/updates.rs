@@ -2,6 +2,7 @@
 
 use bus_schema::v1::{Attempt, Reason, TaskState, Update};
 
+use super::job::Job;
 use super::start_failures::Undecided;
 use super::task::{TaskKey, failed_to_start, never_began};
 use super::{Change, Core, Effect, OutputToKeep};
@@ -72,6 +73,9 @@ impl<C> Core<C> {
             attempt.verdict = is_final.then(|| job.judge(&attempt, tries, moves));
             let output = OutputToKeep::of(job, &attempt);
             self.record(key.job, Change::Attempt(Box::new(attempt)));
+            if key.index == 0 && self.queue.jobs.get(&key.job).is_some_and(Job::has_run_its_once) {
+                self.kill_doomed(key.job);
+            }
             self.effects.extend(output.map(|it| Effect::KeepOutput(Box::new(it))));
         }
         true

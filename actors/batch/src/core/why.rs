@@ -9,6 +9,7 @@ use bus_schema::v1::{
     TimeRange,
 };
 
+use super::archive::Rights;
 use super::job::Job;
 use super::session::Pending;
 use super::task::{failed_to_start, never_began};
@@ -53,7 +54,7 @@ impl<C> Core<C> {
                 explanation
             }
         };
-        let explanation = self.job(id).map(|job| self.explain(job, &from.user, cluster));
+        let explanation = self.job(id).map(|job| self.explain(job, &self.rights(&from), cluster));
         self.answer(from, explanation.map(|it| Answer::Why(Box::new(it))));
     }
 
@@ -63,9 +64,9 @@ impl<C> Core<C> {
         self.queue.wants.changed || self.session.declared.as_ref().is_none_or(holds)
     }
 
-    fn explain(&self, job: &Job, asker: &UserName, cluster: Explanation) -> JobExplanation {
+    fn explain(&self, job: &Job, asker: &Rights, cluster: Explanation) -> JobExplanation {
         let mut explanation = JobExplanation::new(self.row(job));
-        let is_open = self.is_open_to(job, asker);
+        let is_open = job.is_open_to(asker);
         if is_open {
             explanation.failures = job.failures.list();
         }
@@ -106,7 +107,7 @@ impl<C> Core<C> {
         explanation.causes.extend(setback(job, is_open));
         explanation.causes.extend(start_failures(job, is_open));
         explanation.causes.extend(job.explain_silence(self.now));
-        explanation.causes.extend(pulling(job, asker));
+        explanation.causes.extend(pulling(job, &asker.user));
         if job.queued() > 0 {
             let chief = Standing::chief_with(explanation.standing.as_ref(), &explanation.causes);
             explanation.chief = chief.cloned();

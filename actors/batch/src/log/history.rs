@@ -37,7 +37,8 @@ impl History {
             bytes += payload.len();
             at.sequence = sequence;
             for entry in record::decode::<Entry>(sequence, &payload).map_err(unavailable)? {
-                if let Change::Attempt(attempt) = entry.change {
+                if let Change::Attempt(mut attempt) = entry.change {
+                    attempt.at_ms = Some(entry.at_ms.0);
                     at.attempts += 1;
                     attempts.push(*attempt);
                 }

@@ -38,6 +38,7 @@ impl ClusterApi {
     pub(super) fn fair_share(
         &mut self,
         user: &UserName,
+        users: &bus_schema::internal::Directory,
         request: &Request,
         ctx: &mut Context<Self>,
     ) -> Result<(), Problem> {
@@ -47,7 +48,7 @@ impl ClusterApi {
             self.sources.server.bus.reply(&request.reply, &Reply::new(settings, Vec::new()));
             return Ok(());
         };
-        self.users.require_admin(user, "change fair share")?;
+        users.require_admin(user, "change fair share")?;
         let table = roles::set_half_life(&self.roles, half_life)?;
         self.put_in_force(table, false, (request.reply.clone(), settings), ctx);
         Ok(())

@@ -99,8 +99,13 @@ impl Cluster {
     ) -> Result<()> {
         let at = self.holder(Duty::Batch);
         if !self.paused.contains_key(&Party::Server(at)) {
-            let from =
-                Caller { user: user.parse()?, reply, warnings: Vec::new(), traceparent: None };
+            let from = Caller {
+                user: user.parse()?,
+                reply,
+                is_in_job: false,
+                warnings: Vec::new(),
+                traceparent: None,
+            };
             self.feed_batch(at, Input::Request { from, request });
         }
         Ok(())

@@ -53,8 +53,13 @@ impl World {
     }
 
     fn ask_batch(&mut self, user: &str, request: JobRequest) -> Result<Answer> {
-        let from =
-            Caller { user: user.parse()?, reply: (), warnings: Vec::new(), traceparent: None };
+        let from = Caller {
+            user: user.parse()?,
+            reply: (),
+            is_in_job: false,
+            warnings: Vec::new(),
+            traceparent: None,
+        };
         self.step_batch(Input::Request { from, request });
         let Some(answer) = self.jobs.answer.take() else { bail!("batch gave no answer") };
         Ok(answer?)

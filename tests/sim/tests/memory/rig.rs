@@ -58,6 +58,7 @@ impl Rig {
         let mut job = JobSpec::new(vec!["true".into()], Resources::new(Milli::ONE, 64));
         job.array = Some(format!("1-{tasks}").parse().unwrap());
         let from = Caller {
+            is_in_job: false,
             user: "ann".parse().unwrap(),
             reply: (),
             warnings: Vec::new(),

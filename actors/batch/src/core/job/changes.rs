@@ -54,7 +54,11 @@ impl Job {
                 self.waiting_since = at;
                 self.queued_at = at;
             }
-            Change::Requeued {} => self.live.values_mut().for_each(|live| live.requeued = true),
+            Change::Requeued { indexes } => {
+                for (&index, live) in &mut self.live {
+                    live.requeued |= indexes.as_ref().is_none_or(|it| it.contains(index));
+                }
+            }
             Change::Updated(update) => self.update(update),
         }
         if self.ended_at.is_none() && self.live.is_empty() && self.queued() == 0 {
@@ -110,7 +114,10 @@ impl Job {
             Change::Released { .. } => "free to start".into(),
             Change::Held {} => "held".into(),
             Change::HoldEnded {} => "released".into(),
-            Change::Requeued {} => "requeued".into(),
+            Change::Requeued { indexes: None } => "requeued".into(),
+            Change::Requeued { indexes: Some(indexes) } => {
+                format!("indexes {:.200} requeued", indexes.to_string())
+            }
             Change::Updated(update) => describe(update),
             _ => return,
         };

@@ -41,6 +41,10 @@ pub struct Live {
     queued_at: Time,
     /// The first release stored this only with the start.
     pub agent: Option<AgentName>,
+    /// Where the queue sent it. No agent's report changes this.
+    pub placed_on: Option<AgentName>,
+    /// Known once it runs.
+    launch: Option<String>,
     pub launched_at: Time,
     /// The job's, or its role's once an update has told that.
     pub time_limit: Option<Seconds>,
@@ -130,7 +134,7 @@ impl Job {
             id,
             is_deferred: dependencies::of(spec).next().is_some() || spec.begin_at_ms.is_some(),
             earlier_outcome: None,
-            held_by: None,
+            held_by: spec.held.then(|| submission.user.clone()),
             may_exceed_role: false,
             changes: 0,
             chronicle: Chronicle::default(),
@@ -235,9 +239,14 @@ impl Job {
         self.live.iter().map(move |(&index, live)| (key(index, live), live))
     }
 
+    /// Its first member, which alone runs the command, has finished.
+    pub fn has_run_its_once(&self) -> bool {
+        self.submission.spec.once && self.finished > 0 && !self.live.contains_key(&0)
+    }
+
     /// The live tasks that ought to be ended.
     pub fn doomed_tasks(&self) -> impl Iterator<Item = TaskKey> {
-        let all = self.cancelled || self.culprit.is_some();
+        let all = self.cancelled || self.culprit.is_some() || self.has_run_its_once();
         let is_doomed = move |live: &Live| all || live.cancelled || live.requeued;
         self.live_tasks().filter(move |(_, live)| is_doomed(live)).map(|(key, _)| key)
     }
@@ -267,13 +276,19 @@ impl Job {
         let interrupted = with_gang || ended.state == TaskState::Lost;
         let live = self.live.get(&ended.index);
         let cancelled = self.cancelled || live.is_some_and(|it| it.cancelled);
+        let may_repeat = !self.submission.spec.no_requeue || never_began(ended);
         match ended.state {
+            // A task that asks for this itself may well exit before it is killed.
+            _ if live.is_some_and(|it| it.requeued) && !cancelled => Verdict::Requeue,
             TaskState::Finished => Verdict::Finished,
+            _ if self.has_run_its_once() => Verdict::Finished,
             _ if cancelled => Verdict::Cancelled,
-            TaskState::Preempted => Verdict::Requeue,
-            _ if live.is_some_and(|it| it.requeued) => Verdict::Requeue,
+            TaskState::Preempted if may_repeat => Verdict::Requeue,
             _ if with_gang && has_other_cause => Verdict::WithGang,
-            _ if interrupted && tries.interrupted + tries.never_began < MAX_REQUEUES => {
+            _ if interrupted
+                && may_repeat
+                && tries.interrupted + tries.never_began < MAX_REQUEUES =>
+            {
                 Verdict::Requeue
             }
             _ if moves => Verdict::Requeue,
@@ -328,7 +343,9 @@ impl Job {
             cancelled: false,
             requeued: false,
             queued_at,
+            placed_on: agent.clone(),
             agent,
+            launch: None,
             launched_at,
             time_limit,
             extend_to: time_limit.filter(|_| self.may_exceed_role),
@@ -345,6 +362,7 @@ impl Job {
         let Some(live) = self.live.get_mut(&attempt.index) else { return };
         let (tries, want) = (live.tries, live.want.clone());
         live.agent = attempt.agent.clone().or(live.agent.take());
+        live.launch.clone_from(&attempt.launch);
         live.time_limit = attempt.time_limit_secs.or(live.time_limit);
         live.started_at = live.started_at.or(attempt.verdict.is_none().then_some(at));
         self.chronicle.note_attempt(at, attempt, live);
@@ -369,7 +387,8 @@ impl Job {
         match verdict {
             Verdict::Finished => {
                 self.finished += 1;
-                if attempt.reason.is_some() && self.incomplete.is_none() {
+                let has_loss = attempt.state == TaskState::Finished && attempt.reason.is_some();
+                if has_loss && self.incomplete.is_none() {
                     self.incomplete = Some(format!("index {}: {}", attempt.index, attempt.message));
                 }
             }

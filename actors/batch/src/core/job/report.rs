@@ -1,18 +1,23 @@
 //! What is told of a job.
 
 use std::collections::BTreeSet;
+use std::ops::Bound::{Excluded, Unbounded};
 
 use bus_schema::Seconds;
 use bus_schema::internal::Time;
-use bus_schema::v1::{Cause, JobReason, JobRow, JobState, JobStatus, TaskCounts, Usage};
+use bus_schema::v1::{
+    Cause, JobReason, JobRow, JobState, JobStatus, JobTasks, PlacedTask, TaskCounts, Usage,
+};
 use tender_runtime::trace::Context;
 
 use super::{Job, Live};
+use crate::core::archive::Rights;
 use crate::core::usage;
 
 const CANCELLED_EXIT_CODE: u8 = 130;
 const INCOMPLETE_EXIT_CODE: u8 = 125;
 const AGENTS_NAMED: usize = 8;
+const TASKS_PER_PAGE: usize = 2048;
 
 impl Job {
     /// Whatever runs after it may well read the output that it has lost.
@@ -69,6 +74,9 @@ impl Job {
         row.time_limit_secs = spec.time_limit_secs.or(given);
         row.time_left_secs = self.live.values().filter_map(|live| time_left(live, now)).min();
         row.on_end_of = self.submission.on_end_of;
+        row.array = spec.array.is_some();
+        row.labels.clone_from(&spec.labels);
+        row.failure = self.failures.lowest().and_then(|it| it.reason.clone());
         let incomplete = self.incomplete.clone().map(|message| (JobReason::Incomplete, message));
         if let Some((reason, message)) = self.cancellation.clone().or(incomplete) {
             row.reason = Some(reason);
@@ -90,6 +98,30 @@ impl Job {
             _ if self.launchable() == 0 => Cause::ArrayLimit,
             _ => return None,
         })
+    }
+
+    pub fn is_open_to(&self, asker: &Rights) -> bool {
+        asker.may_see(&self.submission.user, self.submission.user_since)
+    }
+
+    pub fn tasks(&self, row: JobRow, after: Option<u32>) -> JobTasks {
+        let mut tasks = JobTasks::new(row);
+        tasks.array.clone_from(&self.submission.spec.array);
+        if self.queued() > 0 {
+            let again = self.again.keys().copied();
+            tasks.queued = again.chain(self.untried.skipping(self.taken)).collect();
+        }
+        let mut rest = self.live.range((after.map_or(Unbounded, Excluded), Unbounded));
+        for (&index, live) in rest.by_ref().take(TASKS_PER_PAGE) {
+            let mut task = PlacedTask::new(index, live.tries.attempt());
+            task.agent.clone_from(&live.agent);
+            task.launch.clone_from(&live.launch);
+            task.started_at_ms = live.started_at.map(|at| at.0);
+            task.time_limit_secs = live.time_limit;
+            tasks.placed.push(task);
+        }
+        tasks.more = rest.next().is_some();
+        tasks
     }
 
     /// All that its owner may know, less what is not asked for.

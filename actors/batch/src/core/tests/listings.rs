@@ -78,7 +78,7 @@ fn an_archived_job_keeps_its_history_for_its_owner_and_only_its_row_for_others()
     let mut get = GetJob::new(job);
     (get.with_spec, get.with_history) = (true, true);
     let seen_by = |user: &str| {
-        let reader = bench.core.reader(&user.parse().unwrap());
+        let reader = bench.core.rights(&caller(user));
         let Answer::Status(status) = archived.unwrap().clone().answer(&reader, Some(&get)) else {
             panic!()
         };

@@ -40,7 +40,13 @@ fn array(text: &str) -> JobSpec {
 }
 
 fn caller(user: &str) -> Caller<()> {
-    Caller { user: user.parse().unwrap(), reply: (), warnings: Vec::new(), traceparent: None }
+    Caller {
+        user: user.parse().unwrap(),
+        reply: (),
+        is_in_job: false,
+        warnings: Vec::new(),
+        traceparent: None,
+    }
 }
 
 fn offer(want: &Want, id: &str, slots: u32) -> Offer {
