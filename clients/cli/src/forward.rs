@@ -9,9 +9,9 @@ use tender_client::{Client, Error};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep};
 
-use super::input::Input;
-use super::keyboard::{self, RawMode};
-use crate::client::terminal::say;
+use crate::input::Input;
+use crate::keyboard::{self, RawMode};
+use crate::terminal::say;
 
 /// With nothing to send we still write this often, which tells the agent that we are here.
 const PERIOD: Duration = Duration::from_secs(2);

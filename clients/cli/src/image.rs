@@ -6,8 +6,8 @@ use anyhow::{Context, Result, anyhow};
 use bus_schema::v1::{JobSpec, RegistryAuth, Secret, Volume, split_archive};
 use docker_credential::{CredentialRetrievalError as Failure, DockerCredential, get_credential};
 
-use super::inherited::split_home;
-use crate::client::terminal::say;
+use crate::inherited::split_home;
+use crate::terminal::say;
 
 /// The rest of the submitter's environment describes a system that the container does not have.
 pub const INHERITED: [&str; 4] = ["COLORTERM", "TERM", "TRACEPARENT", "TZ"];

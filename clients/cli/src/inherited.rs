@@ -8,7 +8,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{self, Mode};
 use nix::unistd::{Uid, User};
 
-use crate::client::terminal::say;
+use crate::terminal::say;
 
 /// These describe the submitter's machine, login or job, and are untrue or useless where the task runs.
 /// A final `*` stands for any ending.
@@ -45,12 +45,11 @@ fn is_among(patterns: &[&str], name: &str) -> bool {
         .any(|it| it.strip_suffix('*').map_or(*it == name, |start| name.starts_with(start)))
 }
 
-/// `named` are the variables that the job sets anyway.
-pub async fn environment(named: &[(String, String)]) -> BTreeMap<String, String> {
+/// Our variables, less those that Tender has set for the task that we are in.
+pub async fn own_environment() -> BTreeMap<String, String> {
     let mut env = BTreeMap::new();
     for (name, value) in std::env::vars_os() {
         match (name.to_str(), value.to_str()) {
-            (Some(name), _) if is_among(LOCAL, name) => {}
             (Some(name), Some(value)) => drop(env.insert(name.to_owned(), value.to_owned())),
             _ => {
                 say(format!("the variable {name:?} is not UTF-8, so the job does not get it")).await
@@ -61,6 +60,19 @@ pub async fn environment(named: &[(String, String)]) -> BTreeMap<String, String>
     if env.get("OMP_NUM_THREADS") == env.get("TENDER_THREADS").or(env.get("TENDER_CPUS")) {
         env.remove("OMP_NUM_THREADS");
     }
+    if env.get("GLOO_SOCKET_IFNAME") == env.get("TENDER_INTERFACE") {
+        env.remove("GLOO_SOCKET_IFNAME");
+    }
+    let of_gang =
+        |name: &str| name.starts_with("TENDER_") && is_among(JobSpec::GANG_VARIABLES, name);
+    env.retain(|name, _| !is_among(JobSpec::VARIABLES, name) && !of_gang(name));
+    env
+}
+
+/// Those of [`own_environment`] that hold on another machine too.
+pub async fn portable_environment() -> BTreeMap<String, String> {
+    let mut env = own_environment().await;
+    env.retain(|name, _| !is_among(LOCAL, name));
     // The agent gives the home of the account that the task runs as, unless another was chosen.
     if let Ok(Some(own)) = User::from_uid(Uid::current())
         && env.get("HOME").is_some_and(|home| own.dir == **home)
@@ -71,7 +83,12 @@ pub async fn environment(named: &[(String, String)]) -> BTreeMap<String, String>
     env.retain(|name, value| {
         name != "KRB5CCNAME" || !(value.contains("/tmp/") || value.contains("/run/"))
     });
+    env
+}
 
+/// `named` are the variables that the job sets anyway.
+pub async fn environment(named: &[(String, String)]) -> BTreeMap<String, String> {
+    let mut env = portable_environment().await;
     let ranks = env.extract_if(.., |name, _| is_among(OF_A_RANK, name)).map(|(name, _)| name);
     let left_out: Vec<_> = ranks.filter(|name| named.iter().all(|(own, _)| own != name)).collect();
     if !left_out.is_empty() && SIGNS_OF_A_JOB.iter().all(|name| std::env::var_os(name).is_none()) {
@@ -79,9 +96,6 @@ pub async fn environment(named: &[(String, String)]) -> BTreeMap<String, String>
         say(format!("a job does not inherit {names}, which may describe another job: use --env"))
             .await;
     }
-    env.retain(|name, _| {
-        !is_among(JobSpec::VARIABLES, name) && !is_among(JobSpec::GANG_VARIABLES, name)
-    });
     env
 }
 

@@ -15,7 +15,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use super::keyboard::is_in_background;
+use crate::keyboard::is_in_background;
 
 pub const MAX_KEPT_BYTES: usize = 64 << 20;
 const FOREGROUND_CHECK: Duration = Duration::from_millis(200);

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use bus_schema::{Seconds, quote};
 use chrono::{DateTime, Days, Local, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 
-use super::job_options::duration;
+use crate::values::duration;
 
 const FORMS: &str = "such as 2027-01-31, '2027-01-31 18:00', 18:00, or a span such as 2h";
 

@@ -21,7 +21,7 @@ static IS_DRAWN: AtomicBool = AtomicBool::new(false);
 static WRITERS: AtomicUsize = AtomicUsize::new(0);
 
 /// Keeps the bar off the terminal for as long as it lives.
-pub struct Hidden(());
+pub(crate) struct Hidden(());
 
 impl Hidden {
     pub fn new() -> Self {

@@ -1,13 +1,14 @@
 //! Writing to stdout and stderr, which may be slow, closed or a terminal.
 
 use std::io::ErrorKind;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use bus_schema::v1::Stream;
 use tokio::io::{AsyncWrite, AsyncWriteExt, stderr, stdout};
 
-use super::attach::keyboard::needs_carriage_returns;
-use super::progress::Hidden;
+use crate::keyboard::needs_carriage_returns;
+use crate::progress::Hidden;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the output is no longer being read")]
@@ -39,9 +40,13 @@ pub async fn print(text: impl AsRef<str>) -> Result<()> {
     write(Stream::Stdout, printable_lines(text.as_ref()).as_bytes()).await
 }
 
+/// What [`say`] begins with, if that is not `tender`.
+pub static SPEAKER: OnceLock<&str> = OnceLock::new();
+
 /// A word from Tender itself, on stderr.
 pub async fn say(text: impl AsRef<str>) {
-    let mut text = format!("tender: {}", printable_lines(text.as_ref()));
+    let mut text =
+        format!("{}: {}", SPEAKER.get().unwrap_or(&"tender"), printable_lines(text.as_ref()));
     if needs_carriage_returns() {
         text = text.replace('\n', "\r\n");
     }

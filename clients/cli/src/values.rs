@@ -6,6 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use bus_schema::v1::Warning;
 use bus_schema::{Constraint, Milli, Seconds, quote};
 
+pub const DEFAULT_MIB_PER_CPU: u64 = 2048;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Memory {
     Mib(u64),
@@ -43,7 +45,7 @@ pub fn duration(text: &str) -> Result<Seconds> {
         .into())
 }
 
-fn clock_time(text: &str) -> Option<Duration> {
+pub fn clock_time(text: &str) -> Option<Duration> {
     let (days, clock) =
         text.split_once('-').map_or((None, text), |(days, rest)| (Some(days), rest));
     let number = |part: &str| part.parse::<u32>().ok().map(u64::from);

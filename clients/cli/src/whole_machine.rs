@@ -7,8 +7,6 @@ use bus_schema::v1::{AgentRow, JobSpec};
 use bus_schema::{Constraint, Milli, Resources, RoleName};
 use tender_client::Client;
 
-use super::terminal::say;
-
 /// How much of its machine each task takes.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Whole {
@@ -24,7 +22,7 @@ pub async fn take(client: &Client, whole: Whole, spec: &mut JobSpec) -> Result<(
     };
     let machine = commonest(&client.agents().await?, spec, &role).with_context(|| {
         format!(
-            "--exclusive and --mem all take their size from an agent, and none that the job may \
+            "a whole machine, or all of its memory, takes its size from an agent, and none that the job may \
              use has {}: see `tender agents`",
             spec.resources
         )
@@ -36,7 +34,6 @@ pub async fn take(client: &Client, whole: Whole, spec: &mut JobSpec) -> Result<(
     }
     // Every task needs some CPU, so this keeps others out on machines that join later too.
     spec.constraints.push(format!("{}=={}", Constraint::CPUS, machine.cpus).parse()?);
-    say(format!("each task takes {}", spec.resources)).await;
     Ok(())
 }
 
@@ -58,7 +55,7 @@ fn commonest(agents: &[AgentRow], spec: &JobSpec, role: &RoleName) -> Option<Res
     best.map(|((gpus, cpus), (_, mem_mib))| Resources::new(cpus, mem_mib).with_gpus(gpus))
 }
 
-fn meets(agent: &AgentRow, rule: &Constraint) -> bool {
+pub fn meets(agent: &AgentRow, rule: &Constraint) -> bool {
     match rule.key() {
         Constraint::HOSTNAME => rule.allows_agent(&agent.name, &agent.hostname),
         Constraint::GPU_MODEL if !agent.gpus.is_empty() => {

@@ -6,6 +6,7 @@ mod cluster;
 mod damage;
 mod tips;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -23,6 +24,15 @@ enum Command {
     Client(client::Command),
     #[command(flatten)]
     Cluster(cluster::Command),
+    /// Set up Slurm's commands
+    #[command(subcommand)]
+    Slurm(Slurm),
+}
+
+#[derive(clap::Subcommand)]
+enum Slurm {
+    /// Put sbatch, srun, squeue and the others into a folder, as links to this program
+    Link { dir: PathBuf },
 }
 
 /// Describing every command to clap would add half a millisecond to each job's start.
@@ -34,6 +44,9 @@ enum OnlyRun {
 // No thread may exist before a command starts its own, because the launcher forks.
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
+    if let Some(code) = tender_slurm::run_if_called(&arguments) {
+        return code;
+    }
     // Help and mistakes are left to the whole parser.
     let command = match OnlyRun::try_parse_from(&arguments) {
         Ok(OnlyRun::Run(args)) => Ok(Command::Client(client::Command::Run(args))),
@@ -42,5 +55,6 @@ fn main() -> ExitCode {
     match command.unwrap_or_else(|error| tips::improve(error, &arguments).exit()) {
         Command::Client(command) => client::run(command),
         Command::Cluster(command) => cluster::run(command),
+        Command::Slurm(Slurm::Link { dir }) => tender_slurm::link(&dir),
     }
 }

@@ -7,15 +7,12 @@ mod completions;
 mod constraints;
 mod describe;
 mod exec;
-mod interrupts;
 mod job_filter;
 pub(crate) mod job_options;
 mod list;
 mod logs;
 mod maintenance;
-mod moments;
 mod ports;
-mod progress;
 mod retry;
 mod role;
 mod run;
@@ -23,12 +20,10 @@ mod running;
 mod sessions;
 mod show;
 mod submit;
-mod terminal;
 mod top;
 mod traced;
 mod user;
 mod wait;
-mod whole_machine;
 mod why;
 
 use std::process::ExitCode;
@@ -36,7 +31,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use bus_schema::AgentName;
 use bus_schema::v1::{JobId, JobRow};
-use tender_client::{Client, Connection};
+use tender_cli::{interrupts, moments, progress, terminal, whole_machine};
+use tender_client::Client;
 
 use job_options::JobOptions;
 use list::Format;
@@ -199,7 +195,7 @@ async fn carry_out(command: Command) -> Result<u8> {
 }
 
 async fn connect() -> Result<Client> {
-    Ok(Client::connect(&Connection::from_env()?).await?)
+    Ok(Client::from_env().await?)
 }
 
 fn exit_code(job: &JobRow) -> Result<u8> {

@@ -37,6 +37,11 @@ pub async fn run(Args { job, env, after, time, token }: Args) -> Result<()> {
         owner == client.user(),
         "job {job} belongs to {owner}, and only its owner can retry it"
     );
+    ensure!(
+        !tender_slurm::has_submitted(&status.job),
+        "job {job} came from Slurm's commands, so submit it with those again; `tender why {job}` \
+         lists what failed"
+    );
     let mut spec = again(&client, status).await?;
     let missed = drop_ended_dependencies(&client, &mut spec).await?;
     if let Some(earlier) = missed.filter(|_| after.is_empty()) {
@@ -46,6 +51,7 @@ pub async fn run(Args { job, env, after, time, token }: Args) -> Result<()> {
         );
     }
     spec.after.extend(after);
+    spec.held = false;
     spec.time_limit_secs = time.or(spec.time_limit_secs);
     let is_missing = |name: &&String| env.iter().all(|(given, _)| given != *name);
     let missing: Vec<_> = spec.named_env.iter().filter(is_missing).cloned().collect();

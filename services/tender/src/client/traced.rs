@@ -26,6 +26,7 @@ pub async fn submit(
     let were_compared = super::constraints::check(client, &spec.constraints).await?;
     if let Some(whole) = whole {
         super::whole_machine::take(client, whole, &mut spec).await?;
+        say(format!("each task takes {}", spec.resources)).await;
     }
     if let Err(why) = trace::start("tender-cli", Lifetime::Command) {
         say(why).await;

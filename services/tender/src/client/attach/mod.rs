@@ -1,9 +1,5 @@
 //! Gives a job that `tender run` waits for our stdin and our terminal.
 
-mod forward;
-mod input;
-pub mod keyboard;
-
 use std::convert::Infallible;
 use std::future::pending;
 use std::io::{IsTerminal, stdin};
@@ -13,8 +9,9 @@ use bus_schema::v1::{Attempt, Follow, JobId, JobSpec};
 use tender_client::Client;
 use tokio::time::sleep;
 
-pub use forward::{RETRY_PAUSE, Target, forward};
-pub use input::Input;
+pub use tender_cli::forward::{RETRY_PAUSE, Target, forward};
+pub use tender_cli::input::{self, Input};
+pub use tender_cli::keyboard;
 
 use super::interrupts::Interrupts;
 use super::terminal::say;

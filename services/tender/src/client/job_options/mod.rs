@@ -1,10 +1,7 @@
 //! The options that `run` and `submit` share.
 
 pub(crate) mod file;
-mod image;
-mod inherited;
 mod script;
-mod values;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -14,13 +11,14 @@ use bus_schema::task::{Placement, ProcessSpec};
 use bus_schema::v1::{JobId, JobSpec, TerminalSize, Volume, Warning};
 use bus_schema::{Array, Constraint, Milli, Resources, RoleName, Seconds, format_mib};
 
+use tender_cli::{image, inherited, values};
+
 use super::moments;
 use super::terminal::say;
 use super::whole_machine::Whole;
-use values::{Memory, gpu_model, grace, memory, stray_word, warning};
+use values::{DEFAULT_MIB_PER_CPU, Memory, gpu_model, grace, memory, stray_word, warning};
 pub use values::{duration, variable};
 
-const DEFAULT_MIB_PER_CPU: u64 = 2048;
 const USUAL_ROWS: u16 = 24;
 const USUAL_COLUMNS: u16 = 80;
 
@@ -60,6 +58,9 @@ pub struct JobOptions {
     /// Put each member of the gang on a machine of its own
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     spread: Option<bool>,
+    /// Run the command only in the gang's first member, and hold the others for its steps
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    once: Option<bool>,
     /// The role whose share it uses [default: your name]
     #[arg(long)]
     role: Option<RoleName>,
@@ -105,6 +106,12 @@ pub struct JobOptions {
     /// Be queued again when a silent agent is given up, though the attempt may still be running
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     requeue_lost: Option<bool>,
+    /// Fail, and never run again, if it is preempted or its machine is lost
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    no_requeue: Option<bool>,
+    /// Queue it on hold, until `tender release`
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    hold: Option<bool>,
     /// Run it on a terminal, which `tender run` joins to yours, and so does `tender attach`
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     pty: Option<bool>,
@@ -234,12 +241,23 @@ impl JobOptions {
         spec.resumes = self.resumes.unwrap_or(0);
         spec.array = self.array;
         spec.gang = self.gang;
+        spec.once = self.once == Some(true);
+        spec.no_requeue = self.no_requeue == Some(true);
+        spec.held = self.hold == Some(true);
         spec.retries = self.retries.unwrap_or(0);
         spec.grace_secs = self.grace;
         spec.preemptible = self.preemptible == Some(true);
         spec.requeue_lost = self.requeue_lost == Some(true);
         image::complete(&mut spec, self.workdir.is_some()).await?;
         spec.script = script::of(&spec).await?;
+        if let Some(script) = spec.script.as_ref().filter(|it| tender_slurm::has_header(&it.text)) {
+            say(format!(
+                "the #SBATCH lines of {} are not read here: submit it with `sbatch`, which \
+                 `tender slurm link DIR` makes",
+                script.path
+            ))
+            .await;
+        }
         if leaves_gpus_idle(&spec) {
             say(format!(
                 "torchrun starts one worker, and the task has {gpus} GPUs: for one worker each, add \
@@ -293,6 +311,9 @@ impl JobOptions {
             on_end: self.on_end.or(base.on_end),
             resumes: self.resumes.or(base.resumes),
             spread: self.spread.or(base.spread),
+            once: self.once.or(base.once),
+            no_requeue: self.no_requeue.or(base.no_requeue),
+            hold: self.hold.or(base.hold),
             command: either(self.command, base.command),
             env: [base.env, self.env].concat(),
         }

@@ -4,19 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use bus_schema::format_mib;
-use bus_schema::v1::{Cause, JobId, JobRow, JobState, ListUsage, Usage, UsageRow};
-use futures_util::{StreamExt, stream};
-use tender_client::Client;
+use bus_schema::v1::{Cause, JobRow, JobState, ListUsage, Usage, UsageRow};
+use tender_cli::causes::causes;
 
 use super::{Column, Format, hours, joined, optional};
 use crate::client::job_filter::JobFilter;
 use crate::client::moments::{self, span};
 use crate::client::terminal::say;
 use crate::client::{FAILED, connect};
-
-/// Each explanation has every shard look at every agent.
-const JOBS_EXPLAINED: usize = 24;
-const ASKED_AT_ONCE: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -88,21 +83,6 @@ pub async fn jobs(Args { filter, all, format }: Args) -> Result<u8> {
     let Some(id) = unlisted else { return Ok(0) };
     say(format!("there is no job {id}, or the other options leave it out")).await;
     Ok(FAILED)
-}
-
-/// What the first few jobs that wait for the cluster chiefly wait for. A table does without the rest.
-async fn causes(client: &Client, rows: &[JobRow]) -> BTreeMap<JobId, Cause> {
-    let waits =
-        |job: &&JobRow| job.tasks.running == 0 && job.tasks.queued > 0 && job.waits_for.is_none();
-    let (own, others): (Vec<_>, Vec<_>) =
-        rows.iter().filter(waits).partition(|job| job.user == *client.user());
-    let ask = async |job: &JobRow| {
-        let why = client.why(job.id).await;
-        let why = why.inspect_err(|error| tracing::debug!(%error, "no cause is shown")).ok()?;
-        Some((job.id, why.chief?.code))
-    };
-    let asked = stream::iter(own.into_iter().chain(others).take(JOBS_EXPLAINED)).map(ask);
-    asked.buffered(ASKED_AT_ONCE).filter_map(async |it| it).collect().await
 }
 
 fn where_or_why(job: &JobRow, in_the_cluster: Option<&Cause>) -> String {

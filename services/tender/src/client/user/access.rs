@@ -17,6 +17,10 @@ impl Access {
     /// Whoever can read a folder has all its credentials, and so needs no others.
     pub async fn find(dir: Option<PathBuf>) -> Result<Self> {
         let in_folder = |dir: &Path| Ok(Self { client: None, folder: Ok(Setup::open(dir)?) });
+        ensure!(
+            dir.is_some() || Client::in_job().is_none(),
+            "not_permitted: a job is not permitted to manage users"
+        );
         let connection = match (dir, Connection::from_env()) {
             (Some(dir), _) => return in_folder(&dir),
             (None, Err(_)) if names_no_cluster() && Path::new(DEFAULT_DIR).exists() => {
