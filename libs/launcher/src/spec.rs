@@ -81,6 +81,9 @@ pub struct AllocationSpec {
     pub grace: Duration,
     pub container: Option<Box<Container>>,
     pub neighbours: Option<Neighbours>,
+    /// Where the other members of its gang reach it. The machine's own name stands for this in the task.
+    #[serde(default)]
+    pub address: Option<std::net::Ipv4Addr>,
     /// Abstract sockets for its relay to hold, as in [`GpuClaim::mark`](tender_host::gpu::GpuClaim::mark).
     pub marks: Vec<String>,
     /// How much of each of stdout and stderr is captured. `None` means all of it.
@@ -105,6 +108,7 @@ impl AllocationSpec {
             grace: Duration::ZERO,
             container: None,
             neighbours: None,
+            address: None,
             marks: Vec::new(),
             log_cap_bytes: None,
             locked_memory: LockedMemory::default(),

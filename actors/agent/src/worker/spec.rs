@@ -1,6 +1,7 @@
 //! Turns a launch into what the launcher runs: its account, environment, limits and devices.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use bus_schema::internal::{Launch, in_job};
@@ -22,6 +23,7 @@ pub(super) const DEFAULT_PATH: &str =
 /// Enough for any real program, and few enough that a fork bomb leaves the machine usable.
 const PIDS_PER_CPU: u64 = 1024;
 const LEAST_PIDS: u64 = 4096;
+const INTERFACE: &str = "TENDER_INTERFACE";
 
 pub(super) fn account(
     launch: &Launch,
@@ -54,6 +56,10 @@ pub(super) fn build(
         user: (!config.run_as.stays(&account)).then_some(account),
         grace: launch.allocation.grace.into(),
         neighbours,
+        // It has that variable if it is in a gang, and the address is this machine's own.
+        address: (config.machine.address.parse().ok()).filter(|it: &Ipv4Addr| {
+            !it.is_loopback() && launch.process.env.contains_key(INTERFACE)
+        }),
         log_cap_bytes: Some(config.policy.log_cap_bytes),
         locked_memory: config.policy.locked_memory,
         allow_new_privileges: config.policy.allow_new_privileges,
@@ -111,7 +117,7 @@ fn environment(
         (in_job::SOCKET_VARIABLE, job_socket::path(&config.launcher).display().to_string()),
         (in_job::USER_VARIABLE, allocation.owner.to_string()),
     ];
-    let ours = (ours.into_iter().chain(interface.map(|name| ("TENDER_INTERFACE", name))))
+    let ours = (ours.into_iter().chain(interface.map(|name| (INTERFACE, name))))
         .chain(of_a_job.into_iter().filter(|_| allocation.framework.is_batch()));
     let trace = launch.traceparent.clone().map(|own| (TRACEPARENT_VARIABLE, own));
     let owned = |(name, value): (&str, String)| (name.to_owned(), value);

@@ -4,6 +4,7 @@ mod allocation;
 mod child;
 mod container;
 mod handshake;
+mod hosts;
 mod launches;
 mod namespace;
 mod neighbours;

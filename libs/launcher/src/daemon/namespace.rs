@@ -122,6 +122,7 @@ fn create(plan: &Plan) -> Result<File, HostError> {
             mount(Some(source), SHM, none, MsFlags::MS_BIND, none).during_at(MOUNT_SHM, source)?;
         }
     }
+    plan.address.map_or(Ok(()), super::hosts::cover)?;
     volumes::attach(hidden, plan.user.as_ref())?;
     File::open("/proc/self/ns/mnt").during(KEEP)
 }

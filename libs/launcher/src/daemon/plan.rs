@@ -57,6 +57,7 @@ pub(super) struct Plan {
     pub allow_new_privileges: bool,
     pub container: Option<ContainerPlan>,
     pub shared_memory: SharedMemory,
+    pub address: Option<std::net::Ipv4Addr>,
     /// It is a later step, and enters the mount namespace that another process makes.
     pub joins: bool,
     /// A later step's files for its stdout and stderr, which it writes itself.
@@ -127,6 +128,7 @@ impl Plan {
             allow_new_privileges: allocation.allow_new_privileges && allocation.container.is_none(),
             container: ContainerPlan::of(allocation, files),
             shared_memory: SharedMemory::of(allocation, files),
+            address: allocation.address,
             joins: false,
             own_files: [None, None],
             truncates: false,

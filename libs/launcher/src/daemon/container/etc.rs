@@ -2,25 +2,29 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::Ipv4Addr;
 use std::path::Path;
 
 use tender_host::HostError;
 use tender_host::error::{Action, Concern, During, if_present};
 
 use crate::Container;
+use crate::daemon::hosts;
 
 /// The container is on the host's network.
-const FROM_HOST: [&str; 2] = ["/etc/hosts", "/etc/resolv.conf"];
+const FROM_HOST: [&str; 2] = [hosts::PATH, "/etc/resolv.conf"];
 const MAX_TABLE_BYTES: u64 = 1 << 20;
 const ACTION: Action = Concern::Container.action("prepare the container's files");
 
 pub(super) type Settings = Vec<(&'static str, Vec<u8>)>;
 
-pub(super) fn read_host() -> Result<Settings, HostError> {
+pub(super) fn read_host(address: Option<Ipv4Addr>) -> Result<Settings, HostError> {
     let mut settings = Vec::new();
     for path in FROM_HOST {
-        settings
-            .extend(if_present(fs::read(path).during_at(ACTION, path))?.map(|text| (path, text)));
+        let Some(text) = if_present(fs::read(path).during_at(ACTION, path))? else { continue };
+        let mended =
+            address.filter(|_| path == hosts::PATH).map(|it| hosts::with_address(&text, it));
+        settings.push((path, mended.unwrap_or(text)));
     }
     Ok(settings)
 }

@@ -52,7 +52,7 @@ impl ContainerPlan {
         let user = plan.user.as_ref();
         let (container, bundle) = (&self.container, self.bundle());
         DirBuilder::new().mode(0o700).create(&bundle).during_at(bundle::ACTION, &bundle)?;
-        let host_settings = etc::read_host()?;
+        let host_settings = etc::read_host(plan.address)?;
 
         mounts::leave_the_hosts()?;
         // Before anything else is mounted, lest a volume above the agent's folder carry it along.
