@@ -43,16 +43,12 @@ fn a_flood_of_calls_stops_no_other_framework_and_silences_no_agent() {
     let burst = calls.map(|(verb, body)| call(verb, "", body)).concat().repeat(50)
         + &call("revive", &format!("_INBOX_{user}.flood"), "");
     let (flows, sent, refused) = (AtomicBool::new(true), AtomicU64::new(0), AtomicBool::new(false));
-    let (shut_out, began) = (AtomicBool::new(false), Instant::now());
+    let shut_out = AtomicBool::new(false);
     thread::scope(|scope| {
         let _tap = Tap(&flows, socket.try_clone().unwrap());
         scope.spawn(|| {
             while flows.load(Relaxed) && (&socket).write_all(burst.as_bytes()).is_ok() {
-                // It swells until it is shut out. One that the server cannot even read is a known limit.
-                let at_once = 1 + began.elapsed().as_secs() / 3;
-                if sent.fetch_add(1, Relaxed).is_multiple_of(at_once) {
-                    thread::sleep(Duration::from_millis(1));
-                }
+                sent.fetch_add(1, Relaxed);
             }
         });
         scope.spawn(|| {

@@ -1,20 +1,21 @@
 //! Takes every framework's calls off the bus, and shuts out a flood that it cannot keep up with.
 //!
 //! One wildcard serves as a rule. But NATS queues, and at last drops, for a whole connection, so a
-//! flood on the wildcard would bury all other calls. Then each framework gets a subscription of its
-//! own, and the flooder a ration, beyond which NATS itself tells it that nobody answers.
+//! flood on the wildcard would bury all other calls. Then that connection is hung up. On a new one each
+//! framework gets a subscription of its own, and the flooder a ration, beyond which NATS itself tells it
+//! that nobody answers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use actix::Addr;
-use async_nats::{Client, Subscriber};
+use async_nats::Subscriber;
 use bus_schema::v1::Verb;
 use bus_schema::{FrameworkId, subject};
 use futures_util::stream::SelectAll;
 use futures_util::{FutureExt, StreamExt};
-use tender_runtime::{Request, RuntimeError};
-use tokio::time::{Instant, timeout_at};
+use tender_runtime::{Bus, Line, Request, RuntimeError};
+use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{info, warn};
 
 use crate::router::{Calls, ListProxies, ProxyRouter};
@@ -28,7 +29,9 @@ const RATION: u64 = 5000;
 const RATION_PERIOD: Duration = Duration::from_secs(5);
 
 pub struct Intake {
-    client: Client,
+    bus: Bus,
+    /// Calls have a connection to themselves.
+    line: Line,
     router: Addr<ProxyRouter>,
     /// All subscriptions are in this queue group, so a call that two of them match comes once.
     group: String,
@@ -39,8 +42,6 @@ pub struct Intake {
     heard: BTreeSet<FrameworkId>,
     flooders: BTreeMap<FrameworkId, u64>,
     next_ration: Instant,
-    /// No call has come since a flood was shut out, so NATS may still be sending what it had queued.
-    is_draining: bool,
 }
 
 fn failed(cause: impl std::fmt::Display) -> RuntimeError {
@@ -48,12 +49,15 @@ fn failed(cause: impl std::fmt::Display) -> RuntimeError {
 }
 
 impl Intake {
-    pub async fn open(client: Client, router: Addr<ProxyRouter>) -> Result<Self, RuntimeError> {
-        let (group, calls, next_ration) = (client.new_inbox(), SelectAll::new(), Instant::now());
+    pub async fn open(bus: Bus, router: Addr<ProxyRouter>) -> Result<Self, RuntimeError> {
+        let (group, calls, next_ration) =
+            (bus.client().new_inbox(), SelectAll::new(), Instant::now());
         let (heard, flooders) = Default::default();
-        let echoes = client.subscribe(group.clone()).await.map_err(failed)?;
+        let line = bus.open_line().await?;
+        let echoes = line.client.subscribe(group.clone()).await.map_err(failed)?;
         let mut intake = Self {
-            client,
+            bus,
+            line,
             router,
             group,
             calls,
@@ -62,9 +66,9 @@ impl Intake {
             heard,
             flooders,
             next_ration,
-            is_draining: false,
         };
         intake.listen_afresh(true).await?;
+        intake.settle().await?;
         Ok(intake)
     }
 
@@ -98,7 +102,7 @@ impl Intake {
             Some(wait) if wait < ECHO_LOST => Ok(wait >= LAG),
             _ => {
                 self.echo_sent = Some(Instant::now());
-                self.client.publish(self.group.clone(), "".into()).await.map_err(failed)?;
+                self.line.client.publish(self.group.clone(), "".into()).await.map_err(failed)?;
                 Ok(false)
             }
         }
@@ -125,21 +129,30 @@ impl Intake {
         };
         warn!(%flooder, "a framework floods the server, and gets {RATION} calls in {RATION_PERIOD:?}");
         self.flooders.insert(flooder, 0);
-        self.is_draining = true;
+        self.line = self.bus.open_line().await?;
+        self.echoes = self.line.client.subscribe(self.group.clone()).await.map_err(failed)?;
         self.listen_afresh(admits_newcomers).await
     }
 
-    async fn keep_shield(&mut self, callers: Vec<(FrameworkId, Verb)>) -> Result<(), RuntimeError> {
-        if self.is_draining {
-            // A ration that is stuck behind the backlog would seem unused, and the flood over.
-            self.is_draining = callers.is_empty();
-            self.next_ration = Instant::now() + RATION_PERIOD;
+    /// Waits until NATS has our subscriptions, since answers go by another connection. A flood can keep
+    /// us from learning that, and a caller that is too early tries again.
+    async fn settle(&mut self) -> Result<(), RuntimeError> {
+        if !self.is_behind().await? && timeout(LAG, self.echoes.next()).await.is_ok() {
+            self.echo_sent = None;
         }
+        Ok(())
+    }
+
+    async fn keep_shield(&mut self, callers: Vec<(FrameworkId, Verb)>) -> Result<(), RuntimeError> {
+        let heard = self.heard.len();
         for (id, verb) in callers {
             self.flooders.get_mut(&id).into_iter().for_each(|used| *used += 1);
             if verb == Verb::Subscribe {
                 self.listen_to(&id).await?;
             }
+        }
+        if self.heard.len() > heard {
+            self.settle().await?;
         }
         if self.flooders.is_empty() || Instant::now() < self.next_ration {
             return Ok(());
@@ -186,7 +199,7 @@ impl Intake {
     }
 
     async fn subscribe(&mut self, subject: String, most: Option<u64>) -> Result<(), RuntimeError> {
-        let subscribing = self.client.queue_subscribe(subject, self.group.clone());
+        let subscribing = self.line.client.queue_subscribe(subject, self.group.clone());
         let mut calls = subscribing.await.map_err(failed)?;
         if let Some(most) = most {
             calls.unsubscribe_after(most).await.map_err(failed)?;

@@ -59,7 +59,7 @@ pub async fn start(
     // First, so that the answers to what the restored proxies ask of agents are heard.
     service.pump_batches::<ToProxy>(&bus, PROXIES, address.clone().recipient()).await?;
     let (intake, step_down) =
-        (Intake::open(bus.client().clone(), address.clone()).await?, service.step_down());
+        (Intake::open(bus.clone(), address.clone()).await?, service.step_down());
     service.spawn(async move {
         if let Err(error) = intake.run().await {
             step_down.because(error);

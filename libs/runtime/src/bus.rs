@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use async_nats::connection::State;
 use async_nats::{
-    Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, Subject, Subscriber, ToServerAddrs,
+    Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, ServerAddr, Subject, Subscriber,
+    ToServerAddrs,
 };
 use bus_schema::codec::{CodecError, Encoding};
 use bus_schema::internal::timing::SHARD_QUERY_TIMEOUT;
@@ -22,7 +23,7 @@ use crate::outbox::{Gate, Outbox};
 use crate::peers::{Peer, Peers, WireFormat};
 use crate::trace::Seldom;
 use crate::turns::Turn;
-use crate::{QueryReply, ReplyTo, RuntimeError};
+use crate::{Line, QueryReply, ReplyTo, RuntimeError};
 
 /// The client gives up on a link after three pings with no answer.
 const PING_INTERVAL: Duration = Duration::from_secs(2);
@@ -42,6 +43,7 @@ pub struct Bus {
     client: Client,
     outbox: Arc<Outbox>,
     leaving: Arc<AtomicBool>,
+    way: Arc<(ConnectOptions, Vec<ServerAddr>)>,
     pub(crate) peers: Arc<Peers>,
 }
 
@@ -54,7 +56,7 @@ impl Bus {
         let leaving = Arc::new(AtomicBool::new(false));
         let is_leaving = leaving.clone();
         let losses = Mutex::new(Seldom::new(LOSS_WARNING_PERIOD));
-        let client = options
+        let options = options
             // Actors speak for several users, and this inbox may be answered for any.
             .custom_inbox_prefix("_INBOX")
             .ping_interval(PING_INTERVAL)
@@ -67,17 +69,31 @@ impl Bus {
             .event_callback(move |event| {
                 log_event(&event, is_leaving.load(Ordering::Relaxed), &losses);
                 std::future::ready(())
-            })
-            .connect(servers)
-            .await
-            .map_err(|cause| match cause.kind() {
+            });
+        let servers =
+            servers.to_server_addrs().map_err(|it| RuntimeError::failed("find NATS", it))?;
+        let servers: Vec<_> = servers.collect();
+        let client =
+            (options.clone().connect(&servers[..]).await).map_err(|cause| match cause.kind() {
                 ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut => {
                     RuntimeError::Unreachable(cause.to_string())
                 }
                 _ => RuntimeError::failed("connect to NATS", cause),
             })?;
         let outbox = Arc::new(Outbox::start(client.clone(), None));
-        Ok(Self { client, outbox, leaving, peers: Arc::default() })
+        Ok(Self {
+            client,
+            outbox,
+            leaving,
+            way: Arc::new((options, servers)),
+            peers: Arc::default(),
+        })
+    }
+
+    /// Another connection with the same login, for what others can flood.
+    pub async fn open_line(&self) -> Result<Line, RuntimeError> {
+        let (options, servers) = (*self.way).clone();
+        Line::open(options, servers).await
     }
 
     /// For requests. What is sent through it may overtake what the bus still has queued.
