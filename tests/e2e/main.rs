@@ -27,6 +27,7 @@ mod operator;
 mod packages;
 mod protocol;
 mod pure_v2;
+mod slurm;
 mod support;
 mod task_failures;
 mod task_process;

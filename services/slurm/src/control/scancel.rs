@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use bus_schema::Indexes;
 use bus_schema::v1::{CancelJob, Code, JobState, ListJobs, Recipients, SendSignal, Signal};
+use futures_util::{StreamExt, stream};
 use tender_cli::terminal::say;
 use tender_client::{Client, Error};
 
@@ -15,6 +16,7 @@ const OPTIONS: &[&str] = &[
     "A account=", "b batch", "M clusters cluster=", "ctld", "f full", "me", "n name jobname=", "w nodelist=", "p partition=",
     "q qos=", "Q quiet", "s signal=", "t state=", "u user=", "v verbose",
 ];
+const SENT_AT_ONCE: usize = 256;
 const FILTERS: [&str; 7] = ["account", "name", "nodelist", "partition", "qos", "state", "user"];
 
 pub async fn run(words: &[String]) -> Result<u8> {
@@ -32,6 +34,7 @@ pub async fn run(words: &[String]) -> Result<u8> {
     } else {
         ensure!(!targets.is_empty(), "No job identification provided");
     }
+    super::outlive_own_job()?;
     let mut code = 0;
     for target in &targets {
         let is_kill = signal.is_none_or(|it| it.number() == nix::libc::SIGKILL);
@@ -103,6 +106,7 @@ async fn send(client: &Client, target: &Target, signal: Signal, given: &Given) -
         bail!("it is not running, so it cannot get a signal");
     }
     let is_for_script = given.has("batch") || target.step.as_deref() == Some("batch");
+    let mut sends = Vec::new();
     for (index, agent, launch) in running {
         let mut send = SendSignal::new(launch, signal);
         let has_script = !tasks.job.gang || index == 0;
@@ -113,10 +117,10 @@ async fn send(client: &Client, target: &Target, signal: Signal, given: &Given) -
             (_, true) => None,
             _ => Some(Recipients::Steps),
         };
-        match client.signal(&agent, &send).await {
-            Err(error) if error.code() != Some(Code::NotFound) => return Err(error.into()),
-            _ => {}
-        }
+        sends.push(async move { client.signal(&agent, &send).await });
     }
-    Ok(())
+    // Ranks that save together should hear of it together.
+    let outcomes: Vec<_> = stream::iter(sends).buffer_unordered(SENT_AT_ONCE).collect().await;
+    let mut errors = outcomes.into_iter().filter_map(Result::err);
+    errors.find(|error| error.code() != Some(Code::NotFound)).map_or(Ok(()), |it| Err(it.into()))
 }

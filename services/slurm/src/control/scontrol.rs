@@ -47,6 +47,7 @@ async fn change(verb: &str, ids: &[String]) -> Result<()> {
     });
     let targets = Target::read_all(client, ids).await?;
     ensure!(!targets.is_empty(), "{verb} needs a job");
+    super::outlive_own_job()?;
     for Target { job, indexes, .. } in targets {
         let mut change = ChangeJob::new(job);
         change.indexes = indexes;

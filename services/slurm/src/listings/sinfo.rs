@@ -169,7 +169,7 @@ pub async fn run(words: &[String]) -> Result<()> {
         _ if given.has("list-reasons") => "%20E %N",
         _ if given.has("summarize") => "%#P %.5a %.10l %.16F %N",
         (true, true) => "%#N %.6D %#P %.11T %.4c %.6m %.8d %.8f %20E",
-        (true, false) => "%#N  %.5D %.#P %6t",
+        (true, false) => "%#N  %.6D %.#P %6t",
         (false, true) => "%#P %.5a %.10l %.6D %.11T %N",
         (false, false) => "%#P %.5a %.10l %.6D %.6t %N",
     };

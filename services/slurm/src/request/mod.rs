@@ -88,6 +88,12 @@ pub async fn job(client: &Client, given: &Given, default_name: &str) -> Result<J
     }
     spec.labels.insert(label("tasks"), layout.iter().sum::<u32>().to_string());
     spec.env = variables(given, &asked, &spec, &layout, &site)?;
+    let account = match (spec.labels.get(&label("account")), &spec.role) {
+        (Some(name), _) => name.clone(),
+        (_, Some(role)) => role.to_string(),
+        _ => client.whoami().await?.default_role.to_string(),
+    };
+    spec.env.insert("SLURM_JOB_ACCOUNT".into(), account);
     Ok(spec)
 }
 
@@ -142,9 +148,7 @@ fn variables(
         ["NTASKS", "NPROCS"].into_iter().filter(|_| has_tasks).map(|name| (name, tasks.clone())),
     );
     env.extend((gpus > 0).then(|| ("GPUS_ON_NODE", gpus.to_string())));
-    for (name, kind) in
-        [("JOB_PARTITION", "partition"), ("JOB_ACCOUNT", "account"), ("JOB_QOS", "qos")]
-    {
+    for (name, kind) in [("JOB_PARTITION", "partition"), ("JOB_QOS", "qos")] {
         env.extend(spec.labels.get(&label(kind)).map(|value| (name, value.clone())));
     }
     for (name, option) in [
@@ -162,11 +166,13 @@ fn variables(
         env.extend(given.get(option).map(|value| (name, value.into())));
     }
     env.extend(asked.overcommits.then(|| ("OVERCOMMIT", "1".into())));
-    env.extend(asked.memory.map(|(option, mib)| match option {
-        "mem-per-cpu" => ("MEM_PER_CPU", mib.to_string()),
-        "mem-per-gpu" => ("MEM_PER_GPU", mib.to_string()),
-        _ => ("MEM_PER_NODE", if mib == 0 { spec.resources.mem_mib } else { mib }.to_string()),
-    }));
+    let (memory, mib) = match asked.memory {
+        Some(("mem-per-cpu", mib)) => ("MEM_PER_CPU", mib),
+        Some(("mem-per-gpu", mib)) => ("MEM_PER_GPU", mib),
+        None if !given.has("exclusive") => ("MEM_PER_CPU", tender_cli::values::DEFAULT_MIB_PER_CPU),
+        _ => ("MEM_PER_NODE", spec.resources.mem_mib),
+    };
+    env.push((memory, mib.to_string()));
     if let Some(indexes) = spec.array.as_ref().map(Array::indexes) {
         let nth = |place| indexes.skipping(place).next().unwrap_or(0);
         let (first, last, count) = (nth(0), nth(indexes.len() - 1), indexes.len());

@@ -32,6 +32,8 @@ pub struct Pmi {
     stored_bytes: usize,
     at_barrier: BTreeSet<u32>,
     answers: BTreeMap<u32, Vec<u8>>,
+    /// What a rank has given to `MPI_Abort`.
+    pub abort_code: Option<u8>,
 }
 
 impl Pmi {
@@ -177,7 +179,10 @@ impl Pmi {
                 let word = if self.rank(rank).is_second_version { command } else { "finalize_ack" };
                 self.answer(rank, word, &[]);
             }
-            "abort" => return Err("has called MPI_Abort".into()),
+            "abort" => {
+                self.abort_code = field("exitcode").parse().ok();
+                return Err("has called MPI_Abort".into());
+            }
             _ => {
                 return Err(format!(
                     "needs {} of PMI, which srun lacks: use mpiexec",

@@ -212,6 +212,8 @@ impl<'a> Session<'a> {
             }
             Some(StepStream::Channel) => {
                 if let Err(why) = self.pmi.hear(rank, &event.data) {
+                    // The rank goes on until it is ended, and may even finish.
+                    self.exit_code = self.exit_code.max(self.pmi.abort_code.unwrap_or(1));
                     self.end_after(Duration::ZERO, format!("task {rank} {why}"));
                 }
             }
@@ -227,10 +229,10 @@ impl<'a> Session<'a> {
             self.exit_code = self.exit_code.max(code);
         }
         if code != 0 {
-            let how = if event.message.is_empty() {
-                format!("Exited with exit code {code}")
-            } else {
-                event.message
+            let how = match event.signal.map(nix::sys::signal::Signal::try_from) {
+                Some(Ok(signal)) if signal as i32 != SIGKILL => format!("Ended by {signal}"),
+                _ if event.message.is_empty() => format!("Exited with exit code {code}"),
+                _ => event.message,
             };
             say(format!("error: {}: task {rank}: {how}", node.name)).await;
         }

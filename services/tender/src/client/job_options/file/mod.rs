@@ -77,6 +77,10 @@ fn decode(bytes: &[u8]) -> Result<String> {
         text.with_context(|| format!("it is not UTF-8 text: save it as that; {NOT_A_FILE}"))?;
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     ensure!(
+        !tender_slurm::has_header(text.as_bytes()),
+        "it is a script with #SBATCH lines, which are not read here: submit it with `sbatch`"
+    );
+    ensure!(
         !text.starts_with("#!/") || DeTable::parse(&text).is_ok(),
         "it is a script, not a TOML job file; {NOT_A_FILE}"
     );
