@@ -195,6 +195,25 @@ fn a_thousand_launches_open_only_their_gpus_with_the_v2_filter() {
 }
 
 #[test]
+fn a_step_opens_only_its_share_of_its_jobs_gpus() {
+    for control in ["v1", "v2"].into_iter().filter(|it| has_device_control(it)) {
+        let nodes = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        for minor in 0..3 {
+            let node = nodes.path().join(format!("nvidia{minor}"));
+            mknod(&node, SFlag::S_IFCHR, Mode::S_IRUSR, makedev(195, minor)).unwrap();
+        }
+        let cluster = Dev::new().gpus(3).option("--device-control", control).start();
+        let script = r#"for gpus in 0 1 2; do ./srun -G$gpus cat nvidia? 2>&1 | grep -c "not permitted"; done"#;
+        let line = format!(
+            "{} slurm link . && ./salloc -Q -G2 sh -c '{script}'",
+            env!("CARGO_BIN_EXE_tender")
+        );
+        let mut shell = cluster.shell(&line);
+        assert_eq!(Output::of(shell.current_dir(&nodes)).success(), "3\n2\n1\n", "with {control}");
+    }
+}
+
+#[test]
 fn when_a_cgroup_step_fails_the_command_never_runs_and_the_update_names_the_step() {
     for (control, file, setting, step) in [
         ("v1", "devices.deny", "a", "allow the cgroup a device"),

@@ -41,8 +41,9 @@ fn the_main_job_runs_from_the_installed_deb() {
     let home = scratch();
     let mut build = Command::new(repository().join("packaging/deb"));
     build.args(["--binary", env!("CARGO_BIN_EXE_tender"), "--out"]).arg(home.path());
-    let package = complete(build.env("DPKG_DEB_COMPRESSOR_TYPE", "none"));
-    let field = |name| complete(Command::new("dpkg-deb").args(["--field", package.trim(), name]));
+    let packages = complete(build.env("DPKG_DEB_COMPRESSOR_TYPE", "none"));
+    let (package, links) = packages.trim().split_once('\n').unwrap();
+    let field = |name| complete(Command::new("dpkg-deb").args(["--field", package, name]));
     assert_contains(&field("Depends"), "libc6 (>= ");
     assert_contains(&field("Depends"), "nats-server");
     assert_eq!(field("Recommends"), "runc\n");
@@ -56,6 +57,9 @@ fn the_main_job_runs_from_the_installed_deb() {
         done
         for hidden in "$2" /run/systemd; do [ ! -d "$hidden" ] || mount -t tmpfs tmpfs "$hidden"; done
         dpkg --path-include='/usr/share/*' --install "$1" >&2
+        [ ! -e /usr/bin/sbatch ]
+        dpkg --install "$3" >&2
+        srun --version | grep -q tender
         dpkg --listfiles tender > files
         dpkg --verify tender > damaged
         find /etc/systemd -name 'tender*' > enabled
@@ -64,11 +68,11 @@ fn the_main_job_runs_from_the_installed_deb() {
         [ ! -d /run/systemd ] || umount /run/systemd
         {MAIN_JOB}
         [ ! -d /run/systemd ] || mount -t tmpfs tmpfs /run/systemd
-        dpkg --purge tender >&2
-        [ ! -e /usr/bin/tender ]"#
+        dpkg --purge tender-slurm tender >&2
+        [ ! -e /usr/bin/tender ] && [ ! -L /usr/bin/sbatch ]"#
     );
     let mut shell = outside(Command::new("unshare"), home.path(), "/usr/bin:/usr/sbin");
-    shell.args(["--mount", "sh", "-ec", &script, "sh", package.trim()]).arg(repository());
+    shell.args(["--mount", "sh", "-ec", &script, "sh", package]).arg(repository()).arg(links);
     assert_main_job_ran(&Output::of(&mut shell).success());
 
     let read = |name| fs::read_to_string(home.path().join(name)).unwrap();

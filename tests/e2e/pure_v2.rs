@@ -31,6 +31,7 @@ fn limits_memory_reports_and_the_device_filter_hold() {
         "GPU-stand-in-1 denied: 1\n",
         "none denied: 0 1\n",
         "exec opens only the GPU of its job\n",
+        "a step opens only its share of the GPUs\n",
         "cgroups after dev: 0\n",
         "local: task 1 task 2\n",
         "cgroups after local: 0\n",

@@ -47,6 +47,10 @@ probe='denied=$(cat nvidia0 nvidia1 2>&1 | sed -n "s/.*nvidia\(.\).*not permitte
 job=$("$TENDER" submit --mem 64M --gpus 1 -- sleep 600)
 until inside=$("$TENDER" exec $job -- sh -c "$probe" 2>/dev/null); do sleep 0.2; done
 echo "$inside" | sed -n 's/^GPU-stand-in-\(.\) denied: \1$/exec opens only the GPU of its job/p'
+"$TENDER" cancel $job >/dev/null
+"$TENDER" slurm link slurm
+slurm/salloc -Q --mem 64M --gres gpu:2 slurm/srun --gpus 1 sh -c "$probe" |
+    sed -n 's/^GPU-stand-in-\(.\) denied: \1$/a step opens only its share of the GPUs/p'
 
 kill $dev
 wait $dev

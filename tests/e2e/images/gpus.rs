@@ -168,3 +168,22 @@ fn a_gpu_task_gets_the_graphics_driver_modeset_and_the_imex_channels() {
         assert_eq!(cluster.run(&["run", "--gpus", gpus, "--", "sh", "-c", open]).stdout, opened);
     }
 }
+
+#[test]
+fn pyxis_options_run_a_step_or_a_whole_script_in_an_image() {
+    if !can_run_images() {
+        return;
+    }
+    let (registry, cluster) = (Registry::open(), Dev::new().gpus(2).start());
+    let image = cuda_like(&registry).replacen('/', "#", 1);
+    cluster.run(&["slurm", "link", "bin"]).success();
+    let script = format!(
+        r#"PATH=$PWD/bin:$PATH; mkdir data; echo text >data/file
+        pyxis="--container-image={image} --container-mounts=$PWD/data:/in:ro --no-container-mount-home"
+        probe='cat /in/file; [ -e /etc/debian_version ] || echo inside; touch /in/not 2>&-; ls /dev/nvidia[0-9] | wc -l'
+        salloc -Q -n2 --mem 256M -G2 srun -G1 $pyxis sh -c "$probe" | sort | xargs
+        sbatch -QW -o out --mem 256M -G2 $pyxis --wrap "$probe"; xargs <out; ls data"#
+    );
+    let seen = Output::of(&mut cluster.shell(&script));
+    assert_eq!(seen.stdout, "1 1 inside inside text text\ntext inside 2\nfile\n", "{seen:?}");
+}

@@ -98,6 +98,19 @@ impl Cluster {
         command
     }
 
+    /// A line for bash, pointed at this cluster.
+    pub fn shell(&self, line: &str) -> Command {
+        let mut shell = Command::new("bash");
+        for (name, value) in self.command(&[]).get_envs() {
+            match value {
+                Some(value) => shell.env(name, value),
+                None => shell.env_remove(name),
+            };
+        }
+        shell.args(["-c", line]).current_dir(self.folder.path());
+        shell
+    }
+
     #[track_caller]
     pub fn run(&self, args: &[&str]) -> Output {
         Output::of(&mut self.command(args))

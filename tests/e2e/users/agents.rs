@@ -1,11 +1,12 @@
 //! What an agent's credentials are good for.
 
-use bus_schema::internal::{AgentNews, AgentReport, Time, ToProxy, ToShard};
+use bus_schema::internal::in_job::{OPERATION_HEADER, TASK_HEADER, in_job_subject};
+use bus_schema::internal::{AgentNews, AgentReport, Time, ToProxy, ToShard, agent_inbox};
 use serde_json::json;
 
 use super::assert_not_permitted;
 use super::wire::Wire;
-use crate::support::{Dev, wait_until};
+use crate::support::{Dev, assert_contains, wait_for, wait_until};
 
 #[test]
 fn an_agent_speaks_and_listens_only_as_itself() {
@@ -76,4 +77,19 @@ fn an_agent_speaks_and_listens_only_as_itself() {
     });
     spark.call("kill", json!({"tasks": ["t"]}));
     assert_eq!(spark.final_update("t")["state"], "killed");
+}
+
+#[test]
+fn an_agent_vouches_only_for_the_owners_of_its_own_tasks() {
+    let cluster = Dev::new().start();
+    let wire = Wire::connect(&cluster.add_user("rogue", &["--agent"]).connection());
+    cluster.run(&["submit", "--mem", "64M", "--", "sleep", "600"]).success();
+    let task = wait_for("the job to run", || {
+        cluster.list(&["tasks"]).into_iter().find(|task| task["state"] == "running")
+    });
+    let headers = [(TASK_HEADER, task["task"].as_str().unwrap()), (OPERATION_HEADER, "whoami")];
+    let inbox = format!("{}answer", agent_inbox("rogue"));
+    let answer = wire.ask(&in_job_subject(&"rogue".parse().unwrap()), &inbox, &headers);
+    assert_contains(&answer, "not_permitted");
+    wire.assert_cannot_publish(&[&in_job_subject(&"dev-1".parse().unwrap())]);
 }

@@ -40,6 +40,15 @@ impl Wire {
         sent.unwrap();
     }
 
+    /// The answer to an empty request.
+    pub fn ask(&self, subject: &str, inbox: &str, headers: &[(&'static str, &str)]) -> String {
+        let mut map = async_nats::HeaderMap::new();
+        headers.iter().for_each(|&(name, value)| map.insert(name, value));
+        let request = async_nats::Request::new().headers(map).inbox(inbox.into());
+        let answer = self.runtime.block_on(self.client.send_request(subject.to_owned(), request));
+        String::from_utf8_lossy(&answer.unwrap().payload).into()
+    }
+
     pub fn subscribe(&self, subject: &str) {
         let subscribing = self.client.subscribe(subject.to_owned());
         let (mut messages, heard) =

@@ -69,6 +69,30 @@ fn a_requeue_costs_no_retry_and_its_repeat_ends_no_second_attempt() {
 }
 
 #[test]
+fn a_requeue_of_one_index_outranks_its_exit_code_and_spares_the_others() {
+    let mut bench = Bench::new();
+    let mut change = ChangeJob::new(bench.submit(array("1-2")));
+    change.indexes = "2".parse().ok();
+    bench.offer(&[2]);
+    bench.ask("ann", JobRequest::Control(Control::Requeue, change)).unwrap();
+    bench.restart();
+    bench.event(Event::Updates(vec![exited("1.1.1", 0), exited("1.2.1", 0)]));
+    assert_eq!(ids(&bench.offer(&[2])), ["1.2.2"]);
+}
+
+#[test]
+fn a_job_that_must_not_be_requeued_fails_once_it_has_begun() {
+    let mut bench = Bench::new();
+    let job = bench.submit(spec_with(|spec| spec.no_requeue = true));
+    bench.offer(&[1]);
+    bench.update(update("1.0.1", TaskState::Lost, Some(Reason::NeverStarted)));
+    bench.pass(Seconds::new(60));
+    assert_eq!(ids(&bench.offer(&[1])), ["1.0.2"]);
+    bench.update(update("1.0.2", TaskState::Lost, Some(Reason::MachineShutdown)));
+    assert_eq!(row(&mut bench, job).state, JobState::Failed);
+}
+
+#[test]
 fn an_updated_job_leaves_its_running_tasks_in_the_want_that_they_count_against() {
     let mut bench = Bench::new();
     let (job, _like) = (bench.submit(array("1-3")), bench.submit(spec()));

@@ -129,3 +129,23 @@ fn the_largest_gang_fits_one_call_though_its_offers_come_in_two_events() {
     assert_eq!(last.output, Some(format!("/{}/1-1023.log", "d".repeat(250))));
     assert_eq!(last.env["TENDER_HOSTS"].split(',').count(), 1024);
 }
+
+#[test]
+fn a_gang_that_runs_its_command_once_ends_as_that_does() {
+    for (code, state) in [(0, JobState::Finished), (3, JobState::Failed)] {
+        let mut bench = Bench::new();
+        let job = bench.submit(spec_with(|spec| (spec.gang, spec.once) = (Some(2), true)));
+        let tasks = bench.offer(&[1, 1]);
+        assert_eq!(
+            [tasks[0].command == spec().command, tasks[1].command == spec().command],
+            [true, false]
+        );
+        assert!(!tasks[0].env.contains_key("MASTER_ADDR"));
+        bench.update(exited("1.0.1", code));
+        let effects = [bench.restart(), bench.pass(Seconds::new(2))].concat();
+        assert!(outline(&effects).contains(&r#"Kill ["1.1.1"]"#.into()), "{effects:?}");
+        bench.update(update("1.1.1", TaskState::Killed, Some(Reason::KillRequested)));
+        let row = bench.status(job).job;
+        assert_eq!((row.state, row.exit_code), (state, Some(code as u8)));
+    }
+}
