@@ -23,14 +23,12 @@ message! {
     }
 }
 
-/// Which of a task's processes a signal is for.
+/// Which of a task's processes a signal is for: the one that runs its command, or those of its steps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Recipients {
-    /// The one that runs its command, and none that this has started.
     Command,
-    /// Those of its steps.
     Steps,
 }
 

@@ -2,9 +2,10 @@
 
 import os
 import subprocess
+import time
 from pathlib import Path
 
-from peer import SLOTS, Burst, Peer, Probe
+from peer import PROBE, SLOTS, Burst, Peer, Probe
 from processes import CACHE, daemon, listening, sh, until
 
 SLURM_CONF = """
@@ -29,6 +30,19 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 NodeName=localhost NodeAddr=127.0.0.1 CPUs={slots}
 PartitionName=main Nodes=ALL Default=YES
 """
+
+
+def steps(count: int) -> None:
+    """Steps inside one allocation do not wait for Slurm's once-a-second batch scheduler."""
+    xargs = f"salloc -Q -n{SLOTS} xargs -P{SLOTS} -n1 srun -Q -n1 --exact /bin/true"
+    sh(*xargs.split(), input="x\n" * count)
+
+
+def probe_sbatch() -> int:
+    output = Path(f"probe-{(begin := time.time_ns())}")
+    sh("sbatch", "-o", output, "--wrap", PROBE)
+    until(lambda: output.exists() and "\n" in output.read_text(), every=0.05)
+    return int(output.read_text().split()[0]) - begin
 
 
 class Slurm(Peer):
@@ -78,16 +92,11 @@ class Slurm(Peer):
         if completed != count:
             raise RuntimeError(f"{completed} of {count} tasks completed")
 
-    def steps(self, count: int) -> None:
-        """Steps inside one allocation do not wait for the once-a-second batch scheduler."""
-        xargs = f"salloc -Q -n{SLOTS} xargs -P{SLOTS} -n1 srun -Q -n1 --exact /bin/true"
-        sh(*xargs.split(), input="x\n" * count)
-
     def shell(self, script: str) -> str:
         return sh("srun", "--quiet", "/bin/sh", "-c", script, stdin=subprocess.DEVNULL)
 
     def bursts(self) -> dict[str, Burst]:
-        return {"array": self.array, "steps": self.steps}
+        return {"array": self.array, "steps": steps}
 
     def probes(self) -> dict[str, Probe]:
-        return {"srun": self.probe_shell}
+        return {"srun": self.probe_shell, "sbatch": probe_sbatch}

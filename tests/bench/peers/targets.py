@@ -33,6 +33,20 @@ AGAINST_PEERS = [
         1 / 3,
     ),
     Target(
+        "ms to start through sbatch, to Slurm's",
+        ("tender", "p50_ms.sbatch"),
+        ("slurm", "p50_ms.sbatch"),
+        "at most",
+        1 / 3,
+    ),
+    Target(
+        "steps/s through srun, to Slurm's",
+        ("tender", "tasks_per_s.steps"),
+        ("slurm", "tasks_per_s.steps"),
+        "at least",
+        3,
+    ),
+    Target(
         "idle MiB, to Nomad's",
         ("tender", "idle_rss_mib"),
         ("nomad", "idle_rss_mib"),

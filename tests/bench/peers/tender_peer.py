@@ -10,6 +10,7 @@ from pathlib import Path
 from namespace import CGROUPS, UNIFIED
 from peer import PROBE, SLOTS, Burst, Peer, Probe
 from processes import DAEMON_LOG, daemon, memory_mib, sh, until
+from slurm_peer import probe_sbatch, steps
 
 # A job asks for 2 GiB a CPU unless it says otherwise.
 RESOURCES = f"cpus={SLOTS},mem={2 * SLOTS}G"
@@ -35,6 +36,8 @@ class Tender(Peer):
         )
         until(lambda: env.exists() or self.dev.poll() is not None)
         os.environ["TENDER_ENV_FILE"] = str(env)
+        sh(self.tender, "slurm", "link", "bin")
+        os.environ["PATH"] = f"{Path('bin').absolute()}:{os.environ['PATH']}"
         self.check_isolation()
 
     def check_isolation(self) -> None:
@@ -70,11 +73,16 @@ class Tender(Peer):
         return {
             "array": lambda count: sh(
                 *self.array_command(count), stdin=subprocess.DEVNULL
-            )
+            ),
+            "steps": steps,
         }
 
     def probes(self) -> dict[str, Probe]:
-        return {"library": self.probe_library, "run": self.probe_shell}
+        return {
+            "library": self.probe_library,
+            "run": self.probe_shell,
+            "sbatch": probe_sbatch,
+        }
 
     def probe_library(self) -> int:
         """As with HyperQueue's library, the client is connected before the clock starts."""

@@ -124,10 +124,9 @@ fn the_usual_script_for_torchrun_works() {
 #[test]
 #[ignore = "tests/run-slurm runs it"]
 fn the_usual_script_for_ray_works() {
-    let Some(seen) =
-        run("ray", "", "ray get-auth-token --generate >&2; sbatch -QW ray.sh; cat slurm-1.out")
-    else {
-        return;
-    };
+    // The lab's hosts share their list of processes, so the head's `ray stop` confuses the worker for good.
+    let line = "ray get-auth-token --generate >&2; sbatch -Q ray.sh
+        until grep -qs 'actors on' slurm-1.out || [ -z \"$(squeue -h)\" ]; do sleep 0.5; done; cat slurm-1.out";
+    let Some(seen) = run("ray", "", line) else { return };
     assert_contains(&seen, "actors on 2 hosts\n");
 }
