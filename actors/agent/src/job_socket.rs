@@ -17,10 +17,11 @@ use bus_schema::internal::in_job::{
 };
 use bus_schema::internal::{LaunchId, agent_inbox};
 use bus_schema::limits::MAX_MESSAGE_BYTES;
-use bus_schema::v1::{Code, Problem, Refusal};
+use bus_schema::v1::{Code, Empty, Problem, Refusal, Reply};
 use bus_schema::{AgentName, quote};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, future};
+use nix::sys::resource::{Resource, getrlimit};
 use serde_json::value::{RawValue, to_raw_value};
 use tender_host::cgroup;
 use tender_launcher as launcher;
@@ -28,24 +29,29 @@ use tender_runtime::Bus;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::UCred;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
 use tokio_util::codec::{FramedRead, LinesCodec};
-use tracing::debug;
+use tracing::{debug, warn};
 
 use crate::AgentError;
 use crate::worker::host_id;
 
 const NAME: &str = "socket";
-/// These leave the agent most of the usual 1,024 descriptors.
-const MAX_CONNECTIONS: usize = 512;
-const MAX_CONNECTIONS_OF_ACCOUNT: usize = 256;
-/// On one connection. A step has a few for each of its machines.
-const MAX_OPEN_CALLS: usize = 4096;
+/// And at most half of the agent's descriptors. One account may have half of these.
+const MAX_CONNECTIONS: u64 = 4096;
+/// Of one account. A step has a few for each of its machines, and each answer may take a whole message.
+const MAX_OPEN_CALLS: usize = 1024;
+const MAX_CLOSING_CALLS: usize = 4096;
 const MAX_CLOSING_BYTES: usize = MAX_MESSAGE_BYTES;
 /// Which leaves room for the headers.
 const MAX_LINE_BYTES: usize = MAX_MESSAGE_BYTES - 1024;
 /// For a connection to say whose it is.
 const FIRST_CALL_PATIENCE: Duration = Duration::from_secs(10);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(12);
+/// For the calls of a caller that has died, while the servers are away.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(60);
+const CLOSING_PAUSE: Duration = Duration::from_secs(1);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// It has a folder of its own, which containers mount.
@@ -90,16 +96,18 @@ impl JobSocket {
                 fs::set_permissions(&path, Permissions::from_mode(0o666)).and(Ok(it))
             })
         };
-        Ok(self.serve(listen().map_err(AgentError::file("listen on", &path))?))
+        let opened = listen().and_then(|it| Ok((it, getrlimit(Resource::RLIMIT_NOFILE)?.0)));
+        let (listener, descriptors) = opened.map_err(AgentError::file("listen on", &path))?;
+        Ok(self.serve(listener, (descriptors / 2).min(MAX_CONNECTIONS) as usize))
     }
 
-    async fn serve(self, listener: UnixListener) {
+    async fn serve(self, listener: UnixListener, most: usize) {
         let accounts = RefCell::default();
         let mut connections = FuturesUnordered::new();
         loop {
             tokio::select! {
-                accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                    Ok((stream, _)) => connections.push(Box::pin(self.admit(stream, &accounts))),
+                accepted = listener.accept(), if connections.len() < most => match accepted {
+                    Ok((stream, _)) => connections.push(Box::pin(self.admit(stream, &accounts, most / 2))),
                     Err(error) => {
                         debug!(%error, "a job's connection was not accepted");
                         tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -112,28 +120,47 @@ impl JobSocket {
         }
     }
 
-    /// Each connection holds a copy of its account's counter.
+    /// Each connection holds a copy of its account's turns for calls.
     async fn admit(
         &self,
         stream: UnixStream,
-        accounts: &RefCell<BTreeMap<u32, Rc<()>>>,
+        accounts: &RefCell<BTreeMap<u32, Rc<Semaphore>>>,
+        most: usize,
     ) -> io::Result<()> {
         let peer = stream.peer_cred()?;
         accounts.borrow_mut().retain(|_, open| Rc::strong_count(open) > 1);
-        let open = accounts.borrow_mut().entry(peer.uid()).or_default().clone();
-        if Rc::strong_count(&open) > MAX_CONNECTIONS_OF_ACCOUNT {
+        let new = || Rc::new(Semaphore::new(MAX_OPEN_CALLS));
+        let turns = accounts.borrow_mut().entry(peer.uid()).or_insert_with(new).clone();
+        if Rc::strong_count(&turns) > most {
             return Err(io::Error::other("its account has too many, and it will try again"));
         }
         let mut closing = Vec::new();
-        let outcome = self.converse(stream, peer, &mut closing).await;
-        future::join_all(closing.into_iter().map(|call| self.forward(call))).await;
+        let outcome = self.converse(stream, peer, &turns, &mut closing).await;
+        future::join_all(closing.into_iter().map(|call| self.insist(call))).await;
         outcome
+    }
+
+    async fn insist(&self, call: SocketCall) {
+        let deadline = Instant::now() + CLOSING_PATIENCE;
+        loop {
+            let refusal =
+                |body: Box<RawValue>| Reply::<Empty>::read(body.get().as_bytes()).ok()?.err();
+            let problem = self.forward(call.clone()).await.map_or_else(Some, refusal);
+            match problem.filter(|it| matches!(it.code, Code::Unavailable | Code::TooFast)) {
+                None => return,
+                Some(problem) if Instant::now() > deadline => {
+                    return warn!(call.task, %problem, "the last call of a job's process was lost");
+                }
+                Some(_) => tokio::time::sleep(CLOSING_PAUSE).await,
+            }
+        }
     }
 
     async fn converse(
         &self,
         stream: UnixStream,
         peer: UCred,
+        turns: &Semaphore,
         closing: &mut Vec<SocketCall>,
     ) -> io::Result<()> {
         let (reader, mut writer) = stream.into_split();
@@ -150,24 +177,31 @@ impl JobSocket {
             return writer.write_all(&line(first.id, Err(problem))?).await;
         }
         let mut calls = futures_util::stream::iter([Ok(first)]).chain(calls);
-        let mut open = FuturesUnordered::new();
+        let (mut open, mut waiting) = (FuturesUnordered::new(), None::<SocketCall>);
         loop {
             tokio::select! {
-                call = calls.next(), if open.len() < MAX_OPEN_CALLS => {
+                call = calls.next(), if waiting.is_none() => {
                     let Some(call) = call.transpose()? else { return Ok(()) };
                     let call = SocketCall { task: task.clone(), ..call };
                     closing.retain(|it| it.operation != call.operation || it.body.get() != call.body.get());
                     if !call.at_close {
-                        open.push(async move { line(call.id, self.forward(call).await) });
+                        waiting = Some(call);
                         continue;
                     }
                     closing.push(call);
                     let bytes = closing.iter().map(|it| it.operation.len() + it.body.get().len());
-                    if closing.len() > MAX_OPEN_CALLS || bytes.sum::<usize>() > MAX_CLOSING_BYTES {
+                    if closing.len() > MAX_CLOSING_CALLS || bytes.sum::<usize>() > MAX_CLOSING_BYTES {
                         return Err(io::Error::other("it has too many calls for its close"));
                     }
                 }
-                Some(line) = open.next() => writer.write_all(&line?).await?,
+                turn = turns.acquire(), if waiting.is_some() => {
+                    let answer = |call: SocketCall| async move { (line(call.id, self.forward(call).await), turn) };
+                    open.extend(waiting.take().map(answer));
+                }
+                Some((line, _turn)) = open.next() => {
+                    // A caller that has stopped reading must not keep its answers in our memory.
+                    tokio::time::timeout(ANSWER_PATIENCE, writer.write_all(&line?)).await??;
+                }
             }
         }
     }

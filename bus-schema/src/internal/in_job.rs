@@ -34,7 +34,7 @@ pub fn is_operation(text: &str) -> bool {
 }
 
 /// One line of JSON to the socket.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SocketCall {
     pub id: u64,
     /// The caller's, which is the same in all calls on a connection.

@@ -136,7 +136,6 @@ message! {
         /// Absolute, or relative to the folder of the other's `output`. The same file if left out.
         output: Option<String>,
         /// It runs nothing of the other's, and only holds its resources for steps until it is killed.
-        #[serde(skip_serializing_if = "std::ops::Not::not")]
         idle: bool,
     }
 }

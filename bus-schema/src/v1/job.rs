@@ -295,7 +295,6 @@ message! {
         /// The job's, or its role's.
         time_limit_secs: Option<Seconds>,
         /// In what `follow` tells: when this was so.
-        #[serde(skip_serializing_if = "Option::is_none")]
         at_ms: Option<u64>,
     }
 }

@@ -141,11 +141,15 @@ pub fn files_of(spec: &JobSpec, record: &Record) -> Option<[String; 2]> {
         step: None,
         task: 0,
     };
-    let folder = Path::new(spec.workdir.as_ref()?);
-    Some(
-        output_patterns(&given, job.array)
-            .map(|it| folder.join(names.fill(it)).display().to_string()),
-    )
+    let folder = spec.workdir.as_ref()?;
+    Some(output_patterns(&given, job.array).map(|it| {
+        match index.is_none() && job.array {
+            true => crate::request::within(folder, it),
+            false => crate::request::within(folder, &names.fill(it)),
+        }
+        .display()
+        .to_string()
+    }))
 }
 
 fn output_patterns(given: &Given, is_array: bool) -> [&str; 2] {

@@ -96,19 +96,8 @@ async fn carry_out(name: &str, arguments: &[OsString]) -> Result<u8> {
     .map(|()| 0)
 }
 
-/// `tender slurm link DIR`
-pub fn link(dir: &Path) -> ExitCode {
-    match make_links(dir) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("tender: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
-}
-
-/// It replaces nothing but links to a `tender`, since a real Slurm may be there.
-fn make_links(dir: &Path) -> Result<()> {
+/// `tender slurm link DIR`. It replaces nothing but links to a `tender`, since a real Slurm may be there.
+pub fn link(dir: &Path) -> Result<()> {
     let program = std::env::current_exe().context("cannot find this program")?;
     let is_ours = |link: &Path| {
         std::fs::read_link(link).is_ok_and(|target| target.ends_with("tender") || target == program)

@@ -39,8 +39,7 @@ impl Meaning {
         spec.preemptible |= self.preemptible;
         spec.urgent |= self.urgent;
         if let Some(time) = self.time.as_ref().filter(|_| spec.time_limit_secs.is_none()) {
-            spec.time_limit_secs =
-                units::limit(time).context("a `time` in Tender's table for Slurm")?;
+            spec.time_limit_secs = units::limit(time)?;
         }
         Ok(())
     }
@@ -70,6 +69,19 @@ impl Site {
             site.default_partition.as_ref().filter(|it| !site.partitions.contains_key(*it))
         {
             bail!("{path} has no [partitions.{name}], which is its default_partition");
+        }
+        for (name, meaning) in site.partitions.iter().chain(&site.accounts).chain(&site.qos) {
+            let place = || format!("{path} has a mistake for {}", quote(name));
+            meaning
+                .time
+                .as_deref()
+                .map(units::limit)
+                .transpose()
+                .context("time")
+                .with_context(place)?;
+            if let Some(doubt) = meaning.constraints.iter().find_map(Constraint::doubt) {
+                bail!("{}: {doubt}", place());
+            }
         }
         Ok(site)
     }

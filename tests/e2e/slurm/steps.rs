@@ -112,3 +112,14 @@ fn a_nodes_own_name_stands_for_its_address_only_in_a_job_on_several() {
         .run("ann@head", "srun -N2 hostname -i | sort; srun hostname -i; srun -N2 ls -A /dev/shm");
     assert_eq!(seen.success(), "10.77.0.2\n10.77.0.3\n127.0.1.1\n");
 }
+
+#[test]
+fn three_hundred_steps_take_turns_and_one_that_is_killed_while_it_waits_holds_nothing() {
+    let Some(lab) = Lab::up("--agents n1") else { return };
+    let job = "srun sh -c \"touch up; sleep 600\" & until [ -e up ]; do sleep 0.05; done
+        srun true 2>waiting & until [ -s waiting ]; do sleep 0.05; done; kill -9 $(jobs -p)
+        for n in $(seq 300); do srun -Q -n1 --exact echo $n & done >numbers; wait";
+    fs::write(lab.home("ann").join("job"), format!("#!/bin/bash\n{job}")).unwrap();
+    let line = "sbatch -QW -n2 -o '~/logs/out' job && ls logs && sort -u numbers | wc -l";
+    assert_eq!(lab.run("ann@head", line).success(), "out\n300\n");
+}

@@ -111,7 +111,9 @@ impl<C> Core<C> {
             let live = job.live.get(&key.index).filter(|it| it.tries.launch() == key.launch)?;
             let Submission { user, user_since, .. } = &job.submission;
             let is_there = live.placed_on.as_ref().is_some_and(|it| it.as_str() == agent);
-            (is_there && *user_since == self.users.since(user)).then_some(user)
+            // Tender's own users are administrators by their names, which no header takes away.
+            let is_person = !bus_schema::internal::Directory::default().is_admin(user);
+            (is_there && is_person && *user_since == self.users.since(user)).then_some(user)
         });
         let message = || format!("no job has a task {} on agent {agent}", quote(task));
         owner.ok_or_else(|| Problem::new(Code::NotPermitted, message()))

@@ -25,6 +25,7 @@ enum State {
 pub(super) struct Step {
     pub pid: u32,
     state: State,
+    pub has_executed: bool,
     /// Of the phases before exec, if it is timed.
     pub timings: Vec<Timing>,
 }
@@ -33,7 +34,12 @@ impl Step {
     /// Returns at once. Whatever might hang, such as entering a folder on NFS, happens in the new process.
     pub fn start(child: &Child) -> Result<Self, HostError> {
         let (pid, handshake) = child.spawn()?;
-        Ok(Self { pid, state: State::Starting(handshake), timings: Vec::new() })
+        Ok(Self {
+            pid,
+            state: State::Starting(handshake),
+            has_executed: false,
+            timings: Vec::new(),
+        })
     }
 
     /// It hangs up when [`Self::check_start`] has news.
@@ -54,7 +60,8 @@ impl Step {
             Ok(Some(Report::DiedEarly)) => State::Failing(None),
             Err(error) => State::Failing(Some(Outcome::SetupFailed(error))),
         };
-        matches!(self.state, State::Running)
+        self.has_executed = matches!(self.state, State::Running);
+        self.has_executed
     }
 
     pub fn on_reaped(&mut self, reaped: Reaped) {

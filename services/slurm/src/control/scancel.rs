@@ -29,6 +29,9 @@ pub async fn run(words: &[String]) -> Result<u8> {
         if targets.is_empty() && !given.has("user") {
             // An administrator's filter must not reach everybody's jobs unasked.
             given.options.push(("user", client.user().to_string()));
+            if client.whoami().await?.admin {
+                say("this takes only your own jobs: name other users in --user").await;
+            }
         }
         targets = matching(client, &targets, &given).await?;
     } else {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use bus_schema::v1::{ChangeJob, GetJob, UpdateJob};
 use bus_schema::{Milli, Seconds, quote};
-use tender_cli::terminal::print;
+use tender_cli::terminal::{print, say};
 use tender_client::Client;
 
 use super::show;
@@ -49,6 +49,12 @@ async fn change(verb: &str, ids: &[String]) -> Result<()> {
     ensure!(!targets.is_empty(), "{verb} needs a job");
     super::outlive_own_job()?;
     for Target { job, indexes, .. } in targets {
+        ensure!(
+            indexes.is_none() || verb == "requeue",
+            "Tender holds and releases an array only as a whole: name job {job}"
+        );
+        let has_ended = client.job_tasks(job).await?.job.state.is_final();
+        ensure!(!has_ended, "job {job} has ended: submit it again");
         let mut change = ChangeJob::new(job);
         change.indexes = indexes;
         if verb.ends_with("hold") {
@@ -98,7 +104,14 @@ async fn update(client: &Client, words: &[String]) -> Result<()> {
             let set = set(client, &mut update, key, value).await;
             set.with_context(|| format!("cannot set {}", quote(&format!("{key}={value}"))))?;
         }
+        let limit = update.time_limit_secs;
         client.update(update).await?;
+        let placed = client.job_tasks(job).await?.placed;
+        if limit.is_some()
+            && placed.iter().any(|it| it.time_limit_secs.is_none_or(|own| Some(own) > limit))
+        {
+            say("a running job can only gain time, so this limit is for later attempts").await;
+        }
     }
     Ok(())
 }

@@ -116,18 +116,12 @@ impl Record {
             JobState::Cancelled => (State::CANCELLED, (0, 0)),
             _ => (State::RUNNING, (0, 0)),
         };
-        // The row has only the first attempt's start.
-        let ran = job
-            .time_limit_secs
-            .zip(job.time_left_secs)
-            .map(|(all, left)| all.as_millis().saturating_sub(left.as_millis()));
-        let started_ms = job.started_at_ms.max(ran.map(|ran| now_ms().saturating_sub(ran)));
         let is_pending = state == State::PENDING;
         Self {
             part: Part::Whole,
             state,
             nodes: if is_pending { Vec::new() } else { job.agents.clone() },
-            started_ms: started_ms.filter(|_| !is_pending),
+            started_ms: job.started_at_ms.filter(|_| !is_pending),
             ended_ms: job.ended_at_ms,
             limit: job.time_limit_secs,
             exit,
@@ -391,7 +385,8 @@ pub async fn of(
 
 async fn of_job(client: &Client, job: JobRow, with_ended: bool) -> Result<Vec<Record>> {
     let mut whole = Record::of(Rc::new(job));
-    if !whole.job.array && !(whole.job.gang && whole.state == State::RUNNING) {
+    // The row has only the first attempt's start, and the limit of later attempts.
+    if !whole.job.array && whole.state != State::RUNNING {
         return Ok(vec![whole]);
     }
     let JobTasks { job, array, queued, placed, .. } = match client.job_tasks(whole.job.id).await {
@@ -404,6 +399,7 @@ async fn of_job(client: &Client, job: JobRow, with_ended: bool) -> Result<Vec<Re
         if let Some(first) = placed.first().filter(|_| whole.state == State::RUNNING) {
             (whole.started_ms, whole.restarts) =
                 (first.started_at_ms, first.attempt.saturating_sub(1));
+            whole.limit = first.time_limit_secs;
             whole.nodes = placed.into_iter().filter_map(|task| task.agent).collect();
         }
         return Ok(vec![whole]);

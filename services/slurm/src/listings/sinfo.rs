@@ -166,7 +166,7 @@ pub async fn run(words: &[String]) -> Result<()> {
         given.fall_back_on("SINFO_", &[("format", "FORMAT")]);
     }
     let usual = match (given.has("Node"), given.has("long")) {
-        _ if given.has("list-reasons") => "%20E %N",
+        _ if given.has("list-reasons") => "%#E %N",
         _ if given.has("summarize") => "%#P %.5a %.10l %.16F %N",
         (true, true) => "%#N %.6D %#P %.11T %.4c %.6m %.8d %.8f %20E",
         (true, false) => "%#N  %.6D %.#P %6t",

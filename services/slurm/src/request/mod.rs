@@ -7,6 +7,8 @@ mod order;
 pub mod place;
 pub mod shape;
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, Result, ensure};
 use bus_schema::v1::{JobId, JobSpec};
 use bus_schema::{Array, Milli, Resources, Seconds, quote};
@@ -105,8 +107,14 @@ pub async fn submit(client: &Client, spec: JobSpec) -> Result<JobId> {
     Ok(reply.body.id)
 }
 
+/// No shell expands a `~` in a header, and it would become a folder's name.
+pub fn within(folder: &str, path: &str) -> PathBuf {
+    let at_home = inherited::split_home(path).map(|(home, rest)| home + rest);
+    Path::new(folder).join(at_home.as_deref().unwrap_or(path))
+}
+
 pub fn absolute(path: &str) -> Result<String> {
-    let whole = std::path::absolute(path)
+    let whole = std::path::absolute(within("", path))
         .with_context(|| format!("cannot tell where {} is", quote(path)))?;
     whole.into_os_string().into_string().map_err(|path| anyhow::anyhow!("{path:?} is not UTF-8"))
 }

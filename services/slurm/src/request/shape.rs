@@ -1,6 +1,6 @@
 //! How many nodes a job has, and how many tasks, CPUs and GPUs and how much memory on each.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bus_schema::limits::MAX_GANG;
 use bus_schema::{Milli, Resources, quote};
 use tender_cli::values::DEFAULT_MIB_PER_CPU;
@@ -154,7 +154,16 @@ fn read_gres(text: &str) -> Result<Gres> {
             "mps" | "shard" => {
                 bail!("{} is not supported: `tender submit --gpus 0.5` shares a GPU", quote(name))
             }
-            _ => custom.push((name.into(), Milli::whole(units::number(rest)?.into()))),
+            _ => custom.push((
+                name.into(),
+                Milli::whole(
+                    units::number(rest)
+                        .with_context(|| {
+                            format!("{} would be a custom resource of the agents", quote(name))
+                        })?
+                        .into(),
+                ),
+            )),
         }
     }
     Ok((gpus, custom))

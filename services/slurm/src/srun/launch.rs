@@ -1,10 +1,11 @@
 //! Takes a step's share of its nodes, and starts its tasks there.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bus_schema::Milli;
-use bus_schema::v1::{CloseExec, Code, NumberStep, StartStep, StepTask, TerminalSize};
+use bus_schema::v1::{CloseExec, Code, NumberStep, StartStep, StepTask, TerminalSize, WriteInput};
 use futures_util::future::{join_all, try_join_all};
 use tender_cli::terminal::say;
 use tender_cli::{inherited, keyboard};
@@ -15,7 +16,7 @@ use super::input::Source;
 use super::output::Outputs;
 use super::plan::{Part, Plan};
 use super::{MPI_GUARD, image, patiently};
-use crate::allocation::{Allocation, Node};
+use crate::allocation::{Allocation, KEEP_ALIVE, Node};
 use crate::getopt::Given;
 use crate::hostlist::{pack, pack_counts};
 use crate::pattern::Names;
@@ -24,8 +25,9 @@ use crate::request::export::Variables;
 use crate::{units, variable};
 
 const WAIT_MS: u64 = 2000;
-/// Between two rounds of a step that has a choice of nodes.
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// Between two tries for a share. A request that waited at the agent would hold one of its user's few
+/// turns there, and a script may leave a thousand steps waiting.
+const PAUSES: [Duration; 2] = [Duration::from_millis(5), Duration::from_secs(2)];
 
 /// A step that has started.
 pub struct Step {
@@ -52,6 +54,24 @@ pub async fn close(client: &Client, nodes: impl Iterator<Item = &Node>, name: &s
     join_all(nodes.map(close)).await;
 }
 
+/// Tells the agents that the step's caller is there, by a request that can start nothing.
+pub async fn keep_alive<'a>(
+    client: &Client,
+    nodes: impl Iterator<Item = &'a Node> + Clone,
+    name: &str,
+) -> Infallible {
+    let greet = async |node: &Node| {
+        let mut write = WriteInput::new(node.launch.clone());
+        (write.exec, write.task) = (Some(name.into()), u32::MAX);
+        // There is no such task, and whatever else is wrong shows in the step's other requests.
+        drop(client.write_input(&node.name, &write).await);
+    };
+    loop {
+        sleep(KEEP_ALIVE).await;
+        join_all(nodes.clone().map(greet)).await;
+    }
+}
+
 struct Launcher<'a> {
     client: &'a Client,
     given: &'a Given,
@@ -74,13 +94,15 @@ pub async fn start(
     let number = patiently(|| client.number_step(&first.name, &ask)).await?;
     let mut launcher = Launcher { client, given, allocation, plan, number, taken: Vec::new() };
     let mut interrupts = tender_cli::interrupts::Interrupts::catch()?;
+    let (name, tried) =
+        (number.to_string(), plan.candidates.iter().map(|&it| &allocation.nodes[it]));
     let started = tokio::select! {
+        never = keep_alive(client, tried.clone(), &name) => match never {},
         started = async { launcher.take_shares().await?; launcher.start_tasks(env).await } => started,
         () = interrupts.next() => Err(anyhow::anyhow!("it was interrupted")),
     };
     if started.is_err() {
-        let tried = plan.candidates.iter().map(|&place| &allocation.nodes[place]);
-        close(client, tried, &number.to_string()).await;
+        close(client, tried, &name).await;
     }
     started
 }
@@ -102,8 +124,7 @@ impl Launcher<'_> {
         let (mut has_said, mut place) = (self.given.has("quiet"), 0);
         while self.taken.len() < parts.len() {
             let node = &self.allocation.nodes[candidates[place]];
-            let mut step = self.request(node, &parts[self.taken.len()]);
-            step.wait_ms = if has_choice { 0 } else { WAIT_MS };
+            let step = self.request(node, &parts[self.taken.len()]);
             let Some(why) =
                 patiently(|| self.client.start_step(&node.name, &step)).await?.waits_for
             else {
@@ -126,9 +147,9 @@ impl Launcher<'_> {
             }
             if has_choice {
                 close(self.client, std::mem::take(&mut self.taken).iter(), &step.exec).await;
-                sleep((waited / 4).min(LONGEST_PAUSE)).await;
                 place = 0;
             }
+            sleep((waited / 4).clamp(PAUSES[0], PAUSES[1])).await;
         }
         Ok(())
     }

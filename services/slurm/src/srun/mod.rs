@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use tender_cli::inherited;
-use tender_cli::terminal::print;
+use tender_cli::terminal::{print, say};
 use tender_client::{Client, Error};
 use tokio::time::{Instant, sleep};
 
@@ -23,7 +23,7 @@ use crate::ids::Target;
 use crate::request::export::{Export, Variables};
 use crate::request::header::HETEROGENEOUS;
 use crate::request::options;
-use crate::variable;
+use crate::{units, variable};
 
 /// As long as an agent keeps a step whose caller is silent.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(600);
@@ -91,7 +91,8 @@ pub async fn run(words: &[String]) -> Result<u8> {
         .or(variable("SLURM_JOBID"));
     let Some(job) = job else {
         let (allocation, of_job) = Allocation::make(client, &given, &name).await?;
-        // It has the job to itself.
+        // It has the job to itself, and the job has its time limit.
+        given.options.retain(|(name, _)| *name != "time");
         given.options.push(("whole", String::new()));
         let code = tokio::select! {
             code = step(client, &given, &allocation, of_job) => code,
@@ -104,6 +105,15 @@ pub async fn run(words: &[String]) -> Result<u8> {
         async { Allocation::find(client, &Target::read(client, &job).await?, false).await };
     let allocation =
         allocation.await.with_context(|| format!("Unable to confirm allocation for job {job}"))?;
+    if let Some((name, _)) = given.last_of(&["begin", "constraint", "dependency", "hold"]) {
+        bail!("Tender does not support --{name} for a step in a running job: give it to sbatch");
+    }
+    if given.has("signal") {
+        say("--signal has no effect on a step in a running job: give it to sbatch").await;
+    }
+    let (asked, has) =
+        (given.parsed("mem", units::mib)?.unwrap_or(0), allocation.job.resources.mem_mib);
+    ensure!(asked <= has, "the step asks for {asked}M of memory, and its job has {has}M on a node");
     let mut of_job = Variables::new();
     if variable("SLURM_JOB_ID").is_none_or(|own| own == allocation.id().to_string()) {
         let is_slurms =

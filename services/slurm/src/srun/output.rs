@@ -66,7 +66,7 @@ impl Outputs {
         {
             let Some(pattern) = pattern else { continue };
             let path_of = |names: &Names| {
-                Path::new(&self.folder).join(names.fill(pattern)).display().to_string()
+                crate::request::within(&self.folder, &names.fill(pattern)).display().to_string()
             };
             let (path, is_own) = (
                 path_of(names),

@@ -8,20 +8,20 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use bus_schema::v1::{Code, ReadStep, SendSignal, StepEvent, StepStream, Stream};
 use futures_util::StreamExt;
-use futures_util::future::{join_all, select_all, try_join_all};
+use futures_util::future::{select_all, try_join_all};
 use futures_util::stream::FuturesUnordered;
 use nix::libc::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use tender_cli::terminal::say;
 use tender_client::Client;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
 use super::input::Sink;
-use super::launch::{Step, close};
+use super::launch::{Step, close, keep_alive};
 use super::output::Outputs;
 use super::patiently;
 use super::pmi::Pmi;
-use crate::allocation::{KEEP_ALIVE, Node};
+use crate::allocation::Node;
 use crate::getopt::Given;
 use crate::units;
 
@@ -51,6 +51,8 @@ pub async fn run(client: &Client, given: &Given, step: Step) -> Result<u8> {
         failure = tasks.pass_signals_on() => failure.map(|never| match never {}),
         failure = feed => failure,
         code = follow => code,
+        // For the time in which our output is not read.
+        never = keep_alive(client, nodes.iter().map(|(node, _)| node), &name) => match never {},
     };
     close(client, nodes.iter().map(|(node, _)| node), &name).await;
     code
@@ -71,7 +73,7 @@ impl Tasks<'_> {
         Ok(())
     }
 
-    /// A second Ctrl-C kills. This also tells the agents that we are here, while our output is not read.
+    /// A second Ctrl-C kills.
     async fn pass_signals_on(self) -> Result<Infallible> {
         let numbers = [SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGQUIT, SIGHUP];
         let numbers: Vec<_> = numbers
@@ -81,20 +83,9 @@ impl Tasks<'_> {
         let caught = numbers.iter().map(|&number| signal(SignalKind::from_raw(number)));
         let (mut caught, mut was_interrupted) = (caught.collect::<Result<Vec<_>, _>>()?, false);
         loop {
-            tokio::select! {
-                (_, at, _) = select_all(caught.iter_mut().map(|it| Box::pin(it.recv()))) => {
-                    let is_second = numbers[at] == SIGINT && std::mem::replace(&mut was_interrupted, true);
-                    self.signal(if is_second { SIGKILL } else { numbers[at] }).await?;
-                }
-                () = sleep(KEEP_ALIVE) => {
-                    let greet = async |(node, _): &(Node, _)| {
-                        let again = bus_schema::v1::StartStep::new(node.launch.clone(), self.step.into());
-                        // The reading of its output meets the same error.
-                        drop(self.client.start_step(&node.name, &again).await);
-                    };
-                    join_all(self.nodes.iter().map(greet)).await;
-                }
-            }
+            let (_, at, _) = select_all(caught.iter_mut().map(|it| Box::pin(it.recv()))).await;
+            let is_second = numbers[at] == SIGINT && std::mem::replace(&mut was_interrupted, true);
+            self.signal(if is_second { SIGKILL } else { numbers[at] }).await?;
         }
     }
 
@@ -144,8 +135,7 @@ impl<'a> Session<'a> {
             );
         }
         let seconds = given.parsed("wait", units::number)?.filter(|&seconds| seconds > 0);
-        // A job that was made for the step has the limit itself.
-        let limit = given.parsed("time", units::limit)?.flatten().filter(|_| !given.has("whole"));
+        let limit = given.parsed("time", units::limit)?.flatten();
         let at_limit = |limit: bus_schema::Seconds| {
             Some((
                 Instant::now().checked_add(limit.into())?,
@@ -230,7 +220,10 @@ impl<'a> Session<'a> {
         }
         if code != 0 {
             let how = match event.signal.map(nix::sys::signal::Signal::try_from) {
-                Some(Ok(signal)) if signal as i32 != SIGKILL => format!("Ended by {signal}"),
+                Some(Ok(signal)) if signal as i32 == SIGKILL => {
+                    "Killed, by request or for lack of memory".into()
+                }
+                Some(Ok(signal)) => format!("Ended by {signal}"),
                 _ if event.message.is_empty() => format!("Exited with exit code {code}"),
                 _ => event.message,
             };

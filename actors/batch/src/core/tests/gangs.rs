@@ -149,3 +149,14 @@ fn a_gang_that_runs_its_command_once_ends_as_that_does() {
         assert_eq!((row.state, row.exit_code), (state, Some(code as u8)));
     }
 }
+
+#[test]
+fn a_gang_that_must_not_be_requeued_fails_if_one_member_began_and_another_never_did() {
+    let mut bench = Bench::new();
+    let job = bench.submit(spec_with(|spec| (spec.gang, spec.no_requeue) = (Some(2), true)));
+    bench.offer(&[2]);
+    bench.update(update("1.1.1", TaskState::Lost, Some(Reason::NeverStarted)));
+    bench.update(update("1.0.1", TaskState::Running, None));
+    bench.update(brought_down("1.0.1"));
+    assert_eq!(bench.status(job).job.state, JobState::Failed);
+}

@@ -14,7 +14,6 @@ use super::member::Member;
 use super::news::News;
 use super::share::Share;
 use super::source::Source;
-use crate::Outcome;
 use crate::daemon::step::Step;
 use crate::daemon::sys::Reaped;
 use crate::daemon::tmpdir;
@@ -146,8 +145,7 @@ impl AttachedStep {
                 process.signal(Signal::SIGKILL).unwrap_or_else(log);
             }
             process.on_reaped(reaped);
-            let never_ran = matches!(process.end(), Some((Outcome::SetupFailed(_), _)));
-            if never_ran && task == 0 && self.folder.is_some() {
+            if !process.has_executed && task == 0 && self.folder.is_some() {
                 // The others wait for the container that it was to make.
                 self.kill();
             }

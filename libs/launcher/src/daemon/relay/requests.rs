@@ -30,6 +30,15 @@ pub(super) struct Waiting {
     pub until: Instant,
 }
 
+impl Waiting {
+    fn reply(&self, answer: &Answer, bytes: &[u8]) {
+        match relay::send(&self.stream, answer, bytes) {
+            Err(error) if !wire::is_hangup(&error) => log(HostError::os("answer", error)),
+            _ => {}
+        }
+    }
+}
+
 impl Relay<'_> {
     pub(super) fn accept(&mut self) -> io::Result<()> {
         let stream = match self.listener.accept() {
@@ -40,6 +49,13 @@ impl Relay<'_> {
         stream.set_write_timeout(Some(PEER_PATIENCE))?;
         let Some((request, bytes)) = relay::receive::<Request>(&stream)? else { return Ok(()) };
         let now = Instant::now();
+        if let Request::Close { step } = &request {
+            let is_its_start = |it: &mut Waiting| matches!(&it.request, Request::StartStep(spec) if spec.asked.exec == *step);
+            // Or it would get its share later, with nobody to give that back.
+            for start in self.waiting.extract_if(.., is_its_start) {
+                start.reply(&Answer::Gone, &[]);
+            }
+        }
         if request == Request::Finish {
             self.finish();
             self.launcher = Some(stream);
@@ -63,10 +79,7 @@ impl Relay<'_> {
                 self.waiting.push(waiting);
                 continue;
             };
-            match relay::send(&waiting.stream, &answer, &bytes) {
-                Err(error) if !wire::is_hangup(&error) => log(HostError::os("answer", error)),
-                _ => {}
-            }
+            waiting.reply(&answer, &bytes);
         }
     }
 
@@ -136,7 +149,7 @@ impl Relay<'_> {
                 Answer::Done
             }
             Request::Close { step } => {
-                self.steps.named(step).into_iter().for_each(AttachedStep::hang_up);
+                self.steps.close(step);
                 Answer::Done
             }
             Request::Terminating => {

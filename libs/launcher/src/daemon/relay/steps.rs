@@ -1,6 +1,6 @@
 //! All the later steps of one allocation, and the limits on them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use bus_schema::v1::MAX_STEP_TASKS;
@@ -24,6 +24,8 @@ const LEAST_CHANNEL: i32 = 20;
 #[derive(Default)]
 pub(super) struct Steps {
     pub by_name: BTreeMap<String, AttachedStep>,
+    /// The last that were closed. A request to start one may still be on its way.
+    closed: VecDeque<String>,
     started: u64,
     numbered: u32,
     channel_place: Option<OwnedFd>,
@@ -40,6 +42,12 @@ impl Steps {
     /// Unless its caller has gone.
     pub fn named(&mut self, name: &str) -> Option<&mut AttachedStep> {
         self.by_name.get_mut(name)?.hear_caller()
+    }
+
+    pub fn close(&mut self, name: &str) {
+        self.named(name).into_iter().for_each(AttachedStep::hang_up);
+        self.closed.truncate(MAX_STEPS);
+        self.closed.push_front(name.into());
     }
 
     pub fn on_reaped(&mut self, reaped: Reaped) {
@@ -81,6 +89,9 @@ impl Steps {
     pub fn start(&mut self, task: Task, spec: &StepSpec) -> Answer {
         let name = &spec.asked.exec;
         if !self.by_name.contains_key(name) {
+            if !spec.asked.tasks.is_empty() && self.closed.contains(name) {
+                return Answer::Gone;
+            }
             match self.admit(task, spec) {
                 Ok(step) => drop(self.by_name.insert(name.clone(), step)),
                 Err(refusal) => return refusal,
