@@ -16,7 +16,7 @@ use tracing::warn;
 use crate::books::Balance;
 use crate::{Books, Record, RunTimes, stream};
 
-const KEY: &str = "accounts";
+pub const KEY: &str = "accounts";
 /// A successor reads the records since the last checkpoint, so these bound its start.
 const CHECKPOINT_EVERY: Seconds = Seconds::new(600);
 const CHECKPOINT_AFTER_RECORDS: usize = 20_000;

@@ -9,7 +9,7 @@ mod record;
 mod run_times;
 mod stream;
 
-pub use actor::{Accounts, start};
+pub use actor::{Accounts, KEY as CHECKPOINT_KEY, start};
 pub use books::Books;
 pub use record::{End, Record};
 pub use run_times::{Kin, RunTimes};

@@ -15,4 +15,5 @@ mod wire;
 
 pub use actor::start;
 pub use archive::{STREAM as ARCHIVE_STREAM, make as make_archive};
+pub use log::restore::mark as mark_restored;
 pub use log::{STREAM as JOB_STREAM, make as make_log};

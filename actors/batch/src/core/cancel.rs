@@ -28,8 +28,8 @@ impl<C> Core<C> {
 
     /// There is no job left to answer with, so this is told as a refusal.
     fn cancel_orphans(&mut self, from: &Caller<C>, id: JobId) -> Result<(), Problem> {
-        let tasks: Vec<_> = self.orphans.iter().copied().filter(|key| key.job == id).collect();
-        if tasks.is_empty() {
+        let tasks = self.orphans_of(id);
+        if tasks.is_empty() || self.queue.jobs.contains_key(&id) {
             return Ok(());
         }
         self.users_for(from)
@@ -53,6 +53,8 @@ impl<C> Core<C> {
         if let Some(indexes) = &cancel.indexes {
             check(job, indexes)?;
         }
+        let mut orphans = self.orphans_of(cancel.id);
+        orphans.retain(|key| cancel.indexes.as_ref().is_none_or(|it| it.contains(key.index)));
         let change = match cancel.indexes {
             _ if job.ended_at.is_some() || job.is_cancelled() => None,
             Some(indexes) => {
@@ -64,6 +66,7 @@ impl<C> Core<C> {
             self.record_request(cancel.id, change, request);
             self.kill_doomed(cancel.id);
         }
+        self.kill(&orphans);
         self.row_answer(cancel.id)
     }
 }

@@ -64,6 +64,11 @@ pub enum Change {
         indexes: Option<Indexes>,
     },
     Updated(Box<SpecUpdate>),
+    /// It has come back from a backup, and is on hold. Its later launches are numbered so much higher.
+    Restored {
+        backed_up: Time,
+        skipped_launches: u32,
+    },
 }
 
 /// What is left out is kept.

@@ -81,6 +81,9 @@ impl<C> Core<C> {
         if let Some(job) = self.job_to_change(asker, id, &request, verb)?
             && let Some(change) = change_for(job, asker, control, indexes)?
         {
+            if control == Control::Release {
+                self.require_no_orphans(id)?;
+            }
             self.record_request(id, change, request);
             self.kill_doomed(id);
         }

@@ -21,6 +21,7 @@ mod pace;
 mod queue;
 mod removals;
 mod requests;
+mod restore;
 mod session;
 mod silence;
 mod spec;
@@ -68,7 +69,7 @@ pub struct Core<C> {
     /// Jobs that were forgotten, and whose records were only partly removed.
     leftovers: BTreeSet<JobId>,
     removals: removals::Removals,
-    /// Live tasks of jobs that the log has lost.
+    /// Live tasks whose launches the log has lost.
     orphans: BTreeSet<task::TaskKey>,
     effects: Vec<Effect<C>>,
 }

@@ -13,6 +13,8 @@ pub struct Tries {
     pub never_began: u32,
     /// It failed to start, and went to another agent.
     pub moved: u32,
+    /// Numbers that may have been used after a backup.
+    pub skipped: u32,
 }
 
 impl Tries {
@@ -22,7 +24,7 @@ impl Tries {
     }
 
     pub fn launch(self) -> u32 {
-        self.attempt() + self.never_began + self.moved
+        self.attempt() + self.never_began + self.moved + self.skipped
     }
 
     #[must_use]

@@ -25,7 +25,9 @@ impl<C> Core<C> {
             }
             let Some(key) = key else { continue };
             let runs = update.state == TaskState::Running;
-            if !self.queue.jobs.contains_key(&key.job) && !self.removals.contains(key.job) {
+            let is_unknown =
+                !self.queue.jobs.contains_key(&key.job) && !self.removals.contains(key.job);
+            if is_unknown || self.is_from_lost_log(key) {
                 // The log may have been lost, and a missing record kills nothing.
                 self.queue.reserve(key.job);
                 if update.is_final {

@@ -95,8 +95,11 @@ impl<C> Core<C> {
             }
         } else if job.queued() > 0 && (job.is_deferred || job.held_by.is_some()) {
             explanation.causes.extend(job.held_by.as_ref().map(|holder| {
-                let message =
-                    format!("{holder} has held it: `tender release {}` lets it start", job.id);
+                let why = match job.backed_up {
+                    Some(_) => "it was restored from a backup, and may have run since".into(),
+                    None => format!("{holder} has held it"),
+                };
+                let message = format!("{why}: `tender release {}` lets it start", job.id);
                 Finding::new(Cause::JobHeld, message)
             }));
             explanation.causes.extend(self.explain_deferral(job));

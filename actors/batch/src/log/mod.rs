@@ -4,6 +4,7 @@ mod history;
 mod recent;
 pub(crate) mod record;
 mod replay;
+pub(crate) mod restore;
 
 use std::cell::RefCell;
 use std::fmt::Display;

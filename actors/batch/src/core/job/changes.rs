@@ -50,7 +50,7 @@ impl Job {
             Change::Held {} => self.held_by = request.map(|it| it.by.clone()),
             // It gains no age on hold.
             Change::HoldEnded {} => {
-                self.held_by = None;
+                (self.held_by, self.backed_up) = (None, None);
                 self.waiting_since = at;
                 self.queued_at = at;
             }
@@ -60,6 +60,15 @@ impl Job {
                 }
             }
             Change::Updated(update) => self.update(update),
+            &Change::Restored { backed_up, skipped_launches } => {
+                self.held_by.get_or_insert(self.submission.user.clone());
+                (self.backed_up, self.skipped_launches) = (Some(backed_up), skipped_launches);
+                // Tasks that were launched since count against its old want, and could fill it.
+                let first = self.want.as_str().split("-restored").next().unwrap_or_default();
+                if let Ok(want) = format!("{first}-restored{skipped_launches}").parse() {
+                    self.move_to(want);
+                }
+            }
         }
         if self.ended_at.is_none() && self.live.is_empty() && self.queued() == 0 {
             self.ended_at = Some(at);
@@ -119,6 +128,7 @@ impl Job {
                 format!("indexes {:.200} requeued", indexes.to_string())
             }
             Change::Updated(update) => describe(update),
+            Change::Restored { .. } => "restored from a backup, and held".into(),
             _ => return,
         };
         if let Some(request) = request {

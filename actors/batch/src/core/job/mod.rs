@@ -95,6 +95,9 @@ pub struct Job {
     /// For an `on_end` command: how its job ended.
     pub earlier_outcome: Option<(JobState, Option<u8>)>,
     pub held_by: Option<UserName>,
+    /// The time of the backup that it has come back from, until it is released.
+    pub backed_up: Option<Time>,
+    pub skipped_launches: u32,
     /// An administrator gave it its time limit, to which each attempt is extended if its role cuts it.
     may_exceed_role: bool,
     /// How many were asked for.
@@ -135,6 +138,8 @@ impl Job {
             is_deferred: dependencies::of(spec).next().is_some() || spec.begin_at_ms.is_some(),
             earlier_outcome: None,
             held_by: spec.held.then(|| submission.user.clone()),
+            backed_up: None,
+            skipped_launches: 0,
             may_exceed_role: false,
             changes: 0,
             chronicle: Chronicle::default(),
@@ -231,7 +236,8 @@ impl Job {
     pub fn next_indexes(&self) -> impl Iterator<Item = (u32, Tries)> + '_ {
         let fresh = self.untried.skipping(self.taken).map(|index| (index, Tries::default()));
         let again = self.again.iter().map(|(&index, &(tries, _))| (index, tries));
-        again.chain(fresh).take(self.launchable() as usize)
+        let numbered = |(index, tries)| (index, Tries { skipped: self.skipped_launches, ..tries });
+        again.chain(fresh).map(numbered).take(self.launchable() as usize)
     }
 
     pub fn live_tasks(&self) -> impl Iterator<Item = (TaskKey, &Live)> {
@@ -336,7 +342,7 @@ impl Job {
         *self.live_by_want.entry(self.want.clone()).or_default() += 1;
         let time_limit = self.submission.spec.time_limit_secs;
         let live = Live {
-            tries,
+            tries: Tries { skipped: self.skipped_launches, ..tries },
             started: false,
             started_at: None,
             want: self.want.clone(),
@@ -418,7 +424,11 @@ impl Job {
     fn settle_gang(&mut self, at: Time, tries: Tries) {
         let Some(culprit) = self.culprit.take() else { return };
         self.setback.take_if(|_| culprit.verdict != Some(Verdict::Requeue));
-        if culprit.verdict == Some(Verdict::Failed) {
+        // The member that is to blame may never have begun, while another has.
+        let is_spent = self.submission.spec.no_requeue && self.started_at.is_some();
+        if culprit.verdict == Some(Verdict::Failed)
+            || (is_spent && culprit.verdict == Some(Verdict::Requeue))
+        {
             return self.failures.record(&culprit);
         }
         self.gang_moves +=

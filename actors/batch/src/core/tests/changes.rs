@@ -93,6 +93,35 @@ fn a_job_that_must_not_be_requeued_fails_once_it_has_begun() {
 }
 
 #[test]
+fn a_restored_job_kills_no_later_task_and_is_not_released_while_one_runs() {
+    let mut bench = Bench::new();
+    let job = bench.submit(array("1-3"));
+    bench.offer(&[1]);
+    bench.log.extend(bench.core.after_restore(Time(1), Time(2)).1);
+    bench.restart();
+    let effects = bench.event(Event::Updates(vec![running("1.1.1", None), running("1.2.1", None)]));
+    assert!(!outline(&effects).iter().any(|it| it.starts_with("Kill")), "{effects:?}");
+    assert!(bench.why("ann", job).iter().any(|it| it.message.contains("from a backup")));
+    assert!(
+        control(&mut bench, "ann", Control::Release, job)
+            .unwrap_err()
+            .message
+            .contains("still run")
+    );
+
+    bench.event(Event::Updates(vec![exited("1.1.1", 0), exited("1.2.1", 0)]));
+    control(&mut bench, "ann", Control::Release, job).unwrap();
+    assert!(bench.wants.iter().all(|it| it.id.as_str() != "job-1"), "{:?}", bench.wants);
+    let tasks = bench.offer(&[1]);
+    assert_eq!((ids(&tasks), &*tasks[0].env["TENDER_ATTEMPT"]), (vec!["1.2.1000001"], "1"));
+    // One whose agent was away until now.
+    bench.update(running("1.3.1", None));
+    let cancel = JobRequest::Cancel(CancelJob::new(job));
+    let effects = bench.feed(Input::Request { from: caller("ann"), request: cancel });
+    assert!(outline(&effects).contains(&r#"Kill ["1.3.1"]"#.into()), "{effects:?}");
+}
+
+#[test]
 fn an_updated_job_leaves_its_running_tasks_in_the_want_that_they_count_against() {
     let mut bench = Bench::new();
     let (job, _like) = (bench.submit(array("1-3")), bench.submit(spec()));

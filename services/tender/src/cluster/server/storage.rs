@@ -14,10 +14,18 @@ use tracing::{debug, info, warn};
 
 use crate::cluster::{connect, first_users};
 
+pub const STREAMS: [&str; 4] = [
+    Store::STREAM,
+    tender_batch::JOB_STREAM,
+    tender_batch::ARCHIVE_STREAM,
+    tender_accounting::STREAM,
+];
+/// An empty stream, which is there until a restore is complete.
+pub const RESTORING: &str = "tender_restoring";
 const DEFAULT_SHARDS: u16 = 2;
 const SHARED_KEY: &str = "cluster";
 const EMPTY: &str = "this server has served the cluster before, and JetStream has none of its data. \
-    Give NATS its data back. If that is lost, start the server once with --start-empty, and then set \
+    Give NATS its data back, or run `tender restore`. If there is no backup, start the server once with --start-empty, and then set \
     roles, drains and users again";
 const CHECK_PERIOD: Duration = Duration::from_secs(2);
 const COMPLAINT_PERIOD: Duration = Duration::from_secs(300);
@@ -56,13 +64,16 @@ pub struct Storage {
     replicas: Replicas,
 }
 
-/// Makes whichever of the streams is missing. The job log goes first, so that a store without one
-/// means a loss.
+/// Makes whichever of the streams is missing.
 pub async fn open_streams(
     jetstream: &jetstream::Context,
     replicas: Replicas,
     if_empty: IfEmpty,
 ) -> Result<Store, RuntimeError> {
+    if streams::find(jetstream, RESTORING).await?.is_some() {
+        let cause = "`tender restore` has not finished: wait for it, or run it again";
+        return Err(RuntimeError::failed("open the store", cause));
+    }
     let has_store = streams::find(jetstream, Store::STREAM).await?.is_some();
     if !has_store && if_empty == IfEmpty::Refuse {
         return Err(RuntimeError::failed("open the store", EMPTY));
@@ -70,6 +81,15 @@ pub async fn open_streams(
     let is_new = !has_store && if_empty == IfEmpty::NewCluster;
     // No earlier log can have given out an id each millisecond.
     let first_id = JobId(if is_new { 1 } else { Clock::start().now().0 });
+    make_streams(jetstream, replicas, first_id).await
+}
+
+/// The job log goes first, so that a store without one means a loss.
+pub async fn make_streams(
+    jetstream: &jetstream::Context,
+    replicas: Replicas,
+    first_id: JobId,
+) -> Result<Store, RuntimeError> {
     tender_batch::make_log(jetstream, replicas, first_id).await?;
     tender_batch::make_archive(jetstream, replicas).await?;
     tender_accounting::make_stream(jetstream, replicas).await?;
@@ -115,12 +135,7 @@ impl Storage {
     async fn tend_streams_until_changed(&self, shards: u16) -> u16 {
         let mut complained: Option<Instant> = None;
         loop {
-            for name in [
-                Store::STREAM,
-                tender_batch::JOB_STREAM,
-                tender_batch::ARCHIVE_STREAM,
-                tender_accounting::STREAM,
-            ] {
+            for name in STREAMS {
                 if let Err(error) = self.tend(name).await
                     && complained.is_none_or(|at| at.elapsed() > COMPLAINT_PERIOD)
                 {

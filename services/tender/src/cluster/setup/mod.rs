@@ -1,5 +1,6 @@
 //! A cluster's folder: its logins and keys, and the files for NATS and for each login that follow from them.
 
+mod copy;
 mod files;
 mod host;
 pub mod init;
@@ -19,6 +20,7 @@ use bus_schema::UserName;
 use serde::{Deserialize, Serialize};
 use tender_client::Connection;
 
+pub use self::copy::FolderCopy;
 pub use self::files::{PRIVATE, make_folder, write_private};
 pub use self::host::Host;
 pub use self::login::{Kind, Login, new_password};
@@ -54,11 +56,15 @@ pub struct Setup {
 }
 
 impl Setup {
+    pub fn exists(dir: &Path) -> Result<bool> {
+        let path = dir.join(STATE_FILE);
+        path.try_exists().with_context(|| format!("cannot read {}", path.display()))
+    }
+
     /// Opens the folder of `tender init`, or that of `tender dev`.
     pub fn open(dir: &Path) -> Result<Self> {
         for dir in [dir, &dir.join("nats")] {
-            let path = dir.join(STATE_FILE);
-            if path.try_exists().with_context(|| format!("cannot read {}", path.display()))? {
+            if Self::exists(dir)? {
                 return Self::open_or_begin(dir);
             }
         }

@@ -9,7 +9,7 @@ use super::{CA_FILE, Host, State, files, permissions, write_private};
 
 pub const MAIN_FILE: &str = "nats.conf";
 pub const USERS_FILE: &str = "users.conf";
-const LOCAL_FILE: &str = "local.conf";
+pub const LOCAL_FILE: &str = "local.conf";
 const REWRITTEN: &str = "# Tender rewrites this file. Your own settings go into local.conf.";
 /// nats-server takes both spellings, but a second block spelt as the one in local.conf would replace it.
 const SYNC: &str = "JetStream { sync_interval: always }";
