@@ -34,6 +34,12 @@ x-nats: &nats
 
 x-server: &server
   <<: *tender
+  # While its port is published on loopback only, no password crosses a network.
+  entrypoint:
+    - sh
+    - -c
+    - case ${PUBLISH_ON:-127.0.0.1} in 127.*) set -- "$$@" --behind-proxy;; esac; exec tender "$$@"
+    - sh
   command: [server, --http, "0.0.0.0:7480"]
   environment:
     <<: *traces

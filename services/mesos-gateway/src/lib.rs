@@ -22,6 +22,9 @@ pub struct Settings {
     pub allow_anonymous: bool,
     /// Which `Host` headers are answered.
     pub answers_to: fn(&str) -> bool,
+    pub tls: Option<tokio_rustls::TlsAcceptor>,
+    /// Not where they would cross the network in clear.
+    pub takes_passwords: bool,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -7,3 +7,4 @@ mod preemption;
 mod pytorch;
 mod recipes;
 mod sessions;
+mod tls;

@@ -74,6 +74,9 @@ pub async fn connect(settings: &Settings, login: Option<Login>) -> Result<Client
             false => Err(unauthorized("credentials are required")),
         };
     };
+    if !settings.takes_passwords {
+        return Err(super::forbidden("this gateway has no TLS, so it takes no passwords"));
+    }
     if login.user.parse::<UserName>().is_err() || login.password.0.is_empty() {
         return Err(refused());
     }

@@ -14,6 +14,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinHandle;
@@ -65,7 +66,7 @@ pub async fn serve(socket: TcpListener, settings: Settings) {
         };
         make_room(&mut guests).await;
         let tenure = Arc::new(Tenure::default());
-        let conversation = converse(socket, gateway.clone(), tenure.clone());
+        let conversation = greet(socket, gateway.clone(), tenure.clone());
         let task = tokio::spawn(async {
             if let Err(error) = conversation.await {
                 debug!(%error, "an HTTP connection was cut short");
@@ -95,12 +96,25 @@ async fn make_room(guests: &mut VecDeque<Guest>) {
     }
 }
 
-async fn converse(
+async fn greet(
     socket: TcpStream,
     gateway: Arc<Gateway>,
     tenure: Arc<Tenure>,
 ) -> std::io::Result<()> {
     socket.set_nodelay(true)?;
+    match gateway.settings.tls.clone() {
+        Some(tls) => {
+            converse(timeout(GUEST_LIFETIME, tls.accept(socket)).await??, gateway, tenure).await
+        }
+        None => converse(socket, gateway, tenure).await,
+    }
+}
+
+async fn converse(
+    socket: impl AsyncRead + AsyncWrite + Unpin,
+    gateway: Arc<Gateway>,
+    tenure: Arc<Tenure>,
+) -> std::io::Result<()> {
     let service = service_fn(|request: hyper::Request<Incoming>| {
         let (gateway, tenure) = (gateway.clone(), tenure.clone());
         async move { Ok::<_, Infallible>(gateway.answer(request.map(Body::new), &tenure).await) }

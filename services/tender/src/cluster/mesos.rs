@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tender_client::Connection;
 use tender_mesos_gateway::Settings;
@@ -19,18 +19,27 @@ pub struct Options {
     /// Let callers with no credentials run tasks, as the user whose NATS login the gateway has
     #[arg(long)]
     allow_anonymous: bool,
+    #[command(flatten)]
+    tls: super::tls::Options,
 }
 
 fn settings(connection: Connection, address: SocketAddr, allow_anonymous: bool) -> Settings {
     let is_local = address.ip().to_canonical().is_loopback();
     let answers_to: fn(&str) -> bool =
         if is_local { tender_dashboard::is_loopback } else { |_| true };
-    Settings { connection, allow_anonymous, answers_to }
+    Settings { connection, allow_anonymous, answers_to, tls: None, takes_passwords: is_local }
 }
 
 pub async fn run(options: Options) -> Result<()> {
     let (stop, connection) = (Stop::on_signals()?, Connection::from_env()?);
     connection.servers()?;
+    let tls = options.tls.acceptor()?;
+    let takes_passwords = tls.is_some() || options.tls.trusts_plain(options.listen);
+    ensure!(
+        takes_passwords || options.allow_anonymous,
+        "beyond loopback the gateway takes passwords only over TLS: give --tls-cert and --tls-key, or \
+         --behind-proxy if a proxy adds TLS"
+    );
     // Each framework takes three sockets.
     getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard))
@@ -43,11 +52,9 @@ pub async fn run(options: Options) -> Result<()> {
         let user = connection.user().context("--allow-anonymous needs a login to lend")?;
         warn!("whoever can reach {address} may run tasks as {user}, without credentials");
     }
-    if !address.ip().to_canonical().is_loopback() {
-        warn!("passwords reach {address} unencrypted: on an open network, put TLS in front of it");
-    }
-    info!("the Mesos gateway is ready at http://{address}");
-    let settings = settings(connection, address, options.allow_anonymous);
+    info!("the Mesos gateway is ready at http{}://{address}", if tls.is_some() { "s" } else { "" });
+    let settings =
+        Settings { tls, takes_passwords, ..settings(connection, address, options.allow_anonymous) };
     stop.unless(tender_mesos_gateway::serve(socket, settings)).await;
     Ok(())
 }

@@ -130,7 +130,10 @@ impl Cluster {
         let started =
             Server::start(bus, connection.clone(), Settings { shards, replicas, if_empty });
         let server = self.server.insert(started.await?);
-        server.serve_http(http, None);
+        server.serve_http(
+            vec![super::health::Door { socket: http, tls: None, takes_passwords: true }],
+            None,
+        );
         for config in configs {
             let bus = connect::bus(&connection, &format!("agent {}", config.name)).await?;
             let prepared = PreparedAgent::open(config)?;

@@ -8,9 +8,11 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
 use tracing::{debug, warn};
 
 /// Further clients wait in the kernel's backlog.
@@ -22,14 +24,14 @@ const HEADER_PATIENCE: Duration = Duration::from_secs(5);
 /// After so long a connection takes no further request, and has as long again to finish its last.
 const LIFETIME: Duration = Duration::from_secs(30);
 
-pub async fn serve(socket: TcpListener, routes: Router) {
+pub async fn serve(socket: TcpListener, tls: Option<TlsAcceptor>, routes: Router) {
     let clients = Arc::new(Semaphore::new(MAX_CLIENTS));
     while let Ok(turn) = clients.clone().acquire_owned().await {
         match socket.accept().await {
             Ok((stream, _)) => {
-                let routes = routes.clone();
+                let (routes, tls) = (routes.clone(), tls.clone());
                 tokio::spawn(async move {
-                    if let Err(error) = converse(stream, routes).await {
+                    if let Err(error) = greet(stream, tls, routes).await {
                         debug!(%error, "an HTTP connection was cut short");
                     }
                     drop(turn);
@@ -43,7 +45,17 @@ pub async fn serve(socket: TcpListener, routes: Router) {
     }
 }
 
-async fn converse(stream: TcpStream, routes: Router) -> anyhow::Result<()> {
+async fn greet(stream: TcpStream, tls: Option<TlsAcceptor>, routes: Router) -> anyhow::Result<()> {
+    match tls {
+        Some(tls) => converse(timeout(HEADER_PATIENCE, tls.accept(stream)).await??, routes).await,
+        None => converse(stream, routes).await,
+    }
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    routes: Router,
+) -> anyhow::Result<()> {
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(HEADER_PATIENCE)

@@ -31,7 +31,7 @@ pub fn serve(address: SocketAddr) -> Result<Slot> {
     let routes = routes.with_state(slot.clone());
     actix::Arbiter::new().spawn(async move {
         match TcpListener::from_std(socket) {
-            Ok(socket) => listener::serve(socket, routes).await,
+            Ok(socket) => listener::serve(socket, None, routes).await,
             Err(error) => error!(%error, "cannot serve /metrics or /healthz"),
         }
     });

@@ -23,9 +23,10 @@ use self::duty::{Candidacy, Duty};
 use self::mark::Mark;
 use self::sharing::{Peers, Presence};
 use self::storage::{IfEmpty, Settings, Storage};
+use super::health::{Door, NEEDS_TLS};
 use super::metrics::server::Leases;
 use super::signals::Stop;
-use super::{connect, discovery, health};
+use super::{connect, discovery, health, tls};
 
 pub const MAX_SHARDS: i64 = 256;
 const DEFAULT_HTTP: &str = "127.0.0.1:7480";
@@ -41,9 +42,14 @@ pub struct Options {
     /// How many NATS servers keep each record; it is never lowered [default: 3 on a NATS cluster, else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=5))]
     replicas: Option<u8>,
-    /// Serve the dashboard, /healthz and /metrics here; beyond loopback the dashboard needs a login [default: 127.0.0.1:7480, if free]
+    /// Serve /healthz and /metrics here, and on loopback or behind a proxy the dashboard too [default: 127.0.0.1:7480, if free]
     #[arg(long, value_name = "ADDR")]
     http: Option<SocketAddr>,
+    /// Serve all of those here over TLS; beyond loopback the dashboard needs a login
+    #[arg(long, value_name = "ADDR", requires = "tls_cert")]
+    https: Option<SocketAddr>,
+    #[command(flatten)]
+    tls: tls::Options,
     /// The dashboard links each job to its trace at this address, in which {trace_id} stands for the id
     #[arg(long, value_parser = trace_viewer, value_name = "URL")]
     trace_viewer: Option<String>,
@@ -53,13 +59,15 @@ pub struct Options {
     /// Go on although JetStream has lost the cluster's jobs and settings
     #[arg(long)]
     start_empty: bool,
+    #[command(flatten)]
+    _config: crate::config::Flag,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     let (stop, connection) = (Stop::on_signals()?, Connection::from_env()?);
-    let listener = listen(options.http).await?;
+    let doors = doors(&options).await?;
     let replicas = options.replicas.map_or(Replicas::Auto, |count| Replicas::Exactly(count.into()));
-    let mark = Mark::new(options.dir, &connection)?;
+    let mark = Mark::new(options.dir.clone(), &connection)?;
     let if_empty = match mark.exists()? {
         _ if options.start_empty => IfEmpty::BeginAgain,
         true => IfEmpty::Refuse,
@@ -79,10 +87,15 @@ pub async fn run(options: Options) -> Result<()> {
     };
     let Some(server) = stop.unless(start).await else { return Ok(()) };
     let mut server = server?;
-    if let Some(listener) = listener {
-        info!("the dashboard is at http://{}", listener.local_addr()?);
-        server.serve_http(listener, options.trace_viewer.clone());
+    for door in &doors {
+        let address = door.socket.local_addr()?;
+        match (&door.tls, door.takes_passwords) {
+            (Some(_), _) => info!("the dashboard is at https://{address}"),
+            (None, true) => info!("the dashboard is at http://{address}"),
+            (None, false) => info!("http://{address} has /healthz and /metrics; {NEEDS_TLS}"),
+        }
     }
+    server.serve_http(doors, options.trace_viewer.clone());
     let serve = async {
         server.ready().await?;
         info!(shards = server.shards(), "the server is ready");
@@ -97,6 +110,21 @@ fn trace_viewer(text: &str) -> Result<String, &'static str> {
     let is_web = text.starts_with("http://") || text.starts_with("https://");
     let example = "write an address such as https://jaeger.lab.example/trace/{trace_id}";
     (is_web && text.contains("{trace_id}")).then(|| text.to_owned()).ok_or(example)
+}
+
+async fn doors(options: &Options) -> Result<Vec<Door>> {
+    let (mut doors, tls) = (Vec::new(), options.tls.acceptor()?);
+    if let Some(socket) = listen(options.http).await? {
+        let takes_passwords = options.tls.trusts_plain(socket.local_addr()?);
+        doors.push(Door { socket, tls: None, takes_passwords });
+    }
+    ensure!(tls.is_none() || options.https.is_some(), "--tls-cert needs an address, in --https");
+    if let Some(address) = options.https {
+        let socket = TcpListener::bind(address).await;
+        let socket = socket.with_context(|| format!("cannot listen on {address} for --https"))?;
+        doors.push(Door { socket, tls, takes_passwords: true });
+    }
+    Ok(doors)
 }
 
 async fn listen(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
@@ -134,9 +162,9 @@ impl Server {
         Ok(server)
     }
 
-    pub fn serve_http(&self, socket: TcpListener, trace_viewer: Option<String>) {
+    pub fn serve_http(&self, doors: Vec<Door>, trace_viewer: Option<String>) {
         let (bus, connection) = (self.bus.clone(), self.connection.clone());
-        tokio::spawn(health::serve(socket, bus, connection, self.leases.subscribe(), trace_viewer));
+        tokio::spawn(health::serve(doors, bus, connection, self.leases.subscribe(), trace_viewer));
     }
 
     pub fn shards(&self) -> u16 {

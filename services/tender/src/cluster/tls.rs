@@ -1,0 +1,47 @@
+//! TLS for the dashboard and the Mesos gateway, which take passwords.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{ServerConfig, crypto};
+
+#[derive(clap::Args)]
+#[group(id = "tls")]
+pub struct Options {
+    /// The certificate for TLS, in PEM, followed by any intermediate ones
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Take passwords over plain HTTP beyond loopback, since a proxy in front adds TLS
+    #[arg(long)]
+    behind_proxy: bool,
+}
+
+impl Options {
+    pub fn acceptor(&self) -> Result<Option<TlsAcceptor>> {
+        let Some((cert, key)) = self.tls_cert.as_ref().zip(self.tls_key.as_ref()) else {
+            return Ok(None);
+        };
+        let chain = CertificateDer::pem_file_iter(cert).and_then(Iterator::collect);
+        let chain = chain.with_context(|| format!("cannot read --tls-cert {}", cert.display()))?;
+        let key = PrivateKeyDer::from_pem_file(key)
+            .with_context(|| format!("cannot read --tls-key {}", key.display()))?;
+        #[allow(deprecated, reason = "ring is the provider that async-nats is built with")]
+        let builder = ServerConfig::builder_with_provider(crypto::ring::default_provider().into());
+        let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
+        let config = builder.with_single_cert(chain, key);
+        Ok(Some(Arc::new(config.context("--tls-cert and --tls-key are no pair")?).into()))
+    }
+
+    /// Whether a password may be sent to this address with no TLS.
+    pub fn trusts_plain(&self, address: SocketAddr) -> bool {
+        self.behind_proxy || address.ip().to_canonical().is_loopback()
+    }
+}
