@@ -4,7 +4,9 @@
 
 mod agents;
 mod allocation;
+mod backup;
 mod compose;
+mod configuration;
 mod crashes;
 mod dashboard;
 mod dev;

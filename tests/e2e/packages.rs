@@ -79,7 +79,13 @@ fn the_main_job_runs_from_the_installed_deb() {
     assert_eq!((read("damaged"), read("enabled")), Default::default());
     let units = ["system/tender-agent.service", "system/tender-server.service"];
     let settings = ["system/tenderd.slice", "service.d/tender.conf", "logind.conf.d/tender.conf"];
-    let others = ["vendor-completions/_tender", "tender.fish", "doc/tender/copyright"];
+    let others = [
+        "vendor-completions/_tender",
+        "tender.fish",
+        "man1/tender-role-set.1.gz",
+        "/etc/tender/agent.toml",
+        "doc/tender/copyright",
+    ];
     for file in [&units[..], &settings, &others].concat() {
         assert_contains(&read("files"), file);
     }

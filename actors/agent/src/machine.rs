@@ -96,6 +96,7 @@ impl Hardware {
             );
         }
         Ok(Machine {
+            version: env!("CARGO_PKG_VERSION").into(),
             draining: None,
             images: Default::default(),
             hostname: self.hostname.clone(),

@@ -37,6 +37,8 @@ pub struct Machine {
     /// Why it should be given no new tasks.
     pub draining: Option<String>,
     pub images: ImageSupport,
+    /// Its agent's release.
+    pub version: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

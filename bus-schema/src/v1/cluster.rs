@@ -100,6 +100,8 @@ message! {
         /// Why a job's tasks lately failed to start here, though they started elsewhere. A notice
         /// names the job.
         trouble: Option<Reason>,
+        /// Its release of Tender.
+        version: String,
     }
 }
 

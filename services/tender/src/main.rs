@@ -2,14 +2,16 @@
 
 mod client;
 mod cluster;
+mod config;
 #[cfg(test)]
 mod damage;
+mod manual;
 mod tips;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 // Unit tests count their allocations with an allocator of their own.
 #[cfg(not(test))]
@@ -27,6 +29,9 @@ enum Command {
     /// Set up Slurm's commands
     #[command(subcommand)]
     Slurm(Slurm),
+    /// Write the manual pages and the commented configuration files into a folder
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
 }
 
 #[derive(clap::Subcommand)]
@@ -43,9 +48,13 @@ enum OnlyRun {
 
 // No thread may exist before a command starts its own, because the launcher forks.
 fn main() -> ExitCode {
-    let arguments: Vec<_> = std::env::args_os().collect();
+    let mut arguments: Vec<_> = std::env::args_os().collect();
     if let Some(code) = tender_slurm::run_if_called(&arguments) {
         return code;
+    }
+    match config::arguments(Command::command, &arguments) {
+        Ok(more) => arguments.extend(more),
+        Err(error) => return cluster::exit_code(Err(error)),
     }
     // Help and mistakes are left to the whole parser.
     let command = match OnlyRun::try_parse_from(&arguments) {
@@ -55,6 +64,9 @@ fn main() -> ExitCode {
     match command.unwrap_or_else(|error| tips::improve(error, &arguments).exit()) {
         Command::Client(command) => client::run(command),
         Command::Cluster(command) => cluster::run(command),
-        Command::Slurm(Slurm::Link { dir }) => tender_slurm::link(&dir),
+        Command::Slurm(Slurm::Link { dir }) => cluster::exit_code(tender_slurm::link(&dir)),
+        Command::Manual { folder } => {
+            cluster::exit_code(manual::write(Command::command(), &folder))
+        }
     }
 }

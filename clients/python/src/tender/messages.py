@@ -50,6 +50,8 @@ class AgentRow:
     trouble: str | None = None
     """Why a job's tasks lately failed to start here, though they started elsewhere.
     A notice names the job."""
+    version: str = ""
+    """Its release of Tender."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -69,6 +71,8 @@ class Attempt:
     state: str
     agent: str | None = None
     """With `launch`, where its logs are."""
+    at_ms: int | None = None
+    """In what `follow` tells: when this was so."""
     cpu_secs: float | None = None
     exit_code: int | None = None
     gpus: list[str] = field(default_factory=list)
@@ -134,6 +138,8 @@ class ChangeJob:
     """The body of `hold`, `release` and `requeue`."""
 
     id: str
+    indexes: str | None = None
+    """For `requeue`: only these indexes of an array."""
     reason: str | None = None
     """For the job's history."""
     token: str | None = None
@@ -143,7 +149,8 @@ class ChangeJob:
 
 @dataclass(kw_only=True, slots=True)
 class CloseExec:
-    """Forgets a command. If it still runs it gets SIGHUP, and SIGKILL 2 s later."""
+    """Forgets a command or a step. If it still runs it gets SIGHUP, and SIGKILL 2 s
+    later."""
 
     exec: str
     launch: str
@@ -337,6 +344,13 @@ class GetJob:
 
 
 @dataclass(kw_only=True, slots=True)
+class GetTasks:
+    id: str
+    after: int | None = None
+    """Leaves out the placed tasks up to this index."""
+
+
+@dataclass(kw_only=True, slots=True)
 class GetUse:
     launch: str
 
@@ -424,12 +438,16 @@ class JobRow:
     agents: list[str] = field(default_factory=list)
     """The first few agents on which its tasks run, or once it has ended, on which
     the last of them ran."""
+    array: bool = False
     ended_at_ms: int | None = None
     exit_code: int | None = None
     """What `tender wait` exits with, once the job has ended."""
+    failure: str | None = None
+    """How the task failed whose code is `exit_code`."""
     gang: bool = False
     held: bool = False
     """None of its tasks will start until it is released."""
+    labels: dict[str, str] = field(default_factory=dict)
     message: str = ""
     name: str = ""
     on_end_of: str | None = None
@@ -490,9 +508,13 @@ class JobSpec:
     """So many tasks, indexed from 0, that start together and fail together."""
     grace_secs: float | None = None
     """Between SIGTERM and SIGKILL; 10 if left out."""
+    held: bool = False
+    """It is on hold from the start."""
     image: str | None = None
     """A registry reference, `docker-archive:FILE` or `oci-archive:FILE`. A task that
     leaves it out has that of its offer's want."""
+    labels: dict[str, str] = field(default_factory=dict)
+    """Any texts, for the program that submits it. Every user can see them."""
     live_output: bool = False
     """Its owner reads its logs with `live` as it runs. What its agent cannot store
     then waits for that reader, and so does the task."""
@@ -500,9 +522,15 @@ class JobSpec:
     """Every user can see it. The program's file name if left out."""
     named_env: list[str] = field(default_factory=list)
     """Which variables of `env` were given by name. These names outlive `env`."""
+    no_requeue: bool = False
+    """A task that has begun fails where it would be queued again, as when it is lost
+    or preempted."""
     on_end: str | None = None
     """A line for `/bin/sh`, which runs as a small job of its own once this one has
     ended."""
+    once: bool = False
+    """Only the first member of its gang runs the command. The others hold their
+    resources for its steps, and end with it."""
     output: str | None = None
     """A file to append stdout and stderr to, which is opened as the task's user and
     never capped. A task's is an absolute path. A job's may be relative to
@@ -566,6 +594,19 @@ class JobStatus:
     """Its `env` and `script` are erased once the job has ended, and it never has
     `registry_auth`."""
     trace_id: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class JobTasks:
+    """Which of a job's tasks wait, and where the others are. Every user may ask."""
+
+    job: JobRow
+    array: str | None = None
+    more: bool = False
+    """There are placed tasks after these."""
+    placed: list[PlacedTask] = field(default_factory=list)
+    """By rising index."""
+    queued: str = ""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -644,6 +685,11 @@ class Maintained:
 
 
 @dataclass(kw_only=True, slots=True)
+class NumberStep:
+    launch: str
+
+
+@dataclass(kw_only=True, slots=True)
 class Offer:
     """Resources on one agent, kept for one framework until it answers or the offer
     expires."""
@@ -693,6 +739,18 @@ class OfferedGpu:
     """How much of this GPU the offer holds, up to 1."""
     model: str
     uuid: str
+
+
+@dataclass(kw_only=True, slots=True)
+class PlacedTask:
+    attempt: int
+    """From 1, as in `TENDER_ATTEMPT`."""
+    index: int
+    agent: str | None = None
+    launch: str | None = None
+    """This and the next are set once it runs."""
+    started_at_ms: int | None = None
+    time_limit_secs: float | None = None
 
 
 @dataclass(kw_only=True, slots=True)
@@ -762,6 +820,19 @@ class ReadScreen:
 
     launch: str
     offset: int = 0
+    wait_ms: int = 0
+    """If there is nothing to tell, wait so long."""
+
+
+@dataclass(kw_only=True, slots=True)
+class ReadStep:
+    """Asks what a step's tasks have done. Tasks whose output is not read have to
+    wait."""
+
+    exec: str
+    launch: str
+    cursor: int = 0
+    """How many events the caller has had so far. Those are given up."""
     wait_ms: int = 0
     """If there is nothing to tell, wait so long."""
 
@@ -941,6 +1012,10 @@ class SendSignal:
 
     launch: str
     signal: str | int
+    exec: str | None = None
+    """Only those of this step."""
+    to: str | None = None
+    """All of the task's processes if left out."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -1006,6 +1081,94 @@ class Standing:
     """When its next task is likely to start, while it waits only for its turn and
     for room."""
     want: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class StartStep:
+    """Takes a share of an allocation, and starts tasks in it. The step is ended once
+    no request has named it for 10 minutes."""
+
+    exec: str
+    """Any short text that the caller has not used in this allocation before. It
+    names the step."""
+    launch: str
+    channel: str | None = None
+    """Each task gets a socket to the caller, and finds its descriptor in the
+    variable of this name."""
+    command: list[str] = field(default_factory=list)
+    """What each task runs. No shell reads it."""
+    cpus: float | None = None
+    """This and the next are all that the allocation has, if left out."""
+    env: dict[str, str] | None = None
+    """Replaces the allocation's environment, except the variables that describe its
+    machine."""
+    gpus: int | None = None
+    image: str | None = None
+    """The tasks share a container of this image. Its variables replace those of
+    `env`, its working folder is the default, and its entrypoint is not run."""
+    overlap: bool = False
+    """It neither waits for its share nor keeps other steps from it."""
+    registry_auth: RegistryAuth | None = None
+    soft_limits: SoftLimits | None = None
+    tasks: list[StepTask] = field(default_factory=list)
+    """Without tasks the step only takes its share. It can be given them later."""
+    umask: int | None = None
+    volumes: list[Volume] = field(default_factory=list)
+    wait_ms: int = 0
+    """If other steps have its share, wait so long for it."""
+    workdir: str | None = None
+    """This and the next two are the allocation's if left out."""
+
+
+@dataclass(kw_only=True, slots=True)
+class StepEvent:
+    """Some output of a task, or its end, which comes after all of its output."""
+
+    task: int
+    """Its place in the step's `tasks`."""
+    data: bytes = b""
+    exit_code: int | None = None
+    """This and `message` are as in `ExecOutput`."""
+    message: str = ""
+    signal: int | None = None
+    """Set if a signal ended the task."""
+    stream: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class StepNews:
+    events: list[StepEvent] = field(default_factory=list)
+
+
+@dataclass(kw_only=True, slots=True)
+class StepNumber:
+    """It counts from 0, and is never given twice in one allocation."""
+
+    number: int
+
+
+@dataclass(kw_only=True, slots=True)
+class StepStarted:
+    waits_for: str | None = None
+    """Set if nothing was done yet, since its share is taken or its image is on its
+    way. Ask again."""
+
+
+@dataclass(kw_only=True, slots=True)
+class StepTask:
+    env: dict[str, str] = field(default_factory=dict)
+    """These are set on top of the step's variables."""
+    gpus: list[int] | None = None
+    """Which of the step's GPUs it is told to use, counted from 0. All if left out."""
+    pty: TerminalSize | None = None
+    stderr: str | None = None
+    stdin: bool = False
+    """Its stdin stays open for `write`. Otherwise it is empty."""
+    stdout: str | None = None
+    """This and the next name files that the task opens itself, in the place of
+    output for the caller."""
+    truncate: bool = False
+    """Those files are emptied first."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -1104,6 +1267,9 @@ class TaskCopy:
     id: str
     env: dict[str, str] = field(default_factory=dict)
     """These are set on top of the other's variables."""
+    idle: bool = False
+    """It runs nothing of the other's, and only holds its resources for steps until
+    it is killed."""
     offer: str | None = None
     """May be left out when the call names one offer."""
     output: str | None = None
@@ -1364,6 +1530,8 @@ class Warning:
 
     before_secs: float
     signal: str | int
+    to: str | None = None
+    """All of the task's processes if left out."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -1389,6 +1557,8 @@ class WriteInput:
 
     launch: str
     """From the task's update."""
+    channel: bool = False
+    """It goes to that task's channel, and not to its stdin."""
     data: bytes = b""
     end: bool = False
     """The end of file follows `data`."""
@@ -1396,5 +1566,7 @@ class WriteInput:
     """The task's own stdin if left out."""
     offset: int = 0
     """Of `data`, in all that has been written."""
+    task: int = 0
+    """Which of a step's tasks is written to."""
     wait_ms: int = 0
     """If `data` does not fit, wait so long for the reader."""

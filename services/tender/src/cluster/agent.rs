@@ -77,6 +77,8 @@ pub struct Options {
     http: Option<SocketAddr>,
     #[command(flatten)]
     tasks: TaskOptions,
+    #[command(flatten)]
+    _config: crate::config::Flag,
 }
 
 pub async fn run(options: Options) -> Result<()> {

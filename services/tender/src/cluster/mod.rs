@@ -1,6 +1,7 @@
 //! The commands that run a cluster's own processes.
 
 mod agent;
+mod backup;
 mod connect;
 mod dev;
 mod discovery;
@@ -16,6 +17,7 @@ pub mod setup;
 mod signals;
 mod systemd;
 mod task_options;
+mod tls;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -40,11 +42,15 @@ pub enum Command {
     /// Run allocators, framework proxies and the job queue; start several for failover
     Server(server::Options),
     /// Offer this machine to a cluster and run its tasks
-    Agent(agent::Options),
+    Agent(Box<agent::Options>),
     /// Serve the Mesos scheduler API, so that Mesos frameworks run unchanged
     MesosGateway(mesos::Options),
     /// Check NVML, devices, cgroups and NATS step by step
     Doctor(doctor::Options),
+    /// Copy a running cluster's jobs, settings, usage and logins into a file
+    Backup(backup::Options),
+    /// Bring a cluster back from a backup, on a NATS that has no data
+    Restore(backup::Options),
     /// Become the first nats-server here that is new enough. Its unit starts it so
     #[command(hide = true, disable_help_flag = true)]
     NatsServer {
@@ -71,18 +77,29 @@ pub fn run(command: Command) -> ExitCode {
         }
         Command::Agent(options) => {
             systemd::enter_own_scope_from_login();
-            in_system(Some("tender-agent"), DAEMON_LOG, shielded(agent::run(options)))
+            in_system(Some("tender-agent"), DAEMON_LOG, shielded(agent::run(*options)))
         }
         Command::MesosGateway(options) => in_system(None, DAEMON_LOG, mesos::run(options)),
         Command::Doctor(options) => {
             systemd::enter_own_scope();
             in_system(None, "off", doctor::run(options))
         }
+        Command::Backup(options) => {
+            in_system(None, "warn,async_nats=off", backup::take::run(options))
+        }
+        Command::Restore(options) => {
+            in_system(None, "warn,async_nats=off", backup::restore::run(options))
+        }
         Command::NatsServer { args } => nats::exec(args),
         Command::FetchNats { folder } => nats::fetch(&folder).map(drop),
         Command::Tether(tether) => tether.exec(),
         Command::Launcher => return tender_launcher::main(),
     };
+    exit_code(outcome)
+}
+
+/// Says what went wrong, if anything did.
+pub fn exit_code(outcome: Result<()>) -> ExitCode {
     outcome.map_or_else(
         |error| {
             say(format_args!("{error:#}"));

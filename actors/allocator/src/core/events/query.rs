@@ -103,6 +103,7 @@ fn agent_row(state: &State, agent: &Agent) -> AgentRow {
         gpu.mem_used_mib = read.mem_used_mib;
     }
     row.hostname = machine.hostname.clone();
+    row.version = machine.version.clone();
     row.address = machine.address.clone();
     row.attributes = machine.attributes.clone();
     row.reserved_for = machine.reserved_for.clone();

@@ -54,8 +54,9 @@ pub async fn agents(format: Format) -> Result<()> {
         ("RESERVED FOR", &|agent| optional(agent.reserved_for.as_ref())),
         ("ATTRIBUTES", &|agent| joined(agent.attributes.iter().map(|(k, v)| format!("{k}={v}")))),
         ("TROUBLE", &|agent| optional(agent.trouble.as_ref())),
+        ("VERSION", &|agent| agent.version.clone()),
     ];
-    format.show(&rows, columns, &["SHARD", "ADDRESS", "ATTRIBUTES"]).await?;
+    format.show(&rows, columns, &["SHARD", "ADDRESS", "VERSION", "ATTRIBUTES"]).await?;
     tell_notices(&rows, format).await;
     Ok(())
 }
