@@ -21,6 +21,7 @@ static HEAP: tender_host::Heap = tender_host::Heap;
 /// A GPU-aware cluster resource manager.
 #[derive(Parser)]
 #[command(name = "tender", version)]
+#[expect(clippy::large_enum_variant, reason = "there is only ever one")]
 enum Command {
     #[command(flatten)]
     Client(client::Command),
