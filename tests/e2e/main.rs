@@ -33,5 +33,6 @@ mod slurm;
 mod support;
 mod task_failures;
 mod task_process;
+mod task_scripts;
 mod traces;
 mod users;

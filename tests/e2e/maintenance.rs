@@ -83,3 +83,30 @@ fn kills_teardowns_and_losses_are_stored_and_enforced_when_the_agent_returns() {
     wait_until("the teardown to end", || !is_listed());
     assert!(is_alive(spared));
 }
+
+#[test]
+fn before_a_planned_drain_only_jobs_that_end_in_time_start() {
+    let mut cluster = Dev::new().start();
+    cluster.run(&["drain", "dev-1", "--at", "1h", "--reason", "new disks"]).success();
+    cluster.restart(Signal::SIGTERM);
+    let submit = |cluster: &Cluster, time: &[&str]| {
+        cluster.run(&[&["submit"], time, &["--", "true"]].concat()).success().trim().to_owned()
+    };
+    let late = [submit(&cluster, &[]), submit(&cluster, &["--time", "61m"])];
+    cluster.run(&["wait", &submit(&cluster, &["--time", "50m"])]).success();
+    assert_eq!(state(&cluster, "dev-1"), "active");
+    for job in &late {
+        let why = cluster.run(&["why", job]).success();
+        assert!(why.contains("ends before a planned drain") && why.contains("new disks"), "{why}");
+    }
+    cluster.run(&["drain", "dev-1", "--at", "2h"]).success();
+    cluster.run(&["wait", &late[1]]).success();
+
+    cluster.run(&["drain", "dev-1", "--at", "2s"]).success();
+    wait_until("the drain to begin", || state(&cluster, "dev-1") == "draining");
+    assert_contains(&cluster.run(&["drain", "dev-1", "--at", "1h"]).stderr, "is drained now");
+    assert_contains(&cluster.run(&["drain", "dev-1", "--at", "2020-01-01"]).stderr, "has passed");
+    assert_eq!(cluster.list(&["jobs", &late[0]])[0]["state"], "queued");
+    cluster.run(&["undrain", "dev-1"]).success();
+    cluster.run(&["wait", &late[0]]).success();
+}

@@ -23,6 +23,7 @@ use crate::job_socket::FindTask;
 use crate::logs::LogRequest;
 use crate::meters::{MEASURE_EVERY, Meters};
 use crate::network;
+use crate::task_scripts::{Held, ScriptEnded, TaskScripts};
 use crate::worker::{Work, await_image, host_id};
 
 /// Each holds one of the runtime's 512 blocking threads, which log readers need too.
@@ -63,6 +64,9 @@ pub(crate) struct AgentActor {
     next_measuring: Option<Time>,
     /// The machine's ports, in the order in which they are next probed.
     ports: VecDeque<u16>,
+    scripts: TaskScripts,
+    /// Why it is drained, apart from a failure of those.
+    sickness: Option<String>,
 }
 
 impl AgentActor {
@@ -72,6 +76,8 @@ impl AgentActor {
         bus: Bus,
         clock: Clock,
         worker: SyncSender<Work>,
+        scripts: TaskScripts,
+        sickness: Option<String>,
     ) -> Self {
         Self {
             name: config.name.clone(),
@@ -88,6 +94,8 @@ impl AgentActor {
             meters: Meters::default(),
             next_measuring: Some(Time(0)),
             ports: config.machine.ports.iter().collect(),
+            scripts,
+            sickness,
         }
     }
 
@@ -128,17 +136,21 @@ impl AgentActor {
     }
 
     fn feed(&mut self, input: Input) {
+        self.feed_after(Vec::new(), input);
+    }
+
+    fn feed_after(&mut self, mut work: Vec<Effect>, input: Input) {
         if self.condition.borrow().failure.is_some() {
             return;
         }
-        let (mut work, mut failure) = (Vec::new(), None);
+        let mut failure = None;
         for effect in self.core.handle(self.clock.now(), input) {
             match effect {
                 Effect::Post(post) if self.bus.is_connected() => self.post(post),
                 // All of it is repeated, and queued it would arrive stale and in a flood.
                 Effect::Post(_) => {}
                 Effect::Exit(message) => failure = Some(message),
-                other => work.push(other),
+                other => work.extend(self.scripts.screen_effect(other)),
             }
         }
         if !work.is_empty() && self.worker.try_send(Work::Effects(work)).is_err() {
@@ -158,6 +170,26 @@ impl AgentActor {
         };
         self.condition
             .send_if_modified(|old| std::mem::replace(old, condition.clone()) != condition);
+    }
+
+    fn health(&self) -> Input {
+        Input::Health(self.sickness.clone().or_else(|| self.scripts.failure()))
+    }
+
+    fn hear(&mut self, news: Vec<(LaunchId, Progress)>) {
+        let screen = |(launch, progress)| match self.core.live_allocation(launch) {
+            Some(live) => (launch, self.scripts.screen_news(live, progress)),
+            None => (launch, progress),
+        };
+        let news = news.into_iter().map(screen).collect();
+        self.pass_on(news);
+    }
+
+    fn pass_on(&mut self, news: Vec<(LaunchId, Progress)>) {
+        for (launch, _) in news.iter().filter(|(_, it)| matches!(it, Progress::Ended(_))) {
+            self.followed.remove(launch);
+        }
+        self.feed(Input::Launcher(news));
     }
 
     fn probe_ports(&mut self, ports: Vec<u16>) {
@@ -332,12 +364,35 @@ impl Handler<Input> for AgentActor {
     type Result = ();
 
     fn handle(&mut self, input: Input, _: &mut Context<Self>) {
-        if let Input::Launcher(news) = &input {
-            for (launch, _) in news.iter().filter(|(_, it)| matches!(it, Progress::Ended(_))) {
-                self.followed.remove(launch);
+        match input {
+            Input::Launcher(news) => self.hear(news),
+            Input::Health(sickness) => {
+                self.sickness = sickness;
+                self.feed(self.health());
             }
+            other => self.feed(other),
         }
-        self.feed(input);
+    }
+}
+
+impl Handler<ScriptEnded> for AgentActor {
+    type Result = ();
+
+    fn handle(&mut self, ended: ScriptEnded, _: &mut Context<Self>) {
+        let held = self.scripts.on_ended(ended);
+        // A drain goes before the release, so that nothing new is sent here.
+        if let Some(Held::Start(launch)) = held {
+            return self.feed_after(
+                vec![Effect::Start(Arc::unwrap_or_clone(launch).into())],
+                self.health(),
+            );
+        }
+        self.feed(self.health());
+        match held {
+            Some(Held::NoStart(id, why)) => self.hear(vec![(id, Progress::Ended(why.into()))]),
+            Some(Held::End(id, ending)) => self.pass_on(vec![(id, Progress::Ended(*ending))]),
+            _ => {}
+        }
     }
 }
 
@@ -345,6 +400,10 @@ impl Handler<Inbound<ToAgent>> for AgentActor {
     type Result = ();
 
     fn handle(&mut self, mut inbound: Inbound<ToAgent>, _: &mut Context<Self>) {
+        if inbound.message == ToAgent::Resume {
+            self.scripts.forget_failure();
+            return self.feed(self.health());
+        }
         if let ToAgent::Launch { launches, .. } = &mut inbound.message {
             let has_no_logins = !self.bus.client().server_info().auth_required;
             launches.iter_mut().for_each(|it| it.owner_is_claimed |= has_no_logins);

@@ -8,7 +8,7 @@ use bus_schema::{AgentName, UserName};
 use tender_host::machine::{Account, LockedMemory};
 use tender_launcher::{self as launcher, LauncherCommand};
 
-use crate::{GpuWatch, HealthScript};
+use crate::{GpuWatch, HealthScript, Script};
 
 #[derive(Debug, Clone)]
 pub struct Config {
@@ -36,6 +36,8 @@ pub struct TaskPolicy {
     /// How long a registry may send nothing.
     pub pull_timeout: Duration,
     pub cdi_dirs: Vec<PathBuf>,
+    pub prolog: Option<Script>,
+    pub epilog: Option<Script>,
 }
 
 /// Which Unix account a task gets.

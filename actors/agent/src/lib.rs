@@ -22,6 +22,8 @@ pub mod meters;
 mod network;
 mod probe;
 mod running;
+mod script;
+mod task_scripts;
 mod worker;
 
 pub use config::{Config, RunAs, TaskPolicy};
@@ -30,3 +32,4 @@ pub use gpus::{GpuPolicy, GpuState, GpuWatch, Strangers};
 pub use health::HealthScript;
 pub use probe::{Probe, Vitals};
 pub use running::{Departure, PreparedAgent, RunningAgent};
+pub use script::Script;

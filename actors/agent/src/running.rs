@@ -20,6 +20,7 @@ use crate::gpus::Monitor;
 use crate::health::HealthCheck;
 use crate::job_socket::JobSocket;
 use crate::journal::{Journal, Opened};
+use crate::task_scripts::TaskScripts;
 use crate::worker::{News, Work, Worker};
 use crate::{AgentError, Config, GpuState, Probe, arrivals};
 
@@ -90,7 +91,9 @@ impl PreparedAgent {
             Some(health) => health.check().await,
             None => None,
         };
-        machine.draining = sickness.clone().or(crate::worker::hindrance(&connection.sender));
+        let (scripts, mut scripts_ended) = TaskScripts::open(&config)?;
+        let unfit = sickness.clone().or(crate::worker::hindrance(&connection.sender));
+        machine.draining = unfit.clone().or(scripts.failure());
         let mut gpu_states = monitor.checked().await;
         for (gpu, state) in machine.gpus.iter_mut().zip(&*gpu_states.borrow_and_update()) {
             gpu.fault.clone_from(&state.fault);
@@ -103,7 +106,8 @@ impl PreparedAgent {
         let (work, queue) = mpsc::sync_channel(MAX_QUEUED_WORK);
         let (news, mut arrivals) = tokio::sync::mpsc::channel(arrivals::MAX_QUEUED);
         let (sizes, mut measured) = tokio::sync::mpsc::channel(arrivals::MAX_QUEUED);
-        let actor = AgentActor::new(&config, core, bus.clone(), clock, work.clone());
+        let actor =
+            AgentActor::new(&config, core, bus.clone(), clock, work.clone(), scripts, unfit);
         let (condition, actor) = (actor.condition(), actor.start());
         monitor.follow(condition.clone());
         let probe = Probe {
@@ -158,6 +162,12 @@ impl PreparedAgent {
         service.spawn(async move {
             while let Some(batch) = arrivals::next_batch(&mut arrivals).await
                 && mailbox.send(Input::Launcher(batch)).await.is_ok()
+            {}
+        });
+        let mailbox = actor.clone();
+        service.spawn(async move {
+            while let Some(ended) = scripts_ended.recv().await
+                && mailbox.send(ended).await.is_ok()
             {}
         });
         Ok(RunningAgent {

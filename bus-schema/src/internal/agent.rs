@@ -213,6 +213,8 @@ pub enum ToAgent {
     Ack { launches: Vec<LaunchId>, proxies: Epoch },
     /// From a new proxy: send the status of all the framework's launches, in numbered parts.
     Count { framework: FrameworkId, round: Time, proxies: Epoch },
+    /// An administrator has undrained it, so it forgets that its prolog or epilog failed.
+    Resume,
 }
 
 impl ToAgent {

@@ -39,6 +39,8 @@ pub enum Maintenance {
     Drain(String),
     Undrain,
     Forget,
+    /// A drain from this time on. Until then the agent takes only what ends before it.
+    Plan(String, super::Time),
 }
 
 /// Agents that one cause rules out.

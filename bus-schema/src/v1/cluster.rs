@@ -111,6 +111,8 @@ message! {
         ;
         /// For `drain`: what listings and explanations say of it.
         reason: String,
+        /// For `drain`: when it begins. Until then the agent takes tasks whose time limits end before it.
+        at_ms: Option<u64>,
     }
 }
 

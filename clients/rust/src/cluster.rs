@@ -61,10 +61,20 @@ impl Client {
         self.about_cluster::<Empty>(Operation::RemoveUser, &request).await.map(drop)
     }
 
-    /// The agent gets no new tasks until [`Self::undrain`]. This and the next two are for administrators.
+    /// The agent gets no new tasks until [`Self::undrain`]. This and the next three are for administrators.
     pub async fn drain(&self, agent: &AgentName, reason: &str) -> Result<Maintained, Error> {
+        self.drain_at(agent, reason, None).await
+    }
+
+    /// Until `at_ms` the agent still gets tasks whose time limits end before it.
+    pub async fn drain_at(
+        &self,
+        agent: &AgentName,
+        reason: &str,
+        at_ms: Option<u64>,
+    ) -> Result<Maintained, Error> {
         let mut request = Maintain::new(agent.clone());
-        request.reason = reason.to_owned();
+        (request.reason, request.at_ms) = (reason.to_owned(), at_ms);
         Ok(self.about_cluster(Operation::Drain, &request).await?.body)
     }
 

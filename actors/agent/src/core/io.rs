@@ -71,6 +71,8 @@ pub enum Progress {
     Started,
     /// SIGKILL has not emptied its cgroup.
     Stuck,
+    /// It has ended, and keeps its resources while its epilog runs. No kill changes how it ended.
+    Over,
     /// Nothing of it is left.
     Ended(Ending),
 }

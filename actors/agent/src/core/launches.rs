@@ -30,6 +30,7 @@ impl Agent {
                         since: at,
                         stage: Stage::Recovering,
                         kill: None,
+                        is_over: false,
                     };
                     self.live.insert(live.allocation.launch, live);
                 }
@@ -87,8 +88,14 @@ impl Agent {
         };
         self.emit(Effect::Record(intent));
         self.emit(Effect::Start(Box::new(launch)));
-        let live =
-            Live { allocation, neighbours, since: self.now, stage: Stage::Staging, kill: None };
+        let live = Live {
+            allocation,
+            neighbours,
+            since: self.now,
+            stage: Stage::Staging,
+            kill: None,
+            is_over: false,
+        };
         self.live.insert(live.allocation.launch, live);
     }
 
@@ -127,6 +134,13 @@ impl Agent {
                 }
             }
             Progress::Stuck => live.stage = Stage::Stuck,
+            Progress::Over => {
+                live.is_over = true;
+                // Counts wait for every launch to have a status.
+                if was == Stage::Recovering {
+                    live.stage = Stage::Running;
+                }
+            }
             Progress::Ended(mut ending) => {
                 let Some(Live { allocation, kill, since, .. }) = self.live.remove(&launch) else {
                     return;
@@ -183,7 +197,7 @@ impl Agent {
 
     /// The first order gives the reason. A later one can only shorten the grace.
     fn kill(&mut self, launch: LaunchId, order: &KillOrder) {
-        let Some(live) = self.live.get_mut(&launch) else { return };
+        let Some(live) = self.live.get_mut(&launch).filter(|live| !live.is_over) else { return };
         let grace = order.grace.unwrap_or(live.allocation.grace);
         if live.grace_of_kill().is_some_and(|earlier| earlier <= grace) {
             return;

@@ -53,6 +53,8 @@ struct Live {
     since: Time,
     stage: Stage,
     kill: Option<KillOrder>,
+    /// As [`Progress::Over`].
+    is_over: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -197,9 +199,13 @@ impl Agent {
         owner.or_else(|| self.sandboxes.owner(launch))
     }
 
+    pub fn live_allocation(&self, launch: LaunchId) -> Option<&Allocation> {
+        self.live.get(&launch).map(|live| &live.allocation)
+    }
+
     fn allocation(&self, launch: LaunchId) -> Option<&Allocation> {
         let ended = || self.finals.get(&launch).map(|status| &status.allocation);
-        self.live.get(&launch).map(|live| &live.allocation).or_else(ended)
+        self.live_allocation(launch).or_else(ended)
     }
 
     /// Notes an epoch of the proxies' lease, and tells whether it is the highest so far.
@@ -231,6 +237,8 @@ impl Agent {
             ToAgent::Query { framework, launches, .. } => self.on_query(&framework, &launches),
             ToAgent::Ack { launches, .. } => launches.into_iter().for_each(|it| self.on_ack(it)),
             ToAgent::Count { framework, round, .. } => self.on_count(&framework, round),
+            // The scripts are the actor's affair.
+            ToAgent::Resume => {}
         }
     }
 

@@ -12,9 +12,11 @@ use crate::RunAs;
 /// A look-up may ask a directory server, so a burst of launches shares one.
 const ACCOUNT_KEPT_FOR: Duration = Duration::from_secs(5);
 const MAX_ACCOUNTS_KEPT: usize = 1024;
+/// These can read the credentials of the cluster's own services.
+const SERVICE_ACCOUNTS: [&str; 2] = ["nats", "tender-server"];
 
 #[derive(Default)]
-pub(super) struct Accounts(BTreeMap<String, (Instant, Account)>);
+pub(crate) struct Accounts(BTreeMap<String, (Instant, Account)>);
 
 impl Accounts {
     /// The empty name is the agent's own account.
@@ -39,7 +41,7 @@ impl Accounts {
         Ok(account)
     }
 
-    pub(super) fn for_task(&mut self, run_as: &RunAs, launch: &Launch) -> Result<Account, String> {
+    pub(crate) fn for_task(&mut self, run_as: &RunAs, launch: &Launch) -> Result<Account, String> {
         let owner = &launch.allocation.owner;
         let mapped = launch.account.as_deref().filter(|name| !name.is_empty());
         let is_claimed = launch.owner_is_claimed;
@@ -57,9 +59,10 @@ impl Accounts {
             RunAs::Owner { allow_root } => *allow_root,
         };
         let account = self.named(mapped.unwrap_or(owner.as_str()))?;
-        if account.uid == 0 && !allow_root {
+        if (account.uid == 0 || SERVICE_ACCOUNTS.contains(&&*account.name)) && !allow_root {
+            let name = if account.uid == 0 { "root" } else { &account.name };
             return Err(format!(
-                "tasks of {owner} would run as root; use another user, or start the agent with \
+                "tasks of {owner} would run as {name}; use another user, or start the agent with \
                  --run-as or --allow-root"
             ));
         }

@@ -25,12 +25,12 @@ use tender_runtime::{Bus, Clock};
 use tokio::sync::{mpsc, watch};
 use tracing::{debug, error, info, warn};
 
+pub(crate) use accounts::Accounts;
 pub(crate) use container::image_support;
 pub(crate) use link::host_id;
 pub(crate) use news::outcome;
 pub(crate) use step_images::await_image;
 
-use self::accounts::Accounts;
 use self::link::Link;
 use self::pulls::Pulls;
 use self::spans::Spans;

@@ -674,6 +674,9 @@ class LogChunk:
 @dataclass(kw_only=True, slots=True)
 class Maintain:
     agent: str
+    at_ms: int | None = None
+    """For `drain`: when it begins. Until then the agent takes tasks whose time
+    limits end before it."""
     reason: str = ""
     """For `drain`: what listings and explanations say of it."""
 

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bus_schema::AgentName;
 use bus_schema::v1::AgentState;
 
-use super::connect;
 use super::terminal::print;
+use super::{connect, moments};
 
 const POLL_PERIOD: Duration = Duration::from_secs(1);
 
@@ -17,6 +17,9 @@ pub struct Drain {
     /// Shown by `tender agents` and `tender why`
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
+    /// Begin at this date or time, or after such as 2d; until then start only what ends before it
+    #[arg(long, value_name = "TIME", value_parser = moments::future, conflicts_with = "wait")]
+    at: Option<u64>,
     /// Wait until its last task has ended
     #[arg(long)]
     wait: bool,
@@ -26,9 +29,20 @@ fn tasks(count: u64) -> String {
     format!("{count} task{}", if count == 1 { "" } else { "s" })
 }
 
-pub async fn drain(Drain { agent, reason, wait }: Drain) -> Result<()> {
+pub async fn drain(Drain { agent, reason, at, wait }: Drain) -> Result<()> {
     let client = connect().await?;
-    let left = client.drain(&agent, &reason.unwrap_or_default()).await?.tasks;
+    if let Some(at) = at.filter(|&at| at < moments::now_ms()) {
+        bail!("{} has passed: to drain {agent} now, leave --at out", moments::written(at));
+    }
+    let left = client.drain_at(&agent, &reason.unwrap_or_default(), at).await?.tasks;
+    if let Some(at) = at.map(moments::written) {
+        return print(format!(
+            "{agent} has {}, and starts only new ones whose time limit ends before {at}. From then \
+             on it is drained, until `tender undrain {agent}`",
+            tasks(left)
+        ))
+        .await;
+    }
     let find = async || anyhow::Ok(client.agents().await?.into_iter().find(|it| it.name == agent));
     let has = match find().await? {
         Some(row) if row.state != AgentState::Unreachable => format!("has {}", tasks(left)),

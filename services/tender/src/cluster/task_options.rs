@@ -1,12 +1,12 @@
 //! The operator's options that `tender agent` and `tender dev` share.
 
-use std::path::{PathBuf, absolute};
+use std::path::{Path, PathBuf, absolute};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bus_schema::parse_mib;
 use nix::unistd::{AccessFlags, access};
-use tender_agent::{HealthScript, TaskPolicy};
+use tender_agent::{HealthScript, Script, TaskPolicy};
 use tender_host::cgroup::{USUAL_DEVICES, check_extra_device};
 use tender_host::machine::LockedMemory;
 
@@ -36,6 +36,15 @@ pub struct TaskOptions {
     /// Where to look for a CDI spec of the GPU driver; may be repeated, and the last wins
     #[arg(long = "cdi-dir", value_name = "DIR", default_values = ["/etc/cdi", "/var/run/cdi"])]
     cdi_dirs: Vec<PathBuf>,
+    /// A program to run before each task; if it fails, the agent is drained and the task goes elsewhere
+    #[arg(long, value_name = "FILE")]
+    prolog: Option<PathBuf>,
+    /// A program to run after each task; if it fails, the agent is drained
+    #[arg(long, value_name = "FILE")]
+    epilog: Option<PathBuf>,
+    /// A prolog or an epilog that takes longer is killed, and has failed
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = period)]
+    script_timeout: Duration,
     /// A program to run regularly; while it fails, the agent is drained
     #[arg(long, value_name = "FILE")]
     health_script: Option<PathBuf>,
@@ -58,6 +67,8 @@ impl TaskOptions {
         }
         self.memlock.map(LockedMemory::check).transpose().context("--memlock")?;
         Ok(TaskPolicy {
+            prolog: script("--prolog", self.prolog.as_deref(), self.script_timeout)?,
+            epilog: script("--epilog", self.epilog.as_deref(), self.script_timeout)?,
             log_cap_bytes: self.log_cap,
             extra_devices,
             locked_memory: self.memlock.unwrap_or_default(),
@@ -70,15 +81,19 @@ impl TaskOptions {
     }
 
     pub fn health_script(&self) -> Result<Option<HealthScript>> {
-        let Some(program) = &self.health_script else { return Ok(None) };
-        ensure!(
-            program.is_file() && access(program, AccessFlags::X_OK).is_ok(),
-            "--health-script: {} is not an executable file; check its path, and `chmod +x` it",
-            program.display()
-        );
-        let (interval, timeout) = (self.health_interval, self.health_timeout);
-        Ok(Some(HealthScript { program: absolute(program)?, interval, timeout }))
+        let script = script("--health-script", self.health_script.as_deref(), self.health_timeout)?;
+        Ok(script.map(|script| HealthScript { script, interval: self.health_interval }))
     }
+}
+
+fn script(flag: &str, program: Option<&Path>, timeout: Duration) -> Result<Option<Script>> {
+    let Some(program) = program else { return Ok(None) };
+    ensure!(
+        program.is_file() && access(program, AccessFlags::X_OK).is_ok(),
+        "{flag}: {} is not an executable file; check its path, and `chmod +x` it",
+        program.display()
+    );
+    Ok(Some(Script { program: absolute(program)?, timeout }))
 }
 
 fn bytes(text: &str) -> Result<u64, bus_schema::ParseError> {

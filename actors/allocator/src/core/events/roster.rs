@@ -2,7 +2,7 @@
 
 use bus_schema::AgentName;
 use bus_schema::internal::timing::ABSENT_BEFORE_FORGETTING;
-use bus_schema::internal::{Maintenance, Post};
+use bus_schema::internal::{Maintenance, Post, ToAgent};
 use bus_schema::v1::{Code, Maintained, Problem};
 
 use crate::core::events::silence;
@@ -72,17 +72,27 @@ pub fn update_standing(state: &mut State, index: &mut Index, out: &mut Outbox, n
     {
         roster.change(name, |record| record.lost = None);
     }
-    let hindrance = match drained {
+    let planned = roster.drained_from(name).filter(|&from| from > state.now);
+    let closing = planned.zip(drained.clone()).map(Box::new);
+    let hindrance = match drained.filter(|_| closing.is_none()) {
         _ if roster.is_lost(name) => Some(Hindrance::Returned),
         Some(reason) => Some(Hindrance::Drained(reason)),
         None => roster.unstored.contains(name).then_some(Hindrance::Unlisted),
     };
-    if hindrance != agent.hindrance {
-        if hindrance.is_some() {
+    if hindrance != agent.hindrance || closing != agent.closing {
+        if hindrance.is_some() || closing.is_some() {
             withdrawal::take_back_offers(state, index, out, key);
         }
-        agents::vacate(state, index, key, |agent| agent.hindrance = hindrance);
+        agents::vacate(state, index, key, |it| (it.hindrance, it.closing) = (hindrance, closing));
         state.fleet.edition += 1;
+    }
+}
+
+pub fn begin_planned_drains(state: &mut State, index: &mut Index, out: &mut Outbox) {
+    while state.roster.plans.first().is_some_and(|(from, _)| *from <= state.now)
+        && let Some((_, name)) = state.roster.plans.pop_first()
+    {
+        update_standing(state, index, out, &name);
     }
 }
 
@@ -118,7 +128,8 @@ pub fn give_up(
         return roster.set(name, None);
     }
     let lost = roster.loss(name).filter(|_| !forgotten).or(Some(Loss { at_ms, forgotten }));
-    roster.set(name, Some(RosterRecord { lost, drained }));
+    let drained_from = roster.drained_from(name).filter(|_| !forgotten);
+    roster.set(name, Some(RosterRecord { lost, drained, drained_from }));
     if roster.unstored.contains(name) {
         roster.bereaved.entry(name.clone()).or_default().extend(frameworks);
     }
@@ -143,9 +154,25 @@ pub fn maintain(
     }
     let mut reply = Maintained::new();
     reply.tasks = agent.map_or(0, |agent| agent.launches.len() as u64);
+    let is_drained = state.roster.drain_reason(name).is_some()
+        && state.roster.drained_from(name).is_none_or(|from| from <= state.now);
+    let mut drain = |reason, from| {
+        state.roster.change(name, |it| (it.drained, it.drained_from) = (reason, from))
+    };
     match action {
-        Maintenance::Drain(reason) => state.roster.change(name, |it| it.drained = Some(reason)),
-        Maintenance::Undrain => state.roster.change(name, |it| it.drained = None),
+        Maintenance::Drain(reason) => drain(Some(reason), None),
+        Maintenance::Plan(_, from) if is_drained && from > state.now => {
+            let message = format!(
+                "agent {name} is drained now, and a later drain would give it tasks again: if you \
+                 mean that, first run `tender undrain {name}`"
+            );
+            return Err(Problem::new(Code::BadRequest, message));
+        }
+        Maintenance::Plan(reason, from) => drain(Some(reason), Some(from)),
+        Maintenance::Undrain => {
+            drain(None, None);
+            out.posts.push(Post::Agent(name.clone(), ToAgent::Resume));
+        }
         Maintenance::Forget => {
             let absent = state.roster.absent.get(name);
             if absent.is_some_and(|&since| state.now < since + ABSENT_BEFORE_FORGETTING) {

@@ -76,6 +76,7 @@ pub fn on_tick(state: &mut State, index: &mut Index, out: &mut Outbox) {
     check_fence(state);
     end_filters_and_pauses(state, index);
     recall_idle_excess(state, out);
+    super::roster::begin_planned_drains(state, index, out);
     if state.now >= state.timeouts.next_sweep {
         state.timeouts.next_sweep = state.now + Seconds::new(1);
         silence::time_out_agents(state, index, out);

@@ -16,6 +16,7 @@ use crate::core::state::keys::AgentKey;
 #[derive(Debug, Clone, PartialEq)]
 pub enum Barrier<'a> {
     Unavailable,
+    Closing,
     Reserved,
     Constraint(&'a Constraint),
     Filtered,
@@ -65,6 +66,9 @@ pub fn admits<'a>(state: &State, view: &RequestView<'a>, key: AgentKey) -> Resul
     suits(agent, view.shape)?;
     if !agent.is_available() {
         return Err(Barrier::Unavailable);
+    }
+    if agent.closes_within(state.now, view.shape.time_limit) {
+        return Err(Barrier::Closing);
     }
     let filter = view
         .framework

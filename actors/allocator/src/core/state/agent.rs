@@ -94,6 +94,8 @@ pub struct Agent {
     /// Launches that its registration announced and that have not come yet.
     pub unreported: u32,
     pub hindrance: Option<Hindrance>,
+    /// When a planned drain will begin, and why.
+    pub closing: Option<Box<(Time, String)>>,
     /// Those whose launches or final statuses it may have, and whether it says so itself.
     pub frameworks: Vec<FrameworkId>,
     pub lists_frameworks: bool,
@@ -140,6 +142,7 @@ impl Agent {
             reachable: true,
             unreported: 0,
             hindrance: Some(Hindrance::Unlisted),
+            closing: None,
             frameworks: Vec::new(),
             lists_frameworks: false,
             proxies: Epoch(0),
@@ -184,7 +187,13 @@ impl Agent {
             }
             Hindrance::Drained(reason) => reason,
         });
-        self.machine.draining.as_deref().into_iter().chain(hindrance)
+        let planned = self.closing.as_ref().map(|closing| closing.1.as_str());
+        self.machine.draining.as_deref().into_iter().chain(hindrance).chain(planned)
+    }
+
+    /// Whether a task that starts now with this time limit could run into a planned drain.
+    pub fn closes_within(&self, now: Time, limit: Option<Seconds>) -> bool {
+        self.closing.as_ref().is_some_and(|it| limit.is_none_or(|limit| now + limit >= it.0))
     }
 
     pub fn holds_nothing(&self) -> bool {

@@ -21,6 +21,9 @@ pub struct RosterRecord {
     pub lost: Option<Loss>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drained: Option<String>,
+    /// Set if the drain was planned for a time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drained_from: Option<Time>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +48,8 @@ pub type RosterChange = (AgentName, Option<RosterRecord>);
 pub struct Roster {
     pub records: BTreeMap<AgentName, RosterRecord>,
     pub losses: BTreeSet<(Time, AgentName)>,
+    /// When planned drains begin.
+    pub plans: BTreeSet<(Time, AgentName)>,
     /// Agents whose records the store may not have yet, and those of them that it is not being given.
     pub unstored: BTreeSet<AgentName>,
     pub unsent: BTreeSet<AgentName>,
@@ -66,10 +71,15 @@ impl Roster {
     }
 
     pub fn replace(&mut self, name: &AgentName, record: Option<RosterRecord>) {
-        if let Some(loss) = self.records.remove(name).and_then(|old| old.lost) {
+        let old = self.records.remove(name).unwrap_or_default();
+        if let Some(loss) = old.lost {
             self.losses.remove(&(loss.at_ms, name.clone()));
         }
+        if let Some(from) = old.drained_from {
+            self.plans.remove(&(from, name.clone()));
+        }
         if let Some(record) = record {
+            self.plans.extend(record.drained_from.map(|from| (from, name.clone())));
             self.losses.extend(record.lost.map(|loss| (loss.at_ms, name.clone())));
             self.records.insert(name.clone(), record);
         }
@@ -91,6 +101,10 @@ impl Roster {
 
     pub fn drain_reason(&self, name: &AgentName) -> Option<&String> {
         self.records.get(name)?.drained.as_ref()
+    }
+
+    pub fn drained_from(&self, name: &AgentName) -> Option<Time> {
+        self.records.get(name)?.drained_from
     }
 
     /// Whether some agent's loss has yet to be stored.

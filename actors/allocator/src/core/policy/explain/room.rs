@@ -95,12 +95,18 @@ pub fn judge(state: &State, view: &RequestView<'_>, key: AgentKey) -> AgentFindi
             ("does", "do"),
             format!("not meet the constraint {rule}"),
         ),
-        Err(Barrier::Unavailable) if agent.is_heard() => {
+        Err(barrier @ (Barrier::Unavailable | Barrier::Closing)) if agent.is_heard() => {
             let why = agent.reasons_to_drain().collect::<Vec<_>>().join("; ");
-            AgentFinding::new(Cause::Draining, IS, "draining").such_as(0, format!("{name} ({why})"))
+            let how = match barrier == Barrier::Closing {
+                true => "kept for tasks whose time limit ends before a planned drain",
+                false => "draining",
+            };
+            AgentFinding::new(Cause::Draining, IS, how).such_as(0, format!("{name} ({why})"))
         }
-        Err(Barrier::Unavailable) => AgentFinding::new(Cause::Unreachable, IS, "unreachable")
-            .such_as(0, format!("{name} has been silent for {}", state.now.since(agent.heard))),
+        Err(Barrier::Unavailable | Barrier::Closing) => {
+            AgentFinding::new(Cause::Unreachable, IS, "unreachable")
+                .such_as(0, format!("{name} has been silent for {}", state.now.since(agent.heard)))
+        }
         Err(Barrier::Filtered) => {
             let filter =
                 view.framework.and_then(|framework| state.frameworks[framework].filters.get(&key));
