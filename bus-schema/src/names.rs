@@ -107,6 +107,14 @@ impl RoleName {
     }
 }
 
+impl UserName {
+    /// The name for a Unix account. What a name cannot hold becomes `_`, as in `first_last`.
+    pub fn of_account(account: &str) -> Result<Self, ParseError> {
+        let plain = account.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+        plain[..plain.len().min(MAX_NAME_BYTES)].parse()
+    }
+}
+
 /// A user's default role bears their name.
 impl From<&UserName> for RoleName {
     fn from(user: &UserName) -> Self {

@@ -61,7 +61,9 @@ fn a_backup_taken_under_load_restores_on_a_fresh_head_and_agents_return_with_the
     assert_contains(&lab.run("root@head", "tender restore /tmp/cut").stderr, "damaged, cut short");
     let mut restore = lab.spawn("root@head", "exec tender restore /home/backup");
     restore.await_saying("start NATS");
-    let _nats = start("head", "nats", "is ready");
+    let mut nats = lab
+        .spawn("root@head", "exec tender nats-server -c /etc/tender/cluster/nats/head/nats.conf");
+    nats.await_saying("is ready");
     let held = restore.wait().success();
     let _server = start("head", "server", "is ready");
 

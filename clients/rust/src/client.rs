@@ -154,7 +154,7 @@ impl Client {
                     "this login is not permitted: check NATS_USER and NATS_PASSWORD, or your other credentials"
                 }
                 ConnectErrorKind::Tls => "check NATS_CA, NATS_CERT and NATS_KEY",
-                _ => "check NATS_URL, or start a cluster with `tender dev`",
+                _ => "check that NATS runs there, and NATS_URL if it is set, or start a cluster with `tender dev`",
             };
             let address = connection.address();
             Error::Connect { address, cause: cause.to_string(), remedy, login_refused }

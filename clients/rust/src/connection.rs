@@ -12,7 +12,7 @@ use serde::Deserialize;
 /// Settings that are missing, unreadable or at odds. The message says which, and what to do.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct SettingsError(String);
+pub struct SettingsError(pub(crate) String);
 
 /// How to reach a cluster's NATS servers.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -76,7 +76,7 @@ impl Connection {
     }
 
     /// From the `NATS_*` variables, over the file that `TENDER_ENV_FILE` names. With none set, the
-    /// `tender dev` cluster in the default folder.
+    /// `tender dev` cluster in the default folder, or else the cluster that this machine has joined.
     pub fn from_env() -> Result<Self, SettingsError> {
         Self::discover(&process_variable)
     }
@@ -84,7 +84,11 @@ impl Connection {
     /// From an `env` file that `tender dev`, `tender init` or `tender user add` wrote.
     pub fn from_env_file(path: &Path) -> Result<Self, SettingsError> {
         let text = fs::read_to_string(path).map_err(|cause| unreadable("the file", path, cause))?;
-        let lines = crate::env_file::parse(&text).map_err(|line| {
+        Self::from_env_text(&text, path)
+    }
+
+    pub(crate) fn from_env_text(text: &str, path: &Path) -> Result<Self, SettingsError> {
+        let lines = crate::env_file::parse(text).map_err(|line| {
             unreadable("the file", path, format!("line {line} has an unclosed quote or escape"))
         })?;
         let mut found = Self::default().overlaid(&|name| lines.get(name).cloned());
@@ -120,7 +124,13 @@ impl Connection {
                     .into(),
             ));
         }
-        let file = dev_dir(lookup)?.join("env");
+        let file = dev_dir(lookup).map(|dir| dir.join("env"));
+        if !file.as_ref().is_ok_and(|file| file.exists())
+            && let Some(found) = crate::site::connection()
+        {
+            return found;
+        }
+        let file = file?;
         match fs::metadata(&file) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Err(SettingsError(format!(
                 "no cluster was found: start one with `tender dev`, run a single job with \

@@ -28,6 +28,8 @@ mod framework;
 mod job_socket;
 mod jobs;
 mod output;
+#[doc(hidden)]
+pub mod site;
 
 pub use bus_schema as schema;
 pub use client::Client;

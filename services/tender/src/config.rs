@@ -92,7 +92,7 @@ fn words_for<'a>(
         };
         // The whole parser could not say where a wrong value came from.
         let alone =
-            Arg::new("it").long(name.to_owned()).value_parser(option.get_value_parser().clone());
+            Arg::new("VALUE").long(name.to_owned()).value_parser(option.get_value_parser().clone());
         let checked = Command::new("it").arg(alone).try_get_matches_from(["it", &word]);
         let first_line = |error: clap::Error| {
             anyhow!(

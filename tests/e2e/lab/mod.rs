@@ -1,6 +1,7 @@
 //! A lab's work, by ordinary users on several hosts, with default settings.
 
 mod gangs;
+mod joining;
 mod placement;
 mod ports;
 mod preemption;

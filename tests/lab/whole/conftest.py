@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from guests import HERE, STATE, head, node, wait_until
+from guests import HERE, head, node, wait_until
 from jobs import wait_for_agents
 
 DOCS = "".join(page.read_text() for page in (HERE / "../../../docs").glob("*.md"))
@@ -15,7 +15,7 @@ DOCS = "".join(page.read_text() for page in (HERE / "../../../docs").glob("*.md"
 ACCOUNTS = """
 number=1000
 for user in ops ann bob; do
-    useradd --uid $((number += 1)) --shell /bin/bash --password '*' {} $user
+    useradd --uid $((number += 1)) --shell /bin/bash --password '*' --groups users {} $user
 done
 echo 'ops ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/ops
 """
@@ -27,11 +27,14 @@ systemctl start home.mount
 """
 
 
-def as_documented(login, *commands, name="ann"):
-    """Runs commands that the docs give word for word, with another name for their `ann`."""
+def as_documented(login, *commands, **words):
+    """Runs commands that the docs give word for word, and returns what the last printed."""
     for command in commands:
         assert command in DOCS, f"the docs do not say: {command}"
-        login.run(command.replace("ann", name))
+        for word, ours in words.items():
+            command = command.replace(word, ours)
+        printed = login.run(command)
+    return printed.strip()
 
 
 def earlier_package():
@@ -49,10 +52,6 @@ def earlier_package():
 def prepare_site():
     head.root.run(ACCOUNTS.format("--create-home") + EXPORT)
     node.root.run(ACCOUNTS.format("--no-create-home") + MOUNT)
-    head.ops.run(
-        "mkdir .ssh; umask 077; cat >.ssh/id_ed25519", (STATE / "key").read_bytes()
-    )
-    head.ops.write(".ssh/config", "StrictHostKeyChecking accept-new\n")
     # apt reads a package as an account of its own, and root is nobody on NFS.
     head.ops.run("chmod 755 .")
     for guest in (head, node):
@@ -63,34 +62,25 @@ def prepare_site():
 
 def install_tender():
     head.ops.write("tender_earlier.deb", earlier_package())
-    for guest in (head, node):
-        as_documented(guest.ops, "sudo apt-get install ./tender_*.deb")
-    as_documented(
-        head.ops,
-        'sudo tender init --admin "$USER" --nats head --agent head,node',
-        "sudo chown -R nats /etc/tender/cluster/nats/head",
-        "sudo systemctl enable --now tender-nats tender-server tender-agent",
-        "sudo tar -C / -c etc/tender/cluster/agents/node | ssh node sudo tar -C / -x",
-        "ssh node sudo systemctl enable --now tender-agent",
-    )
-    hand_over_login("ops")
+    install = "sudo apt-get install ./tender_*.deb"
+    as_documented(head.ops, install, 'sudo tender init --admin "$USER" --group users')
+    token = as_documented(head.ops, "sudo tender invite")
+    as_documented(node.ops, install, "sudo tender join TOKEN", TOKEN=token)
+    first_job = "tender run --mem 1G -- hostname"
+    assert as_documented(head.ann, first_job) == "node.lab.test"
+
+    as_documented(head.ops, "sudo tender init --agent head --start")
+    token = as_documented(head.ops, "sudo tender invite --login")
+    as_documented(node.ops, "sudo tender join TOKEN", TOKEN=token)
     wait_for_agents()
-    for name in ("ann", "bob"):
-        as_documented(head.ops, "sudo tender user add ann >/dev/null", name=name)
-        hand_over_login(name)
-
-
-def hand_over_login(name):
-    as_documented(
-        head.ops,
-        "sudo tar -C /etc/tender/cluster/users/ann -c . | "
-        "sudo -iu ann sh -c 'mkdir -p .tender && tar -C .tender -x'",
-        name=name,
-    )
-    # ssh runs our commands in a shell that reads only this file.
-    export = "export TENDER_ENV_FILE=~/.tender/env"
-    assert export in DOCS
-    getattr(head, name).write(".bashrc", export + "\n")
+    # For the scenarios that go on asking while the head node is down.
+    for name in ("ops", "ann", "bob"):
+        getattr(node, name).run("tender whoami")
+        command = "sudo tender user set ann --new-password > ann.env"
+        as_documented(head.ops, command, ann=name)
+        login = head.ops.run(f"cat {name}.env")
+        getattr(head, name).run("mkdir .tender; cat >.tender/env", login.encode())
+        getattr(head, name).run("chmod 700 .tender")
 
 
 @pytest.fixture(scope="session", autouse=True)

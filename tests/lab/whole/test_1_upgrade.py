@@ -22,9 +22,8 @@ def test_upgrade_under_running_jobs():
             )
             assert guest.pids(*units) == before
             assert "earlier" not in guest.ops.run("dpkg-query --show tender")
-            as_documented(
-                guest.ops, "sudo systemctl try-restart tender-server tender-agent"
-            )
+            units = "tender-server tender-keeper tender-login tender-agent"
+            as_documented(guest.ops, f"sudo systemctl try-restart {units}")
         head.ops.run("sudo systemctl restart tender-nats")
         wait_for_agents(or_draining=True)
     # An agent drains for as long as tasks run under a launcher that is too old for it.

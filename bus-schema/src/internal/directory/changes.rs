@@ -73,11 +73,17 @@ impl Directory {
     pub fn without_user(&self, name: &UserName, now: Time) -> Result<Self, Problem> {
         check_user_name(name)?;
         let mut next = self.successor(now);
-        next.users.remove(name);
-        next.removed.retain(|removed| removed != name);
-        next.removed.push_back(name.clone());
-        if next.removed.len() > MAX_REMOVED_KEPT {
-            next.removed.pop_front();
+        // Or their account would come back from a login node, as a new user of its own name.
+        let account = next.users.remove(name).and_then(|settings| settings.account);
+        let alias = account.and_then(|account| UserName::of_account(&account).ok());
+        let alias = alias.filter(|it| self.listed_only && !next.users.contains_key(it));
+        for name in alias.into_iter().filter(|it| check_user_name(it).is_ok()).chain([name.clone()])
+        {
+            next.removed.retain(|removed| *removed != name);
+            next.removed.push_back(name);
+            if next.removed.len() > MAX_REMOVED_KEPT {
+                next.removed.pop_front();
+            }
         }
         next.with_an_admin()
     }
@@ -130,6 +136,16 @@ mod tests {
         let closed = set(&directory, r#"{"name": "ann", "close": ["lab"]}"#).unwrap();
         assert!(!may_use(&closed, "ann", "lab/a") && may_use(&closed, "ann", "web"));
         assert!(set(&directory, r#"{"name": "ann", "close": ["web/x"]}"#).is_err());
+    }
+
+    #[test]
+    fn a_removal_also_bars_the_name_of_their_account_unless_that_is_anothers() {
+        let listed = Directory { listed_only: true, ..with_boss() };
+        for (account, removed) in [("a.smith", &["a_smith", "ann"][..]), ("boss", &["ann"])] {
+            let with = set(&listed, &format!(r#"{{"name": "ann", "account": "{account}"}}"#));
+            let without = with.unwrap().without_user(&"ann".parse().unwrap(), Time(0)).unwrap();
+            assert_eq!(Vec::from_iter(without.removed.iter().map(UserName::as_str)), removed);
+        }
     }
 
     #[test]

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shlex
+import socket
 import ssl
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from urllib.parse import unquote, urlsplit
 from .errors import CannotConnect
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_CLUSTER = Path("/etc/tender/cluster")
+_LOGIN_SOCKET = "/run/tender-login/socket"
 _FILES = ("creds", "nkey", "ca", "cert", "key")
 _VARIABLES = {
     **{name: f"NATS_{name.upper()}" for name in ("url", "user", "password", *_FILES)},
@@ -42,10 +45,10 @@ def _words(line: str) -> Iterator[str]:
         yield next(lexer)
 
 
-def _settings(path: str | Path) -> dict[str, str]:
+def _settings(text: str, path: str | Path) -> dict[str, str]:
     """As a shell or systemd reads the file, but with nothing expanded."""
     settings = {}
-    lines = _read("the file", path).removeprefix("\ufeff").split("\n")
+    lines = text.removeprefix("\ufeff").split("\n")
     for number, line in enumerate(lines, 1):
         key, equals, rest = line.partition("=")
         try:
@@ -65,12 +68,31 @@ def _settings(path: str | Path) -> dict[str, str]:
     return settings
 
 
-def _folder(env: Mapping[str, str], variable: str, in_home: str) -> Path:
+def _log_in() -> str:
+    """The credentials that this machine's login service gives our account."""
+    try:
+        with socket.socket(socket.AF_UNIX) as service:
+            service.connect(_LOGIN_SOCKET)
+            service.settimeout(90)
+            with service.makefile(encoding="utf-8") as stream:
+                answer = stream.read(65536)
+    except OSError as error:
+        raise CannotConnect(
+            f"this machine's login service does not answer at {_LOGIN_SOCKET} "
+            f"({error}): an administrator should look at "
+            "`systemctl status tender-login`"
+        ) from error
+    if not answer.startswith("NATS_URL="):
+        raise CannotConnect(answer or "this machine's login service hung up")
+    return answer
+
+
+def _folder(env: Mapping[str, str], variable: str, in_home: str) -> Path | None:
     if os.path.isabs(env.get(variable, "")):
         return Path(env[variable])
     if os.path.isabs(env.get("HOME", "")):
         return Path(env["HOME"], in_home)
-    raise CannotConnect(f"neither {variable} nor HOME names a folder: set one of them")
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +118,7 @@ class Connection:
 
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> Self:
-        """From TENDER_ENV_FILE and the NATS_* variables, or else `tender dev`'s."""
+        """From TENDER_ENV_FILE and the NATS_*, or else `tender dev`'s or this machine's."""
         base = cls()
         if env.get("TENDER_ENV_FILE"):
             base = cls.from_env_file(env["TENDER_ENV_FILE"])
@@ -110,18 +132,22 @@ class Connection:
                 "the NATS settings name no server: set NATS_URL, or unset the other "
                 "NATS_* variables to use the `tender dev` cluster"
             )
-        file = _folder(env, "XDG_STATE_HOME", ".local/state") / "tender/dev/env"
-        if not os.path.lexists(file):
-            raise CannotConnect(
-                "no cluster was found: start one with `tender dev`, or set NATS_URL "
-                f"(looked for {file})"
-            )
-        return cls.from_env_file(file)
+        state = _folder(env, "XDG_STATE_HOME", ".local/state")
+        if state and os.path.lexists(state / "tender/dev/env"):
+            return cls.from_env_file(state / "tender/dev/env")
+        if os.access(_CLUSTER / "servers/default/env", os.R_OK):
+            return cls.from_env_file(_CLUSTER / "servers/default/env")
+        if os.path.exists(_CLUSTER / "login-nodes"):
+            return cls()._overlaid(_settings(_log_in(), _LOGIN_SOCKET))
+        raise CannotConnect(
+            "no cluster was found: start one with `tender dev`, or set NATS_URL "
+            f"(looked in {state or '$HOME/.local/state'}/tender/dev and {_CLUSTER})"
+        )
 
     @classmethod
     def from_env_file(cls, path: str | Path) -> Self:
         """From an `env` file that `tender dev` or `tender init` wrote."""
-        found = cls()._overlaid(_settings(path))
+        found = cls()._overlaid(_settings(_read("the file", path), path))
         if not found.url:
             raise CannotConnect(f"{path} has no NATS_URL line")
         # The two may have been copied to another folder together.
@@ -135,6 +161,10 @@ class Connection:
         path = Path(name)
         if not path.is_absolute():
             config = _folder(env, "XDG_CONFIG_HOME", ".config")
+            if not config:
+                raise CannotConnect(
+                    "neither XDG_CONFIG_HOME nor HOME names a folder: set one of them"
+                )
             path = config / f"nats/context/{name}.json"
         what = "the NATS_CONTEXT file"
         try:

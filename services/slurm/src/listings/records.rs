@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
+use bus_schema::UserName;
 use bus_schema::v1::{
     Attempt, Cause, Code, Follow, JobRow, JobSpec, JobState, JobTasks, ListJobs, MAX_LISTED_IDS,
     Reason, Verdict,
@@ -322,7 +323,8 @@ impl Record {
                 self.nodes.iter().any(|node| hosts.iter().any(|it| it == node.as_str()))
             })
         };
-        given.allows("user", self.job.user.as_str())
+        let is_owner = |name| UserName::of_account(name).is_ok_and(|it| it == self.job.user);
+        (!given.has("user") || given.list("user").any(is_owner))
             && given.allows("name", &self.job.name)
             && given.allows("partition", self.partition())
             && given.allows("account", self.account())
@@ -342,7 +344,7 @@ pub async fn jobs(
     let only = |option| {
         Some(Vec::from_iter(given.list(option))).filter(|all| all.len() == 1).map(|all| all[0])
     };
-    filter.user = only("user").and_then(|name| name.parse().ok());
+    filter.user = only("user").and_then(|name| UserName::of_account(name).ok());
     filter.name = only("name").map(String::from);
     if targets.is_empty() {
         return Ok(client.find_jobs(filter).await?);

@@ -15,7 +15,7 @@ pub struct JobFilter {
     #[arg(long, conflicts_with = "user")]
     me: bool,
     /// Only this user's jobs
-    #[arg(long)]
+    #[arg(long, value_parser = UserName::of_account)]
     user: Option<UserName>,
     /// Only jobs that are queued, running, finished, failed or cancelled; several are joined by commas
     #[arg(long, value_parser = state, value_delimiter = ',')]

@@ -9,7 +9,6 @@ use bus_schema::{AgentName, PortSet, ResourceSpec, RoleName, quote};
 use nix::unistd::geteuid;
 use tender_agent::machine::{Hardware, Offering};
 use tender_agent::{AgentError, Config, Departure, GpuPolicy, PreparedAgent, RunAs, Strangers};
-use tender_client::Connection;
 use tender_host::cgroup::{DeviceControl, Scope};
 use tender_host::machine::Account;
 use tender_launcher::{self as launcher, ConnectError};
@@ -82,10 +81,11 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let (stop, connection) = (Stop::on_signals()?, Connection::from_env()?);
+    let stop = Stop::on_signals()?;
     let probe = options.http.map(metrics::agent::serve).transpose()?.unwrap_or_default();
     let config = options.into_config()?;
     let (name, total) = (config.name.clone(), config.machine.total.clone());
+    let connection = connect::as_agent(name.as_str())?;
     let Some(bus) = stop.unless(connect::agent_bus(&connection, &name)).await else {
         return Ok(());
     };
@@ -189,10 +189,7 @@ fn usable_account(name: String) -> Result<RunAs> {
 }
 
 fn name_from_hostname() -> Result<AgentName> {
-    let hostname = nix::unistd::gethostname().context("cannot read the hostname")?;
-    let hostname = hostname.to_string_lossy();
-    let first_label = hostname.split('.').next().unwrap_or_default();
-    first_label.parse().context("the hostname cannot name this agent, so pass --name")
+    Ok(super::setup::machine_name().context("pass --name")?.as_str().parse()?)
 }
 
 fn default_dir(name: &AgentName) -> Result<PathBuf> {

@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use bus_schema::AgentName;
 use bus_schema::internal::{DIRECTORY, agent_subject};
-use tender_client::{Client, Connection, Error};
+use tender_client::{Client, Connection, Error, SettingsError};
 use tender_runtime::{Bus, RuntimeError};
 use tracing::{debug, warn};
+
+use super::setup::Kind;
 
 /// When machines boot together, NATS may be the last to come up.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -16,8 +18,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(250);
 pub async fn server_bus(connection: &Connection) -> Result<Bus> {
     let bus = bus(connection, "server").await?;
     super::nats::require_version(&bus.client().server_info().version)?;
-    let remedy =
-        "a server needs the credentials of `tender user add NAME --server`, or an administrator's";
+    let remedy = "a server needs the credentials of `tender user add NAME --server`, or an administrator's password file; root on the head node has those";
     check_rights(connection, DIRECTORY.into()).await.context(remedy)?;
     Ok(bus)
 }
@@ -58,5 +59,20 @@ pub async fn bus(connection: &Connection, name: &str) -> Result<Bus> {
                 return other.with_context(|| format!("check the NATS_* settings for {address}"));
             }
         }
+    }
+}
+
+/// Whether the environment leaves it to us to find the cluster.
+pub fn names_no_cluster() -> bool {
+    !std::env::vars_os()
+        .any(|(name, _)| name == "TENDER_ENV_FILE" || name.as_encoded_bytes().starts_with(b"NATS_"))
+}
+
+/// The credentials that this machine has for that agent, unless the environment names others.
+pub fn as_agent(name: &str) -> Result<Connection, SettingsError> {
+    let file = name.parse().map(|name| Kind::Agent.unit_folder(&name).join("env"));
+    match file.ok().filter(|file| names_no_cluster() && file.exists()) {
+        Some(file) => Connection::from_env_file(&file),
+        None => Connection::from_env(),
     }
 }

@@ -1,7 +1,10 @@
 //! `tender doctor`.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::fs::File;
 use std::io::Write;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -9,11 +12,11 @@ use async_nats::Client;
 use bus_schema::subject;
 use bus_schema::v1::{AgentRow, AgentState, Empty, Operation, Page, Reply};
 use futures_util::StreamExt;
-use tender_client::Connection;
 use tender_doctor::{self as doctor, Check, Verdict};
 use tender_host::cgroup::DeviceControl;
 
-use super::{launcher_command, nats};
+use super::setup::{DEFAULT_DIR, STATE_FILE, Setup, machine_name};
+use super::{connect, launcher_command, nats};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const SERVERS_PATIENCE: Duration = Duration::from_secs(1);
@@ -36,6 +39,7 @@ pub async fn run(options: Options) -> Result<()> {
         ),
         Err(error) => failed("nats-server", error, "name the program, or unset the variable"),
     });
+    checks.extend(examine_keeper());
     let stopped_at = examine_cluster(&mut checks).await.err();
     checks.extend(stopped_at);
 
@@ -57,13 +61,29 @@ pub async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
+/// Only on a head node whose folder we can read.
+fn examine_keeper() -> Option<Check> {
+    let (subject, dir) = ("keeper", Path::new(DEFAULT_DIR));
+    File::open(dir.join(STATE_FILE)).ok()?;
+    Some(match Setup::open(dir).and_then(|setup| setup.has_keeper()) {
+        Ok(true) => passed(subject, "it runs"),
+        Ok(false) => warned(
+            subject,
+            "it does not run, so no machine can join and no new person can log in",
+            "start tender-keeper, or run `tender init --start`",
+        ),
+        Err(error) => failed(subject, format!("{error:#}"), "restore the folder from a backup"),
+    })
+}
+
 /// Each step needs the one before, so the first that does not pass is returned.
 async fn examine_cluster(checks: &mut Vec<Check>) -> Result<(), Check> {
     let (subject, remedy) =
         ("NATS settings", "correct the NATS_* variables, or start `tender dev`");
     let is_configured =
         std::env::vars_os().any(|(name, _)| name.as_encoded_bytes().starts_with(b"NATS_"));
-    let connection = Connection::from_env().map_err(|error| match is_configured {
+    let machine = machine_name().map(|name| name.to_string()).unwrap_or_default();
+    let connection = connect::as_agent(&machine).map_err(|error| match is_configured {
         true => failed(subject, error, remedy),
         false => warned(subject, error, "none is needed to check this machine"),
     })?;
@@ -117,7 +137,14 @@ async fn examine_servers(client: &Client, request: &str) -> Result<Check, Check>
     let reply = Reply::<Page<AgentRow>>::read(&reply.payload);
     let reply = reply.map_err(|error| failed(subject, error, remedy))?;
     let agents = reply.map_err(|problem| failed(subject, problem, remedy))?.body.items;
-    Ok(if agents.iter().any(|agent| agent.state == AgentState::Active) {
+    let versions = BTreeSet::from_iter(
+        agents.iter().map(|it| it.version.as_str()).filter(|it| !it.is_empty()),
+    );
+    let own = env!("CARGO_PKG_VERSION");
+    Ok(if versions.iter().any(|version| *version != own) {
+        let detail = format!("they answer, but this is Tender {own}, and agents have {versions:?}");
+        warned(subject, detail, "finish the upgrade: `tender agents` shows each one's version")
+    } else if agents.iter().any(|agent| agent.state == AgentState::Active) {
         passed(subject, "they answer, and have active agents")
     } else {
         warned(

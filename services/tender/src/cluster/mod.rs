@@ -2,12 +2,13 @@
 
 mod agent;
 mod backup;
-mod connect;
+pub mod connect;
 mod dev;
 mod discovery;
 mod doctor;
 mod first_users;
 mod health;
+mod keeper;
 mod local;
 mod mesos;
 mod metrics;
@@ -18,6 +19,7 @@ mod signals;
 mod systemd;
 mod task_options;
 mod tls;
+mod units;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -32,13 +34,25 @@ pub use local::LocalCluster;
 
 /// The NATS client repeats what the bus logs, once for each attempt to reconnect.
 const DAEMON_LOG: &str = "info,async_nats=off";
+const COMMAND_LOG: &str = "warn,async_nats=off";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Run a whole cluster on this machine, on loopback, in the foreground
     Dev(dev::Options),
-    /// Write a cluster's NATS configuration and its first credentials
+    /// Make this machine the head node of a new cluster, or change the cluster's hosts and groups
     Init(setup::init::Options),
+    /// Make a token by which machines join, on the head node
+    Invite(keeper::invite::Options),
+    /// Make this machine an agent, a server or a login node of the cluster that gave the token
+    Join(keeper::join::Options),
+    /// Give credentials to machines that join, to login nodes and to NATS hosts, on the head node
+    Keeper(keeper::Options),
+    /// Let the accounts on this machine use the cluster as themselves, with no credentials
+    LoginService,
+    /// Keep a NATS host's users as the keeper has them. `tender nats-server` starts it
+    #[command(hide = true)]
+    FollowKeeper { folder: PathBuf },
     /// Run allocators, framework proxies and the job queue; start several for failover
     Server(server::Options),
     /// Offer this machine to a cluster and run its tasks
@@ -71,7 +85,14 @@ pub enum Command {
 pub fn run(command: Command) -> ExitCode {
     let outcome = match command {
         Command::Dev(options) => dev::run(options),
-        Command::Init(options) => setup::init::run(options),
+        Command::Init(options) => in_system(None, COMMAND_LOG, setup::init::run(options)),
+        Command::Invite(options) => in_system(None, COMMAND_LOG, keeper::invite::run(options)),
+        Command::Join(options) => in_system(None, COMMAND_LOG, keeper::join::run(options)),
+        Command::Keeper(options) => in_system(None, DAEMON_LOG, keeper::run(options)),
+        Command::LoginService => in_system(None, DAEMON_LOG, keeper::login_service::run()),
+        Command::FollowKeeper { folder } => {
+            in_system(None, DAEMON_LOG, keeper::follower::run(&folder))
+        }
         Command::Server(options) => {
             in_system(Some("tender-server"), DAEMON_LOG, shielded(server::run(options)))
         }
@@ -84,13 +105,11 @@ pub fn run(command: Command) -> ExitCode {
             systemd::enter_own_scope();
             in_system(None, "off", doctor::run(options))
         }
-        Command::Backup(options) => {
-            in_system(None, "warn,async_nats=off", backup::take::run(options))
+        Command::Backup(options) => in_system(None, COMMAND_LOG, backup::take::run(options)),
+        Command::Restore(options) => in_system(None, COMMAND_LOG, backup::restore::run(options)),
+        Command::NatsServer { args } => {
+            keeper::follower::start(&args).and_then(|()| nats::exec(args))
         }
-        Command::Restore(options) => {
-            in_system(None, "warn,async_nats=off", backup::restore::run(options))
-        }
-        Command::NatsServer { args } => nats::exec(args),
         Command::FetchNats { folder } => nats::fetch(&folder).map(drop),
         Command::Tether(tether) => tether.exec(),
         Command::Launcher => return tender_launcher::main(),

@@ -22,7 +22,7 @@ const NEEDED_BY_TASKS: &str = "local-fs.target remote-fs.target autofs.service n
     network-online.target nss-user-lookup.target nvidia-persistenced.service \
     nvidia-fabricmanager.service";
 
-fn is_running() -> bool {
+pub fn is_running() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 

@@ -3,8 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use bus_schema::internal::SERVER_LOGIN_PREFIX;
+use nix::unistd::geteuid;
 use tender_client::{Client, Connection};
 
+use crate::cluster::connect::names_no_cluster;
 use crate::cluster::setup::{DEFAULT_DIR, Setup};
 
 pub struct Access {
@@ -23,7 +26,12 @@ impl Access {
         );
         let connection = match (dir, Connection::from_env()) {
             (Some(dir), _) => return in_folder(&dir),
-            (None, Err(_)) if names_no_cluster() && Path::new(DEFAULT_DIR).exists() => {
+            (None, Ok(found)) if names_no_cluster() && is_a_servers(&found) => {
+                return in_folder(Path::new(DEFAULT_DIR));
+            }
+            (None, Err(_))
+                if names_no_cluster() && geteuid().is_root() && Path::new(DEFAULT_DIR).exists() =>
+            {
                 return in_folder(Path::new(DEFAULT_DIR));
             }
             (None, connection) => connection?,
@@ -64,7 +72,8 @@ impl Access {
     }
 }
 
-fn names_no_cluster() -> bool {
-    !std::env::vars_os()
-        .any(|(name, _)| name == "TENDER_ENV_FILE" || name.as_encoded_bytes().starts_with(b"NATS_"))
+/// As root finds on the head node. The folder then serves even while the cluster is down.
+fn is_a_servers(found: &Connection) -> bool {
+    found.nats_user.as_ref().is_some_and(|user| user.starts_with(SERVER_LOGIN_PREFIX))
+        && Setup::exists(Path::new(DEFAULT_DIR)).is_ok_and(|exists| exists)
 }

@@ -24,7 +24,9 @@ pub async fn add(access: &mut Access, kind: Kind, change: SetUser) -> Result<()>
     }
     // Settings go first, so that the login never works without them.
     if kind.is_person() {
-        say(describe(&access.client().await?.set_user(&change).await?)).await;
+        let row = access.client().await?.set_user(&change).await?;
+        say(describe(&row)).await;
+        access.setup()?.state.barred.remove(&row.account);
     }
     let setup = access.setup()?;
     setup.state.logins.insert(login.nats_user(), login.clone());
@@ -49,7 +51,7 @@ pub async fn require_listed(access: &Access, name: &UserName) -> Result<()> {
 pub async fn set(access: &mut Access, kind: Kind, change: SetUser, renew: bool) -> Result<()> {
     let (name, user) = (&change.name, kind.nats_user(&change.name));
     if renew || !kind.is_person() {
-        ensure!(renew, "all that can be set for a server or an agent is --new-password");
+        ensure!(renew, "all that can be set for a machine is --new-password");
         access.setup()?;
     }
     if let Ok(setup) = &access.folder {
@@ -77,6 +79,9 @@ pub async fn set(access: &mut Access, kind: Kind, change: SetUser, renew: bool) 
         login.password = new_password()?;
     }
     let login = login.clone();
+    if renew {
+        setup.state.revoke_passes(&login);
+    }
     put_in_force(setup, &login).await?;
     if renew { hand_over(setup, &login).await } else { Ok(()) }
 }
@@ -102,9 +107,14 @@ pub async fn remove(access: &mut Access, kind: Kind, name: &UserName) -> Result<
     // A cluster that is down must not keep a login alive.
     let ended =
         if kind.is_person() { end_work(access, name, login.is_some()).await } else { Ok(()) };
+    if let (Ok(setup), Some(_), true) = (&mut access.folder, &login, kind.is_person()) {
+        let passes = setup.state.passes.iter().filter(|pass| pass.user == *name);
+        let accounts = Vec::from_iter(passes.map(|pass| pass.account.clone()));
+        setup.state.barred.extend(accounts.into_iter().chain([name.to_string()]));
+    }
     let Some(login) = login else {
         if let (Ok(()), Err(why)) = (&ended, &access.folder) {
-            say(format!("Tender now refuses {name}, but NATS still lets them in: {why}")).await;
+            say(format!("Tender now refuses {name}, but NATS still lets them in, until a keeper revokes their login: {why}")).await;
         }
         return ended;
     };
@@ -115,11 +125,14 @@ pub async fn remove(access: &mut Access, kind: Kind, name: &UserName) -> Result<
     ended.context("their work goes on until you run this again")
 }
 
-async fn end_work(access: &Access, name: &UserName, has_login: bool) -> Result<()> {
+async fn end_work(access: &mut Access, name: &UserName, has_login: bool) -> Result<()> {
     let client = access.client().await?;
-    let is_known = has_login || client.users().await?.iter().any(|user| user.name == *name);
-    ensure!(is_known, unknown(Kind::User, name));
+    let row = client.users().await?.into_iter().find(|user| user.name == *name);
+    ensure!(has_login || row.is_some(), unknown(Kind::User, name));
     client.remove_user(name).await?;
+    if let Ok(setup) = &mut access.folder {
+        setup.state.barred.extend(row.map(|row| row.account));
+    }
     say(format!("any jobs and frameworks of {name} are being ended")).await;
     Ok(())
 }
@@ -127,7 +140,9 @@ async fn end_work(access: &Access, name: &UserName, has_login: bool) -> Result<(
 fn unknown(kind: Kind, name: &UserName) -> String {
     match kind {
         Kind::User | Kind::Admin => {
-            format!("there is no user {name}: `tender user list` shows them")
+            format!(
+                "there is no user {name}: `tender user list` shows them. A machine needs --agent, --server or --login"
+            )
         }
         _ => format!("there is no {name} in the cluster's `{}` folder", kind.folder()),
     }
@@ -140,8 +155,7 @@ fn spare_dev_admin(setup: &Setup, user: &str) -> Result<()> {
 }
 
 async fn put_in_force(setup: &mut Setup, login: &Login) -> Result<()> {
-    setup.save()?;
-    for chore in setup.reload(login).await? {
+    for chore in setup.put_in_force(&login.nats_user(), &login.password).await? {
         say(chore).await;
     }
     Ok(())

@@ -71,6 +71,9 @@ struct Who {
     /// NAME is an agent's
     #[arg(long, group = "machine")]
     agent: bool,
+    /// NAME is a login node's
+    #[arg(long, group = "machine")]
+    login: bool,
 }
 
 impl Who {
@@ -78,6 +81,7 @@ impl Who {
         match self {
             Self { server: true, .. } => Kind::Server,
             Self { agent: true, .. } => Kind::Agent,
+            Self { login: true, .. } => Kind::LoginNode,
             _ => Kind::User,
         }
     }

@@ -14,8 +14,12 @@ use crate::cluster::setup::{Host, Kind, Login, PRIVATE, Setup, make_folder};
 pub fn write(dir: &Path, kept: &Kept, port: u16) -> Result<()> {
     make_folder(dir, PRIVATE)?;
     let mut setup = Setup::open_or_begin(dir)?;
-    let admin =
-        Login { kind: Kind::Admin, name: kept.user.clone(), password: kept.password.clone() };
+    let admin = Login {
+        kind: Kind::Admin,
+        name: kept.user.clone(),
+        password: kept.password.clone(),
+        token: None,
+    };
     setup.state.dev_admin = Some(admin.name.clone());
     setup.state.hosts = vec![Host { name: Ipv4Addr::LOCALHOST.to_string(), port, route_port: 0 }];
     setup.state.logins.insert(admin.nats_user(), admin);

@@ -44,6 +44,7 @@ impl Setup {
             let text = copy.local.get(&host.id()).context("it lacks a host's settings")?;
             write_private(&folder.join(LOCAL_FILE), text)?;
         }
+        super::head::link_short_name(&setup)?;
         setup.save()
     }
 }

@@ -1,13 +1,14 @@
 //! `tender init`.
 
 use std::collections::BTreeSet;
-use std::path::{PathBuf, absolute};
+use std::path::{Path, PathBuf, absolute};
 
-use anyhow::{Result, ensure};
-use bus_schema::UserName;
+use anyhow::{Result, anyhow, ensure};
+use bus_schema::{UserName, quote};
+use nix::unistd::Group;
 
 use super::tls::Authority;
-use super::{DEFAULT_DIR, Host, Kind, Setup, nats_config};
+use super::{DEFAULT_DIR, Host, Kind, Setup, head, hostname, machine_name, nats_config};
 use crate::cluster::say;
 
 #[derive(clap::Args)]
@@ -15,9 +16,15 @@ pub struct Options {
     /// Where the configuration and the credentials go
     #[arg(long, value_name = "D", default_value = DEFAULT_DIR)]
     dir: PathBuf,
-    /// The machines that run nats-server, as HOST[:PORT[:ROUTE_PORT]] [default: as last time]
+    /// The machines that run nats-server, as HOST[:PORT[:ROUTE_PORT]] [default: as last time, or this one]
     #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
     nats: Vec<Host>,
+    /// The Unix groups whose members need no credentials on a login node, or none [default: as last time]
+    #[arg(long = "group", value_name = "GROUPS", value_delimiter = ',')]
+    groups: Vec<String>,
+    /// This is the head node and the first NATS host: start its services [default: if it is new and has no --nats]
+    #[arg(long)]
+    start: bool,
     /// Encrypt every connection [default: unless every host is loopback]
     #[arg(long)]
     tls: bool,
@@ -41,11 +48,26 @@ pub struct Options {
     store_dir: PathBuf,
 }
 
-pub fn run(options: Options) -> Result<()> {
+pub async fn run(mut options: Options) -> Result<()> {
+    let is_default = options.dir == Path::new(DEFAULT_DIR);
+    ensure!(is_default || !options.start, "--start: the services look only in {DEFAULT_DIR}");
+    for group in options.groups.iter().filter(|group| *group != "none") {
+        ensure!(Group::from_name(group)?.is_some(), "--group: there is no group {}", quote(group));
+    }
+    let only_sets_groups = !options.groups.is_empty()
+        && (options.nats.is_empty() && options.alias.is_empty() && options.agents.is_empty())
+        && !options.tls;
     let mut setup = Setup::open_or_begin(&options.dir)?;
     let (state, dir) = (&mut setup.state, setup.dir.display().to_string());
     ensure!(state.dev_admin.is_none(), "{dir} belongs to `tender dev`: pass another --dir");
     let is_new = state.hosts.is_empty();
+    if is_new && is_default && options.nats.is_empty() {
+        options.nats.push(hostname()?.parse().map_err(|it| anyhow!("the hostname: {it}"))?);
+        options.start = true;
+    }
+    if !options.groups.is_empty() {
+        state.groups = options.groups.into_iter().filter(|group| group != "none").collect();
+    }
     if !options.nats.is_empty() {
         ensure!(
             is_new || options.abandon_data || keeps_data(&state.hosts, &options.nats),
@@ -89,11 +111,27 @@ pub fn run(options: Options) -> Result<()> {
     }
     let agents = options.agents.iter().map(|name| setup.ensure_login(Kind::Agent, name));
     let agents = agents.collect::<Result<Vec<_>>>()?;
+    if options.start {
+        setup.ensure_login(Kind::LoginNode, &machine_name()?)?;
+    }
     setup.save()?;
 
     let store = absolute(options.store_dir)?;
     for host in &setup.state.hosts {
         nats_config::begin_local(&setup.host_dir(host), &store.join(host.id()))?;
+    }
+    if setup.state.hosts.len() == 2 {
+        say("two NATS servers stop when either does: use one, or three");
+    }
+    if is_exposed && setup.state.tls.is_none() {
+        say("passwords and jobs will cross the network unencrypted, until you pass --tls");
+    }
+    if options.start {
+        return head::start(setup).await;
+    }
+    if !is_new && only_sets_groups {
+        say("the keeper now lets in the members of these groups, and no others");
+        return Ok(());
     }
     say(format_args!("wrote {dir}; copy each folder below to the same path where it is used"));
     for host in &setup.state.hosts {
@@ -105,15 +143,9 @@ pub fn run(options: Options) -> Result<()> {
         let command = match login.kind {
             Kind::Server => "server".into(),
             Kind::Agent => format!("agent --name {}", login.name),
-            Kind::Admin | Kind::User => "whoami".into(),
+            _ => "whoami".into(),
         };
         say(format_args!("TENDER_ENV_FILE={} tender {command}", setup.env_file(login).display()));
-    }
-    if setup.state.hosts.len() == 2 {
-        say("two NATS servers stop when either does: use one, or three");
-    }
-    if is_exposed && setup.state.tls.is_none() {
-        say("passwords and jobs will cross the network unencrypted, until you pass --tls");
     }
     Ok(())
 }

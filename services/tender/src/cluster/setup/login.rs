@@ -1,9 +1,13 @@
 //! One credential.
 
+use std::path::PathBuf;
+
 use anyhow::{Result, anyhow};
 use bus_schema::UserName;
 use bus_schema::internal::{AGENT_LOGIN_PREFIX, SERVER_LOGIN_PREFIX};
 use serde::{Deserialize, Serialize};
+
+use super::DEFAULT_DIR;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -12,6 +16,7 @@ pub enum Kind {
     Admin,
     Server,
     Agent,
+    LoginNode,
 }
 
 impl Kind {
@@ -24,7 +29,24 @@ impl Kind {
             Self::User | Self::Admin => "users",
             Self::Server => "servers",
             Self::Agent => "agents",
+            Self::LoginNode => "login-nodes",
         }
+    }
+
+    /// That of `tender user` for this kind.
+    pub fn flag(self) -> &'static str {
+        match self {
+            Self::User | Self::Admin => "",
+            Self::Server => "--server",
+            Self::Agent => "--agent",
+            Self::LoginNode => "--login",
+        }
+    }
+
+    /// The machine's own folder for a login of this kind, in which its unit looks.
+    pub fn unit_folder(self, machine: &UserName) -> PathBuf {
+        let name = if self == Self::Server { "default" } else { machine.as_str() };
+        [DEFAULT_DIR, self.folder(), name].iter().collect()
     }
 
     /// People, servers and agents have names of their own, which this keeps apart in NATS.
@@ -33,6 +55,7 @@ impl Kind {
             Self::User | Self::Admin => name.to_string(),
             Self::Server => format!("{SERVER_LOGIN_PREFIX}{name}"),
             Self::Agent => format!("{AGENT_LOGIN_PREFIX}{name}"),
+            Self::LoginNode => format!("_tender-login-{name}"),
         }
     }
 }
@@ -42,6 +65,9 @@ pub struct Login {
     pub kind: Kind,
     pub name: UserName,
     pub password: String,
+    /// The id of the token by which this machine joined.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
 }
 
 impl Login {
@@ -50,9 +76,9 @@ impl Login {
             Kind::User | Kind::Admin => bus_schema::internal::check_user_name(&name)?,
             // Its dashboard speaks as this user.
             Kind::Server => drop(kind.nats_user(&name).parse::<UserName>()?),
-            Kind::Agent => {}
+            Kind::Agent | Kind::LoginNode => {}
         }
-        Ok(Self { kind, name, password: new_password()? })
+        Ok(Self { kind, name, password: new_password()?, token: None })
     }
 
     pub fn nats_user(&self) -> String {

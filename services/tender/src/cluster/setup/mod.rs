@@ -2,51 +2,38 @@
 
 mod copy;
 mod files;
+mod head;
 mod host;
 pub mod init;
+mod invites;
 mod login;
 mod nats_config;
+mod passes;
 mod permissions;
 mod reload;
+mod state;
 mod tls;
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bus_schema::UserName;
-use serde::{Deserialize, Serialize};
 use tender_client::Connection;
 
 pub use self::copy::FolderCopy;
 pub use self::files::{PRIVATE, make_folder, write_private};
 pub use self::host::Host;
+pub use self::invites::INVITE_PREFIX;
 pub use self::login::{Kind, Login, new_password};
-use self::tls::Authority;
+pub use self::nats_config::{USERS_FILE, users as users_file};
+pub use self::passes::Pass;
+pub use self::state::{NATS_HOSTS_LOGIN, State};
 
-pub const DEFAULT_DIR: &str = "/etc/tender/cluster";
-const FORMAT: u32 = 1;
-const STATE_FILE: &str = "cluster.json";
+pub const DEFAULT_DIR: &str = tender_client::site::CLUSTER_DIR;
+pub const STATE_FILE: &str = "cluster.json";
 const CA_FILE: &str = "ca.pem";
-
-/// Every other file is written from this, so a lost one can be had again.
-#[derive(Serialize, Deserialize)]
-pub struct State {
-    format: u32,
-    /// Set if this is the folder in which `tender dev` runs its nats-server.
-    #[serde(default)]
-    pub dev_admin: Option<UserName>,
-    pub hosts: Vec<Host>,
-    route_password: String,
-    tls: Option<Authority>,
-    /// The operator has chosen to go without.
-    #[serde(default)]
-    no_tls: bool,
-    /// By NATS user.
-    pub logins: BTreeMap<String, Login>,
-}
 
 /// It is locked for as long as this lives.
 pub struct Setup {
@@ -78,26 +65,19 @@ impl Setup {
     pub fn open_or_begin(dir: &Path) -> Result<Self> {
         let dir = std::path::absolute(dir)?;
         files::make_folder(&dir, files::PASSABLE)?;
-        let lock = File::open(&dir).and_then(|folder| folder.lock().map(|()| folder));
-        let lock = lock.with_context(|| format!("cannot lock {}", dir.display()))?;
-        let path = dir.join(STATE_FILE);
-        let unreadable = || format!("cannot read {}", path.display());
-        let state: State = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => State {
-                format: FORMAT,
-                dev_admin: None,
-                hosts: Vec::new(),
-                route_password: new_password()?,
-                tls: None,
-                no_tls: false,
-                logins: BTreeMap::new(),
-            },
-            read => {
-                serde_json::from_slice(&read.with_context(unreadable)?).with_context(unreadable)?
-            }
-        };
-        ensure!(state.format <= FORMAT, "{}: a newer release of Tender wrote it", unreadable());
+        let lock = lock_file(&dir, "lock")?;
+        lock.lock().with_context(|| format!("cannot lock {}", dir.display()))?;
+        let state = if Self::exists(&dir)? { State::read(&dir)? } else { State::new()? };
         Ok(Self { dir, state, _lock: lock })
+    }
+
+    /// The keeper locks this for as long as it runs.
+    pub fn keepers_lock(&self) -> Result<File> {
+        lock_file(&self.dir, "keeper.lock")
+    }
+
+    pub fn has_keeper(&self) -> Result<bool> {
+        Ok(self.keepers_lock()?.try_lock_shared().is_err())
     }
 
     /// Adds a login with a new password, unless it is there.
@@ -109,6 +89,7 @@ impl Setup {
     /// Deletes its files. [`Setup::save`] must follow.
     pub fn remove_login(&mut self, login: &Login) -> Result<()> {
         self.state.logins.remove(&login.nats_user());
+        self.state.revoke_passes(login);
         let dir = self.login_dir(login);
         // Its contents first, since the folder may be a mount point that cannot go.
         for file in [self.env_file(login), dir.join(CA_FILE)].iter().filter(|file| file.exists()) {
@@ -172,34 +153,44 @@ impl Setup {
             if let Some(authority) = &self.state.tls {
                 write_private(&dir.join(CA_FILE), authority.certificate())?;
             }
-            write_private(&self.env_file(login), &self.env_text(login, &dir)?)?;
+            write_private(&self.env_file(login), &self.env_text(login, Some(&dir))?)?;
         }
         Ok(())
     }
 
     /// Credentials that are whole without the login's folder.
     pub fn portable_env_text(&self, login: &Login) -> Result<String> {
-        self.env_text(login, &self.dir)
+        self.env_text(login, Some(&self.dir))
     }
 
-    fn env_text(&self, login: &Login, ca_folder: &Path) -> Result<String> {
-        let scheme = if self.state.tls.is_some() { "tls" } else { "nats" };
-        let urls = self.state.hosts.iter().map(|host| format!("{scheme}://{host}"));
-        let mut lines = vec![
-            format!("NATS_URL={}", urls.collect::<Vec<_>>().join(",")),
-            format!("NATS_USER={}", login.nats_user()),
-            format!("NATS_PASSWORD={}", login.password),
-        ];
-        if let Some(authority) = &self.state.tls {
-            let ca_file = ca_folder.join(CA_FILE);
-            lines.push(format!("NATS_CA={}", shlex::try_quote(&ca_file.to_string_lossy())?));
-            let body = authority.certificate().lines().filter(|line| !line.starts_with('-'));
-            lines.push(format!("TENDER_CA={}", body.collect::<String>()));
+    pub fn env_text(&self, login: &Login, ca_folder: Option<&Path>) -> Result<String> {
+        let mut text =
+            self.state.credentials(&self.state.url(), &login.nats_user(), &login.password);
+        if let Some(folder) = ca_folder.filter(|_| self.state.tls.is_some()) {
+            let ca_file = folder.join(CA_FILE);
+            text += &format!("NATS_CA={}\n", shlex::try_quote(&ca_file.to_string_lossy())?);
         }
         if matches!(login.kind, Kind::Admin | Kind::Server) {
             let admins = self.logins(Kind::Admin).map(|admin| admin.name.as_str());
-            lines.push(format!("TENDER_ADMINS={}", admins.collect::<Vec<_>>().join(",")));
+            text += &format!("TENDER_ADMINS={}\n", admins.collect::<Vec<_>>().join(","));
         }
-        Ok(lines.join("\n") + "\n")
+        Ok(text)
     }
+}
+
+/// It is private, since whoever can open a file can hold its lock for ever.
+fn lock_file(dir: &Path, name: &str) -> Result<File> {
+    let file = File::options().create(true).append(true).mode(0o600).open(dir.join(name));
+    file.with_context(|| format!("cannot open the cluster's folder, {}", dir.display()))
+}
+
+/// What units call this machine: its hostname, up to the first dot.
+pub fn machine_name() -> Result<UserName> {
+    let hostname = hostname()?;
+    let name = hostname.split('.').next().unwrap_or_default().parse();
+    name.context("the hostname cannot name this machine")
+}
+
+fn hostname() -> Result<String> {
+    Ok(nix::unistd::gethostname().context("cannot read the hostname")?.to_string_lossy().into())
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{CA_FILE, Host, State, files, permissions, write_private};
+use super::{CA_FILE, Host, NATS_HOSTS_LOGIN, State, files, permissions, write_private};
 
 pub const MAIN_FILE: &str = "nats.conf";
 pub const USERS_FILE: &str = "users.conf";
@@ -21,6 +21,11 @@ pub fn write(state: &State, host: &Host, dir: &Path) -> Result<()> {
     let mut text = format!("{REWRITTEN}\ninclude {USERS_FILE}\n{SYNC}\n");
     if state.dev_admin.is_none() {
         text += &settings(state, host, dir)?;
+        // Its follower signals this very server, which must be up by then.
+        let name = if host.is_loopback() { &host.name } else { "127.0.0.1" };
+        let url = state.url_of(&Host { name: name.into(), ..host.clone() });
+        let env = state.credentials(&url, NATS_HOSTS_LOGIN, &state.route_password);
+        write_private(&dir.join("env"), &env)?;
     } else {
         // A reload switches JetStream off if only a flag had switched it on.
         text += "jetstream { store_dir: \".\" }\n";
@@ -45,11 +50,11 @@ fn quoted(path: &Path) -> Value {
     path.to_string_lossy().into()
 }
 
-fn users(state: &State) -> Result<String> {
+pub fn users(state: &State) -> Result<String> {
     let mut text = format!("{REWRITTEN}\nauthorization {{\n  timeout: 10\n  users: [\n");
-    for (user, login) in &state.logins {
-        let mut entry = json!({"user": user, "password": login.password});
-        if let Some(permissions) = permissions::of(login, state)? {
+    for (user, password, rights) in state.nats_users() {
+        let mut entry = json!({"user": user, "password": password});
+        if let Some(permissions) = permissions::of(&user, rights, state)? {
             entry["permissions"] = permissions;
         }
         text += &format!("    {entry}\n");

@@ -6,7 +6,9 @@ use bus_schema::v1::Operation;
 use bus_schema::{AgentName, UserName, subject};
 use serde_json::{Value, json};
 
-use super::{Kind, Login, State};
+use super::state::Rights;
+use super::{Kind, State};
+use crate::cluster::keeper::wire;
 
 /// An agent answers into the inbox of any user, and no wildcard matches `_INBOX_` and a name. So it
 /// may publish to short subjects, less all that mean something to Tender or to NATS. NATS'
@@ -28,8 +30,25 @@ const NOT_INBOXES: [&str; 12] = [
 ];
 
 /// `None` sets no bounds.
-pub fn of(login: &Login, state: &State) -> Result<Option<Value>> {
+pub fn of(nats_user: &str, rights: Rights<'_>, state: &State) -> Result<Option<Value>> {
     let inbox = |user: &UserName| format!("{}.>", subject::inbox_prefix(user));
+    let person = |user: &UserName| {
+        Some(json!({
+            "publish": {"allow": subject::sent_by(user)},
+            "subscribe": {"allow": [subject::events_of(user), inbox(user)]},
+        }))
+    };
+    let asker = || {
+        Some(json!({
+            "publish": {"allow": [wire::questions(nats_user)]},
+            "subscribe": {"allow": [format!("{}.>", wire::answers(nats_user))]},
+        }))
+    };
+    let login = match rights {
+        Rights::Login(login) => login,
+        Rights::Person(user) => return Ok(person(user)),
+        Rights::OnlyAskKeeper => return Ok(asker()),
+    };
     Ok(match login.kind {
         // By this a server tells who is no longer an administrator, if the store is lost.
         Kind::Admin | Kind::Server => {
@@ -37,10 +56,8 @@ pub fn of(login: &Login, state: &State) -> Result<Option<Value>> {
             let denied: Vec<_> = users.map(|user| admin_subject(&user.name)).collect();
             (!denied.is_empty()).then(|| json!({"subscribe": {"deny": denied}}))
         }
-        Kind::User => Some(json!({
-            "publish": {"allow": subject::sent_by(&login.name)},
-            "subscribe": {"allow": [subject::events_of(&login.name), inbox(&login.name)]},
-        })),
+        Kind::User => person(&login.name),
+        Kind::LoginNode => asker(),
         Kind::Agent => {
             let agent: AgentName = login.name.as_str().parse()?;
             let (mut says, mut hears) = (agent_says(&agent), agent_hears(&agent));

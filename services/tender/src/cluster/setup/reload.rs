@@ -7,61 +7,79 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 use async_nats::ConnectErrorKind;
+use futures_util::future::join_all;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use tender_client::Connection;
 
 use super::nats_config::{MAIN_FILE, USERS_FILE};
-use super::{Host, Login, Setup};
+use super::{Host, Setup};
 
 const PATIENCE: Duration = Duration::from_secs(20);
-const CHECK_EVERY: Duration = Duration::from_millis(20);
+const FOLLOWERS_PATIENCE: Duration = Duration::from_secs(10);
+const CHECK_EVERY: Duration = Duration::from_millis(50);
 
 impl Setup {
-    /// Reloads the nats-servers that run from this folder on this machine, and waits until they treat
-    /// `login` as the folder now does. Returns what the operator must do for each of the others.
-    pub async fn reload(&self, login: &Login) -> Result<Vec<String>> {
-        let mut chores = Vec::new();
-        for host in &self.state.hosts {
-            let dir = self.host_dir(host);
-            let outcome = match server_on(&dir.join(MAIN_FILE))? {
-                Some(pid) => {
-                    self.reload_one(pid, host, login).await.map_err(|it| format!("{it:#}"))
-                }
-                None if self.is_dev() => continue,
-                None => Err("it does not run from this folder on this machine".into()),
+    /// Saves, and waits until the nats-servers treat this password as the folder now does. Returns what
+    /// the operator must know of each that does not.
+    pub async fn put_in_force(&mut self, nats_user: &str, password: &str) -> Result<Vec<String>> {
+        self.save()?;
+        let is_valid = self.state.password_of(nats_user) == Some(password);
+        let connection = &self.connection()?.with_password(nats_user, password);
+        let (reloaded, has_keeper, this) = (self.reload()?, self.has_keeper()?, &*self);
+        let waits = self.state.hosts.iter().zip(reloaded).map(|(host, is_reloaded)| async move {
+            let outcome = match (is_reloaded, has_keeper) {
+                (true, _) => confirm(connection, host, is_valid, PATIENCE).await,
+                (false, _) if this.is_dev() => Ok(()),
+                (false, true) => confirm(connection, host, is_valid, FOLLOWERS_PATIENCE).await,
+                (false, false) => Err(anyhow!("`tender keeper` is not running")),
             };
-            chores.extend(outcome.err().map(|why| {
+            outcome.err().map(|why| {
                 format!(
-                    "nats-server {host} does not have the change ({why}): copy {} to the same path \
-                     there, and send it SIGHUP, as `systemctl reload` does",
-                    dir.join(USERS_FILE).display()
+                    "nats-server {host} does not have the change yet ({why:#}). It fetches that from \
+                     the keeper while `tender nats-server` runs it. Otherwise copy {} to the same \
+                     path there, and send it SIGHUP",
+                    this.host_dir(host).join(USERS_FILE).display()
                 )
-            }));
-        }
-        Ok(chores)
+            })
+        });
+        Ok(join_all(waits).await.into_iter().flatten().collect())
     }
 
-    async fn reload_one(&self, pid: Pid, host: &Host, login: &Login) -> Result<()> {
-        kill(pid, Signal::SIGHUP).with_context(|| format!("cannot signal process {pid}"))?;
-        let is_valid = self.has(&login.nats_user(), &login.password);
-        let connection = self.connection()?.with_password(login.nats_user(), &login.password);
-        let deadline = Instant::now() + PATIENCE;
-        loop {
-            let state = match connection.options()?.connect(format!("nats://{host}")).await {
-                Ok(_) if is_valid => return Ok(()),
-                Ok(_) => "it still accepts the old password".into(),
-                Err(it) if it.kind() == ConnectErrorKind::AuthorizationViolation && !is_valid => {
-                    return Ok(());
-                }
-                Err(error) => error.to_string(),
+    /// Reloads the nats-servers that run from this folder on this machine, and tells which those are.
+    pub fn reload(&self) -> Result<Vec<bool>> {
+        let reload = |host| {
+            let Some(pid) = server_on(&self.host_dir(host).join(MAIN_FILE))? else {
+                return Ok(false);
             };
-            if Instant::now() >= deadline {
-                bail!("{} s after SIGHUP: {state}; see its log", PATIENCE.as_secs());
-            }
-            tokio::time::sleep(CHECK_EVERY).await;
+            kill(pid, Signal::SIGHUP)
+                .with_context(|| format!("cannot reload nats-server {host}"))?;
+            Ok(true)
+        };
+        self.state.hosts.iter().map(reload).collect()
+    }
+}
+
+async fn confirm(
+    login: &Connection,
+    host: &Host,
+    is_valid: bool,
+    patience: Duration,
+) -> Result<()> {
+    let deadline = Instant::now() + patience;
+    loop {
+        let is_accepted = match login.options()?.connect(format!("nats://{host}")).await {
+            Ok(_) => true,
+            Err(it) if it.kind() == ConnectErrorKind::AuthorizationViolation => false,
+            Err(error) => return Err(error.into()),
+        };
+        if is_accepted == is_valid {
+            return Ok(());
         }
+        ensure!(Instant::now() < deadline, "{} s have passed; see its log", patience.as_secs());
+        tokio::time::sleep(CHECK_EVERY).await;
     }
 }
 

@@ -1,0 +1,145 @@
+//! `tender login-service`: gives each account on this machine its own credentials, as the kernel names it.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::unistd::{Group, Uid, User, getgrouplist};
+use tender_client::Connection;
+use tender_client::site::LOGIN_SOCKET;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::Instant;
+use tracing::{debug, info};
+
+use super::wire::{Asker, Question};
+use crate::cluster::setup::{Kind, machine_name};
+use crate::cluster::signals::Stop;
+
+const MAX_CALLERS: usize = 8192;
+const MAX_CALLERS_OF_ONE_ACCOUNT: usize = 512;
+const PATIENCE: Duration = Duration::from_secs(60);
+/// For an account whose credentials we have, and can give again if the keeper is away.
+const SHORT_PATIENCE: Duration = Duration::from_secs(2);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// The last answer for one account. Its callers take turns, so it has one question open at a time.
+type Turn = Rc<Mutex<Option<Last>>>;
+
+struct Last {
+    asked: Instant,
+    account: String,
+    credentials: String,
+}
+
+pub async fn run() -> Result<()> {
+    let stop = Stop::on_signals()?;
+    stop.unless(serve()).await.unwrap_or(Ok(()))
+}
+
+async fn serve() -> Result<()> {
+    let file = Kind::LoginNode.unit_folder(&machine_name()?).join("env");
+    let connection = Connection::from_env_file(&file);
+    let connection =
+        connection.context("a login node joins by a token of `tender invite --login`")?;
+    let listener = listen().with_context(|| format!("cannot listen on {LOGIN_SOCKET}"))?;
+    let keeper = Rc::new(Asker::connect_patiently(&connection).await?);
+    let (turns, room) =
+        (Rc::new(RefCell::default()), std::sync::Arc::new(Semaphore::new(MAX_CALLERS)));
+    info!("the login service is ready");
+    loop {
+        let place = room.clone().acquire_owned().await?;
+        let stream = match listener.accept().await {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                debug!(%error, "a caller was not accepted");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+                continue;
+            }
+        };
+        let (keeper, turns) = (keeper.clone(), turns.clone());
+        actix::spawn(async move {
+            let mut stream = stream;
+            let answer = credentials(&stream, &keeper, &turns).await;
+            let text = answer.unwrap_or_else(|error| format!("{error:#}"));
+            // It fits the socket's buffer, so no caller can hold us up.
+            if let Err(error) = stream.write_all(text.as_bytes()).await {
+                debug!(%error, "a caller has gone");
+            }
+            drop(place);
+        });
+    }
+}
+
+fn listen() -> Result<UnixListener> {
+    let (path, everyone) = (Path::new(LOGIN_SOCKET), Permissions::from_mode);
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder)?;
+    fs::set_permissions(folder, everyone(0o755))?;
+    if fs::exists(path)? {
+        ensure!(
+            std::os::unix::net::UnixStream::connect(path).is_err(),
+            "another login service does"
+        );
+        fs::remove_file(path)?;
+    }
+    let listener = UnixListener::bind(path)?;
+    fs::set_permissions(path, everyone(0o666))?;
+    Ok(listener)
+}
+
+async fn credentials(
+    caller: &UnixStream,
+    keeper: &Asker,
+    turns: &RefCell<BTreeMap<u32, Turn>>,
+) -> Result<String> {
+    let (uid, came) = (caller.peer_cred()?.uid(), Instant::now());
+    let is_needed =
+        |it: &Turn| Rc::strong_count(it) > 1 || it.try_lock().is_ok_and(|it| it.is_some());
+    turns.borrow_mut().retain(|_, turn| is_needed(turn));
+    let turn = turns.borrow_mut().entry(uid).or_default().clone();
+    ensure!(
+        Rc::strong_count(&turn) <= MAX_CALLERS_OF_ONE_ACCOUNT,
+        "your account has {MAX_CALLERS_OF_ONE_ACCOUNT} commands waiting to log in: try again"
+    );
+    let mut last = turn.lock().await;
+    if let Some(last) = last.as_ref().filter(|last| last.asked >= came) {
+        return Ok(last.credentials.clone());
+    }
+    let (asked, kept) = (Instant::now(), last.take());
+    let (account, groups) = tokio::task::spawn_blocking(move || look_up(uid)).await??;
+    let kept = kept.filter(|it| it.account == account);
+    let patience = if kept.is_some() { SHORT_PATIENCE } else { PATIENCE };
+    let question = Question::Admit { account: account.clone(), groups };
+    let credentials = match (keeper.ask(&question, patience).await, kept) {
+        (Ok(answer), _) => answer.map_err(|refusal| anyhow!(refusal))?,
+        (Err(error), None) => return Err(error),
+        (Err(error), Some(kept)) => {
+            debug!(account, "giving the last credentials again: {error:#}");
+            kept.credentials
+        }
+    };
+    *last = Some(Last { asked, account, credentials: credentials.clone() });
+    Ok(credentials)
+}
+
+/// The account's name, and those of its groups.
+fn look_up(uid: u32) -> Result<(String, Vec<String>)> {
+    let user = User::from_uid(Uid::from_raw(uid))?;
+    let user = user.with_context(|| format!("the user id {uid} has no account on this machine"))?;
+    // Tasks run by name, so a second account of one name would become the first.
+    let is_its_own = User::from_name(&user.name)?.is_some_and(|it| it.uid == user.uid);
+    ensure!(is_its_own, "another account on this machine is named {} too", user.name);
+    let mut groups = Vec::new();
+    for group in getgrouplist(&CString::new(user.name.as_str())?, user.gid)? {
+        groups.extend(Group::from_gid(group)?.map(|group| group.name));
+    }
+    Ok((user.name, groups))
+}
