@@ -20,7 +20,7 @@ def rust_list(file, name):
 
 
 def test_the_variables_left_out_are_those_of_the_command():
-    options, job = "services/tender/src/client/job_options", "bus-schema/src/v1/job.rs"
+    options, job = "clients/cli/src", "bus-schema/src/v1/job.rs"
     theirs = [
         *rust_list(f"{options}/inherited.rs", "LOCAL"),
         *rust_list(f"{options}/inherited.rs", "OF_A_RANK"),

@@ -31,7 +31,7 @@ def _fields(kind: Any) -> list[tuple[str, Any, object]]:
 
 def _member(name: str, value: Any) -> object:
     """By its name, so that every message takes the same forms."""
-    if name in ("array", "indexes"):
+    if name in ("array", "indexes") and not isinstance(value, bool):
         return values.indexes(value)
     if name.endswith("_secs"):
         return values.seconds(value)
