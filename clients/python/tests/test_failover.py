@@ -1,10 +1,11 @@
-"""The executor, on a cluster whose server is a process of its own."""
+"""On a cluster whose server and agent are processes of their own."""
 
 import contextlib
 import getpass
 import os
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,9 +38,9 @@ def start(cluster, tmp_path):
         yield run
 
 
-def test_calls_go_on_and_workers_are_added_when_the_server_is_killed(
-    start, tmp_path, monkeypatch
-):
+@pytest.fixture
+def parts(start, tmp_path, monkeypatch):
+    """Starts NATS, and gives the functions that start a server and the agent."""
     monkeypatch.chdir(tmp_path)
     program = os.environ["TENDER_TEST_BINARY"]
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -54,17 +55,46 @@ def test_calls_go_on_and_workers_are_added_when_the_server_is_killed(
         options = ["--dir", tmp_path / name, "--http", "127.0.0.1:0"]
         return start(name, "c/servers/default", "ready", program, "server", *options)
 
+    def agent():
+        options = ["--name", "a", "--dir", tmp_path / "a", "--allow-unisolated"]
+        options += ["--resources", "cpus=2,mem=2G,gpus=0"]
+        options += ["--run-as", getpass.getuser()]
+        return start("agent", "c/agents/a", "registered", program, "agent", *options)
+
+    return server, agent
+
+
+def test_a_client_in_a_job_outlasts_a_restart_of_its_agent(parts):
+    server, agent = parts
+    server("server")
+    first = agent()
+    script = """if True:
+        import pathlib, tender
+        with tender.connect_blocking() as client:
+            gate = client.submit(tender.job("true", mem="64M", begin_at_ms=2**42))
+            pathlib.Path("waiting").touch()
+            print(client.wait(gate).job.state)
+    """
+    env = {"PYTHONPATH": str(Path(tender.__file__).parents[1])}
+    job = tender.job([sys.executable, "-c", script], mem="256M", env=env)
+    login = tender.Connection.from_env_file("c/users/admin/env")
+    with tender.connect_blocking(login) as client:
+        id = client.submit(job)
+        until(Path("waiting").exists)
+        first.kill()
+        first.wait(PATIENCE)
+        agent()
+        client.cancel(client.jobs()[-1].id)
+        assert client.wait(id).job.exit_code == 0
+        said = b"".join(it.data for it in client.logs(id))
+        assert b"the socket of this job's agent" in said and b"cancelled\n" in said
+        until(lambda: not client.tasks())
+
+
+def test_calls_go_on_and_workers_are_added_when_the_server_is_killed(parts):
+    server, agent = parts
     first = server("first")
-    agent = [
-        "--name",
-        "a",
-        "--dir",
-        tmp_path / "a",
-        "--resources",
-        "cpus=2,mem=2G,gpus=0",
-    ]
-    agent += ["--allow-unisolated", "--run-as", getpass.getuser()]
-    start("agent", "c/agents/a", "registered", program, "agent", *agent)
+    agent()
 
     def hold():
         with open("starts", "a") as starts:

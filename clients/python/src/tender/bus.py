@@ -7,7 +7,7 @@ import re
 import ssl
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import nats.errors
 from nats.aio.client import Client
@@ -197,6 +197,22 @@ class Bus:
         if not self._nats.is_closed:
             await subscription.unsubscribe()
 
+    async def _exchange(
+        self,
+        subject: str,
+        payload: bytes,
+        timeout: float,
+        headers: dict[str, str],
+        who: str,
+    ) -> dict[str, Any]:
+        sent = {**self._headers, **headers} or None
+        message = await self._send(
+            subject,
+            who,
+            lambda: self._nats.request(subject, payload, timeout, headers=sent),
+        )
+        return codec.parse(message.data)
+
     async def request(
         self,
         subject: str,
@@ -209,13 +225,7 @@ class Bus:
     ) -> T:
         """It is tried once."""
         payload, timeout = codec.encode(body), ANSWER_TIMEOUT + wait_ms / 1000
-        headers = {**self._headers, **(headers or {})} or None
-        message = await self._send(
-            subject,
-            who,
-            lambda: self._nats.request(subject, payload, timeout, headers=headers),
-        )
-        answer = codec.parse(message.data)
+        answer = await self._exchange(subject, payload, timeout, headers or {}, who)
         if answer.get("error") is not None:
             problem = codec.decode(Refusal, answer).error
             kind = NotPermitted if problem.code == "not_permitted" else Refused

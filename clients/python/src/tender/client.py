@@ -10,6 +10,7 @@ from .bus import OUTAGE_PATIENCE, POLL_MS, Bus, check_name, persist, trace_heade
 from .connection import Connection
 from .driver import Driver
 from .errors import BadMessage
+from .in_job import JobBus
 from .logs import LogReader, Output
 
 T = TypeVar("T")
@@ -19,18 +20,24 @@ FINAL_JOB_STATES = ("finished", "failed", "cancelled")
 async def connect(
     connection: Connection | None = None,
     *,
-    patience: float = 10,
+    patience: float | None = None,
     traceparent: str | None = None,
 ) -> "Client":
     """Connects as the `tender` command does, unless given a `connection`.
 
-    A request is repeated for `patience` seconds while the cluster cannot answer it.
+    Inside a job that takes no credentials: it acts as the job's owner, with none of an
+    administrator's rights, and cannot be a framework.
+
+    A request is repeated for `patience` seconds while the cluster cannot answer it: 10
+    unless given, or 600 as a job's owner, since nobody is there to try again.
     With a W3C `traceparent`, its jobs and its drivers' tasks are in that trace.
     """
+    if not connection and (in_job := JobBus.from_env()):
+        return Client(in_job, OUTAGE_PATIENCE if patience is None else patience)
     connection = connection or Connection.from_env()
     bus = Bus(connection.speaker(), traceparent)
     await bus.connect(connection)
-    return Client(bus, patience)
+    return Client(bus, 10 if patience is None else patience)
 
 
 class Client:

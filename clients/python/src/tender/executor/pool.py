@@ -14,7 +14,8 @@ from .. import messages as m
 from ..bus import OUTAGE_PATIENCE, log
 from ..client import connect
 from ..connection import Connection
-from ..errors import Refused, TenderError, WorkerLost
+from ..errors import CannotConnect, Refused, TenderError, WorkerLost
+from ..in_job import NO_FRAMEWORKS, JobBus
 from . import worker
 from .calls import Call, Calls, Raised
 from .step import Step
@@ -68,6 +69,13 @@ class Pool:
         self._why_no_start = ""
 
     async def start(self, connection: Connection | None) -> None:
+        try:
+            # It is a framework, so a job's socket is of no use to it.
+            connection = connection or Connection.from_env()
+        except CannotConnect as failure:
+            if JobBus.from_env():
+                raise Refused("unsupported", f"{NO_FRAMEWORKS}; {failure}") from failure
+            raise
         self._client = await connect(connection)
         try:
             if error := self._hopeless(await self._client.fit(self._want())):
