@@ -10,12 +10,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 import nats.errors
-from nats.aio.client import Client
+from nats.aio.client import Client, Srv
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from . import codec
-from .connection import NAME, Connection
+from .connection import NAME, Connection, NoSettings
 from .errors import CannotConnect, NoAnswer, NotPermitted, Refused, TenderError
 from .messages import Refusal, Warnings
 
@@ -32,6 +32,8 @@ OUTAGE_PATIENCE = 600.0
 """How long an outage may last before we stop waiting for a job."""
 POLL_MS = 2000
 """Short, since a request that a dying server took with it is repeated only after this."""
+REFUSED_PAUSE = 1.0
+"""Before another try with a login that was refused, which may yet be replaced."""
 SERVER = "the Tender server"
 TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]*)?")
 
@@ -69,11 +71,59 @@ async def persist(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
         delay = min(delay * 2, 0.5)
 
 
+class _Nats(Client):
+    """nats-py, made to outlive a rotation of secrets, for which it has no public hooks."""
+
+    connection: Connection
+    is_current = True
+    """Whether no newer login than the one last tried is to be had."""
+    _url = ""
+    _problem = ""
+
+    async def _process_err(self, err_msg: str) -> None:
+        # NATS says this as it cuts off a login that was replaced, or revoked. nats-py
+        # would close for good, but only a reconnection can tell the two apart.
+        if "authorization violation" in err_msg:
+            await self.force_reconnect()
+        else:
+            await super()._process_err(err_msg)
+
+    async def _connect_to_server(self, s: Srv) -> None:
+        """Begins each try. If it raises, nats-py goes on to the next server."""
+        if "authorization violation" in str(self.last_error).lower():
+            await asyncio.sleep(REFUSED_PAUSE)
+        try:
+            now = await _off_the_loop(self.connection._renewed)
+            options = now.options()
+        except CannotConnect as error:
+            if str(error) != self._problem:
+                log.warning("keeping the settings that were read before: %s", error)
+            self.is_current, self._problem = isinstance(error, NoSettings), str(error)
+        else:
+            self.is_current, self._problem = True, ""
+            servers = options.pop("servers")
+            self.options.update(options)
+            if now.url != (self._url or self.connection.url):
+                self.set_server_pool(servers)
+                self._url = now.url
+                raise nats.errors.Error(f"NATS has moved to {now.address}")
+        await super()._connect_to_server(s)
+
+
+async def _off_the_loop(work: Callable[[], T]) -> T:
+    try:
+        running = asyncio.get_running_loop().run_in_executor(None, work)
+    except RuntimeError:
+        # Python lends no threads as it exits, when an executor may still have calls.
+        return work()
+    return await running
+
+
 class Bus:
     def __init__(self, user: str, traceparent: str | None = None) -> None:
         self.user = user
         self._headers = trace_headers(traceparent)
-        self._nats = Client()
+        self._nats = _Nats()
         self._last_error: Exception | None = None
         # NATS answers a denied request with silence, and tells why only out of band.
         self._watchers: dict[asyncio.Future[NotPermitted], str] = {}
@@ -83,6 +133,7 @@ class Bus:
 
     async def connect(self, connection: Connection) -> None:
         options = {**connection.options(), "reconnect_time_wait": 0.25}
+        self._nats.connection = connection
         try:
             await self._nats.connect(
                 **options,
@@ -124,7 +175,7 @@ class Bus:
         self._last_error, text = error, str(error).lower()
         log.debug("NATS: %r", error)
         denial = self._not_permitted(error)
-        if "authorization violation" in text:
+        if "authorization violation" in text and self._nats.is_current:
             self._login_denial = denial
         elif "permissions violation" not in text:
             return
@@ -143,8 +194,6 @@ class Bus:
 
     def _why_closed(self) -> TenderError:
         cause = self._nats.last_error
-        if isinstance(cause, nats.errors.AuthorizationError):
-            return self._not_permitted(cause)
         after = f" after {cause}" if cause else ""
         return CannotConnect(f"the connection is closed{after}: connect again")
 

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import functools
 import importlib.util
 import io
 import json
@@ -10,7 +11,7 @@ import re
 import shlex
 import socket
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -27,13 +28,24 @@ _VARIABLES = {
     "tender_user": "TENDER_USER",
     "inline_ca": "TENDER_CA",
 }
+_RENEWED_TOGETHER = (
+    ("url",),
+    ("user", "password"),
+    ("ca", "inline_ca"),
+    ("tender_user",),
+)
+
+
+class NoSettings(CannotConnect):
+    """Settings are gone from where they were, as opposed to out of reach."""
 
 
 def _read(what: str, path: str | Path) -> str:
     try:
         return Path(path).read_text(encoding="utf-8")
     except (OSError, ValueError) as error:
-        raise CannotConnect(f"cannot read {what} {path}: {error}") from error
+        kind = NoSettings if isinstance(error, FileNotFoundError) else CannotConnect
+        raise kind(f"cannot read {what} {path}: {error}") from error
 
 
 def _words(line: str) -> Iterator[str]:
@@ -68,22 +80,24 @@ def _settings(text: str, path: str | Path) -> dict[str, str]:
     return settings
 
 
-def _log_in() -> str:
+def _log_in(patience: float) -> str:
     """The credentials that this machine's login service gives our account."""
     try:
         with socket.socket(socket.AF_UNIX) as service:
             service.connect(_LOGIN_SOCKET)
-            service.settimeout(90)
+            service.settimeout(patience)
             with service.makefile(encoding="utf-8") as stream:
                 answer = stream.read(65536)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise CannotConnect(
             f"this machine's login service does not answer at {_LOGIN_SOCKET} "
             f"({error}): an administrator should look at "
             "`systemctl status tender-login`"
         ) from error
+    if not answer:
+        raise CannotConnect("this machine's login service hung up")
     if not answer.startswith("NATS_URL="):
-        raise CannotConnect(answer or "this machine's login service hung up")
+        raise NoSettings(answer)
     return answer
 
 
@@ -110,11 +124,15 @@ class Connection:
     """A file with an NKey seed."""
     ca: str = ""
     inline_ca: str = field(default="", repr=False)
-    """The same certificate itself, in base64, for where that file is out of reach."""
+    """For where that file is out of reach: its certificates in base64, joined by commas."""
     cert: str = ""
     key: str = ""
     tender_user: str = ""
     """Names the user when `user` does not."""
+    _source: tuple[Self, Callable[[], Self]] | None = field(
+        default=None, repr=False, compare=False
+    )
+    """What a file or the login service said, and how to ask it again."""
 
     @classmethod
     def from_env(cls, env: Mapping[str, str] = os.environ) -> Self:
@@ -138,7 +156,10 @@ class Connection:
         if os.access(_CLUSTER / "servers/default/env", os.R_OK):
             return cls.from_env_file(_CLUSTER / "servers/default/env")
         if os.path.exists(_CLUSTER / "login-nodes"):
-            return cls()._overlaid(_settings(_log_in(), _LOGIN_SOCKET))
+            # A reconnection waits for it less, since it has settings to fall back on.
+            again = functools.partial(cls._from_login_service, 5)
+            found = cls._from_login_service(90)
+            return dataclasses.replace(found, _source=(found, again))
         raise CannotConnect(
             "no cluster was found: start one with `tender dev`, or set NATS_URL "
             f"(looked in {state or '$HOME/.local/state'}/tender/dev and {_CLUSTER})"
@@ -147,11 +168,21 @@ class Connection:
     @classmethod
     def from_env_file(cls, path: str | Path) -> Self:
         """From an `env` file that `tender dev` or `tender init` wrote."""
+        read = functools.partial(cls._from_file, Path(path).absolute())
+        found = read()
+        return dataclasses.replace(found, _source=(found, read))
+
+    @classmethod
+    def _from_login_service(cls, patience: float) -> Self:
+        return cls()._overlaid(_settings(_log_in(patience), _LOGIN_SOCKET))
+
+    @classmethod
+    def _from_file(cls, path: Path) -> Self:
         found = cls()._overlaid(_settings(_read("the file", path), path))
         if not found.url:
             raise CannotConnect(f"{path} has no NATS_URL line")
         # The two may have been copied to another folder together.
-        beside = Path(path).parent / Path(found.ca).name
+        beside = path.parent / Path(found.ca).name
         if found.ca and not os.path.exists(found.ca) and beside.exists():
             return dataclasses.replace(found, ca=str(beside))
         return found
@@ -172,14 +203,32 @@ class Connection:
         except (TypeError, ValueError) as error:
             raise CannotConnect(f"cannot read {what} {path}: {error}") from error
         names = ("url", "user", "password", "token", *_FILES)
-        found = {name: str(context.get(name) or "") for name in names}
+        found: dict[str, Any] = {name: str(context.get(name) or "") for name in names}
         for file in _FILES:
             if found[file].startswith("~/") and "HOME" in env:
                 found[file] = env["HOME"] + found[file][1:]
         return cls(**found)
 
     def _overlaid(self, env: Mapping[str, str]) -> Self:
-        changes = {name: env[key] for name, key in _VARIABLES.items() if env.get(key)}
+        changes: dict[str, Any] = {
+            name: env[key] for name, key in _VARIABLES.items() if env.get(key)
+        }
+        return dataclasses.replace(self, **changes)
+
+    def _renewed(self) -> Self:
+        """With what its source says now, except where that had been overridden."""
+        if not self._source:
+            return self
+        old, read = self._source
+        new = read()
+        if new._speaker() != old._speaker():
+            raise NoSettings(f"they are now those of the user {new._speaker()!r}")
+        changes = {
+            name: getattr(new, name)
+            for names in _RENEWED_TOGETHER
+            if all(getattr(self, it) == getattr(old, it) for it in names)
+            for name in names
+        }
         return dataclasses.replace(self, **changes)
 
     @property
@@ -204,11 +253,13 @@ class Connection:
                 )
         return self.user, self.password
 
+    def _speaker(self) -> str:
+        return next(filter(NAME.fullmatch, (self._login()[0], self.tender_user)), "")
+
     def speaker(self) -> str:
         """The user that requests speak for."""
-        for name in (self._login()[0], self.tender_user):
-            if NAME.fullmatch(name):
-                return name
+        if name := self._speaker():
+            return name
         raise CannotConnect(
             "neither NATS_USER nor TENDER_USER is a user name of 1 to 64 letters, "
             "digits, `_` or `-`: set TENDER_USER to your user name in the cluster"
@@ -246,8 +297,10 @@ class Connection:
     def _tls(self) -> ssl.SSLContext:
         try:
             if self.inline_ca and not os.access(self.ca, os.R_OK):
-                certificate = base64.b64decode(self.inline_ca)
-                context = ssl.create_default_context(cadata=certificate)
+                # Not at once, since the decoder stops at the first one's padding.
+                der = b"".join(map(base64.b64decode, self.inline_ca.split(",")))
+                # With no data at all, it would trust the system's authorities.
+                context = ssl.create_default_context(cadata=der or b"\0")
             else:
                 context = ssl.create_default_context(cafile=self.ca or None)
             if self.cert:
@@ -255,6 +308,6 @@ class Connection:
         except (OSError, ValueError) as error:
             files = ", ".join(filter(None, (self.ca, self.cert, self.key)))
             raise CannotConnect(
-                f"cannot read {files}: {error}; check NATS_CA, NATS_CERT and NATS_KEY"
+                f"cannot read {files or 'TENDER_CA'}: {error}; check NATS_CA, NATS_CERT and NATS_KEY"
             ) from error
         return context
