@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use async_nats::{
-    ClientError, ConnectErrorKind, Event, HeaderMap, ReconnectToServer, RequestErrorKind, Server,
-    ServerError,
-};
+use async_nats::{ClientError, ConnectErrorKind, Event, HeaderMap, RequestErrorKind, ServerError};
 use bus_schema::Seconds;
 use bus_schema::codec::Encoding;
 use bus_schema::internal::Backoff;
@@ -21,6 +18,7 @@ use tokio::sync::broadcast::{self, error::RecvError};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::dial::{TRIES, dial};
 use crate::job_socket::JobSocket;
 use crate::{Connection, Error};
 
@@ -46,8 +44,8 @@ pub struct Client {
     user: UserName,
     /// NATS answers a denied request with silence, and tells why only out of band.
     denials: broadcast::Sender<Denial>,
-    /// NATS has turned the login away since it last accepted it.
-    revoked: watch::Sender<bool>,
+    /// How often NATS has turned the login away since it last accepted it.
+    refusals: watch::Sender<usize>,
     patience: Duration,
     traceparent: Option<String>,
 }
@@ -95,20 +93,13 @@ impl Ask {
     }
 }
 
-/// Left to choose, the library sleeps for a tick of its timer even before its first try.
-fn first_try(servers: &[Server]) -> Option<ReconnectToServer> {
-    let [only] = servers else { return None };
-    let is_untried = !only.did_connect && only.failed_attempts == 0;
-    is_untried.then(|| ReconnectToServer { addr: only.addr.clone(), delay: Some(Duration::ZERO) })
-}
-
 impl Client {
     pub async fn connect(connection: &Connection) -> Result<Self, Error> {
         let (options, servers) = (connection.options()?, connection.servers()?);
         let user = connection.user()?;
         let denials = broadcast::Sender::new(DENIALS_KEPT);
-        let revoked = watch::Sender::new(false);
-        let (report, report_revoked) = (denials.clone(), revoked.clone());
+        let refusals = watch::Sender::new(0_usize);
+        let (report, report_refusal) = (denials.clone(), refusals.clone());
         let options = options
             .custom_inbox_prefix(subject::inbox_prefix(&user))
             .ping_interval(PING_INTERVAL)
@@ -119,7 +110,6 @@ impl Client {
                 }
                 None => Duration::ZERO,
             })
-            .reconnect_to_server_callback(|servers, _| std::future::ready(first_try(&servers)))
             .event_callback(move |event| {
                 match event {
                     Event::ServerError(ServerError::Other(text)) => {
@@ -128,23 +118,20 @@ impl Client {
                             drop(report.send(denial));
                         }
                     }
-                    Event::ServerError(ServerError::AuthorizationViolation) => {
-                        report_revoked.send_replace(true);
-                    }
-                    // That is all that is said of a refused reconnection.
+                    // That is all that is said of a refused reconnection. Being cut off may only mean a rotation.
                     Event::ClientError(ClientError::Other(text))
                         if text == ConnectErrorKind::AuthorizationViolation.to_string() =>
                     {
-                        report_revoked.send_replace(true);
+                        report_refusal.send_modify(|count| *count = count.saturating_add(1));
                     }
                     Event::Connected => {
-                        report_revoked.send_replace(false);
+                        report_refusal.send_replace(0);
                     }
                     _ => {}
                 }
                 std::future::ready(())
             });
-        let nats = options.connect(servers).await.map_err(|cause| {
+        let nats = dial(options, &servers).await.map_err(|cause| {
             let login_refused = matches!(
                 cause.kind(),
                 ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation
@@ -160,7 +147,7 @@ impl Client {
             Error::Connect { address, cause: cause.to_string(), remedy, login_refused }
         })?;
         let link = Link::Nats(nats);
-        Ok(Self { link, user, denials, revoked, patience: DEFAULT_PATIENCE, traceparent: None })
+        Ok(Self { link, user, denials, refusals, patience: DEFAULT_PATIENCE, traceparent: None })
     }
 
     /// Inside a job, a client that needs no credentials. It acts as the job's owner, with none of an
@@ -176,7 +163,7 @@ impl Client {
             user: variable(USER_VARIABLE)?.parse().ok()?,
             link: Link::Job(JobSocket::open(path.into(), variable(TASK_VARIABLE)?)),
             denials: broadcast::Sender::new(1),
-            revoked: watch::Sender::new(false),
+            refusals: watch::Sender::new(0),
             patience: IN_JOB_PATIENCE,
             traceparent: None,
         })
@@ -247,12 +234,12 @@ impl Client {
         is_awaited: F,
     ) -> impl Future<Output = Error> + use<F> {
         let (mut denials, user) = (self.denials.subscribe(), self.user.clone());
-        let mut revoked = self.revoked.subscribe();
+        let mut refusals = self.refusals.subscribe();
         async move {
             loop {
                 let denial = tokio::select! {
                     denial = denials.recv() => denial,
-                    true = async { revoked.wait_for(|&revoked| revoked).await.is_ok() } => {
+                    true = async { refusals.wait_for(|&count| count >= TRIES).await.is_ok() } => {
                         let cause = "authorization violation, so the credentials were revoked".into();
                         return Error::NotPermitted { user, cause };
                     }

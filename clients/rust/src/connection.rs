@@ -3,18 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs, io};
 
-use async_nats::rustls::{ClientConfig, RootCertStore, crypto};
 use async_nats::{ConnectOptions, ServerAddr};
-use base64::Engine;
+use bus_schema::internal::without_generation;
 use bus_schema::{UserName, quote};
 use serde::Deserialize;
+
+use crate::origin::{Latest, Origin};
 
 /// Settings that are missing, unreadable or at odds. The message says which, and what to do.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct SettingsError(pub(crate) String);
 
-/// How to reach a cluster's NATS servers.
+/// How to reach a cluster's NATS servers. If it came from a file or from the login service, a client asks
+/// that again whenever it connects.
 #[derive(Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Connection {
@@ -28,7 +30,7 @@ pub struct Connection {
     /// A file with an NKey seed.
     pub nkey: Option<PathBuf>,
     pub ca: Option<PathBuf>,
-    /// The same certificate itself, in base64, for where that file is out of reach.
+    /// The same certificate itself, in base64, for where that file is out of reach. Several are joined by commas.
     pub inline_ca: Option<String>,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
@@ -36,6 +38,7 @@ pub struct Connection {
     pub tender_user: Option<String>,
     /// For a server: who administers the cluster if it has no users yet, joined by commas.
     pub admins: Option<String>,
+    pub(crate) origin: Origin,
 }
 
 /// Looks up one setting.
@@ -75,6 +78,21 @@ impl Connection {
         Self { nats_user: Some(user.into()), password: Some(password.into()), ..self }
     }
 
+    /// The way to the same cluster for someone else's password. None of our credentials can vouch for them.
+    #[doc(hidden)]
+    pub fn for_visitor(&self, nats_user: &str, password: impl Into<String>) -> Self {
+        let bare = |address: &str| match (address.split_once("://"), address.rsplit_once('@')) {
+            (Some((scheme, _)), Some((_, host))) => format!("{scheme}://{host}"),
+            (None, Some((_, host))) => host.to_owned(),
+            _ => address.to_owned(),
+        };
+        let Self { ca, inline_ca, origin, .. } = self.clone();
+        let url = Vec::from_iter(self.url.split(',').map(bare)).join(",");
+        let tender_user = Some(without_generation(nats_user).into());
+        Self { url, ca, inline_ca, tender_user, origin: origin.for_visitor(), ..Self::default() }
+            .with_password(nats_user, password)
+    }
+
     /// From the `NATS_*` variables, over the file that `TENDER_ENV_FILE` names. With none set, the
     /// `tender dev` cluster in the default folder, or else the cluster that this machine has joined.
     pub fn from_env() -> Result<Self, SettingsError> {
@@ -87,7 +105,8 @@ impl Connection {
         Self::from_env_text(&text, path)
     }
 
-    pub(crate) fn from_env_text(text: &str, path: &Path) -> Result<Self, SettingsError> {
+    #[doc(hidden)]
+    pub fn from_env_text(text: &str, path: &Path) -> Result<Self, SettingsError> {
         let lines = crate::env_file::parse(text).map_err(|line| {
             unreadable("the file", path, format!("line {line} has an unclosed quote or escape"))
         })?;
@@ -102,7 +121,7 @@ impl Connection {
         {
             *ca = beside;
         }
-        Ok(found)
+        Ok(found.coming_from(path))
     }
 
     fn discover(lookup: Lookup<'_>) -> Result<Self, SettingsError> {
@@ -156,6 +175,7 @@ impl Connection {
             key: path("NATS_KEY").or(self.key),
             tender_user: lookup("TENDER_USER").or(self.tender_user),
             admins: lookup("TENDER_ADMINS").or(self.admins),
+            origin: self.origin,
         }
     }
 
@@ -195,11 +215,9 @@ impl Connection {
             creds: path(context.creds),
             nkey: path(context.nkey),
             ca: path(context.ca),
-            inline_ca: None,
             cert: path(context.cert),
             key: path(context.key),
-            tender_user: None,
-            admins: None,
+            ..Self::default()
         })
     }
 
@@ -220,7 +238,7 @@ impl Connection {
     }
 
     /// The NATS user and password, which the URL may hold too.
-    fn login(&self) -> Result<(Option<String>, Option<String>), SettingsError> {
+    pub(crate) fn login(&self) -> Result<(Option<String>, Option<String>), SettingsError> {
         let servers = self.servers()?;
         let in_url =
             servers.iter().find_map(|server| Some((server.username()?, server.password()?)));
@@ -245,7 +263,8 @@ impl Connection {
     /// Credentials and TLS. Timeouts, callbacks and the inbox prefix are left to the caller.
     pub fn options(&self) -> Result<ConnectOptions, SettingsError> {
         let read = |what, path| fs::read_to_string(path).map_err(|e| unreadable(what, path, e));
-        let mut options = ConnectOptions::new();
+        let latest = Latest::of(self);
+        let mut options = latest.options();
         match self.login()? {
             (Some(user), Some(password)) => options = options.user_and_password(user, password),
             (None, Some(_)) => {
@@ -271,8 +290,9 @@ impl Connection {
         }
         let ca = self.ca.as_ref().map(|path| read("the NATS_CA file", path).map(|_| path.clone()));
         match (ca, &self.inline_ca) {
-            (Some(Err(_)) | None, Some(inline)) if self.cert.is_none() => {
-                options = options.tls_client_config(trusting(inline)?).require_tls(true);
+            (Some(Err(_)) | None, Some(_)) if self.cert.is_none() => {
+                options =
+                    options.tls_client_config(crate::trust::config(&latest)?).require_tls(true);
             }
             (Some(path), _) => options = options.add_root_certificates(path?).require_tls(true),
             (None, _) => {}
@@ -287,18 +307,6 @@ impl Connection {
             _ => Err(SettingsError("set both NATS_CERT and NATS_KEY, or neither".into())),
         }
     }
-}
-
-fn trusting(certificate: &str) -> Result<ClientConfig, SettingsError> {
-    let damaged = || SettingsError("TENDER_CA is not a whole certificate: copy it again".into());
-    let bytes = base64::engine::general_purpose::STANDARD.decode(certificate);
-    let mut roots = RootCertStore::empty();
-    roots.add(bytes.map_err(|_| damaged())?.into()).map_err(|_| damaged())?;
-    #[allow(deprecated, reason = "ring is the provider that async-nats is built with")]
-    let builder = ClientConfig::builder_with_provider(crypto::ring::default_provider().into());
-    let builder = builder.with_safe_default_protocol_versions();
-    let builder = builder.map_err(|error| SettingsError(format!("cannot set up TLS: {error}")))?;
-    Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }
 
 /// It also ends where a mistake may have joined the next setting to it.
@@ -364,6 +372,42 @@ mod tests {
             write(home.path().join(".config/nats/context/lab.json"), text);
             discover(home.path(), &[("NATS_CONTEXT", "lab")]).is_ok_and(|it| it.user().is_ok())
         });
+    }
+
+    #[test]
+    fn a_file_is_followed_but_not_over_variables_nor_to_another_user() {
+        let home = tempfile::tempdir().unwrap();
+        let file = home.path().join("env");
+        let save = |text: &str| write(file.clone(), &text.replace(' ', "\n"));
+        save("NATS_URL=a NATS_USER=ann NATS_PASSWORD=old TENDER_CA=old");
+        let with = |name, value| {
+            discover(home.path(), &[("TENDER_ENV_FILE", file.to_str().unwrap()), (name, value)])
+        };
+        let (plain, own) =
+            (with("NATS_URL", "mine").unwrap(), with("NATS_PASSWORD", "mine").unwrap());
+        let visitor = plain.for_visitor("ann", "old");
+        let now = |it: &Connection| {
+            let now = it.current().unwrap();
+            [now.url, now.password.unwrap(), now.inline_ca.unwrap()].join(" ")
+        };
+        save("NATS_URL=b NATS_USER=ann+1 TENDER_USER=ann NATS_PASSWORD=new TENDER_CA=new");
+        assert_eq!(
+            [&plain, &own, &visitor].map(now),
+            ["mine new new", "b mine new", "mine old new"]
+        );
+        assert_eq!(plain.current().unwrap().user().unwrap().as_str(), "ann");
+        save("NATS_URL=b NATS_USER=bob NATS_PASSWORD=new TENDER_CA=new");
+        assert_eq!(now(&plain), "mine old new");
+    }
+
+    #[test]
+    fn a_visitor_borrows_none_of_our_secrets() {
+        let mut own = Connection::new("tls://s:pw@a:1,s:pw@b:2,nats://c").with_password("s", "pw");
+        (own.token, own.inline_ca) = (Some("t".into()), Some("authority".into()));
+        [own.creds, own.nkey, own.cert, own.key] = ["a"; 4].map(|it| Some(it.into()));
+        let mut theirs = Connection::new("tls://a:1,b:2,nats://c").with_password("ann+1", "hers");
+        (theirs.tender_user, theirs.inline_ca) = (Some("ann".into()), own.inline_ca.clone());
+        assert_eq!(own.for_visitor("ann+1", "hers"), theirs);
     }
 
     #[test]

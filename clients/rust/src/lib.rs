@@ -21,19 +21,24 @@ mod attach;
 mod client;
 mod cluster;
 mod connection;
+mod dial;
 mod driver;
 mod env_file;
 mod error;
 mod framework;
 mod job_socket;
 mod jobs;
+mod origin;
 mod output;
 #[doc(hidden)]
 pub mod site;
+mod trust;
 
 pub use bus_schema as schema;
 pub use client::Client;
 pub use connection::{Connection, SettingsError, default_dev_dir};
+#[doc(hidden)]
+pub use dial::dial;
 pub use driver::{Driver, DriverSettings, Notice};
 pub use error::Error;
 pub use framework::{Events, Framework};

@@ -25,7 +25,7 @@ pub(crate) fn connection() -> Option<Result<Connection, SettingsError>> {
     Path::new(CLUSTER_DIR).join("login-nodes").exists().then(log_in)
 }
 
-fn log_in() -> Result<Connection, SettingsError> {
+pub(crate) fn log_in() -> Result<Connection, SettingsError> {
     let ask = || {
         let (socket, mut answer) = (UnixStream::connect(LOGIN_SOCKET)?, String::new());
         socket.set_read_timeout(Some(PATIENCE))?;

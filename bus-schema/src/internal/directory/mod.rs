@@ -21,6 +21,16 @@ const RESERVED_PREFIX: &str = "_tender";
 pub const SERVER_LOGIN_PREFIX: &str = "_tender-server-";
 pub const AGENT_LOGIN_PREFIX: &str = "_tender-agent-";
 
+/// NATS takes one password for each name, so that of the first rotation goes by `ann+1`.
+pub fn with_generation(login: &str, generation: u32) -> String {
+    if generation == 0 { login.into() } else { format!("{login}+{generation}") }
+}
+
+pub fn without_generation(nats_user: &str) -> &str {
+    let parts = nats_user.rsplit_once('+').filter(|(_, number)| number.parse::<u32>().is_ok());
+    parts.map_or(nats_user, |(login, _)| login)
+}
+
 pub fn check_user_name(name: &UserName) -> Result<(), Problem> {
     if name.as_str().starts_with(RESERVED_PREFIX) {
         let message =

@@ -34,6 +34,8 @@ POLL_MS = 2000
 """Short, since a request that a dying server took with it is repeated only after this."""
 REFUSED_PAUSE = 1.0
 """Before another try with a login that was refused, which may yet be replaced."""
+TRIES = 3
+"""A reload of NATS turns away whoever is halfway in, as if the password were wrong."""
 SERVER = "the Tender server"
 TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]*)?")
 
@@ -130,8 +132,22 @@ class Bus:
         # It says so once for the inbox and the login, which all requests share.
         self._inbox_denial: NotPermitted | None = None
         self._login_denial: NotPermitted | None = None
+        self._refusals = 0
 
-    async def connect(self, connection: Connection) -> None:
+    @classmethod
+    async def dial(cls, connection: Connection, traceparent: str | None) -> "Bus":
+        deadline, tries = time.monotonic() + 2, 0
+        while True:
+            bus, tries = cls(connection.speaker(), traceparent), tries + 1
+            try:
+                await bus._connect(connection)
+                return bus
+            except CannotConnect:
+                # A slower failure is of the network.
+                if tries == TRIES or time.monotonic() > deadline:
+                    raise
+
+    async def _connect(self, connection: Connection) -> None:
         options = {**connection.options(), "reconnect_time_wait": 0.25}
         self._nats.connection = connection
         try:
@@ -176,6 +192,9 @@ class Bus:
         log.debug("NATS: %r", error)
         denial = self._not_permitted(error)
         if "authorization violation" in text and self._nats.is_current:
+            self._refusals += 1
+            if self._refusals < TRIES:
+                return
             self._login_denial = denial
         elif "permissions violation" not in text:
             return
@@ -190,7 +209,7 @@ class Bus:
         self._inbox_denial = None
 
     async def _on_reconnected(self) -> None:
-        self._login_denial = None
+        self._login_denial, self._refusals = None, 0
 
     def _why_closed(self) -> TenderError:
         cause = self._nats.last_error

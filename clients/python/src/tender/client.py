@@ -35,8 +35,7 @@ async def connect(
     if not connection and (in_job := JobBus.from_env()):
         return Client(in_job, OUTAGE_PATIENCE if patience is None else patience)
     connection = connection or Connection.from_env()
-    bus = Bus(connection.speaker(), traceparent)
-    await bus.connect(connection)
+    bus = await Bus.dial(connection, traceparent)
     return Client(bus, 10 if patience is None else patience)
 
 

@@ -10,6 +10,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use bus_schema::UserName;
+use bus_schema::internal::without_generation;
 use serde::Deserialize;
 use serde_json::json;
 use tender_client::Client;
@@ -52,9 +53,10 @@ pub async fn begin(
     headers: HeaderMap,
     Json(Credentials { user, password }): Json<Credentials>,
 ) -> Result<impl IntoResponse, Failure> {
-    let user = user.trim().parse::<UserName>();
+    let login = user.trim();
+    let user = without_generation(login).parse::<UserName>();
     let user = user.map_err(|error| Failure(StatusCode::BAD_REQUEST, error.to_string()))?;
-    let new = site.sessions.begin(&user, password).await?;
+    let new = site.sessions.begin(login, password).await?;
     token(&site, &headers).inspect(|old| site.sessions.end(old));
     let cookie = cookie(&site, &headers, &new, LIFETIME.as_secs());
     Ok(([(header::SET_COOKIE, cookie)], Json(json!({"user": user}))))

@@ -7,7 +7,6 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use bus_schema::UserName;
 use tender_client::{Client, Connection, Error};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
@@ -49,30 +48,32 @@ impl Session {
 }
 
 pub struct Sessions {
-    /// The way to NATS, with no credentials but a client certificate.
-    way: Connection,
+    own: Connection,
     by_token: Mutex<HashMap<String, Session>>,
     logins: Arc<Semaphore>,
 }
 
 impl Sessions {
     pub fn start(own: &Connection) -> Arc<Self> {
-        let mut way = Connection::new(addresses(own));
-        way.ca = own.ca.clone();
-        way.cert = own.cert.clone();
-        way.key = own.key.clone();
         let logins = Arc::new(Semaphore::new(LOGINS_AT_ONCE));
-        let sessions = Arc::new(Self { way, by_token: Mutex::default(), logins });
+        let sessions = Arc::new(Self { own: own.clone(), by_token: Mutex::default(), logins });
         tokio::spawn(keep_sweeping(Arc::downgrade(&sessions)));
         sessions
     }
 
+    /// With none of our credentials but a client certificate.
+    fn way_for(&self, login: &str, password: String) -> Connection {
+        let mut way = self.own.for_visitor(login, password);
+        (way.cert, way.key) = (self.own.cert.clone(), self.own.key.clone());
+        way
+    }
+
     /// Returns the new session's token.
-    pub async fn begin(&self, user: &UserName, password: String) -> Result<String, Failure> {
+    pub async fn begin(&self, login: &str, password: String) -> Result<String, Failure> {
         let turn = self.logins.clone().try_acquire_owned().map_err(|_| {
             Failure(StatusCode::TOO_MANY_REQUESTS, "too many logins at once: try again".into())
         })?;
-        let connection = self.way.clone().with_password(user.as_str(), password);
+        let connection = self.way_for(login, password);
         let client = match Client::connect(&connection).await {
             Err(Error::Connect { login_refused: true, .. }) => {
                 // Its name is left out, since people type passwords there too.
@@ -88,7 +89,7 @@ impl Sessions {
             other => other?.with_patience(REQUEST_PATIENCE),
         };
         self.require_password_checks().await?;
-        let (token, now) = (random_text()?, Instant::now());
+        let (token, now, user) = (random_text()?, Instant::now(), &client.user().clone());
         let mut sessions = lock(&self.by_token);
         let own = sessions.iter().filter(|(_, session)| session.client.user() == user);
         if own.clone().count() >= MAX_SESSIONS_PER_USER {
@@ -139,7 +140,7 @@ impl Sessions {
     /// A NATS with no users, or one that takes our client certificate for a name, accepts any
     /// password. Anybody could then log in as anybody.
     async fn require_password_checks(&self) -> Result<(), Failure> {
-        let nobody = self.way.clone().with_password("_tender-dashboard-probe", random_text()?);
+        let nobody = self.way_for("_tender-dashboard-probe", random_text()?);
         match Client::connect(&nobody).await {
             Err(Error::Connect { login_refused: true, .. }) => Ok(()),
             Err(error) => Err(error.into()),
@@ -150,16 +151,6 @@ impl Sessions {
             }
         }
     }
-}
-
-/// Without any credentials that the URL holds.
-fn addresses(connection: &Connection) -> String {
-    let bare = |address: &str| match (address.split_once("://"), address.rsplit_once('@')) {
-        (Some((scheme, _)), Some((_, host))) => format!("{scheme}://{host}"),
-        (None, Some((_, host))) => host.to_owned(),
-        _ => address.to_owned(),
-    };
-    connection.url.split(',').map(bare).collect::<Vec<_>>().join(",")
 }
 
 fn random_text() -> Result<String, Failure> {
@@ -175,19 +166,5 @@ async fn keep_sweeping(sessions: Weak<Sessions>) {
         sleep(SWEEP_EVERY).await;
         let Some(sessions) = sessions.upgrade() else { return };
         lock(&sessions.by_token).retain(|_, session| !session.is_over());
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_login_borrows_none_of_the_servers_secrets() {
-        let mut own = Connection::new("tls://s:pw@a:1,s:pw@b:2,nats://c").with_password("s", "pw");
-        own.token = Some("t".into());
-        own.creds = Some("c".into());
-        own.nkey = Some("n".into());
-        assert_eq!(Sessions::start(&own).way, Connection::new("tls://a:1,b:2,nats://c"));
     }
 }

@@ -4,8 +4,9 @@ use axum::http::{HeaderMap, StatusCode, header};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bus_schema::UserName;
+use bus_schema::internal::without_generation;
 use bus_schema::v1::Secret;
-use tender_client::{Client, Connection, Error};
+use tender_client::{Client, Error};
 
 use super::Failure;
 use crate::Settings;
@@ -77,13 +78,10 @@ pub async fn connect(settings: &Settings, login: Option<Login>) -> Result<Client
     if !settings.takes_passwords {
         return Err(super::forbidden("this gateway has no TLS, so it takes no passwords"));
     }
-    if login.user.parse::<UserName>().is_err() || login.password.0.is_empty() {
+    if without_generation(&login.user).parse::<UserName>().is_err() || login.password.0.is_empty() {
         return Err(refused());
     }
-    // Built anew, so that no key, certificate or token of the gateway's can vouch for the caller.
-    let mut connection = Connection::new(settings.connection.address());
-    connection.ca.clone_from(&settings.connection.ca);
-    match Client::connect(&connection.with_password(login.user, login.password.0)).await {
+    match Client::connect(&settings.connection.for_visitor(&login.user, login.password.0)).await {
         Err(Error::Connect { login_refused: true, .. }) => Err(refused()),
         outcome => Ok(outcome?),
     }

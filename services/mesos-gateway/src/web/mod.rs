@@ -4,6 +4,7 @@ mod guard;
 mod listener;
 mod streams;
 
+use bus_schema::internal::without_generation;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -141,7 +142,7 @@ impl Gateway {
             .transpose()?;
         if let Some(stream) = &stream {
             let owner = stream.framework.tender_id().user.as_str();
-            if login.as_ref().is_some_and(|login| login.user != owner) {
+            if login.as_ref().is_some_and(|login| without_generation(&login.user) != owner) {
                 return Err(forbidden("this stream is another user's"));
             }
             tenure.keep_for(stream);
