@@ -55,7 +55,7 @@ fn a_backup_taken_under_load_restores_on_a_fresh_head_and_agents_return_with_the
     head.iter_mut().rev().for_each(|process| drop(process.stop(Signal::SIGKILL)));
     lab.run(
         "root@head",
-        "rm -r /etc/tender /var/lib/nats /var/lib/tender; head -c -9 /home/backup >/tmp/cut",
+        "rm -r /etc/tender /var/lib/tender-nats /var/lib/tender; head -c -9 /home/backup >/tmp/cut",
     )
     .success();
     assert_contains(&lab.run("root@head", "tender restore /tmp/cut").stderr, "damaged, cut short");

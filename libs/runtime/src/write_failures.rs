@@ -44,7 +44,7 @@ pub fn trouble() -> Option<String> {
     let lasting = failures.values().find(|failure| failure.last - failure.first >= TOLERATED)?;
     Some(format!(
         "JetStream takes no writes ({}). Look at the disk that holds its data, by default in \
-         /var/lib/nats on each NATS host. If that is or was full, make room and then restart \
+         /var/lib/tender-nats on each NATS host. If that is or was full, make room and then restart \
          nats-server, as with `systemctl restart tender-nats`",
         lasting.cause
     ))

@@ -117,7 +117,7 @@ fn a_lost_store_stops_the_servers_and_then_allows_nothing_that_it_had_denied() {
 fn a_full_disk_is_named_by_doctor_and_healthz_and_loses_nothing() {
     let Some(mut hosts) = Hosts::with_nats_servers(1) else { return };
     hosts.kill_nats(0);
-    hosts.lab.run("root@head", "mount -t tmpfs -o size=64m small /var/lib/nats").success();
+    hosts.lab.run("root@head", "mount -t tmpfs -o size=64m small /var/lib/tender-nats").success();
     hosts.nats[0] = hosts.start_nats(0);
     let _daemons = (hosts.server(&[]), hosts.agent("a", 1));
     hosts.run(&["role", "set", "lab", "--weight", "2"]).success();
@@ -125,7 +125,7 @@ fn a_full_disk_is_named_by_doctor_and_healthz_and_loses_nothing() {
     let health = || get(&hosts, "http://127.0.0.1:7480/healthz");
     assert_eq!(health().trim(), "ok");
 
-    hosts.lab.run("root@head", "! cat /dev/zero > /var/lib/nats/filler").success();
+    hosts.lab.run("root@head", "! cat /dev/zero > /var/lib/tender-nats/filler").success();
     let large = "LARGE=$(seq 5000) exec tender submit --mem 64M -- true";
     let _waiting = hosts.lab.spawn("admin@head", large);
     wait_until("/healthz to name the disk", || health().starts_with("503"));
@@ -134,7 +134,7 @@ fn a_full_disk_is_named_by_doctor_and_healthz_and_loses_nothing() {
     assert_ne!(doctor.code, 0);
     assert_contains(&doctor.stdout, "make room and then restart");
 
-    hosts.lab.run("root@head", "rm /var/lib/nats/filler").success();
+    hosts.lab.run("root@head", "rm /var/lib/tender-nats/filler").success();
     hosts.nats[0].stop(Signal::SIGTERM);
     hosts.nats[0] = hosts.start_nats(0);
     fs::write(hosts.path("go"), "").unwrap();

@@ -6,21 +6,26 @@ use serde_json::Value;
 use crate::support::{Lab, Process, assert_contains, repository, wait_until};
 
 #[track_caller]
-fn start(lab: &Lab, host: &str, command: &str, words: &str) -> Process {
+pub fn start(lab: &Lab, host: &str, command: &str, words: &str) -> Process {
     let mut process = lab.spawn(&format!("root@{host}"), &format!("exec tender {command}"));
     process.await_saying(words);
     process
 }
 
-fn start_head(lab: &Lab) -> Vec<Process> {
-    let nats = "nats-server -c /etc/tender/cluster/nats/head/nats.conf";
-    let mut all = vec![start(lab, "head", nats, "Listening for client")];
+#[track_caller]
+pub fn start_nats(lab: &Lab, host: &str) -> Process {
+    let nats = format!("nats-server -c /etc/tender/cluster/nats/{host}/nats.conf");
+    start(lab, host, &nats, "Listening for client")
+}
+
+pub fn start_head(lab: &Lab) -> Vec<Process> {
+    let mut all = vec![start_nats(lab, "head")];
     all.extend(["server", "keeper", "login-service"].map(|it| start(lab, "head", it, "is ready")));
     all
 }
 
 #[track_caller]
-fn assert_refused(lab: &Lab, who: &str, line: &str, words: &str) {
+pub fn assert_refused(lab: &Lab, who: &str, line: &str, words: &str) {
     let output = lab.run(who, line);
     assert_ne!(output.code, 0, "{output:?}");
     assert_contains(&output.stderr, words);
@@ -105,7 +110,7 @@ fn an_account_in_an_allowed_group_is_itself_and_nobody_else() {
     for file in ["connection.py", "errors.py"] {
         std::fs::copy(connection.join(file), lab.home("bob").join("tender").join(file)).unwrap();
     }
-    let save = "python3 -c 'import tender.connection as it; print(it._log_in(), file=open(\"env\", \"w\")); \
+    let save = "python3 -c 'import tender.connection as it; print(it._log_in(90), file=open(\"env\", \"w\")); \
                 print(it.Connection.from_env().speaker())'";
     assert_eq!(lab.run("bob@n2", save).success(), "bob\n");
     lab.run("bob@n2", "TENDER_ENV_FILE=env tender jobs").success();
@@ -159,4 +164,18 @@ fn a_change_of_logins_reaches_every_nats_host_even_one_that_was_down() {
     assert!(!lets_in("head") && !lets_in("head-2"));
     nats[2] = start_nats("head-3");
     wait_until("the host to catch up", || !lets_in("head-3"));
+}
+
+#[test]
+fn a_reload_of_nats_turns_nobody_away() {
+    let Some(lab) = Lab::up("--empty --agents n1") else { return };
+    lab.run("root@head", "tender init").success();
+    let _head = start_head(&lab);
+    let mut commands =
+        lab.spawn("root@head", "for _ in $(seq 100); do tender whoami || exit; done");
+    // As when people log in for the first time, one after another.
+    while commands.is_running() {
+        lab.run("root@head", "tender user add ann && tender user remove ann").success();
+    }
+    commands.wait().success();
 }

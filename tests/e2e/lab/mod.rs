@@ -9,3 +9,4 @@ mod pytorch;
 mod recipes;
 mod sessions;
 mod tls;
+mod upkeep;

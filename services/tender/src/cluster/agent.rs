@@ -12,8 +12,11 @@ use tender_agent::{AgentError, Config, Departure, GpuPolicy, PreparedAgent, RunA
 use tender_host::cgroup::{DeviceControl, Scope};
 use tender_host::machine::Account;
 use tender_launcher::{self as launcher, ConnectError};
+use tender_runtime::Bus;
 use tracing::{info, warn};
 
+use super::doctor::checkup::{self, Post, Role};
+use super::keeper::renewal::Renewal;
 use super::signals::Stop;
 use super::task_options::TaskOptions;
 use super::{connect, launcher_command, metrics, systemd};
@@ -84,6 +87,7 @@ pub async fn run(options: Options) -> Result<()> {
     let stop = Stop::on_signals()?;
     let probe = options.http.map(metrics::agent::serve).transpose()?.unwrap_or_default();
     let config = options.into_config()?;
+    let disk = Some(config.launcher.tasks_dir.clone());
     let (name, total) = (config.name.clone(), config.machine.total.clone());
     let connection = connect::as_agent(name.as_str())?;
     let Some(bus) = stop.unless(connect::agent_bus(&connection, &name)).await else {
@@ -103,6 +107,8 @@ pub async fn run(options: Options) -> Result<()> {
     prepared.isolation().warning().inspect(|warning| warn!("{warning}"));
     let agent = prepared.start(&bus).await?;
     probe.get_or_init(|| agent.probe());
+    checkup::start(&bus, &connection, Post { role: Role::Agent, disk, ..Post::default() });
+    actix::spawn(learn_hosts(Renewal::start(bus.client(), &connection).await?, bus.clone()));
     info!("agent {name} has {total}, and is waiting for a server");
     let serve = async {
         agent.registered().await?;
@@ -123,6 +129,16 @@ pub async fn run(options: Options) -> Result<()> {
         info!("its tasks run on, and an agent started on the same folder takes them over");
     }
     Ok(outcome?)
+}
+
+async fn learn_hosts(mut renewal: Renewal, bus: Bus) {
+    loop {
+        let now = renewal.next().await;
+        let learn = async || anyhow::Ok(bus.client().set_server_pool(now.servers()?).await?);
+        if let Err(error) = learn().await {
+            warn!("it will know the new NATS hosts only after a restart: {error:#}");
+        }
+    }
 }
 
 impl Options {

@@ -46,6 +46,7 @@ async fn check_rights(connection: &Connection, subject: String) -> Result<(), Er
 /// `name` is what NATS' monitoring shows for the connection.
 pub async fn bus(connection: &Connection, name: &str) -> Result<Bus> {
     let (deadline, address, mut warned) = (Instant::now() + PATIENCE, connection.address(), false);
+    let mut spare_tries = 0..2;
     loop {
         let options = connection.options()?.name(format!("tender {name}"));
         match Bus::connect(options, connection.servers()?).await {
@@ -55,6 +56,8 @@ pub async fn bus(connection: &Connection, name: &str) -> Result<Bus> {
                 }
                 tokio::time::sleep(RETRY_DELAY).await;
             }
+            // A reload of NATS turns away whoever is halfway in.
+            Err(_) if spare_tries.next().is_some() => {}
             other => {
                 return other.with_context(|| format!("check the NATS_* settings for {address}"));
             }

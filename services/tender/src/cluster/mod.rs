@@ -7,12 +7,14 @@ mod dev;
 mod discovery;
 mod doctor;
 mod first_users;
+mod grow;
 mod health;
 mod keeper;
 mod local;
 mod mesos;
 mod metrics;
 mod nats;
+mod rotate;
 mod server;
 pub mod setup;
 mod signals;
@@ -44,13 +46,17 @@ pub enum Command {
     Init(setup::init::Options),
     /// Make a token by which machines join, on the head node
     Invite(keeper::invite::Options),
-    /// Make this machine an agent, a server or a login node of the cluster that gave the token
+    /// Make this machine an agent, a server, a login node or a NATS host of the cluster that gave the token
     Join(keeper::join::Options),
+    /// Move the cluster from one NATS host to three, once two have joined, on the head node
+    Grow(grow::Options),
+    /// Replace every password and certificate while the cluster runs, on the head node
+    Rotate(rotate::Options),
     /// Give credentials to machines that join, to login nodes and to NATS hosts, on the head node
     Keeper(keeper::Options),
     /// Let the accounts on this machine use the cluster as themselves, with no credentials
     LoginService,
-    /// Keep a NATS host's users as the keeper has them. `tender nats-server` starts it
+    /// Keep a NATS host's files as the keeper has them. `tender nats-server` starts it
     #[command(hide = true)]
     FollowKeeper { folder: PathBuf },
     /// Run allocators, framework proxies and the job queue; start several for failover
@@ -59,7 +65,7 @@ pub enum Command {
     Agent(Box<agent::Options>),
     /// Serve the Mesos scheduler API, so that Mesos frameworks run unchanged
     MesosGateway(mesos::Options),
-    /// Check NVML, devices, cgroups and NATS step by step
+    /// Check NVML, devices, cgroups and NATS step by step, and for an administrator the whole cluster
     Doctor(doctor::Options),
     /// Copy a running cluster's jobs, settings, usage and logins into a file
     Backup(backup::Options),
@@ -88,6 +94,8 @@ pub fn run(command: Command) -> ExitCode {
         Command::Init(options) => in_system(None, COMMAND_LOG, setup::init::run(options)),
         Command::Invite(options) => in_system(None, COMMAND_LOG, keeper::invite::run(options)),
         Command::Join(options) => in_system(None, COMMAND_LOG, keeper::join::run(options)),
+        Command::Grow(options) => in_system(None, COMMAND_LOG, grow::run(options)),
+        Command::Rotate(options) => in_system(None, COMMAND_LOG, rotate::run(options)),
         Command::Keeper(options) => in_system(None, DAEMON_LOG, keeper::run(options)),
         Command::LoginService => in_system(None, DAEMON_LOG, keeper::login_service::run()),
         Command::FollowKeeper { folder } => {

@@ -3,12 +3,15 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::client::verify_server_cert_signed_by_trust_anchor;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::{ServerConfig, crypto};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use tokio_rustls::rustls::server::ParsedCertificate;
+use tokio_rustls::rustls::{CertificateError, Error, RootCertStore, ServerConfig, crypto};
 
 #[derive(clap::Args)]
 #[group(id = "tls")]
@@ -38,6 +41,21 @@ impl Options {
         let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
         let config = builder.with_single_cert(chain, key);
         Ok(Some(Arc::new(config.context("--tls-cert and --tls-key are no pair")?).into()))
+    }
+
+    /// When the certificate expires, in seconds since 1970.
+    pub fn expiry(&self) -> Result<Option<u64>> {
+        let Some(file) = &self.tls_cert else { return Ok(None) };
+        let own = CertificateDer::from_pem_file(file)?;
+        // rustls tells the date only in refusing a later one, which it does before it looks for an issuer.
+        let never = UnixTime::since_unix_epoch(Duration::MAX);
+        let (roots, parsed) = (RootCertStore::empty(), ParsedCertificate::try_from(&own)?);
+        Ok(match verify_server_cert_signed_by_trust_anchor(&parsed, &roots, &[], never, &[]) {
+            Err(Error::InvalidCertificate(CertificateError::ExpiredContext {
+                not_after, ..
+            })) => Some(not_after.as_secs()),
+            _ => None,
+        })
     }
 
     /// Whether a password may be sent to this address with no TLS.

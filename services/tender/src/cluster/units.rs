@@ -10,14 +10,14 @@ use tender_client::{Client, Connection};
 
 use super::say;
 use super::setup::DEFAULT_DIR;
-pub use super::systemd::is_running as can_start;
+use super::systemd;
 
 const PATIENCE: Duration = Duration::from_secs(180);
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 
 /// `services` are the units' names, less `tender-`. It waits until they do their work, as `connection` sees it.
 pub async fn start(services: &[&str], connection: &Connection, machine: &UserName) -> Result<()> {
-    if !can_start() {
+    if !systemd::is_running() {
         say("systemd does not run here, so start each of these as root, and keep it running:");
         for service in services {
             match *service {
@@ -36,7 +36,7 @@ pub async fn start(services: &[&str], connection: &Connection, machine: &UserNam
     let remedy = "`journalctl --unit 'tender-*'` has the services' logs";
     ensure!(started.context("cannot run systemctl")?.success(), "systemctl failed: {remedy}");
     say(format_args!("started {}", units.join(", ")));
-    if services == ["login"] {
+    if services == ["login"] || services == ["nats"] {
         return Ok(());
     }
     let check = async || {

@@ -1,18 +1,21 @@
 //! The changes that the keeper makes to the folder.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bus_schema::UserName;
-use bus_schema::internal::Directory;
+use bus_schema::internal::{Directory, without_generation};
 use bus_schema::v1::SetUser;
 use tender_cli::moments::now_ms;
 use tender_client::Client;
 use tender_runtime::{Bus, Store, streams};
 use tracing::{info, warn};
 
-use super::wire::Question;
-use crate::cluster::setup::{INVITE_PREFIX, Kind, Pass, Setup, State, new_password};
+use super::wire::{self, Question};
+use crate::cluster::setup::nats_config::{self, DEFAULT_STORE};
+use crate::cluster::setup::{
+    DEFAULT_DIR, INVITE_PREFIX, Kind, Login, PRIVATE, Pass, Setup, State, make_folder, new_password,
+};
 
 const MAX_PASSES: usize = 20_000;
 
@@ -30,22 +33,60 @@ impl Desk {
 
     pub async fn answer(&self, asker: &str, question: Question) -> Result<String> {
         let mut setup = self.open().await?;
-        let node = setup.state.logins.get(asker).filter(|login| login.kind == Kind::LoginNode);
-        match (question, asker.strip_prefix(INVITE_PREFIX), node.map(|it| it.name.clone())) {
+        let login = setup.state.logins.get(without_generation(asker)).cloned();
+        match (question, asker.strip_prefix(INVITE_PREFIX), login) {
             (Question::Join { name, held }, Some(token), _) => {
                 let login = setup.state.join(token, name, held.as_deref(), now_ms())?;
                 info!(token, login = login.nats_user(), "a machine has joined");
                 put_in_force(&mut setup, &login.nats_user(), &login.password).await?;
-                setup.env_text(&login, None)
+                setup.state.env_text(&login, None)
             }
-            (Question::Admit { account, groups }, _, Some(node)) => {
-                let pass = self.admit(&mut setup, node, account, groups).await?;
+            (Question::JoinNats { hostname }, Some(token), _) => {
+                let host = setup.state.join_nats(token, &hostname, now_ms())?;
+                info!(token, %host, "a NATS host has joined");
+                let (id, ours) = (host.id(), setup.host_dir(&host));
+                make_folder(&ours, PRIVATE)?;
+                nats_config::begin_local(&ours, &Path::new(DEFAULT_STORE).join(&id))?;
+                setup.save()?;
+                let (state, theirs) = (&setup.state, Path::new(DEFAULT_DIR).join("nats").join(&id));
+                let files = nats_config::files(state, &host, &theirs, &nats_config::users(state)?)?;
+                Ok(serde_json::to_string(&(id, files))?)
+            }
+            (Question::Admit { account, groups }, _, Some(node))
+                if node.kind == Kind::LoginNode =>
+            {
+                let pass = self.admit(&mut setup, node.name, account, groups).await?;
                 let state = &setup.state;
-                let text = state.credentials(&state.url(), &pass.nats_user(), &pass.password);
+                let name = state.nats_name(&pass.nats_user());
+                let text = state.credentials(&state.url(), &name, &pass.password);
                 Ok(format!("{text}TENDER_USER={}\n", pass.user))
+            }
+            (Question::Renew { held, ca_file }, _, Some(login)) if !login.kind.is_person() => {
+                if held != fingerprint_of(&setup, &login) {
+                    return setup.state.env_text(&login, ca_file.as_deref());
+                }
+                ensure!(
+                    asker == setup.state.nats_name(&login.nats_user()),
+                    "its file has the new login, but NATS_USER or NATS_PASSWORD gives it the old one"
+                );
+                setup.state.behind.remove(&login.nats_user());
+                setup.save_state().map(|()| String::new())
             }
             _ => bail!("this login may not ask that"),
         }
+    }
+
+    /// Reminds the machines that may lack their newest credentials. Servers can share a login, so during
+    /// a rotation one's word does not count for the others.
+    pub async fn nudge(&self, setup: &Setup) -> Result<()> {
+        let State { logins, behind, overlap, .. } = &setup.state;
+        for (user, login) in logins {
+            if behind.contains(user) || (overlap.is_some() && login.kind == Kind::Server) {
+                let wanted = fingerprint_of(setup, login);
+                self.bus.client().publish(wire::nudges(user), wanted.into()).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn admit(
@@ -89,7 +130,7 @@ impl Desk {
         Ok(pass)
     }
 
-    /// Takes back the tokens that have expired, the passes that would not be given now, and the logins of
+    /// Takes back expired tokens, spent passwords, the passes that would not be given now, and the logins of
     /// people whom an administrator has removed from another machine.
     pub async fn tidy(&self, mut setup: Setup, users_may_have_changed: bool) -> Result<()> {
         let counts = |it: &State| (it.invites.len(), it.passes.len(), it.logins.len());
@@ -108,7 +149,7 @@ impl Desk {
                 }
             }
         }
-        if before != counts(&setup.state) {
+        if setup.state.retire_passwords() || before != counts(&setup.state) {
             setup.save()?;
             setup.reload()?;
         }
@@ -122,6 +163,10 @@ impl Desk {
         streams::find(&jetstream, Store::STREAM).await?.context(unknown)?;
         Store::open(&jetstream).await?.get(Directory::KEY).await?.context(unknown)
     }
+}
+
+fn fingerprint_of(setup: &Setup, login: &Login) -> Vec<u8> {
+    wire::fingerprint(&setup.probe(&setup.state.nats_name(&login.nats_user()), &login.password))
 }
 
 async fn put_in_force(setup: &mut Setup, nats_user: &str, password: &str) -> Result<()> {

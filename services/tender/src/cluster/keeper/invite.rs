@@ -22,6 +22,9 @@ pub struct Options {
     /// For one login node, on which people need no credentials
     #[arg(long, group = "what")]
     login: bool,
+    /// For one NATS host: two of them join a lone one, and then `tender grow` moves the data
+    #[arg(long, group = "what")]
+    nats: bool,
     /// How long the token can be used
     #[arg(long, value_name = "TIME", default_value = "1d", value_parser = tender_cli::values::duration)]
     valid: Seconds,
@@ -49,14 +52,12 @@ pub async fn run(options: Options) -> Result<()> {
         say(format_args!("token {id} is revoked"));
         return Ok(());
     }
-    ensure!(
-        setup.has_keeper()?,
-        "machines join through `tender keeper`, which does not run here: `tender init --start` starts it"
-    );
+    setup.require_keeper()?;
     ensure!(options.valid <= LONGEST, "--valid: a token lasts at most a year");
     let kind = match options {
         Options { server: true, .. } => Kind::Server,
         Options { login: true, .. } => Kind::LoginNode,
+        Options { nats: true, .. } => Kind::NatsHost,
         _ => Kind::Agent,
     };
     let expires_ms = now_ms() + options.valid.as_millis();
@@ -65,6 +66,7 @@ pub async fn run(options: Options) -> Result<()> {
     let whom = match kind {
         Kind::Server => "one server",
         Kind::LoginNode => "one login node",
+        Kind::NatsHost => "one NATS host",
         _ => "agents",
     };
     say(format_args!(

@@ -6,7 +6,7 @@ use std::ffi::CString;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -15,11 +15,14 @@ use tender_client::Connection;
 use tender_client::site::LOGIN_SOCKET;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::Instant;
-use tracing::{debug, info};
+use tracing::{debug, info, warn};
 
+use super::renewal::Renewal;
 use super::wire::{Asker, Question};
+use crate::cluster::connect;
+use crate::cluster::doctor::checkup::{self, Post, Role};
 use crate::cluster::setup::{Kind, machine_name};
 use crate::cluster::signals::Stop;
 
@@ -35,6 +38,8 @@ type Turn = Rc<Mutex<Option<Last>>>;
 
 struct Last {
     asked: Instant,
+    /// Another one means that the secrets have been rotated since.
+    keeper: Weak<Asker>,
     account: String,
     credentials: String,
 }
@@ -50,7 +55,10 @@ async fn serve() -> Result<()> {
     let connection =
         connection.context("a login node joins by a token of `tender invite --login`")?;
     let listener = listen().with_context(|| format!("cannot listen on {LOGIN_SOCKET}"))?;
-    let keeper = Rc::new(Asker::connect_patiently(&connection).await?);
+    let (renewed, keeper) = watch::channel(Asker::connect_patiently(&connection).await?.into());
+    let bus = connect::bus(&connection, "login service").await?;
+    checkup::start(&bus, &connection, Post { role: Role::LoginNode, ..Post::default() });
+    actix::spawn(follow(Renewal::start(bus.client(), &connection).await?, renewed));
     let (turns, room) =
         (Rc::new(RefCell::default()), std::sync::Arc::new(Semaphore::new(MAX_CALLERS)));
     info!("the login service is ready");
@@ -64,7 +72,7 @@ async fn serve() -> Result<()> {
                 continue;
             }
         };
-        let (keeper, turns) = (keeper.clone(), turns.clone());
+        let (keeper, turns) = (keeper.borrow().clone(), turns.clone());
         actix::spawn(async move {
             let mut stream = stream;
             let answer = credentials(&stream, &keeper, &turns).await;
@@ -75,6 +83,15 @@ async fn serve() -> Result<()> {
             }
             drop(place);
         });
+    }
+}
+
+async fn follow(mut renewal: Renewal, keeper: watch::Sender<Rc<Asker>>) {
+    loop {
+        match Asker::connect_patiently(&renewal.next().await).await {
+            Ok(asker) => drop(keeper.send_replace(asker.into())),
+            Err(error) => warn!("cannot use the new credentials: {error:#}"),
+        }
     }
 }
 
@@ -97,7 +114,7 @@ fn listen() -> Result<UnixListener> {
 
 async fn credentials(
     caller: &UnixStream,
-    keeper: &Asker,
+    keeper: &Rc<Asker>,
     turns: &RefCell<BTreeMap<u32, Turn>>,
 ) -> Result<String> {
     let (uid, came) = (caller.peer_cred()?.uid(), Instant::now());
@@ -116,17 +133,18 @@ async fn credentials(
     let (asked, kept) = (Instant::now(), last.take());
     let (account, groups) = tokio::task::spawn_blocking(move || look_up(uid)).await??;
     let kept = kept.filter(|it| it.account == account);
-    let patience = if kept.is_some() { SHORT_PATIENCE } else { PATIENCE };
+    let is_current = kept.as_ref().is_some_and(|it| it.keeper.ptr_eq(&Rc::downgrade(keeper)));
+    let patience = if is_current { SHORT_PATIENCE } else { PATIENCE };
     let question = Question::Admit { account: account.clone(), groups };
-    let credentials = match (keeper.ask(&question, patience).await, kept) {
-        (Ok(answer), _) => answer.map_err(|refusal| anyhow!(refusal))?,
+    let (keeper, credentials) = match (keeper.ask(&question, patience).await, kept) {
+        (Ok(answer), _) => (Rc::downgrade(keeper), answer.map_err(|refusal| anyhow!(refusal))?),
         (Err(error), None) => return Err(error),
         (Err(error), Some(kept)) => {
             debug!(account, "giving the last credentials again: {error:#}");
-            kept.credentials
+            (kept.keeper, kept.credentials)
         }
     };
-    *last = Some(Last { asked, account, credentials: credentials.clone() });
+    *last = Some(Last { asked, keeper, account, credentials: credentials.clone() });
     Ok(credentials)
 }
 

@@ -5,9 +5,11 @@
 
 mod desk;
 pub mod follower;
+mod host_desk;
 pub mod invite;
 pub mod join;
 pub mod login_service;
+pub mod renewal;
 mod seal;
 mod token;
 pub mod wire;
@@ -15,18 +17,21 @@ pub mod wire;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use async_nats::Message;
-use bus_schema::internal::DIRECTORY;
+use bus_schema::internal::{DIRECTORY, without_generation};
 use futures_util::StreamExt;
+use tender_client::Connection;
 use tender_runtime::Bus;
 use tracing::{debug, info, warn};
 
 use self::desk::Desk;
+use self::host_desk::HostDesk;
 use self::seal::Seal;
 use self::wire::Question;
 use super::connect;
-use super::setup::{DEFAULT_DIR, NATS_HOSTS_LOGIN, STATE_FILE, Setup, State, users_file};
+use super::doctor::checkup::{self, Post, Role};
+use super::setup::{DEFAULT_DIR, NATS_HOSTS_LOGIN, Setup, State, nats_config};
 use super::signals::Stop;
 
 const TIDY_EVERY: Duration = Duration::from_secs(2);
@@ -50,7 +55,9 @@ async fn serve(dir: &Path) -> Result<()> {
     lock.try_lock().context("another keeper serves this folder")?;
     // An earlier release may have written the files.
     setup.save()?;
-    let connection = setup.connection()?;
+    let (connection, mut url) = (setup.connection()?, setup.state.url());
+    let first = setup.state.hosts.first().context("the folder names no NATS host")?;
+    let store = nats_config::store_of(&setup.host_dir(first))?;
     drop(setup);
     let bus = connect::bus(&connection, "keeper").await?;
     let desk = Desk { dir: dir.into(), bus: bus.clone() };
@@ -60,20 +67,22 @@ async fn serve(dir: &Path) -> Result<()> {
     let mut changes = bus.client().subscribe(DIRECTORY).await?;
     let mut tidying = tokio::time::interval(TIDY_EVERY);
     tidying.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    // Apart from the rest, since every change waits for the NATS hosts to fetch it.
     actix::spawn(serve_hosts(
-        bus.client().subscribe(wire::questions(NATS_HOSTS_LOGIN)).await?,
+        bus.client().subscribe(wire::questions("*")).await?,
         bus.clone(),
         dir.into(),
     ));
-    let own = connection.nats_user.as_deref().zip(connection.password.as_deref());
+    checkup::start(&bus, &connection, Post { role: Role::Keeper, disk: store, ..Post::default() });
+    let own = connection.user()?;
     info!("the keeper is ready");
     loop {
         let users_may_have_changed = tokio::select! {
             question = questions.next() => {
                 let question = question.context("NATS has ended the subscription")?;
-                if asker_of(&question) != NATS_HOSTS_LOGIN {
-                    answer(&bus, dir, &question, async |asked| desk.answer(asker_of(&question), asked).await).await;
+                if !is_from_host(&question) {
+                    let password = State::read(dir)?.password_of(asker_of(&question)).map(String::from);
+                    let serve = async |asked| desk.answer(asker_of(&question), asked).await;
+                    answer(&bus, password, &question, serve).await;
                 }
                 continue;
             }
@@ -82,9 +91,14 @@ async fn serve(dir: &Path) -> Result<()> {
         };
         let setup = desk.open().await?;
         ensure!(
-            own.is_some_and(|(user, word)| setup.has(user, word)),
-            "its own login has changed: start it again"
+            setup.state.logins.contains_key(own.as_str()),
+            "its own login is removed: start it again"
         );
+        if url != setup.state.url() {
+            url = setup.state.url();
+            bus.client().set_server_pool(Connection::new(&url).servers()?).await?;
+        }
+        desk.nudge(&setup).await?;
         if let Err(error) = desk.tidy(setup, users_may_have_changed).await {
             warn!("tokens and passes that are void may still work: {error:#}");
         }
@@ -92,20 +106,16 @@ async fn serve(dir: &Path) -> Result<()> {
 }
 
 async fn serve_hosts(mut questions: async_nats::Subscriber, bus: Bus, dir: PathBuf) {
-    let (mut source, mut text, mut digest) = (Vec::new(), String::new(), Vec::new());
+    let mut desk = HostDesk::default();
     while let Some(question) = questions.next().await {
-        let users = async |asked| {
-            let Question::Users { digest: theirs } = asked else {
-                bail!("a NATS host may not ask that")
-            };
-            let now = std::fs::read(dir.join(STATE_FILE))?;
-            if now != source {
-                text = users_file(&State::read(&dir)?)?;
-                (source, digest) = (now, wire::digest(&text));
+        match is_from_host(&question).then(|| desk.refresh(&dir)) {
+            Some(Ok(())) => {
+                let password = desk.state.password_of(asker_of(&question)).map(String::from);
+                answer(&bus, password, &question, async |asked| desk.answer(asked)).await;
             }
-            Ok(if theirs == digest { String::new() } else { text.clone() })
-        };
-        answer(&bus, &dir, &question, users).await;
+            Some(Err(error)) => warn!("cannot answer a NATS host: {error:#}"),
+            None => {}
+        }
     }
 }
 
@@ -113,9 +123,13 @@ fn asker_of(question: &Message) -> &str {
     question.subject.rsplit('.').next().unwrap_or_default()
 }
 
+fn is_from_host(question: &Message) -> bool {
+    without_generation(asker_of(question)) == NATS_HOSTS_LOGIN
+}
+
 async fn answer(
     bus: &Bus,
-    dir: &Path,
+    password: Option<String>,
     question: &Message,
     serve: impl AsyncFnOnce(Question) -> Result<String>,
 ) {
@@ -126,7 +140,7 @@ async fn answer(
         return debug!(asker, "the reply subject is not the asker's own");
     };
     let sealed = async || {
-        let seal = State::read(dir)?.password_of(asker).map(Seal::new).transpose()?;
+        let seal = password.as_deref().map(Seal::new).transpose()?;
         let opened = seal.and_then(|seal| Some((seal.open(&question.payload, &[])?, seal)));
         let Some((asked, seal)) = opened else { return Ok(Vec::new()) };
         let outcome = match serde_json::from_slice(&asked) {

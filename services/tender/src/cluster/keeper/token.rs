@@ -9,8 +9,12 @@ use tender_client::Connection;
 use super::wire::digest;
 use crate::cluster::setup::{INVITE_PREFIX, Kind};
 
-const KINDS: [(Kind, &str); 3] =
-    [(Kind::Agent, "agent"), (Kind::Server, "server"), (Kind::LoginNode, "login")];
+const KINDS: [(Kind, &str); 4] = [
+    (Kind::Agent, "agent"),
+    (Kind::Server, "server"),
+    (Kind::LoginNode, "login"),
+    (Kind::NatsHost, "nats"),
+];
 
 #[derive(Debug, PartialEq)]
 pub struct Token {

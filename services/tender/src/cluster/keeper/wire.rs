@@ -1,6 +1,7 @@
 //! How other machines speak with the keeper. NATS proves who asks, since the login is in the subject.
 
 use std::io::Read;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -10,7 +11,7 @@ use bus_schema::UserName;
 use flate2::Compression;
 use flate2::read::{GzDecoder, GzEncoder};
 use serde::{Deserialize, Serialize};
-use tender_client::Connection;
+use tender_client::{Connection, dial};
 use tracing::warn;
 
 use super::seal::Seal;
@@ -25,15 +26,30 @@ pub enum Question {
     Join { name: UserName, held: Option<String> },
     /// From a login node, for the credentials of an account that its kernel vouches for.
     Admit { account: String, groups: Vec<String> },
-    /// From a NATS host, for its file of users. The answer is empty if that has this digest.
-    Users { digest: Vec<u8> },
+    /// From a token, to make this machine a NATS host. The answer is its id and its files, in JSON.
+    JoinNats { hostname: String },
+    /// From a NATS host, for the files of its folder, in JSON. The answer is empty if it has this digest.
+    HostFiles { id: String, dir: PathBuf, digest: Vec<u8> },
+    /// From a machine, for its credentials. The answer is empty if they have this [`fingerprint`].
+    Renew { held: Vec<u8>, ca_file: Option<PathBuf> },
 }
 
 /// A file's text, or a refusal.
 pub type Answer = Result<String, String>;
 
+/// It is long, since agents are denied Tender's short subjects.
 pub fn questions(nats_user: &str) -> String {
-    format!("tender.keeper.question.{nats_user}")
+    format!("tender.keeper.question.from.{nats_user}")
+}
+
+/// Where the keeper repeats the [`fingerprint`] that a machine has not shown yet.
+pub fn nudges(login: &str) -> String {
+    format!("tender.keeper.nudge.{login}")
+}
+
+/// Stands for all in a machine's credentials that the keeper may change.
+pub fn fingerprint(it: &Connection) -> Vec<u8> {
+    digest(&format!("{:?}", (&it.url, &it.nats_user, &it.password, &it.inline_ca)))
 }
 
 /// Unlike an inbox, it is closed to agents.
@@ -53,7 +69,7 @@ pub fn encode(answer: &Answer) -> Result<Vec<u8>> {
 }
 
 pub struct Asker {
-    nats: async_nats::Client,
+    pub nats: async_nats::Client,
     subject: String,
     seal: Seal,
 }
@@ -61,13 +77,16 @@ pub struct Asker {
 impl Asker {
     /// The outer error is of the settings, and the inner one of the connection.
     pub async fn connect(connection: &Connection) -> Result<Result<Self, ConnectError>> {
+        // The subjects and the seal are of one login, so it must not change under them.
+        let connection = &connection.current()?;
         let user = connection.nats_user.as_deref().context("NATS_USER is not set")?;
         let seal = Seal::new(connection.password.as_deref().unwrap_or_default())?;
         let options = connection.options()?.custom_inbox_prefix(answers(user));
         let options = options.ping_interval(Duration::from_secs(5)).max_reconnects(None);
-        let nats =
-            options.reconnect_delay_callback(|_| RECONNECT_PAUSE).connect(connection.servers()?);
-        Ok(nats.await.map(|nats| Self { nats, subject: questions(user), seal }))
+        let options =
+            options.reconnect_delay_callback(|tries| RECONNECT_PAUSE * u32::from(tries > 1));
+        let nats = dial(options, &connection.servers()?).await;
+        Ok(nats.map(|nats| Self { nats, subject: questions(user), seal }))
     }
 
     /// For a service, which may start long before NATS.

@@ -6,7 +6,9 @@ mod sharing;
 pub mod storage;
 
 use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -23,10 +25,12 @@ use self::duty::{Candidacy, Duty};
 use self::mark::Mark;
 use self::sharing::{Peers, Presence};
 use self::storage::{IfEmpty, Settings, Storage};
+use super::doctor::checkup::{self, Post, Role};
 use super::health::{Door, NEEDS_TLS};
+use super::keeper::renewal::Renewal;
 use super::metrics::server::Leases;
 use super::signals::Stop;
-use super::{connect, discovery, health, tls};
+use super::{connect, discovery, health, own_program, tls};
 
 pub const MAX_SHARDS: i64 = 256;
 const DEFAULT_HTTP: &str = "127.0.0.1:7480";
@@ -82,7 +86,7 @@ pub async fn run(options: Options) -> Result<()> {
             connection.address()
         );
         let settings = Settings { shards: options.shards, replicas, if_empty };
-        let server = Server::start(bus, connection, settings).await?;
+        let server = Server::start(bus, connection.clone(), settings).await?;
         mark.leave().map(|()| server)
     };
     let Some(server) = stop.unless(start).await else { return Ok(()) };
@@ -96,14 +100,35 @@ pub async fn run(options: Options) -> Result<()> {
         }
     }
     server.serve_http(doors, options.trace_viewer.clone());
+    let post =
+        Post { role: Role::Server, certificate_ends: options.tls.expiry()?, ..Post::default() };
+    checkup::start(&server.bus, &connection, post);
+    let mut renewal = Renewal::start(server.bus.client(), &connection).await?;
+    let hosts_change = async {
+        loop {
+            let now = renewal.next().await;
+            Mark::new(options.dir.clone(), &now)?.leave()?;
+            if now.url != connection.url {
+                return Ok(());
+            }
+        }
+    };
     let serve = async {
         server.ready().await?;
         info!(shards = server.shards(), "the server is ready");
         server.follow_settings().await
     };
-    let outcome = stop.unless(serve).await;
+    let outcome = stop
+        .unless(async {
+            tokio::select! { it = serve => it, it = hosts_change => it }
+        })
+        .await;
     server.stop().await;
-    outcome.unwrap_or(Ok(()))
+    let Some(()) = outcome.transpose()? else { return Ok(()) };
+    // Each of its many connections has its own list of hosts.
+    info!("the NATS hosts have changed, so the server starts again");
+    let error = Command::new(own_program()).args(std::env::args_os().skip(1)).exec();
+    Err(error).context("cannot start again")
 }
 
 fn trace_viewer(text: &str) -> Result<String, &'static str> {

@@ -30,7 +30,7 @@ impl Setup {
             let text = fs::read_to_string(&path);
             Ok((host.id(), text.with_context(|| format!("cannot read {}", path.display()))?))
         };
-        let local = self.state.hosts.iter().map(read).collect::<Result<_>>()?;
+        let local = self.state.all_hosts().map(read).collect::<Result<_>>()?;
         Ok(FolderCopy { state: to_raw_value(&self.state)?, local })
     }
 
@@ -38,13 +38,14 @@ impl Setup {
         let mut setup = Self::open_or_begin(dir)?;
         setup.state = serde_json::from_str(copy.state.get()).context("cannot read its logins")?;
         // These go first, since the state's file shows that the folder is there.
-        for host in &setup.state.hosts {
+        for host in setup.state.all_hosts() {
             let folder = setup.host_dir(host);
             super::make_folder(&folder, super::PRIVATE)?;
             let text = copy.local.get(&host.id()).context("it lacks a host's settings")?;
             write_private(&folder.join(LOCAL_FILE), text)?;
         }
-        super::head::link_short_name(&setup)?;
+        let first = setup.state.hosts.first().context("it names no NATS host")?;
+        super::link_short_name(&setup.host_dir(first))?;
         setup.save()
     }
 }

@@ -27,6 +27,10 @@ impl Host {
         if self.port == DEFAULT_PORT { name } else { format!("{name}-{}", self.port) }
     }
 
+    pub fn short_name(&self) -> &str {
+        self.name.split('.').next().unwrap_or_default()
+    }
+
     /// What to bind. A name may stand for an address that the machine itself does not have.
     pub fn interface(&self) -> &str {
         match self.name.parse::<IpAddr>() {

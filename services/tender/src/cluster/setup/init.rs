@@ -44,7 +44,7 @@ pub struct Options {
     #[arg(long = "agent", value_name = "NAMES", value_delimiter = ',')]
     agents: Vec<UserName>,
     /// Beneath this, each new nats-server keeps its data
-    #[arg(long, value_name = "S", default_value = "/var/lib/nats")]
+    #[arg(long, value_name = "S", default_value = nats_config::DEFAULT_STORE)]
     store_dir: PathBuf,
 }
 
@@ -72,11 +72,12 @@ pub async fn run(mut options: Options) -> Result<()> {
         ensure!(
             is_new || options.abandon_data || keeps_data(&state.hosts, &options.nats),
             "nothing was changed: the cluster's jobs, users and roles are stored on {}, and with \
-             these hosts NATS would start without them. See \"Changing the NATS hosts\" in \
+             these hosts NATS would start without them. See \"Three NATS hosts\" and \"Changing the NATS hosts\" in \
              docs/deploy.md, or pass --abandon-data",
             state.hosts.iter().map(Host::to_string).collect::<Vec<_>>().join(", ")
         );
         state.hosts = options.nats;
+        state.joining.clear();
     }
     ensure!(!state.hosts.is_empty(), "say where nats-server will run, as in --nats head-1");
     let mut taken = BTreeSet::new();

@@ -1,10 +1,12 @@
 //! Invitations: logins that can do nothing but ask for a new machine's credentials.
 
-use anyhow::{Context, Result, ensure};
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, ensure};
 use bus_schema::UserName;
 use serde::{Deserialize, Serialize};
 
-use super::{Kind, Login, State, new_password};
+use super::{Host, Kind, Login, State, new_password};
 
 pub const INVITE_PREFIX: &str = "_tender-invite-";
 const MAX_INVITES: usize = 256;
@@ -24,6 +26,24 @@ impl Invite {
     pub fn is_spent(&self) -> bool {
         self.uses >= if self.kind == Kind::Agent { MAX_AGENTS_PER_INVITE } else { 1 }
     }
+
+    fn spend(&mut self, now_ms: u64) -> Result<()> {
+        ensure!(!self.is_spent(), "the token has been used");
+        self.uses += 1;
+        if self.is_spent() {
+            self.expires_ms = self.expires_ms.min(now_ms + KEPT_AFTER_USE_MS);
+        }
+        Ok(())
+    }
+}
+
+fn valid<'a>(
+    all: &'a mut BTreeMap<String, Invite>,
+    id: &str,
+    now_ms: u64,
+) -> Result<&'a mut Invite> {
+    let invite = all.get_mut(id).filter(|invite| now_ms < invite.expires_ms);
+    invite.context("the token has expired or was revoked")
 }
 
 impl State {
@@ -44,8 +64,7 @@ impl State {
         held: Option<&str>,
         now_ms: u64,
     ) -> Result<Login> {
-        let invite = self.invites.get_mut(id).filter(|invite| now_ms < invite.expires_ms);
-        let invite = invite.context("the token has expired or was revoked")?;
+        let invite = valid(&mut self.invites, id, now_ms)?;
         let new = Login { token: Some(id.into()), ..Login::new(invite.kind, name.clone())? };
         if let Some(old) = self.logins.get(&new.nats_user()) {
             ensure!(
@@ -57,13 +76,30 @@ impl State {
             );
             return Ok(old.clone());
         }
-        ensure!(!invite.is_spent(), "the token has been used");
-        invite.uses += 1;
-        if invite.is_spent() {
-            invite.expires_ms = invite.expires_ms.min(now_ms + KEPT_AFTER_USE_MS);
-        }
+        invite.spend(now_ms)?;
         self.logins.insert(new.nats_user(), new.clone());
         Ok(new)
+    }
+
+    /// A machine with the name of one of several hosts takes its place.
+    pub fn join_nats(&mut self, id: &str, name: &str, now_ms: u64) -> Result<Host> {
+        let new: Host = name.parse().map_err(|why| anyhow!("the hostname: {why}"))?;
+        let known = self.all_hosts().find(|it| it.short_name() == new.short_name()).cloned();
+        let is_alone = self.hosts.len() == 1;
+        ensure!(
+            !is_alone || known.as_ref() != self.hosts.first(),
+            "the cluster's only NATS host is named {name}: give this machine another hostname"
+        );
+        ensure!(
+            known.is_some() || (is_alone && self.joining.len() < 2),
+            "the cluster has its NATS hosts, and only a machine with one of their names can join: {}",
+            Vec::from_iter(self.all_hosts().map(|it| &*it.name)).join(", ")
+        );
+        let invite = valid(&mut self.invites, id, now_ms)?;
+        ensure!(invite.kind == Kind::NatsHost, "the token is not for a NATS host");
+        invite.spend(now_ms)?;
+        self.joining.extend(known.is_none().then(|| new.clone()));
+        Ok(known.unwrap_or(new))
     }
 }
 
@@ -92,5 +128,23 @@ mod tests {
         assert!(join(state, &login, "d", None, 9).contains("has been used"));
         let names = Vec::from_iter(state.logins.keys());
         assert_eq!(names, ["_tender-agent-a", "_tender-agent-c", "_tender-login-a"]);
+    }
+
+    #[test]
+    fn only_a_token_for_a_nats_host_adds_one_and_only_two_can_be_added() {
+        let state = &mut State::new().unwrap();
+        state.hosts.push("head.lab".parse().unwrap());
+        let mut join_nats = |kind, name| {
+            let id = state.invite(kind, 10).unwrap().0;
+            let outcome = state.join_nats(&id, name, 9);
+            assert!(outcome.is_err() || state.join_nats(&id, name, 9).is_err());
+            assert!(kind != Kind::NatsHost || join(state, &id, "n", None, 9).contains("NATS host"));
+            outcome.map_or_else(|error| error.to_string(), |host| host.name)
+        };
+        assert!(join_nats(Kind::Agent, "b").contains("not for a NATS host"));
+        assert!(join_nats(Kind::NatsHost, "head").contains("only NATS host"));
+        let joined = ["b.lab", "c.lab", "b"].map(|name| join_nats(Kind::NatsHost, name));
+        assert_eq!(joined, ["b.lab", "c.lab", "b.lab"]);
+        assert!(join_nats(Kind::NatsHost, "d").contains("head.lab, b.lab, c.lab"));
     }
 }

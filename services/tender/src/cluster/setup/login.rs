@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use bus_schema::UserName;
 use bus_schema::internal::{AGENT_LOGIN_PREFIX, SERVER_LOGIN_PREFIX};
 use serde::{Deserialize, Serialize};
 
-use super::DEFAULT_DIR;
+use super::{DEFAULT_DIR, NATS_HOSTS_LOGIN};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -17,6 +17,8 @@ pub enum Kind {
     Server,
     Agent,
     LoginNode,
+    /// Only of a token: the NATS hosts share one login.
+    NatsHost,
 }
 
 impl Kind {
@@ -30,13 +32,14 @@ impl Kind {
             Self::Server => "servers",
             Self::Agent => "agents",
             Self::LoginNode => "login-nodes",
+            Self::NatsHost => "nats",
         }
     }
 
     /// That of `tender user` for this kind.
     pub fn flag(self) -> &'static str {
         match self {
-            Self::User | Self::Admin => "",
+            Self::User | Self::Admin | Self::NatsHost => "",
             Self::Server => "--server",
             Self::Agent => "--agent",
             Self::LoginNode => "--login",
@@ -56,6 +59,7 @@ impl Kind {
             Self::Server => format!("{SERVER_LOGIN_PREFIX}{name}"),
             Self::Agent => format!("{AGENT_LOGIN_PREFIX}{name}"),
             Self::LoginNode => format!("_tender-login-{name}"),
+            Self::NatsHost => NATS_HOSTS_LOGIN.into(),
         }
     }
 }
@@ -77,6 +81,7 @@ impl Login {
             // Its dashboard speaks as this user.
             Kind::Server => drop(kind.nats_user(&name).parse::<UserName>()?),
             Kind::Agent | Kind::LoginNode => {}
+            Kind::NatsHost => bail!("the token is for a NATS host"),
         }
         Ok(Self { kind, name, password: new_password()?, token: None })
     }

@@ -7,10 +7,11 @@ mod host;
 pub mod init;
 mod invites;
 mod login;
-mod nats_config;
+pub mod nats_config;
 mod passes;
 mod permissions;
 mod reload;
+mod rotation;
 mod state;
 mod tls;
 
@@ -24,16 +25,17 @@ use tender_client::Connection;
 
 pub use self::copy::FolderCopy;
 pub use self::files::{PRIVATE, make_folder, write_private};
+pub use self::head::link_short_name;
 pub use self::host::Host;
 pub use self::invites::INVITE_PREFIX;
 pub use self::login::{Kind, Login, new_password};
-pub use self::nats_config::{USERS_FILE, users as users_file};
 pub use self::passes::Pass;
 pub use self::state::{NATS_HOSTS_LOGIN, State};
 
 pub const DEFAULT_DIR: &str = tender_client::site::CLUSTER_DIR;
 pub const STATE_FILE: &str = "cluster.json";
 const CA_FILE: &str = "ca.pem";
+const KEEPERS_LOCK: &str = "keeper.lock";
 
 /// It is locked for as long as this lives.
 pub struct Setup {
@@ -73,11 +75,19 @@ impl Setup {
 
     /// The keeper locks this for as long as it runs.
     pub fn keepers_lock(&self) -> Result<File> {
-        lock_file(&self.dir, "keeper.lock")
+        lock_file(&self.dir, KEEPERS_LOCK)
     }
 
     pub fn has_keeper(&self) -> Result<bool> {
-        Ok(self.keepers_lock()?.try_lock_shared().is_err())
+        keeper_runs(&self.dir)
+    }
+
+    pub fn require_keeper(&self) -> Result<()> {
+        anyhow::ensure!(
+            self.has_keeper()?,
+            "machines get credentials from `tender keeper`, which does not run here: `tender init --start` starts it"
+        );
+        Ok(())
     }
 
     /// Adds a login with a new password, unless it is there.
@@ -89,6 +99,7 @@ impl Setup {
     /// Deletes its files. [`Setup::save`] must follow.
     pub fn remove_login(&mut self, login: &Login) -> Result<()> {
         self.state.logins.remove(&login.nats_user());
+        self.state.behind.remove(&login.nats_user());
         self.state.revoke_passes(login);
         let dir = self.login_dir(login);
         // Its contents first, since the folder may be a mount point that cannot go.
@@ -105,8 +116,10 @@ impl Setup {
         self.state.dev_admin.is_some()
     }
 
-    pub fn has(&self, nats_user: &str, password: &str) -> bool {
-        self.state.logins.get(nats_user).is_some_and(|login| login.password == password)
+    pub fn has(&self, login: &str, password: &str) -> bool {
+        self.state.logins.get(login).is_some_and(|it| {
+            it.password == password || self.state.old_password(&it.password) == Some(password)
+        })
     }
 
     /// With an administrator's rights.
@@ -137,45 +150,49 @@ impl Setup {
 
     /// Stores the state, and then brings every other file in line with it.
     pub fn save(&mut self) -> Result<()> {
-        if let Some(authority) = &mut self.state.tls {
-            self.state.hosts.iter().try_for_each(|host| authority.certify(&host.name))?;
-        }
-        write_private(&self.dir.join(STATE_FILE), &serde_json::to_string_pretty(&self.state)?)?;
-        if let Some(authority) = &self.state.tls {
-            files::write(&self.dir.join(CA_FILE), authority.certificate(), 0o644)?;
-        }
-        for host in &self.state.hosts {
-            nats_config::write(&self.state, host, &self.host_dir(host))?;
-        }
+        self.save_for_hosts()?;
+        let ca = self.state.ca();
         for login in self.state.logins.values() {
             let dir = self.login_dir(login);
             files::make_folder(&dir, files::PRIVATE)?;
-            if let Some(authority) = &self.state.tls {
-                write_private(&dir.join(CA_FILE), authority.certificate())?;
-            }
-            write_private(&self.env_file(login), &self.env_text(login, Some(&dir))?)?;
+            ca.iter().try_for_each(|ca| write_private(&dir.join(CA_FILE), ca))?;
+            let text = self.state.env_text(login, Some(&dir.join(CA_FILE)))?;
+            write_private(&self.env_file(login), &text)?;
         }
         Ok(())
     }
 
-    /// Credentials that are whole without the login's folder.
-    pub fn portable_env_text(&self, login: &Login) -> Result<String> {
-        self.env_text(login, Some(&self.dir))
+    /// Leaves the logins' files as they are, for while NATS does not take the new ones.
+    pub fn save_for_hosts(&mut self) -> Result<()> {
+        let hosts = Vec::from_iter(self.state.all_hosts().cloned());
+        if let Some(authority) = &mut self.state.tls {
+            hosts.iter().try_for_each(|host| authority.certify(&host.name))?;
+        }
+        self.save_state()?;
+        self.state
+            .ca()
+            .iter()
+            .try_for_each(|ca| files::write(&self.dir.join(CA_FILE), ca, 0o644))?;
+        let users = nats_config::users(&self.state)?;
+        hosts.iter().try_for_each(|host| {
+            let dir = self.host_dir(host);
+            nats_config::write(&dir, &nats_config::files(&self.state, host, &dir, &users)?)
+        })
     }
 
-    pub fn env_text(&self, login: &Login, ca_folder: Option<&Path>) -> Result<String> {
-        let mut text =
-            self.state.credentials(&self.state.url(), &login.nats_user(), &login.password);
-        if let Some(folder) = ca_folder.filter(|_| self.state.tls.is_some()) {
-            let ca_file = folder.join(CA_FILE);
-            text += &format!("NATS_CA={}\n", shlex::try_quote(&ca_file.to_string_lossy())?);
-        }
-        if matches!(login.kind, Kind::Admin | Kind::Server) {
-            let admins = self.logins(Kind::Admin).map(|admin| admin.name.as_str());
-            text += &format!("TENDER_ADMINS={}\n", admins.collect::<Vec<_>>().join(","));
-        }
-        Ok(text)
+    /// For a change that no other file shows.
+    pub fn save_state(&self) -> Result<()> {
+        write_private(&self.dir.join(STATE_FILE), &serde_json::to_string_pretty(&self.state)?)
     }
+
+    /// Credentials that are whole without the login's folder.
+    pub fn portable_env_text(&self, login: &Login) -> Result<String> {
+        self.state.env_text(login, Some(&self.dir.join(CA_FILE)))
+    }
+}
+
+pub fn keeper_runs(dir: &Path) -> Result<bool> {
+    Ok(lock_file(dir, KEEPERS_LOCK)?.try_lock_shared().is_err())
 }
 
 /// It is private, since whoever can open a file can hold its lock for ever.
@@ -191,6 +208,6 @@ pub fn machine_name() -> Result<UserName> {
     name.context("the hostname cannot name this machine")
 }
 
-fn hostname() -> Result<String> {
+pub fn hostname() -> Result<String> {
     Ok(nix::unistd::gethostname().context("cannot read the hostname")?.to_string_lossy().into())
 }

@@ -1,13 +1,14 @@
 //! The subjects that NATS lets each login use.
 
 use anyhow::Result;
-use bus_schema::internal::{admin_subject, agent_hears, agent_says};
+use bus_schema::internal::{admin_subject, agent_hears, agent_says, without_generation};
 use bus_schema::v1::Operation;
 use bus_schema::{AgentName, UserName, subject};
 use serde_json::{Value, json};
 
 use super::state::Rights;
 use super::{Kind, State};
+use crate::cluster::doctor::checkup;
 use crate::cluster::keeper::wire;
 
 /// An agent answers into the inbox of any user, and no wildcard matches `_INBOX_` and a name. So it
@@ -38,16 +39,18 @@ pub fn of(nats_user: &str, rights: Rights<'_>, state: &State) -> Result<Option<V
             "subscribe": {"allow": [subject::events_of(user), inbox(user)]},
         }))
     };
-    let asker = || {
-        Some(json!({
-            "publish": {"allow": [wire::questions(nats_user)]},
-            "subscribe": {"allow": [format!("{}.>", wire::answers(nats_user))]},
-        }))
+    let (asks, answers) = (wire::questions(nats_user), format!("{}.>", wire::answers(nats_user)));
+    let machine = without_generation(nats_user);
+    let mut says = vec![asks.clone(), checkup::reports(machine)];
+    let mut hears = vec![answers.clone(), checkup::CALL.into(), wire::nudges(machine)];
+    let only = |says: &[String], hears: &[String]| {
+        Some(json!({"publish": {"allow": says}, "subscribe": {"allow": hears}}))
     };
     let login = match rights {
         Rights::Login(login) => login,
         Rights::Person(user) => return Ok(person(user)),
-        Rights::OnlyAskKeeper => return Ok(asker()),
+        Rights::NatsHost => return Ok(only(&says, &hears)),
+        Rights::OnlyAskKeeper => return Ok(only(&[asks], &[answers])),
     };
     Ok(match login.kind {
         // By this a server tells who is no longer an administrator, if the store is lost.
@@ -57,10 +60,11 @@ pub fn of(nats_user: &str, rights: Rights<'_>, state: &State) -> Result<Option<V
             (!denied.is_empty()).then(|| json!({"subscribe": {"deny": denied}}))
         }
         Kind::User => person(&login.name),
-        Kind::LoginNode => asker(),
+        Kind::LoginNode | Kind::NatsHost => only(&says, &hears),
         Kind::Agent => {
             let agent: AgentName = login.name.as_str().parse()?;
-            let (mut says, mut hears) = (agent_says(&agent), agent_hears(&agent));
+            says.extend(agent_says(&agent));
+            hears.extend(agent_hears(&agent));
             says.extend(SHORT_SUBJECTS.map(String::from));
             // For `tender doctor`.
             if let Ok(user) = login.nats_user().parse() {

@@ -19,6 +19,9 @@ pub struct Identity {
 #[derive(Serialize, Deserialize)]
 pub struct Authority {
     own: Identity,
+    /// During a rotation: it is trusted already, and has signed nothing yet.
+    #[serde(default)]
+    next: Option<Identity>,
     hosts: BTreeMap<String, Identity>,
     /// Every host's certificate is valid for these too.
     #[serde(default)]
@@ -33,19 +36,39 @@ fn authority_params() -> CertificateParams {
     params
 }
 
+fn new_authority() -> Result<Identity> {
+    let key = KeyPair::generate().context("cannot make a key")?;
+    Ok(Identity {
+        certificate: authority_params().self_signed(&key)?.pem(),
+        key: key.serialize_pem(),
+    })
+}
+
 impl Authority {
     pub fn new() -> Result<Self> {
-        let key = KeyPair::generate().context("cannot make a key")?;
-        let certificate = authority_params().self_signed(&key)?.pem();
         Ok(Self {
-            own: Identity { certificate, key: key.serialize_pem() },
+            own: new_authority()?,
+            next: None,
             hosts: BTreeMap::new(),
             aliases: BTreeSet::new(),
         })
     }
 
-    pub fn certificate(&self) -> &str {
-        &self.own.certificate
+    /// All that are trusted, in PEM.
+    pub fn certificates(&self) -> impl Iterator<Item = &str> {
+        [&self.own].into_iter().chain(&self.next).map(|it| &*it.certificate)
+    }
+
+    pub fn begin_rotation(&mut self) -> Result<()> {
+        self.next = Some(new_authority()?);
+        Ok(())
+    }
+
+    pub fn finish_rotation(&mut self) {
+        if let Some(next) = self.next.take() {
+            self.own = next;
+            self.hosts.clear();
+        }
     }
 
     pub fn of_host(&self, host: &str) -> Result<&Identity> {

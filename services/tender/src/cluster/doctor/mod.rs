@@ -1,5 +1,8 @@
 //! `tender doctor`.
 
+pub mod checkup;
+mod everywhere;
+
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::fs::File;
@@ -12,11 +15,13 @@ use async_nats::Client;
 use bus_schema::subject;
 use bus_schema::v1::{AgentRow, AgentState, Empty, Operation, Page, Reply};
 use futures_util::StreamExt;
+use tender_cli::moments::written;
+use tender_client::{Connection, dial};
 use tender_doctor::{self as doctor, Check, Verdict};
 use tender_host::cgroup::DeviceControl;
 
-use super::setup::{DEFAULT_DIR, STATE_FILE, Setup, machine_name};
-use super::{connect, launcher_command, nats};
+use super::setup::{DEFAULT_DIR, STATE_FILE, State, keeper_runs, machine_name};
+use super::{connect, launcher_command, nats, rotate};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const SERVERS_PATIENCE: Duration = Duration::from_secs(1);
@@ -42,6 +47,12 @@ pub async fn run(options: Options) -> Result<()> {
     checks.extend(examine_keeper());
     let stopped_at = examine_cluster(&mut checks).await.err();
     checks.extend(stopped_at);
+    // Only the files of servers and administrators name the administrators.
+    if let Some(connection) = Connection::from_env().ok().filter(|it| it.admins.is_some()) {
+        checks.extend(everywhere::examine(&connection).await.unwrap_or_else(|error| {
+            vec![warned("whole cluster", format!("{error:#}"), "mend NATS and the servers first")]
+        }));
+    }
 
     let width = checks.iter().map(|check| check.subject.len()).max().unwrap_or(0);
     let mut out = std::io::stdout().lock();
@@ -61,19 +72,38 @@ pub async fn run(options: Options) -> Result<()> {
     Ok(())
 }
 
-/// Only on a head node whose folder we can read.
-fn examine_keeper() -> Option<Check> {
+/// Only on a head node whose folder we can read. A change that is under way holds its lock.
+fn examine_keeper() -> Vec<Check> {
     let (subject, dir) = ("keeper", Path::new(DEFAULT_DIR));
-    File::open(dir.join(STATE_FILE)).ok()?;
-    Some(match Setup::open(dir).and_then(|setup| setup.has_keeper()) {
-        Ok(true) => passed(subject, "it runs"),
-        Ok(false) => warned(
+    if File::open(dir.join(STATE_FILE)).is_err() {
+        return Vec::new();
+    }
+    let (state, runs) = match State::read(dir).and_then(|state| Ok((state, keeper_runs(dir)?))) {
+        Ok(found) => found,
+        Err(error) => {
+            return vec![failed(subject, format!("{error:#}"), "restore the folder from a backup")];
+        }
+    };
+    let mut checks = vec![match runs {
+        true => passed(subject, "it runs"),
+        false => warned(
             subject,
             "it does not run, so no machine can join and no new person can log in",
             "start tender-keeper, or run `tender init --start`",
         ),
-        Err(error) => failed(subject, format!("{error:#}"), "restore the folder from a backup"),
-    })
+    }];
+    checks.extend(state.overlap.as_ref().map(|it| {
+        let detail = format!("the secrets from before {} still work", written(it.began_ms));
+        warned(
+            "rotation",
+            detail,
+            "hand out the new password files, and run `tender rotate --finish`",
+        )
+    }));
+    checks.extend(
+        rotate::laggards(&state).map(|it| warned("credentials", it, "start those services")),
+    );
+    checks
 }
 
 /// Each step needs the one before, so the first that does not pass is returned.
@@ -94,8 +124,7 @@ async fn examine_cluster(checks: &mut Vec<Check>) -> Result<(), Check> {
 
     let subject = "NATS connection";
     let options = options.connection_timeout(PATIENCE).request_timeout(Some(PATIENCE));
-    let connected =
-        options.custom_inbox_prefix(subject::inbox_prefix(&user)).connect(servers).await;
+    let connected = dial(options.custom_inbox_prefix(subject::inbox_prefix(&user)), &servers).await;
     let remedy = "check that nats-server runs at that address, and the user and its credentials";
     let client = connected.map_err(|error| failed(subject, error, remedy))?;
     let info = client.server_info();
