@@ -72,7 +72,7 @@ services:
         RUST_IMAGE: ${RUST_IMAGE:-rust:1.95-bookworm}
     command: >-
       init --tls --nats nats-1,nats-2,nats-3 --agent agent-a,agent-b,agent-c
-      --alias ${PUBLISH_AS:-localhost},${PUBLISH_ON:-127.0.0.1}
+      --alias ${PUBLISH_AS:-localhost},${PUBLISH_ON:-127.0.0.1} --store-dir /var/lib/nats
     volumes:
       - secrets:/etc/tender/cluster
       - nats-1-config:/etc/tender/cluster/nats/nats-1
