@@ -175,7 +175,8 @@ fn the_systemd_units_are_valid_and_their_options_exist() {
         return cannot_run("it needs systemd-analyze");
     }
     let folder = scratch();
-    for name in ["tender-nats.service", "tender-server.service", "tender-agent.service"] {
+    for service in ["nats", "server", "keeper", "login", "agent"] {
+        let name = &format!("tender-{service}.service");
         let unit = fs::read_to_string(repository().join("deploy/systemd").join(name)).unwrap();
         if let Some(args) =
             unit.lines().find_map(|it| it.strip_prefix("ExecStart=/usr/bin/tender "))
@@ -187,7 +188,7 @@ fn the_systemd_units_are_valid_and_their_options_exist() {
         }
         let path = folder.path().join(name);
         let unit = unit.replace("/usr/bin/tender", env!("CARGO_BIN_EXE_tender"));
-        fs::write(&path, unit.replace("/usr/sbin/nats-server", "/bin/true")).unwrap();
+        fs::write(&path, unit).unwrap();
         let said = Output::of(Command::new("systemd-analyze").arg("verify").arg(path));
         assert!(said.code == 0 && !said.stderr.contains("tender-"), "{}", said.stderr);
     }
