@@ -40,6 +40,9 @@ fn a_backup_taken_under_load_restores_on_a_fresh_head_and_agents_return_with_the
     let mut load =
         lab.spawn("admin@head", "while tender submit --cpus 0.1 --mem 16M -- true; do :; done");
     wait_until("some load", || load.stdout().lines().count() > 40);
+    let follow = "exec tender run --cpus 0.1 --mem 16M -- sh -c 'echo up >&2; until [ -e end ]; do sleep 0.1; done'";
+    let mut follower = lab.spawn("admin@head", follow);
+    follower.await_saying("up");
     let acknowledged = load.stdout();
     lab.run("root@head", "tender backup /home/backup && [ $(stat -c %a /home/backup) = 600 ]")
         .success();
@@ -90,6 +93,7 @@ fn a_backup_taken_under_load_restores_on_a_fresh_head_and_agents_return_with_the
 
     fs::write(lab.home("admin").join("end"), "").unwrap();
     admin(&format!("tender wait {running}")).success();
+    follower.wait().success();
     wait_until("the later job to be free", || admin(&format!("tender release {later}")).code == 0);
     admin(&format!("tender wait {later}")).success();
     let attempts = |id| fs::read(lab.home("admin").join(format!("ran-{id}"))).unwrap().len();

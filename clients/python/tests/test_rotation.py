@@ -286,3 +286,19 @@ async def test_it_reconnects_with_no_threads_as_when_python_exits(site, connecti
         site.write(NEW, "new")
         site.reload()
         await reconnects(client)
+
+
+async def test_a_request_that_was_given_up_is_not_sent_later(site, monkeypatch):
+    monkeypatch.setattr(tender.bus, "ANSWER_TIMEOUT", 0.2)
+    connection, heard = tender.Connection.from_env_file(site.env), []
+    async with await tender.connect(connection, patience=0) as client:
+        site.reload()
+        await happens(lambda: not client._bus._nats.is_connected)
+        with pytest.raises(tender.NoAnswer, match="before a rotation"):
+            await client.agents()
+        async with site.serving(lambda: heard.append(1) is None):
+            monkeypatch.undo()
+            site.write(NEW, "new")
+            await reconnects(client)
+            assert await client.agents() == []
+    assert heard == [1]

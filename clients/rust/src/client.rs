@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use async_nats::connection::State;
 use async_nats::{ClientError, ConnectErrorKind, Event, HeaderMap, RequestErrorKind, ServerError};
 use bus_schema::Seconds;
 use bus_schema::codec::Encoding;
@@ -33,8 +34,13 @@ const RECONNECT_PAUSE: Backoff = Backoff::new(Seconds::from_millis(50), Seconds:
 const DENIAL_TIMEOUT: Duration = Duration::from_millis(500);
 const DENIAL_LAG: Duration = Duration::from_millis(10);
 const PING_INTERVAL: Duration = Duration::from_secs(5);
+const CONNECTION_CHECK: Duration = Duration::from_millis(20);
+const OUT_OF_DATE: &str = "these credentials are from before a rotation of the cluster's secrets";
 const DENIALS_KEPT: usize = 64;
 const MAX_TRACEPARENT_BYTES: usize = 512;
+#[doc(hidden)]
+pub const UNTRUSTED: &str = "NATS has a certificate that these settings do not trust: check the name in NATS_URL, \
+    and if the cluster's secrets were rotated, get a new password file and ca.pem from an administrator";
 pub(crate) const SERVER: &str = "the Tender server";
 
 /// Clones share the connection, which is made again for as long as one of them lives.
@@ -140,6 +146,7 @@ impl Client {
                 _ if login_refused => {
                     "this login is not permitted: check NATS_USER and NATS_PASSWORD, or your other credentials"
                 }
+                _ if cause.to_string().contains("invalid peer certificate") => UNTRUSTED,
                 ConnectErrorKind::Tls => "check NATS_CA, NATS_CERT and NATS_KEY",
                 _ => "check that NATS runs there, and NATS_URL if it is set, or start a cluster with `tender dev`",
             };
@@ -195,6 +202,12 @@ impl Client {
         let Link::Job(socket) = &self.link else { return Ok(()) };
         let told = socket.call_at_close(self.operation(ask), &ask.payload).await;
         told.map_err(|cause| Error::NoAnswer { who: ask.who.clone(), cause })
+    }
+
+    /// Whether NATS has been turning its login away.
+    #[doc(hidden)]
+    pub fn is_revoked(&self) -> bool {
+        *self.refusals.borrow() >= TRIES
     }
 
     pub fn user(&self) -> &UserName {
@@ -298,7 +311,19 @@ impl Client {
             .headers(headers)
             .payload(ask.payload.clone().into())
             .timeout(None);
-        let answer = timeout(limit, self.nats()?.send_request(ask.subject.clone(), request));
+        let nats = self.nats()?;
+        let send = async {
+            // The library would keep it, and send it long after its caller was told that it had failed.
+            while nats.connection_state() != State::Connected {
+                sleep(CONNECTION_CHECK).await;
+            }
+            nats.send_request(ask.subject.clone(), request).await
+        };
+        let timed_out = |_| match nats.connection_state() {
+            State::Connected => no_answer("the request timed out".into()),
+            _ => no_answer(format!("NATS cannot be reached, or {OUT_OF_DATE}")),
+        };
+        let answer = timeout(limit, send);
         let answer = tokio::select! {
             biased;
             answer = answer => answer.map_err(timed_out)?,

@@ -35,7 +35,7 @@ pub mod site;
 mod trust;
 
 pub use bus_schema as schema;
-pub use client::Client;
+pub use client::{Client, UNTRUSTED};
 pub use connection::{Connection, SettingsError, default_dev_dir};
 #[doc(hidden)]
 pub use dial::dial;

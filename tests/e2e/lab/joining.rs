@@ -93,6 +93,7 @@ fn an_account_in_an_allowed_group_is_itself_and_nobody_else() {
     };
 
     assert_eq!(whoami("root@head")["admin"], true);
+    lab.run("ann@n2", "tender doctor").success();
     for (who, name) in [("ann@head", "ann"), ("ann@n2", "ann"), ("first.last@n2", "first_last")] {
         assert_eq!((&whoami(who)["name"], &whoami(who)["admin"]), (&name.into(), &false.into()));
     }

@@ -151,7 +151,10 @@ fn everything_is_rotated_while_tasks_flow_and_the_old_secrets_are_then_refused()
     let new_ca = "NATS_CA=/home/new/ca.pem";
     for host in ["head", "n2", "n3"].map(|it| format!("NATS_URL=tls://{it}.lab.test:4222")) {
         assert!(lets_in("new/users/bob", &host));
-        assert!(!lets_in("new/users/bob", &format!("{host} NATS_CA=/home/old/ca.pem")));
+        let stale = format!(
+            "{host} NATS_CA=/home/old/ca.pem TENDER_ENV_FILE=/home/new/users/bob/env tender jobs"
+        );
+        assert_refused(&site.lab, "root@n3", &stale, "were rotated");
         for login in ["users/bob", "users/admin", "servers/default", "agents/n1", "login-nodes/n2"]
         {
             assert!(!lets_in(&format!("old/{login}"), &format!("{host} {new_ca}")), "{login}");

@@ -14,6 +14,7 @@ use crate::core::{Change, Cursor, Entry, MAX_REMEMBERED, StoredTotal};
 /// With the record that crosses it, this stays within one message.
 const PAGE_BYTES: usize = 256 * 1024;
 const RECORDS_PER_PAGE: usize = 256;
+const MAX_PASSED_OVER: u64 = 4096;
 
 pub struct History {
     pub(super) stream: Stream,
@@ -29,18 +30,31 @@ impl History {
         logged: u64,
     ) -> Result<Progress, Problem> {
         let (mut attempts, mut bytes) = (Vec::new(), 0);
-        for _ in 0..RECORDS_PER_PAGE {
-            if at.attempts >= logged || bytes >= PAGE_BYTES {
+        let mut told = 0;
+        for records in 0.. {
+            let is_full = records >= RECORDS_PER_PAGE || bytes >= PAGE_BYTES;
+            if at.attempts >= logged || (is_full && at.attempts >= told) {
                 break;
             }
-            let (sequence, payload) = self.next_record(job.id, at.sequence).await?;
+            let (sequence, payload) = match self.next_record(job.id, at.sequence).await {
+                // A restore numbers the records anew, so a cursor from before it is found again by its count.
+                Err(it)
+                    if it.code == Code::NotFound
+                        && records == 0
+                        && at.attempts <= MAX_PASSED_OVER =>
+                {
+                    told = std::mem::take(&mut at).attempts;
+                    continue;
+                }
+                found => found?,
+            };
             bytes += payload.len();
             at.sequence = sequence;
             for entry in record::decode::<Entry>(sequence, &payload).map_err(unavailable)? {
                 if let Change::Attempt(mut attempt) = entry.change {
                     attempt.at_ms = Some(entry.at_ms.0);
                     at.attempts += 1;
-                    attempts.push(*attempt);
+                    attempts.extend((at.attempts > told).then_some(*attempt));
                 }
             }
         }

@@ -169,7 +169,10 @@ class Bus:
             if "authorization" in str(cause).lower():
                 remedy = "check NATS_USER and NATS_PASSWORD, or your other credentials"
             elif isinstance(cause, ssl.SSLError):
-                remedy = "check NATS_CA, NATS_CERT and NATS_KEY"
+                remedy = (
+                    "check NATS_CA, NATS_CERT and NATS_KEY, and if the cluster's "
+                    "secrets were rotated, get a new password file and ca.pem"
+                )
             raise CannotConnect(
                 f"cannot connect to NATS at {connection.address}: "
                 f"{str(cause) or type(cause).__name__}; {remedy}"
@@ -274,11 +277,20 @@ class Bus:
         who: str,
     ) -> dict[str, Any]:
         sent = {**self._headers, **headers} or None
-        message = await self._send(
-            subject,
-            who,
-            lambda: self._nats.request(subject, payload, timeout, headers=sent),
-        )
+
+        async def request() -> Msg:
+            # nats-py would keep it, and send it long after its caller had given up.
+            deadline = time.monotonic() + timeout
+            while self._nats.is_reconnecting or self._nats.is_connecting:
+                if time.monotonic() > deadline:
+                    raise nats.errors.Error(
+                        "NATS cannot be reached, or these credentials are from "
+                        "before a rotation of the cluster's secrets"
+                    )
+                await asyncio.sleep(0.02)
+            return await self._nats.request(subject, payload, timeout, headers=sent)
+
+        message = await self._send(subject, who, request)
         return codec.parse(message.data)
 
     async def request(

@@ -42,6 +42,7 @@ struct Session {
 impl Session {
     fn is_over(&self) -> bool {
         self.began.elapsed() > LIFETIME
+            || self.client.is_revoked()
             || self.checked.elapsed() > MAX_IDLE
             || self.doubted.is_some_and(|since| since.elapsed() > TRUSTED_FOR)
     }

@@ -1,9 +1,5 @@
 //! `tender user add`, `set` and `remove`.
 
-use std::fs::{File, Permissions};
-use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
-
 use anyhow::{Context, Result, ensure};
 use bus_schema::UserName;
 use bus_schema::v1::SetUser;
@@ -11,7 +7,7 @@ use bus_schema::v1::SetUser;
 use super::access::Access;
 use super::show::describe;
 use crate::client::terminal::{print, say};
-use crate::cluster::setup::{Kind, Login, Setup, new_password};
+use crate::cluster::setup::{Kind, Login, Setup, make_stdout_private, new_password};
 
 pub async fn add(access: &mut Access, kind: Kind, change: SetUser) -> Result<()> {
     let (setup, login) = (access.setup()?, Login::new(kind, change.name.clone())?);
@@ -162,13 +158,8 @@ async fn put_in_force(setup: &mut Setup, login: &Login) -> Result<()> {
 }
 
 async fn hand_over(setup: &Setup, login: &Login) -> Result<()> {
-    let stdout = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
     let kept = setup.env_file(login);
-    if stdout.metadata()?.is_file() {
-        stdout.set_permissions(Permissions::from_mode(0o600)).with_context(|| {
-            format!("cannot make the output private, so the login is only in {}", kept.display())
-        })?;
-    }
+    make_stdout_private().with_context(|| format!("the login is only in {}", kept.display()))?;
     say(format!(
         "to use these lines, keep them in a private file and name it in TENDER_ENV_FILE; \
          {} has them too",

@@ -64,6 +64,7 @@ enum Command {
 
 #[derive(clap::Args)]
 struct Who {
+    #[arg(value_parser = name)]
     name: UserName,
     /// NAME is that of a server's credentials
     #[arg(long, group = "machine")]
@@ -131,4 +132,11 @@ pub async fn run(Args { dir, command }: Args) -> Result<()> {
         Command::Remove(who) => logins::remove(&mut access, who.kind(), &who.name).await,
         Command::List(format) => show::list(&access.client().await?, format).await,
     }
+}
+
+fn name(text: &str) -> Result<UserName> {
+    text.parse().map_err(|error| match UserName::of_account(text) {
+        Ok(user) => anyhow::anyhow!("{error}. The user of such an account is named {user}"),
+        Err(_) => anyhow::anyhow!("{error}"),
+    })
 }

@@ -85,8 +85,9 @@ async fn begin(jetstream: &JetStream) -> Result<()> {
     }
     ensure!(
         is_repeat || present.is_empty(),
-        "nothing was restored: this NATS holds a cluster's data. To replace that, stop every Tender \
-         server and NATS, move NATS' data folder away, and start only NATS"
+        "nothing was restored: this NATS holds a cluster's data, which may be newer than the backup. If \
+         only the head node was lost, keep that: `tender init --start` is all that is left to do. To \
+         replace it, stop every Tender server and NATS, move NATS' data folder away, and start only NATS"
     );
     let subjects = vec![format!("tender.internal.{RESTORING}")];
     let mark = async_nats::jetstream::stream::Config {

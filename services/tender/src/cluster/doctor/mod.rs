@@ -16,11 +16,11 @@ use bus_schema::subject;
 use bus_schema::v1::{AgentRow, AgentState, Empty, Operation, Page, Reply};
 use futures_util::StreamExt;
 use tender_cli::moments::written;
-use tender_client::{Connection, dial};
+use tender_client::{Connection, UNTRUSTED, dial};
 use tender_doctor::{self as doctor, Check, Verdict};
 use tender_host::cgroup::DeviceControl;
 
-use super::setup::{DEFAULT_DIR, STATE_FILE, State, keeper_runs, machine_name};
+use super::setup::{DEFAULT_DIR, Kind, STATE_FILE, State, keeper_runs, machine_name};
 use super::{connect, launcher_command, nats, rotate};
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -34,7 +34,13 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let mut checks = doctor::examine(&launcher_command(), options.device_control);
+    let mut checks = match runs_no_jobs() {
+        true => vec![passed(
+            "this machine",
+            "it is no agent of the cluster, so its GPUs and its isolation are not checked",
+        )],
+        false => doctor::examine(&launcher_command(), options.device_control),
+    };
     checks.push(match nats::find() {
         Ok(Some(path)) => passed("nats-server", path.display()),
         Ok(None) => warned(
@@ -50,7 +56,7 @@ pub async fn run(options: Options) -> Result<()> {
     // Only the files of servers and administrators name the administrators.
     if let Some(connection) = Connection::from_env().ok().filter(|it| it.admins.is_some()) {
         checks.extend(everywhere::examine(&connection).await.unwrap_or_else(|error| {
-            vec![warned("whole cluster", format!("{error:#}"), "mend NATS and the servers first")]
+            vec![warned("whole cluster", format!("{error:#}"), "mend what has failed above first")]
         }));
     }
 
@@ -70,6 +76,14 @@ pub async fn run(options: Options) -> Result<()> {
     let failures = checks.iter().filter(|check| check.verdict == Verdict::Failure).count();
     ensure!(failures == 0, "{failures} of {} checks failed", checks.len());
     Ok(())
+}
+
+/// Whether it is in a cluster as something else. Only a head node keeps other agents' folders.
+fn runs_no_jobs() -> bool {
+    let dir = Path::new(DEFAULT_DIR);
+    let has_own = machine_name().is_ok_and(|name| Kind::Agent.unit_folder(&name).exists());
+    let has_any = dir.join(Kind::Agent.folder()).exists() && !dir.join(STATE_FILE).exists();
+    dir.exists() && !has_own && !has_any
 }
 
 /// Only on a head node whose folder we can read. A change that is under way holds its lock.
@@ -126,7 +140,10 @@ async fn examine_cluster(checks: &mut Vec<Check>) -> Result<(), Check> {
     let options = options.connection_timeout(PATIENCE).request_timeout(Some(PATIENCE));
     let connected = dial(options.custom_inbox_prefix(subject::inbox_prefix(&user)), &servers).await;
     let remedy = "check that nats-server runs at that address, and the user and its credentials";
-    let client = connected.map_err(|error| failed(subject, error, remedy))?;
+    let client = connected.map_err(|error| {
+        let is_untrusted = error.to_string().contains("invalid peer certificate");
+        failed(subject, error, if is_untrusted { UNTRUSTED } else { remedy })
+    })?;
     let info = client.server_info();
     let version = format!("nats-server {}", info.version);
     nats::require_version(&info.version).map_err(|error| failed(subject, error, nats::INSTALL))?;

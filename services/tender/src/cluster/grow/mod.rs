@@ -105,6 +105,8 @@ async fn hand_over(setup: &mut Setup, first: &Host, stop: &Stop) -> Result<()> {
 }
 
 async fn copy_all(setup: &Setup, old: &JetStream) -> Result<()> {
+    let lagging = setup.await_hosts(&setup.hosts_probe(false)).await?;
+    ensure!(lagging.is_empty(), "tender-nats must run on both new hosts: {}", lagging.join(". "));
     let new = &reach(setup, &setup.state.joining).await?.jetstream();
     for name in STREAMS {
         let found = until(PATIENCE, async || Ok(streams::find(new, name).await?)).await;

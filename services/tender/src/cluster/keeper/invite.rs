@@ -10,7 +10,7 @@ use tender_cli::terminal::print;
 
 use super::token::{Token, word_for};
 use crate::cluster::say;
-use crate::cluster::setup::{DEFAULT_DIR, INVITE_PREFIX, Kind, Setup};
+use crate::cluster::setup::{DEFAULT_DIR, INVITE_PREFIX, Kind, Setup, make_stdout_private};
 
 const LONGEST: Seconds = Seconds::new(365 * 86_400);
 
@@ -60,6 +60,7 @@ pub async fn run(options: Options) -> Result<()> {
         Options { nats: true, .. } => Kind::NatsHost,
         _ => Kind::Agent,
     };
+    make_stdout_private()?;
     let expires_ms = now_ms() + options.valid.as_millis();
     let (id, password) = setup.state.invite(kind, expires_ms)?;
     put_in_force(&mut setup, &id, &password).await?;

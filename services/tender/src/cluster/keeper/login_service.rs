@@ -28,9 +28,11 @@ use crate::cluster::signals::Stop;
 
 const MAX_CALLERS: usize = 8192;
 const MAX_CALLERS_OF_ONE_ACCOUNT: usize = 512;
-const PATIENCE: Duration = Duration::from_secs(60);
-/// For an account whose credentials we have, and can give again if the keeper is away.
-const SHORT_PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(2);
+/// A question is lost whenever the keeper reconnects. There is only one try for an account whose
+/// credentials we have, and can give again if the keeper is away.
+const TRIES: usize = 25;
+const TRY_PAUSE: Duration = Duration::from_millis(200);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// The last answer for one account. Its callers take turns, so it has one question open at a time.
@@ -134,9 +136,15 @@ async fn credentials(
     let (account, groups) = tokio::task::spawn_blocking(move || look_up(uid)).await??;
     let kept = kept.filter(|it| it.account == account);
     let is_current = kept.as_ref().is_some_and(|it| it.keeper.ptr_eq(&Rc::downgrade(keeper)));
-    let patience = if is_current { SHORT_PATIENCE } else { PATIENCE };
     let question = Question::Admit { account: account.clone(), groups };
-    let (keeper, credentials) = match (keeper.ask(&question, patience).await, kept) {
+    let mut answer = keeper.ask(&question, PATIENCE).await;
+    for _ in 1..TRIES {
+        if answer.is_err() && !is_current {
+            tokio::time::sleep(TRY_PAUSE).await;
+            answer = keeper.ask(&question, PATIENCE).await;
+        }
+    }
+    let (keeper, credentials) = match (answer, kept) {
         (Ok(answer), _) => (Rc::downgrade(keeper), answer.map_err(|refusal| anyhow!(refusal))?),
         (Err(error), None) => return Err(error),
         (Err(error), Some(kept)) => {

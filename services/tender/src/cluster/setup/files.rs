@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
@@ -18,6 +19,17 @@ pub fn make_folder(path: &Path, mode: u32) -> Result<()> {
     let made = path.parent().map_or(Ok(()), |parent| make(parent, PASSABLE));
     made.and_then(|()| make(path, mode))
         .with_context(|| format!("cannot create {}", path.display()))
+}
+
+/// Before a secret is printed, in case that goes to a file.
+pub fn make_stdout_private() -> Result<()> {
+    let stdout = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
+    if stdout.metadata()?.is_file() {
+        stdout
+            .set_permissions(Permissions::from_mode(0o600))
+            .context("cannot make the output private")?;
+    }
+    Ok(())
 }
 
 pub fn write_private(path: &Path, text: &str) -> Result<()> {

@@ -24,7 +24,7 @@ use bus_schema::UserName;
 use tender_client::Connection;
 
 pub use self::copy::FolderCopy;
-pub use self::files::{PRIVATE, make_folder, write_private};
+pub use self::files::{PRIVATE, make_folder, make_stdout_private, write_private};
 pub use self::head::link_short_name;
 pub use self::host::Host;
 pub use self::invites::INVITE_PREFIX;
@@ -58,7 +58,7 @@ impl Setup {
             }
         }
         anyhow::bail!(
-            "{} is not a cluster's folder: run this where `tender init` was run, with its --dir",
+            "{} is not a cluster's folder: run this on the head node, where `tender init` was run, with its --dir if it had one",
             dir.display()
         )
     }
