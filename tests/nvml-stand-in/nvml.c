@@ -25,10 +25,11 @@
  *   INIT_ERROR   The code with which initialisation fails, such as 9 (driver not loaded) or
  *                18 (driver and library differ). Default 0, success.
  *   UTILISATION  Percent. Default 0.
+ *   WATTS        The power that it draws, of a limit of 700. Default 500.
  *   USED_MIB     Memory in use. Default 0.
  *   ECC          Uncorrectable errors since the last reset; -1 means that it has no ECC. Default 0.
  *   HANG         While 1, every call about that GPU blocks. Default 0.
- *   PIDS         The compute processes on it, joined by "+". Default none.
+ *   PIDS         The compute processes on it, joined by "+". "PID:MIB" gives one's memory. Default none.
  *   MPS_PIDS     The clients of its MPS server, likewise.
  *   GRAPHICS_PIDS  Its graphics processes, likewise.
  *   MIG          If 1, it is in MIG mode. Default -1.
@@ -191,7 +192,8 @@ static int list_processes(const char *name, device gpu, unsigned *count, process
     *count = 0;
     for (char *next = (char *)item(setting(name, ""), gpu); *next >= '0' && *next <= '9';) {
         unsigned pid = (unsigned)strtoul(next, &next, 10);
-        if (*count < room) processes[*count] = (process_info){pid, 1 << 20, ~0u, ~0u};
+        unsigned long long mib = *next == ':' ? strtoull(next + 1, &next, 10) : 1;
+        if (*count < room) processes[*count] = (process_info){pid, mib << 20, ~0u, ~0u};
         ++*count;
         next += *next == '+';
     }
@@ -275,6 +277,16 @@ int nvmlDeviceGetName(device gpu, char *name, unsigned size) {
 int nvmlDeviceGetUtilizationRates(device gpu, unsigned rates[2]) {
     rates[0] = number("UTILISATION", "0", gpu);
     rates[1] = 0;
+    return reach(gpu);
+}
+
+int nvmlDeviceGetPowerUsage(device gpu, unsigned *milliwatts) {
+    *milliwatts = 1000 * number("WATTS", "500", gpu);
+    return reach(gpu);
+}
+
+int nvmlDeviceGetEnforcedPowerLimit(device gpu, unsigned *milliwatts) {
+    *milliwatts = 700000;
     return reach(gpu);
 }
 

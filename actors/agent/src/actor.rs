@@ -257,18 +257,22 @@ impl AgentActor {
         });
         let (tasks, clock) = (long_running.collect::<Vec<_>>(), self.clock);
         let measuring = tokio::task::spawn_blocking(move || {
-            let measured = tasks.into_iter().filter_map(|(launch, began, gpus, files)| {
+            let measured = tasks.into_iter().map(|(launch, began, gpus, files)| {
                 let sample = attach::measure(&files, clock.now(), &gpus);
                 let sample = sample.inspect_err(|error| debug!(%launch, %error, "not measured"));
-                Some((launch, began, sample.ok()??))
+                (launch, began, sample.ok().flatten())
             });
             measured.collect::<Vec<_>>()
         });
         ctx.spawn(measuring.into_actor(self).map(|measured, actor, _| {
             actor.next_measuring = Some(actor.clock.now() + MEASURE_EVERY);
-            for (launch, began, sample) in measured.into_iter().flatten() {
-                actor.meters.add(launch, began, sample);
+            let mut all_vitals = Vec::new();
+            for (launch, began, found) in measured.into_iter().flatten() {
+                let (sample, vitals) = found.unzip();
+                sample.into_iter().for_each(|sample| actor.meters.add(launch, began, sample));
+                all_vitals.push((launch, vitals.flatten()));
             }
+            actor.feed(Input::Vitals(all_vitals));
         }));
     }
 
@@ -285,7 +289,7 @@ impl AgentActor {
             used.samples = kept.unwrap_or_default();
             if let Some((began, gpus)) = running {
                 used.samples.extend(used.samples.is_empty().then(|| UseSample::new(began.0)));
-                used.samples.extend(attach::measure(&files, clock.now(), &gpus)?);
+                used.samples.extend(attach::measure(&files, clock.now(), &gpus)?.map(|it| it.0));
             }
             Ok(used)
         }

@@ -18,6 +18,7 @@ use tender_launcher::{self as launcher, TaskFiles};
 use tender_runtime::Request;
 
 use crate::core::Outcome;
+use crate::core::Vitals;
 use crate::worker::outcome;
 
 const TENDER_FAILED: u8 = 125;
@@ -237,10 +238,12 @@ pub(crate) fn measure(
     files: &TaskFiles,
     now: Time,
     gpus: &[GpuUse],
-) -> Result<Option<UseSample>, Problem> {
+) -> Result<Option<(UseSample, Option<Vitals>)>, Problem> {
     let answer = relay::ask(files, &relay::Request::Measure, &[]);
-    let (cpu_time, memory_bytes) = match answer {
-        Ok((Answer::Measured { cpu_time, memory_bytes }, _)) => (cpu_time, memory_bytes),
+    let (cpu_time, memory_bytes, signs) = match answer {
+        Ok((Answer::Measured { cpu_time, memory_bytes, signs }, _)) => {
+            (cpu_time, memory_bytes, signs)
+        }
         Ok((Answer::Invalid(why), _)) => return Err(Problem::new(Code::Unsupported, why)),
         Ok(_) => return Ok(None),
         Err(error) => return Err(Problem::new(Code::Unavailable, error.to_string())),
@@ -254,7 +257,8 @@ pub(crate) fn measure(
     sample.gpu_utilisation =
         sum(|gpu| gpu.utilisation.map(u64::from)).map(|sum| (sum / gpus.len() as u64) as u8);
     sample.gpu_mem_mib = sum(|gpu| gpu.mem_used_mib);
-    Ok(Some(sample))
+    let vitals = |(signs, output_bytes)| Vitals { cpu_time: sample.cpu_secs, output_bytes, signs };
+    Ok(Some((sample, signs.map(vitals))))
 }
 
 fn news(deeds: Vec<(u32, Deed)>, mut output: &[u8], agent: &AgentName) -> StepNews {

@@ -19,6 +19,8 @@ pub fn set_role(table: &RoleTable, change: SetRole) -> Result<(RoleTable, RoleSe
     let time = |new: Option<Seconds>, old| new.or(old).filter(|&time| time > Seconds::new(0));
     settings.default_time_secs = time(change.default_time_secs, settings.default_time_secs);
     settings.max_time_secs = time(change.max_time_secs, settings.max_time_secs);
+    settings.idle_gpu_timeout_secs =
+        time(change.idle_gpu_timeout_secs, settings.idle_gpu_timeout_secs);
     settings.may_preempt = change.may_preempt.or(settings.may_preempt);
     settings.min_run_time_secs = change.min_run_time_secs.or(settings.min_run_time_secs);
     settings.max_priority = change.max_priority.or(settings.max_priority);
@@ -138,6 +140,7 @@ pub fn rows(
         row.may_preempt = table.preempts_after(role).is_some();
         row.min_run_time_secs = table.preempts_after(role).unwrap_or_default();
         row.max_priority = table.max_priority(role);
+        row.idle_gpu_timeout_secs = table.idle_gpu_timeout(role);
         let shared = row.used.iter().filter(|&(kind, _)| kind != Kind::Ports);
         let parts = shared.filter_map(|(kind, used)| {
             used.saturating_mul(Milli::ONE.0).checked_div(total.get(kind))

@@ -168,7 +168,7 @@ pub struct LaunchRef {
 /// Why a task is ended. The first cause to reach the agent is the one reported.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct KillOrder {
-    /// `Reclaimed` ends as `preempted`, `AgentLost` as `lost`, `TimeLimit` and `GangFailed` as `failed`,
+    /// `Reclaimed` ends as `preempted`, `AgentLost` as `lost`, `TimeLimit`, `GangFailed` and those about GPUs as `failed`,
     /// and the others as `killed`.
     pub reason: Reason,
     pub message: String,
@@ -257,6 +257,8 @@ pub struct AgentReport {
 pub struct GpuUse {
     pub utilisation: Option<u8>,
     pub mem_used_mib: Option<u64>,
+    /// 0 unless its holders have left it idle.
+    pub idle_secs: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

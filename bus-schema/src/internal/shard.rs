@@ -45,6 +45,10 @@ impl RoleTable {
         may.then(|| least.unwrap_or_default())
     }
 
+    pub fn idle_gpu_timeout(&self, role: &RoleName) -> Option<Seconds> {
+        self.above(role).find_map(|(_, settings)| settings.idle_gpu_timeout_secs)
+    }
+
     /// The longest that a task in this role may run, and the role that says so.
     pub fn max_time(&self, role: &RoleName) -> Option<(Seconds, &RoleName)> {
         self.above(role).filter_map(|(name, settings)| Some((settings.max_time_secs?, name))).min()

@@ -23,6 +23,15 @@ macro_rules! result_fields {
             cpu_secs: Option<crate::Seconds>,
             /// From its start to its end. GPU time is this times its GPUs.
             run_secs: Option<crate::Seconds>,
+            /// The part of its GPU time, so far, in which a GPU was idle.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            gpu_idle_secs: Option<crate::Seconds>,
+            /// While it runs: for how long all its GPUs had been idle when its agent said so.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            idle_secs: Option<crate::Seconds>,
+            /// While it runs: it has GPUs, and shows no sign of progress.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            standstill: Option<crate::v1::Standstill>,
         }
     } };
 }

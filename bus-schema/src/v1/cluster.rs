@@ -140,6 +140,8 @@ message! {
         /// How much of the last moments it spent computing, in percent, if NVML says.
         utilisation: Option<u8>,
         mem_used_mib: Option<u64>,
+        /// For how long its holders have left it idle.
+        idle_secs: Option<Seconds>,
     }
 }
 
@@ -225,6 +227,9 @@ message! {
         min_run_time_secs: Option<Seconds>,
         /// How far a priority counts against other users' work in the role; 0 if left out.
         max_priority: Option<i32>,
+        /// A task whose GPUs have been idle for so long is ended if other work needs its place. It holds in
+        /// the roles beneath that set no other.
+        idle_gpu_timeout_secs: Option<Seconds>,
     }
 }
 
@@ -245,6 +250,9 @@ message! {
         min_run_time_secs: Option<Seconds>,
         #[serde(skip_serializing_if = "Option::is_none")]
         max_priority: Option<i32>,
+        /// 0 clears.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        idle_gpu_timeout_secs: Option<Seconds>,
     }
 }
 
@@ -280,6 +288,7 @@ message! {
         may_preempt: bool,
         min_run_time_secs: Seconds,
         max_priority: i32,
+        idle_gpu_timeout_secs: Option<Seconds>,
         /// The CPUs and GPUs that it has held, times how long, with older use counting for less.
         past_cpu_secs: Seconds,
         past_gpu_secs: Seconds,

@@ -138,6 +138,12 @@ words! {
         MachineOutOfMemory = "machine_out_of_memory",
         /// Its machine was shut down or restarted.
         MachineShutdown = "machine_shutdown",
+        /// It stayed above its part of a shared GPU's memory.
+        GpuMemory = "gpu_memory",
+        /// Its GPUs were idle for its role's `idle_gpu_timeout_secs`, and other work needed its place.
+        GpuIdle = "gpu_idle",
+        /// Of a job's attempt: it made no progress for the job's `stall_timeout_secs`.
+        Stalled = "stalled",
         ExecFailed = "exec_failed",
         /// Its cgroup could not be set up, so the command never ran.
         IsolationFailed = "isolation_failed",
@@ -182,6 +188,29 @@ words! {
         AgentSilent = "agent_silent",
         AgentLost = "agent_lost",
         UnknownTask = "unknown_task",
+    }
+}
+
+words! {
+    /// What a task that makes no progress is doing. The earlier ones are the likelier cause of a gang's stall.
+    Posture {
+        /// One of its processes has been stopped, as by SIGSTOP.
+        Stopped = "stopped",
+        /// One of its processes waits in the kernel, as for a disk or a driver.
+        Blocked = "blocked",
+        /// It uses neither CPUs nor GPUs.
+        Asleep = "asleep",
+        /// A GPU is busy and moves no data, as when it waits for other ranks.
+        Spinning = "spinning",
+    }
+}
+
+message! {
+    pub struct Standstill {
+        posture: Posture,
+        /// For how long, when its agent said so.
+        secs: Seconds,
+        ;
     }
 }
 

@@ -73,6 +73,12 @@ words! {
         FailedToStart = "failed_to_start",
         /// It was ended through no fault of its own, and is queued again.
         Interrupted = "interrupted",
+        /// It runs, and makes no progress.
+        Stalled = "stalled",
+        /// It holds GPUs that it does not use.
+        GpuIdle = "gpu_idle",
+        /// It uses more than its part of a shared GPU's memory, and is about to be ended.
+        GpuMemory = "gpu_memory",
     }
 }
 

@@ -105,6 +105,9 @@ message! {
         begin_at_ms: Option<u64>,
         /// More attempts after a time limit, which use none of its `retries`.
         resumes: u32,
+        /// An attempt whose GPUs make no progress for so long fails, and is tried again elsewhere.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        stall_timeout_secs: Option<Seconds>,
         /// A line for `/bin/sh`, which runs as a small job of its own once this one has ended.
         on_end: Option<String>,
         /// Which variables of `env` were given by name. These names outlive `env`.
@@ -257,6 +260,10 @@ message! {
         labels: BTreeMap<String, String>,
         /// How the task failed whose code is `exit_code`.
         failure: Option<Reason>,
+        /// For how long the GPUs of all its running tasks have been idle.
+        idle_secs: Option<Seconds>,
+        /// For how long it, or one of an array's tasks, has been stalled.
+        stalled_secs: Option<Seconds>,
     }
 }
 

@@ -15,6 +15,8 @@ message! {
         cpu_held_secs: Seconds,
         /// The time that each ran, times the GPUs that it held, busy or not.
         gpu_secs: Seconds,
+        /// The part of that in which a GPU was idle.
+        gpu_idle_secs: Seconds,
         /// The time that each ran, added up.
         run_secs: Seconds,
     }

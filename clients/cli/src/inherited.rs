@@ -63,6 +63,12 @@ pub async fn own_environment() -> BTreeMap<String, String> {
     if env.get("GLOO_SOCKET_IFNAME") == env.get("TENDER_INTERFACE") {
         env.remove("GLOO_SOCKET_IFNAME");
     }
+    // These hold for that job's part of a GPU.
+    if env.remove("TENDER_GPU_MEM_MIB").is_some() {
+        let limits =
+            ["TENDER_GPU_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION", "CUPY_GPU_MEMORY_LIMIT"];
+        env.retain(|name, _| !limits.contains(&name.as_str()));
+    }
     let of_gang =
         |name: &str| name.starts_with("TENDER_") && is_among(JobSpec::GANG_VARIABLES, name);
     env.retain(|name, _| !is_among(JobSpec::VARIABLES, name) && !of_gang(name));

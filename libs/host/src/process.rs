@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getsid};
+use serde::{Deserialize, Serialize};
 
 use crate::HostError;
 use crate::error::{During, if_present};
@@ -44,6 +45,40 @@ pub fn start_time(pid: u32) -> Result<Option<String>, HostError> {
 
 pub fn is_stopped(pid: u32) -> Result<bool, HostError> {
     Ok(stat_fields(pid)?.first().is_some_and(|state| state == "T"))
+}
+
+/// What some processes show of themselves, beside their use of CPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signs {
+    /// Read and written, by those that live and by the children that they have waited for.
+    pub io_bytes: u64,
+    pub any_stopped: bool,
+    /// In a sleep that no signal ends.
+    pub any_blocked: bool,
+}
+
+pub fn signs(pids: &[u32]) -> Result<Signs, HostError> {
+    let mut signs = Signs::default();
+    for &pid in pids {
+        let fields = stat_fields(pid)?;
+        let state = fields.first().map_or("", String::as_str);
+        signs.any_stopped |= matches!(state, "T" | "t");
+        signs.any_blocked |= state == "D";
+        let path = format!("/proc/{pid}/io");
+        let counts = match fs::read_to_string(&path).during_at("read a process's I/O", &path) {
+            // It has gone, or is closed to us as a setuid program is.
+            Err(error)
+                if [libc::ENOENT, libc::ESRCH, libc::EACCES].iter().any(|&it| error.is(it)) =>
+            {
+                continue;
+            }
+            other => other?,
+        };
+        let bytes =
+            counts.lines().filter_map(|line| line.get(1..)?.strip_prefix("char: ")?.parse().ok());
+        signs.io_bytes = bytes.fold(signs.io_bytes, u64::saturating_add);
+    }
+    Ok(signs)
 }
 
 /// Replaces this process's name and its command line, as `ps` shows them.

@@ -14,6 +14,7 @@ use bus_schema::v1::{Recipients, StartStep, TerminalSize};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tender_host::HostError;
+use tender_host::process::Signs;
 
 use super::{Container, Outcome, TaskFiles, wire};
 
@@ -163,6 +164,9 @@ pub enum Answer {
     Measured {
         cpu_time: Duration,
         memory_bytes: u64,
+        /// Of a task with GPUs: its processes' signs, and how much output it has written.
+        #[serde(default)]
+        signs: Option<(Signs, u64)>,
     },
     /// The task or the step is gone.
     Gone,

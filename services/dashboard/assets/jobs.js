@@ -62,6 +62,7 @@ export function job(id) {
         ["Ended", ago(job.ended_at_ms, now_ms)],
         ["Exit code", job.exit_code],
         ["GPU time", job.usage.gpu_secs > 0 && duration(job.usage.gpu_secs)],
+        ["GPU time idle", job.usage.gpu_idle_secs > 0 && duration(job.usage.gpu_idle_secs)],
         ["Peak memory", job.usage.peak_mem_mib > 0 && `${size(job.usage.peak_mem_mib)} of ${size(job.resources.mem_mib)}`],
         ["CPUs busy", job.ended_at_ms != null && job.usage.cpu_held_secs > 0 && `${Math.round((100 * job.usage.cpu_secs) / job.usage.cpu_held_secs)}% of the time`],
       ])),

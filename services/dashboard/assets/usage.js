@@ -29,9 +29,9 @@ export const usage = () => ({
     const hours = (used, kind) => [used[kind] > 0 && used[kind] < 360 ? "under 0.1" : number(used[kind] / 3600), kind === main && bar([["busy", used[kind]]], most)];
     const row = ({ user, role, jobs, usage: used }) => ({
       key: `${user} ${role}`,
-      cells: [user, role, number(jobs), hours(used, "gpu_secs"), hours(used, "cpu_held_secs"), hours(used, "cpu_secs"), size(used.peak_mem_mib)],
+      cells: [user, role, number(jobs), hours(used, "gpu_secs"), hours(used, "gpu_idle_secs"), hours(used, "cpu_held_secs"), hours(used, "cpu_secs"), size(used.peak_mem_mib)],
     });
-    const columns = ["User", "Role", "Jobs", "GPU hours held", "CPU hours held", "CPU hours busy", "Peak memory"];
+    const columns = ["User", "Role", "Jobs", "GPU hours held", "GPU hours idle", "CPU hours held", "CPU hours busy", "Peak memory"];
     const sorted = rows.toSorted((a, b) => b.usage[main] - a.usage[main]);
     return [
       heading("Cluster", "Usage"),

@@ -173,7 +173,8 @@ impl Member {
             let holders = self.tasks.values().filter(|task| task.gpus.contains(uuid));
             let percent = holders.map(|task| task.utilisation).max().unwrap_or(0);
             let mem_used_mib = Some(GPU_MEM_MIB * u64::from(percent) / 100);
-            GpuState { uuid: uuid.clone(), fault: None, utilisation: Some(percent), mem_used_mib }
+            let (uuid, utilisation) = (uuid.clone(), Some(percent));
+            GpuState { uuid, utilisation, mem_used_mib, ..GpuState::default() }
         };
         Input::Gpus(self.gpus.iter().map(reading).collect())
     }

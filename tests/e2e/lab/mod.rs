@@ -10,3 +10,4 @@ mod recipes;
 mod sessions;
 mod tls;
 mod upkeep;
+mod waste;

@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{Lab, assert_contains, cannot_run, repository, wait_until};
+use crate::support::{Lab, assert_contains, cannot_run, repository, wait_for, wait_until};
 
 #[test]
 fn torchrun_on_three_hosts_saves_at_its_time_limit_resumes_and_finishes() {
@@ -52,4 +52,38 @@ fn torchrun_on_three_hosts_saves_at_its_time_limit_resumes_and_finishes() {
         assert_eq!(uuids(&rank["given"]), uuids(&task.unwrap()["gpus"]));
         assert_eq!(uuids(&rank["given"]).len(), 2);
     }
+}
+
+#[test]
+fn a_stopped_rank_is_named_and_its_gang_resumes_elsewhere_while_loading_is_no_stall() {
+    if !repository().join("target/test-tools/torch/env").exists() {
+        return cannot_run("it needs PyTorch, which tests/tools/torch installs");
+    }
+    let Some(lab) = Lab::up("--gpus 2 --agents n1,n2,n3,n4,n5") else { return };
+    fs::write(lab.home("ann").join("hang.py"), include_str!("hang.py")).unwrap();
+    let options = "--gpus 1 --cpus 0.5 --mem 1G --stall-timeout 50s --grace 1s";
+    // Its second member only waits meanwhile.
+    let load = "while sleep 1; do [ $NODE_RANK = 1 ] || head -c 1M /dev/zero >/dev/null; done";
+    let loader = format!("tender submit --gang 2 --spread {options} -- sh -c '{load}'");
+    let loader = lab.run("bob@head", &loader).success();
+    let train = format!("exec tender run --gang 4 --spread {options} -- torchrun hang.py");
+    let mut train = lab.spawn("ann@head", &train);
+    let host = wait_for("a rank to stop", || {
+        fs::read_to_string(lab.home("ann").join("stopped-on")).ok().filter(|it| !it.is_empty())
+    });
+    let agent = host.strip_suffix(".lab.test").unwrap();
+    let named =
+        format!("the others wait for rank 2 on {agent}, which has a process that is stopped");
+    wait_until("why to name it", || lab.run("ann@head", "tender why 2").stdout.contains(&named));
+    assert_contains(&lab.run("ann@head", "tender jobs").success(), "(stalled ");
+
+    train.await_saying(&named);
+    wait_until("a second attempt", || {
+        lab.run("ann@head", "tender show 2").stdout.contains(" #2 on ")
+    });
+    let ranks = train.wait().success();
+    assert_eq!(ranks.matches("resumed at 5").count(), 4, "{ranks}");
+    assert!(!ranks.contains(&host), "{ranks}");
+    let of_loader = lab.run("bob@head", &format!("tender show {loader}")).success();
+    assert!(of_loader.contains("is running") && !of_loader.contains("progress"), "{of_loader}");
 }

@@ -87,7 +87,9 @@ fn is_a_loss(reason: &Reason) -> bool {
 fn state_after_kill(reason: &Reason) -> TaskState {
     match reason {
         Reason::Reclaimed => TaskState::Preempted,
-        Reason::TimeLimit | Reason::GangFailed => TaskState::Failed,
+        Reason::TimeLimit | Reason::GangFailed | Reason::GpuMemory | Reason::GpuIdle => {
+            TaskState::Failed
+        }
         _ if is_a_loss(reason) => TaskState::Lost,
         _ => TaskState::Killed,
     }

@@ -24,8 +24,13 @@ impl Agent {
     }
 
     pub(super) fn on_gpus(&mut self, states: Vec<GpuState>) {
-        let usage =
-            |it: &GpuState| GpuUse { utilisation: it.utilisation, mem_used_mib: it.mem_used_mib };
+        self.note_activity(&states);
+        self.note_gpu_memory(&states);
+        let usage = |&GpuState { utilisation, mem_used_mib, .. }: &GpuState| GpuUse {
+            utilisation,
+            mem_used_mib,
+            idle_secs: 0,
+        };
         self.gpu_use = states.iter().map(usage).collect();
         let mut changed = false;
         for (gpu, state) in self.settings.machine.gpus.iter_mut().zip(states) {

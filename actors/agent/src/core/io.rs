@@ -6,7 +6,7 @@ use bus_schema::task::TaskResult;
 use bus_schema::v1::{Reason, TaskState};
 use tender_launcher::Intervention;
 
-use super::{Disk, Record};
+use super::{Disk, Record, Vitals};
 use crate::GpuState;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -25,6 +25,8 @@ pub enum Input {
     Health(Option<String>),
     /// How the GPUs are now, in the machine's order.
     Gpus(Vec<GpuState>),
+    /// Every so often, for the tasks that run. Only those with GPUs have any.
+    Vitals(Vec<(LaunchId, Option<Vitals>)>),
     /// For some of the machine's ports, whether any process has it.
     Ports(Vec<(u16, bool)>),
     /// The agent is about to stop for good: it kills every task, takes no more, and tells its

@@ -8,6 +8,7 @@ use bus_schema::v1::Reason;
 use bus_schema::v1::TaskState;
 use bus_schema::{FrameworkId, Seconds};
 
+use super::gpu_memory::Excess;
 use super::{Agent, Effect, Live, Outcome, Progress, Record, Saved, Stage, batches, ending};
 
 /// A heartbeat lists them all in one message.
@@ -24,14 +25,7 @@ impl Agent {
                 Record::Intent { allocation, at, neighbours, .. } => {
                     self.emit(Effect::Inquire(allocation.launch));
                     self.held.take(&self.settings.machine, &allocation);
-                    let live = Live {
-                        allocation: *allocation,
-                        neighbours,
-                        since: at,
-                        stage: Stage::Recovering,
-                        kill: None,
-                        is_over: false,
-                    };
+                    let live = Live::new(*allocation, neighbours, at, Stage::Recovering);
                     self.live.insert(live.allocation.launch, live);
                 }
                 Record::Kill { launch, order } => {
@@ -88,14 +82,7 @@ impl Agent {
         };
         self.emit(Effect::Record(intent));
         self.emit(Effect::Start(Box::new(launch)));
-        let live = Live {
-            allocation,
-            neighbours,
-            since: self.now,
-            stage: Stage::Staging,
-            kill: None,
-            is_over: false,
-        };
+        let live = Live::new(allocation, neighbours, self.now, Stage::Staging);
         self.live.insert(live.allocation.launch, live);
     }
 
@@ -142,9 +129,9 @@ impl Agent {
                 }
             }
             Progress::Ended(mut ending) => {
-                let Some(Live { allocation, kill, since, .. }) = self.live.remove(&launch) else {
-                    return;
-                };
+                let Some(live) = self.live.remove(&launch) else { return };
+                ending.measured.gpu_idle_secs = self.gpu_idle_time(&live);
+                let Live { allocation, kill, since, .. } = live;
                 if !matches!(ending.outcome, Outcome::NotRun { .. } | Outcome::NeverStarted) {
                     // The launcher's figure is better, since the agent may have been away at the end.
                     ending.measured.run_secs.get_or_insert(self.now.since(since));
@@ -196,7 +183,7 @@ impl Agent {
     }
 
     /// The first order gives the reason. A later one can only shorten the grace.
-    fn kill(&mut self, launch: LaunchId, order: &KillOrder) {
+    pub(super) fn kill(&mut self, launch: LaunchId, order: &KillOrder) {
         let Some(live) = self.live.get_mut(&launch).filter(|live| !live.is_over) else { return };
         let grace = order.grace.unwrap_or(live.allocation.grace);
         if live.grace_of_kill().is_some_and(|earlier| earlier <= grace) {
@@ -334,7 +321,7 @@ impl Agent {
         live.or_else(|| self.finals.get(&launch).cloned())
     }
 
-    fn report(&mut self, launch: LaunchId) {
+    pub(super) fn report(&mut self, launch: LaunchId) {
         if let Some(status) = self.status_of(launch) {
             self.pending
                 .statuses
@@ -352,13 +339,19 @@ impl Live {
             Stage::Staging => TaskState::Staging,
             Stage::Running | Stage::Stuck => TaskState::Running,
         };
-        Some(Status { age: now.since(self.since), ..Status::new(self.allocation.clone(), state) })
+        let mut status = Status::new(self.allocation.clone(), state);
+        status.age = now.since(self.since);
+        self.activity.tell(&mut status.result);
+        status.result.message = self.excess.as_ref().map(Excess::warning).unwrap_or_default();
+        Some(status)
     }
 
     fn kill_effect(&self) -> Option<Effect> {
         let (launch, grace) = (self.allocation.launch, self.grace_of_kill()?);
-        let is_preempted =
-            matches!(self.kill.as_ref()?.reason, Reason::Reclaimed | Reason::Requeued);
+        let is_preempted = matches!(
+            self.kill.as_ref()?.reason,
+            Reason::Reclaimed | Reason::Requeued | Reason::GpuIdle
+        );
         Some(Effect::Kill { launch, grace, is_preempted })
     }
 

@@ -1,8 +1,10 @@
 //! The agent's decisions: `handle(now, input) -> effects`, with no clock, I/O or randomness.
 
+mod activity;
 mod batches;
 mod counts;
 mod ending;
+mod gpu_memory;
 mod gpus;
 mod held;
 mod io;
@@ -24,11 +26,15 @@ use bus_schema::internal::{
 };
 use bus_schema::{AgentName, FrameworkId, Seconds, UserName};
 
+pub use activity::Vitals;
+pub(crate) use gpu_memory::part_of_gpu;
 pub use io::{Effect, Ending, Input, Outcome, Progress};
 pub use retention::{Disk, MAX_SANDBOXES};
 pub use saved::{Record, Saved};
 
+use self::activity::{GpuActivity, TaskActivity};
 use self::counts::OwedReports;
+use self::gpu_memory::Excess;
 use self::held::HeldResources;
 use self::registration::Registration;
 use self::retention::Sandboxes;
@@ -55,6 +61,20 @@ struct Live {
     kill: Option<KillOrder>,
     /// As [`Progress::Over`].
     is_over: bool,
+    activity: TaskActivity,
+    excess: Option<Excess>,
+}
+
+impl Live {
+    fn new(
+        allocation: Allocation,
+        neighbours: Option<Neighbours>,
+        since: Time,
+        stage: Stage,
+    ) -> Self {
+        let (kill, is_over, activity, excess) = Default::default();
+        Self { allocation, neighbours, since, stage, kill, is_over, activity, excess }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -84,6 +104,8 @@ pub struct Agent {
     registration: Registration,
     held: HeldResources,
     gpu_use: Vec<GpuUse>,
+    gpu_activity: Vec<GpuActivity>,
+    activity_judged: Time,
     /// Ports of the machine's range that other programs have.
     busy_ports: BTreeSet<u16>,
     /// GPUs that a gang can open and none of its members holds, each with such a member's launch.
@@ -114,6 +136,8 @@ impl Agent {
             registration: Registration::default(),
             held: HeldResources::default(),
             gpu_use: Vec::new(),
+            gpu_activity: Vec::new(),
+            activity_judged: now,
             busy_ports: BTreeSet::new(),
             exposed_gpus: BTreeMap::new(),
             live: BTreeMap::new(),
@@ -148,6 +172,8 @@ impl Agent {
                 self.announce_exposed_gpus();
                 self.beat();
                 self.enforce_time_limits();
+                self.enforce_gpu_memory();
+                self.report_activity();
                 self.resend_finals();
                 self.send_owed_reports();
                 self.tombstones.expire(now);
@@ -159,6 +185,9 @@ impl Agent {
             Input::Reconnected => self.register(),
             Input::Health(reason) => self.on_health(reason),
             Input::Gpus(states) => self.on_gpus(states),
+            Input::Vitals(all) => {
+                all.into_iter().for_each(|(launch, it)| self.on_vitals(launch, it))
+            }
             Input::Ports(probed) => self.on_ports(probed),
             Input::Close(order) => self.on_close(&order),
         }

@@ -239,7 +239,7 @@ impl Agent {
             frameworks: lists_launches.then(|| self.frameworks()).flatten(),
             proxies: self.proxies,
             news,
-            gpu_use: if is_heartbeat { self.gpu_use.clone() } else { Vec::new() },
+            gpu_use: if is_heartbeat { self.gpu_use_with_idleness() } else { Vec::new() },
         };
         self.emit(Effect::Post(Post::Shard(shard, ToShard::Agent(report))));
     }

@@ -286,7 +286,9 @@ impl Health {
             uuid: self.uuid.clone(),
             fault: self.fault(),
             utilisation: reading.and_then(|it| it.utilisation),
+            is_spinning: reading.is_some_and(|it| it.is_spinning),
             mem_used_mib: reading.and_then(|it| it.mem_used_mib),
+            memory_by_launch: reading.map(|it| it.memory_by_launch.clone()).unwrap_or_default(),
         }
     }
 }

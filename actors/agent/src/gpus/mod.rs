@@ -73,5 +73,8 @@ pub struct GpuState {
     pub fault: Option<String>,
     /// In percent.
     pub utilisation: Option<u8>,
+    /// As in [`gpu::Reading`].
+    pub is_spinning: bool,
     pub mem_used_mib: Option<u64>,
+    pub memory_by_launch: gpu::MemoryByLaunch,
 }

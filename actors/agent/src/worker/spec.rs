@@ -15,7 +15,7 @@ use tender_runtime::trace::TRACEPARENT_VARIABLE;
 use super::accounts::Accounts;
 use super::visible_gpus;
 use super::{agent_error, host_id};
-use crate::core::Outcome;
+use crate::core::{Outcome, part_of_gpu};
 use crate::{Config, job_socket, network};
 
 pub(super) const DEFAULT_PATH: &str =
@@ -23,6 +23,8 @@ pub(super) const DEFAULT_PATH: &str =
 /// Enough for any real program, and few enough that a fork bomb leaves the machine usable.
 const PIDS_PER_CPU: u64 = 1024;
 const LEAST_PIDS: u64 = 4096;
+/// What CUDA takes for each process, which frameworks leave out of their limits.
+const CUDA_CONTEXT_MIB: u64 = 640;
 const INTERFACE: &str = "TENDER_INTERFACE";
 
 pub(super) fn account(
@@ -106,6 +108,9 @@ fn environment(
     let is_in_gang = launch.process.env.contains_key("TENDER_HOSTS");
     let interface = is_in_gang.then(|| network::interface_with(&config.machine.address)).flatten();
     let base = base.into_iter().chain(interface.clone().map(|name| ("GLOO_SOCKET_IFNAME", name)));
+    let part = part_of_gpu(&config.machine, allocation);
+    let base =
+        base.chain(part.into_iter().flat_map(|(_, size, part)| gpu_memory_limits(size, part)));
     let ports: Vec<String> = allocation.ports.iter().map(u16::to_string).collect();
     let ours = [
         ("TENDER_TASK_ID", allocation.task.to_string()),
@@ -123,4 +128,17 @@ fn environment(
     let owned = |(name, value): (&str, String)| (name.to_owned(), value);
     let own = launch.process.env.clone();
     base.map(owned).chain(own).chain(ours.chain(trace).map(owned)).collect()
+}
+
+/// Left alone, JAX takes three quarters of a GPU as it starts, and TensorFlow all of it.
+fn gpu_memory_limits(size_mib: u64, part_mib: u64) -> [(&'static str, String); 5] {
+    let usable = part_mib.saturating_sub(CUDA_CONTEXT_MIB).max(part_mib / 2).max(1);
+    let fraction = format!("{:.4}", usable as f64 / size_mib as f64);
+    [
+        ("TENDER_GPU_MEM_MIB", part_mib.to_string()),
+        ("TENDER_GPU_MEM_FRACTION", fraction.clone()),
+        ("XLA_PYTHON_CLIENT_MEM_FRACTION", fraction),
+        ("TF_FORCE_GPU_ALLOW_GROWTH", "true".into()),
+        ("CUPY_GPU_MEMORY_LIMIT", (usable << 20).to_string()),
+    ]
 }

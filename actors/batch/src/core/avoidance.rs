@@ -1,4 +1,4 @@
-//! The agents on which one job's tasks have failed to start.
+//! The agents on which one job's tasks have failed to start, or have stalled.
 //!
 //! Such an agent is always free, so it would get every next try. The job avoids it instead, and other
 //! jobs are not affected. This follows from the job's log alone.
@@ -78,7 +78,9 @@ impl Avoidance {
     }
 
     pub fn note_failure(&mut self, at: Time, attempt: &Attempt) {
-        let reason = attempt.reason.clone().filter(Reason::is_failure_to_start);
+        let reason =
+            attempt.reason.clone().filter(|it| it.is_failure_to_start() || *it == Reason::Stalled);
+        let moves = if reason == Some(Reason::Stalled) { Verdict::Retry } else { Verdict::Requeue };
         let Some((agent, reason)) = attempt.agent.as_ref().zip(reason) else { return };
         self.working.remove(agent);
         self.last_failure = at;
@@ -88,7 +90,7 @@ impl Avoidance {
                 reason,
                 message: message[..message.floor_char_boundary(MESSAGE_BYTES)].to_owned(),
                 count: self.failing.get(agent).map_or(1, |earlier| earlier.count + 1),
-                is_avoided: self.avoids(agent) || attempt.verdict == Some(Verdict::Requeue),
+                is_avoided: self.avoids(agent) || attempt.verdict == Some(moves),
             };
             self.failing.insert(agent.clone(), failure);
         }

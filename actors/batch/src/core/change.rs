@@ -63,6 +63,11 @@ pub enum Change {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         indexes: Option<Indexes>,
     },
+    /// This live task, with its gang if it has one, is to be ended as a failure.
+    Stalled {
+        index: u32,
+        message: String,
+    },
     Updated(Box<SpecUpdate>),
     /// It has come back from a backup, and is on hold. Its later launches are numbered so much higher.
     Restored {

@@ -66,7 +66,11 @@ impl Failures {
         let code = match (&attempt.reason, attempt.signal, attempt.exit_code) {
             (Some(Reason::ExecFailed), ..) => 127,
             (Some(Reason::OutOfMemory), None, None | Some(0)) => 128 + SIGKILL,
-            (Some(Reason::TimeLimit), None, None | Some(0)) => 128 + SIGTERM,
+            (
+                Some(Reason::TimeLimit | Reason::Stalled | Reason::GpuMemory | Reason::GpuIdle),
+                None,
+                None | Some(0),
+            ) => 128 + SIGTERM,
             (_, Some(signal), _) => signal.saturating_add(128),
             (_, None, code) => code.unwrap_or(0),
         };

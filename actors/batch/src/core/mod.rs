@@ -25,6 +25,7 @@ mod restore;
 mod session;
 mod silence;
 mod spec;
+mod stalls;
 mod start_failures;
 mod submit;
 mod task;

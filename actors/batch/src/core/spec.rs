@@ -109,6 +109,8 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
         "a job is urgent or preemptible, not both".into()
     } else if spec.retries.max(spec.resumes) > MAX_RETRIES {
         format!("a job has at most {MAX_RETRIES} retries, and as many resumes")
+    } else if spec.stall_timeout_secs.is_some() && spec.resources.gpus.0 == 0 {
+        "only a job with GPUs is watched for stalls, so leave out its stall timeout".into()
     } else if spec.spread && spec.gang.is_none() {
         "only a gang can be spread over machines".into()
     } else if spec.once && spec.gang.is_none() {

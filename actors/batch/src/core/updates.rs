@@ -3,6 +3,7 @@
 use bus_schema::v1::{Attempt, Reason, TaskState, Update};
 
 use super::job::Job;
+use super::stalls::Activity;
 use super::start_failures::Undecided;
 use super::task::{TaskKey, failed_to_start, never_began};
 use super::{Change, Core, Effect, OutputToKeep};
@@ -59,9 +60,14 @@ impl<C> Core<C> {
         live.time_limit = update.time_limit_secs.or(live.time_limit);
         let is_pulling = update.state == TaskState::Staging && !update.message.is_empty();
         live.pulling = is_pulling.then(|| update.message.clone());
+        let earlier = std::mem::replace(&mut live.activity, Activity::of(&update, self.now));
         let (tries, is_final) = (live.tries, update.is_final);
         if is_final || (update.state == TaskState::Running && !live.started) {
             let mut attempt = attempt(key.index, tries.attempt(), update);
+            live.own_up(&mut attempt);
+            // An agent counts anew when it restarts, and one that is lost says nothing.
+            attempt.gpu_idle_secs =
+                attempt.gpu_idle_secs.max(earlier.map(|it| it.gpu_idle)).filter(|_| is_final);
             if live.started && never_began(&attempt) {
                 // The proxy may have forgotten a start that the log remembers.
                 attempt.reason = Some(Reason::AgentLost);
@@ -80,6 +86,7 @@ impl<C> Core<C> {
             }
             self.effects.extend(output.map(|it| Effect::KeepOutput(Box::new(it))));
         }
+        self.end_if_stalled(key.job, key.index);
         true
     }
 }

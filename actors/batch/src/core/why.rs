@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use bus_schema::limits::{MAX_QUANTITY, MAX_WANTS};
 use bus_schema::v1::{
-    Cause, Demand, Explain, Explanation, Finding, JobExplanation, JobId, Problem, Standing,
+    Cause, Demand, Explain, Explanation, Finding, JobExplanation, JobId, Problem, Reason, Standing,
     TimeRange,
 };
 
@@ -111,6 +111,7 @@ impl<C> Core<C> {
         explanation.causes.extend(start_failures(job, is_open));
         explanation.causes.extend(job.explain_silence(self.now));
         explanation.causes.extend(pulling(job, &asker.user));
+        explanation.causes.extend(job.explain_activity(self.now));
         if job.queued() > 0 {
             let chief = Standing::chief_with(explanation.standing.as_ref(), &explanation.causes);
             explanation.chief = chief.cloned();
@@ -196,16 +197,16 @@ fn start_failures(job: &Job, is_open: bool) -> Vec<Finding> {
     for (agent, failure) in failing.clone().take(AGENTS_NAMED) {
         let times =
             if failure.count > 1 { format!(" {} times", failure.count) } else { String::new() };
+        let has_stalled = failure.reason == Reason::Stalled;
+        let what = if has_stalled { "stalled" } else { "failed to start" };
         let fate = match (failure.is_avoided, job.ended_at) {
             (false, _) => "",
+            (true, _) if has_stalled => ", so it prefers other agents",
             (true, None) => ", so it goes to other agents at no cost",
             (true, Some(_)) => ", so it went to other agents at no cost",
         };
         let detail = if is_open { format!(": {}", failure.message) } else { String::new() };
-        lines.push(format!(
-            "it failed to start on {agent}{times}{fate}{detail} ({})",
-            failure.reason
-        ));
+        lines.push(format!("it {what} on {agent}{times}{fate}{detail} ({})", failure.reason));
     }
     if let more @ 1.. = failing.count() - lines.len() {
         lines.push(format!("it failed to start on {more} more agents"));

@@ -34,6 +34,9 @@ SET_BY_TENDER = """
     TENDER_JOB_SOCKET TENDER_JOB_USER TENDER_PORTS TENDER_SANDBOX
     TENDER_TASK_ID TENDER_TASK_INDEX TENDER_THREADS
 """
+GPU_LIMITS = """
+    CUPY_GPU_MEMORY_LIMIT TENDER_GPU_MEM_FRACTION XLA_PYTHON_CLIENT_MEM_FRACTION
+"""
 LEFT_OUT = f"{CREDENTIALS} {LOCAL} {OF_A_RANK} {SET_BY_TENDER}".split()
 FOR_AN_IMAGE = ("COLORTERM", "TERM", "TRACEPARENT", "TZ")
 
@@ -69,6 +72,10 @@ def environment() -> dict[str, str]:
     # Inside a job this is that job's default, which must not hold back a larger one.
     if own.get("OMP_NUM_THREADS") == own.get("TENDER_THREADS", own.get("TENDER_CPUS")):
         env.pop("OMP_NUM_THREADS", None)
+    # These hold for that job's part of a GPU.
+    if env.pop("TENDER_GPU_MEM_MIB", None):
+        for name in GPU_LIMITS.split():
+            env.pop(name, None)
     # The agent gives the home of the task's account, unless another was chosen.
     try:
         home = pwd.getpwuid(os.getuid()).pw_dir

@@ -75,7 +75,11 @@ class Attempt:
     """In what `follow` tells: when this was so."""
     cpu_secs: float | None = None
     exit_code: int | None = None
+    gpu_idle_secs: float | None = None
+    """The part of its GPU time, so far, in which a GPU was idle."""
     gpus: list[str] = field(default_factory=list)
+    idle_secs: float | None = None
+    """While it runs: for how long all its GPUs had been idle when its agent said so."""
     launch: str | None = None
     message: str = ""
     peak_mem_mib: int | None = None
@@ -85,6 +89,8 @@ class Attempt:
     run_secs: float | None = None
     """From its start to its end. GPU time is this times its GPUs."""
     signal: int | None = None
+    standstill: Standstill | None = None
+    """While it runs: it has GPUs, and shows no sign of progress."""
     stderr_bytes: int = 0
     stderr_tail: str = ""
     """The end of its stderr, unless it finished."""
@@ -363,6 +369,8 @@ class GpuRow:
     uuid: str
     fault: str | None = None
     """Why it is out of service."""
+    idle_secs: float | None = None
+    """For how long its holders have left it idle."""
     mem_mib: int | None = None
     mem_used_mib: int | None = None
     used: float = 0
@@ -447,6 +455,8 @@ class JobRow:
     gang: bool = False
     held: bool = False
     """None of its tasks will start until it is released."""
+    idle_secs: float | None = None
+    """For how long the GPUs of all its running tasks have been idle."""
     labels: dict[str, str] = field(default_factory=dict)
     message: str = ""
     name: str = ""
@@ -457,6 +467,8 @@ class JobRow:
     """With `message`, set if the tasks' own ends do not explain the job's."""
     resources: Resources = field(default_factory=lambda: Resources())
     """For each task."""
+    stalled_secs: float | None = None
+    """For how long it, or one of an array's tasks, has been stalled."""
     started_at_ms: int | None = None
     submitted_at_ms: int = 0
     tasks: TaskCounts = field(default_factory=lambda: TaskCounts())
@@ -559,6 +571,9 @@ class JobSpec:
     soft_limits: SoftLimits | None = None
     spread: bool = False
     """Each member of its gang gets an agent of its own."""
+    stall_timeout_secs: float | None = None
+    """An attempt whose GPUs make no progress for so long fails, and is tried again
+    elsewhere."""
     stdin: bool = False
     """Its stdin stays open for its owner to write to. Otherwise it is empty. A job
     may have this only if it has one task."""
@@ -939,6 +954,7 @@ class RoleRow:
     """Its due of each resource, were every role that holds or waits to want all that
     it may have."""
     guarantee: ResourceSpec = field(default_factory=lambda: ResourceSpec())
+    idle_gpu_timeout_secs: float | None = None
     limit: ResourceSpec = field(default_factory=lambda: ResourceSpec())
     max_priority: int = 0
     max_time_secs: float | None = None
@@ -973,6 +989,9 @@ class RoleSettings:
     """The time limit of tasks that name none, here and in the roles beneath that set
     no other."""
     guarantee: ResourceSpec = field(default_factory=lambda: ResourceSpec())
+    idle_gpu_timeout_secs: float | None = None
+    """A task whose GPUs have been idle for so long is ended if other work needs its
+    place. It holds in the roles beneath that set no other."""
     limit: ResourceSpec = field(default_factory=lambda: ResourceSpec())
     max_priority: int | None = None
     """How far a priority counts against other users' work in the role; 0 if left
@@ -1030,6 +1049,8 @@ class SetRole:
     default_time_secs: float | None = None
     """0 clears, here and in the next."""
     guarantee: ResourceSpec | None = None
+    idle_gpu_timeout_secs: float | None = None
+    """0 clears."""
     limit: ResourceSpec | None = None
     max_priority: int | None = None
     max_time_secs: float | None = None
@@ -1084,6 +1105,13 @@ class Standing:
     """When its next task is likely to start, while it waits only for its turn and
     for room."""
     want: str | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Standstill:
+    posture: str
+    secs: float
+    """For how long, when its agent said so."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -1359,7 +1387,11 @@ class Update:
     agent: str | None = None
     cpu_secs: float | None = None
     exit_code: int | None = None
+    gpu_idle_secs: float | None = None
+    """The part of its GPU time, so far, in which a GPU was idle."""
     gpus: list[str] = field(default_factory=list)
+    idle_secs: float | None = None
+    """While it runs: for how long all its GPUs had been idle when its agent said so."""
     launch: str | None = None
     """Names this run of the task when asking its agent for logs."""
     message: str = ""
@@ -1370,6 +1402,8 @@ class Update:
     run_secs: float | None = None
     """From its start to its end. GPU time is this times its GPUs."""
     signal: int | None = None
+    standstill: Standstill | None = None
+    """While it runs: it has GPUs, and shows no sign of progress."""
     stderr_bytes: int = 0
     stderr_tail: str = ""
     """The end of its stderr, unless it finished."""
@@ -1414,6 +1448,8 @@ class Usage:
     """The time that each ran, times the CPUs that it held, busy or not."""
     cpu_secs: float = 0
     """Time that CPUs spent working for them."""
+    gpu_idle_secs: float = 0
+    """The part of that in which a GPU was idle."""
     gpu_secs: float = 0
     """The time that each ran, times the GPUs that it held, busy or not."""
     peak_mem_mib: int = 0

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use claim::{Claimant, GpuClaim};
 pub use nodes::COMPANION_DEVICES;
 pub use pci::PciAddress;
-pub use probe::{Probe, Reading};
+pub use probe::{MemoryByLaunch, Probe, Reading};
 pub use processes::{Process, ProcessOwner, Tasks};
 pub use readiness::{Recovery, how_to_reset};
 pub use topology::Closeness;

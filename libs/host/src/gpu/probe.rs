@@ -1,10 +1,12 @@
 //! Asks NVML how one GPU is. Any call here can hang.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
+use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet, Nvml};
@@ -13,12 +15,20 @@ use super::{Gpu, NvmlHandle, Process, Recovery, Tasks, is_lacking, readiness, uv
 
 /// What NVML reports when it cannot tell which Xid it was.
 const UNKNOWN_XID: u64 = 999;
+/// Of its power limit.
+const SPINNING_BELOW_PERCENT: u64 = 40;
+
+/// In MiB.
+pub type MemoryByLaunch = BTreeMap<String, u64>;
 
 /// `None` is what this GPU or its driver did not tell.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Reading {
     pub utilisation: Option<u8>,
+    /// A kernel runs that moves no data and takes little power, as one does that waits for other ranks.
+    pub is_spinning: bool,
     pub mem_used_mib: Option<u64>,
+    pub memory_by_launch: MemoryByLaunch,
     /// Since the GPU was last reset.
     pub uncorrectable_errors: Option<u64>,
     /// Those that compute and draw nothing, with the clients of an MPS server.
@@ -66,34 +76,56 @@ impl Probe {
         let memory = sift("its memory in use", device.memory_info(), &mut gaps)?;
         let errors = device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
         let errors = sift("its ECC errors", errors, &mut gaps)?;
+        let is_spinning = rates.as_ref().is_some_and(|rates| rates.gpu >= 99 && rates.memory == 0)
+            && {
+                let used = sift("its power", device.power_usage(), &mut gaps)?;
+                let limit = sift("its power limit", device.enforced_power_limit(), &mut gaps)?;
+                let is_low = |(used, limit)| {
+                    u64::from(used) * 100 < u64::from(limit) * SPINNING_BELOW_PERCENT
+                };
+                used.zip(limit).is_some_and(is_low)
+            };
+        let (processes, memory_by_launch) = self.processes(&device, &mut gaps)?.unzip();
         Ok(Reading {
             utilisation: rates.map(|rates| rates.gpu.min(100) as u8),
+            is_spinning,
+            memory_by_launch: memory_by_launch.unwrap_or_default(),
             mem_used_mib: memory.map(|memory| memory.used >> 20),
             uncorrectable_errors: errors,
-            processes: self.processes(&device, &mut gaps)?,
+            processes,
             recovery: sift("its recovery action", readiness::recovery(&device), &mut gaps)?,
             obstacle: self.obstacle(&device, &mut gaps)?,
             gaps,
         })
     }
 
+    /// Also returns the memory of each launch's processes, in MiB.
     fn processes(
         &self,
         device: &Device,
         gaps: &mut Vec<String>,
-    ) -> Result<Option<Vec<Process>>, String> {
+    ) -> Result<Option<(Vec<Process>, MemoryByLaunch)>, String> {
         let Some(mut all) = sift("its processes", device.running_compute_processes(), gaps)? else {
             return Ok(None);
         };
+        let mut drawing = None;
         if !all.is_empty() {
             let clients = sift("its MPS clients", device.mps_running_compute_processes(), gaps)?;
             all.extend(clients.unwrap_or_default());
-            // A desktop's remote-display daemon computes too, and is there for good.
-            let drawing =
-                sift("its graphics processes", device.running_graphics_processes(), gaps)?;
-            all.retain(|process| !drawing.iter().flatten().any(|it| it.pid == process.pid));
+            drawing = sift("its graphics processes", device.running_graphics_processes(), gaps)?;
         }
-        Ok(Some(all.iter().map(|process| self.tasks.identify(process.pid)).collect()))
+        let (mut processes, mut memory, mut seen) = (Vec::new(), BTreeMap::new(), BTreeSet::new());
+        for listed in all.iter().filter(|it| seen.insert(it.pid)) {
+            let (process, launch) = self.tasks.identify(listed.pid);
+            if let (Some(launch), UsedGpuMemory::Used(bytes)) = (launch, &listed.used_gpu_memory) {
+                *memory.entry(launch).or_default() += bytes >> 20;
+            }
+            // A desktop's remote-display daemon computes too, and is there for good.
+            if !drawing.iter().flatten().any(|it| it.pid == process.pid) {
+                processes.push(process);
+            }
+        }
+        Ok(Some((processes, memory)))
     }
 
     fn obstacle(&self, device: &Device, gaps: &mut Vec<String>) -> Result<Option<String>, String> {

@@ -55,7 +55,8 @@ impl Tasks {
         })
     }
 
-    pub(super) fn identify(&self, pid: u32) -> Process {
+    /// Also returns the launch that it belongs to.
+    pub(super) fn identify(&self, pid: u32) -> (Process, Option<String>) {
         // NVML may give the machine's pids, which in a container mean nothing or another process.
         let read = |file: &str| {
             let visible = self.pid_namespace == FIRST_PID_NAMESPACE;
@@ -64,7 +65,12 @@ impl Tasks {
         };
         let name = read("comm").map(|name| name.replace(char::is_control, " "));
         let root = self.root.as_deref().and_then(Path::file_name).and_then(|name| name.to_str());
-        let origin = match (root, read("cgroup")) {
+        let cgroups = read("cgroup");
+        let launch = root.zip(cgroups.as_ref()).and_then(|(root, cgroups)| {
+            let (_, rest) = cgroups.split_once(&format!("/{root}/{TASK_PREFIX}"))?;
+            rest.split(['/', '\n']).next().map(String::from)
+        });
+        let origin = match (root, cgroups) {
             _ if name.as_deref() == Some(MPS_SERVER) => ProcessOwner::MpsServer,
             (Some(root), Some(cgroups)) if cgroups.contains(&format!("/{root}/")) => {
                 ProcessOwner::Task
@@ -72,7 +78,7 @@ impl Tasks {
             (Some(_), Some(_)) => ProcessOwner::Elsewhere,
             _ => ProcessOwner::Unknown,
         };
-        Process { pid, name, origin }
+        (Process { pid, name, origin }, launch.filter(|_| origin == ProcessOwner::Task))
     }
 
     /// Whether any still runs, as far as can be seen from here. It takes no privilege.

@@ -34,23 +34,24 @@ pub fn of(snapshot: &Snapshot, tasks: &[TaskRow]) -> Vec<Note> {
 
 fn idle_holders(snapshot: &Snapshot, tasks: &[TaskRow]) -> Vec<Note> {
     let gpus = snapshot.census.agents.iter().flat_map(|it| it.gpus.iter().zip(gpu_states(it)));
-    let idle: BTreeSet<&String> =
-        gpus.filter(|&(_, state)| state == GpuState::Idle).map(|(gpu, _)| &gpu.uuid).collect();
+    let gpus = gpus.filter(|&(_, state)| state == GpuState::Idle);
+    let idle: BTreeMap<_, _> = gpus.map(|(gpu, _)| (&gpu.uuid, gpu.idle_secs)).collect();
     let mut holders: BTreeMap<_, BTreeSet<&String>> = BTreeMap::new();
-    for task in tasks.iter().filter(|task| task.gpus.iter().any(|gpu| idle.contains(gpu))) {
+    for task in tasks.iter().filter(|task| task.gpus.iter().any(|gpu| idle.contains_key(gpu))) {
         let (user, framework) = (&task.user, &task.framework);
         let holder = match job_of(snapshot, task) {
             Some(job) => (format!("Job {} ({})", job.id, job.name), format!("/jobs/{}", job.id)),
             None => (format!("Framework {framework}"), format!("/frameworks/{user}.{framework}")),
         };
-        let held = task.gpus.iter().filter(|gpu| idle.contains(gpu));
+        let held = task.gpus.iter().filter(|gpu| idle.contains_key(gpu));
         holders.entry((holder, user)).or_default().extend(held);
     }
     let mut holders: Vec<_> = holders.into_iter().collect();
     holders.sort_by_key(|(_, gpus)| Reverse(gpus.len()));
     let notes = holders.into_iter().take(NOTES_SHOWN).map(|(((subject, path), user), gpus)| {
-        let gpus = counted(gpus.len() as u64, "GPU that is", "GPUs that are");
-        let text = format!("of {user} holds {gpus} not computing.");
+        let least = gpus.iter().filter_map(|gpu| *idle.get(gpu)?).min().unwrap_or_default();
+        let gpus = counted(gpus.len() as u64, "GPU that has", "GPUs that have");
+        let text = format!("of {user} holds {gpus} been idle for {least}.");
         Note { state: GpuState::Idle, subject, path, text }
     });
     notes.collect()

@@ -15,11 +15,11 @@ fn agent(name: &str, gpus: &str) -> AgentRow {
         AgentRow::new(name.parse().unwrap(), AgentState::Active, 0, total, Resources::default());
     for (minor, letter) in (0..).zip(gpus.chars()) {
         let mut gpu = GpuRow::new(format!("{name}/{minor}"), minor, "H100".into(), letter != 'x');
-        (gpu.used, gpu.utilisation) = match letter {
+        (gpu.used, gpu.idle_secs) = match letter {
             'b' => (Milli::ONE, None),
-            'p' => (Milli(500), Some(50)),
-            'i' => (Milli::ONE, Some(4)),
-            _ => (Milli::ZERO, Some(0)),
+            'p' => (Milli(500), None),
+            'i' => (Milli::ONE, Some(bus_schema::Seconds::new(120))),
+            _ => (Milli::ZERO, None),
         };
         agent.used.gpus.0 += gpu.used.0;
         agent.gpus.push(gpu);
@@ -112,8 +112,8 @@ fn idle_gpus_are_traced_to_their_holders() {
     let notes: Vec<_> =
         notes.iter().map(|it| format!("{} {} {}", it.path, it.subject, it.text)).collect();
     let expected = [
-        "/jobs/1 Job 1 (train) of ann holds 2 GPUs that are not computing.",
-        "/frameworks/ann.spark Framework spark of ann holds 1 GPU that is not computing.",
+        "/jobs/1 Job 1 (train) of ann holds 2 GPUs that have been idle for 2m.",
+        "/frameworks/ann.spark Framework spark of ann holds 1 GPU that has been idle for 2m.",
     ];
     assert_eq!(notes, expected);
 }

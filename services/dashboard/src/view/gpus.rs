@@ -4,9 +4,6 @@ use bus_schema::Milli;
 use bus_schema::v1::{AgentRow, AgentState};
 use serde::{Deserialize, Serialize};
 
-/// Below this utilisation, in percent, a GPU that a task holds is idle.
-const IDLE_BELOW: u8 = 5;
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum GpuState {
@@ -14,7 +11,7 @@ pub enum GpuState {
     Busy,
     /// The same, with some of it left.
     Partial,
-    /// Allocated, and not computing.
+    /// Allocated, and it has not computed for a while.
     Idle,
     Offered,
     Free,
@@ -30,8 +27,8 @@ pub fn gpu_states(agent: &AgentRow) -> impl Iterator<Item = GpuState> {
     agent.gpus.iter().map(move |gpu| match () {
         () if agent.state == AgentState::Unreachable => GpuState::Unreachable,
         () if !gpu.healthy => GpuState::OutOfService,
-        () if gpu.used > Milli::ZERO => match gpu.utilisation {
-            Some(percent) if percent < IDLE_BELOW => GpuState::Idle,
+        () if gpu.used > Milli::ZERO => match gpu.idle_secs {
+            Some(_) => GpuState::Idle,
             _ if gpu.used < Milli::ONE => GpuState::Partial,
             _ => GpuState::Busy,
         },

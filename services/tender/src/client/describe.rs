@@ -92,7 +92,7 @@ fn used(job: &JobRow) -> String {
 
 /// How much of what it asked for an ended job used.
 pub fn efficiency(job: &JobRow) -> Vec<String> {
-    let Usage { peak_mem_mib, cpu_secs, cpu_held_secs, gpu_secs, .. } = job.usage;
+    let Usage { peak_mem_mib, cpu_secs, cpu_held_secs, gpu_secs, gpu_idle_secs, .. } = job.usage;
     let percent =
         |part: u64, whole: u64| part.saturating_mul(100).checked_div(whole).filter(|_| part > 0);
     let (peak, asked) = (format_mib(peak_mem_mib), job.resources.mem_mib);
@@ -103,7 +103,9 @@ pub fn efficiency(job: &JobRow) -> Vec<String> {
             .map(|it| format!("{it}% of its memory at the most: {peak} of {}", format_mib(asked))),
         (gpu_secs.as_millis() > 0).then(|| format!("{gpu_secs} of GPU time, busy or not")),
     ];
-    lines.into_iter().flatten().filter(|_| job.state.is_final()).collect()
+    let idle = percent(gpu_idle_secs.as_millis(), gpu_secs.as_millis())
+        .map(|it| format!("{it}% of its GPU time was idle: {gpu_idle_secs} of {gpu_secs}"));
+    lines.into_iter().flatten().filter(|_| job.state.is_final()).chain(idle).collect()
 }
 
 fn counts(tasks: &TaskCounts) -> String {

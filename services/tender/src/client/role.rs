@@ -38,6 +38,9 @@ pub enum Command {
         /// How far a job's --priority counts against other users' jobs in the role; at first 0
         #[arg(long, value_name = "N", allow_negative_numbers = true)]
         max_priority: Option<i32>,
+        /// End a task whose GPUs have been idle for so long if other work needs its place, such as 2h, or none
+        #[arg(long, value_name = "DURATION", value_parser = time)]
+        idle_gpu_timeout: Option<Seconds>,
     },
 }
 
@@ -74,6 +77,7 @@ pub async fn run(command: Command) -> Result<()> {
         may_preempt,
         min_run_time,
         max_priority,
+        idle_gpu_timeout,
     } = command;
     let mut change = SetRole::new(name);
     change.weight = weight;
@@ -84,6 +88,7 @@ pub async fn run(command: Command) -> Result<()> {
     change.may_preempt = may_preempt;
     change.min_run_time_secs = min_run_time;
     change.max_priority = max_priority;
+    change.idle_gpu_timeout_secs = idle_gpu_timeout;
     let reply = connect().await?.set_role(&change).await?;
     for warning in reply.warnings {
         say(warning.message).await;
@@ -92,6 +97,7 @@ pub async fn run(command: Command) -> Result<()> {
         reply.body.may_preempt.map(|may| format!(", may preempt {may}")),
         reply.body.min_run_time_secs.map(|least| format!(", min run time {least}")),
         reply.body.max_priority.map(|most| format!(", max priority {most}")),
+        reply.body.idle_gpu_timeout_secs.map(|it| format!(", idle GPU timeout {it}")),
     ];
     let rights: String = rights.into_iter().flatten().collect();
     let RoleSettings { weight, guarantee, limit, default_time_secs, max_time_secs, .. } =

@@ -23,6 +23,7 @@ pub const PIPE_CLOSED: u8 = 128 + 13;
 /// A shorter wait needs no explaining.
 const NOTICEABLE_WAIT: Duration = Duration::from_secs(1);
 const PULL_PERIOD: Duration = Duration::from_secs(2);
+const NOTICEABLE_IDLENESS: Duration = Duration::from_secs(600);
 const WHY_PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -169,6 +170,8 @@ async fn why_waiting(client: &Client, job: JobId) -> Result<Option<JobExplanatio
     }
     let why = client.why(job).await?;
     let is_long = why.waited_secs.is_some_and(|waited| Duration::from(waited) >= NOTICEABLE_WAIT);
-    let is_cut_off = why.causes.iter().any(|cause| cause.code == Cause::Unreachable);
-    Ok((is_long || is_cut_off).then_some(why))
+    let is_idle = why.job.idle_secs.is_some_and(|idle| Duration::from(idle) >= NOTICEABLE_IDLENESS);
+    let troubles = [Cause::Unreachable, Cause::Stalled, Cause::GpuMemory];
+    let is_in_trouble = why.causes.iter().any(|cause| troubles.contains(&cause.code));
+    Ok((is_long || is_idle || is_in_trouble).then_some(why))
 }

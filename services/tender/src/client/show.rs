@@ -124,6 +124,7 @@ fn options(spec: &JobSpec) -> Vec<String> {
         (spec.priority != 0).then(|| format!("priority {}", spec.priority)),
         count("retries", spec.retries),
         count("resumes", spec.resumes),
+        spec.stall_timeout_secs.map(|it| format!("stall-timeout {it}")),
         spec.warning.as_ref().map(|it| format!("signal {}@{}", it.signal, it.before_secs)),
         flag("urgent", spec.urgent),
         flag("preemptible", spec.preemptible),

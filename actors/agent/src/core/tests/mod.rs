@@ -1,5 +1,6 @@
 //! A rig that drives the core and keeps its journal.
 
+mod activity;
 mod launches;
 mod machine;
 mod registration;

@@ -11,6 +11,7 @@ use crate::core::events::{roster, silence};
 use crate::core::index::Index;
 use crate::core::outbox::Outbox;
 use crate::core::policy::liveness;
+use crate::core::policy::preemption;
 use crate::core::scheduler::{agents, withdrawal};
 use crate::core::state::State;
 use crate::core::state::agent::Agent;
@@ -101,6 +102,9 @@ pub fn on_agent_report(
         }
         (AgentNews::Heartbeat(launches), Some(key)) => {
             state.fleet.notes(key).gpu_readings = gpu_use;
+            if preemption::has_idle_holder(state, key) {
+                state.fleet.lenders.insert(key);
+            }
             let in_step = compare_launches(state, index, key, launches, clock)
                 && !state.fleet[key].missed_a_report;
             reply = Some(if in_step { welcome } else { roll_call });

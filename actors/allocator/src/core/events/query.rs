@@ -101,6 +101,8 @@ fn agent_row(state: &State, agent: &Agent) -> AgentRow {
     for (gpu, read) in row.gpus.iter_mut().zip(&agent.gpu_readings).filter(|_| agent.reachable) {
         gpu.utilisation = read.utilisation;
         gpu.mem_used_mib = read.mem_used_mib;
+        gpu.idle_secs =
+            (read.idle_secs > 0).then(|| bus_schema::Seconds::new(read.idle_secs.into()));
     }
     row.hostname = machine.hostname.clone();
     row.version = machine.version.clone();

@@ -1,8 +1,8 @@
 //! The policies, on a state that is put together by hand.
 
 use bus_schema::internal::{
-    DeviceKind, Devices, Epoch, Gpu, LaunchId, Machine, OfferId, Party, PastUse, ResourceSeconds,
-    RoleTable, Shape, ShardId, ShardRun, Time,
+    DeviceKind, Devices, Epoch, Gpu, GpuUse, LaunchId, Machine, OfferId, Party, PastUse,
+    ResourceSeconds, RoleTable, Shape, ShardId, ShardRun, Time,
 };
 use bus_schema::v1::RoleSettings;
 use bus_schema::{FrameworkId, Milli, Resources, Seconds};
@@ -92,6 +92,7 @@ fn run(state: &mut State, role: &str, assigned: AssignedResources, preemptible: 
         grace: Seconds::new(1),
         unconfirmed_until: None,
         evicted: None,
+        was_idle: false,
     };
     state.fleet.change(AGENT, |agent| agent.add_launch(launch, tracked));
     state.fleet.lenders.extend(preemptible.then_some(AGENT));
@@ -226,4 +227,27 @@ fn past_use_counts_in_every_role_above_it() {
         order::compare(&state, older, newer)
     };
     assert!(order_with(39).is_lt() && order_with(41).is_gt());
+}
+
+#[test]
+fn a_task_that_has_left_its_gpus_idle_for_its_roles_timeout_makes_way_only_if_that_helps() {
+    let mut state = cluster(2);
+    set_role(&mut state, "lab", |role| role.idle_gpu_timeout_secs = Some(Seconds::new(60)));
+    let one_gpu = cpus(1).with_gpus(Milli::ONE);
+    let tasks = [("lab/a", 0), ("other", 1)].map(|(role, gpu)| {
+        let mut devices = Devices::default();
+        devices[DeviceKind::Gpu] = [(gpu, Milli::ONE)].into_iter().collect();
+        run(&mut state, role, AssignedResources { devices, ..allocation(one_gpu.clone()) }, false)
+    });
+    state.fleet.lenders.insert(AGENT);
+    let mut victims = |idle_secs, age: u64, gpus| -> Vec<LaunchId> {
+        let agent = state.fleet.notes(AGENT);
+        agent.gpu_readings = vec![GpuUse { idle_secs, ..GpuUse::default() }; 2];
+        agent.heard = Time(age * 1000);
+        let key = ask(&mut state, "b", cpus(1).with_gpus(Milli::whole(gpus)));
+        let plan = preemption::plan_evictions(&state, key, 1, Vec::new);
+        plan.evictions.into_iter().flat_map(|it| it.victims).map(|(launch, _)| launch).collect()
+    };
+    assert_eq!(victims(60, 60, 1), [tasks[0]]);
+    assert_eq!([victims(59, 60, 1), victims(60, 59, 1), victims(60, 60, 2)], [[]; 3]);
 }

@@ -40,6 +40,7 @@ pub fn place(
         grace: allocation.grace,
         unconfirmed_until: until,
         evicted: None,
+        was_idle: false,
     };
     state.fleet.note_ending(key, allocation.launch, tracked.ends_by);
     occupy(&mut state.fleet, index, key, |agent| agent.add_launch(allocation.launch, tracked));

@@ -6,7 +6,7 @@ use bus_schema::v1::Reason;
 
 use crate::core::index::Index;
 use crate::core::outbox::Outbox;
-use crate::core::policy::preemption::Eviction;
+use crate::core::policy::preemption::{Eviction, has_idle_holder, overstay};
 use crate::core::scheduler::holding;
 use crate::core::state::keys::{AgentKey, RequestKey};
 use crate::core::state::{State, clamp};
@@ -40,7 +40,11 @@ pub fn evict(
     victims: impl IntoIterator<Item = (AgentKey, LaunchId, String)>,
 ) {
     for (agent, launch, message) in victims {
+        let host = &state.fleet[agent];
+        let was_idle =
+            host.launches.get(&launch).is_some_and(|it| overstay(state, host, it).is_some());
         if let Some(tracked) = state.fleet.notes(agent).launches.get_mut(&launch) {
+            tracked.was_idle = was_idle;
             tracked.evicted = Some(message);
             state.fleet.lenders.insert(agent);
             send_eviction(state, out, agent, launch);
@@ -54,8 +58,8 @@ fn send_eviction(state: &State, out: &mut Outbox, key: AgentKey, launch: LaunchI
     let Some(message) = tracked.evicted.clone() else { return };
     let launches = vec![LaunchRef { launch, until: tracked.unconfirmed_until.unwrap_or(Time(0)) }];
     let longest = if tracked.preemptible { LONGEST_GRACE } else { LONGEST_ORDINARY_GRACE };
-    let order =
-        KillOrder { reason: Reason::Reclaimed, message, grace: Some(tracked.grace.min(longest)) };
+    let reason = if tracked.was_idle { Reason::GpuIdle } else { Reason::Reclaimed };
+    let order = KillOrder { reason, message, grace: Some(tracked.grace.min(longest)) };
     let framework = state.accounts[tracked.tenant].framework.clone();
     if tracked.gang.is_some() {
         out.posts.push(Post::Proxy(framework.clone(), ToProxy::Preempting(launch, order.clone())));
@@ -69,7 +73,7 @@ pub fn repeat_evictions(state: &mut State, out: &mut Outbox) {
         let launches = &state.fleet[key].launches;
         if launches.values().any(|tracked| tracked.preemptible || tracked.evicted.is_some()) {
             launches.keys().for_each(|&launch| send_eviction(state, out, key, launch));
-        } else {
+        } else if !has_idle_holder(state, key) {
             state.fleet.lenders.remove(&key);
         }
     }

@@ -55,6 +55,8 @@ pub struct TrackedAllocation {
     pub unconfirmed_until: Option<Time>,
     /// Set once it has been told to make way: what it was told.
     pub evicted: Option<String>,
+    /// That was for leaving its GPUs idle.
+    pub was_idle: bool,
 }
 
 /// Who has had this agent's free resources since they last went round.

@@ -1,6 +1,6 @@
 //! Applying an entry of the log to its job, and putting it in words for the job's history.
 
-use bus_schema::v1::{JobReason, JobState};
+use bus_schema::v1::{JobReason, JobState, Reason};
 
 use super::{ATTEMPT_BYTES, Job};
 use crate::core::change::{Change, Entry, Requested, SpecUpdate};
@@ -58,6 +58,17 @@ impl Job {
                 for (&index, live) in &mut self.live {
                     live.requeued |= indexes.as_ref().is_none_or(|it| it.contains(index));
                 }
+            }
+            Change::Stalled { index: culprit, message } => {
+                let is_gang = self.is_gang();
+                for (index, live) in
+                    self.live.iter_mut().filter(|(it, _)| is_gang || *it == culprit)
+                {
+                    let reason =
+                        if index == culprit { Reason::Stalled } else { Reason::GangFailed };
+                    live.stalled = Some(Box::new((reason, message.clone())));
+                }
+                self.log_bytes += ATTEMPT_BYTES;
             }
             Change::Updated(update) => self.update(update),
             &Change::Restored { backed_up, skipped_launches } => {
@@ -127,6 +138,7 @@ impl Job {
             Change::Requeued { indexes: Some(indexes) } => {
                 format!("indexes {:.200} requeued", indexes.to_string())
             }
+            Change::Stalled { message, .. } => message.clone(),
             Change::Updated(update) => describe(update),
             Change::Restored { .. } => "restored from a backup, and held".into(),
             _ => return,

@@ -15,6 +15,7 @@ use super::avoidance::Avoidance;
 use super::change::Submission;
 use super::failures::Failures;
 use super::spec::json_bytes;
+use super::stalls::{Activity, STALL_RETRIES};
 use super::task::{TaskKey, Tries, failed_to_start, never_began};
 use super::{dependencies, usage};
 
@@ -54,6 +55,10 @@ pub struct Live {
     pub is_unreachable: bool,
     /// How far its agent is with its image. It is not stored.
     pub pulling: Option<String>,
+    /// Nor is this.
+    pub activity: Option<Box<Activity>>,
+    /// It is being ended for a stall, and this is how its end is told.
+    pub stalled: Option<Box<(Reason, String)>>,
 }
 
 impl Live {
@@ -253,7 +258,8 @@ impl Job {
     /// The live tasks that ought to be ended.
     pub fn doomed_tasks(&self) -> impl Iterator<Item = TaskKey> {
         let all = self.cancelled || self.culprit.is_some() || self.has_run_its_once();
-        let is_doomed = move |live: &Live| all || live.cancelled || live.requeued;
+        let is_doomed =
+            move |live: &Live| all || live.cancelled || live.requeued || live.stalled.is_some();
         self.live_tasks().filter(move |(_, live)| is_doomed(live)).map(|(key, _)| key)
     }
 
@@ -304,6 +310,12 @@ impl Job {
                 Verdict::Resume
             }
             _ if tries.retries < self.submission.spec.retries => Verdict::Retry,
+            _ if ended.reason == Some(Reason::Stalled)
+                && may_repeat
+                && tries.retries < STALL_RETRIES =>
+            {
+                Verdict::Retry
+            }
             _ => Verdict::Failed,
         }
     }
@@ -357,6 +369,8 @@ impl Job {
             extend_to: time_limit.filter(|_| self.may_exceed_role),
             is_unreachable: false,
             pulling: None,
+            activity: None,
+            stalled: None,
         };
         self.live.insert(index, live);
     }
@@ -380,7 +394,8 @@ impl Job {
         self.avoidance.note_failure(at, attempt);
         let is_requeued = attempt.verdict == Some(Verdict::Requeue);
         let is_moved = is_requeued && failed_to_start(attempt);
-        if is_moved && !self.is_gang() && !std::mem::replace(&mut self.is_apart, true) {
+        let leaves_agent = is_moved || attempt.reason == Some(Reason::Stalled);
+        if leaves_agent && !self.is_gang() && !std::mem::replace(&mut self.is_apart, true) {
             self.move_to(super::wants::id_of(self.id, "-apart"));
         }
         if !never_began(attempt) && !is_moved {
@@ -452,6 +467,7 @@ fn blame(ended: &Attempt) -> u8 {
         Some(Verdict::WithGang) => 0,
         _ if never_began(ended) || ended.reason == Some(Reason::GangFailed) => 1,
         Some(Verdict::Requeue) => 3,
+        _ if ended.reason == Some(Reason::Stalled) => 3,
         _ => 2,
     }
 }

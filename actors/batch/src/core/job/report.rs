@@ -45,8 +45,13 @@ impl Job {
 
     /// When each running attempt started, and what it has held since.
     pub fn running_use(&self, now: Time) -> impl Iterator<Item = (Time, Usage)> {
-        let held = move |since| usage::held(&self.submission.spec.resources, now.since(since));
-        self.live.values().filter_map(|live| live.started_at).map(move |since| (since, held(since)))
+        self.live.values().filter_map(move |live| {
+            let since = live.started_at?;
+            let mut held = usage::held(&self.submission.spec.resources, now.since(since));
+            held.gpu_idle_secs =
+                live.activity.as_ref().map(|it| it.gpu_idle).unwrap_or_default().min(held.gpu_secs);
+            Some((since, held))
+        })
     }
 
     pub fn row(&self, now: Time) -> JobRow {
@@ -66,6 +71,8 @@ impl Job {
         self.running_use(now).for_each(|(_, held)| usage::add(&mut row.usage, &held));
         row.held = self.held_by.is_some() && self.ended_at.is_none();
         row.waits_for = self.own_obstacle(now);
+        row.idle_secs = self.idle_for(now);
+        row.stalled_secs = self.stall().map(|stall| stall.secs);
         let ended = if self.ended_at.is_some() { self.total as usize } else { 0 };
         let live = self.live.values().filter_map(|it| it.agent.as_ref());
         let agents: BTreeSet<_> = live.chain(self.chronicle.last_agents(ended)).collect();

@@ -12,6 +12,7 @@ mod listings;
 mod options;
 mod pace;
 mod shapes;
+mod stalls;
 mod start_failures;
 mod usage;
 mod wants;

@@ -38,6 +38,7 @@ pub fn held(resources: &Resources, time: Seconds) -> Usage {
 pub fn of_attempt(attempt: &Attempt, resources: &Resources) -> Usage {
     let mut usage = held(resources, attempt.run_secs.unwrap_or_default());
     usage.cpu_secs = attempt.cpu_secs.unwrap_or_default();
+    usage.gpu_idle_secs = attempt.gpu_idle_secs.unwrap_or_default().min(usage.gpu_secs);
     usage.peak_mem_mib = attempt.peak_mem_mib.unwrap_or(0);
     usage
 }
@@ -51,15 +52,22 @@ pub fn add(sum: &mut Usage, more: &Usage) {
 fn to_used(jobs: u64, usage: &Usage) -> Used {
     let times = [usage.run_secs, usage.cpu_secs, usage.cpu_held_secs, usage.gpu_secs];
     let [run, cpu, cpu_held, gpu] = times.map(Seconds::as_millis);
-    Used([Milli::whole(jobs).0, run, cpu, cpu_held, gpu], usage.peak_mem_mib)
+    Used(
+        [Milli::whole(jobs).0, run, cpu, cpu_held, gpu],
+        usage.peak_mem_mib,
+        usage.gpu_idle_secs.as_millis(),
+    )
 }
 
-fn from_used(&Used([jobs, run, cpu, cpu_held, gpu], peak_mem_mib): &Used) -> (u64, Usage) {
+fn from_used(
+    &Used([jobs, run, cpu, cpu_held, gpu], peak_mem_mib, gpu_idle): &Used,
+) -> (u64, Usage) {
     let mut usage = Usage::new();
     usage.run_secs = seconds(run);
     usage.cpu_secs = seconds(cpu);
     usage.cpu_held_secs = seconds(cpu_held);
     usage.gpu_secs = seconds(gpu);
+    usage.gpu_idle_secs = seconds(gpu_idle);
     usage.peak_mem_mib = peak_mem_mib;
     (jobs.saturating_add(Milli::ONE.0 / 2) / Milli::ONE.0, usage)
 }

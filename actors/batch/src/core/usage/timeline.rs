@@ -20,12 +20,19 @@ const MAX_SPANS: usize = 1200;
 pub type Amounts = [u64; 5];
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Used(pub Amounts, /** The peak memory. */ pub u64);
+pub struct Used(
+    pub Amounts,
+    /** The peak memory. */ pub u64,
+    /** Milliseconds of GPUs idle. */
+    #[serde(default)]
+    pub u64,
+);
 
 impl Used {
     pub fn add(&mut self, other: &Self) {
         self.0 = std::array::from_fn(|at| self.0[at].saturating_add(other.0[at]));
         self.1 = self.1.max(other.1);
+        self.2 = self.2.saturating_add(other.2);
     }
 
     /// What falls within `period`, if all of it was used over `span`. The parts of a span add up exactly.
@@ -38,7 +45,8 @@ impl Used {
             (u128::from(amount) * u128::from(time - span.start) / u128::from(span.end - span.start))
                 as u64
         };
-        Self(self.0.map(|amount| until(amount, to) - until(amount, from)), self.1)
+        let part = |amount| until(amount, to) - until(amount, from);
+        Self(self.0.map(part), self.1, part(self.2))
     }
 }
 
@@ -118,7 +126,7 @@ mod tests {
                 now += rng.u64(..8 * HOUR);
                 let longest = [MINUTE, DAY, 20 * DAY][rng.usize(..3)];
                 let span = now - rng.u64(1..longest)..now;
-                timeline.add(span.clone(), &Used([span.end - span.start; 5], 1));
+                timeline.add(span.clone(), &Used([span.end - span.start; 5], 1, 0));
                 spans.push(span);
             }
             assert!(timeline.0.len() <= MAX_SPANS);

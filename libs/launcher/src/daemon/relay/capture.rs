@@ -32,7 +32,7 @@ pub(super) enum Destination<'a> {
 pub(super) struct Capture<'a> {
     pub source: Source,
     to: Destination<'a>,
-    written: u64,
+    pub written: u64,
     /// Once the log is cut: the last of what was written, which the live reader has yet to take.
     held: Option<VecDeque<u8>>,
     has_reader: bool,

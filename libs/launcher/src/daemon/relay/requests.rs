@@ -212,8 +212,13 @@ impl Relay<'_> {
                 "its agent does not isolate tasks, so it cannot measure them".into(),
             ));
         };
+        let mut signs = None;
+        if !self.task.spec.allocation.gpus.is_empty() {
+            let written = self.outputs.iter().map(|output| output.written).sum();
+            signs = Some((tender_host::process::signs(&cgroup.members()?)?, written));
+        }
         Ok(match cgroup.usage()?.cpu_time.zip(cgroup.memory_in_use()?) {
-            Some((cpu_time, memory_bytes)) => Answer::Measured { cpu_time, memory_bytes },
+            Some((cpu_time, memory_bytes)) => Answer::Measured { cpu_time, memory_bytes, signs },
             None => Answer::Gone,
         })
     }

@@ -82,6 +82,9 @@ pub struct JobOptions {
     /// More attempts after a time limit, which use none of the retries
     #[arg(long, value_name = "N")]
     resumes: Option<u32>,
+    /// End an attempt whose GPUs make no progress for so long, and try again on other machines
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    stall_timeout: Option<Seconds>,
     /// Start once this job has finished, and never if it does not; may be repeated
     #[arg(long, value_delimiter = ',', value_name = "JOB")]
     after: Vec<JobId>,
@@ -239,6 +242,7 @@ impl JobOptions {
         spec.begin_at_ms = self.begin;
         spec.on_end = self.on_end;
         spec.resumes = self.resumes.unwrap_or(0);
+        spec.stall_timeout_secs = self.stall_timeout;
         spec.array = self.array;
         spec.gang = self.gang;
         spec.once = self.once == Some(true);
@@ -310,6 +314,7 @@ impl JobOptions {
             begin: self.begin.or(base.begin),
             on_end: self.on_end.or(base.on_end),
             resumes: self.resumes.or(base.resumes),
+            stall_timeout: self.stall_timeout.or(base.stall_timeout),
             spread: self.spread.or(base.spread),
             once: self.once.or(base.once),
             no_requeue: self.no_requeue.or(base.no_requeue),

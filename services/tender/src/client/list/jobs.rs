@@ -86,6 +86,11 @@ pub async fn jobs(Args { filter, all, format }: Args) -> Result<u8> {
 }
 
 fn where_or_why(job: &JobRow, in_the_cluster: Option<&Cause>) -> String {
+    let standstill = [("stalled", job.stalled_secs), ("GPUs idle", job.idle_secs)];
+    if let Some((what, secs)) = standstill.into_iter().find_map(|(what, secs)| Some((what, secs?)))
+    {
+        return format!("({what} {}) {}", span(0, secs.as_millis()), joined(&job.agents));
+    }
     let cause = job.waits_for.as_ref().or(in_the_cluster);
     let words = match cause.filter(|&it| job.tasks.running == 0 || *it == Cause::Unreachable) {
         None if job.tasks.running == 0 && job.tasks.queued > 0 => "waiting",
@@ -128,6 +133,7 @@ pub async fn usage(UsageArgs { since, until, format }: UsageArgs) -> Result<()> 
         ("GPU HOURS", &|row| hours(row.usage.gpu_secs)),
         ("PEAK MEMORY", &|row| format_mib(row.usage.peak_mem_mib)),
         ("CPU HOURS HELD", &|row| hours(row.usage.cpu_held_secs)),
+        ("GPU HOURS IDLE", &|row| hours(row.usage.gpu_idle_secs)),
     ];
     format.show(&rows, columns, &["PEAK MEMORY"]).await
 }

@@ -136,6 +136,7 @@ pub async fn roles(format: Format) -> Result<()> {
         }),
         ("DEFAULT TIME", &|role| optional(role.default_time_secs)),
         ("MAX TIME", &|role| optional(role.max_time_secs)),
+        ("IDLE GPU TIMEOUT", &|role| optional(role.idle_gpu_timeout_secs)),
         ("MAX PRIORITY", &|role| role.max_priority.to_string()),
         ("PREEMPTS AFTER", &|role| optional(role.may_preempt.then_some(role.min_run_time_secs))),
     ];
@@ -144,6 +145,7 @@ pub async fn roles(format: Format) -> Result<()> {
             &rows,
             columns,
             &[
+                "IDLE GPU TIMEOUT",
                 "MAX PRIORITY",
                 "PREEMPTS AFTER",
                 "DEFAULT TIME",

@@ -56,7 +56,7 @@ fn write_agents(page: &mut Page, census: &Census) {
 }
 
 fn write_gpus(page: &mut Page, census: &Census) {
-    let (mut counts, mut idle) = (Samples::default(), Samples::default());
+    let [mut counts, mut idle, mut idle_for] = [(); 3].map(|()| Samples::default());
     for (state, word) in GPU_STATES {
         counts.add(&[("state", word)], census.count(state) as f64);
     }
@@ -68,9 +68,11 @@ fn write_gpus(page: &mut Page, census: &Census) {
         for (gpu, state) in agent.gpus.iter().zip(gpu_states(agent)) {
             let labels = [("agent", agent.name.as_str()), ("uuid", &gpu.uuid)];
             idle.add(&labels, (state == GpuState::Idle).into());
+            idle_for.add(&labels, gpu.idle_secs.unwrap_or_default().as_millis() as f64 / 1000.0);
         }
     }
-    page.gauge("gpu_allocated_idle", "Whether a task holds the GPU and it is not computing", idle);
+    page.gauge("gpu_allocated_idle", "Whether a task holds the GPU and leaves it idle", idle);
+    page.gauge("gpu_allocated_idle_seconds", "For how long that has been so", idle_for);
     let each = heard().flat_map(|agent| agent.gpus.iter().map(|gpu| (agent.name.as_str(), gpu)));
     gpus::write(page, "gpu", each);
 }

@@ -1,5 +1,6 @@
 //! Who makes way for whom. Preemptible tasks do for any other work that cannot otherwise start, and for
-//! preemptible work that is owed what they have borrowed. Ordinary jobs do for urgent work.
+//! preemptible work that is owed what they have borrowed. Ordinary jobs do for urgent work, and a task that
+//! has left its GPUs idle for too long does for any.
 
 mod quota;
 mod victims;
@@ -13,6 +14,7 @@ pub use self::quota::under_quota;
 use self::victims::{
     Leaving, Loan, Victim, by_least_harm, harm, lenders, loan, note_leaving, told,
 };
+pub use self::victims::{has_idle_holder, overstay};
 use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
 use crate::core::policy::{fair_share, fit, holds, view};

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::{LaunchId, Time};
-use bus_schema::{Milli, Resources, RoleName};
+use bus_schema::{Milli, Resources, RoleName, Seconds};
 
 use crate::core::policy::view::RequestView;
 use crate::core::policy::{headroom, quota};
@@ -17,6 +17,8 @@ pub type Leaving = BTreeMap<RoleName, Resources>;
 
 #[derive(Clone, Copy)]
 pub enum Loan<'a> {
+    /// Its GPUs have been idle for so long, which is longer than its role allows.
+    UnusedGpus(Seconds),
     Headroom,
     Guarantee(&'a RoleName),
     Hold,
@@ -35,7 +37,9 @@ impl Loan<'_> {
     pub fn degree(self) -> usize {
         match self {
             Self::Returning => 0,
-            Self::Headroom | Self::Guarantee(_) | Self::Hold | Self::Idle => 1,
+            Self::UnusedGpus(_) | Self::Headroom | Self::Guarantee(_) | Self::Hold | Self::Idle => {
+                1
+            }
             Self::IdleGuarantee => 2,
             Self::Urgency => 3,
         }
@@ -63,6 +67,23 @@ pub fn note_leaving(state: &State, leaving: &mut Leaving, tracked: &TrackedAlloc
     *leaving.entry(role).or_default() += &tracked.assigned.resources;
 }
 
+/// For how long its GPUs have been idle, if that is longer than its role allows. A member of a gang is
+/// spared, since the others may be working.
+pub fn overstay(state: &State, agent: &Agent, tracked: &TrackedAllocation) -> Option<Seconds> {
+    let idle_secs = |(gpu, _)| agent.gpu_readings.get::<usize>(gpu).map_or(0, |it| it.idle_secs);
+    let idle = tracked.assigned.gpus().map(idle_secs).min().filter(|&secs| secs > 0)?;
+    // The reading may be of an earlier holder.
+    let idle = Seconds::new(idle.into()).min(agent.heard.since(tracked.started));
+    let timeout = state.accounts.table.idle_gpu_timeout(&state.accounts[tracked.tenant].role)?;
+    (idle >= timeout && tracked.gang.is_none_or(|members| members == 1)).then_some(idle)
+}
+
+pub fn has_idle_holder(state: &State, key: AgentKey) -> bool {
+    let agent = &state.fleet[key];
+    agent.gpu_readings.iter().any(|gpu| gpu.idle_secs > 0)
+        && agent.launches.values().any(|tracked| overstay(state, agent, tracked).is_some())
+}
+
 /// What this task has borrowed that the request may ask back.
 pub fn loan<'a>(
     state: &'a State,
@@ -76,8 +97,13 @@ pub fn loan<'a>(
     let task = &tracked.assigned.resources;
     let tenant = &state.accounts[tracked.tenant];
     let is_covered = || quota::is_covered(quotas, tenant.account, task, &shape.role, leaving);
-    if tracked.evicted.is_some() && (tracked.preemptible || shape.preempts_after.is_some()) {
+    if tracked.evicted.is_some()
+        && (tracked.preemptible || tracked.was_idle || shape.preempts_after.is_some())
+    {
         return Some(Loan::Returning);
+    }
+    if let Some(idle) = overstay(state, agent, tracked).filter(|_| tracked.evicted.is_none()) {
+        return Some(Loan::UnusedGpus(idle));
     }
     if !tracked.preemptible {
         let has_had_its_time = state.now >= tracked.started + shape.preempts_after?;
@@ -118,6 +144,9 @@ pub fn told(
     (id, _, loan): Victim<'_>,
 ) -> Option<(LaunchId, String)> {
     let why = match loan {
+        Loan::UnusedGpus(idle) => {
+            format!("its GPUs had been idle for {idle}, which is more than its role allows")
+        }
         Loan::Headroom => "it had borrowed resources that are kept for GPU tasks".into(),
         Loan::Guarantee(role) => format!("it had borrowed part of the guarantee of role {role}"),
         Loan::Hold => "it had borrowed resources that were held for a bigger request".into(),
@@ -131,7 +160,8 @@ pub fn told(
         false => format!("framework {}", tenant.framework),
     };
     let (role, needs) = (&tenant.role, &view.shape.resources);
-    Some((id, format!("preempted for {whom} in role {role}, which needs {needs}: {why}")))
+    let what = if matches!(loan, Loan::UnusedGpus(_)) { "ended" } else { "preempted" };
+    Some((id, format!("{what} for {whom} in role {role}, which needs {needs}: {why}")))
 }
 
 /// Those that are ending anyway, then the preemptible, each from the youngest.
