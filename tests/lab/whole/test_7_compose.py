@@ -5,11 +5,13 @@ import subprocess
 
 import pytest
 from conftest import as_documented
-from guests import HERE, node, wait_until
+from guests import HERE, head, node, wait_until
+from jobs import wait_for_agents
 from test_3_without_root import LIMITED, LIMITS
 
 REPOSITORY = HERE / "../../.."
 IMAGES = ["tender-test/base", "tender-test/nats"]
+UNITS = {head: "tender-{agent,login,keeper,server,nats}", node: "tender-{agent,login}"}
 BUILD = """cp /usr/bin/tender .
 docker build -f deploy/Dockerfile --target prebuilt --build-arg BASE_IMAGE=tender-test/base -t localhost/tender .
 echo NATS_IMAGE=tender-test/nats >deploy/.env
@@ -28,6 +30,9 @@ def docker():
     node.root.run("tar -x", on_host("tar", "-c", "LICENSE", "deploy"))
     # An older package, given with --from, brings it along.
     node.root.attempt("systemctl stop nats-server")
+    # Emulated CPUs cannot carry two clusters.
+    for guest, units in UNITS.items():
+        guest.root.run(f"systemctl stop {units}")
     node.root.run("systemctl start docker")
     try:
         node.root.run("docker load", on_host("docker", "save", *IMAGES))
@@ -38,6 +43,9 @@ def docker():
         node.root.attempt("cd deploy; docker compose --profile cli down --volumes")
         node.root.run("systemctl stop docker.socket docker containerd")
         node.root.run("ip link delete docker0")
+        for guest, units in UNITS.items():
+            guest.root.run(f"systemctl start {units}")
+        wait_for_agents()
 
 
 def test_compose_runs_the_main_job_with_limits(docker):
