@@ -30,6 +30,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(1);
 /// Trying a NATS server that is gone must not outlast a lease.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// With nowhere else to go, giving up on a slow NATS only adds handshakes to its work.
+const LONE_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A request that is sent during an election may never be answered.
 const JETSTREAM_TIMEOUT: Duration = Duration::from_secs(5);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -53,6 +55,10 @@ impl Bus {
         options: ConnectOptions,
         servers: impl ToServerAddrs,
     ) -> Result<Self, RuntimeError> {
+        let servers =
+            servers.to_server_addrs().map_err(|it| RuntimeError::failed("find NATS", it))?;
+        let servers: Vec<_> = servers.collect();
+        let patience = if servers.len() == 1 { LONE_CONNECT_TIMEOUT } else { CONNECT_TIMEOUT };
         let leaving = Arc::new(AtomicBool::new(false));
         let is_leaving = leaving.clone();
         let losses = Mutex::new(Seldom::new(LOSS_WARNING_PERIOD));
@@ -60,7 +66,7 @@ impl Bus {
             // Actors speak for several users, and this inbox may be answered for any.
             .custom_inbox_prefix("_INBOX")
             .ping_interval(PING_INTERVAL)
-            .connection_timeout(CONNECT_TIMEOUT)
+            .connection_timeout(patience)
             .max_reconnects(None)
             .reconnect_delay_callback(|attempts| {
                 let failures = attempts.saturating_sub(1) as u64;
@@ -70,9 +76,6 @@ impl Bus {
                 log_event(&event, is_leaving.load(Ordering::Relaxed), &losses);
                 std::future::ready(())
             });
-        let servers =
-            servers.to_server_addrs().map_err(|it| RuntimeError::failed("find NATS", it))?;
-        let servers: Vec<_> = servers.collect();
         let client =
             (options.clone().connect(&servers[..]).await).map_err(|cause| match cause.kind() {
                 ConnectErrorKind::Io | ConnectErrorKind::Dns | ConnectErrorKind::TimedOut => {

@@ -136,3 +136,22 @@ fn a_shard_answers_queries_and_a_missing_one_is_an_error() {
         assert!(error.to_string().contains("shard 1"));
     });
 }
+
+#[test]
+fn a_lone_nats_that_is_slow_to_greet_is_waited_for() {
+    with_nats(async |nats| {
+        nats.context().await;
+        let behind = nats.url().unwrap().replace("nats://", "");
+        let door = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = door.local_addr().unwrap().to_string();
+        tokio::spawn(async move {
+            let (mut client, _) = door.accept().await.unwrap();
+            // As on a machine that is starved.
+            tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+            let mut server = tokio::net::TcpStream::connect(behind).await.unwrap();
+            tokio::io::copy_bidirectional(&mut client, &mut server).await
+        });
+        let bus = tender_runtime::Bus::connect(async_nats::ConnectOptions::new(), address).await;
+        assert!(bus.unwrap().is_connected());
+    });
+}
