@@ -63,7 +63,7 @@ pub fn signs(pids: &[u32]) -> Result<Signs, HostError> {
         let fields = stat_fields(pid)?;
         let state = fields.first().map_or("", String::as_str);
         signs.any_stopped |= matches!(state, "T" | "t");
-        signs.any_blocked |= state == "D";
+        signs.any_blocked = signs.any_blocked || has_blocked_thread(pid)?;
         let path = format!("/proc/{pid}/io");
         let counts = match fs::read_to_string(&path).during_at("read a process's I/O", &path) {
             // It has gone, or is closed to us as a setuid program is.
@@ -79,6 +79,20 @@ pub fn signs(pids: &[u32]) -> Result<Signs, HostError> {
         signs.io_bytes = bytes.fold(signs.io_bytes, u64::saturating_add);
     }
     Ok(signs)
+}
+
+/// A checkpoint is often written by a thread of its own.
+fn has_blocked_thread(pid: u32) -> Result<bool, HostError> {
+    const MAX_THREADS: usize = 256;
+    // It may have gone.
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    for thread in threads.take(MAX_THREADS) {
+        let fields = stat_fields(format!("{pid}/task/{}", thread.file_name().display()))?;
+        if fields.first().is_some_and(|state| state == "D") {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Replaces this process's name and its command line, as `ps` shows them.
@@ -137,7 +151,7 @@ fn children_by_parent() -> Result<BTreeMap<u32, Vec<u32>>, HostError> {
 }
 
 /// The fields of `/proc/<pid>/stat` from the state onwards, or none if there is no such process.
-fn stat_fields(pid: u32) -> Result<Vec<String>, HostError> {
+fn stat_fields(pid: impl std::fmt::Display) -> Result<Vec<String>, HostError> {
     let path = format!("/proc/{pid}/stat");
     let stat = match fs::read(&path).during_at("read a process's state", &path) {
         Err(error) if error.is(libc::ENOENT) || error.is(libc::ESRCH) => Vec::new(),

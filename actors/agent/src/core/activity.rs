@@ -39,6 +39,8 @@ pub struct Vitals {
 
 #[derive(Debug, Default)]
 pub(super) struct TaskActivity {
+    /// When its staging was over, such as the pull of its image.
+    pub began: Time,
     /// The GPU time of idle stretches that are over.
     idle_ms: u64,
     vitals: Option<(Time, Vitals)>,
@@ -70,7 +72,8 @@ impl TaskActivity {
 
 impl Live {
     fn idle_on(&self, gpu: GpuActivity, now: Time) -> Option<Seconds> {
-        Some(now.since(gpu.quiet_since?.max(self.since))).filter(|&it| it >= NOTED_AFTER)
+        let idle = now.since(gpu.quiet_since?.max(self.activity.began));
+        (idle >= NOTED_AFTER && self.stage != Stage::Staging).then_some(idle)
     }
 
     fn gpu_ms(&self, time: Seconds) -> u64 {
@@ -133,7 +136,11 @@ impl Agent {
     pub(super) fn on_vitals(&mut self, launch: LaunchId, vitals: Option<Vitals>) {
         let Some(live) = self.live.get(&launch) else { return };
         let found = live.activity.vitals.zip(vitals).and_then(|((then, before), now)| {
-            Some((posture(self.activity_of(live), (then, before), (self.now, now))?, then))
+            let is_shared = !live.allocation.resources.gpus.is_whole();
+            Some((
+                posture(self.activity_of(live), is_shared, (then, before), (self.now, now))?,
+                then,
+            ))
         });
         let Some(Live { activity, .. }) = self.live.get_mut(&launch) else { return };
         let began = activity.still.take().map(|(_, since)| since);
@@ -183,6 +190,7 @@ impl Agent {
 /// What a task did between two moments, unless anything shows that it got on.
 fn posture(
     mut gpus: impl Iterator<Item = GpuActivity> + Clone,
+    is_shared: bool,
     (then, before): (Time, Vitals),
     (now, after): (Time, Vitals),
 ) -> Option<Posture> {
@@ -195,7 +203,8 @@ fn posture(
     {
         return None;
     }
-    let spins = gpus.any(|gpu| gpu.quiet_since.is_none());
+    // On a shared GPU it may be a neighbour that spins.
+    let spins = !is_shared && gpus.any(|gpu| gpu.quiet_since.is_none());
     let cpu_ms = after.cpu_time.as_millis().saturating_sub(before.cpu_time.as_millis());
     match () {
         // A process that waits for a GPU keeps a CPU busy.

@@ -36,7 +36,8 @@ pub fn part_of_gpu(machine: &Machine, allocation: &Allocation) -> Option<(usize,
 impl Agent {
     pub(super) fn note_gpu_memory(&mut self, states: &[GpuState]) {
         let mut changed = Vec::new();
-        for (launch, Live { allocation, excess, .. }) in &mut self.live {
+        let bound = self.live.iter_mut().filter(|(_, live)| live.knows_its_part);
+        for (launch, Live { allocation, excess, .. }) in bound {
             let Some((place, size, part)) = part_of_gpu(&self.settings.machine, allocation) else {
                 continue;
             };

@@ -22,11 +22,11 @@ impl Agent {
     pub(super) fn recover(&mut self, saved: Saved) {
         for record in saved.records().cloned() {
             match record {
-                Record::Intent { allocation, at, neighbours, .. } => {
+                Record::Intent { allocation, at, neighbours, knows_its_part, .. } => {
                     self.emit(Effect::Inquire(allocation.launch));
                     self.held.take(&self.settings.machine, &allocation);
                     let live = Live::new(*allocation, neighbours, at, Stage::Recovering);
-                    self.live.insert(live.allocation.launch, live);
+                    self.live.insert(live.allocation.launch, Live { knows_its_part, ..live });
                 }
                 Record::Kill { launch, order } => {
                     self.live.entry(launch).and_modify(|live| live.kill = Some(order));
@@ -79,6 +79,7 @@ impl Agent {
             at: self.now,
             neighbours: neighbours.clone(),
             traceparent,
+            knows_its_part: !allocation.resources.gpus.is_whole(),
         };
         self.emit(Effect::Record(intent));
         self.emit(Effect::Start(Box::new(launch)));
@@ -113,6 +114,9 @@ impl Agent {
             }
             Progress::Started => {
                 live.stage = Stage::Running;
+                if was == Stage::Staging {
+                    live.activity.began = self.now;
+                }
                 // A launcher that was out of reach has missed earlier kills and extensions.
                 let may_be_extended = was != Stage::Staging && live.allocation.time_limit.is_some();
                 let extend = may_be_extended.then_some(Effect::Extend(launch));

@@ -62,6 +62,8 @@ struct Live {
     /// As [`Progress::Over`].
     is_over: bool,
     activity: TaskActivity,
+    /// As in its [`Record::Intent`].
+    knows_its_part: bool,
     excess: Option<Excess>,
 }
 
@@ -73,7 +75,17 @@ impl Live {
         stage: Stage,
     ) -> Self {
         let (kill, is_over, activity, excess) = Default::default();
-        Self { allocation, neighbours, since, stage, kill, is_over, activity, excess }
+        Self {
+            allocation,
+            neighbours,
+            since,
+            stage,
+            kill,
+            is_over,
+            activity,
+            knows_its_part: true,
+            excess,
+        }
     }
 }
 

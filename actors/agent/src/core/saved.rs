@@ -20,6 +20,9 @@ pub enum Record {
         neighbours: Option<Neighbours>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         traceparent: Option<String>,
+        /// It was told how much of a shared GPU's memory it has, and so can be held to that.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        knows_its_part: bool,
     },
     Kill {
         launch: LaunchId,

@@ -14,6 +14,7 @@ fn life(seq: u64) -> [Record; 5] {
             at: Time(5),
             neighbours: None,
             traceparent: None,
+            knows_its_part: false,
         },
         Record::Kill { launch: id(seq), order },
         Record::Ended { status: Box::new(Status::new(allocation(seq), TaskState::Failed)) },

@@ -19,7 +19,6 @@ pub const STALL_RETRIES: u32 = 2;
 #[derive(Debug, Clone, PartialEq)]
 pub struct Activity {
     heard: Time,
-    pub gpu_idle: Seconds,
     idle: Option<Seconds>,
     standstill: Option<Standstill>,
     warning: String,
@@ -27,12 +26,11 @@ pub struct Activity {
 
 impl Activity {
     pub fn of(update: &Update, heard: Time) -> Option<Box<Self>> {
-        let Update { gpu_idle_secs, idle_secs, standstill, message, .. } = update;
-        let has_any = gpu_idle_secs.is_some() || standstill.is_some() || !message.is_empty();
+        let Update { idle_secs, standstill, message, .. } = update;
+        let has_any = idle_secs.is_some() || standstill.is_some() || !message.is_empty();
         (update.state == TaskState::Running && has_any).then(|| {
             Box::new(Self {
                 heard,
-                gpu_idle: gpu_idle_secs.unwrap_or_default(),
                 idle: *idle_secs,
                 standstill: standstill.clone(),
                 warning: message.clone(),
@@ -95,15 +93,20 @@ fn whole(time: Seconds) -> Seconds {
     Seconds::new(time.as_millis() / 1000)
 }
 
-fn stall_of<'a>(tasks: impl Iterator<Item = (&'a u32, &'a Live)>) -> Option<Stall<'a>> {
+fn stall_of<'a>(
+    tasks: impl Iterator<Item = (&'a u32, &'a Live)>,
+    not_before: Option<Time>,
+) -> Option<Stall<'a>> {
     let still = |(&index, live): (&u32, &'a Live)| {
-        Some((live.activity.as_ref()?.standstill.as_ref()?, index, live))
+        let activity = live.activity.as_ref()?;
+        let Standstill { posture, secs, .. } = activity.standstill.as_ref()?;
+        let secs = not_before.map_or(*secs, |at| activity.heard.since(at).min(*secs));
+        Some((posture, secs, index, live))
     };
     let all: Vec<_> = tasks.map(still).collect::<Option<_>>()?;
-    let &(Standstill { posture, .. }, index, live) =
-        all.iter().min_by_key(|(it, ..)| &it.posture)?;
-    let secs = all.iter().map(|(it, ..)| it.secs).min()?;
-    let is_like_the_others = all.len() > 1 && all.iter().all(|(it, ..)| it.posture == *posture);
+    let &(posture, _, index, live) = all.iter().min_by_key(|it| it.0)?;
+    let secs = all.iter().map(|it| it.1).min()?;
+    let is_like_the_others = all.len() > 1 && all.iter().all(|it| it.0 == posture);
     Some(Stall { index, live, posture, secs, is_like_the_others }).filter(Stall::has_lasted)
 }
 
@@ -111,8 +114,9 @@ impl Job {
     /// That of its gang, or else of this task.
     fn stall_at(&self, index: u32) -> Option<Stall<'_>> {
         match self.is_gang() {
-            true => stall_of(self.live.iter()),
-            false => stall_of(self.live.get_key_value(&index).into_iter()),
+            // They may have waited for a member that worked until it ended.
+            true => stall_of(self.live.iter(), self.member_ended_at),
+            false => stall_of(self.live.get_key_value(&index).into_iter(), None),
         }
     }
 
@@ -172,7 +176,11 @@ impl<C> Core<C> {
     /// After news of this task.
     pub(super) fn end_if_stalled(&mut self, id: JobId, index: u32) {
         let Some(job) = self.queue.jobs.get(&id) else { return };
-        let Some(timeout) = job.submission.spec.stall_timeout_secs else { return };
+        let timeout = job.submission.spec.stall_timeout_secs;
+        let Some(timeout) = timeout.filter(|_| job.culprit.is_none() && !job.has_run_its_once())
+        else {
+            return;
+        };
         let stall =
             job.stall_at(index).filter(|it| it.secs >= timeout && it.live.stalled.is_none());
         if let Some((index, message)) = stall.map(|it| (it.index, it.describe(job))) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bus_schema::v1::{Code, JobId, Problem, Trouble, Update};
+use bus_schema::v1::{Code, JobId, Problem, Reason, Trouble, Update};
 use bus_schema::{AgentName, Seconds};
 
 use super::session::Pending;
@@ -101,8 +101,9 @@ impl<C> Core<C> {
         let jobs = self.queue.troubled.iter().rev().filter_map(|id| self.queue.jobs.get(id));
         let mut troubles = BTreeMap::new();
         for job in jobs.filter(|job| job.avoidance.starts_elsewhere()).take(MAX_TROUBLES) {
-            for (agent, failure) in job.avoidance.failing.iter().take(MAX_TROUBLES - troubles.len())
-            {
+            // A stall may well be the job's own doing.
+            let failing = job.avoidance.failing.iter().filter(|it| it.1.reason != Reason::Stalled);
+            for (agent, failure) in failing.take(MAX_TROUBLES - troubles.len()) {
                 troubles.entry(agent).or_insert_with(|| {
                     let (id, user, reason) = (job.id, &job.submission.user, &failure.reason);
                     let message = format!(

@@ -60,14 +60,13 @@ impl<C> Core<C> {
         live.time_limit = update.time_limit_secs.or(live.time_limit);
         let is_pulling = update.state == TaskState::Staging && !update.message.is_empty();
         live.pulling = is_pulling.then(|| update.message.clone());
-        let earlier = std::mem::replace(&mut live.activity, Activity::of(&update, self.now));
+        live.activity = Activity::of(&update, self.now);
+        live.gpu_idle = live.gpu_idle.max(update.gpu_idle_secs);
         let (tries, is_final) = (live.tries, update.is_final);
         if is_final || (update.state == TaskState::Running && !live.started) {
             let mut attempt = attempt(key.index, tries.attempt(), update);
             live.own_up(&mut attempt);
-            // An agent counts anew when it restarts, and one that is lost says nothing.
-            attempt.gpu_idle_secs =
-                attempt.gpu_idle_secs.max(earlier.map(|it| it.gpu_idle)).filter(|_| is_final);
+            attempt.gpu_idle_secs = live.gpu_idle.filter(|_| is_final);
             if live.started && never_began(&attempt) {
                 // The proxy may have forgotten a start that the log remembers.
                 attempt.reason = Some(Reason::AgentLost);

@@ -6,7 +6,7 @@ use tender_host::process::Signs;
 
 use super::*;
 use crate::GpuState;
-use crate::core::Vitals;
+use crate::core::{Record, Vitals};
 
 /// Task 1 runs, with so much of GPU `a`, which has 1,000 MiB.
 fn running(share: u64) -> Rig {
@@ -55,6 +55,17 @@ fn only_long_pauses_count_as_idle_and_each_counts_whole() {
     assert_eq!(rig.agent.gpu_use_with_idleness()[0].idle_secs, 0);
     let ended = rig.end(1, Outcome::Exited(0)).status().result;
     assert_eq!((ended.gpu_idle_secs, ended.idle_secs), (Some(Seconds::new(65)), None));
+}
+
+#[test]
+fn staging_is_not_idleness() {
+    let mut rig = running(500);
+    rig.launch(on_gpu(2, "a", 500));
+    read(&mut rig, at(0));
+    rig.pass(1200);
+    rig.progress(2, Progress::Started);
+    rig.pass(40);
+    assert_eq!(rig.query(2).status().result.idle_secs, Some(Seconds::new(40)));
 }
 
 #[test]
@@ -114,6 +125,21 @@ fn a_sharer_that_stays_above_its_part_is_warned_and_then_ended() {
     let mut whole = running(1000);
     read(&mut whole, using(2000));
     assert!(!is_killed(whole.pass(60)));
+
+    for knew in [true, false] {
+        let mut rig = running(250);
+        let mut intent = rig.saved.records().next().cloned().unwrap();
+        if let Record::Intent { knows_its_part, .. } = &mut intent {
+            *knows_its_part &= knew;
+        }
+        rig.saved.apply(intent);
+        rig.restart();
+        rig.agent.settings.machine.gpus[0].mem_mib = Some(1000);
+        rig.welcome();
+        rig.progress(1, Progress::Started);
+        read(&mut rig, using(251));
+        assert_eq!(is_killed(rig.pass(20)), knew);
+    }
 
     let mut rig = running(250);
     let numbers = "it uses 251 MiB of its GPU's memory, where its part is 250 MiB";

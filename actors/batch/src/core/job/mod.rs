@@ -55,8 +55,10 @@ pub struct Live {
     pub is_unreachable: bool,
     /// How far its agent is with its image. It is not stored.
     pub pulling: Option<String>,
-    /// Nor is this.
+    /// Nor are these two.
     pub activity: Option<Box<Activity>>,
+    /// The most that was told. An agent counts anew when it restarts, and one that is lost says nothing.
+    pub gpu_idle: Option<Seconds>,
     /// It is being ended for a stall, and this is how its end is told.
     pub stalled: Option<Box<(Reason, String)>>,
 }
@@ -126,7 +128,9 @@ pub struct Job {
     incomplete: Option<String>,
     usage: Usage,
     /// The member whose end best explains why the gang is ending.
-    culprit: Option<Attempt>,
+    pub culprit: Option<Attempt>,
+    /// When a member of this attempt of the gang last ended.
+    pub member_ended_at: Option<Time>,
 }
 
 impl Job {
@@ -178,6 +182,7 @@ impl Job {
             incomplete: None,
             usage: Usage::new(),
             culprit: None,
+            member_ended_at: None,
         }
     }
 
@@ -370,6 +375,7 @@ impl Job {
             is_unreachable: false,
             pulling: None,
             activity: None,
+            gpu_idle: None,
             stalled: None,
         };
         self.live.insert(index, live);
@@ -404,6 +410,7 @@ impl Job {
         }
         let Some(verdict) = &attempt.verdict else { return };
         self.live.remove(&attempt.index);
+        self.member_ended_at = (!self.live.is_empty()).then_some(at);
         self.live_by_want.entry(want).and_modify(|live| *live = live.saturating_sub(1));
         match verdict {
             Verdict::Finished => {

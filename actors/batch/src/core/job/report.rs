@@ -48,8 +48,7 @@ impl Job {
         self.live.values().filter_map(move |live| {
             let since = live.started_at?;
             let mut held = usage::held(&self.submission.spec.resources, now.since(since));
-            held.gpu_idle_secs =
-                live.activity.as_ref().map(|it| it.gpu_idle).unwrap_or_default().min(held.gpu_secs);
+            held.gpu_idle_secs = live.gpu_idle.unwrap_or_default().min(held.gpu_secs);
             Some((since, held))
         })
     }

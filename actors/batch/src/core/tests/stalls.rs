@@ -110,8 +110,30 @@ fn a_lone_task_that_sleeps_is_idle_and_its_idle_time_outlasts_its_agent() {
     bench.pass(Seconds::new(5));
     let row = bench.status(job).job;
     assert_eq!((row.idle_secs, row.stalled_secs), (Some(Seconds::new(105)), None));
+    bench.update(on_own_agent("1.0.1", TaskState::Unreachable, None));
     bench.update(on_own_agent("1.0.1", TaskState::Lost, Some(Reason::AgentLost)));
     bench.restart();
     let row = bench.status(job).job;
     assert_eq!((row.idle_secs, row.usage.gpu_idle_secs), (None, Seconds::new(100)));
+}
+
+#[test]
+fn waiting_for_a_member_that_worked_to_its_end_is_no_stall() {
+    let kills = |effects: &[String]| effects.iter().any(|it| it.starts_with("Kill"));
+    let (mut bench, _) = with_gpus(Some(2), Some(100));
+    let waiting = |secs| still("1.1.1", Some(Posture::Spinning), secs);
+    bench.event(Event::Updates(vec![still("1.0.1", None, 0), waiting(900)]));
+    assert!(!kills(&outline(&bench.update(on_own_agent("1.0.1", TaskState::Finished, None)))));
+    for (pause, secs, is_ended) in [(99, 999, false), (1, 1000, true)] {
+        bench.pass(Seconds::new(pause));
+        assert_eq!(kills(&outline(&bench.update(waiting(secs)))), is_ended);
+    }
+
+    let (mut bench, job) = with_gpus(Some(2), Some(100));
+    bench.event(Event::Updates(vec![still("1.0.1", None, 0), waiting(900)]));
+    bench.update(on_own_agent("1.0.1", TaskState::Failed, Some(Reason::ExitCode)));
+    bench.pass(Seconds::new(100));
+    bench.update(waiting(1000));
+    bench.update(on_own_agent("1.1.1", TaskState::Killed, Some(Reason::KillRequested)));
+    assert_eq!(bench.status(job).job.failure, Some(Reason::ExitCode));
 }

@@ -58,16 +58,18 @@ pub fn under_quota(state: &State, key: RequestKey) -> Vec<(AgentKey, LaunchId, S
     }
 
     // What other shards could free: of preemptible work, and of ordinary jobs.
-    let elsewhere = |counts: &dyn Fn(ShardId) -> bool| {
+    let elsewhere = |counts: &dyn Fn(ShardId) -> bool, may_be_idle: bool| {
         let rows =
             accounts.elsewhere().filter(|(shard, tenant, _)| counts(*shard) && in_scope(tenant));
         rows.fold((0, 0), |(preemptible, ordinary), (_, tenant, Usage { all, firm })| {
             let more = all.get(kind).saturating_sub(firm.get(kind)) * u64::from(takes_preemptible);
-            let is_job = takes_ordinary && tenant.framework.is_batch();
+            let is_job = may_be_idle || (takes_ordinary && tenant.framework.is_batch());
             (preemptible + more, ordinary + firm.get(kind) * u64::from(is_job))
         })
     };
-    let (before, all) = (elsewhere(&|shard| shard < state.run.shard), elsewhere(&|_| true));
+    // Earlier shards may have idle holders too, and get the first turn.
+    let before = elsewhere(&|shard| shard < state.run.shard, !takes_ordinary);
+    let all = elsewhere(&|_| true, false);
     let over = |limit| {
         Some(accounts.quotas.used(limit, kind).saturating_sub(accounts.quotas.limit(limit, kind)?))
     };
