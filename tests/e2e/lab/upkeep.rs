@@ -21,7 +21,7 @@ struct Site {
 impl Site {
     fn up() -> Option<Self> {
         let lab = Lab::up("--empty --agents n1,n2,n3")?;
-        lab.run("root@head", "tender init --group ann").success();
+        lab.run("root@head", "tender init --group ann --group bob").success();
         let head = start_head(&lab);
         for (host, kind) in [("n1", ""), ("n2", ""), ("n1", "--server"), ("n2", "--login")] {
             join(&lab, host, kind);
@@ -91,7 +91,11 @@ impl Site {
 #[track_caller]
 fn join(lab: &Lab, host: &str, kind: &str) {
     let token = lab.run("root@head", &format!("tender invite {kind}")).success();
-    lab.run(&format!("root@{host}"), &format!("tender join {token}")).success();
+    lab.run(&format!("root@{host}"), &format!("umask 077; tender join {token}")).success();
+    assert_eq!(
+        lab.run(&format!("root@{host}"), "stat -c %a /etc/tender/cluster").success(),
+        "755\n"
+    );
 }
 
 #[test]
@@ -99,6 +103,7 @@ fn one_nats_host_becomes_three_under_load_and_can_then_be_lost() {
     let Some(mut site) = Site::up() else { return };
     site.root("tender role set lab --weight 7");
     let held = site.lab.run("ann@n2", "tender submit --hold --mem 32M -- true").success();
+    site.lab.run("bob@n2", "tender whoami").success();
     let flow = site.start_flow();
     let new = site.grow();
     site.others[0].await_saying("starts again");
@@ -119,6 +124,8 @@ fn one_nats_host_becomes_three_under_load_and_can_then_be_lost() {
         site.lab.run("ann@n2", &format!("tender release {held}")).code == 0
     });
     site.lab.run("ann@n2", &format!("tender wait {held}")).success();
+    // He has not logged in since there was one host.
+    site.lab.run("bob@n2", "tender whoami").success();
     site.lab.run("ann@n2", "tender run --gang 2 --spread --mem 32M -- true").success();
     assert_contains(&site.root("tender roles --json"), "7");
     assert_contains(&site.root("tender doctor || true"), "has 2 of 3 copies");
@@ -147,6 +154,7 @@ fn everything_is_rotated_while_tasks_flow_and_the_old_secrets_are_then_refused()
     site.await_progress();
 
     assert_contains(&site.root("tender rotate --finish"), "every machine has its new credentials");
+    assert_contains(&site.root("tender rotate --finish"), "the last one is in force");
     site.finish_flow(flow);
     let new_ca = "NATS_CA=/home/new/ca.pem";
     for host in ["head", "n2", "n3"].map(|it| format!("NATS_URL=tls://{it}.lab.test:4222")) {

@@ -55,24 +55,38 @@ pub async fn run(Options { finish, force, dir }: Options) -> Result<()> {
 }
 
 async fn end(mut setup: Setup, force: bool, dir: &Path) -> Result<()> {
-    ensure!(setup.state.overlap.is_some(), "no rotation is under way: `tender rotate` begins one");
-    let mut gaps = setup.await_hosts(&setup.hosts_probe(false)).await?;
-    gaps.extend(laggards(&setup.state));
-    ensure!(
-        force || gaps.is_empty(),
-        "nothing was changed, since machines would be locked out, which --force accepts: {}",
-        gaps.join(". ")
-    );
-    let old = setup.hosts_probe(true);
-    setup.state.finish_rotation();
+    ensure!(setup.state.generation > 0, "no rotation is under way: `tender rotate` begins one");
+    // Without an overlap, an earlier run may have been cut short.
+    let has_overlap = setup.state.overlap.is_some();
+    let probe = setup.hosts_probe(has_overlap);
+    if has_overlap {
+        let mut gaps = setup.await_hosts(&setup.hosts_probe(false)).await?;
+        gaps.extend(laggards(&setup.state));
+        ensure!(
+            force || gaps.is_empty(),
+            "nothing was changed, since machines would be locked out, which --force accepts: {}",
+            gaps.join(". ")
+        );
+        setup.state.finish_rotation();
+    } else {
+        say("no rotation is under way, so this only makes sure that the last one is in force");
+    }
+    setup.save_for_hosts()?;
+    let hosts = setup.await_hosts(&probe).await?;
     setup.save()?;
-    let hosts = setup.await_hosts(&old).await?;
+    let has_tls = setup.state.ca().is_some();
     drop(setup);
     ensure!(hosts.is_empty(), "the rotation is finished, but {}", hosts.join(". "));
     await_machines(dir).await?;
     say(
         "the old passwords and certificates are refused. Earlier backups have only those, so take a new one",
     );
+    if has_tls {
+        say(format_args!(
+            "password files still trust the old authority too, until they are copied once more from {}",
+            dir.join("users").display()
+        ));
+    }
     Ok(())
 }
 

@@ -41,11 +41,12 @@ pub async fn run(Options { dir }: Options) -> Result<()> {
             .await
             .context("the cluster stays on its one NATS host")?;
     }
+    setup.save().context("the work is not done: run this again")?;
     let finished =
         stop.unless(finish(&setup, &first)).await.unwrap_or(Err(anyhow!("it was interrupted")));
     finished.context("the data has been moved, but the work is not done: run this again")?;
     drop(setup);
-    say("all three NATS hosts have the data");
+    say("all three NATS hosts have the data. Earlier backups know only one, so take a new one");
     stop.unless(rotate::await_machines(&dir)).await.transpose()?;
     say(format_args!(
         "password files name only {} until they are copied again from {}",
@@ -101,7 +102,7 @@ async fn hand_over(setup: &mut Setup, first: &Host, stop: &Stop) -> Result<()> {
     let joining = std::mem::take(&mut setup.state.joining);
     setup.state.hosts.extend(joining);
     setup.state.put_machines_behind();
-    setup.save()
+    Ok(())
 }
 
 async fn copy_all(setup: &Setup, old: &JetStream) -> Result<()> {

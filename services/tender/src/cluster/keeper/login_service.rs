@@ -14,7 +14,7 @@ use nix::unistd::{Group, Uid, User, getgrouplist};
 use tender_client::Connection;
 use tender_client::site::LOGIN_SOCKET;
 use tokio::io::AsyncWriteExt;
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixListener;
 use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
@@ -37,6 +37,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// The last answer for one account. Its callers take turns, so it has one question open at a time.
 type Turn = Rc<Mutex<Option<Last>>>;
+type Turns = Rc<RefCell<BTreeMap<u32, Turn>>>;
 
 struct Last {
     asked: Instant,
@@ -60,9 +61,8 @@ async fn serve() -> Result<()> {
     let (renewed, keeper) = watch::channel(Asker::connect_patiently(&connection).await?.into());
     let bus = connect::bus(&connection, "login service").await?;
     checkup::start(&bus, &connection, Post { role: Role::LoginNode, ..Post::default() });
-    actix::spawn(follow(Renewal::start(bus.client(), &connection).await?, renewed));
-    let (turns, room) =
-        (Rc::new(RefCell::default()), std::sync::Arc::new(Semaphore::new(MAX_CALLERS)));
+    let (turns, room) = (Turns::default(), std::sync::Arc::new(Semaphore::new(MAX_CALLERS)));
+    actix::spawn(follow(Renewal::start(bus.client(), &connection).await?, renewed, turns.clone()));
     info!("the login service is ready");
     loop {
         let place = room.clone().acquire_owned().await?;
@@ -77,7 +77,8 @@ async fn serve() -> Result<()> {
         let (keeper, turns) = (keeper.borrow().clone(), turns.clone());
         actix::spawn(async move {
             let mut stream = stream;
-            let answer = credentials(&stream, &keeper, &turns).await;
+            let answer =
+                async { credentials(stream.peer_cred()?.uid(), &keeper, &turns).await }.await;
             let text = answer.unwrap_or_else(|error| format!("{error:#}"));
             // It fits the socket's buffer, so no caller can hold us up.
             if let Err(error) = stream.write_all(text.as_bytes()).await {
@@ -88,11 +89,22 @@ async fn serve() -> Result<()> {
     }
 }
 
-async fn follow(mut renewal: Renewal, keeper: watch::Sender<Rc<Asker>>) {
+async fn follow(mut renewal: Renewal, keeper: watch::Sender<Rc<Asker>>, turns: Turns) {
     loop {
-        match Asker::connect_patiently(&renewal.next().await).await {
-            Ok(asker) => drop(keeper.send_replace(asker.into())),
-            Err(error) => warn!("cannot use the new credentials: {error:#}"),
+        let asker = match Asker::connect_patiently(&renewal.next().await).await {
+            Ok(asker) => Rc::new(asker),
+            Err(error) => {
+                warn!("cannot use the new credentials: {error:#}");
+                continue;
+            }
+        };
+        keeper.send_replace(asker.clone());
+        // What we keep for when the keeper is away has an old password, or too few hosts.
+        let accounts = Vec::from_iter(turns.borrow().keys().copied());
+        for uid in accounts {
+            if let Err(error) = credentials(uid, &asker, &turns).await {
+                debug!(uid, "an account has no new credentials: {error:#}");
+            }
         }
     }
 }
@@ -114,12 +126,8 @@ fn listen() -> Result<UnixListener> {
     Ok(listener)
 }
 
-async fn credentials(
-    caller: &UnixStream,
-    keeper: &Rc<Asker>,
-    turns: &RefCell<BTreeMap<u32, Turn>>,
-) -> Result<String> {
-    let (uid, came) = (caller.peer_cred()?.uid(), Instant::now());
+async fn credentials(uid: u32, keeper: &Rc<Asker>, turns: &Turns) -> Result<String> {
+    let came = Instant::now();
     let is_needed =
         |it: &Turn| Rc::strong_count(it) > 1 || it.try_lock().is_ok_and(|it| it.is_some());
     turns.borrow_mut().retain(|_, turn| is_needed(turn));

@@ -15,9 +15,13 @@ pub const PRIVATE: u32 = 0o700;
 
 /// One that exists is left as it is.
 pub fn make_folder(path: &Path, mode: u32) -> Result<()> {
-    let make = |path, mode| DirBuilder::new().recursive(true).mode(mode).create(path);
-    let made = path.parent().map_or(Ok(()), |parent| make(parent, PASSABLE));
-    made.and_then(|()| make(path, mode))
+    if path.as_os_str().is_empty() || path.is_dir() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), |parent| make_folder(parent, PASSABLE))?;
+    // The umask would keep services out.
+    let made = DirBuilder::new().recursive(true).mode(mode).create(path);
+    made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
         .with_context(|| format!("cannot create {}", path.display()))
 }
 

@@ -35,9 +35,11 @@ impl State {
 
     pub fn finish_rotation(&mut self) {
         self.overlap = None;
-        self.tls.iter_mut().for_each(|authority| authority.finish_rotation());
-        // They must stop trusting the old authority.
-        self.put_machines_behind();
+        if let Some(authority) = &mut self.tls {
+            authority.finish_rotation();
+            // They must stop trusting the old authority.
+            self.put_machines_behind();
+        }
     }
 
     /// The keeper then tells each to fetch its credentials.
@@ -146,5 +148,8 @@ mod tests {
         state.behind.clear();
         assert!(state.retire_passwords());
         assert_eq!(work(state, &old), [false, true, false]);
+        // With no authority, they have nothing more to fetch.
+        state.finish_rotation();
+        assert!(state.behind.is_empty());
     }
 }

@@ -48,7 +48,7 @@ pub struct State {
     pub barred: BTreeSet<String>,
     /// How many rotations have begun.
     #[serde(default)]
-    pub(super) generation: u32,
+    pub generation: u32,
     #[serde(default)]
     pub overlap: Option<Overlap>,
     /// The machines' logins that have not shown yet that they have their newest credentials.
