@@ -41,6 +41,7 @@ def test_debians_nats_server_comes_and_goes():
             assert not head.root.succeeds("systemctl is-active nats-server")
             # It starts with the program that is now there, and bob's jobs are in its data.
             head.ops.run("sudo systemctl restart tender-nats")
+            wait_for_agents()
             assert Job(head.ann, head, "true").wait().returncode == 0
 
 
