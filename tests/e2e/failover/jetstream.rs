@@ -95,7 +95,7 @@ fn a_cluster_heals_when_jetstream_loses_its_data() {
     wait_until("the task to run", || hosts.lines("ran").len() == 1);
     let wipe = |hosts: &mut Hosts| {
         hosts.kill_nats(0);
-        fs::remove_dir_all(hosts.lab.disk("head").join("var/lib/nats")).unwrap();
+        fs::remove_dir_all(hosts.lab.disk("head").join("var/lib/tender-nats")).unwrap();
         hosts.nats[0] = hosts.start_nats(0);
     };
 

@@ -98,7 +98,7 @@ fn a_lost_store_stops_the_servers_and_then_allows_nothing_that_it_had_denied() {
     assert_eq!(by(&hosts, "ann", whoami).success(), "nobody\n");
     server.stop(Signal::SIGTERM);
     hosts.kill_nats(0);
-    fs::remove_dir_all(hosts.lab.disk("head").join("var/lib/nats")).unwrap();
+    fs::remove_dir_all(hosts.lab.disk("head").join("var/lib/tender-nats")).unwrap();
     hosts.nats[0] = hosts.start_nats(0);
     assert_contains(&hosts.spawn_server(&[]).wait().stderr, "--start-empty");
 
