@@ -27,7 +27,7 @@ x-monitoring: &monitoring
   cap_drop: [ALL]
 
 x-nats: &nats
-  image: ${NATS_IMAGE:-nats:2.10-alpine}
+  image: ${NATS_IMAGE:-nats:2.15-alpine}
   entrypoint: [nats-server, -c]
   restart: unless-stopped
   depends_on: *after-init

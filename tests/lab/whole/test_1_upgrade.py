@@ -39,7 +39,7 @@ def test_debians_nats_server_comes_and_goes():
             head.ops.run(f"sudo apt-get {action} nats-server")
             assert (head.pids("tender-nats"), head.root.run("id nats")) == before
             assert not head.root.succeeds("systemctl is-active nats-server")
-            # It starts with the program that is now there, and bob's jobs are in its data.
+            # It still starts, and bob's jobs are in its data.
             head.ops.run("sudo systemctl restart tender-nats")
             wait_for_agents()
             assert Job(head.ann, head, "true").wait().returncode == 0
