@@ -8,7 +8,7 @@ use super::{Epoch, LaunchId, ShardRun, Time};
 use crate::task::{ProcessSpec, TaskResult};
 use crate::v1::{Reason, TaskState};
 use crate::{
-    AgentName, FrameworkId, PortSet, Resources, RoleName, Seconds, TaskId, UserName, WantId,
+    AgentName, FrameworkId, Milli, PortSet, Resources, RoleName, Seconds, TaskId, UserName, WantId,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -17,17 +17,37 @@ pub struct Gpu {
     pub minor: u32,
     pub model: String,
     pub mem_mib: Option<u64>,
+    /// Set if it is a MIG slice of the GPU with that minor and model.
+    pub slice: Option<Slice>,
     /// How well it is connected to each of the agent's GPUs, in their order. Higher is better.
     pub closeness: Vec<u8>,
     /// Why it is out of service.
     pub fault: Option<String>,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slice {
+    pub profile: String,
+    /// The part of a GPU that it counts as. One task holds all of that, or none.
+    pub share: Milli,
+}
+
+impl Gpu {
+    /// How much of it there is to hold.
+    pub fn capacity(&self) -> Milli {
+        self.slice.as_ref().map_or(Milli::ONE, |slice| slice.share)
+    }
+
+    pub fn profile(&self) -> Option<String> {
+        self.slice.as_ref().map(|slice| slice.profile.clone())
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
     pub hostname: String,
     pub address: String,
-    /// Its GPUs and ports are the counts of the lists below.
+    /// Its GPUs and ports are the sums of the lists below.
     pub total: Resources,
     pub gpus: Vec<Gpu>,
     pub ports: PortSet,

@@ -5,93 +5,11 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Epoch, Forecast, KillOrder, Launch, LaunchId, OfferId, Permit, RoleTable, ShardId, ShardRun,
+    Epoch, Forecast, KillOrder, Launch, LaunchId, OfferId, Permit, Place, Shape, ShardId, ShardRun,
     Status, Time,
 };
-use crate::task::Placement;
-use crate::v1::{Offer, RescindReason, Want};
-use crate::{AgentName, Constraint, FrameworkId, Resources, RoleName, Seconds, UserName, WantId};
-
-/// One task of a want, with the defaults filled in.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Shape {
-    pub role: RoleName,
-    pub resources: Resources,
-    pub constraints: Vec<Constraint>,
-    pub preemptible: bool,
-    pub time_limit: Option<Seconds>,
-    /// How many members its gang has.
-    pub gang: Option<u32>,
-    /// No two of those share an agent.
-    pub spread: bool,
-    pub priority: i32,
-    /// As much of its priority as counts against other users.
-    pub outranks: i32,
-    /// If it is urgent: how long an ordinary job must have run before this may take its place.
-    pub preempts_after: Option<Seconds>,
-    /// Whose its tasks will be, if not the framework's user's.
-    pub owner: Option<UserName>,
-}
-
-impl Shape {
-    pub fn of(want: &Want, default_role: &RoleName, preemptible: bool, roles: &RoleTable) -> Self {
-        // Every field is named, so that a new option does not compile until it is dealt with.
-        let Placement {
-            mut resources,
-            role,
-            mut constraints,
-            time_limit_secs,
-            priority,
-            urgent,
-            spread,
-        } = want.placement();
-        let role = role.unwrap_or_else(|| default_role.clone());
-        resources.custom.retain(|_, amount| amount.0 > 0);
-        constraints.extend(want.image.is_some().then(Constraint::agent_runs_images));
-        constraints.extend(Constraint::avoiding(&want.avoid));
-        Self {
-            resources,
-            constraints,
-            preemptible: want.preemptible.unwrap_or(preemptible),
-            time_limit: roles.time_limit(&role, time_limit_secs),
-            priority,
-            gang: want.gang.then(|| want.count.unwrap_or(1)),
-            spread: spread && want.gang,
-            outranks: priority.min(roles.max_priority(&role)).max(0),
-            preempts_after: roles.preempts_after(&role).filter(|_| urgent),
-            role,
-            owner: None,
-        }
-    }
-
-    #[must_use]
-    pub fn owned_by(self, user: &UserName) -> Self {
-        Self { owner: Some(user.clone()), ..self }
-    }
-
-    /// If it asks for a fraction of a GPU: whose that will be.
-    pub fn sharer(&self) -> Option<&UserName> {
-        self.owner.as_ref().filter(|_| !self.resources.gpus.is_whole())
-    }
-
-    /// Stands for a classic framework, which names no resources.
-    pub fn classic(role: RoleName, preemptible: bool) -> Self {
-        let (resources, constraints) = (Resources::default(), Vec::new());
-        Self {
-            role,
-            resources,
-            constraints,
-            preemptible,
-            time_limit: None,
-            gang: None,
-            spread: false,
-            priority: 0,
-            outranks: 0,
-            preempts_after: None,
-            owner: None,
-        }
-    }
-}
+use crate::v1::{Offer, RescindReason};
+use crate::{AgentName, FrameworkId, Milli, RoleName, Seconds, WantId};
 
 /// What a proxy asks of one shard for one want.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -109,6 +27,10 @@ pub struct Ask {
     /// Availabilities repeat this, so that a late one is not taken for an answer.
     pub round: u64,
     pub orders: Orders,
+    /// The places that a gang is to take or to wait for, by their names. None means any.
+    pub places: Vec<String>,
+    /// If a gang has lost a member: how many of the others are or were on each of this shard's agents.
+    pub kept: BTreeMap<AgentName, u32>,
 }
 
 /// The part of an [`Ask`] that differs between shards.
@@ -287,6 +209,8 @@ pub struct Grant {
     /// Of the ask that it answers.
     pub round: u64,
     pub offer: Offer,
+    /// If its want is [sized by the GPU](Shape::is_sized_by_gpu): each slot's GPU, and how much of it.
+    pub gpu_shares: Vec<(String, Milli)>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -294,7 +218,8 @@ pub struct ShardNews {
     pub grants: Vec<Grant>,
     /// The proxy gives these back unless they are already accepted.
     pub recalls: Vec<(OfferId, RescindReason)>,
-    pub availabilities: Vec<(WantId, Availability)>,
+    /// Only a gang's has places.
+    pub availabilities: Vec<(WantId, Availability, Vec<Place>)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

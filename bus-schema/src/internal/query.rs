@@ -62,11 +62,18 @@ pub struct ShardExplanation {
     pub groups: Vec<AgentGroup>,
     /// Causes that are not about particular agents.
     pub findings: Vec<Finding>,
-    /// Slots that it could have now, and on empty agents.
-    pub slots_now: u64,
-    pub slots_ever: u64,
+    /// Slots that it could have now, and on empty agents: by place if it must keep within one, and
+    /// otherwise under an empty name.
+    pub slots: std::collections::BTreeMap<String, (u64, u64)>,
     /// If it waits there.
     pub outlook: Option<StartOutlook>,
+}
+
+impl ShardExplanation {
+    /// In any one place: now, and on empty agents.
+    pub fn most_slots(&self) -> (u64, u64) {
+        self.slots.values().fold((0, 0), |most, it| (most.0.max(it.0), most.1.max(it.1)))
+    }
 }
 
 /// What one shard knows of when a request may start.

@@ -49,6 +49,8 @@ pub const OFFER_BACKSTOP: Seconds = Seconds::new(25);
 pub const BRIEF_WAIT: Seconds = Seconds::new(60);
 /// A request that has held agents this long, and as long as it waited before, holds one more.
 pub const HOLD_STALLS_AFTER: Seconds = Seconds::new(30);
+/// For how long a gang that has lost a member keeps its other machines. A reboot fits in it.
+pub const GANG_KEEPS_FOR: Seconds = Seconds::new(1800);
 /// How long a want starts no preemption after it has left unused what it may have preempted for.
 pub const RECLAIM_PAUSE: Backoff = Backoff::new(Seconds::new(2), Seconds::new(60));
 /// Shards that had no part in a framework's launch hear of it at most this often.

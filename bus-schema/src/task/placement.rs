@@ -1,8 +1,8 @@
 //! Where a task may go.
 
-use crate::Seconds;
-use crate::limits::MAX_CONSTRAINTS;
+use crate::limits::{MAX_CONSTRAINTS, MAX_NAME_BYTES, MAX_QUANTITY};
 use crate::v1::{Code, Problem};
+use crate::{Milli, Seconds, quote};
 
 macro_rules! placement_fields {
     ($($user:tt)*) => { shared_fields! {
@@ -26,6 +26,19 @@ macro_rules! placement_fields {
             urgent: bool,
             /// Each member of its gang gets an agent of its own.
             spread: bool,
+            /// With `gpus`, only GPUs of which each task gets at least so much memory. Without, each task
+            /// gets so much of one GPU, or a MIG slice that has it.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            gpu_mem_mib: Option<u64>,
+            /// Each task gets a MIG slice of this profile, such as `1g.10gb`, in place of `gpus`.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            mig: Option<String>,
+            /// All of its gang's agents have the same value of this attribute, such as `rack`.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            within: Option<String>,
+            /// Its gang's agents have as few values of this attribute as can be, once it has room.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            near: Option<String>,
         }
     } };
 }
@@ -33,6 +46,21 @@ macro_rules! placement_fields {
 placement_fields!(define);
 
 impl Placement {
+    pub fn has_gpus(&self) -> bool {
+        self.resources.gpus > Milli::ZERO || self.is_sized_by_gpu()
+    }
+
+    /// Whether how much of a GPU a task holds depends on which it gets.
+    pub fn is_sized_by_gpu(&self) -> bool {
+        self.resources.gpus == Milli::ZERO && (self.gpu_mem_mib.is_some() || self.mig.is_some())
+    }
+
+    /// What is wrong with it unless it is a gang's.
+    pub fn problem_outside_gang(&self) -> Option<&'static str> {
+        (self.within.is_some() || self.near.is_some())
+            .then_some("`within` and `near` keep the members of a gang together, and it is no gang")
+    }
+
     pub fn check(&self) -> Result<(), Problem> {
         // Every field is named, so that a new option does not compile until it is dealt with.
         let Self {
@@ -43,7 +71,29 @@ impl Placement {
             priority: _,
             urgent: _,
             spread: _,
+            gpu_mem_mib,
+            mig,
+            within,
+            near,
         } = self;
+        let is_name = |text: &str| {
+            let is_plain = |it: char| it.is_ascii_alphanumeric() || "._-+/".contains(it);
+            (1..=MAX_NAME_BYTES).contains(&text.len()) && text.chars().all(is_plain)
+        };
+        let mistake = if gpu_mem_mib.is_some_and(|mib| !(1..=MAX_QUANTITY).contains(&mib)) {
+            Some(format!("a task's GPU memory is 1 to {MAX_QUANTITY} MiB"))
+        } else if let Some(profile) = mig.as_ref().filter(|it| !is_name(it)) {
+            Some(format!("{} is not a MIG profile, such as 1g.10gb", quote(profile)))
+        } else if mig.is_some() && resources.gpus > Milli::ZERO {
+            Some("a task gets one MIG slice in place of GPUs: leave out `gpus`".into())
+        } else if let Some(name) = within.iter().chain(near).find(|it| !is_name(it)) {
+            Some(format!("{} is not the name of an attribute, such as rack", quote(name)))
+        } else {
+            (within.is_some() && near.is_some()).then(|| "give `within` or `near`, not both".into())
+        };
+        if let Some(mistake) = mistake {
+            return Err(Problem::new(Code::BadRequest, mistake));
+        }
         if let Some(problem) = resources.task_shape_problem() {
             return Err(Problem::new(Code::BadRequest, problem));
         }

@@ -23,6 +23,12 @@ macro_rules! result_fields {
             cpu_secs: Option<crate::Seconds>,
             /// From its start to its end. GPU time is this times its GPUs.
             run_secs: Option<crate::Seconds>,
+            /// It failed while one of its GPUs was out of service.
+            #[serde(skip_serializing_if = "std::ops::Not::not")]
+            gpu_fault: bool,
+            /// How much of its GPU it holds, if it has only one.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            gpu_share: Option<crate::Milli>,
             /// The part of its GPU time, so far, in which a GPU was idle.
             #[serde(skip_serializing_if = "Option::is_none")]
             gpu_idle_secs: Option<crate::Seconds>,

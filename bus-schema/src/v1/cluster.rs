@@ -133,7 +133,11 @@ message! {
         healthy: bool,
         ;
         mem_mib: Option<u64>,
-        /// By tasks, up to 1.
+        /// Its profile, if it is a MIG slice of the GPU with that minor.
+        mig: Option<String>,
+        /// How much of a GPU that slice counts as.
+        mig_share: Option<Milli>,
+        /// By tasks, up to 1 or its `mig_share`.
         used: Milli,
         /// Why it is out of service.
         fault: Option<String>,
@@ -142,6 +146,12 @@ message! {
         mem_used_mib: Option<u64>,
         /// For how long its holders have left it idle.
         idle_secs: Option<Seconds>,
+    }
+}
+
+impl GpuRow {
+    pub fn capacity(&self) -> Milli {
+        self.mig_share.unwrap_or(Milli::ONE)
     }
 }
 

@@ -85,6 +85,9 @@ message! {
         /// How much of this GPU the offer holds, up to 1.
         free: Milli,
         ;
+        mem_mib: Option<u64>,
+        /// Its profile, if it is a MIG slice.
+        mig: Option<String>,
     }
 }
 

@@ -94,6 +94,9 @@ message! {
         ;
         want: Option<WantId>,
         resources: Option<Resources>,
+        /// As in the want.
+        gpu_mem_mib: Option<u64>,
+        mig: Option<String>,
         /// There are agents, and they could not run it even if they were empty.
         never_fits: bool,
         causes: Vec<Finding>,

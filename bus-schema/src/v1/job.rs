@@ -232,6 +232,9 @@ message! {
         name: String,
         /// For each task.
         resources: Resources,
+        /// As in its spec.
+        gpu_mem_mib: Option<u64>,
+        mig: Option<String>,
         gang: bool,
         tasks: TaskCounts,
         submitted_at_ms: u64,

@@ -2,7 +2,9 @@
 
 use bus_schema::codec::Encoding;
 use bus_schema::internal::*;
-use bus_schema::v1::{Cause, Offer, Reason, RescindReason, RoleSettings, TaskState};
+use bus_schema::v1::{
+    Cause, GpuRow, Offer, OfferedGpu, Reason, RescindReason, RoleSettings, TaskState,
+};
 use bus_schema::{AgentName, FrameworkId, Milli, PortSet, Resources, Seconds};
 
 use crate::damage::survives_damage;
@@ -60,6 +62,10 @@ fn launch() -> Launch {
 fn shape() -> Shape {
     Shape {
         spread: true,
+        gpu_mem_mib: Some(8),
+        mig: Some("1g.10gb".into()),
+        is_sized_by_gpu: true,
+        grouping: Some(Grouping::Within("rack".into())),
         priority: -3,
         role: name("a"),
         resources: resources(),
@@ -126,11 +132,19 @@ fn messages_to_shards() {
 
 #[test]
 fn messages_to_proxies() {
-    let offer = Offer::new(OFFER.to_string(), name("a"), name("r"), resources());
+    let mut offer = Offer::new(OFFER.to_string(), name("a"), name("r"), resources());
+    offer.gpu_devices.push(OfferedGpu::new("GPU-1".into(), "H100".into(), Milli::ONE));
+    check([GpuRow::new("GPU-1".into(), 0, "H100".into(), true)]);
     let news = ShardNews {
-        grants: vec![Grant { id: OFFER, permit: PERMIT, round: 1, offer }],
+        grants: vec![Grant {
+            id: OFFER,
+            permit: PERMIT,
+            round: 1,
+            offer,
+            gpu_shares: vec![("MIG-1".into(), bus_schema::Milli(142))],
+        }],
         recalls: vec![(OFFER, RescindReason::Expired)],
-        availabilities: vec![(name("w"), Availability::default())],
+        availabilities: vec![(name("w"), Availability::default(), vec![Place::default()])],
     };
     let statuses = vec![Status::new(allocation(), TaskState::Running)];
     check([

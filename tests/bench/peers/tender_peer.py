@@ -23,7 +23,7 @@ WEIGHING_PERIOD = 0.1
 
 
 class Tender(Peer):
-    hierarchies = ("cpu", "cpuacct", "devices", "memory", "pids", UNIFIED)
+    hierarchies = ("cpu", "cpuacct", "cpuset", "devices", "memory", "pids", UNIFIED)
 
     def __init__(self, tender: str, bench: str) -> None:
         self.tender, self.bench = tender, bench

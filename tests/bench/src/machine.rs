@@ -17,6 +17,7 @@ pub fn machine(name: &AgentName, mut total: Resources, model: &str) -> Machine {
         minor,
         model: model.to_owned(),
         mem_mib: Some(GPU_MEM_MIB),
+        slice: None,
         closeness: vec![0; count as usize],
         fault: None,
     };

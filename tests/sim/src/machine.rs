@@ -18,6 +18,7 @@ pub fn machine(name: &str, mut total: Resources, model: &str) -> Machine {
         minor,
         model: model.to_owned(),
         mem_mib: None,
+        slice: None,
         closeness: vec![0; count as usize],
         fault: None,
     };

@@ -109,10 +109,12 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
         "a job is urgent or preemptible, not both".into()
     } else if spec.retries.max(spec.resumes) > MAX_RETRIES {
         format!("a job has at most {MAX_RETRIES} retries, and as many resumes")
-    } else if spec.stall_timeout_secs.is_some() && spec.resources.gpus.0 == 0 {
+    } else if spec.stall_timeout_secs.is_some() && !spec.placement().has_gpus() {
         "only a job with GPUs is watched for stalls, so leave out its stall timeout".into()
     } else if spec.spread && spec.gang.is_none() {
         "only a gang can be spread over machines".into()
+    } else if let (None, Some(problem)) = (spec.gang, spec.placement().problem_outside_gang()) {
+        problem.into()
     } else if spec.once && spec.gang.is_none() {
         "only a gang can run its command once, and hold its other members for steps".into()
     } else if json_bytes(&spec.labels) > MAX_LABELS_BYTES {

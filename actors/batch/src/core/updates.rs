@@ -62,10 +62,12 @@ impl<C> Core<C> {
         live.pulling = is_pulling.then(|| update.message.clone());
         live.activity = Activity::of(&update, self.now);
         live.gpu_idle = live.gpu_idle.max(update.gpu_idle_secs);
+        live.gpu_share = update.gpu_share.or(live.gpu_share);
         let (tries, is_final) = (live.tries, update.is_final);
         if is_final || (update.state == TaskState::Running && !live.started) {
             let mut attempt = attempt(key.index, tries.attempt(), update);
             live.own_up(&mut attempt);
+            attempt.gpu_share = live.gpu_share;
             attempt.gpu_idle_secs = live.gpu_idle.filter(|_| is_final);
             if live.started && never_began(&attempt) {
                 // The proxy may have forgotten a start that the log remembers.

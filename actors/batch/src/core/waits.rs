@@ -1,6 +1,6 @@
 //! How long jobs waited, for the metrics.
 
-use bus_schema::{Milli, Seconds};
+use bus_schema::Seconds;
 
 use super::{Change, Core, Effect};
 
@@ -13,7 +13,7 @@ impl<C> Core<C> {
         let job = self.queue.jobs.get(id)?;
         // The lowest indexes are launched first, and none has ended.
         let is_first = job.attempts_logged == 0 && indexes.contains(*job.live.keys().next()?);
-        let has_gpus = job.submission.spec.resources.gpus > Milli::ZERO;
+        let has_gpus = job.submission.spec.placement().has_gpus();
         is_first.then(|| (has_gpus, entry.at_ms.since(job.waiting_since)))
     }
 }

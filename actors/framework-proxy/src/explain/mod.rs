@@ -6,11 +6,11 @@ mod start;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use bus_schema::FrameworkId;
 use bus_schema::internal::{
     AgentGroup, Inquiry, ShardAnswer, ShardExplanation, ShardId, ShardQuery,
 };
 use bus_schema::v1::{Cause, Explanation, Finding, Standing};
+use bus_schema::{FrameworkId, Milli};
 
 const EXAMPLES: usize = 3;
 
@@ -26,18 +26,19 @@ fn blank_standing(inquiry: &Inquiry) -> Standing {
     match inquiry {
         Inquiry::Classic { role, .. } => Standing::new(format!("whatever is free, in role {role}")),
         Inquiry::Want { id, shape } => {
+            let needs = shape.needs(1);
+            let within = shape.within().map(|it| format!(" within one {it}")).unwrap_or_default();
             let mut standing = Standing::new(match shape.gang {
                 Some(size) if shape.spread => {
-                    format!(
-                        "a gang of {size}, each on an agent of its own with {}",
-                        shape.resources
-                    )
+                    format!("a gang of {size}{within}, each on an agent of its own with {needs}")
                 }
-                Some(size) => format!("a gang of {size}, each with {}", shape.resources),
-                None => format!("{} on one agent", shape.resources),
+                Some(size) => format!("a gang of {size}{within}, each with {needs}"),
+                None => format!("{needs} on one agent"),
             });
             standing.want = Some(id.clone());
-            standing.resources = Some(shape.resources.clone());
+            let gpus = if shape.is_sized_by_gpu { Milli::ZERO } else { shape.resources.gpus };
+            standing.resources = Some(shape.resources.clone().with_gpus(gpus));
+            (standing.gpu_mem_mib, standing.mig) = (shape.gpu_mem_mib, shape.mig.clone());
             standing
         }
     }
@@ -100,12 +101,14 @@ fn merge(
 ) {
     let mut groups: BTreeMap<(Cause, (String, String)), AgentGroup> = BTreeMap::new();
     let mut findings: BTreeMap<Cause, Finding> = BTreeMap::new();
-    let (mut now, mut ever) = (0u64, 0u64);
+    let mut all = ShardExplanation::default();
     let mut outlooks = Vec::new();
     for explain in explanations {
         outlooks.extend(explain.outlook);
-        now = now.saturating_add(explain.slots_now);
-        ever = ever.saturating_add(explain.slots_ever);
+        for (place, (now, ever)) in explain.slots {
+            let sum = all.slots.entry(place).or_default();
+            *sum = (sum.0.saturating_add(now), sum.1.saturating_add(ever));
+        }
         for group in explain.groups {
             let blank = AgentGroup { agents: 0, examples: Vec::new(), ..group.clone() };
             let merged = groups.entry((group.cause, group.predicate)).or_insert(blank);
@@ -130,8 +133,11 @@ fn merge(
         findings.remove(&Cause::NextInLine);
     }
 
-    let gang =
-        if let Inquiry::Want { shape, .. } = inquiry { shape.gang.map(u64::from) } else { None };
+    let (now, ever) = all.most_slots();
+    let shape = if let Inquiry::Want { shape, .. } = inquiry { Some(shape) } else { None };
+    let gang = shape.and_then(|shape| shape.gang).map(u64::from);
+    let within = shape.and_then(|shape| shape.within());
+    let within = within.map(|it| format!(" in one {it}")).unwrap_or_default();
     standing.never_fits = !groups.is_empty() && silent.is_empty() && ever < gang.unwrap_or(1);
     let causes = &mut standing.causes;
     if groups.is_empty() && silent.is_empty() {
@@ -144,12 +150,16 @@ fn merge(
         Some(size) if standing.never_fits => {
             causes.push(Finding::new(
                 Cause::NeverFits,
-                format!("even empty, the cluster has room for {ever} of its {size} members"),
+                format!(
+                    "even empty, the cluster has room for {ever} of its {size} members{within}"
+                ),
             ));
         }
         Some(size) if now < size => causes.push(Finding::new(
             Cause::Gang,
-            format!("{now} of its {size} members have room now, and all must start together"),
+            format!(
+                "{now} of its {size} members have room now{within}, and all must start together"
+            ),
         )),
         _ => {}
     }

@@ -84,12 +84,12 @@ impl Allocation {
 }
 
 impl Machine {
-    /// Those that are in service, each whole.
+    /// All of those that are in service.
     pub fn devices(&self, kind: DeviceKind) -> Pool {
         match kind {
             DeviceKind::Gpu => {
                 let healthy = (0..).zip(&self.gpus).filter(|(_, gpu)| gpu.fault.is_none());
-                healthy.map(|(number, _)| (number, Milli::ONE)).collect()
+                healthy.map(|(number, gpu)| (number, gpu.capacity())).collect()
             }
             DeviceKind::Port => Pool::from(&self.ports),
         }

@@ -75,8 +75,12 @@ class Attempt:
     """In what `follow` tells: when this was so."""
     cpu_secs: float | None = None
     exit_code: int | None = None
+    gpu_fault: bool = False
+    """It failed while one of its GPUs was out of service."""
     gpu_idle_secs: float | None = None
     """The part of its GPU time, so far, in which a GPU was idle."""
+    gpu_share: float | None = None
+    """How much of its GPU it holds, if it has only one."""
     gpus: list[str] = field(default_factory=list)
     idle_secs: float | None = None
     """While it runs: for how long all its GPUs had been idle when its agent said so."""
@@ -373,8 +377,12 @@ class GpuRow:
     """For how long its holders have left it idle."""
     mem_mib: int | None = None
     mem_used_mib: int | None = None
+    mig: str | None = None
+    """Its profile, if it is a MIG slice of the GPU with that minor."""
+    mig_share: float | None = None
+    """How much of a GPU that slice counts as."""
     used: float = 0
-    """By tasks, up to 1."""
+    """By tasks, up to 1 or its `mig_share`."""
     utilisation: int | None = None
     """How much of the last moments it spent computing, in percent, if NVML says."""
 
@@ -453,12 +461,15 @@ class JobRow:
     failure: str | None = None
     """How the task failed whose code is `exit_code`."""
     gang: bool = False
+    gpu_mem_mib: int | None = None
+    """As in its spec."""
     held: bool = False
     """None of its tasks will start until it is released."""
     idle_secs: float | None = None
     """For how long the GPUs of all its running tasks have been idle."""
     labels: dict[str, str] = field(default_factory=dict)
     message: str = ""
+    mig: str | None = None
     name: str = ""
     on_end_of: str | None = None
     """Set if it is the `on_end` command of that job."""
@@ -518,6 +529,9 @@ class JobSpec:
     env: dict[str, str] = field(default_factory=dict)
     gang: int | None = None
     """So many tasks, indexed from 0, that start together and fail together."""
+    gpu_mem_mib: int | None = None
+    """With `gpus`, only GPUs of which each task gets at least so much memory.
+    Without, each task gets so much of one GPU, or a MIG slice that has it."""
     grace_secs: float | None = None
     """Between SIGTERM and SIGKILL; 10 if left out."""
     held: bool = False
@@ -530,10 +544,16 @@ class JobSpec:
     live_output: bool = False
     """Its owner reads its logs with `live` as it runs. What its agent cannot store
     then waits for that reader, and so does the task."""
+    mig: str | None = None
+    """Each task gets a MIG slice of this profile, such as `1g.10gb`, in place of
+    `gpus`."""
     name: str | None = None
     """Every user can see it. The program's file name if left out."""
     named_env: list[str] = field(default_factory=list)
     """Which variables of `env` were given by name. These names outlive `env`."""
+    near: str | None = None
+    """Its gang's agents have as few values of this attribute as can be, once it has
+    room."""
     no_requeue: bool = False
     """A task that has begun fails where it would be queued again, as when it is lost
     or preempted."""
@@ -590,6 +610,9 @@ class JobSpec:
     sandbox."""
     warning: Warning | None = None
     """Does nothing without a time limit, the task's own or its role's."""
+    within: str | None = None
+    """All of its gang's agents have the same value of this attribute, such as
+    `rack`."""
     workdir: str | None = None
     """An absolute path. The task's sandbox if left out."""
 
@@ -757,6 +780,9 @@ class OfferedGpu:
     """How much of this GPU the offer holds, up to 1."""
     model: str
     uuid: str
+    mem_mib: int | None = None
+    mig: str | None = None
+    """Its profile, if it is a MIG slice."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -1094,6 +1120,9 @@ class Standing:
     causes: list[Finding] = field(default_factory=list)
     chief: Finding | None = None
     """Which of those it chiefly waits for."""
+    gpu_mem_mib: int | None = None
+    """As in the want."""
+    mig: str | None = None
     never_fits: bool = False
     """There are agents, and they could not run it even if they were empty."""
     resources: Resources | None = None
@@ -1387,8 +1416,12 @@ class Update:
     agent: str | None = None
     cpu_secs: float | None = None
     exit_code: int | None = None
+    gpu_fault: bool = False
+    """It failed while one of its GPUs was out of service."""
     gpu_idle_secs: float | None = None
     """The part of its GPU time, so far, in which a GPU was idle."""
+    gpu_share: float | None = None
+    """How much of its GPU it holds, if it has only one."""
     gpus: list[str] = field(default_factory=list)
     idle_secs: float | None = None
     """While it runs: for how long all its GPUs had been idle when its agent said so."""
@@ -1536,8 +1569,17 @@ class Want:
     if left out."""
     gang: bool = False
     """All `count` are offered together, and only while none lives."""
+    gpu_mem_mib: int | None = None
+    """With `gpus`, only GPUs of which each task gets at least so much memory.
+    Without, each task gets so much of one GPU, or a MIG slice that has it."""
     image: str | None = None
     """As in `Task`. It is offered only agents that can run images."""
+    mig: str | None = None
+    """Each task gets a MIG slice of this profile, such as `1g.10gb`, in place of
+    `gpus`."""
+    near: str | None = None
+    """Its gang's agents have as few values of this attribute as can be, once it has
+    room."""
     preemptible: bool | None = None
     """As the framework subscribed if left out."""
     priority: int = 0
@@ -1560,6 +1602,9 @@ class Want:
     waiting_since_ms: int | None = None
     """When the work that it would launch next was queued. Only the batch framework
     may give it."""
+    within: str | None = None
+    """All of its gang's agents have the same value of this attribute, such as
+    `rack`."""
 
 
 @dataclass(kw_only=True, slots=True)

@@ -48,6 +48,8 @@ impl Want {
             running: self.running,
             round: self.round,
             orders,
+            places: Vec::new(),
+            kept: Default::default(),
         })
     }
 }
@@ -137,7 +139,7 @@ impl Framework {
         for grant in news.grants {
             posts.extend(self.on_grant(now, shard, grant)?);
         }
-        for (id, Availability { round, ever, .. }) in news.availabilities {
+        for (id, Availability { round, ever, .. }, _) in news.availabilities {
             self.rounds += 1;
             let next_round = self.rounds;
             posts.extend(self.change(self.want(Some(&id))?, None, |want| {

@@ -8,7 +8,7 @@ use bus_schema::v1::RescindReason;
 
 use crate::core::index::{Index, wake};
 use crate::core::outbox::Outbox;
-use crate::core::scheduler::{agents, offers, quota_lines, requests, review};
+use crate::core::scheduler::{agents, holding, offers, quota_lines, requests, review};
 use crate::core::state::State;
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::{FrameworkKey, OfferKey};
@@ -129,6 +129,13 @@ fn on_ask(
             requests::add_request(state, framework, topic, ask.shape)
         }
     };
+    if state.requests[key].places != ask.places {
+        state.requests[key].places = ask.places;
+        if state.requests[key].shape.within().is_some() {
+            state.requests[key].ever = None;
+            holding::release_holds(state, index, key);
+        }
+    }
     let request = &mut state.requests[key];
     let left = ask.orders.take.saturating_sub(unseen);
     let orders = Orders { reclaim: ask.orders.reclaim.saturating_sub(unseen), ..ask.orders };
@@ -144,6 +151,7 @@ fn on_ask(
         request.availability_sent = None;
     }
     request.forecast = ask.forecast;
+    request.kept = ask.kept;
     request.is_overdue = ask.is_overdue;
     request.orders = orders;
     request.round = ask.round;

@@ -133,7 +133,8 @@ fn choose_whole_gpus(machine: &Machine, offer: &Offer, launches: &mut [Launch]) 
     }
     // The tasks with the most GPUs have the most to gain from good links.
     launches.sort_by_key(|launch| Reverse(launch.allocation.resources.gpus));
-    for Launch { allocation, .. } in launches {
+    for Launch { allocation, .. } in launches.iter_mut().filter(|it| it.allocation.gpus.is_empty())
+    {
         let whole = Milli::whole(allocation.resources.gpus.0 / WHOLE);
         // The proxy has checked the count, and the agent refuses a launch that lacks its GPUs.
         let chosen = machine.choose(DeviceKind::Gpu, &free, whole).unwrap_or_default();

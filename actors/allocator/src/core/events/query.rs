@@ -92,7 +92,8 @@ fn agent_row(state: &State, agent: &Agent) -> AgentRow {
     for (number, gpu) in (0..).zip(&machine.gpus) {
         let mut gpu_row =
             GpuRow::new(gpu.uuid.clone(), gpu.minor, gpu.model.clone(), gpu.fault.is_none());
-        gpu_row.mem_mib = gpu.mem_mib;
+        (gpu_row.mem_mib, gpu_row.mig) = (gpu.mem_mib, gpu.profile());
+        gpu_row.mig_share = gpu.slice.as_ref().map(|slice| slice.share);
         gpu_row.used = agent.used_devices[DeviceKind::Gpu].get(number);
         gpu_row.fault = gpu.fault.clone();
 

@@ -53,6 +53,7 @@ impl AgentSummary {
         let is_whole = agent.models.len() <= MOST_GPUS
             && model < MAX_MODELS - 1
             && agent.models.iter().all(|&other| other == model)
+            && agent.machine.gpus.iter().all(|gpu| gpu.slice.is_none())
             && !free.0.contains(&MOST)
             && !beside_idle.contains(&MOST)
             && agent.machine.reserved_for.is_none()
@@ -200,7 +201,9 @@ pub fn filter_for<'a>(state: &'a State, view: &RequestView<'_>) -> SummaryFilter
         is_ordinary: !resources.is_empty()
             && resources.custom.is_empty()
             && view.keeps_apart().is_none()
-            && !shape.spread
+            && shape.gang.is_none()
+            && shape.gpu_mem_mib.is_none()
+            && shape.mig.is_none()
             && (resources.gpus.0 < WHOLE || resources.gpus.is_whole())
             && on_images + on_models == shape.constraints.len(),
         models: (on_models > 0).then(models),

@@ -7,7 +7,6 @@ use crate::core::index::search::{Claim, Cutoff, Left};
 use crate::core::index::{Index, search};
 use crate::core::policy::{gpus, holds, quota};
 use crate::core::state::State;
-use crate::core::state::agent::WHOLE;
 use crate::core::state::amounts::{
     Amounts, EVEN, Room, SIZED, Size, WakeCondition, capped, size_of,
 };
@@ -165,9 +164,10 @@ pub fn waiter_cutoff(
 fn beside_hold(state: &State, key: AgentKey, room: Room) -> Option<(RequestKey, (Room, u32))> {
     let agent = &state.fleet[key];
     let hold = agent.hold.as_ref().filter(|hold| holds::is_in_force(state, hold, agent))?;
-    let held = state.requests[hold.request].shape.resources.times(hold.slots.into());
+    let holder = &state.requests[hold.request].shape;
+    let held = holder.resources.times(hold.slots.into());
     let mut gpu_free = agent.gpu_free.clone();
-    gpus::set_aside(&mut gpu_free, held.gpus.0.div_ceil(WHOLE));
+    gpus::set_aside(&mut gpu_free, agent, holder, hold.slots.into());
     let [cpus, mem, _] = size_of(&agent.free.minus(&held)).0;
     let gpus = capped(gpus::most_for_one_task(&gpu_free));
     let until = holds::backfill_until(state, hold).max(holds::expected_until(state, hold));

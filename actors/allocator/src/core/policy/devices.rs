@@ -28,6 +28,10 @@ pub fn for_task(
         if amount == Milli::ZERO {
             continue;
         }
+        if let (DeviceKind::Gpu, Some((gpu, share, _))) = (kind, space.tightest_gpu(agent)) {
+            devices[kind] = Pool::from_iter([(gpu as u16, share)]);
+            continue;
+        }
         let mut free = usable(agent, space, kind);
         if !amount.is_whole() {
             // Packing has weighed every GPU that is partly in use, so only its choice among those counts.

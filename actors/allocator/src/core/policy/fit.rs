@@ -8,7 +8,7 @@ use bus_schema::{Constraint, Milli, Resources};
 
 use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
-use crate::core::policy::{gpus, headroom, holds};
+use crate::core::policy::{gpus, headroom, holds, places, waiters};
 use crate::core::state::State;
 use crate::core::state::agent::{Agent, AssignedResources, WHOLE};
 use crate::core::state::keys::AgentKey;
@@ -19,6 +19,12 @@ pub enum Barrier<'a> {
     Closing,
     Reserved,
     Constraint(&'a Constraint),
+    /// It lacks the attribute within which the gang must keep.
+    Unplaced(&'a str),
+    /// It is in none of the places that the gang is to have.
+    Elsewhere,
+    /// A task would hold more of its GPUs than the quotas leave.
+    Quota,
     Filtered,
     Busy,
     Headroom(Resources),
@@ -53,6 +59,9 @@ pub fn suits<'a>(agent: &Agent, shape: &'a Shape) -> Result<(), Barrier<'a>> {
     if agent.machine.reserved_for.as_ref().is_some_and(|role| !shape.role.is_within(role)) {
         return Err(Barrier::Reserved);
     }
+    if let Some(attribute) = shape.within().filter(|_| places::of(agent, shape).is_empty()) {
+        return Err(Barrier::Unplaced(attribute));
+    }
     shape
         .constraints
         .iter()
@@ -64,6 +73,9 @@ pub fn suits<'a>(agent: &Agent, shape: &'a Shape) -> Result<(), Barrier<'a>> {
 pub fn admits<'a>(state: &State, view: &RequestView<'a>, key: AgentKey) -> Result<(), Barrier<'a>> {
     let agent = &state.fleet[key];
     suits(agent, view.shape)?;
+    if !places::includes(view, agent) {
+        return Err(Barrier::Elsewhere);
+    }
     if !agent.is_available() {
         return Err(Barrier::Unavailable);
     }
@@ -92,6 +104,14 @@ pub fn narrow(
     if space.slots(shape) == 0 {
         return Err(Barrier::Busy);
     }
+    if view.shape.is_sized_by_gpu {
+        // Elsewhere, quotas are tried with the least amount of a GPU.
+        let one = shape.clone().with_gpus(Milli::ONE);
+        space.limit_share(waiters::within_quota(state, view, &one).gpus);
+        if space.slots(shape) == 0 {
+            return Err(Barrier::Quota);
+        }
+    }
     let mut kept = Resources::default();
     if agent.has_gpus() && headroom::yields_to_gpus(state, view) {
         // `space` may count GPUs as free that would only become idle with it.
@@ -109,8 +129,10 @@ pub fn narrow(
     if hold.reclaiming && view.shape.preemptible {
         return Err(Barrier::Held);
     }
-    let held = state.requests[hold.request].shape.resources.times(hold.slots.into());
+    let holder = &state.requests[hold.request].shape;
+    let held = holder.resources.times(hold.slots.into());
     let mut beside = space.clone();
+    gpus::set_aside(&mut beside.gpus, agent, holder, hold.slots.into());
     // Headroom is already kept for whoever needs the GPUs.
     beside.keep_back(&if held.gpus > Milli::ZERO { held.minus(&kept) } else { held });
     let may_backfill = holds::may_backfill(state, hold, view);

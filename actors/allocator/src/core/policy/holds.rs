@@ -22,8 +22,9 @@ pub const SOON: Seconds = Seconds::new(600);
 /// A gang's members end a moment apart, and its holder's outlook takes a moment to show that.
 const SETTLES_IN: Seconds = Seconds::from_millis(250);
 
-/// Whether it would strand GPUs, the effort of its drain, and its [`shortfall`]. Lower is better.
-type Closeness = (bool, u64, u64);
+/// Whether a gang did not have it, whether it would strand GPUs, the effort of its drain, and its
+/// [`shortfall`]. Lower is better.
+type Closeness = (bool, bool, u64, u64);
 
 /// In thousandths, the largest part of any resource of so many slots that is not free.
 fn shortfall(agent: &Agent, shape: &Shape, slots: u64) -> u64 {
@@ -152,14 +153,22 @@ pub fn add_options(
         return;
     }
     let is_held = agent.hold.as_ref().is_some_and(|hold| Some(hold.request) == view.request);
+    let kept = view.request.and_then(|own| state.requests[own].kept.get(&agent.name));
     let strands_gpus = agent.has_gpus() && view.shape.resources.gpus == Milli::ZERO;
     let drains = forecasts::drains(agent, view.shape, |it| forecasts::remaining(state.now, it));
     for (slots, drain) in (1..).zip(drains.take(most_on(state, view, key, view.orders.hold))) {
         // Only a clearly better agent is worth giving up what a hold has gathered.
         let effort = if is_held { drain.effort / 2 } else { drain.effort };
         let lacking = shortfall(agent, view.shape, slots.into());
-        options.push(((strands_gpus, effort, lacking), key, slots));
+        let is_kept = kept.is_some_and(|&members| slots <= members);
+        options.push(((!is_kept, strands_gpus, effort, lacking), key, slots));
     }
+}
+
+/// For how many milliseconds the one who holds this agent against the request is expected to run.
+pub fn wait_for_holder(state: &State, agent: &Agent, view: &RequestView<'_>) -> u64 {
+    let holder = binding_hold(state, agent, view).map(|hold| &state.requests[hold.request]);
+    holder.map_or(0, |it| forecasts::mean_run(it).as_millis())
 }
 
 /// When the best of these agents could give the request the slots that it is to hold.
@@ -172,8 +181,7 @@ pub fn outlook(state: &State, key: RequestKey, agents: Vec<AgentKey>) -> Rooms {
         _ => forecasts::remaining(state.now, tracked),
     };
     let drains = |agent: AgentKey| {
-        let holder = binding_hold(state, &state.fleet[agent], &view).map(|hold| hold.request);
-        let after = holder.map_or(0, |it| forecasts::mean_run(&state.requests[it]).as_millis());
+        let after = wait_for_holder(state, &state.fleet[agent], &view);
         let drains = forecasts::drains(&state.fleet[agent], view.shape, left).take(most_on(
             state,
             &view,

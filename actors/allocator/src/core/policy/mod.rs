@@ -15,6 +15,7 @@ pub mod liveness;
 pub mod order;
 pub mod overdue;
 pub mod packing;
+pub mod places;
 pub mod preemption;
 pub mod quota;
 pub mod space;

@@ -38,6 +38,13 @@ pub struct Cost {
     left_over: u64,
 }
 
+impl Cost {
+    /// For a task that is sized by the GPU, of one on which so much memory is free.
+    pub fn of_gpu_with(free_mib: u64) -> Self {
+        Self { steps: 0, left_over: free_mib }
+    }
+}
+
 /// The free GPU capacity that the next arrival is expected to be unable to use, plus that which
 /// lacks CPUs to go with it.
 fn unusable(arrivals: &Arrivals, models: u128, cpus: u64, free: &[u64]) -> f64 {

@@ -1,6 +1,6 @@
 //! Resources of one agent as one shape could use them, and how many of its tasks they hold.
 
-use bus_schema::internal::Shape;
+use bus_schema::internal::{Gpu, Shape};
 use bus_schema::{Constraint, Kind, Milli, Resources};
 
 use crate::core::policy::gpus;
@@ -11,6 +11,8 @@ use crate::core::state::agent::{Agent, AssignedResources, WHOLE};
 pub struct Space {
     pub resources: Resources,
     pub gpus: Vec<u64>,
+    /// How much a task would hold of each, if that depends on the GPU.
+    pub shares: Option<Vec<u64>>,
     /// Some of it is held for another.
     pub backfills: bool,
     /// The request takes at most one slot of an agent.
@@ -26,19 +28,23 @@ impl Space {
     ) -> Self {
         // Matching a model's name is slow, and an agent's GPUs are nearly always of one.
         let mut last = None;
-        let usable = |(gpu, free): (usize, u64)| {
-            if free == 0 || !agent.is_healthy(gpu) || shape.constraints.is_empty() {
-                return if agent.is_healthy(gpu) { free } else { 0 };
+        let usable = |(at, free): (usize, u64)| {
+            let gpu = &agent.machine.gpus[at];
+            if free == 0 || !agent.is_healthy(at) || shape.share_of(gpu).is_none() {
+                return 0;
             }
-            let model = agent.machine.gpus[gpu].model.as_str();
+            let model = gpu.model.as_str();
             let known = last.filter(|&(other, _)| other == model).map(|(_, allowed)| allowed);
             let allowed =
-                last.insert((model, known.unwrap_or_else(|| allows_model(shape, model)))).1;
+                shape.constraints.is_empty() || known.unwrap_or_else(|| allows_model(shape, model));
+            last = Some((model, allowed));
             if allowed { free } else { 0 }
         };
-        let gpus = gpus.enumerate().map(usable);
-        let mut space =
-            Self { resources, gpus: gpus.collect(), backfills: false, is_spread: shape.spread };
+        let gpus = gpus.enumerate().map(usable).collect();
+        let shares =
+            agent.machine.gpus.iter().map(|gpu| shape.share_of(gpu).map_or(WHOLE, |it| it.0));
+        let shares = shape.is_sized_by_gpu.then(|| shares.collect());
+        let mut space = Self { resources, gpus, shares, backfills: false, is_spread: shape.spread };
         space.recount();
         space
     }
@@ -49,19 +55,15 @@ impl Space {
 
     /// All of the agent, as if it ran nothing.
     pub fn whole(agent: &Agent, shape: &Shape) -> Self {
-        Self::on(
-            agent,
-            shape,
-            agent.machine.total.clone(),
-            std::iter::repeat_n(WHOLE, agent.models.len()),
-        )
+        let gpus = agent.machine.gpus.iter().map(|gpu| gpu.capacity().0);
+        Self::on(agent, shape, agent.machine.total.clone(), gpus)
     }
 
     /// As if the GPUs that are out of service were back, and free.
     pub fn mended(mut self, agent: &Agent, shape: &Shape) -> Self {
         for (free, gpu) in self.gpus.iter_mut().zip(&agent.machine.gpus) {
-            if gpu.fault.is_some() && allows_model(shape, &gpu.model) {
-                *free = WHOLE;
+            if gpu.fault.is_some() && allows_gpu(shape, gpu) {
+                *free = gpu.capacity().0;
             }
         }
         self.recount();
@@ -72,15 +74,34 @@ impl Space {
     pub fn add(&mut self, agent: &Agent, shape: &Shape, assigned: &AssignedResources) {
         self.resources += &assigned.resources;
         for (gpu, share) in assigned.gpus().filter(|&(gpu, _)| may_use_gpu(agent, shape, gpu)) {
-            self.gpus[gpu] = (self.gpus[gpu] + share).min(WHOLE);
+            self.gpus[gpu] = (self.gpus[gpu] + share).min(agent.capacity_of(gpu));
         }
         self.recount();
     }
 
+    /// All but its GPUs, which are particular ones.
     pub fn keep_back(&mut self, kept: &Resources) {
         self.resources -= kept;
-        gpus::set_aside(&mut self.gpus, kept.gpus.0.div_ceil(WHOLE));
         self.recount();
+    }
+
+    /// Leaves out the GPUs of which a task would hold more than `most`.
+    pub fn limit_share(&mut self, most: Milli) {
+        for (free, &share) in self.gpus.iter_mut().zip(self.shares.iter().flatten()) {
+            *free = if share > most.0 { 0 } else { *free };
+        }
+        self.recount();
+    }
+
+    /// For a shape that is sized by the GPU: the one with the least memory that is enough, what a task
+    /// holds of it, and that memory. So slices and shared GPUs are used up before a whole one is begun.
+    pub fn tightest_gpu(&self, agent: &Agent) -> Option<(usize, Milli, u64)> {
+        let all = self.gpus.iter().zip(self.shares.as_ref()?).enumerate();
+        let roomy = all.filter(|(_, (free, share))| free >= share).map(|(at, (free, &share))| {
+            let size = agent.machine.gpus[at].mem_mib.unwrap_or(0);
+            (at, Milli(share), size.saturating_mul(*free) / agent.capacity_of(at).max(1))
+        });
+        roomy.min_by_key(|&(_, share, free_mib)| (free_mib, share))
     }
 
     pub fn recount(&mut self) {
@@ -93,7 +114,11 @@ impl Space {
         if shape.is_empty() {
             return u64::from(self.resources.cpus.0 > 0 && self.resources.mem_mib > 0);
         }
-        let slots = shape.times_in(&self.resources).min(gpus::slots(&self.gpus, shape.gpus.0));
+        let on_gpus = match &self.shares {
+            Some(shares) => self.gpus.iter().zip(shares).map(|(free, &it)| free / it.max(1)).sum(),
+            None => gpus::slots(&self.gpus, shape.gpus.0),
+        };
+        let slots = shape.times_in(&self.resources).min(on_gpus);
         if self.is_spread { slots.min(1) } else { slots }
     }
 
@@ -115,7 +140,11 @@ impl Space {
 }
 
 fn may_use_gpu(agent: &Agent, shape: &Shape, gpu: usize) -> bool {
-    agent.is_healthy(gpu) && allows_model(shape, &agent.machine.gpus[gpu].model)
+    agent.is_healthy(gpu) && allows_gpu(shape, &agent.machine.gpus[gpu])
+}
+
+pub fn allows_gpu(shape: &Shape, gpu: &Gpu) -> bool {
+    shape.share_of(gpu).is_some() && allows_model(shape, &gpu.model)
 }
 
 pub fn allows_model(shape: &Shape, model: &str) -> bool {

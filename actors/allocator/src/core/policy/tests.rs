@@ -36,6 +36,7 @@ fn cluster(gpus: u32) -> State {
         minor,
         model: "H100".into(),
         mem_mib: None,
+        slice: None,
         closeness: Vec::new(),
         fault: None,
     };

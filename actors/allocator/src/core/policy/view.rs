@@ -17,6 +17,8 @@ pub struct RequestView<'a> {
     pub orders: Orders,
     pub forecast: Option<Forecast>,
     pub idle: bool,
+    /// It may have only the agents of these places, if any are named.
+    pub places: &'a [String],
 }
 
 impl RequestView<'_> {
@@ -42,6 +44,7 @@ pub fn of(state: &State, key: RequestKey) -> RequestView<'_> {
         orders: request.orders,
         forecast: request.forecast,
         idle: is_idle(state, request),
+        places: if request.shape.within().is_some() { &request.places } else { &[] },
     }
 }
 

@@ -15,6 +15,7 @@ use crate::core::scheduler::agents;
 use crate::core::state::State;
 use crate::core::state::agent::Hold;
 use crate::core::state::keys::{AgentKey, RequestKey};
+use crate::core::state::request::Request;
 
 const REST_MS_AN_AGENT: u64 = 2;
 
@@ -23,8 +24,11 @@ pub fn seek_holds(state: &mut State, index: &mut Index, key: RequestKey) -> bool
     state.requests[key].hold_sought = true;
     wake::note_hold_wish(state, key);
     let view = view::of(state, key);
+    // The quota of a gang that keeps its machines is taken up by its own members, until they end.
+    let Request { kept, .. } = &state.requests[key];
     if holds::held_slots(state, key, |hold| hold.reclaiming) > 0
-        || waiters::quota_bar(state, &view, &state.requests[key].at_once()).is_some()
+        || (kept.is_empty()
+            && waiters::quota_bar(state, &view, &state.requests[key].at_once()).is_some())
     {
         return false;
     }
@@ -37,6 +41,7 @@ pub fn seek_holds(state: &mut State, index: &mut Index, key: RequestKey) -> bool
     let mut options = Vec::new();
     let mut tried = candidates::for_hold(state, index, &view, wanted as usize);
     tried.extend(&state.requests[key].held);
+    tried.extend(kept.keys().filter_map(|name| state.fleet.key(name)));
     tried.sort_unstable();
     tried.dedup();
     tried.iter().for_each(|&agent| holds::add_options(state, &view, agent, &mut options));

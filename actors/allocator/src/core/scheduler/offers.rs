@@ -49,6 +49,7 @@ pub fn draft(
             tenant: state.accounts.keep(request.tenant),
             assigned: AssignedResources::default(),
             slots: 0,
+            gpu_shares: Vec::new(),
             plain: Resources::default(),
             preemptible: shape.preemptible,
             backfills: false,
@@ -62,6 +63,7 @@ pub fn draft(
     });
     offer.assigned.add(&assigned);
     offer.slots += 1;
+    offer.gpu_shares.extend(assigned.gpus().filter(|_| shape.is_sized_by_gpu));
     offer.plain += plain.as_ref().unwrap_or(&assigned.resources);
     offer.backfills |= backfills;
     if offer.to_idle {
@@ -119,11 +121,10 @@ pub fn send_offer(state: &mut State, out: &mut Outbox, key: OfferKey) {
     public.attributes = machine.attributes.clone();
     public.runs_images = machine.images == ImageSupport::Ready;
     let device = |(gpu, share): (usize, u64)| {
-        OfferedGpu::new(
-            machine.gpus[gpu].uuid.clone(),
-            machine.gpus[gpu].model.clone(),
-            Milli(share),
-        )
+        let gpu = &machine.gpus[gpu];
+        let mut offered = OfferedGpu::new(gpu.uuid.clone(), gpu.model.clone(), Milli(share));
+        (offered.mem_mib, offered.mig) = (gpu.mem_mib, gpu.profile());
+        offered
     };
     public.gpu_devices = assigned.gpus().map(device).collect();
     public.port_ranges = (&assigned.devices[DeviceKind::Port]).into();
@@ -135,7 +136,10 @@ pub fn send_offer(state: &mut State, out: &mut Outbox, key: OfferKey) {
     public.without_gpus =
         (offer.plain != assigned.resources).then(|| offer.plain.clone().with_gpus(Milli::ZERO));
     public.expires_in_ms = OFFER_LIFETIME.as_millis();
-    let grant = Grant { id, permit: agent.permit(state.now), round: offer.round, offer: public };
+    let named = |&(gpu, share): &(usize, u64)| (machine.gpus[gpu].uuid.clone(), Milli(share));
+    let (permit, gpu_shares) =
+        (agent.permit(state.now), offer.gpu_shares.iter().map(named).collect());
+    let grant = Grant { id, permit, round: offer.round, offer: public, gpu_shares };
     out.news.entry(offer.framework).or_default().grants.push(grant);
 }
 

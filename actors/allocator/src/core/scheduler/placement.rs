@@ -1,6 +1,8 @@
 //! Gives a request its next slot, on the best of a sample of the agents that fit.
 
-use bus_schema::Resources;
+use std::cmp::Reverse;
+
+use bus_schema::{Milli, Resources};
 
 use crate::core::index::candidates::SAMPLE;
 use crate::core::index::summary::AgentSummary;
@@ -26,20 +28,22 @@ struct Sampling {
     trusts_summaries: bool,
 }
 
-/// Returns whether there was room for one.
-pub fn serve_slot(state: &mut State, index: &mut Index, key: RequestKey) -> bool {
+/// Returns the agent and what it gave, if there was room. `last` is the agent of a gang's member before.
+pub fn serve_slot(
+    state: &mut State,
+    index: &mut Index,
+    key: RequestKey,
+    last: Option<AgentKey>,
+) -> Option<(AgentKey, Resources)> {
     let seed = state.rng.u64(..);
-    let Some(((agent, shared_gpu), space)) = find_slot(state, index, key, seed) else {
-        return false;
-    };
+    let beside = last.and_then(|agent| slot_on(state, key, agent));
+    let ((agent, shared_gpu), space) = beside.or_else(|| find_slot(state, index, key, seed))?;
     let shape = &state.requests[key].shape;
-    let Some(devices) =
-        devices::for_task(&state.fleet[agent], &space, &shape.resources, shared_gpu)
-    else {
-        return false;
-    };
+    let devices = devices::for_task(&state.fleet[agent], &space, &shape.resources, shared_gpu)?;
     let (resources, sharer) = (shape.resources.clone(), shape.sharer().cloned());
-    let assigned = AssignedResources { resources, devices, sharer };
+    let mut assigned = AssignedResources { resources, devices, sharer };
+    assigned.resources.gpus = Milli(assigned.gpus().map(|(_, share)| share).sum());
+    let served = assigned.resources.clone();
     offers::draft(state, index, key, agent, assigned, space.backfills, None);
     let request = &mut state.requests[key];
     request.left -= 1;
@@ -49,18 +53,28 @@ pub fn serve_slot(state: &mut State, index: &mut Index, key: RequestKey) -> bool
     request.running = request.running.saturating_add(1);
     state.arrivals.record(&request.shape, &state.fleet);
     holding::use_hold(state, index, key, agent);
-    true
+    Some((agent, served))
+}
+
+fn slot_on(state: &State, key: RequestKey, agent: AgentKey) -> Option<(Choice, Space)> {
+    let view = view::of(state, key);
+    let space = fit::space_in_turn(state, &view, agent)?;
+    Some(((agent, score_space(state, &view, agent, &space).1), space))
 }
 
 fn find_slot(state: &State, index: &Index, key: RequestKey, seed: u64) -> Option<(Choice, Space)> {
     let view = view::of(state, key);
     let sampling = Sampling { seed, most: usize::MAX, trusts_summaries: true };
     let mut choice = None;
+    let preferred = RequestView { places: &state.requests[key].places, ..view };
     if view.orders.spilled && view.shape.sharer().is_some() {
         // A fraction that had to wait may share with anyone, but a GPU of its own may be free by now.
-        let mut apart = view;
+        let mut apart = preferred;
         apart.orders.spilled = false;
         choice = choose_agent(state, index, key, &apart, Sampling { most: 4 * SAMPLE, ..sampling });
+    }
+    if preferred.places != view.places {
+        choice = choice.or_else(|| choose_agent(state, index, key, &preferred, sampling));
     }
     let choice = choice.or_else(|| choose_agent(state, index, key, &view, sampling))?;
     if let Some(space) = fit::space_in_turn(state, &view, choice.0) {
@@ -114,13 +128,35 @@ fn choose_agent(
         let (cost, shared_gpu) = score(state, view, summary, space.as_deref());
         // Even one that may pass another's hold does so only if nothing else fits.
         let is_own = request.held.contains(&agent);
-        let backfills = space.is_some_and(|space| space.backfills);
+        let backfills = space.as_ref().is_some_and(|space| space.backfills);
+        // A gang goes to as few machines as it can.
+        let members = space.filter(|_| view.shape.gang.is_some());
+        let members = members.map(|it| it.slots(&view.shape.resources).min(request.left.into()));
         (
-            (!is_own, summary.is_held() && !is_own && !backfills, backfills, cost),
+            (
+                !is_own,
+                summary.is_held() && !is_own && !backfills,
+                backfills,
+                Reverse(members),
+                cost,
+            ),
             (agent, shared_gpu),
         )
     });
     scored.min_by_key(|&(rank, _)| rank).map(|(_, choice)| choice)
+}
+
+fn score_space(
+    state: &State,
+    view: &RequestView<'_>,
+    agent: AgentKey,
+    space: &Space,
+) -> (Cost, Option<usize>) {
+    let agent = &state.fleet[agent];
+    match space.tightest_gpu(agent) {
+        Some((.., free_mib)) => (Cost::of_gpu_with(free_mib), None),
+        None => packing::cost(&state.arrivals, &Stock::of(agent), &space.gpus, view.shape),
+    }
 }
 
 /// As [`packing::cost`]. Without a space, only the summary is read.
@@ -135,7 +171,7 @@ fn score(
     };
     let agent = || &state.fleet[summary.key()];
     if let Some(space) = space {
-        return cost(Stock::of(agent()), &space.gpus);
+        return score_space(state, view, summary.key(), space);
     }
     if !summary.has_gpus() {
         return cost(Stock { cpus: summary.cpus(), gpus: &[], models: &[] }, &[]);

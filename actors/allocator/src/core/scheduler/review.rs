@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 
 use bus_schema::Seconds;
 use bus_schema::internal::timing::{BRIEF_WAIT, PROMPT_ANSWER, REVIEW_EVERY};
-use bus_schema::internal::{Availability, RoomOutlook, Rooms, Time};
+use bus_schema::internal::{Availability, Place, RoomOutlook, Rooms, Time};
 use bus_schema::v1::RescindReason;
 
 use crate::core::index::summary::AgentSummary;
 use crate::core::index::{Index, candidates, wake};
 use crate::core::outbox::Outbox;
 use crate::core::policy::space::Space;
-use crate::core::policy::{fit, holds, overdue, preemption, view, waiters};
+use crate::core::policy::{fit, holds, overdue, places, preemption, view, waiters};
 use crate::core::scheduler::{evictions, holding, next_request, offers, quota_lines, requests};
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::{AgentKey, RequestKey};
@@ -84,9 +84,13 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
     if std::mem::replace(&mut state.requests[key].barred, blocked) != blocked {
         requests::requeue(state, index, key);
     }
-    let mut prospect = Availability::default();
+    let (mut prospect, mut places) = (Availability::default(), Vec::new());
     if blocked {
-        holding::release_holds(state, index, key);
+        if state.requests[key].kept.is_empty() {
+            holding::release_holds(state, index, key);
+        } else {
+            holding::seek_holds(state, index, key);
+        }
         let victims = if paused { Vec::new() } else { preemption::under_quota(state, key) };
         evictions::evict(state, out, victims);
     } else {
@@ -106,6 +110,11 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
         if gang.is_some() {
             prospect.free = clamp(free_slots(state, index, key, allowed));
         }
+        if gang.is_some() && orders.take == 0 {
+            let view = view::of(state, key);
+            let agents = candidates::for_slot(state, index, &view, 0, 0);
+            places = places::survey(state, key, agents.map(AgentSummary::key));
+        }
         let free_agents = || {
             candidates::for_slot(state, index, &view::of(state, key), 0, 0)
                 .map(AgentSummary::key)
@@ -124,7 +133,7 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
             evictions::reclaim(state, index, out, key, plan.evictions);
         }
     }
-    send_availability(state, out, key, prospect);
+    send_availability(state, out, key, prospect, places);
 }
 
 /// Looks for better holds, and works out what its proxy needs to decide whether it may hold agents and
@@ -149,6 +158,9 @@ fn look_ahead(state: &mut State, index: &mut Index, key: RequestKey) {
         agents.sort_unstable();
         agents.dedup();
         state.requests[key].room = holds::outlook(state, key, agents);
+        if state.requests[key].shape.within().is_some() {
+            state.requests[key].prospects = places::prospects(state, key);
+        }
         state.requests[key].looked_at = state.now;
     }
     state.requests[key].passed_over = overdue::passed_over(state, key);
@@ -163,7 +175,7 @@ fn room_to_tell(state: &State, request: &Request) -> Rooms {
         _ => told == room,
     };
     let room = request.room;
-    let told = request.availability_sent.map(|it| it.room).filter(|told| {
+    let told = request.availability_sent.as_ref().map(|it| it.0.room).filter(|told| {
         told.slots == room.slots && is_close(told.last, room.last) && is_close(told.next, room.next)
     });
     told.unwrap_or(room)
@@ -177,7 +189,13 @@ fn free_slots(state: &State, index: &Index, key: RequestKey, enough: u64) -> u64
     slots.take(enough as usize).sum::<u64>().min(enough)
 }
 
-fn send_availability(state: &mut State, out: &mut Outbox, key: RequestKey, prospect: Availability) {
+fn send_availability(
+    state: &mut State,
+    out: &mut Outbox,
+    key: RequestKey,
+    prospect: Availability,
+    places: Vec<Place>,
+) {
     let (ever, ever_with_headroom) = count_ever(state, key);
     let ready_by = holds::holds_ready_by(state, key);
     let guaranteed = preemption::guaranteed_slots(state, key).map(clamp);
@@ -201,12 +219,17 @@ fn send_availability(state: &mut State, out: &mut Outbox, key: RequestKey, prosp
         ever_with_headroom,
         ..prospect
     };
-    if request.availability_sent.replace(availability) != Some(availability) {
-        out.news
-            .entry(request.framework)
-            .or_default()
-            .availabilities
-            .push((want.clone(), availability));
+    if request
+        .availability_sent
+        .as_ref()
+        .is_none_or(|it| (&it.0, &it.1) != (&availability, &places))
+    {
+        request.availability_sent = Some((availability, places.clone()));
+        out.news.entry(request.framework).or_default().availabilities.push((
+            want.clone(),
+            availability,
+            places,
+        ));
         out.news_has_availabilities = true;
     }
 }
@@ -223,7 +246,9 @@ fn count_ever(state: &mut State, key: RequestKey) -> (u32, u32) {
     let enough = u64::from(request.shape.gang.unwrap_or(1));
     let mut plain = 0;
     let mut with_headroom = 0;
-    for agent in state.fleet.big_enough(&request.shape.resources) {
+    let view = view::of(state, key);
+    let agents = state.fleet.big_enough(&request.shape.resources);
+    for agent in agents.filter(|&agent| places::includes(&view, &state.fleet[agent])) {
         let slots = fit::slots_ever(state, &request.shape, &state.fleet[agent]);
         plain += slots.0.min(enough);
         with_headroom += slots.1.min(enough);

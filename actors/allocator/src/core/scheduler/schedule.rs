@@ -86,10 +86,13 @@ fn serve(state: &mut State, index: &mut Index, key: RequestKey) -> bool {
     let served = if state.requests[key].is_classic() {
         placement::serve_classic(state, index, key)
     } else {
-        let slots = (0..view::slots_at_once(state, key))
-            .take_while(|_| placement::serve_slot(state, index, key))
-            .count();
-        state.requests[key].shape.resources.times(slots as u64)
+        let (mut served, mut last) = (Resources::default(), None);
+        for _ in 0..view::slots_at_once(state, key) {
+            let Some((agent, slot)) = placement::serve_slot(state, index, key, last) else { break };
+            served += &slot;
+            last = Some(agent);
+        }
+        served
     };
     // Only now, or a gang's first members would put it behind a rival, whose hold then bars the rest.
     let request = &state.requests[key];

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bus_schema::internal::timing::LAUNCH_WINDOW;
 use bus_schema::internal::{
-    DeviceKind, Devices, Epoch, Forecast, GpuUse, LaunchId, Machine, Permit, Pool, Time,
+    DeviceKind, Devices, Epoch, Forecast, Gpu, GpuUse, LaunchId, Machine, Permit, Pool, Time,
 };
 use bus_schema::{AgentName, FrameworkId, Milli, Resources, Seconds, UserName};
 
@@ -205,7 +205,8 @@ impl Agent {
     /// Whether all that launches and offers refer to is the same in `machine`.
     pub fn has_the_parts_of(&self, machine: &Machine) -> bool {
         let parts = |machine: &Machine| {
-            machine.gpus.iter().map(|gpu| (gpu.uuid.clone(), gpu.model.clone())).collect::<Vec<_>>()
+            let part = |gpu: &Gpu| (gpu.uuid.clone(), gpu.model.clone(), gpu.slice.clone());
+            machine.gpus.iter().map(part).collect::<Vec<_>>()
         };
         self.machine.ports == machine.ports && parts(&self.machine) == parts(machine)
     }
@@ -230,6 +231,10 @@ impl Agent {
 
     pub fn is_healthy(&self, gpu: usize) -> bool {
         self.healthy >> gpu & 1 == 1
+    }
+
+    pub fn capacity_of(&self, gpu: usize) -> u64 {
+        self.machine.gpus[gpu].capacity().0
     }
 
     pub fn healthy_gpu_count(&self) -> u64 {
@@ -319,7 +324,7 @@ impl Agent {
         for (number, place) in (0..).zip(0..self.gpu_free.len()) {
             let used = self.used_devices[DeviceKind::Gpu].get(number).0;
             let offered = self.offered_devices[DeviceKind::Gpu].get(number).0;
-            let capacity = if self.is_healthy(place) { WHOLE } else { 0 };
+            let capacity = if self.is_healthy(place) { self.capacity_of(place) } else { 0 };
             self.gpu_free[place] = capacity.saturating_sub(used + offered);
             let is_idle = used == 0 && offered == self.in_classic_offers.get(number).0;
             self.idle_gpus += u64::from(capacity > 0 && is_idle);

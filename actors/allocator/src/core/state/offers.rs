@@ -24,6 +24,8 @@ pub struct Offer {
     pub tenant: TenantKey,
     pub assigned: AssignedResources,
     pub slots: u32,
+    /// As in [`bus_schema::internal::Grant`], with each GPU's place in the agent's list.
+    pub gpu_shares: Vec<(usize, u64)>,
     /// The part that tasks without GPUs may use.
     pub plain: Resources,
     pub preemptible: bool,

@@ -1,9 +1,11 @@
 //! A request for resources, and the lists that it is on while it waits.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use bus_schema::internal::{Availability, Forecast, Orders, Party, PassedOver, Rooms, Shape, Time};
-use bus_schema::{FrameworkId, Kind, Resources, UserName};
+use bus_schema::internal::{
+    Availability, Forecast, Orders, Party, PassedOver, Place, PlaceProspect, Rooms, Shape, Time,
+};
+use bus_schema::{AgentName, FrameworkId, Kind, Resources, UserName};
 
 use crate::core::state::amounts::Size;
 use crate::core::state::framework::Topic;
@@ -33,6 +35,11 @@ pub struct Request {
     pub shape: Shape,
     pub orders: Orders,
     pub round: u64,
+    /// These two are as in [`bus_schema::internal::Ask`].
+    pub places: Vec<String>,
+    pub kept: BTreeMap<AgentName, u32>,
+    /// What waiting for each place would come to.
+    pub prospects: BTreeMap<String, PlaceProspect>,
     /// Slots still to offer.
     pub left: u32,
     pub running: u32,
@@ -55,7 +62,7 @@ pub struct Request {
     /// At its last review, free resources would not have helped it.
     pub barred: bool,
     pub next_review: Option<Time>,
-    pub availability_sent: Option<Availability>,
+    pub availability_sent: Option<(Availability, Vec<Place>)>,
     /// The slots on empty agents, without and with headroom, and the cluster that they were counted in.
     pub ever: Option<((u64, Resources), (u32, u32))>,
     pub held: BTreeSet<AgentKey>,
@@ -103,6 +110,9 @@ impl Request {
             topic,
             orders: Orders::default(),
             round: 0,
+            places: Vec::new(),
+            kept: BTreeMap::new(),
+            prospects: BTreeMap::new(),
             left: 0,
             running: 0,
             since: now,

@@ -59,6 +59,7 @@ pub struct Live {
     pub activity: Option<Box<Activity>>,
     /// The most that was told. An agent counts anew when it restarts, and one that is lost says nothing.
     pub gpu_idle: Option<Seconds>,
+    pub gpu_share: Option<bus_schema::Milli>,
     /// It is being ended for a stall, and this is how its end is told.
     pub stalled: Option<Box<(Reason, String)>>,
 }
@@ -290,7 +291,8 @@ impl Job {
             || (self.culprit.is_some() && ended.state == TaskState::Killed);
         let has_other_cause = self.live.len() > 1
             || self.culprit.as_ref().is_some_and(|it| it.verdict != Some(Verdict::WithGang));
-        let interrupted = with_gang || ended.state == TaskState::Lost;
+        let has_lost_gpu = self.is_gang() && ended.gpu_fault;
+        let interrupted = with_gang || has_lost_gpu || ended.state == TaskState::Lost;
         let live = self.live.get(&ended.index);
         let cancelled = self.cancelled || live.is_some_and(|it| it.cancelled);
         let may_repeat = !self.submission.spec.no_requeue || never_began(ended);
@@ -376,6 +378,7 @@ impl Job {
             pulling: None,
             activity: None,
             gpu_idle: None,
+            gpu_share: None,
             stalled: None,
         };
         self.live.insert(index, live);

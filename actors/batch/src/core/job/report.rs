@@ -47,7 +47,8 @@ impl Job {
     pub fn running_use(&self, now: Time) -> impl Iterator<Item = (Time, Usage)> {
         self.live.values().filter_map(move |live| {
             let since = live.started_at?;
-            let mut held = usage::held(&self.submission.spec.resources, now.since(since));
+            let mut held =
+                usage::held(&self.submission.spec.resources, live.gpu_share, now.since(since));
             held.gpu_idle_secs = live.gpu_idle.unwrap_or_default().min(held.gpu_secs);
             Some((since, held))
         })
@@ -57,6 +58,7 @@ impl Job {
         let (state, exit_code) = self.outcome();
         let spec = &self.submission.spec;
         let mut row = JobRow::new(self.id, state, self.submission.user.clone(), self.role());
+        (row.gpu_mem_mib, row.mig) = (spec.gpu_mem_mib, spec.mig.clone());
         row.name = spec.name.clone().unwrap_or_default();
         row.resources = spec.resources.clone();
         row.gang = self.is_gang();

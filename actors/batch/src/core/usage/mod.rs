@@ -26,17 +26,18 @@ fn seconds(millis: u64) -> Seconds {
     Seconds::from_millis(millis.min(MAX_QUANTITY * 1000))
 }
 
-pub fn held(resources: &Resources, time: Seconds) -> Usage {
+/// Only a task knows its share of a GPU if its job asked by memory or for a slice.
+pub fn held(resources: &Resources, gpu_share: Option<Milli>, time: Seconds) -> Usage {
     let times = |amount: Milli| seconds(time.as_millis().saturating_mul(amount.0) / Milli::ONE.0);
     let mut usage = Usage::new();
     usage.run_secs = time;
-    usage.gpu_secs = times(resources.gpus);
+    usage.gpu_secs = times(gpu_share.unwrap_or(resources.gpus));
     usage.cpu_held_secs = times(resources.cpus);
     usage
 }
 
 pub fn of_attempt(attempt: &Attempt, resources: &Resources) -> Usage {
-    let mut usage = held(resources, attempt.run_secs.unwrap_or_default());
+    let mut usage = held(resources, attempt.gpu_share, attempt.run_secs.unwrap_or_default());
     usage.cpu_secs = attempt.cpu_secs.unwrap_or_default();
     usage.gpu_idle_secs = attempt.gpu_idle_secs.unwrap_or_default().min(usage.gpu_secs);
     usage.peak_mem_mib = attempt.peak_mem_mib.unwrap_or(0);

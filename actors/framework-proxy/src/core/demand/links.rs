@@ -323,7 +323,18 @@ mod tests {
         let shape = Shape::classic("ada".parse().unwrap(), false);
         let orders = Orders { take, ..Orders::default() };
         let (want, since) = ("w".parse().unwrap(), Time(0));
-        Ask { want, shape, since, forecast: None, is_overdue: false, running: 0, round: 1, orders }
+        Ask {
+            want,
+            shape,
+            since,
+            forecast: None,
+            is_overdue: false,
+            running: 0,
+            round: 1,
+            orders,
+            places: Vec::new(),
+            kept: BTreeMap::new(),
+        }
     }
 
     /// How long a shard that knows the first ask goes without hearing of the others.

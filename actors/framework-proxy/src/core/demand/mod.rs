@@ -3,18 +3,21 @@
 mod links;
 mod overdue;
 mod patience;
+mod places;
 mod plan;
 mod reading;
+mod regrouping;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use bus_schema::internal::timing::ANNOUNCE_LAUNCHES_EVERY;
 use bus_schema::internal::{
-    AgentPageQuery, Ask, Availability, Forecast, Grant, OfferId, Outcome, Shape, ShardId, Time,
+    AgentPageQuery, Ask, Availability, Forecast, Grant, OfferId, Outcome, Place, Shape, ShardId,
+    Time,
 };
 use bus_schema::limits::MAX_TASKS_PER_ACCEPT;
 use bus_schema::v1::Trouble;
-use bus_schema::{RoleName, WantId};
+use bus_schema::{AgentName, Milli, RoleName, WantId};
 use tender_accounting::{Kin, RunTimes};
 
 pub use links::{Framework, Links};
@@ -22,6 +25,7 @@ pub use plan::WantPlan;
 pub use reading::{RawDemand, check_urgency, check_want, over_max_time};
 
 use self::links::Counters;
+use self::regrouping::Regrouping;
 use super::context::{Context, Outbox};
 use super::session::Record;
 
@@ -208,11 +212,15 @@ impl Demand {
         }
     }
 
-    pub fn on_availabilities(&mut self, shard: ShardId, answers: Vec<(WantId, Availability)>) {
-        for (want, availability) in answers {
+    pub fn on_availabilities(
+        &mut self,
+        shard: ShardId,
+        answers: Vec<(WantId, Availability, Vec<Place>)>,
+    ) {
+        for (want, availability, places) in answers {
             self.links.set_unsuitable(shard, availability.ever_with_headroom == 0);
             if let Some(plan) = self.plans.get_mut(&want) {
-                plan.on_availability(shard.0.into(), availability);
+                plan.on_availability(shard.0.into(), availability, places);
                 self.reconsider(want);
             }
         }
@@ -237,6 +245,10 @@ impl Demand {
             // Another shard met part of the want first. The rest returns with the answer.
             grant.offer.slots = Some(room);
             grant.offer.resources = plan.shape.resources.times(room.into());
+            grant.gpu_shares.truncate(room as usize);
+            if plan.shape.is_sized_by_gpu {
+                grant.offer.resources.gpus = Milli(grant.gpu_shares.iter().map(|it| it.1.0).sum());
+            }
         }
         let Some(size) = plan.shape.gang else {
             plan.offered += slots(grant);
@@ -285,30 +297,48 @@ impl Demand {
         std::mem::take(&mut plan.parts)
     }
 
+    /// Takes the agents of a gang's other members while it has lost one, and otherwise none.
+    pub fn keep_machines(&mut self, now: Time, want: &WantId, agents: Vec<AgentName>) {
+        let Some(plan) = self.plans.get_mut(want).filter(|it| it.shape.gang.is_some()) else {
+            return;
+        };
+        let (shards, earlier) = (self.links.len(), plan.regrouping.take());
+        if !agents.is_empty() {
+            plan.regrouping = earlier.or_else(|| Some(Regrouping::new(now, shards, agents)));
+        }
+        self.stale.insert(want.clone());
+    }
+
     /// Works out what to ask of each shard for a want that has so many tasks.
     pub fn plan_again(&mut self, now: Time, term: u64, want: &WantId, tasks: u32, is_sought: bool) {
         let Some(plan) = self.plans.get_mut(want) else {
             return self.links.set_asks(now, want, std::iter::repeat(None));
         };
         let room = MOST_ON_OFFER.saturating_sub(plan.offered);
-        let unmet = if is_sought { plan.unmet(tasks).min(room) } else { 0 };
+        plan.regrouping.take_if(|it| now >= it.until);
+        plan.regrouping.iter_mut().for_each(|it| it.has_tasks = tasks > 0);
+        let counted = if plan.regrouping.is_some() { 0 } else { tasks };
+        let unmet = if is_sought { plan.unmet(counted).min(room) } else { 0 };
         // Rounds rise in steps that may share a factor with the number of shards, so they are mixed.
         let seed = (self.rounds ^ term).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 33;
         let first_shard = self.links.first_suitable(seed as usize);
         plan.await_busy_shards(|shard| self.links.last_offer(shard));
         let next = plan.next_orders(now, unmet, &mut self.rounds, first_shard);
         self.alarms.extend(next.alarm.map(|alarm| (alarm, want.clone())));
-        let ask = |orders| Ask {
+        let ask = |shard, orders| Ask {
             want: want.clone(),
             shape: plan.shape.clone(),
             since: plan.waiting_since().unwrap_or(now),
             forecast: plan.forecast,
-            is_overdue: plan.is_overdue,
+            is_overdue: plan.is_overdue || plan.regrouping.is_some(),
             running: if plan.queued_at.is_some() { 0 } else { tasks.saturating_add(plan.offered) },
             round: plan.round,
             orders,
+            places: plan.places.clone(),
+            kept: plan.regrouping.as_ref().map(|it| it.on(shard).clone()).unwrap_or_default(),
         };
-        self.links.set_asks(now, want, next.orders.into_iter().map(|orders| orders.map(ask)));
+        let asks = next.orders.into_iter().enumerate().map(|(shard, it)| Some(ask(shard, it?)));
+        self.links.set_asks(now, want, asks);
     }
 
     pub fn send_notes<O: Iterator<Item = OfferId>>(

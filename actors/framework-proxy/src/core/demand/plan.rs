@@ -12,10 +12,12 @@ use bus_schema::internal::timing::{
     RECLAIM_PAUSE, SHARD_ANSWER_TIME,
 };
 use bus_schema::internal::{
-    Availability, Forecast, OfferId, Orders, RoomOutlook, Rooms, Shape, Time,
+    Availability, Forecast, Grouping, OfferId, Orders, Place, RoomOutlook, Rooms, Shape, Time,
 };
 
 use super::patience::Patience;
+use super::places;
+use super::regrouping::Regrouping;
 
 /// A want that leaves unused what it has preempted for pauses, each time for longer, until it launches.
 #[derive(Debug, Clone, Copy, Default)]
@@ -69,6 +71,12 @@ pub struct WantPlan {
     /// What it is taking is not all free.
     is_preempting: bool,
     shards: Vec<ShardView>,
+    /// What each shard has of a gang's places, and those that it takes or waits for.
+    told_places: Vec<Vec<Place>>,
+    pub places: Vec<String>,
+    /// It has waited since the shards were asked, so some of their answers may be a review behind.
+    has_old_answers: bool,
+    pub regrouping: Option<Regrouping>,
     /// Slots offered so lately that other shards' answers may not allow for them, and when.
     unsettled: VecDeque<(Time, u32)>,
     reclaim_pause: ReclaimPause,
@@ -135,6 +143,10 @@ impl WantPlan {
             taking: false,
             is_preempting: false,
             shards: vec![ShardView::default(); shards],
+            told_places: vec![Vec::new(); shards],
+            places: Vec::new(),
+            has_old_answers: false,
+            regrouping: None,
             unsettled: VecDeque::new(),
             reclaim_pause: ReclaimPause::default(),
             launches_preemptible: false,
@@ -197,7 +209,8 @@ impl WantPlan {
     fn move_a_hold(&mut self, now: Time) {
         let wait = |room| wait_for(room, now);
         let shards = || 0..self.shards.len();
-        let worst = shards().filter_map(|at| Some((wait(self.rooms(at).last)?, at))).max();
+        let movable = shards().filter(|&at| self.shards[at].planned > self.kept(at));
+        let worst = movable.filter_map(|at| Some((wait(self.rooms(at).last)?, at))).max();
         let Some((longest, from)) = worst else { return };
         let common = self.common_orders();
         let others =
@@ -232,7 +245,7 @@ impl WantPlan {
         let Some(since) = self.waiting_since() else { return false };
         let room = match self.shape.preempts_after {
             // Or it would lose what is being freed for it, if that takes longer than it may take parts.
-            _ if self.is_preempting => RoomOutlook::Unknown,
+            _ if self.is_preempting || self.regrouping.is_some() => RoomOutlook::Unknown,
             _ if self.is_behind_twin => RoomOutlook::NotAsked,
             None if self.forecast.is_some() => self.room(),
             _ => RoomOutlook::Unknown,
@@ -240,8 +253,14 @@ impl WantPlan {
         self.patience.review(now, since, room)
     }
 
-    pub fn on_availability(&mut self, shard: usize, availability: Availability) {
+    pub fn on_availability(
+        &mut self,
+        shard: usize,
+        availability: Availability,
+        places: Vec<Place>,
+    ) {
         if availability.round == self.round {
+            self.told_places[shard] = places;
             self.shards[shard].availability = Some(availability);
         }
     }
@@ -272,6 +291,7 @@ impl WantPlan {
     pub fn on_launch(&mut self, is_preemptible: bool) {
         self.launches_preemptible = is_preemptible && !self.shape.preemptible;
         self.reclaim_pause = ReclaimPause::default();
+        self.regrouping = None;
     }
 
     fn may_preempt(&self) -> bool {
@@ -302,12 +322,16 @@ impl WantPlan {
     /// Goes back to asking how it would fare. It keeps its age and its holds.
     pub fn stop_taking(&mut self, now: Time, rounds: &mut u64) {
         self.taking = false;
+        if self.shape.within().is_none() {
+            self.places.clear();
+        }
         self.shards.iter_mut().for_each(|view| view.provided = 0);
         self.next_round(now, rounds);
     }
 
     fn next_round(&mut self, now: Time, rounds: &mut u64) {
         *rounds += 1;
+        self.has_old_answers = false;
         self.round = *rounds;
         self.asked_at = now;
     }
@@ -354,7 +378,8 @@ impl WantPlan {
         let feasible = availabilities()
             .map(|availability| u64::from(availability.ever_with_headroom))
             .sum::<u64>()
-            >= needed;
+            >= needed
+            && !self.lacks_place();
         let kept_out = availabilities().count() == self.shards.len()
             && availabilities().map(|availability| u64::from(availability.ever)).sum::<u64>()
                 < needed;
@@ -389,6 +414,10 @@ impl WantPlan {
             self.on_served(now);
             self.spilled = false;
             self.taking = false;
+            // A gang that loses a member begins by waiting for the place that it has.
+            if self.shape.within().is_none() {
+                self.places.clear();
+            }
             self.shards.fill(ShardView::default());
             return NextOrders { orders: vec![None; self.shards.len()], alarm: None };
         }
@@ -421,7 +450,9 @@ impl WantPlan {
             .filter(|_| lends)
             .map(|&(at, _)| at + OFFER_SHOWS_ELSEWHERE_AFTER);
         let alarm = [alarm, self.awaited_until].into_iter().find(|&at| at > now).or(settled);
-        NextOrders { orders, alarm: alarm.into_iter().chain(self.reclaim_pause.until).min() }
+        let ends =
+            self.reclaim_pause.until.into_iter().chain(self.regrouping.as_ref().map(|it| it.until));
+        NextOrders { orders, alarm: alarm.into_iter().chain(ends).min() }
     }
 
     fn plan_tasks(&mut self, now: Time, unmet: u32, rounds: &mut u64) -> Vec<Option<Orders>> {
@@ -475,8 +506,11 @@ impl WantPlan {
     }
 
     fn plan_gang(&mut self, now: Time, size: u32, rounds: &mut u64) -> Vec<Option<Orders>> {
-        if !self.taking {
+        if !self.taking && self.regrouping.as_ref().is_none_or(|it| !it.has_tasks) {
             self.weigh_availabilities(now, size, rounds);
+        }
+        for shard in (0..self.shards.len()).filter(|_| !self.taking) {
+            self.shards[shard].planned = self.shards[shard].planned.max(self.kept(shard));
         }
         let mut holding = (0..self.shards.len()).filter(|&shard| self.shards[shard].planned > 0);
         let ready_by = holding
@@ -504,15 +538,59 @@ impl WantPlan {
         self.shards.iter().enumerate().map(orders).collect()
     }
 
+    /// The slots that it keeps on a shard, having lost a member.
+    fn kept(&self, shard: usize) -> u32 {
+        self.regrouping.as_ref().map_or(0, |it| it.on(shard).values().sum())
+    }
+
+    /// What shards say of it is then about all places together, and of no use.
+    fn lacks_place(&self) -> bool {
+        self.shape.within().is_some() && self.places.is_empty()
+    }
+
+    fn told_places(&self) -> impl Iterator<Item = (usize, &Place)> {
+        let answered = self.in_order().filter(|&shard| self.answer(shard).is_some());
+        answered.flat_map(|shard| self.told_places[shard].iter().map(move |place| (shard, place)))
+    }
+
     fn weigh_availabilities(&mut self, now: Time, size: u32, rounds: &mut u64) {
+        let settled = self.all_answered(now);
+        if !settled && now < self.asked_at + SHARD_ANSWER_TIME {
+            // The last shard to answer may have the best machines.
+            return;
+        }
+        let grouping = self.shape.grouping.as_ref();
+        if let Some((places, rooms)) = places::with_room(grouping, size, self.told_places()) {
+            if self.has_old_answers && matches!(grouping, Some(Grouping::Near(_))) {
+                // What has made room, such as another gang's end, may have made better room on other shards.
+                return self.next_round(now, rounds);
+            }
+            self.places = places;
+            self.shards.iter_mut().for_each(|view| view.planned = 0);
+            rooms.into_iter().for_each(|(slots, shard)| self.shards[shard].planned += slots);
+            (self.is_preempting, self.taking) = (false, true);
+            return self.next_round(now, rounds);
+        }
+        self.has_old_answers = true;
+        if settled && self.spilled && self.shape.within().is_some() {
+            let best = Vec::from_iter(places::to_wait_for(size, &self.places, self.told_places()));
+            // Its own place may be too small only until the lost machine is back.
+            if best != self.places && (!best.is_empty() || self.regrouping.is_none()) {
+                self.regrouping = None;
+                self.places = best;
+                self.shards.iter_mut().for_each(|view| view.planned = 0);
+                return self.next_round(now, rounds);
+            }
+        }
+        let has_place = !self.lacks_place();
         let answer = |shard: usize| self.answer(shard).unwrap_or_default();
         let mut parts = vec![0; self.shards.len()];
-        let settled = self.all_answered(now);
-        let fits = self.fill(&mut parts, size, |shard| answer(shard).free)
-            || (settled
-                && self.spilled
-                && self.may_preempt()
-                && self.fill_by_preempting(&mut parts, size));
+        let fits = has_place
+            && (self.fill(&mut parts, size, |shard| answer(shard).free)
+                || (settled
+                    && self.spilled
+                    && self.may_preempt()
+                    && self.fill_by_preempting(&mut parts, size)));
         let common = self.common_orders();
         let ever =
             |shard: usize| if self.answer(shard).is_some() { self.ever(shard, common) } else { 0 };
@@ -526,13 +604,18 @@ impl WantPlan {
         } else if settled && !self.spilled {
             self.spilled = true;
             return self.next_round(now, rounds);
-        } else if !settled {
+        } else if !settled || !has_place {
             return;
         } else if holds_suffice {
             // The others stay where they are, or what they have gathered would be lost.
             return self.move_a_hold(now);
-        } else if !self.fill(&mut parts, size, ever) {
-            parts.fill(0);
+        } else {
+            if self.regrouping.is_some() {
+                parts = (0..parts.len()).map(|shard| self.kept(shard)).collect();
+            }
+            if !self.fill(&mut parts, size, ever) {
+                parts.fill(0);
+            }
         }
         self.shards.iter_mut().zip(parts).for_each(|(view, part)| view.planned = part);
     }
@@ -547,7 +630,11 @@ mod tests {
         let mut plan = WantPlan::new(Shape::classic("ada".parse().unwrap(), false), 0, 2);
         let (mut now, mut rounds) = (Time(10_000), 0);
         loop {
-            plan.on_availability(1, Availability { round: plan.round, ..Availability::default() });
+            plan.on_availability(
+                1,
+                Availability { round: plan.round, ..Availability::default() },
+                Vec::new(),
+            );
             plan.await_busy_shards(|shard| last_offer.filter(|_| shard == 0));
             let next = plan.next_orders(now, 5, &mut rounds, 0);
             if plan.spilled {

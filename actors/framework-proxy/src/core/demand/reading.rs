@@ -25,6 +25,9 @@ pub struct RawDemand {
 pub fn check_want(want: &Want) -> Result<(), Problem> {
     let too_large = |message| Err(Problem::new(Code::TooLarge, message));
     want.placement().check()?;
+    if let Some(problem) = want.placement().problem_outside_gang().filter(|_| !want.gang) {
+        return Err(Problem::new(Code::BadRequest, problem));
+    }
     if let Some(problem) = want.image.as_deref().and_then(image_problem) {
         return Err(Problem::new(Code::BadRequest, problem));
     }

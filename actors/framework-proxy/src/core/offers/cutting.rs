@@ -68,7 +68,7 @@ impl<'a> Cutter<'a> {
     ) -> Self {
         let mut uses = BTreeMap::new();
         for id in named.iter().filter_map(|name| offers.open_id(name)) {
-            let remainder = Remainder::of(&offers.held[&id].grant.offer);
+            let remainder = Remainder::of(&offers.held[&id].grant);
             uses.insert(id, Use { remainder, launches: Vec::new(), hit_headroom: false });
         }
         Self {

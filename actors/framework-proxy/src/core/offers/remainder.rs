@@ -1,7 +1,7 @@
 //! Cuts tasks out of one offer.
 
-use bus_schema::internal::{DeviceKind, Devices, Pool};
-use bus_schema::v1::{Code, Offer, Problem, Task};
+use bus_schema::internal::{DeviceKind, Devices, Grant, Pool};
+use bus_schema::v1::{Code, Problem, Task};
 use bus_schema::{Kind, Milli, Resources};
 
 /// What is left of an offer.
@@ -13,6 +13,8 @@ pub struct Remainder {
     gpu_uuids: Vec<String>,
     /// Whole GPUs that are promised to tasks. Their allocator picks which, by how they are connected.
     whole_promised: u64,
+    /// As in [`Grant`]. Tasks take these from the end, whatever GPUs they name.
+    gpu_shares: Option<Vec<(String, Milli)>>,
     /// Ports that tasks name, and so are not picked for others.
     named_ports: Pool,
     untouched: bool,
@@ -26,7 +28,7 @@ pub struct Piece {
 }
 
 impl Remainder {
-    pub fn of(offer: &Offer) -> Self {
+    pub fn of(Grant { offer, gpu_shares, .. }: &Grant) -> Self {
         let mut devices = Devices::default();
         devices[DeviceKind::Gpu] =
             (0..).zip(offer.gpu_devices.iter().map(|gpu| gpu.free)).collect();
@@ -37,6 +39,7 @@ impl Remainder {
             devices,
             gpu_uuids: offer.gpu_devices.iter().map(|gpu| gpu.uuid.clone()).collect(),
             whole_promised: 0,
+            gpu_shares: (!gpu_shares.is_empty()).then(|| gpu_shares.clone()),
             named_ports: Pool::default(),
             untouched: true,
         }
@@ -60,6 +63,12 @@ impl Remainder {
     pub fn cut(&mut self, task: &Task) -> Result<Piece, Problem> {
         let mut resources = task.resources.map(|_, amount| amount);
         resources.ports = resources.ports.max(task.port_numbers.len() as u64);
+        if let Some(shares) = &self.gpu_shares {
+            let share = shares.last().map(|it| it.1).filter(|&share| share >= resources.gpus);
+            let message = "each slot of this offer has its own part of a GPU: launch at most one task \
+                           for each, and leave out their `gpus`";
+            resources.gpus = share.ok_or_else(|| Problem::new(Code::ExceedsOffer, message))?;
+        }
         if let Some(kind) = resources.shortage_in(&self.resources) {
             return Err(self.exceeds(
                 kind.describe(resources.get(kind)),
@@ -82,8 +91,8 @@ impl Remainder {
         self.whole_promised += resources.gpus.0 / Milli::ONE.0;
         self.devices[DeviceKind::Gpu].subtract(&shared_gpu);
         self.devices[DeviceKind::Port].subtract(&whole(&ports));
-        let gpus =
-            shared_gpu.numbers().map(|gpu| self.gpu_uuids[usize::from(gpu)].clone()).collect();
+        let gpus = shared_gpu.numbers().map(|gpu| self.gpu_uuids[usize::from(gpu)].clone());
+        let gpus = gpus.chain(self.gpu_shares.as_mut().and_then(Vec::pop).map(|it| it.0)).collect();
         if resources.gpus == Milli::ZERO {
             self.without_gpus.iter_mut().for_each(|plain| *plain -= &resources);
         }
@@ -94,6 +103,9 @@ impl Remainder {
 
     /// Where a fraction goes. For whole GPUs it only checks that there are enough.
     fn find_shared_gpu(&self, asked: Milli) -> Result<Pool, Problem> {
+        if self.gpu_shares.is_some() {
+            return Ok(Pool::default());
+        }
         let free = &self.devices[DeviceKind::Gpu];
         let unpromised = free.whole_count().saturating_sub(self.whole_promised);
         if asked.is_whole() {

@@ -61,9 +61,19 @@ impl Entry {
         update.agent = Some(self.agent.clone());
         update.launch = Some(allocation.launch.to_string());
         update.gpus = allocation.gpus.clone();
+        update.gpu_share = (update.gpus.len() == 1).then_some(allocation.resources.gpus);
         update.ports = allocation.ports.clone();
         update.time_limit_secs = allocation.time_limit;
         update
+    }
+
+    /// It is in a gang, and its machine or its GPU has failed or is silent.
+    pub fn is_missed_by_gang(&self) -> bool {
+        use Reason::{AgentLost, AgentSilent, MachineShutdown};
+        let result = &self.status.result;
+        self.in_gang
+            && (result.gpu_fault
+                || matches!(result.reason, Some(AgentSilent | AgentLost | MachineShutdown)))
     }
 
     /// Its agent was given up, and batch has not said that it can do without that agent's word.

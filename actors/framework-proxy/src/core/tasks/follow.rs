@@ -151,7 +151,10 @@ impl TaskFollower<'_> {
         let Some(entry) = self.tasks.get_mut(task) else { return };
         let state = status.result.state.clone();
         entry.has_run |= state == TaskState::Running;
+        let was_missing = entry.is_missed_by_gang();
         entry.status = status;
+        let is_news_to_gang = was_missing != entry.is_missed_by_gang();
+        let regrouping = entry.status.allocation.want.clone().filter(|_| is_news_to_gang);
         entry.version = version;
         entry.repeats = 0;
         let wait = match state {
@@ -165,6 +168,9 @@ impl TaskFollower<'_> {
         self.tasks.updates.push(update);
         self.tasks.set_due(task, self.ctx.now + wait);
         self.account_for(task);
+        if let Some(want) = regrouping {
+            self.keep_machines(&want);
+        }
         if let Some(want) = failed_gang {
             let member = quote(task.as_str());
             self.fail_gang(&want, format!("killed because {member} of its gang ended as {state}"));
@@ -184,6 +190,15 @@ impl TaskFollower<'_> {
                 Status::with_result(allocation, TaskResult::because(state, reason, message)),
             );
         }
+    }
+
+    /// From the moment that a member is silent, since the others may crash at any time after that.
+    fn keep_machines(&mut self, want: &WantId) {
+        let members = self.tasks.of_want(want);
+        let members = members.iter().filter_map(|member| self.tasks.get(member));
+        let (missed, others): (Vec<_>, Vec<_>) = members.partition(|it| it.is_missed_by_gang());
+        let kept = others.iter().filter(|_| !missed.is_empty()).map(|it| it.agent.clone());
+        self.demand.keep_machines(self.ctx.now, want, kept.collect());
     }
 
     fn fail_gang(&mut self, want: &WantId, message: String) {

@@ -7,14 +7,14 @@ pub mod start;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use bus_schema::internal::{AgentGroup, Inquiry, Orders, Shape, ShardExplanation};
+use bus_schema::internal::{AgentGroup, Inquiry, MAX_PLACES, Orders, Shape, ShardExplanation};
 use bus_schema::v1::Cause;
 
 use crate::core::policy::explain::room::{AgentFinding, HAS};
 use crate::core::policy::fit::slots_mended;
 use crate::core::policy::space::Space;
 use crate::core::policy::view::RequestView;
-use crate::core::policy::{fit, view};
+use crate::core::policy::{fit, places, view};
 use crate::core::state::State;
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::FrameworkKey;
@@ -23,10 +23,11 @@ pub const EXAMPLES: usize = 3;
 
 /// It stops at the agent that proves it, where an explanation would judge them all.
 pub fn could_fit(state: &State, shape: &Shape) -> bool {
-    let mut lacking = u64::from(shape.gang.unwrap_or(1));
+    let mut slots: BTreeMap<&str, u64> = BTreeMap::new();
     state.fleet.iter().any(|(_, agent)| {
-        lacking = lacking.saturating_sub(slots_mended(shape, agent));
-        lacking == 0
+        let sum = slots.entry(places::bound(agent, shape)).or_default();
+        *sum = sum.saturating_add(slots_mended(shape, agent));
+        *sum >= shape.gang.unwrap_or(1).into()
     })
 }
 
@@ -50,6 +51,7 @@ pub fn explain(
         orders: Orders::default(),
         forecast: None,
         idle: false,
+        places: &[],
     };
     let view = request.map_or(unasked, |key| view::of(state, key));
 
@@ -57,10 +59,11 @@ pub fn explain(
     let mut explain = ShardExplanation::default();
     let mut groups: BTreeMap<(Cause, (String, String)), AgentGroup> = BTreeMap::new();
     for (key, agent) in state.fleet.iter() {
-        explain.slots_ever = explain.slots_ever.saturating_add(slots_mended(view.shape, agent));
         let slots =
             fit::space_for(state, &view, key).map_or(0, |space| space.slots(&view.shape.resources));
-        explain.slots_now = explain.slots_now.saturating_add(slots);
+        let (now, ever) = explain.slots.entry(places::bound(agent, &shape).into()).or_default();
+        *now = now.saturating_add(slots);
+        *ever = ever.saturating_add(slots_mended(view.shape, agent));
         let AgentFinding { cause, predicate, example } = room::judge(state, &view, key);
         let blank = || AgentGroup {
             cause: cause.clone(),
@@ -77,9 +80,15 @@ pub fn explain(
         group.examples.truncate(EXAMPLES);
     }
     explain.groups = groups.into_values().collect();
+    if explain.slots.len() > MAX_PLACES {
+        let mut all = Vec::from_iter(std::mem::take(&mut explain.slots));
+        all.sort_by_key(|&(_, (now, ever))| Reverse((ever, now)));
+        explain.slots.extend(all.into_iter().take(MAX_PLACES));
+    }
     if !state.roster.absent.is_empty() {
         // Nothing is known of them, so any might be the one that it fits.
-        explain.slots_ever = explain.slots_ever.max(view.shape.gang.unwrap_or(1).into());
+        let (_, ever) = explain.slots.entry(String::new()).or_default();
+        *ever = (*ever).max(view.shape.gang.unwrap_or(1).into());
         let verdict =
             AgentFinding::new(Cause::Unreachable, HAS, "not reported since a server started");
         let names = state.roster.absent.keys().take(EXAMPLES);
@@ -95,11 +104,12 @@ pub fn explain(
     if let Some(key) = request.filter(|&key| state.requests[key].is_waiting()) {
         explain.outlook = Some(start::outlook(state, key));
         explain.findings.extend(line::window_finding(state, key));
-        let has_room = (1..=explain.slots_now).contains(&view::slots_at_once(state, key).into());
+        let (now, ever) = explain.most_slots();
+        let has_room = (1..=now).contains(&view::slots_at_once(state, key).into());
         if has_room && explain.findings.is_empty() {
             explain.findings.extend(line::pace_finding(state, &view));
         }
-        if explain.slots_ever > 0 && explain.findings.is_empty() {
+        if ever > 0 && explain.findings.is_empty() {
             explain.findings.push(line::place_in_line(state, key));
         }
     }

@@ -1,5 +1,7 @@
 //! Why one agent does or does not have room for a request.
 
+use std::collections::BTreeSet;
+
 use bus_schema::internal::{ImageSupport, Shape};
 use bus_schema::v1::Cause;
 use bus_schema::{Constraint, Kind};
@@ -64,6 +66,10 @@ pub fn judge(state: &State, view: &RequestView<'_>, key: AgentKey) -> AgentFindi
             return verdict;
         }
         return match whole.mended(agent, view.shape).shortage(shape) {
+            (Kind::Gpus, 0) if agent.has_gpus() => {
+                AgentFinding::new(Cause::NeverFits, HAS, "no GPU of that size or kind")
+                    .such_as(0, format!("{name} has {}", describe_gpus(agent)))
+            }
             (kind, 0) => AgentFinding::new(Cause::NeverFits, HAS, format!("no {kind}")),
             (kind, has) => {
                 AgentFinding::new(Cause::NeverFits, HAS, format!("{} in all", too_little(kind)))
@@ -78,6 +84,23 @@ pub fn judge(state: &State, view: &RequestView<'_>, key: AgentKey) -> AgentFindi
             let role = agent.machine.reserved_for.as_ref().map_or("", |role| role.as_str());
             AgentFinding::new(Cause::Reservation, IS, format!("reserved for role {role}"))
                 .such_as(0, name.to_string())
+        }
+        Err(Barrier::Unplaced(attribute)) => {
+            AgentFinding::new(Cause::Constraint, HAS, format!("no attribute {attribute}"))
+                .such_as(0, name.to_string())
+        }
+        Err(Barrier::Elsewhere) => {
+            let (attribute, value) =
+                (view.shape.within().unwrap_or_default(), view.places.join(", "));
+            AgentFinding::new(
+                Cause::Busy,
+                IS,
+                format!("outside {attribute} {value}, where it expects room first"),
+            )
+        }
+        Err(Barrier::Quota) => {
+            let rest = "room only on GPUs of which it would hold more than its role's quotas leave";
+            AgentFinding::new(Cause::Limit, HAS, rest).such_as(0, name.to_string())
         }
         Err(Barrier::Constraint(rule)) if rule.key() == Constraint::AGENT => {
             AgentFinding::new(Cause::Avoided, IS, "in the want's `avoid`")
@@ -164,6 +187,14 @@ fn judge_busy(state: &State, view: &RequestView<'_>, agent: &Agent) -> AgentFind
     if let Some(verdict) = judge_faults(view.shape, agent, space).filter(|_| kind == Kind::Gpus) {
         return verdict;
     }
+    if kind == Kind::Gpus && view.shape.is_sized_by_gpu {
+        return AgentFinding::new(
+            Cause::Busy,
+            HAS,
+            "too little free on any GPU of that size or kind",
+        )
+        .such_as(free, name.to_string());
+    }
     AgentFinding::new(Cause::Busy, HAS, format!("{} free", too_little(kind))).such_as(
         free,
         format!(
@@ -174,9 +205,21 @@ fn judge_busy(state: &State, view: &RequestView<'_>, agent: &Agent) -> AgentFind
     )
 }
 
+/// Each kind once.
+fn describe_gpus(agent: &Agent) -> String {
+    let kinds = agent.machine.gpus.iter().map(|gpu| {
+        let size = gpu.mem_mib.map_or("no memory of their own".into(), |mib| format!("{mib} MiB"));
+        match gpu.profile() {
+            Some(profile) => format!("MIG slices {profile} with {size}"),
+            None => format!("GPUs with {size}"),
+        }
+    });
+    Vec::from_iter(BTreeSet::from_iter(kinds)).join(" and ")
+}
+
 fn describe_hold(state: &State, agent: &Agent) -> String {
     let Some(hold) = &agent.hold else { return agent.name.to_string() };
-    let held = state.requests[hold.request].shape.resources.times(hold.slots.into());
+    let held = state.requests[hold.request].shape.needs(hold.slots.into());
     let backfill = match holds::backfill_until(state, hold).filter(|&ready| ready > state.now) {
         _ if hold.reclaiming => String::new(),
         Some(ready) => format!(

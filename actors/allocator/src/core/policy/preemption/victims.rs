@@ -159,7 +159,7 @@ pub fn told(
         true => format!("a job of {}", tenant.user),
         false => format!("framework {}", tenant.framework),
     };
-    let (role, needs) = (&tenant.role, &view.shape.resources);
+    let (role, needs) = (&tenant.role, view.shape.needs(1));
     let what = if matches!(loan, Loan::UnusedGpus(_)) { "ended" } else { "preempted" };
     Some((id, format!("{what} for {whom} in role {role}, which needs {needs}: {why}")))
 }

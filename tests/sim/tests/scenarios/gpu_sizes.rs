@@ -1,0 +1,195 @@
+//! GPUs by their memory, and MIG slices.
+
+use std::collections::BTreeMap;
+
+use bus_schema::internal::{Gpu, Machine, Slice};
+use bus_schema::v1::{Cause, JobId, JobSpec};
+use bus_schema::{Milli, Resources};
+use fastrand::Rng;
+
+use crate::support::{Cluster, HOUR, Options, changed, host, job, tasks};
+
+const GIB: u64 = 1024;
+/// A whole GPU's model and GiB, or a slice's profile and GiB.
+type Device = (&'static str, u64);
+const LAYOUTS: [&[Device]; 6] = [
+    &[("H100", 80)],
+    &[("A100", 40)],
+    &[("A10", 24)],
+    &[("1g.10gb", 10); 7],
+    &[("3g.40gb", 40), ("2g.20gb", 20), ("1g.10gb", 10)],
+    &[("7g.80gb", 80)],
+];
+
+fn machine(name: &str, devices: &[Device]) -> Machine {
+    let mut machine = host(name, &format!("cpus=1000,gpus={}", devices.len()));
+    for (gpu, &(kind, gib)) in machine.gpus.iter_mut().zip(devices) {
+        let units: Option<u64> = kind.split_once("g.").map(|(units, _)| units.parse().unwrap());
+        gpu.slice =
+            units.map(|units| Slice { profile: kind.into(), share: Milli(units * 1000 / 7) });
+        (gpu.model, gpu.mem_mib) =
+            (if units.is_some() { "H100" } else { kind }.into(), Some(gib * GIB));
+    }
+    machine.total.gpus = Milli(machine.gpus.iter().map(|gpu| gpu.capacity().0).sum());
+    machine
+}
+
+fn by_memory(gib: u64) -> JobSpec {
+    changed(job("cpus=1", HOUR), |job| job.gpu_mem_mib = Some(gib * GIB))
+}
+
+fn random_job(rng: &mut Rng) -> JobSpec {
+    let mut spec = job("cpus=1", rng.u64(5..60));
+    let mib = Some(rng.u64(1..45 * GIB));
+    match rng.u8(..8) {
+        0 => spec.mig = rng.choice(["1g.10gb", "3G.40GB", "7g.80gb"]).map(String::from),
+        1 => spec.resources.gpus = Milli(rng.u64(1..=10) * 100),
+        2 => (spec.resources.gpus, spec.gpu_mem_mib) = (Milli::ONE, mib),
+        _ => spec.gpu_mem_mib = mib.map(|mib| mib.div_ceil(rng.u64(1..5))),
+    }
+    spec
+}
+
+/// The thousandths that a job would need of a device, worked out apart from the allocator.
+fn need(spec: &JobSpec, gpu: &Gpu) -> Option<u64> {
+    let (size, asked, gpus) = (gpu.mem_mib?, spec.gpu_mem_mib.unwrap_or(0), spec.resources.gpus.0);
+    let is_kind = match (&gpu.slice, &spec.mig) {
+        (Some(slice), Some(profile)) => slice.profile == profile.to_lowercase(),
+        (Some(_), None) => gpus == 0,
+        (None, profile) => profile.is_none(),
+    };
+    let share = match &gpu.slice {
+        Some(slice) => slice.share.0,
+        None if gpus > 0 => gpus,
+        None => (1..=1000).find(|share| size * share / 1000 >= asked)?,
+    };
+    (is_kind && size >= asked).then_some(share)
+}
+
+fn job_of(allocation: &bus_schema::internal::Allocation) -> JobId {
+    allocation.labels["job"].parse().unwrap()
+}
+
+#[test]
+fn no_device_is_over_committed_by_memory_and_nothing_that_fits_waits() {
+    let (mut waits, mut on_slices) = (0, 0);
+    for seed in 0..24 {
+        let (rng, mut cluster) =
+            (&mut Rng::with_seed(seed), Cluster::new(1 + seed as u16 % 3, seed));
+        for at in 0..rng.u8(2..6) {
+            let layouts: Vec<_> =
+                (0..rng.u8(1..4)).map(|_| LAYOUTS[rng.usize(..LAYOUTS.len())]).collect();
+            cluster.add_agent(machine(&format!("m{at}"), &layouts.concat())).unwrap();
+        }
+        cluster.run_for(300);
+        let gpus: BTreeMap<String, Gpu> =
+            (cluster.nodes.values().flat_map(|node| node.machine.gpus.clone()))
+                .map(|gpu| (gpu.uuid.clone(), gpu))
+                .collect();
+        let mut specs = BTreeMap::new();
+        for _ in 0..60 {
+            let spec = random_job(rng);
+            let can_run = gpus.values().any(|gpu| need(&spec, gpu).is_some());
+            let submitted = cluster.submit(["ann", "bob"][rng.usize(..2)], spec.clone());
+            specs.extend(submitted.ok().filter(|_| can_run).map(|id| (id, spec)));
+            cluster.run_for(rng.u64(..1500));
+
+            let (mut promised, mut held) = (BTreeMap::new(), BTreeMap::new());
+            for allocation in cluster.running().map(|task| &task.allocation) {
+                let (spec, gpu) = (&specs[&job_of(allocation)], &gpus[&allocation.gpus[0]]);
+                assert_eq!(
+                    Some(allocation.resources.gpus.0),
+                    need(spec, gpu),
+                    "seed {seed}: {spec:?}"
+                );
+                let part = gpu.mem_mib.unwrap() * spec.resources.gpus.0 / 1000;
+                *promised.entry(&gpu.uuid).or_insert(0) += part.max(spec.gpu_mem_mib.unwrap_or(1));
+                *held.entry(&gpu.uuid).or_insert(0) += allocation.resources.gpus.0;
+                on_slices += usize::from(gpu.slice.is_some());
+            }
+            for (uuid, mib) in promised {
+                let gpu = &gpus[uuid];
+                assert!(
+                    Some(mib) <= gpu.mem_mib && held[uuid] <= gpu.capacity().0,
+                    "seed {seed}: {uuid}"
+                );
+            }
+        }
+        // What still waits while it has room must be kept from it by a hold for another.
+        let has_room = |cluster: &Cluster, spec: &JobSpec| {
+            gpus.values().any(|gpu| {
+                let on_it = cluster.running().filter(|task| task.allocation.gpus[0] == gpu.uuid);
+                let held: u64 = on_it.map(|task| task.allocation.resources.gpus.0).sum();
+                need(spec, gpu).is_some_and(|share| held + share <= gpu.capacity().0)
+            })
+        };
+        for (&id, spec) in &specs {
+            let fits_and_waits =
+                |cluster: &Cluster| !cluster.has_started(id) && has_room(cluster, spec);
+            waits += usize::from(!cluster.has_started(id));
+            let is_steady = (0..20).all(|_| {
+                fits_and_waits(&cluster) && {
+                    cluster.run_for(100);
+                    true
+                }
+            });
+            if is_steady && fits_and_waits(&cluster) {
+                let why = format!("{:?}", cluster.why(id).unwrap());
+                assert!(why.contains("code: Hold"), "seed {seed}: {why}");
+            }
+        }
+        cluster.skip(HOUR);
+        assert!(specs.keys().all(|&id| cluster.has_started(id)), "seed {seed}");
+    }
+    assert!(waits > 100 && on_slices > 1000, "{waits} {on_slices}");
+}
+
+#[test]
+fn memory_comes_from_the_device_that_has_least_to_spare() {
+    let mut cluster = Cluster::new(1, 1);
+    cluster
+        .add_agent(machine("m", &[("H100", 80), ("A100", 40), ("3g.40gb", 39), ("1g.10gb", 10)]))
+        .unwrap();
+    for (gib, gpu, share) in
+        [(8, "m/3", 142), (30, "m/2", 428), (10, "m/1", 250), (20, "m/1", 500), (20, "m/0", 250)]
+    {
+        let id = cluster.queue("ann", by_memory(gib));
+        cluster.run_for(1000);
+        let own =
+            cluster.running().map(|task| &task.allocation).find(|it| job_of(it) == id).unwrap();
+        assert_eq!((own.gpus[0].as_str(), own.resources.gpus.0), (gpu, share), "{gib} GiB");
+    }
+}
+
+#[test]
+fn a_limit_counts_the_real_share_and_a_frameworks_tasks_need_not_name_it() {
+    let mut cluster = Cluster::new(2, 1);
+    cluster.add_agent(machine("small", &[("A10", 24); 2])).unwrap();
+    cluster.add_agent(machine("large", &[("H100", 96)])).unwrap();
+    cluster.role("lab", "limit", "gpus=0.3");
+    let lab =
+        cluster.declare("lab", tasks(5, "cpus=1").with(|want| want.gpu_mem_mib = Some(12 * GIB)));
+    cluster.run_for(5000);
+    let held: Vec<&Resources> = cluster.running().map(|task| &task.allocation.resources).collect();
+    assert_eq!(held.iter().map(|it| it.gpus.0).collect::<Vec<_>>(), [125, 125]);
+    assert!(cluster.cause(&lab, Cause::Limit).contains("more than its role's quotas leave"));
+    let first = cluster.running().next().unwrap().allocation.launch;
+    cluster.end_task(first, 0).unwrap();
+    cluster.run_for(100);
+    cluster.expect_running(&lab, 2, 2000);
+    cluster.role("lab", "limit", "gpus=3");
+    cluster.expect_running(&lab, 5, 3000);
+}
+
+#[test]
+fn a_size_that_no_gpu_has_is_told_the_sizes_that_there_are() {
+    let mut cluster = Cluster::new(1, 1);
+    cluster.add_agent(machine("m", &[("A10", 24), ("1g.10gb", 10)])).unwrap();
+    let big =
+        cluster.declare("big", tasks(1, "gpus=1").with(|want| want.gpu_mem_mib = Some(25 * GIB)));
+    cluster.run_for(500);
+    assert_eq!(
+        cluster.cause(&big, Cause::NeverFits),
+        "1 agent has no GPU of that size or kind: m has GPUs with 24576 MiB and MIG slices 1g.10gb with 10240 MiB"
+    );
+}
