@@ -256,7 +256,9 @@ fn a_daemon_is_gone_before_its_gpu_is_offered_again() {
         let mut names = fs::read_dir(root).unwrap().map(|entry| entry.unwrap().file_name());
         names.any(|name| name.to_string_lossy().contains(&launch))
     };
-    assert!(is_alive(pid.trim()) && roots.iter().all(|root| has_cgroup(root)));
+    // `tender dev` gives no task a cpuset.
+    let mut confining = roots.iter().filter(|root| !root.join("cpuset.mem_exclusive").exists());
+    assert!(is_alive(pid.trim()) && confining.all(|root| has_cgroup(root)));
 
     let mut second = cluster.declared_framework("second");
     second.call("demand", json!({"wants": [{"id": "gpu", "resources": resources}]}));

@@ -5,11 +5,12 @@ use std::process::Command;
 
 use crate::support::*;
 
-#[test]
-fn limits_memory_reports_and_the_device_filter_hold() {
+/// What a script beside this file prints in a guest with these options.
+fn in_guest(script: &str, options: &[&str]) -> Option<String> {
     let vm = repository().join("tests/vm");
     if !Command::new(vm.join("fetch")).output().unwrap().status.success() {
-        return cannot_run("tests/vm/fetch cannot get QEMU and a kernel");
+        cannot_run("tests/vm/fetch cannot get QEMU and a kernel");
+        return None;
     }
     let nats = std::env::var_os("TENDER_NATS_SERVER");
     let nats = nats.map_or(PathBuf::from("/usr/sbin/nats-server"), PathBuf::from);
@@ -20,9 +21,36 @@ fn limits_memory_reports_and_the_device_filter_hold() {
     {
         command.arg("--with").arg(path).arg("--env").arg(format!("{variable}={}", path.display()));
     }
-    let output = command.arg("--").arg(repository().join("tests/e2e/pure_v2.sh")).output().unwrap();
+    let output = command
+        .args(options)
+        .arg("--")
+        .arg(repository().join("tests/e2e").join(script))
+        .output()
+        .unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success(), "{report}\n{}", String::from_utf8_lossy(&output.stderr));
+    Some(report.into())
+}
+
+#[test]
+fn tasks_get_cores_of_their_own_near_their_gpus_on_two_numa_nodes() {
+    let Some(report) = in_guest("two_nodes.sh", &["--cpus", "4", "--numa"]) else { return };
+    for expected in [
+        "a fraction alone: 0-3\n",
+        "GPU-stand-in-0: 2-3\n",
+        "the fraction beside it: 0-1\n",
+        "GPU-stand-in-1: 0\n",
+        "the fraction beside both: 1\n",
+        "the fraction after them: 0-3\n",
+        "tasks left: 0\n",
+    ] {
+        assert_contains(&report, expected);
+    }
+}
+
+#[test]
+fn limits_memory_reports_and_the_device_filter_hold() {
+    let Some(report) = in_guest("pure_v2.sh", &[]) else { return };
     for expected in [
         "limits: 50000 100000 67108864 0 4096\n",
         "it ran out of memory: its limit is 32 MiB",

@@ -33,6 +33,9 @@
  *   MPS_PIDS     The clients of its MPS server, likewise.
  *   GRAPHICS_PIDS  Its graphics processes, likewise.
  *   MIG          If 1, it is in MIG mode. Default -1.
+ *   SLICES       The profiles of its MIG slices, such as 1g.10gb, joined by "+". A "-" is a free place.
+ *                Slice N, from 0, is GPU instance N + 1, and its UUID is "MIG-", the GPU's, a dot and N.
+ *                SLICE_PIDS has the processes of every slice, as PIDS has a GPU's. Default none.
  *   COMPUTE_MODE 0 is Default, 2 Prohibited and 3 Exclusive Process. Default 0.
  *   FABRIC       0 is no fabric, 1 not started, 2 in progress and 3 completed. Default 0.
  *   FABRIC_ERROR The code with which a completed registration with the fabric failed. Default 0.
@@ -65,6 +68,10 @@ enum { MAX_GPUS = 64, MAX_LINKS = 18, FIRST_GPU_BUS = 0x10, FIRST_SWITCH_BUS = 0
 
 /* A handle is the GPU's number plus one, so that it is never null. */
 typedef uintptr_t device;
+/* A slice's has its GPU's in the low bits, and its own number plus one above them. */
+enum { SLICE_SHIFT = 8, MAX_SLICES = 7, SLICE_RESERVE_MIB = 512 };
+static device whole(device gpu) { return gpu % (1 << SLICE_SHIFT); }
+static unsigned instance(device gpu) { return gpu >> SLICE_SHIFT; }
 
 typedef struct {
     char legacy_bus_id[16];
@@ -149,12 +156,23 @@ static const char *setting(const char *name, const char *fallback) {
 }
 
 static const char *item(const char *list, device gpu) {
+    gpu = whole(gpu);
     for (const char *comma; gpu > 1 && (comma = strchr(list, ',')); gpu--) list = comma + 1;
     return list;
 }
 
 static unsigned number(const char *name, const char *fallback, device gpu) {
     return (unsigned)atoi(item(setting(name, fallback), gpu));
+}
+
+/* It ends at a plus sign or a comma, and is null if there is no such slice. */
+static const char *profile_of(device slice) {
+    const char *profile = item(setting("SLICES", ""), slice);
+    for (unsigned left = instance(slice); left > 1; left--) {
+        profile += strcspn(profile, "+,");
+        if (*profile++ != '+') return NULL;
+    }
+    return *profile >= '1' && *profile <= '9' ? profile : NULL;
 }
 
 static unsigned gpu_count(void) {
@@ -249,7 +267,11 @@ int nvmlDeviceGetIndex(device gpu, unsigned *index) {
 }
 
 int nvmlDeviceGetUUID(device gpu, char *uuid, unsigned size) {
-    snprintf(uuid, size, "%s-%u", setting("UUID_PREFIX", "GPU-stand-in"), (unsigned)gpu - 1);
+    const char *prefix = setting("UUID_PREFIX", "GPU-stand-in");
+    if (instance(gpu))
+        snprintf(uuid, size, "MIG-%s-%u.%u", prefix, (unsigned)whole(gpu) - 1, instance(gpu) - 1);
+    else
+        snprintf(uuid, size, "%s-%u", prefix, (unsigned)gpu - 1);
     return SUCCESS;
 }
 
@@ -270,7 +292,9 @@ int nvmlDeviceGetMinorNumber(device gpu, unsigned *minor) {
 
 int nvmlDeviceGetName(device gpu, char *name, unsigned size) {
     const char *model = item(setting("MODELS", "NVIDIA H100 80GB HBM3"), gpu);
-    snprintf(name, size, "%.*s", (int)strcspn(model, ","), model);
+    int length = snprintf(name, size, "%.*s", (int)strcspn(model, ","), model);
+    const char *profile = instance(gpu) ? profile_of(gpu) : NULL;
+    if (profile) snprintf(name + length, size - length, " MIG %.*s", (int)strcspn(profile, "+,"), profile);
     return SUCCESS;
 }
 
@@ -299,7 +323,7 @@ int nvmlDeviceGetTotalEccErrors(device gpu, int kind, int counter, unsigned long
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(device gpu, unsigned *count, process_info *processes) {
-    return list_processes("PIDS", gpu, count, processes);
+    return list_processes(instance(gpu) ? "SLICE_PIDS" : "PIDS", gpu, count, processes);
 }
 
 int nvmlDeviceGetMPSComputeRunningProcesses_v3(device gpu, unsigned *count, process_info *processes) {
@@ -377,6 +401,8 @@ int nvmlDeviceGetTopologyCommonAncestor(device a, device b, unsigned *level) {
 int nvmlDeviceGetMemoryInfo_v2(device gpu, memory_info *memory) {
     if (reach(gpu)) return GPU_IS_LOST;
     memory->total = (unsigned long long)number("MEM_MIB", "81559", gpu) << 20;
+    const char *profile = instance(gpu) ? profile_of(gpu) : NULL;
+    if (profile) memory->total = (1024ull * atoi(strstr(profile, "g.") + 2) - SLICE_RESERVE_MIB) << 20;
     memory->used = (unsigned long long)number("USED_MIB", "0", gpu) << 20;
     memory->free = memory->total - memory->used;
     return memory->total ? SUCCESS : NOT_SUPPORTED;
@@ -415,6 +441,31 @@ static int report(const char *name, const char *fallback, device gpu, unsigned *
 int nvmlDeviceGetMigMode(device gpu, unsigned *current, unsigned *pending) {
     *pending = 0;
     return report("MIG", "-1", gpu, current);
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(device gpu, unsigned *count) {
+    *count = MAX_SLICES;
+    return reach(gpu);
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(device gpu, unsigned index, device *slice) {
+    *slice = gpu | (index + 1) << SLICE_SHIFT;
+    return profile_of(*slice) ? reach(gpu) : NOT_FOUND;
+}
+
+int nvmlDeviceGetGpuInstanceId(device slice, unsigned *id) {
+    *id = instance(slice);
+    return *id ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetComputeInstanceId(device slice, unsigned *id) {
+    *id = 0;
+    return instance(slice) ? SUCCESS : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMemoryAffinity(device gpu, unsigned words, unsigned long *nodes, unsigned scope) {
+    nodes[0] = 1ul << number("NUMA", "0", gpu);
+    return reach(gpu);
 }
 
 int nvmlDeviceGetComputeMode(device gpu, unsigned *mode) {

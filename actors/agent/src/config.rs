@@ -15,6 +15,8 @@ pub struct Config {
     pub name: AgentName,
     pub machine: Machine,
     pub gpus: GpuWatch,
+    /// Its tasks of whole CPUs get cores of their own.
+    pub pins_tasks: bool,
     pub run_as: RunAs,
     pub policy: TaskPolicy,
     pub health_script: Option<HealthScript>,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
-use bus_schema::internal::{Gpu, Machine};
+use bus_schema::internal::{Gpu, Machine, Slice};
 use bus_schema::limits::MAX_GPUS_PER_AGENT;
 use bus_schema::{Milli, PortSet, ResourceSpec, Resources, RoleName, format_mib};
 use tender_host::gpu::{self, Discovery, Inventory};
@@ -86,8 +86,8 @@ impl Hardware {
             }
             ports = ports.take(count);
         }
-        let mut total =
-            spec.over(self.resources.clone()).with_gpus(Milli::whole(gpus.len() as u64));
+        let all_gpus = Milli(gpus.iter().map(|gpu| gpu.capacity().0).sum());
+        let mut total = spec.over(self.resources.clone()).with_gpus(all_gpus);
         total.ports = ports.len();
         if total.mem_mib > self.resources.mem_mib {
             let (offered, spare) = (format_mib(total.mem_mib), format_mib(self.resources.mem_mib));
@@ -108,6 +108,19 @@ impl Hardware {
             reserved_for,
             notices: self.notices.clone(),
         })
+    }
+
+    /// Whether an agent that offers this may give its tasks cores of their own. It logs why not.
+    pub fn claim_cores(&self, machine: &Machine) -> Result<bool, AgentError> {
+        let allowed = Milli::whole(tender_host::machine::allowed_cpus()?.len() as u64);
+        let obstacle = if machine.total.cpus > allowed {
+            Some(format!("the agent offers {} CPUs, and has {allowed}", machine.total.cpus))
+        } else if self.resources.cpus < allowed {
+            Some("the agent's cgroup has a CPU quota, so it shares the machine's cores".into())
+        } else {
+            tender_host::machine::claim_cores().err().map(|error| format!("Tender {error}"))
+        };
+        Ok(obstacle.inspect(|why| info!("tasks get no cores of their own: {why}")).is_none())
     }
 
     /// How an agent watches the GPUs that [`describe`](Self::describe) gave it.
@@ -151,6 +164,8 @@ impl Hardware {
             minor: gpu.minor,
             model: gpu.model.clone(),
             mem_mib: gpu.mem_mib,
+            slice: (gpu.slice.as_ref())
+                .map(|it| Slice { profile: it.profile.clone(), share: Milli(it.thousandths) }),
             closeness: closeness[chosen.clone()].iter().map(|&level| level as u8).collect(),
             fault: None,
         };

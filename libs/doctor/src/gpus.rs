@@ -42,7 +42,8 @@ fn describe(inventory: &Inventory) -> Vec<Check> {
 fn judge(gpu: &Gpu, reading: Result<Reading, String>) -> Check {
     let Gpu { uuid, index, minor, model, mem_mib, .. } = gpu;
     let memory = mem_mib.map_or("shared memory".into(), |mib| format!("{mib} MiB"));
-    let what = format!("{index}: {model}, {memory}, {}, {uuid}", nodes::path_of(*minor));
+    let mig = gpu.slice.as_ref().map(|it| format!(" MIG {}", it.profile)).unwrap_or_default();
+    let what = format!("{index}: {model}{mig}, {memory}, {}, {uuid}", nodes::path_of(*minor));
     let reading = match reading {
         Ok(reading) => reading,
         Err(cause) => {
@@ -53,7 +54,9 @@ fn judge(gpu: &Gpu, reading: Result<Reading, String>) -> Check {
             );
         }
     };
-    if let Some(fault) = reading.recovery.and_then(|it| it.advice(uuid)).or(reading.obstacle) {
+    if let Some(fault) =
+        reading.recovery.and_then(|it| it.advice(gpu.whole_uuid())).or(reading.obstacle)
+    {
         // A fault's words say both what is wrong and what to do.
         return Check::failure("GPU", format!("{what} is not offered"), fault);
     }

@@ -138,8 +138,7 @@ impl Prober {
         gpus: &[u32],
         container: Option<Container>,
     ) -> Result<Ending, HostError> {
-        let confinement =
-            Confinement { limits, gpu_minors: gpus.into(), extra_devices: Vec::new() };
+        let confinement = Confinement { gpu_minors: gpus.into(), ..Confinement::new(limits) };
         let mut allocation = AllocationSpec::new(LaunchId::new(name)?, confinement);
         allocation.container = container.map(Box::new);
         let mut process = ProcessSpec::new(["/bin/sh", "-c", script].map(String::from).into());

@@ -102,7 +102,7 @@ fn a_change_reaches_the_nats_servers_here_and_names_the_others() {
     let _running = [0, 1].map(|host| nats_server(&hosts[host].join("nats.conf")));
     let added = Output::of(tender(&["user", "add", "second", "--server", "--dir"]).arg(dir));
     assert_eq!(added.stderr.matches("SIGHUP").count(), 1, "{added:?}");
-    assert_contains(&added.stderr, hosts[2].join("users.conf").to_str().unwrap());
+    assert_contains(&added.stderr, &format!("copy {} to", hosts[2].display()));
 
     let connection = User::with(&added.success()).connection();
     let [first, second] = [0, 1].map(|host| {

@@ -25,11 +25,11 @@ impl Excess {
     }
 }
 
-/// If it has a fraction of a GPU of known size: that GPU's place, its size, and the task's part in MiB.
+/// If it has a fraction of a GPU of known size, and no MIG slice: that GPU's place, its size, and the task's part in MiB.
 pub fn part_of_gpu(machine: &Machine, allocation: &Allocation) -> Option<(usize, u64, u64)> {
     let share = Some(allocation.resources.gpus).filter(|it| !it.is_whole())?;
     let place = machine.gpus.iter().position(|gpu| allocation.gpus.contains(&gpu.uuid))?;
-    let size = machine.gpus[place].mem_mib?;
+    let size = machine.gpus[place].mem_mib.filter(|_| machine.gpus[place].slice.is_none())?;
     Some((place, size, size * share.0 / Milli::ONE.0))
 }
 

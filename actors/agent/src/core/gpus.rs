@@ -55,6 +55,7 @@ impl Agent {
             faulty.next().filter(|_| status.result.state == TaskState::Failed)
         {
             let agent = &self.settings.name;
+            status.result.gpu_fault = true;
             status.result.message +=
                 &format!(". Its GPU {uuid} on {agent} is out of service: {fault}");
         }

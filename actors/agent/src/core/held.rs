@@ -61,14 +61,19 @@ impl HeldResources {
         let (in_service, share) = (machine.devices(kind), allocation.share_of_each(kind));
         for name in &names {
             let number = machine.device_number(kind, name);
-            let Some(number) = number.filter(|&it| in_service.get(it) == Milli::ONE) else {
+            let Some(number) = number.filter(|&it| in_service.get(it) > Milli::ZERO) else {
                 return Some(format!("the agent has no {kind} {}", quote(name)));
             };
-            let held = self.devices[kind].get(number);
-            if held == Milli::ONE {
+            let (held, all) = (self.devices[kind].get(number), in_service.get(number));
+            if all < Milli::ONE && share != all {
+                return Some(format!(
+                    "{name} is a MIG slice, which counts as {all} and not {share}"
+                ));
+            }
+            if held == all {
                 return Some(format!("{kind} {name} is not free"));
             }
-            if held.0 + share.0 > Milli::ONE.0 {
+            if held.0 + share.0 > all.0 {
                 return Some(format!(
                     "it needs {share} of {kind} {name}, and {held} of that is in use"
                 ));

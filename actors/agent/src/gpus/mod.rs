@@ -24,9 +24,8 @@ pub struct GpuWatch {
 }
 
 impl GpuWatch {
-    /// [`Gpu::pci_place`] of one of the agent's GPUs.
-    pub fn pci_place(&self, uuid: &str) -> Option<u32> {
-        self.gpus.iter().find(|(_, gpu)| gpu.uuid == uuid).map(|(_, gpu)| gpu.pci_place)
+    pub(crate) fn find(&self, uuid: &str) -> Option<&Gpu> {
+        self.gpus.iter().map(|(_, gpu)| gpu).find(|gpu| gpu.uuid == uuid)
     }
 
     /// The branch of the machine's driver, if these GPUs can run the libraries of a newer one above

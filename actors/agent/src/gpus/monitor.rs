@@ -76,7 +76,7 @@ impl Monitor {
             let holds = |record: &Record| matches!(record, Record::Intent { allocation, .. } if allocation.gpus.contains(&gpu.uuid));
             gpus.push(Watched {
                 uuid: gpu.uuid.clone(),
-                health: Health::new(&gpu.uuid, clearing_file, config.gpus.policy, xids),
+                health: Health::new(gpu.whole_uuid(), clearing_file, config.gpus.policy, xids),
                 claim: GpuClaim::new(&gpu.uuid, claimant.clone()),
                 rival: None,
                 clearing_failure: None,

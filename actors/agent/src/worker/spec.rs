@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use bus_schema::internal::{Launch, in_job};
 use bus_schema::v1::Reason;
 use tender_host::cgroup::{Confinement, Limits};
-use tender_host::gpu::COMPANION_DEVICES;
+use tender_host::gpu::{COMPANION_DEVICES, Slice};
 use tender_host::machine::Account;
 use tender_launcher::{self as launcher, AllocationSpec, LaunchSpec};
 use tender_runtime::trace::TRACEPARENT_VARIABLE;
@@ -71,13 +71,15 @@ pub(super) fn build(
 }
 
 fn confinement(launch: &Launch, config: &Config) -> Confinement {
-    let (allocation, reachable) = (&launch.allocation, visible_gpus::reachable(launch));
-    let gpus = config.machine.gpus.iter().filter(|gpu| reachable.contains(&&gpu.uuid));
-    let gpu_minors: Vec<_> = gpus.map(|gpu| gpu.minor).collect();
+    let allocation = &launch.allocation;
+    let reachable = visible_gpus::reachable(launch, &config.machine);
+    let gpu_minors: Vec<_> = reachable.iter().map(|gpu| gpu.minor).collect();
+    let own = || allocation.gpus.iter().filter_map(|uuid| config.gpus.find(uuid));
     let mut extra_devices = config.policy.extra_devices.clone();
     if !gpu_minors.is_empty() {
         extra_devices.extend(COMPANION_DEVICES.map(PathBuf::from));
     }
+    extra_devices.extend(own().flat_map(|gpu| &gpu.slice).flat_map(Slice::nodes));
     let cpu_millis = allocation.resources.cpus.0;
     Confinement {
         limits: Limits {
@@ -87,6 +89,9 @@ fn confinement(launch: &Launch, config: &Config) -> Confinement {
         },
         gpu_minors,
         extra_devices,
+        pinned_near: config
+            .pins_tasks
+            .then(|| own().flat_map(|it| it.numa_nodes.clone()).collect()),
     }
 }
 

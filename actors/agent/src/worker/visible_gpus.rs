@@ -2,15 +2,20 @@
 //!
 //! CUDA and NVML list only the GPUs that a process can open, and number those from 0.
 
-use bus_schema::internal::Launch;
+use bus_schema::internal::{Gpu, Launch, Machine};
 use tender_launcher::LaunchSpec;
 
 use crate::Config;
 
-/// The GPUs that its cgroup lets it open. NCCL expects to reach those of its neighbours.
-pub(super) fn reachable(launch: &Launch) -> Vec<&String> {
-    let of_neighbours = launch.neighbours.iter().flat_map(|group| &group.gpus);
-    launch.allocation.gpus.iter().chain(of_neighbours).collect()
+/// The GPUs that its cgroup lets it open. NCCL expects to reach those of its neighbours, but cannot
+/// reach from one MIG slice to another.
+pub(super) fn reachable<'a>(launch: &Launch, machine: &'a Machine) -> Vec<&'a Gpu> {
+    let is_own = |gpu: &Gpu| launch.allocation.gpus.contains(&gpu.uuid);
+    let has_slice = machine.gpus.iter().any(|gpu| gpu.slice.is_some() && is_own(gpu));
+    let group = launch.neighbours.as_ref().filter(|_| !has_slice);
+    let is_beside =
+        |gpu: &Gpu| gpu.slice.is_none() && group.is_some_and(|it| it.gpus.contains(&gpu.uuid));
+    machine.gpus.iter().filter(|gpu| is_own(gpu) || is_beside(gpu)).collect()
 }
 
 /// Without a device filter, the task can open all of the machine's GPUs, offered or not.
@@ -21,14 +26,16 @@ pub(super) fn announce(spec: &mut LaunchSpec, own: &[String], config: &Config, i
         .iter()
         .filter(|gpu| spec.allocation.confinement.gpu_minors.contains(&gpu.minor));
     let mut open: Vec<_> =
-        open.map(|gpu| (config.gpus.pci_place(&gpu.uuid), &gpu.uuid, gpu.minor)).collect();
-    open.sort();
+        open.map(|gpu| (config.gpus.find(&gpu.uuid).map(|it| it.pci_place), gpu)).collect();
+    open.sort_by_key(|&(place, gpu)| (place, &gpu.uuid));
     let (mut numbers, mut uuids) = (Vec::new(), Vec::new());
-    for (among_open, (among_all, uuid, minor)) in (0..).zip(open) {
+    for (among_open, (among_all, Gpu { uuid, minor, slice, .. })) in (0..).zip(open) {
         if own.contains(uuid) {
-            numbers.push(among_all.filter(|_| !is_filtered).unwrap_or(among_open).to_string());
+            let number = among_all.filter(|_| !is_filtered).unwrap_or(among_open);
+            // CUDA has no number for a slice.
+            numbers.push(if slice.is_some() { uuid.clone() } else { number.to_string() });
             uuids.push(uuid.as_str());
-            spec.allocation.gpus.push(minor);
+            spec.allocation.gpus.push(*minor);
         }
     }
     spec.allocation.is_filtered = is_filtered;

@@ -16,6 +16,8 @@ pub(crate) struct Dirs {
     pub memory: PathBuf,
     pub cpu: PathBuf,
     pub cpuacct: Option<PathBuf>,
+    #[serde(default)]
+    pub cpuset: Option<PathBuf>,
     pub devices: Option<PathBuf>,
     pub unified: Option<PathBuf>,
 }
@@ -36,6 +38,7 @@ impl Dirs {
             memory: required("memory")?,
             cpu: required("cpu")?,
             cpuacct: v1("cpuacct").filter(|_| !layout.is_v2()),
+            cpuset: if layout.is_v2() { unified.clone() } else { v1("cpuset") },
             devices: v1("devices"),
             unified,
         })
@@ -49,6 +52,7 @@ impl Dirs {
             memory: self.memory.join(name),
             cpu: self.cpu.join(name),
             cpuacct: optional(&self.cpuacct),
+            cpuset: optional(&self.cpuset),
             devices: optional(&self.devices),
             unified: optional(&self.unified),
         }
@@ -58,6 +62,7 @@ impl Dirs {
     pub fn existing(self) -> Self {
         Self {
             cpuacct: self.cpuacct.filter(|dir| dir.exists()),
+            cpuset: self.cpuset.filter(|dir| dir.exists()),
             devices: self.devices.filter(|dir| dir.exists()),
             unified: self.unified.filter(|dir| dir.exists()),
             ..self
@@ -65,7 +70,8 @@ impl Dirs {
     }
 
     pub fn distinct(&self) -> Vec<&Path> {
-        let optional = [&self.cpuacct, &self.devices, &self.unified].into_iter().flatten();
+        let optional =
+            [&self.cpuacct, &self.cpuset, &self.devices, &self.unified].into_iter().flatten();
         let mut distinct = Vec::<&Path>::new();
         for dir in [&self.pids, &self.memory, &self.cpu].into_iter().chain(optional) {
             // As text, which is many times faster, and the same for paths that we built alike.

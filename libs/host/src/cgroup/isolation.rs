@@ -24,6 +24,17 @@ pub struct Confinement {
     pub limits: Limits,
     pub gpu_minors: Vec<u32>,
     pub extra_devices: Vec<PathBuf>,
+    /// If set, a task of whole CPUs gets cores of its own, on these NUMA nodes if it can, and another
+    /// shares the rest.
+    #[serde(default)]
+    pub pinned_near: Option<Vec<u32>>,
+}
+
+impl Confinement {
+    /// With no device, on any CPU.
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, gpu_minors: Vec::new(), extra_devices: Vec::new(), pinned_near: None }
+    }
 }
 
 /// Which mechanism denies devices. Only a hybrid host has both.

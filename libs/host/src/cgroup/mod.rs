@@ -1,6 +1,8 @@
 //! Confinement by cgroups, on v2, v1 and hybrid hosts. Everything here fails closed.
 
 mod bpf;
+mod cores;
+mod cpusets;
 mod devices;
 mod dirs;
 mod extra_devices;

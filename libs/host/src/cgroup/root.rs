@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::cpusets::Cpusets;
 use super::devices::{self, Filters};
 use super::dirs::Dirs;
 use super::limits::Ceilings;
@@ -27,6 +28,8 @@ pub struct Root {
     ceilings: Ceilings,
     denies_devices: bool,
     filters: Filters,
+    /// Or why no task can have cores of its own, which only makes it slower.
+    cpusets: Result<Cpusets, HostError>,
 }
 
 impl Root {
@@ -70,6 +73,7 @@ impl Root {
             ceilings: Ceilings { cpu_millis, pids: budget.pids_per_task },
             denies_devices: devices.is_some(),
             filters: Filters::default(),
+            cpusets: Err(HostError::new("give tasks cores", "there is no root cgroup yet")),
         };
         root.write_record()?;
         let activated = match devices {
@@ -109,7 +113,8 @@ impl Root {
     }
 
     fn activate(&mut self, dirs: Dirs) -> Result<(), HostError> {
-        for dir in dirs.distinct() {
+        let required = Dirs { cpuset: None, ..dirs.clone() };
+        for dir in required.distinct() {
             file::ensure_dir("create the root cgroup for tasks", dir)?;
         }
         if dirs.v2 {
@@ -120,12 +125,12 @@ impl Root {
             }
         }
         limits::apply_to_root(&dirs, self.budget)?;
-        self.active = dirs;
-        let trial = TaskCgroup { dirs: self.active.child("trial") };
+        self.cpusets = Cpusets::open(&dirs);
+        let trial = TaskCgroup { dirs: required.child("trial") };
+        self.active = if self.cpusets.is_ok() { dirs } else { required };
         trial.remove()?;
         let limits = Limits { cpu_millis: 100, mem_mib: 64, max_pids: 8 };
-        let rules = Confinement { limits, gpu_minors: Vec::new(), extra_devices: Vec::new() };
-        let confined = self.confine(&trial, &rules, &mut Stopwatch::default());
+        let confined = self.confine(&trial, &Confinement::new(limits), &mut Stopwatch::default());
         let removed = trial.remove().map(drop);
         match confined {
             Ok(()) => removed,
@@ -151,8 +156,23 @@ impl Root {
     }
 
     /// Names a task's cgroup, and creates nothing.
-    pub fn task(&self, launch: &str) -> TaskCgroup {
-        TaskCgroup { dirs: self.active.child(&format!("{TASK_PREFIX}{launch}")) }
+    pub fn task(&self, launch: &str, confinement: &Confinement) -> TaskCgroup {
+        let mut dirs = self.active.child(&format!("{TASK_PREFIX}{launch}"));
+        dirs.cpuset.take_if(|_| confinement.pinned_near.is_none());
+        TaskCgroup { dirs }
+    }
+
+    /// Why no task gets cores of its own.
+    pub fn obstacle_to_pinning(&self) -> Option<&HostError> {
+        self.cpusets.as_ref().err()
+    }
+
+    /// Frees the cores of a task that is gone.
+    pub fn release(&mut self, launch: &str) -> Result<(), HostError> {
+        let (Ok(cpusets), Some(root)) = (&mut self.cpusets, &self.active.cpuset) else {
+            return Ok(());
+        };
+        cpusets.release(&root.join(format!("{TASK_PREFIX}{launch}")))
     }
 
     /// Creates the cgroup with every rule in force. After an error the caller removes it.
@@ -167,6 +187,11 @@ impl Root {
         let create = |dir| fs::create_dir(dir).during_at("create the task's cgroup", dir);
         watch.lap("cgroup.create", dirs.distinct().into_iter().try_for_each(create))?;
         watch.lap("cgroup.limits", limits::apply(dirs, confinement.limits, self.ceilings))?;
+        if let (Ok(cpusets), Some(dir), Some(near)) =
+            (&mut self.cpusets, &dirs.cpuset, &confinement.pinned_near)
+        {
+            watch.lap("cgroup.cores", cpusets.admit(dir, confinement.limits.cpu_millis, near))?;
+        }
         if !self.denies_devices {
             return Ok(());
         }

@@ -10,7 +10,7 @@ use crate::HostError;
 use crate::error::if_present;
 
 pub(super) const LEAF: &str = "tender.self";
-const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 /// So that our code stays in memory when the machine runs short. The kernel grants no more than the
 /// cgroups above have been granted.
 const PROTECTED_BYTES: u64 = 128 << 20;

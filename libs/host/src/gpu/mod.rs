@@ -1,6 +1,7 @@
 //! Finds NVIDIA GPUs through NVML, with no flag, and reads their health.
 
 mod claim;
+mod mig;
 pub mod nodes;
 mod patience;
 mod pci;
@@ -18,6 +19,7 @@ use nvml_wrapper::error::NvmlError;
 use serde::{Deserialize, Serialize};
 
 pub use claim::{Claimant, GpuClaim};
+pub use mig::Slice;
 pub use nodes::COMPANION_DEVICES;
 pub use pci::PciAddress;
 pub use probe::{MemoryByLaunch, Probe, Reading};
@@ -33,6 +35,8 @@ pub const USUAL_PATIENCE: Duration = Duration::from_secs(20);
 const INIT_PATIENCE: Duration = Duration::from_secs(60);
 /// More than a machine can have: device minors end at 255.
 const MAX_GPUS: u32 = 254;
+/// `NVML_AFFINITY_SCOPE_NODE`.
+const NODE_SCOPE: u32 = 0;
 
 #[derive(Debug)]
 pub enum Discovery {
@@ -81,6 +85,19 @@ pub struct Gpu {
     /// That is its number in CUDA for a process that can open them all.
     #[serde(default)]
     pub pci_place: u32,
+    /// Set if it is a MIG slice. All but its UUID and its memory are then its GPU's.
+    #[serde(default)]
+    pub slice: Option<Slice>,
+    /// The NUMA nodes that it is closest to, if NVML says.
+    #[serde(default)]
+    pub numa_nodes: Vec<u32>,
+}
+
+impl Gpu {
+    /// For a slice, its GPU's.
+    pub fn whole_uuid(&self) -> &str {
+        self.slice.as_ref().map_or(&self.uuid, |slice| &slice.parent_uuid)
+    }
 }
 
 /// NVML, which is never shut down: that call could hang, and others may be hanging in it.
@@ -136,26 +153,26 @@ fn survey(handle: NvmlHandle, count: u32, known: &[Gpu], patience: Duration) -> 
     let nvml = handle.nvml;
     let answers = patience::all(patience, (0..count).map(|index| move || describe(nvml, index)));
     let (mut gpus, mut failed, mut problems) = (Vec::<Gpu>::new(), Vec::new(), Vec::new());
-    let clash = |a: &Gpu, b: &Gpu| a.uuid == b.uuid || a.minor == b.minor;
+    let clash = |a: &Gpu, b: &Gpu| a.index != b.index && (a.uuid == b.uuid || a.minor == b.minor);
     for (index, answer) in (0..).zip(answers) {
         match answer.flatten() {
-            Ok((gpu, _)) if gpus.iter().any(|other| clash(other, &gpu)) => {
+            Ok((parts, _)) if parts.iter().any(|it| gpus.iter().any(|other| clash(other, it))) => {
                 problems.push(format!("GPU {index} is left out: another has its UUID or minor"));
             }
-            Ok((gpu, tolerated)) => {
-                gpus.push(gpu);
+            Ok((parts, tolerated)) => {
+                gpus.extend(parts);
                 problems.extend(tolerated);
             }
             Err(problem) => failed.push((index, problem)),
         }
     }
-    let answering: Vec<u32> = gpus.iter().map(|gpu| gpu.index).collect();
+    let mut answering: Vec<u32> = gpus.iter().map(|gpu| gpu.index).collect();
+    answering.dedup();
     for (index, problem) in failed {
         let fits = |gpu: &&Gpu| gpu.index == index && !gpus.iter().any(|other| clash(other, gpu));
-        match known.iter().find(fits) {
-            Some(gpu) => gpus.push(gpu.clone()),
-            None => problems.push(format!("GPU {index} is left out: {problem}")),
-        }
+        let parts: Vec<_> = known.iter().filter(fits).cloned().collect();
+        problems.extend(parts.is_empty().then(|| format!("GPU {index} is left out: {problem}")));
+        gpus.extend(parts);
     }
     gpus.sort_by_key(|gpu| gpu.index);
     pci::assign_places(&mut gpus);
@@ -166,8 +183,8 @@ fn survey(handle: NvmlHandle, count: u32, known: &[Gpu], patience: Duration) -> 
     Discovery::Found(Inventory { handle, gpus, closeness, problems })
 }
 
-/// The GPU, and what could not be learnt of it.
-fn describe(nvml: &Nvml, index: u32) -> Result<(Gpu, Vec<String>), String> {
+/// The GPU or else its MIG slices, and what could not be learnt of it.
+fn describe(nvml: &Nvml, index: u32) -> Result<(Vec<Gpu>, Vec<String>), String> {
     let mut problems = Vec::new();
     let failed = |what, error: NvmlError| format!("NVML could not {what}: {error}");
     let device = nvml.device_by_index(index).map_err(|error| failed("open it", error))?;
@@ -186,7 +203,17 @@ fn describe(nvml: &Nvml, index: u32) -> Result<(Gpu, Vec<String>), String> {
     let mem_mib = memory.ok().map(|memory| memory.total >> 20).filter(|&mib| mib > 0);
     let pci = device.pci_info().map_err(|error| tolerate("read its PCI address", error));
     let pci = pci.ok().map(PciAddress::from);
-    Ok((Gpu { uuid, index, minor, model, mem_mib, pci, pci_place: index }, problems))
+    let nodes = device.memory_affinity(1, NODE_SCOPE);
+    let nodes = nodes.map_err(|error| tolerate("read its NUMA node", error)).unwrap_or_default();
+    let is_near = |node: &u32| nodes.first().is_some_and(|mask| mask >> node & 1 == 1);
+    let numa_nodes = (0..std::ffi::c_ulong::BITS).filter(is_near).collect();
+    let whole =
+        Gpu { uuid, index, minor, model, mem_mib, pci, pci_place: index, slice: None, numa_nodes };
+    let slices = mig::slices_of(&device, &whole).unwrap_or_else(|problem| {
+        problems.push(format!("the MIG slices of GPU {index} are left out: {problem}"));
+        Vec::new()
+    });
+    Ok((if slices.is_empty() { vec![whole] } else { slices }, problems))
 }
 
 /// Whether the GPU or its driver has no such query, which is no fault.

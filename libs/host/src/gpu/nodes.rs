@@ -1,10 +1,11 @@
 //! The device nodes and numbers of the NVIDIA driver.
 
 use std::fs;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::PathBuf;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
-use nix::sys::stat::makedev;
+use nix::errno::Errno;
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use crate::HostError;
 use crate::error::During;
@@ -67,9 +68,24 @@ pub fn needed_for(gpu_minors: &[u32]) -> Result<Vec<(u32, u32)>, HostError> {
 
 /// Read afresh each time, since the module may load after we start.
 pub(crate) fn uvm_major() -> Result<Option<u32>, HostError> {
+    major_of("nvidia-uvm")
+}
+
+/// One that is there already stays as it is.
+pub(super) fn make(path: &Path, major: u32, minor: u32, mode: u32) -> Result<(), HostError> {
+    let action = "make the device node";
+    match mknod(path, SFlag::S_IFCHR, Mode::empty(), makedev(major.into(), minor.into())) {
+        Err(Errno::EEXIST) => return Ok(()),
+        made => made.during_at(action, path)?,
+    }
+    fs::set_permissions(path, fs::Permissions::from_mode(mode)).during_at(action, path)
+}
+
+pub(super) fn major_of(driver: &str) -> Result<Option<u32>, HostError> {
     let path = "/proc/devices";
-    let devices = fs::read_to_string(path).during_at("look up the nvidia-uvm device", path)?;
-    Ok(character_major(&devices, "nvidia-uvm"))
+    let devices =
+        fs::read_to_string(path).during_at("look up the NVIDIA driver's devices", path)?;
+    Ok(character_major(&devices, driver))
 }
 
 pub(crate) fn character_major(devices: &str, driver: &str) -> Option<u32> {

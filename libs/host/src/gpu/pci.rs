@@ -45,6 +45,8 @@ mod tests {
             mem_mib: None,
             pci: address.map(|(domain, bus)| PciAddress { domain, bus, device: 0 }),
             pci_place: 0,
+            slice: None,
+            numa_nodes: Vec::new(),
         };
         let mut gpus =
             [(0, Some((1, 2))), (2, None), (3, Some((0, 9))), (4, Some((0, 3)))].map(gpu);

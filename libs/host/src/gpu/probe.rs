@@ -11,7 +11,7 @@ use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, EventSet, Nvml};
 
-use super::{Gpu, NvmlHandle, Process, Recovery, Tasks, is_lacking, readiness, uvm};
+use super::{Gpu, NvmlHandle, Process, Recovery, Slice, Tasks, is_lacking, readiness, uvm};
 
 /// What NVML reports when it cannot tell which Xid it was.
 const UNKNOWN_XID: u64 = 999;
@@ -52,9 +52,10 @@ impl Probe {
         Self { nvml: handle.nvml, gpu, tasks, events: None }
     }
 
-    /// As [`read`](Self::read), after making `/dev/nvidia-uvm` if that is missing.
+    /// As [`read`](Self::read), after making the device nodes that are missing.
     pub fn prepare_and_read(&mut self) -> Result<Reading, String> {
-        let provided = uvm::provide(self.gpu.minor);
+        let of_slice = self.gpu.slice.as_ref().map_or(Ok(()), Slice::provide_nodes);
+        let provided = uvm::provide(self.gpu.minor).and(of_slice);
         let mut reading = self.read()?;
         reading.gaps.extend(provided.err().map(|error| format!("the agent {error}")));
         Ok(reading)
@@ -72,8 +73,19 @@ impl Probe {
         if self.events.is_none() {
             self.events = sift("its Xid events", self.listen(&device), &mut gaps)?;
         }
-        let rates = sift("its utilisation", device.utilization_rates(), &mut gaps)?;
-        let memory = sift("its memory in use", device.memory_info(), &mut gaps)?;
+        let slice = self.gpu.slice.as_ref().map(|slice| {
+            let found = slice.open(&device, &self.gpu.uuid).map_err(|error| unusable(&error))?;
+            found.ok_or_else(|| {
+                "this MIG slice is gone; restart the agent to find the present ones".to_owned()
+            })
+        });
+        let slice = slice.transpose()?;
+        let own = slice.as_ref().unwrap_or(&device);
+        // NVML has none for a slice.
+        let rates =
+            if slice.is_some() { Err(NvmlError::NotSupported) } else { device.utilization_rates() };
+        let rates = sift("its utilisation", rates, &mut gaps)?;
+        let memory = sift("its memory in use", own.memory_info(), &mut gaps)?;
         let errors = device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile);
         let errors = sift("its ECC errors", errors, &mut gaps)?;
         let is_spinning = rates.as_ref().is_some_and(|rates| rates.gpu >= 99 && rates.memory == 0)
@@ -85,7 +97,7 @@ impl Probe {
                 };
                 used.zip(limit).is_some_and(is_low)
             };
-        let (processes, memory_by_launch) = self.processes(&device, &mut gaps)?.unzip();
+        let (processes, memory_by_launch) = self.processes(own, &mut gaps)?.unzip();
         Ok(Reading {
             utilisation: rates.map(|rates| rates.gpu.min(100) as u8),
             is_spinning,
@@ -129,9 +141,12 @@ impl Probe {
     }
 
     fn obstacle(&self, device: &Device, gaps: &mut Vec<String>) -> Result<Option<String>, String> {
-        let uuid = &self.gpu.uuid;
+        let uuid = self.gpu.whole_uuid();
         let obstacles = [
-            sift("its MIG mode", readiness::mig(device, uuid), gaps)?.flatten(),
+            match &self.gpu.slice {
+                Some(slice) => slice.obstacle(),
+                None => sift("its MIG mode", readiness::mig(device, uuid), gaps)?.flatten(),
+            },
             sift("its compute mode", readiness::compute_mode(device, uuid), gaps)?.flatten(),
             sift("its fabric's state", readiness::fabric(device), gaps)?.flatten(),
             uvm::obstacle(self.gpu.minor),
@@ -165,8 +180,8 @@ impl Probe {
     /// By index first, because a search by UUID touches the other GPUs, and one of them may hang.
     fn open(&self) -> Result<Device<'static>, NvmlError> {
         match self.nvml.device_by_index(self.gpu.index) {
-            Ok(device) if device.uuid()? == self.gpu.uuid => Ok(device),
-            Ok(_) | Err(NvmlError::InvalidArg) => self.nvml.device_by_uuid(self.gpu.uuid.as_str()),
+            Ok(device) if device.uuid()? == self.gpu.whole_uuid() => Ok(device),
+            Ok(_) | Err(NvmlError::InvalidArg) => self.nvml.device_by_uuid(self.gpu.whole_uuid()),
             Err(error) => Err(error),
         }
     }

@@ -8,7 +8,6 @@ use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::sys_exports::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
 
-const MIG_ENABLED: u32 = 1;
 const NO_FABRIC: u8 = 0;
 const FABRIC_COMPLETED: u8 = 3;
 const CHECK_FABRIC: &str = "see `systemctl status nvidia-fabricmanager`";
@@ -65,10 +64,10 @@ pub(super) fn recovery(device: &Device) -> Result<Recovery, NvmlError> {
 }
 
 pub(super) fn mig(device: &Device, uuid: &str) -> Result<Option<String>, NvmlError> {
-    Ok((device.mig_mode()?.current == MIG_ENABLED).then(|| {
+    Ok(super::mig::is_enabled(device)?.then(|| {
         format!(
-            "it is in MIG mode, in which CUDA cannot use the whole GPU; stop the agent and run \
-             `nvidia-smi -i {uuid} -mig 0`"
+            "it is in MIG mode, and the agent found no slices of it when it started; stop the agent, \
+             and make some or run `nvidia-smi -i {uuid} -mig 0`"
         )
     }))
 }

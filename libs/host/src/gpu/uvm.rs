@@ -1,15 +1,10 @@
 //! `/dev/nvidia-uvm`, without which CUDA cannot start. CUDA makes it on first use through a setuid
 //! helper, which a confined task cannot run.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
-
-use nix::errno::Errno;
-use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::nodes;
 use crate::HostError;
@@ -50,7 +45,10 @@ fn make() -> Result<(), HostError> {
     let helped = run_helper();
     // A container often has the module but not the helper.
     match nodes::uvm_major()? {
-        Some(major) => make_nodes(major),
+        // Open to all, as the driver makes them.
+        Some(major) => (0..)
+            .zip(NODES)
+            .try_for_each(|(minor, path)| nodes::make(path.as_ref(), major, minor, 0o666)),
         None => helped,
     }
 }
@@ -64,17 +62,4 @@ fn run_helper() -> Result<(), HostError> {
     }
     let said = String::from_utf8_lossy(&output.stderr);
     Err(HostError::new(action, format!("{} {:.200}", output.status, said.trim())))
-}
-
-/// Open to all, as the driver makes them.
-fn make_nodes(major: u32) -> Result<(), HostError> {
-    let action = "make the device node";
-    for (minor, path) in (0..).zip(NODES) {
-        match mknod(path, SFlag::S_IFCHR, Mode::empty(), makedev(major.into(), minor)) {
-            Err(Errno::EEXIST) => continue,
-            made => made.during_at(action, path)?,
-        }
-        fs::set_permissions(path, Permissions::from_mode(0o666)).during_at(action, path)?;
-    }
-    Ok(())
 }

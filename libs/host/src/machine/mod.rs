@@ -2,16 +2,16 @@
 
 mod account;
 mod budget;
+mod cpus;
 mod locked_memory;
 
 use std::fs;
 use std::path::Path;
 
-use nix::sched::{CpuSet, sched_getaffinity};
-use nix::unistd::Pid;
-
 pub use account::Account;
 pub use budget::TaskBudget;
+pub(crate) use cpus::{Cpu, cpus};
+pub use cpus::{allowed_cpus, claim_cores};
 pub use locked_memory::LockedMemory;
 
 use crate::HostError;
@@ -37,7 +37,7 @@ impl Machine {
         Ok(Self {
             hostname: hostname.to_string_lossy().into_owned(),
             boot_id: boot_id()?,
-            cpu_millis: (usable_cpus()? * 1000).min(cpu_ceiling),
+            cpu_millis: (allowed_cpus()?.len() as u64 * 1000).min(cpu_ceiling),
             mem_mib: usable_mem_mib(&layout)?,
         })
     }
@@ -78,11 +78,6 @@ fn usable_mem_mib(layout: &Layout) -> Result<u64, HostError> {
     let huge_pages = meminfo_bytes("Hugetlb").unwrap_or(0);
     let bytes = meminfo_bytes("MemTotal")?.saturating_sub(huge_pages);
     Ok(bytes.min(layout.memory_ceiling_bytes()?.unwrap_or(u64::MAX)) >> 20)
-}
-
-fn usable_cpus() -> Result<u64, HostError> {
-    let allowed = sched_getaffinity(Pid::from_raw(0)).during("read our CPU affinity")?;
-    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).count() as u64)
 }
 
 pub(crate) fn meminfo_bytes(key: &str) -> Result<u64, HostError> {

@@ -55,6 +55,7 @@ pub(super) struct Launches {
     relays: BTreeMap<u32, LaunchId>,
     checks: BTreeSet<(Instant, LaunchId)>,
     closing: bool,
+    has_told_of_pinning: bool,
     /// The server drains this at every turn.
     pub events: Vec<Event>,
 }
@@ -88,6 +89,7 @@ impl Launches {
             relays: BTreeMap::new(),
             checks: BTreeSet::new(),
             closing: false,
+            has_told_of_pinning: false,
             events: Vec::new(),
         };
         for (id, cgroup) in survivors {
@@ -115,7 +117,14 @@ impl Launches {
             return self.events.push(Event::Ended { id: id.clone(), ending });
         }
         let files = self.config.files(id);
-        let cgroup = self.root.as_ref().map(|root| root.task(id.as_str()));
+        let confinement = &spec.allocation.confinement;
+        let cgroup = self.root.as_ref().map(|root| root.task(id.as_str(), confinement));
+        if let Some(error) = self.root.as_ref().and_then(Root::obstacle_to_pinning)
+            && confinement.pinned_near.is_some()
+            && !std::mem::replace(&mut self.has_told_of_pinning, true)
+        {
+            self.warn(format!("tasks get no cores of their own: Tender {error}"));
+        }
         let mut watch = Stopwatch::start(spec.allocation.timed);
         let first = match files.claim() {
             Ok(true) => {
@@ -356,6 +365,8 @@ impl Launches {
         }
         let removed = self.neighbours.on_ended(id, now);
         self.or_warn(id, removed);
+        let released = self.root.as_mut().map_or(Ok(()), |root| root.release(id.as_str()));
+        self.or_warn(id, released);
         let ending = self.ending(id, allocation, outcome, usage);
         self.ended.insert(id.clone(), ending);
         self.announce(id);

@@ -51,7 +51,7 @@ pub fn id(name: &str) -> LaunchId {
 }
 
 pub fn command(name: &str, argv: &[&str]) -> LaunchSpec {
-    let confinement = Confinement { limits: LIMITS, gpu_minors: vec![], extra_devices: vec![] };
+    let confinement = Confinement::new(LIMITS);
     let mut process = ProcessSpec::new(argv.iter().map(|&word| word.into()).collect());
     process.env.insert("PATH".into(), "/usr/bin:/bin".into());
     LaunchSpec { allocation: AllocationSpec::new(id(name), confinement), process }

@@ -68,6 +68,9 @@ pub struct Options {
     /// Offer a GPU even while a compute process that Tender did not start is using it
     #[arg(long)]
     allow_busy_gpus: bool,
+    /// Let every task run on any core, instead of giving a task of whole CPUs its own
+    #[arg(long)]
+    no_pinning: bool,
     /// How long a GPU must be idle and check clean after a hardware Xid [default: 5m]
     #[arg(long, value_name = "TIME", value_parser = gpu_time)]
     gpu_probation: Option<Duration>,
@@ -184,6 +187,7 @@ impl Options {
         }
         Ok(Config {
             gpus: hardware.watch(&machine, gpu_policy),
+            pins_tasks: !self.no_pinning && hardware.claim_cores(&machine)?,
             name,
             machine,
             run_as,

@@ -69,6 +69,7 @@ pub(crate) fn settings() -> Settings {
         minor,
         model: "H100".into(),
         mem_mib: None,
+        slice: None,
         closeness: vec![0, 0],
         fault: None,
     };

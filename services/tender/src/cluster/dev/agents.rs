@@ -55,6 +55,8 @@ pub fn configs(
         let gpu_policy = GpuPolicy { strangers: Strangers::Warn, ..GpuPolicy::default() };
         Ok(Config {
             gpus: hardware.watch(&machine, gpu_policy),
+            // Nor are its cores Tender's to give out.
+            pins_tasks: false,
             name,
             machine,
             run_as: RunAs::AgentFor(admin.clone()),
