@@ -30,7 +30,7 @@ pub async fn take(client: &Client, whole: Whole, spec: &mut JobSpec) -> Result<(
     spec.resources.mem_mib = machine.mem_mib;
     if whole == Whole::Machine {
         spec.resources.cpus = machine.cpus;
-        spec.resources.gpus = machine.gpus;
+        spec.resources.gpus = if spec.mig.is_some() { Milli::ZERO } else { machine.gpus };
     }
     // Every task needs some CPU, so this keeps others out on machines that join later too.
     spec.constraints.push(format!("{}=={}", Constraint::CPUS, machine.cpus).parse()?);
@@ -45,8 +45,9 @@ fn commonest(agents: &[AgentRow], spec: &JobSpec, role: &RoleName) -> Option<Res
             && spec.constraints.iter().all(|rule| meets(agent, rule))
     };
     let mut kinds = BTreeMap::<_, (usize, u64)>::new();
-    for AgentRow { total, .. } in agents.iter().filter(is_usable) {
-        let (count, mem_mib) = kinds.entry((total.gpus, total.cpus)).or_insert((0, u64::MAX));
+    for AgentRow { total, gpus, .. } in agents.iter().filter(is_usable) {
+        let gpus = Milli::whole(gpus.iter().filter(|gpu| gpu.mig.is_none()).count() as u64);
+        let (count, mem_mib) = kinds.entry((gpus, total.cpus)).or_insert((0, u64::MAX));
         (*count, *mem_mib) = (*count + 1, total.mem_mib.min(*mem_mib));
     }
     // Work without GPUs takes a GPU machine only if there is no other. Ties go to the smaller kind.

@@ -80,7 +80,8 @@ def test_a_job_inherits_as_from_the_command_line(cluster, tmp_path, monkeypatch)
         assert client.wait(client.submit(job)).job.exit_code == 0
     for index in (4, 9):
         assert Path(f"out-{index}").read_text() == f"{tmp_path} set 0.1 --\n"
-    bare = tender.job(["true"], inherit=False)
+    bare = tender.job(["true"], inherit=False, gpu_mem="10G")
+    assert bare.gpu_mem_mib == 10240
     assert (bare.env, bare.workdir, bare.resources.mem_mib) == ({}, None, 2048)
 
 

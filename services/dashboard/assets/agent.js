@@ -39,7 +39,7 @@ function gpusCard(gpus, states, tasks) {
   const row = (gpu, at) => ({
     key: gpu.uuid,
     cells: [
-      [`${gpu.minor} · ${gpu.model}`, h("p.soft", gpu.uuid)],
+      [`${gpu.minor} · ${gpu.model}${gpu.mig ? ` MIG ${gpu.mig}` : ""}`, h("p.soft", gpu.uuid)],
       [h("span.state", tile(states[at]), STATES[states[at]]), gpu.fault && h("p.soft", prose(gpu.fault))],
       reading(gpu.utilisation, 100, () => `${gpu.utilisation}%`),
       reading(gpu.mem_used_mib, gpu.mem_mib, () => size(gpu.mem_used_mib) + (gpu.mem_mib ? ` of ${size(gpu.mem_mib)}` : "")),

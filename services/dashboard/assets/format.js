@@ -36,6 +36,12 @@ export function resources(amounts) {
   return [...builtIn.map(([kind, { describe }]) => describe(amounts[kind])), ...custom].join(", ") || "nothing";
 }
 
+/** What each task of a job or a want asks for. */
+export function needs(asker) {
+  const { gpu_mem_mib, mig } = asker;
+  return [resources(asker.resources), gpu_mem_mib && `${size(gpu_mem_mib)} of GPU memory`, mig && `MIG ${mig}`].filter(Boolean).join(", ");
+}
+
 /** As one would type it into a shell. */
 export function commandLine(words) {
   const quoted = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);

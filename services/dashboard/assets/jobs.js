@@ -2,7 +2,7 @@
 
 import { query, request, setting } from "./api.js";
 import { h } from "./dom.js";
-import { capitalised, counted, duration, number, resources, size } from "./format.js";
+import { capitalised, counted, duration, needs, number, size } from "./format.js";
 import { PrivatePart } from "./logs.js";
 import { agentLink, badge, bar, card, choice, empty, facts, findings, firstOf, heading, jobLink, obstacle, search, table, tasksCard } from "./parts.js";
 
@@ -22,7 +22,7 @@ export const jobs = () => ({
   draw({ jobs, matching, counts, now_ms }) {
     const row = (job) => ({
       key: job.id,
-      cells: [jobLink(job), badge(job.state), job.user, job.role, resources(job.resources), progress(job.tasks), ago(job.submitted_at_ms, now_ms)],
+      cells: [jobLink(job), badge(job.state), job.user, job.role, needs(job), progress(job.tasks), ago(job.submitted_at_ms, now_ms)],
     });
     const states = STATES.map((state) => [state, `${capitalised(state)} ${number(counts[state] ?? 0)}`]);
     return [
@@ -51,7 +51,7 @@ export function job(id) {
       card("Summary", { id: "job" }, facts([
         ["User", job.user],
         ["Role", job.role],
-        ["Each task", resources(job.resources)],
+        ["Each task", needs(job)],
         [job.gang ? "Gang" : "Tasks", progress(job.tasks)],
         ["Priority", job.priority || null],
         ["Agents", job.agents.length > 0 && job.agents.map((name) => [agentLink(name), " "])],

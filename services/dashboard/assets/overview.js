@@ -3,7 +3,7 @@
 import { query, request, setting } from "./api.js";
 import { chartCard, spanSecs } from "./chart.js";
 import { h } from "./dom.js";
-import { KINDS, counted, duration, resources } from "./format.js";
+import { KINDS, counted, duration, needs } from "./format.js";
 import { bar, card, empty, firstOf, frameworkLink, jobLink, obstacle, prose, table } from "./parts.js";
 import { tile, tilesCard } from "./tiles.js";
 
@@ -37,7 +37,7 @@ function queueCard({ waits, queue }) {
     const { job, framework, want, waited_secs } = wait;
     const count = job?.tasks.queued > 1 ? `${job.tasks.queued} × ` : "";
     const about = job ? [job.user, job.role !== job.user && ` in ${job.role}`, waited_secs != null && `, for ${duration(waited_secs)}`] : ["want ", h("bdi", want)];
-    const who = [job ? jobLink(job) : frameworkLink(framework), h("p", count, resources(wait.resources)), h("p.soft", about)];
+    const who = [job ? jobLink(job) : frameworkLink(framework), h("p", count, needs(wait)), h("p.soft", about)];
     const like = job && queue.like_jobs[job.id];
     if (like) who.push(h("p", h("a", { href: `/jobs${query({ state: "queued", find: job.user })}` }, `and ${counted(like, "more job")} like it`)));
     return { key: job?.id ?? `${framework} ${want}`, cells: [who, obstacle(wait)] };

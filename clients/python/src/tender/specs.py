@@ -35,6 +35,7 @@ def job(
     signal: str | None = None,
     grace: values.Time | None = None,
     gpu_model: str | None = None,
+    gpu_mem: str | None = None,
     after: str | int | Iterable[str | int] = (),
     array: values.Indexes | None = None,
     workdir: FilePath | None = None,
@@ -64,6 +65,8 @@ def job(
     )
     if grace is not None:
         spec.grace_secs = values.seconds(grace)
+    if gpu_mem is not None:
+        spec.gpu_mem_mib = values.mib(gpu_mem)
     if gpu_model is not None:
         spec.constraints = [*spec.constraints, f"gpu.model=={gpu_model}"]
     if inherit:

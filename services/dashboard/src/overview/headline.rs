@@ -52,7 +52,7 @@ fn of_gpus(snapshot: &Snapshot, queue: &Queue) -> Headline {
         _ => format!("{} of {} GPUs are busy.", number(busy), number(all)),
     };
     let free = census.count(GpuState::Free) + census.count(GpuState::Offered);
-    let chief = commonest(snapshot.waits.iter().filter(|it| it.resources.gpus > Milli::ZERO));
+    let chief = commonest(snapshot.waits.iter().filter(|it| it.is_for_gpus()));
     let (lost, are_free) = (lost(census), counted(free, "is free", "are free"));
     let mut because: Vec<String> = match chief {
         Some(wait) if free > 0 => vec![format!("{are_free} while {}.", reason(wait, snapshot))],

@@ -29,12 +29,12 @@ pub fn gpu_states(agent: &AgentRow) -> impl Iterator<Item = GpuState> {
         () if !gpu.healthy => GpuState::OutOfService,
         () if gpu.used > Milli::ZERO => match gpu.idle_secs {
             Some(_) => GpuState::Idle,
-            _ if gpu.used < Milli::ONE => GpuState::Partial,
+            _ if gpu.used < gpu.capacity() => GpuState::Partial,
             _ => GpuState::Busy,
         },
         () if agent.state != AgentState::Active => GpuState::Draining,
         () if offered > 0 => {
-            offered = offered.saturating_sub(Milli::ONE.0);
+            offered = offered.saturating_sub(gpu.capacity().0);
             GpuState::Offered
         }
         () => GpuState::Free,

@@ -35,7 +35,9 @@ impl Sample {
         Self {
             at_ms,
             after_gap: false,
-            gpus: Milli::whole(census.gpus.values().sum()),
+            gpus: Milli(
+                census.agents.iter().flat_map(|it| &it.gpus).map(|it| it.capacity().0).sum(),
+            ),
             gpus_allocated: census.used.gpus,
             gpus_idle: Milli(idle.sum()),
             cpus: census.total.cpus,

@@ -50,6 +50,8 @@ pub struct Wait {
     pub who: Waiter,
     /// For each task.
     pub resources: Resources,
+    pub gpu_mem_mib: Option<u64>,
+    pub mig: Option<String>,
     pub obstacle: Obstacle,
     /// All that the cluster says, the obstacle included.
     pub findings: Vec<Finding>,
@@ -73,7 +75,7 @@ pub(super) async fn read(
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Likeness<'a> {
     owner: (&'a UserName, &'a RoleName),
-    resources: &'a Resources,
+    needs: (&'a Resources, Option<u64>, Option<&'a str>),
     gang_size: Option<u64>,
     priority: i64,
     own_cause: Option<&'a Cause>,
@@ -83,7 +85,7 @@ impl<'a> Likeness<'a> {
     pub fn of(job: &'a JobRow) -> Self {
         Self {
             owner: (&job.user, &job.role),
-            resources: &job.resources,
+            needs: (&job.resources, job.gpu_mem_mib, job.mig.as_deref()),
             gang_size: job.gang.then_some(job.tasks.total),
             priority: job.priority.into(),
             own_cause: job.waits_for.as_ref().filter(|&cause| *cause != Cause::EarlierJobs),
@@ -143,8 +145,14 @@ impl Wait {
         let never_fits = standing.as_ref().is_some_and(|it| it.never_fits);
         let chief = Standing::chief_with(standing.as_ref(), &findings);
         let obstacle = Obstacle::of(chief, never_fits, &resources, agents);
+        let (gpu_mem_mib, mig) =
+            standing.as_ref().map(|it| (it.gpu_mem_mib, it.mig.clone())).unwrap_or_default();
         findings.splice(..0, standing.into_iter().flat_map(|it| it.causes));
-        Self { who, resources, obstacle, findings }
+        Self { who, resources, gpu_mem_mib, mig, obstacle, findings }
+    }
+
+    pub fn is_for_gpus(&self) -> bool {
+        self.resources.gpus > Milli::ZERO || self.gpu_mem_mib.is_some() || self.mig.is_some()
     }
 }
 
@@ -184,7 +192,7 @@ impl Room {
         let mut room = Self::default();
         let is_open = |it: &&AgentRow| it.state == AgentState::Active && it.reserved_for.is_none();
         for agent in agents.iter().filter(is_open) {
-            let healthy = agent.gpus.iter().filter(|gpu| gpu.healthy);
+            let healthy = agent.gpus.iter().filter(|gpu| gpu.healthy && gpu.mig.is_none());
             let parts = healthy.map(|gpu| Milli::ONE.0.saturating_sub(gpu.used.0));
             let usable = parts.clone().filter(|&part| part >= shape.gpus.min(Milli::ONE).0);
             let free = agent.total.minus(&agent.used).with_gpus(Milli(usable.sum()));

@@ -53,9 +53,14 @@ impl Node {
         (self.agent.used.cpus.0.div_ceil(Milli::ONE.0).min(all), all)
     }
 
+    fn gpus_taken(&self) -> usize {
+        self.agent.gpus.iter().filter(|gpu| gpu.mig.is_none() && gpu.used > Milli::ZERO).count()
+    }
+
+    /// `--gres` is never given a MIG slice.
     pub fn gres(&self) -> String {
-        let gpus = self.agent.total.gpus;
-        if gpus == Milli::ZERO { "(null)".into() } else { format!("gpu:{gpus}") }
+        let gpus = self.agent.gpus.iter().filter(|gpu| gpu.mig.is_none()).count();
+        if gpus == 0 { "(null)".into() } else { format!("gpu:{gpus}") }
     }
 
     pub fn reason(&self) -> String {
@@ -151,7 +156,7 @@ pub const FIELDS: &[Field<Group>] = &[
     Field::new('t', "StateCompact", "STATE", |it| it.first(|node| node.state().0.into())),
     Field::new('T', "StateLong", "STATE", |it| it.first(|node| node.state().1.into())),
     Field::new(' ', "AllocMem", "ALLOCMEM", |it| it.first(|node| node.agent.used.mem_mib.to_string())),
-    Field::new(' ', "GresUsed", "GRES_USED", |it| it.first(|node| format!("gpu:{}", node.agent.used.gpus))),
+    Field::new(' ', "GresUsed", "GRES_USED", |it| it.first(|node| format!("gpu:{}", node.gpus_taken()))),
 ];
 
 pub async fn run(words: &[String]) -> Result<()> {

@@ -157,6 +157,8 @@ class Pool:
             # A want that has tasks cannot be changed.
             id=f"workers-{hash(tuple(avoid)):x}" if avoid else "workers",
             resources=self._spec.resources,
+            gpu_mem_mib=self._spec.gpu_mem_mib,
+            mig=self._spec.mig,
             role=self._spec.role,
             constraints=self._spec.constraints,
             preemptible=self._spec.preemptible,

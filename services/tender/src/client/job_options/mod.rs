@@ -40,6 +40,12 @@ pub struct JobOptions {
     /// GPUs for each task: whole ones, or a share below 1
     #[arg(long, value_name = "N")]
     gpus: Option<Milli>,
+    /// So much of one GPU's memory, such as 10G; with --gpus, only GPUs that have at least so much
+    #[arg(long, value_parser = bus_schema::parse_mib, value_name = "SIZE")]
+    gpu_mem: Option<u64>,
+    /// A MIG slice for each task, such as 1g.10gb
+    #[arg(long, value_name = "PROFILE")]
+    mig: Option<String>,
     /// Only GPUs whose model has these words, such as h100 or 'h100|a100'
     #[arg(long, value_parser = gpu_model, value_name = "MODEL")]
     gpu_model: Option<Constraint>,
@@ -58,6 +64,12 @@ pub struct JobOptions {
     /// Put each member of the gang on a machine of its own
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     spread: Option<bool>,
+    /// Keep the gang to machines with one value of this attribute, such as rack
+    #[arg(long, value_name = "ATTRIBUTE")]
+    within: Option<String>,
+    /// Keep the gang to as few values of this attribute as are free when it starts
+    #[arg(long, conflicts_with = "within", value_name = "ATTRIBUTE")]
+    near: Option<String>,
     /// Run the command only in the gang's first member, and hold the others for its steps
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     once: Option<bool>,
@@ -167,7 +179,8 @@ impl JobOptions {
         ensure!(self.image.is_some() || !is_for_image, "--entrypoint and --volume need --image");
         let (cpus, gpus) = (self.cpus.unwrap_or(Milli::ONE), self.gpus.unwrap_or_default());
         let no_gpus = "--gpu-model picks among GPUs, and the job asks for none: add --gpus 1";
-        ensure!(self.gpu_model.is_none() || gpus > Milli::ZERO, no_gpus);
+        let has_gpus = gpus > Milli::ZERO || self.gpu_mem.is_some() || self.mig.is_some();
+        ensure!(self.gpu_model.is_none() || has_gpus, no_gpus);
         if self.signal.is_some() && self.time.is_none() {
             say("without --time, --signal is sent only if the job's role gives it a time limit, or it is preempted")
                 .await;
@@ -233,6 +246,10 @@ impl JobOptions {
             priority: self.priority.unwrap_or(0),
             urgent: self.urgent == Some(true),
             spread: self.spread == Some(true),
+            gpu_mem_mib: self.gpu_mem,
+            mig: self.mig,
+            within: self.within,
+            near: self.near,
         });
         spec.name = self.name;
         spec.named_env = self.env.into_iter().map(|(name, _)| name).collect();
@@ -280,9 +297,16 @@ impl JobOptions {
         let has_tasks = self.array.is_some() || self.gang.is_some();
         let (array, gang) =
             if has_tasks { (self.array, self.gang) } else { (base.array, base.gang) };
+        let has_grouping = self.within.is_some() || self.near.is_some();
+        let (within, near) =
+            if has_grouping { (self.within, self.near) } else { (base.within, base.near) };
         Self {
             array,
             gang,
+            within,
+            near,
+            gpu_mem: self.gpu_mem.or(base.gpu_mem),
+            mig: self.mig.or(base.mig),
             name: self.name.or(base.name),
             cpus: self.cpus.or(base.cpus),
             mem: self.mem.or(base.mem),

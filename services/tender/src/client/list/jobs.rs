@@ -52,7 +52,11 @@ pub async fn jobs(Args { filter, all, format }: Args) -> Result<u8> {
         ("FAILED", &|job| job.tasks.failed.to_string()),
         ("EXIT", &|job| optional(job.exit_code)),
         ("CPUS", &|job| job.resources.cpus.to_string()),
-        ("GPUS", &|job| job.resources.gpus.to_string()),
+        ("GPUS", &|job| match (&job.mig, job.gpu_mem_mib) {
+            (Some(profile), _) => profile.clone(),
+            (_, Some(mib)) if job.resources.gpus.0 == 0 => bus_schema::format_mib(mib),
+            _ => job.resources.gpus.to_string(),
+        }),
         ("MEMORY", &|job| format_mib(job.resources.mem_mib)),
         ("AGE", &|job| span(job.submitted_at_ms, now).to_string()),
         ("RAN", &|job| optional(ran(job))),

@@ -91,6 +91,7 @@ pub async fn gpus(format: Format) -> Result<()> {
         ("UUID", &|row| row.gpu.uuid.clone()),
         ("USED", &|row| row.gpu.used.to_string()),
         ("MODEL", &|row| row.gpu.model.clone()),
+        ("MIG", &|row| optional(row.gpu.mig.as_ref())),
         ("MEMORY", &|row| optional(row.gpu.mem_mib.map(format_mib))),
         ("MEMORY IN USE", &|row| optional(row.gpu.mem_used_mib.map(format_mib))),
         ("UTILISATION", &|row| optional(row.gpu.utilisation.map(|it| format!("{it}%")))),

@@ -14,7 +14,7 @@ pub fn write<'a>(page: &mut Page, prefix: &str, gpus: impl Iterator<Item = (&'a 
         let minor = gpu.minor.to_string();
         info.add(&[labels, [("minor", &minor), ("model", &gpu.model)]].concat(), 1.0);
         healthy.add(&labels, gpu.healthy.into());
-        allocated.add(&labels, units(gpu.used));
+        allocated.add(&labels, units(gpu.used) / units(gpu.capacity()));
         gpu.utilisation.inspect(|&percent| utilisation.add(&labels, f64::from(percent) / 100.0));
         gpu.mem_used_mib.inspect(|&mib| used.add(&labels, bytes(mib)));
         gpu.mem_mib.inspect(|&mib| total.add(&labels, bytes(mib)));
