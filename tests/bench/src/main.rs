@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Parser;
-use tender_bench::scale::{full, history, throughput};
+use tender_bench::scale::{full, history, queue, throughput};
 use tender_bench::{Fleet, FleetOptions, node, placement};
 use tender_client::Connection;
 
@@ -24,6 +24,8 @@ enum Command {
     Full(full::Options),
     /// What listing, showing and summing jobs costs among many, and among a tenth of them
     History(history::Options),
+    /// What a submit costs in a deep queue and in a short one, and the memory of a waiting job
+    Queue(queue::Options),
     /// Submits to a running cluster through the Rust client, for the comparison with other schedulers
     Node(node::Options),
     /// What a placement costs in the allocator's core, in small and large clusters
@@ -38,6 +40,7 @@ fn main() -> Result<()> {
         Command::Throughput(options) => throughput::run(&options),
         Command::Full(options) => full::run(&options),
         Command::History(options) => history::run(&options),
+        Command::Queue(options) => queue::run(&options),
         Command::Node(options) => node::run(&options),
         Command::Placement(options) => placement::run(&options),
     }

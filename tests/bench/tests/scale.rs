@@ -42,3 +42,11 @@ fn finding_jobs_is_measured_among_few_and_many() {
         assert!(figure(&report, name) > 0.0, "{report}");
     }
 }
+
+#[test]
+fn a_submit_is_measured_in_a_short_queue_and_a_deep_one() {
+    let report = report("queue --waiting 1000 --users 4");
+    for name in ["a submit in the deep queue", "KiB for a waiting job"] {
+        assert!(figure(&report, name).is_finite(), "{report}");
+    }
+}

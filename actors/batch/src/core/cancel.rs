@@ -9,8 +9,12 @@ use super::{Answer, Caller, Change, Core, Submission};
 
 impl<C> Core<C> {
     pub(super) fn cancel_jobs_of_removed_users(&mut self) {
-        let live =
-            self.queue.jobs.values().filter(|it| it.ended_at.is_none() && !it.is_cancelled());
+        let live = self
+            .queue
+            .jobs
+            .values()
+            .map(Box::as_ref)
+            .filter(|it| it.ended_at.is_none() && !it.is_cancelled());
         let orphans = live.filter(|job| {
             let Submission { user, user_since, .. } = &job.submission;
             self.users.removed.contains(user) || self.users.since(user) > *user_since
@@ -22,7 +26,7 @@ impl<C> Core<C> {
     }
 
     pub(super) fn kill_doomed(&mut self, id: JobId) {
-        let doomed = self.queue.jobs.get(&id).into_iter().flat_map(Job::doomed_tasks);
+        let doomed = self.queue.get(&id).into_iter().flat_map(Job::doomed_tasks);
         self.kill(&doomed.collect::<Vec<_>>());
     }
 

@@ -77,7 +77,7 @@ impl<C> Core<C> {
     /// A job is forgotten only after this has run, so one that is missing here had ended as it had to.
     fn unmet_dependencies(&self, job: &Job) -> impl Iterator<Item = (JobId, JobState)> {
         of(&job.submission.spec).filter_map(|(id, condition)| {
-            let state = self.queue.jobs.get(&id)?.state_for_dependants();
+            let state = self.queue.get(&id)?.state_for_dependants();
             (!state.is_final() || !condition(&state)).then_some((id, state))
         })
     }
@@ -85,14 +85,14 @@ impl<C> Core<C> {
     pub(super) fn settle_dependants(&mut self) {
         self.queue_on_end_commands();
         while let Some(id) = self.queue.dependants.next_due(self.now) {
-            let job = self.queue.jobs.get(&id).filter(|it| it.is_deferred && it.ended_at.is_none());
+            let job = self.queue.get(&id).filter(|it| it.is_deferred && it.ended_at.is_none());
             let Some(job) = job else { continue };
             let failed = self.unmet_dependencies(job).find(|(_, state)| state.is_final());
             let may_begin = job.submission.spec.begin_at_ms <= Some(self.now.0);
             if let Some((job, state)) = failed {
                 self.record(id, Change::DependencyFailed { job, state });
             } else if may_begin && self.unmet_dependencies(job).count() == 0 {
-                let ended = job.submission.on_end_of.and_then(|id| self.queue.jobs.get(&id));
+                let ended = job.submission.on_end_of.and_then(|id| self.queue.get(&id));
                 self.record(id, Change::Released { outcome: ended.map(Job::outcome) });
             }
         }

@@ -29,7 +29,7 @@ impl<C> Core<C> {
             return Err(Problem::new(Code::BadRequest, "that is not an image's digest"));
         }
         // A task that its job no longer counts on has nobody to agree with.
-        let running = self.queue.jobs.get(&job).filter(|job| !job.live.is_empty());
+        let running = self.queue.get(&job).filter(|job| !job.live.is_empty());
         match running.map(|job| job.image_digest.clone()) {
             Some(Some(digest)) => return Ok(JobImage { job, digest }),
             Some(None) => self.record(job, Change::ImagePinned { digest: digest.clone() }),

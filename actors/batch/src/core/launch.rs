@@ -15,6 +15,7 @@ pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
     let id = TaskKey { job: job.id, index, launch: tries.launch() }.id();
     let mut task = Task::new(id, Vec::new(), task_resources(spec));
     task.set_process(spec.process());
+    task.env = job.env.whole();
     task.output = output::path(spec, job.id, index);
     task.image = job.image();
     task.offer = Some(offer.to_owned());
@@ -25,7 +26,7 @@ pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
     task.labels.insert("job".into(), job.id.to_string());
     let cpus = (spec.resources.cpus.0 / Milli::ONE.0).max(1);
     // OpenMP would start a thread for each of the machine's cores, in each of the task's workers.
-    let threads = (cpus / workers(spec, cpus).max(1)).max(1).to_string();
+    let threads = (cpus / workers(spec, &task, cpus).max(1)).max(1).to_string();
     task.env.entry("OMP_NUM_THREADS".into()).or_insert_with(|| threads.clone());
     task.env.extend([
         ("TENDER_CPUS".into(), cpus.to_string()),
@@ -39,11 +40,11 @@ pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
 }
 
 /// How many processes share a task's CPUs: as many as `torchrun` is told to start, or one for each GPU.
-fn workers(spec: &JobSpec, cpus: u64) -> u64 {
+fn workers(spec: &JobSpec, task: &Task, cpus: u64) -> u64 {
     let gpus = spec.resources.gpus.0 / Milli::ONE.0;
     let words = spec.command.iter().flat_map(|word| word.split([' ', '=']));
     let mut from_option = words.skip_while(|word| word.replace('_', "-") != "--nproc-per-node");
-    let told = from_option.nth(1).or(spec.env.get("PET_NPROC_PER_NODE").map(String::as_str));
+    let told = from_option.nth(1).or(task.env.get("PET_NPROC_PER_NODE").map(String::as_str));
     match told {
         Some("cpu") => cpus,
         Some("auto") if gpus == 0 => cpus,

@@ -49,14 +49,16 @@ impl<C> Core<C> {
 
     /// The jobs that may match. A filter by id or by user costs nothing for the others.
     fn candidates(&self, list: &ListJobs, after: JobId) -> Box<dyn Iterator<Item = &Job> + '_> {
-        let (jobs, rest) = (&self.queue.jobs, (Bound::Excluded(after), Bound::Unbounded));
+        let (queue, rest) = (&self.queue, (Bound::Excluded(after), Bound::Unbounded));
         if !list.ids.is_empty() {
             let ids: BTreeSet<_> = list.ids.iter().copied().filter(|&id| id > after).collect();
-            return Box::new(ids.into_iter().filter_map(|id| jobs.get(&id)));
+            return Box::new(ids.into_iter().filter_map(|id| queue.get(&id)));
         }
-        let Some(user) = &list.user else { return Box::new(jobs.range(rest).map(|(_, job)| job)) };
+        let Some(user) = &list.user else {
+            return Box::new(queue.jobs.range(rest).map(|(_, job)| &**job));
+        };
         let own = self.queue.by_user.get(user).into_iter().flat_map(move |ids| ids.range(rest));
-        Box::new(own.filter_map(|id| jobs.get(id)))
+        Box::new(own.filter_map(|id| queue.get(id)))
     }
 
     fn recently_ended(&self, list: &ListJobs) -> BTreeSet<JobId> {

@@ -52,7 +52,7 @@ impl<C> Core<C> {
 
     /// The job whose turn it is, unless it has come to avoid one of these offers' agents.
     fn first_ready(&self, want: &WantId, offers: &[Offer]) -> Option<&Job> {
-        let job = self.queue.jobs.get(self.queue.wants.get(want)?.ready.keys().next()?)?;
+        let job = self.queue.get(self.queue.wants.get(want)?.ready.keys().next()?)?;
         (!offers.iter().any(|offer| job.avoidance.avoids(&offer.agent))).then_some(job)
     }
 

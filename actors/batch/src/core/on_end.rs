@@ -16,7 +16,7 @@ const MEM_MIB: u64 = 512;
 impl<C> Core<C> {
     pub(super) fn queue_on_end_commands(&mut self) {
         while let Some(first) = self.queue.lacking_on_end.pop_first() {
-            let Some(job) = self.queue.jobs.get(&first) else { continue };
+            let Some(job) = self.queue.get(&first) else { continue };
             let (id, spec) = (self.queue.next_id(), spec_after(job));
             let submission = Submission {
                 want: self.queue.wants.id_for(id, &Shape::of(&job.submission.user, &spec)),
@@ -42,7 +42,7 @@ fn spec_after(job: &Job) -> JobSpec {
     spec.role.clone_from(&first.role);
     spec.priority = first.priority;
     spec.constraints.clone_from(&first.constraints);
-    spec.env.clone_from(&first.env);
+    spec.env = job.env.whole();
     spec.workdir.clone_from(&first.workdir);
     spec.umask = first.umask;
     spec

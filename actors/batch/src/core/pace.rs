@@ -38,7 +38,7 @@ impl<C> Core<C> {
             && self.session.declared.is_some()
             && self.session.acks.len() < WORTH_A_MESSAGE
             && stored.all(|(job, change)| {
-                queues_nothing(change) && self.queue.jobs.get(job).is_some_and(Job::has_long_queue)
+                queues_nothing(change) && self.queue.get(job).is_some_and(Job::has_long_queue)
             })
     }
 }

@@ -30,7 +30,8 @@ struct Unfinished {
 
 #[derive(Debug, Default)]
 pub struct Queue {
-    pub jobs: BTreeMap<JobId, Job>,
+    /// In boxes, since a map that is filled in order leaves half of each node empty.
+    pub jobs: BTreeMap<JobId, Box<Job>>,
     pub by_user: BTreeMap<UserName, BTreeSet<JobId>>,
     /// Unfinished jobs whose `on_end` command is not queued.
     pub lacking_on_end: BTreeSet<JobId>,
@@ -50,6 +51,10 @@ pub struct Queue {
 }
 
 impl Queue {
+    pub fn get(&self, id: &JobId) -> Option<&Job> {
+        self.jobs.get(id).map(Box::as_ref)
+    }
+
     pub fn next_id(&self) -> JobId {
         JobId(self.highest_id.saturating_add(1))
     }
@@ -60,11 +65,11 @@ impl Queue {
     }
 
     pub fn with_token(&self, user: &UserName, token: Option<&String>) -> Option<&Job> {
-        self.jobs.get(self.tokens.get(&(user.clone(), token?.clone()))?)
+        self.get(self.tokens.get(&(user.clone(), token?.clone()))?)
     }
 
     pub fn active(&self) -> impl Iterator<Item = &Job> {
-        self.active.iter().filter_map(|id| self.jobs.get(id))
+        self.active.iter().filter_map(|id| self.get(id))
     }
 
     pub fn live_tasks(&self) -> impl Iterator<Item = TaskKey> {
@@ -93,7 +98,9 @@ impl Queue {
     pub fn apply(&mut self, sequence: u64, id: JobId, entry: &Entry) -> bool {
         self.reserve(id);
         if let Change::Submitted(submission) = &entry.change {
-            self.insert(Job::new(id, entry.at_ms, (**submission).clone()));
+            let last = self.by_user.get(&submission.user).and_then(BTreeSet::last);
+            let neighbour = last.and_then(|id| self.get(id));
+            self.insert(Job::new(id, entry.at_ms, (**submission).clone(), neighbour));
         }
         let Some(job) = self.jobs.get_mut(&id) else { return false };
         if job.ended_at.is_some() {
@@ -119,7 +126,9 @@ impl Queue {
         }
         if let Some(at) = job.ended_at {
             self.lacking_on_end.remove(&id);
-            self.unerased.extend(erase_secrets(&mut job.submission.spec).then_some(id));
+            let had_env = !std::mem::take(&mut job.env).is_empty();
+            self.unerased
+                .extend((erase_secrets(&mut job.submission.spec) || had_env).then_some(id));
             let bytes = job.log_bytes - job.spec_bytes + json_bytes(&job.submission.spec);
             self.ended.keep(&job.submission.user, (at, id), bytes as u64);
             let own = self.unfinished.entry(job.submission.user.clone()).or_default();
@@ -146,7 +155,7 @@ impl Queue {
         if let Some(first) = job.submission.on_end_of {
             self.lacking_on_end.remove(&first);
         }
-        self.jobs.insert(job.id, job);
+        self.jobs.insert(job.id, Box::new(job));
     }
 
     /// If too much is kept, forgets the oldest ended job of the user who keeps the most. The newest job
@@ -168,6 +177,6 @@ impl Queue {
         if let Some(token) = token.filter(|token| self.tokens.get(token) == Some(&id)) {
             self.tokens.remove(&token);
         }
-        Some(job)
+        Some(*job)
     }
 }

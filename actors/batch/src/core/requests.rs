@@ -82,7 +82,7 @@ impl<C> Core<C> {
     }
 
     pub(super) fn job(&self, id: JobId) -> Result<&Job, Problem> {
-        self.queue.jobs.get(&id).ok_or_else(|| {
+        self.queue.get(&id).ok_or_else(|| {
             let message = if (JobId(1)..self.queue.next_id()).contains(&id) {
                 self.removals.explain(id)
             } else {
@@ -107,7 +107,7 @@ impl<C> Core<C> {
     /// Whom an agent may speak for, on behalf of this task. What agents report does not count.
     pub fn owner_of_task_on(&self, agent: &str, task: &str) -> Result<&UserName, Problem> {
         let owner = TaskKey::read(task).and_then(|key| {
-            let job = self.queue.jobs.get(&key.job)?;
+            let job = self.queue.get(&key.job)?;
             let live = job.live.get(&key.index).filter(|it| it.tries.launch() == key.launch)?;
             let Submission { user, user_since, .. } = &job.submission;
             let is_there = live.placed_on.as_ref().is_some_and(|it| it.as_str() == agent);
@@ -122,7 +122,7 @@ impl<C> Core<C> {
     fn watch(&mut self, from: Caller<C>, id: JobId, watch: Watch, wait_ms: u64) {
         let deadline = self.now + Seconds::from_millis(wait_ms.min(MAX_JOB_WAIT_MS));
         let mut waiter = Waiter { from, watch, deadline };
-        if self.queue.jobs.get(&id).is_none_or(|job| waiter.is_due(job, self.now)) {
+        if self.queue.get(&id).is_none_or(|job| waiter.is_due(job, self.now)) {
             return self.tell(id, waiter);
         }
         self.waiters.entry(id).or_default().push(waiter);
@@ -136,7 +136,7 @@ impl<C> Core<C> {
 
     pub(super) fn wake_waiters(&mut self, id: JobId) {
         let Some(mut waiting) = self.waiters.remove(&id) else { return };
-        let job = self.queue.jobs.get(&id);
+        let job = self.queue.get(&id);
         let is_due = |waiter: &mut Waiter<C>| job.is_none_or(|job| waiter.is_due(job, self.now));
         let due: Vec<_> = waiting.extract_if(.., is_due).collect();
         if !waiting.is_empty() {

@@ -23,7 +23,7 @@ impl<C> Core<C> {
 
     /// Whether this may have been launched after the backup, by a log that is lost.
     pub(super) fn is_from_lost_log(&self, key: TaskKey) -> bool {
-        self.queue.jobs.get(&key.job).is_some_and(|job| {
+        self.queue.get(&key.job).is_some_and(|job| {
             let is_known =
                 job.live.get(&key.index).is_some_and(|it| it.tries.launch() == key.launch);
             key.launch <= job.skipped_launches && !is_known

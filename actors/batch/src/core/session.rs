@@ -160,7 +160,7 @@ impl<C> Core<C> {
         for some in tasks.chunks(IDS_PER_CALL) {
             let mut reconcile = Reconcile::new();
             for key in some {
-                let job = self.queue.jobs.get(&key.job);
+                let job = self.queue.get(&key.job);
                 match job.and_then(|job| Some((job, job.live.get(&key.index)?))) {
                     Some((job, live)) if job.awaits_agent_of(live, self.now) => {
                         let mut awaited = AwaitedTask::new(key.id());
@@ -176,7 +176,7 @@ impl<C> Core<C> {
 
     pub(super) fn kill(&mut self, tasks: &[TaskKey]) {
         let is_to_run_again = |key: &TaskKey| {
-            let job = self.queue.jobs.get(&key.job).filter(|job| !job.is_cancelled());
+            let job = self.queue.get(&key.job).filter(|job| !job.is_cancelled());
             job.and_then(|job| job.live.get(&key.index))
                 .is_some_and(|it| it.requeued && !it.cancelled)
         };
@@ -194,7 +194,7 @@ impl<C> Core<C> {
     /// For the live tasks of these jobs whose agents are not known to have their new limits.
     pub(super) fn extend_time_limits(&mut self, jobs: impl IntoIterator<Item = JobId>) {
         let mut by_limit: BTreeMap<Seconds, Vec<TaskId>> = BTreeMap::new();
-        for job in jobs.into_iter().filter_map(|id| self.queue.jobs.get(&id)) {
+        for job in jobs.into_iter().filter_map(|id| self.queue.get(&id)) {
             for (key, live) in job.live_tasks() {
                 if let Some(limit) = live.longest_limit().filter(|&it| Some(it) > live.time_limit) {
                     by_limit.entry(limit).or_default().push(key.id());
@@ -316,7 +316,8 @@ impl<C> Core<C> {
             return;
         }
         if self.demand_is_stale() {
-            if self.session.demand_in_flight || self.session.demand_failed {
+            let rests = self.queue.wants.must_rest(self.now);
+            if rests || self.session.demand_in_flight || self.session.demand_failed {
                 return;
             }
             self.declare_demand();

@@ -175,7 +175,7 @@ impl Live {
 impl<C> Core<C> {
     /// After news of this task.
     pub(super) fn end_if_stalled(&mut self, id: JobId, index: u32) {
-        let Some(job) = self.queue.jobs.get(&id) else { return };
+        let Some(job) = self.queue.get(&id) else { return };
         let timeout = job.submission.spec.stall_timeout_secs;
         let Some(timeout) = timeout.filter(|_| job.culprit.is_none() && !job.has_run_its_once())
         else {

@@ -23,7 +23,7 @@ pub type Undecided = BTreeMap<JobId, BTreeMap<TaskKey, Update>>;
 impl<C> Core<C> {
     /// Whether the verdict on this end has to wait for that.
     pub(super) fn needs_another_agent(&self, key: TaskKey, update: &Update) -> bool {
-        let Some((job, agent)) = self.queue.jobs.get(&key.job).zip(update.agent.as_ref()) else {
+        let Some((job, agent)) = self.queue.get(&key.job).zip(update.agent.as_ref()) else {
             return false;
         };
         update.is_final
@@ -42,7 +42,7 @@ impl<C> Core<C> {
     }
 
     fn ask_for_other_agents(&mut self, id: JobId, ends: BTreeMap<TaskKey, Update>) {
-        let Some(job) = self.queue.jobs.get(&id) else { return };
+        let Some(job) = self.queue.get(&id) else { return };
         let mut without: BTreeSet<_> = job.avoidance.avoided().cloned().collect();
         for agent in ends.values().filter_map(|end| end.agent.as_ref()) {
             if without.len() < bus_schema::limits::MAX_AVOIDED_AGENTS {
@@ -83,7 +83,7 @@ impl<C> Core<C> {
 
     pub(super) fn review_troubled_jobs(&mut self) {
         for id in self.queue.troubled.clone() {
-            let job = self.queue.jobs.get(&id);
+            let job = self.queue.get(&id);
             let ends_at = job.and_then(|job| match job.ended_at {
                 Some(ended) => Some(ended + SHOWN_FOR),
                 None => job.avoidance.ends_at(!job.live.is_empty()),
@@ -98,7 +98,7 @@ impl<C> Core<C> {
 
     /// Of each agent, the newest job's. Every user sees these, so they name no path.
     pub(super) fn troubles(&self) -> Vec<Trouble> {
-        let jobs = self.queue.troubled.iter().rev().filter_map(|id| self.queue.jobs.get(id));
+        let jobs = self.queue.troubled.iter().rev().filter_map(|id| self.queue.get(id));
         let mut troubles = BTreeMap::new();
         for job in jobs.filter(|job| job.avoidance.starts_elsewhere()).take(MAX_TROUBLES) {
             // A stall may well be the job's own doing.

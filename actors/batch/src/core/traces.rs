@@ -20,7 +20,7 @@ pub struct LaunchTrace<'a> {
 impl<C> Core<C> {
     /// `launch` counts an index's launches from 1.
     pub(crate) fn trace_of(&self, job: JobId, index: u32, launch: u32) -> Option<LaunchTrace<'_>> {
-        let job = self.queue.jobs.get(&job)?;
+        let job = self.queue.get(&job)?;
         let traceparent = job.submission.traceparent.as_deref()?;
         let is_early = match &job.submission.spec.array {
             Some(array) => array.indexes().iter().take(TRACED_INDEXES).any(|it| it == index),

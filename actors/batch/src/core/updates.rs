@@ -82,7 +82,7 @@ impl<C> Core<C> {
             attempt.verdict = is_final.then(|| job.judge(&attempt, tries, moves));
             let output = OutputToKeep::of(job, &attempt);
             self.record(key.job, Change::Attempt(Box::new(attempt)));
-            if key.index == 0 && self.queue.jobs.get(&key.job).is_some_and(Job::has_run_its_once) {
+            if key.index == 0 && self.queue.get(&key.job).is_some_and(Job::has_run_its_once) {
                 self.kill_doomed(key.job);
             }
             self.effects.extend(output.map(|it| Effect::KeepOutput(Box::new(it))));

@@ -10,7 +10,7 @@ impl<C> Core<C> {
     pub fn wait_ended_by(&self, effect: &Effect<C>) -> Option<(bool, Seconds)> {
         let Effect::Store(id, entry) = effect else { return None };
         let Change::Launched { indexes, .. } = &entry.change else { return None };
-        let job = self.queue.jobs.get(id)?;
+        let job = self.queue.get(id)?;
         // The lowest indexes are launched first, and none has ended.
         let is_first = job.attempts_logged == 0 && indexes.contains(*job.live.keys().next()?);
         let has_gpus = job.submission.spec.placement().has_gpus();

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bus_schema::internal::Time;
 use bus_schema::limits::{MAX_TASKS_PER_FRAMEWORK, MAX_WANTS};
 use bus_schema::v1::{JobId, Want};
-use bus_schema::{AgentName, Seconds, WantId};
+use bus_schema::{AgentName, RoleName, Seconds, UserName, WantId};
 
 use super::job::Job;
 use super::spec::{CALL_BUDGET, Shape, json_bytes};
@@ -16,6 +16,10 @@ use super::start_failures::TROUBLES_BYTES;
 pub const GANGS_OF_A_SHAPE: usize = 32;
 /// How long a want that there is no lasting room for is declared, before another gets its place.
 pub const TURN: Seconds = Seconds::new(2);
+/// Each want that is ranked earns about ten times as much rest as it costs.
+const RANKED_FOR_A_MILLISECOND_OF_REST: usize = 100;
+/// Rest is taken only once so much is owed, so that a lone change never waits.
+const REST_OWED: Seconds = Seconds::from_millis(500);
 /// The most that a want's count, its time and the comma after it add to its JSON.
 const COUNT_BYTES: usize = 48;
 
@@ -43,6 +47,14 @@ impl Group {
         self.parts.keys().next().copied()
     }
 
+    fn lane(&self) -> Lane {
+        (self.shape.user.clone(), self.shape.placement.role.clone())
+    }
+
+    fn rank(&self) -> Rank {
+        (Reverse(self.shape.placement.priority), self.oldest())
+    }
+
     fn want(&self, id: &WantId) -> Want {
         let count = self.count.min(MAX_TASKS_PER_FRAMEWORK as u64) as u32;
         let mut want = self.shape.want(id.clone(), count);
@@ -56,6 +68,9 @@ pub fn id_of(job: JobId, suffix: &str) -> WantId {
     format!("job-{job}{suffix}").parse().unwrap_or_else(|_| unreachable!("it is a short id"))
 }
 
+type Lane = (UserName, Option<RoleName>);
+/// The order within a lane.
+type Rank = (Reverse<i32>, Option<JobId>);
 type Listed<'a> = (&'a WantId, &'a mut Group);
 
 /// What is left of a demand.
@@ -67,6 +82,9 @@ struct Room {
 
 impl Room {
     const WHOLE: Self = Self { wants: MAX_WANTS, bytes: CALL_BUDGET - TROUBLES_BYTES };
+    const QUARTER: Self = Self { wants: Self::WHOLE.wants / 4, bytes: Self::WHOLE.bytes / 4 };
+    /// When there is no room for all, the first keep so much, so that agents can be held for them.
+    const LASTING: Self = Self { wants: 3 * Self::QUARTER.wants, bytes: 3 * Self::QUARTER.bytes };
 
     /// Takes room for as many of the first groups as there is room for, and tells how many.
     fn take(&mut self, groups: &[Listed<'_>]) -> usize {
@@ -87,6 +105,10 @@ pub struct Wants {
     pub changed: bool,
     /// The last one had no room for all that wait.
     pub take_turns: bool,
+    /// Then, for each user and role, the first that had no lasting place.
+    first_left_out: BTreeMap<Lane, Rank>,
+    /// Such a demand is dear, since it ranks them all. Each moves this on.
+    rests_until: Time,
 }
 
 impl Wants {
@@ -159,7 +181,12 @@ impl Wants {
             group.ready.remove(&job.id);
         }
         group.waiting_since = group.ready.values().next().copied().unwrap_or(group.waiting_since);
-        self.changed |= before != (group.count, group.ready.is_empty(), group.waiting_since);
+        // More work for a want that waits for its turn changes nothing until a sweep gives it one.
+        let awaits_turn = group.count > before.0
+            && group.turn_ends < job.queued_at
+            && self.first_left_out.get(&group.lane()).is_some_and(|first| *first <= group.rank());
+        self.changed |=
+            !awaits_turn && before != (group.count, group.ready.is_empty(), group.waiting_since);
         if group.parts.is_empty() {
             if self.shared.get(&group.shape) == Some(id) {
                 self.shared.remove(&group.shape);
@@ -203,15 +230,26 @@ impl Wants {
             .collect()
     }
 
+    pub fn must_rest(&self, now: Time) -> bool {
+        self.rests_until > now + REST_OWED
+    }
+
     /// As many wants as one call holds, oldest first.
     pub fn demand(&mut self, now: Time) -> Vec<Want> {
         let groups = self.groups.iter_mut().filter(|(_, group)| group.count > 0 && !group.is_sated);
         let (mut running, waiting): (Vec<_>, _) = groups.partition(|(_, it)| it.ready.is_empty());
         let mut waiting = ranked(waiting);
         let mut room = Room::WHOLE;
+        self.first_left_out.clear();
         self.take_turns = room.take(&waiting) < waiting.len();
         if self.take_turns {
-            waiting = in_turns(waiting, now);
+            let rest = waiting.len() / RANKED_FOR_A_MILLISECOND_OF_REST;
+            self.rests_until = self.rests_until.max(now) + Seconds::from_millis(rest as u64);
+            let others = waiting.split_off({ Room::LASTING }.take(&waiting));
+            for (_, group) in &others {
+                self.first_left_out.entry(group.lane()).or_insert_with(|| group.rank());
+            }
+            waiting.append(&mut in_turns(others, now));
         } else {
             running.truncate(room.take(&running));
             waiting.append(&mut running);
@@ -227,7 +265,7 @@ fn ranked(mut groups: Vec<Listed<'_>>) -> Vec<Listed<'_>> {
     fn place_among<K: Ord>(counts: &mut BTreeMap<K, usize>, key: K) -> usize {
         *counts.entry(key).and_modify(|place| *place += 1).or_default()
     }
-    groups.sort_by_key(|(_, group)| (Reverse(group.shape.placement.priority), group.oldest()));
+    groups.sort_by_cached_key(|(_, group)| group.rank());
     let (mut of_shape, mut of_role, mut of_user) = Default::default();
     let mut order = Vec::new();
     for (at, (_, group)) in groups.iter().enumerate() {
@@ -248,17 +286,12 @@ fn ranked(mut groups: Vec<Listed<'_>>) -> Vec<Listed<'_>> {
     ranked.into_iter().map(|(_, group)| group).collect()
 }
 
-/// The first keep three quarters of the demand, so that agents can be held for them. They may all be
-/// blocked, so the others share the rest: the one whose turn is longest past goes next.
-fn in_turns(mut ranked: Vec<Listed<'_>>, now: Time) -> Vec<Listed<'_>> {
-    let quarter = Room { wants: Room::WHOLE.wants / 4, bytes: Room::WHOLE.bytes / 4 };
-    let mut lasting = Room { wants: 3 * quarter.wants, bytes: 3 * quarter.bytes };
-    let mut others = ranked.split_off(lasting.take(&ranked));
+/// The first may all be blocked, so the others share a quarter: the one whose turn is longest past goes next.
+fn in_turns(mut others: Vec<Listed<'_>>, now: Time) -> Vec<Listed<'_>> {
     others.sort_by_key(|(_, it)| (it.turn_ends <= now, it.turn_ends, Reverse(it.oldest())));
-    others.truncate({ quarter }.take(&others));
+    others.truncate({ Room::QUARTER }.take(&others));
     for (_, group) in others.iter_mut().filter(|(_, group)| group.turn_ends <= now) {
         group.turn_ends = now + TURN;
     }
-    ranked.append(&mut others);
-    ranked
+    others
 }

@@ -130,7 +130,7 @@ impl<C> Core<C> {
 
     fn start_behind(&self, first: &Standing, ahead: &BTreeSet<JobId>) -> Option<TimeRange> {
         let (start, round) = first.start.zip(first.round)?;
-        let jobs = ahead.iter().filter_map(|id| self.queue.jobs.get(id));
+        let jobs = ahead.iter().filter_map(|id| self.queue.get(id));
         let turns: u64 = jobs.map(|job| if job.is_gang() { 1 } else { job.queued() }).sum();
         let rounds = turns as f64 / first.round_size.max(1) as f64;
         let later = |start: Seconds, round: Seconds, rounds: f64| {

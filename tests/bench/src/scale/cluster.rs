@@ -61,6 +61,13 @@ impl Cluster {
         Ok(())
     }
 
+    pub async fn log_in(&self, users: u32) -> Result<Vec<Client>> {
+        let connect = async |name: String| {
+            Client::connect(&Connection::new(&self.nats.url).with_password(&name, &name)).await
+        };
+        Ok(futures_util::future::try_join_all((0..users).map(user).map(connect)).await?)
+    }
+
     pub fn active_agents(&self) -> Result<usize> {
         let list = async { Client::connect(&self.connection).await?.agents().await };
         let agents = runtime()?.block_on(list).context("cannot list the agents")?;
@@ -116,6 +123,10 @@ impl Cluster {
         }
         Ok(())
     }
+}
+
+pub fn user(number: u32) -> String {
+    format!("user{number}")
 }
 
 fn start_server(tender: &Path, nats: &Nats, shards: u16) -> Result<Daemon> {

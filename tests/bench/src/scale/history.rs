@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use bus_schema::v1::{JobId, JobSpec};
 use bus_schema::{Milli, Resources};
-use futures_util::{StreamExt, TryStreamExt, future, stream};
-use tender_client::{Client, Connection};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tender_client::Client;
 
 use super::Common;
-use super::cluster::Cluster;
+use super::cluster::{Cluster, user};
 use crate::report::{Bound, median, verdict};
 use crate::{Fleet, runtime};
 
@@ -79,8 +79,14 @@ fn compare(options: &Options, labs: &[Lab; 2], when: &str) -> Result<()> {
     Ok(())
 }
 
-fn user(number: u32) -> String {
-    format!("user{number}")
+/// Takes both slots of each agent for a day.
+pub async fn occupy(client: &Client, agents: u32) -> Result<()> {
+    let mut all_slots = job(&["sleep", "86400"], 64);
+    all_slots.gang = Some(2 * agents);
+    let mut follow = bus_schema::v1::Follow::new(client.submit(all_slots).await?);
+    follow.wait_ms = 5000;
+    ensure!(client.follow(&follow).await?.job.tasks.queued == 0, "the cluster is not full");
+    Ok(())
 }
 
 fn job(command: &[&str], mem_mib: u64) -> JobSpec {
@@ -92,11 +98,7 @@ impl Lab {
         let cluster = Cluster::start(&options.common.tender()?, 1)?;
         let _fleet = cluster.add_agents(AGENTS, options.common.connections)?;
         let (first_ended, first_waiting) = runtime()?.block_on(async {
-            let connect = async |name: String| {
-                Client::connect(&Connection::new(&cluster.nats.url).with_password(&name, &name))
-                    .await
-            };
-            let clients = future::try_join_all((0..options.users).map(user).map(connect)).await?;
+            let clients = cluster.log_in(options.users).await?;
             let turns = |count: u32| stream::iter(clients.iter().cycle().zip(0..u64::from(count)));
             let run = async |(client, _): (&Client, u64)| {
                 let ended = client.wait(client.submit(job(&["true"], 64)).await?).await?.job;
@@ -106,14 +108,7 @@ impl Lab {
             let ended = turns(options.ended / part).map(run).buffered(SUBMITS_AT_ONCE);
             let ended: Vec<JobId> = ended.try_collect().await?;
 
-            let mut all_slots = job(&["sleep", "86400"], 64);
-            all_slots.gang = Some(2 * AGENTS);
-            let mut follow = bus_schema::v1::Follow::new(clients[0].submit(all_slots).await?);
-            follow.wait_ms = 5000;
-            ensure!(
-                clients[0].follow(&follow).await?.job.tasks.queued == 0,
-                "the cluster is not full"
-            );
+            occupy(&clients[0], AGENTS).await?;
             let queue = async |(client, number): (&Client, u64)| {
                 let shape = number / u64::from(options.users) % SHAPES;
                 client.submit(job(&["true"], 64 << shape)).await

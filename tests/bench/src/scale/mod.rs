@@ -4,6 +4,7 @@ mod cluster;
 pub mod full;
 pub mod history;
 mod load;
+pub mod queue;
 pub mod throughput;
 
 use std::path::PathBuf;

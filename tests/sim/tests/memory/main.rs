@@ -95,3 +95,22 @@ fn an_idle_agent_costs_its_allocator_under_4_kib() {
         assert!(each < 4096, "an idle agent with {gpus} GPUs takes {each} bytes");
     }
 }
+
+#[test]
+fn a_waiting_job_with_its_neighbours_8_kib_of_variables_takes_under_3_kib() {
+    const JOBS: u64 = 3000;
+    let mut core = tender_batch::core::Core::<()>::default();
+    let mut submit = |id: u64| {
+        let mut env = json!({"SEED": id.to_string()});
+        (0..82).for_each(|it| env[format!("VARIABLE_{it:03}")] = format!("{it:88}").into());
+        let resources = json!({"cpus": 1, "mem_mib": 64 + id / 10});
+        let spec = json!({"command": ["true"], "resources": resources, "env": env});
+        let (token, want) = (format!("{id:32}"), format!("job-{}", id / 10));
+        let submitted = json!({"user": "ann", "token": token, "want": want, "spec": spec});
+        let entry = json!({"at_ms": id, "change": {"submitted": submitted}});
+        core.replay(id, bus_schema::v1::JobId(id), &serde_json::from_value(entry).unwrap());
+    };
+    let each = growth(|| (1..=JOBS).for_each(&mut submit)) / JOBS as i64;
+    println!("a waiting job takes {each} bytes");
+    assert!(each < 3072, "a waiting job takes {each} bytes");
+}

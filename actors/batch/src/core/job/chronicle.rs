@@ -29,6 +29,8 @@ impl Chronicle {
         }
         let mut event = JobEvent::new(at.0, message);
         event.by = by.cloned();
+        // Most jobs have one or two, for as long as they wait.
+        self.events.reserve_exact(1);
         self.events.push(event);
     }
 

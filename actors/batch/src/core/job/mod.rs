@@ -2,6 +2,7 @@
 
 mod changes;
 mod chronicle;
+mod environment;
 mod report;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use bus_schema::v1::{Attempt, JobId, JobReason, JobState, Reason, TaskState, Usa
 use bus_schema::{AgentName, Indexes, RoleName, Seconds, UserName, WantId};
 
 use self::chronicle::Chronicle;
+use self::environment::Environment;
 use super::avoidance::Avoidance;
 use super::change::Submission;
 use super::failures::Failures;
@@ -74,7 +76,9 @@ impl Live {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Job {
     pub id: JobId,
+    /// Its spec has no `env`, which is in `env`.
     pub submission: Submission,
+    pub env: Environment,
     /// What the first agent to look found its image's tag to name.
     pub image_digest: Option<String>,
     pub spec_bytes: usize,
@@ -129,19 +133,21 @@ pub struct Job {
     incomplete: Option<String>,
     usage: Usage,
     /// The member whose end best explains why the gang is ending.
-    pub culprit: Option<Attempt>,
+    pub culprit: Option<Box<Attempt>>,
     /// When a member of this attempt of the gang last ended.
     pub member_ended_at: Option<Time>,
 }
 
 impl Job {
-    pub fn new(id: JobId, at: Time, submission: Submission) -> Self {
+    /// `neighbour` is the job that its user submitted before.
+    pub fn new(id: JobId, at: Time, mut submission: Submission, neighbour: Option<&Self>) -> Self {
+        let spec_bytes = json_bytes(&submission.spec);
+        let env = std::mem::take(&mut submission.spec.env);
         let spec = &submission.spec;
         let indexes = match &spec.array {
             Some(array) => array.indexes().clone(),
             None => Indexes::range(0, spec.gang.unwrap_or(1).saturating_sub(1)),
         };
-        let spec_bytes = json_bytes(spec);
         let is_array = spec.gang.is_none() && super::spec::has_several_tasks(spec);
         Self {
             id,
@@ -155,6 +161,7 @@ impl Job {
             chronicle: Chronicle::default(),
             want: submission.want.clone(),
             submission,
+            env: Environment::beside(neighbour.map(|it| &it.env), env),
             image_digest: None,
             spec_bytes,
             log_bytes: spec_bytes,
@@ -312,7 +319,7 @@ impl Job {
             }
             _ if moves => Verdict::Requeue,
             // Members crash when they lose a peer.
-            _ if self.culprit.as_ref().is_some_and(is_interruption) => Verdict::WithGang,
+            _ if self.culprit.as_deref().is_some_and(is_interruption) => Verdict::WithGang,
             _ if tries.resumes < self.submission.spec.resumes && self.ran_out_of_time(ended) => {
                 Verdict::Resume
             }
@@ -427,7 +434,7 @@ impl Job {
             _ if self.is_gang() => {
                 self.failed += 1;
                 if self.culprit.as_ref().is_none_or(|known| blame(attempt) > blame(known)) {
-                    self.culprit = Some(attempt.clone());
+                    self.culprit = Some(Box::new(attempt.clone()));
                 }
             }
             Verdict::Retry | Verdict::Resume | Verdict::Requeue => {
@@ -439,7 +446,7 @@ impl Job {
             }
         }
         if is_requeued {
-            self.setback = Some(Box::new(self.culprit.as_ref().unwrap_or(attempt).clone()));
+            self.setback = Some(Box::new(self.culprit.as_deref().unwrap_or(attempt).clone()));
         }
         if self.live.is_empty() {
             self.settle_gang(at, tries);

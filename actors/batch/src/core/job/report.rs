@@ -136,7 +136,9 @@ impl Job {
     pub fn status(&self, row: JobRow, with_spec: bool, with_history: bool) -> JobStatus {
         let mut status = JobStatus::new(row);
         status.spec = with_spec.then(|| self.submission.spec.clone());
-        status.spec.iter_mut().for_each(|spec| spec.registry_auth = None);
+        if let Some(spec) = &mut status.spec {
+            (spec.env, spec.registry_auth) = (self.env.whole(), None);
+        }
         status.failures = self.failures.list();
         if with_history {
             status.history.clone_from(&self.chronicle.events);

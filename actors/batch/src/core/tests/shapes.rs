@@ -74,3 +74,26 @@ fn a_new_shape_gets_the_next_turn_and_keeps_it_while_it_launches() {
         assert_eq!(launched(&bench.event(Event::Offers(vec![offer(&last, "o", 1)]))).len(), 1);
     }
 }
+
+#[test]
+fn a_job_that_must_wait_for_a_turn_costs_no_demand_and_one_of_a_higher_priority_is_declared_at_once()
+ {
+    let mut bench = Bench::new();
+    submit_all(&mut bench, (100..2100).map(sized));
+    bench.refuse(Code::Unavailable, |call| matches!(call, Call::Demand(_)));
+    bench.submit(sized(1));
+    assert!(!bench.core.queue.wants.changed && bench.core.session.declared.is_some());
+    bench.script = Box::new(|_| None);
+    bench.submit(spec_with(|spec| spec.priority = 1));
+    assert_eq!(bench.wants.last().unwrap().priority, 1);
+}
+
+#[test]
+fn a_stream_of_changes_among_so_many_gathers_until_a_tick() {
+    let mut bench = Bench::new();
+    submit_all(&mut bench, (100..2100).map(sized));
+    (0..100).for_each(|_| _ = bench.submit(sized(100)));
+    assert!((2..40).contains(&bench.counts()[0]));
+    bench.pass(Seconds::from_millis(100));
+    assert_eq!(bench.counts()[0], 101);
+}
