@@ -18,7 +18,7 @@ use super::{LaunchId, LaunchSpec, LaunchState};
 pub(super) const VERSION: u32 = 1;
 /// Goes up when a launch gains something that an earlier launcher would pass over in silence. Such
 /// a launcher is still asked about the tasks that it has, and is given no more.
-pub(super) const REVISION: u32 = 6;
+pub(super) const REVISION: u32 = 7;
 const MAX_FRAME_BYTES: usize = 8 << 20;
 const HEADER_BYTES: usize = 4;
 pub(super) const SOCKET_NAME: &str = "launcher.sock";
@@ -167,7 +167,7 @@ mod tests {
         let now = (options.matches(": ").count(), REVISION);
         assert_eq!(
             now,
-            (15, 6),
+            (15, 7),
             "an earlier launcher would pass over a new option: raise REVISION"
         );
     }

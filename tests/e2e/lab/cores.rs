@@ -2,6 +2,9 @@
 
 use std::fs;
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
 use crate::support::{Lab, cannot_run, wait_for, wait_until};
 
 #[test]
@@ -27,7 +30,7 @@ fn whole_cpus_are_a_tasks_own_and_fractions_share_the_rest() {
             "tender submit --constraint hostname=={host} --cpus {cpus} --mem 16M -- sh -c '{task}'"
         ));
         let read = || fs::read_to_string(lab.home("admin").join(name)).ok()?.trim().parse().ok();
-        (job.trim().to_owned(), nix::unistd::Pid::from_raw(wait_for("a task to start", read)))
+        (job.trim().to_owned(), Pid::from_raw(wait_for("a task to start", read)))
     };
     let cpus_of = |pid| {
         let allowed = nix::sched::sched_getaffinity(pid).unwrap();
@@ -44,9 +47,20 @@ fn whole_cpus_are_a_tasks_own_and_fractions_share_the_rest() {
         "{own:?} {shared:?}"
     );
     end(&fraction);
-    let (_, rest) = start("rest", "n1", &(all - 1).to_string());
+    let (second, rest) = start("rest", "n1", &(all - 1).to_string());
     assert_eq!(cpus_of(rest), shared);
     end(&whole);
+    // A launcher that takes a dead one's place gives out only what the survivors leave.
+    let dir = lab.disk("n1").join("var/lib/tender/agents/n1");
+    let launcher_pid = || Some(tender_launcher::connect(&dir).ok()??.snapshot.launcher_pid as i32);
+    let first = launcher_pid().unwrap();
+    end(&second);
+    let (_, survivor) = start("survivor", "n1", &(all - 1).to_string());
+    kill(Pid::from_raw(first), Signal::SIGKILL).unwrap();
+    wait_until("another launcher", || launcher_pid().is_some_and(|pid| pid != first));
+    let (last, beside) = start("beside", "n1", "1");
+    assert!(!cpus_of(survivor).contains(&cpus_of(beside)[0]));
+    end(&last);
     assert_eq!(
         run("tender run --constraint hostname==n1 --mem 16M -- env -u OMP_NUM_THREADS nproc"),
         "1\n"

@@ -70,12 +70,14 @@ impl Monitor {
         let claimant = Claimant { agent, identity, tasks: tasks.clone() };
         let mut gpus = Vec::new();
         for (place, (handle, gpu)) in config.gpus.gpus.iter().enumerate() {
-            let xids = memory.xids.get(&gpu.uuid).cloned().unwrap_or_default();
-            let clearing_file = std::path::absolute(dir.join(format!("clear-{}", gpu.uuid)));
+            let xids = memory.xids.get(gpu.whole_uuid()).cloned().unwrap_or_default();
+            let clearing_file =
+                std::path::absolute(dir.join(format!("clear-{}", gpu.whole_uuid())));
             let clearing_file = clearing_file.map_err(AgentError::file("find", &dir))?;
             let holds = |record: &Record| matches!(record, Record::Intent { allocation, .. } if allocation.gpus.contains(&gpu.uuid));
             gpus.push(Watched {
                 uuid: gpu.uuid.clone(),
+                whole_uuid: gpu.whole_uuid().into(),
                 health: Health::new(gpu.whole_uuid(), clearing_file, config.gpus.policy, xids),
                 claim: GpuClaim::new(&gpu.uuid, claimant.clone()),
                 rival: None,
@@ -160,6 +162,8 @@ fn read_for_ever(mut probe: Probe, place: usize, news: &SyncSender<News>) {
 
 struct Watched {
     uuid: String,
+    /// Xids are of a whole GPU, and outlast its MIG slices.
+    whole_uuid: String,
     health: Health,
     claim: GpuClaim,
     /// Why it is not this agent's.
@@ -172,17 +176,12 @@ struct Watched {
 
 impl Watched {
     /// Removing the file is what takes the order, so that one file never clears two faults.
-    fn heed_clearing(&mut self) {
+    fn take_order_to_clear(&mut self) -> bool {
         let file = self.health.clearing_file();
-        self.clearing_failure = match fs::remove_file(file) {
-            Ok(()) => {
-                info!("an administrator has cleared the faults of {}", self.uuid);
-                self.health.clear();
-                None
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound => None,
-            Err(error) => Some(format!("cannot remove {}: {error}", file.display())),
-        };
+        let removed = fs::remove_file(file);
+        let failure = removed.as_ref().err().filter(|error| error.kind() != ErrorKind::NotFound);
+        self.clearing_failure = failure.map(|it| format!("cannot remove {}: {it}", file.display()));
+        removed.is_ok()
     }
 
     /// Also logs what has changed.
@@ -230,7 +229,10 @@ impl Gatherer {
             }
             let now = Instant::now();
             let elapsed = now - std::mem::replace(&mut last_turn, now);
-            self.gpus.iter_mut().for_each(|gpu| gpu.health.pass(elapsed, gpu.held));
+            for parts in self.gpus.chunk_by_mut(|a, b| a.whole_uuid == b.whole_uuid) {
+                let is_held = parts.iter().any(|gpu| gpu.held);
+                parts.iter_mut().for_each(|gpu| gpu.health.pass(elapsed, is_held));
+            }
             match news {
                 Some(News::Xid(place, xid)) => self.gpus[place].health.on_xid(xid),
                 Some(News::Reading(place, reading)) => {
@@ -250,9 +252,12 @@ impl Gatherer {
     }
 
     fn tend_files(&mut self) {
-        for gpu in &mut self.gpus {
-            gpu.rival = gpu.claim.obstacle();
-            gpu.heed_clearing();
+        for parts in self.gpus.chunk_by_mut(|a, b| a.whole_uuid == b.whole_uuid) {
+            parts.iter_mut().for_each(|gpu| gpu.rival = gpu.claim.obstacle());
+            if parts[0].take_order_to_clear() {
+                info!("an administrator has cleared the faults of {}", parts[0].whole_uuid);
+                parts.iter_mut().for_each(|gpu| gpu.health.clear());
+            }
         }
     }
 
@@ -266,7 +271,7 @@ impl Gatherer {
 
     /// What a full disk refuses is tried again at the next turn.
     fn save(&mut self) {
-        let xids = self.gpus.iter().map(|gpu| (gpu.uuid.clone(), gpu.health.xids().clone()));
+        let xids = self.gpus.iter().map(|gpu| (gpu.whole_uuid.clone(), gpu.health.xids().clone()));
         self.memory.xids.extend(xids);
         if self.memory == self.saved {
             return;

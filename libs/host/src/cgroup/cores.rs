@@ -41,6 +41,16 @@ impl<Task: Ord + Clone> Cores<Task> {
         own
     }
 
+    /// Takes in a task that already runs on these CPUs.
+    pub fn adopt(&mut self, task: &Task, cpu_millis: u64, cpus: &[u32]) {
+        let is_free = |cpu| !self.owners.contains_key(cpu);
+        if cpus.len() as u64 * 1000 == cpu_millis && cpus.iter().all(is_free) {
+            self.owners.extend(cpus.iter().map(|&cpu| (cpu, task.clone())));
+        } else {
+            self.sharers.insert(task.clone());
+        }
+    }
+
     /// Tells whether it had CPUs of its own.
     pub fn release(&mut self, task: &Task) -> bool {
         let before = self.owners.len();

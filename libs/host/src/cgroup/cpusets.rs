@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::cores::Cores;
 use super::dirs::Dirs;
-use super::{file, scope};
+use super::{file, limits, scope};
 use crate::error::if_present;
 use crate::{HostError, machine};
 
@@ -51,6 +51,21 @@ impl Cpusets {
             Some(own) => set(dir, &own).and_then(|()| self.move_sharers()),
             None => set(dir, &self.cores.shared().1),
         }
+    }
+
+    /// For a task that an earlier launcher started. One that has no CPUs named was never pinned.
+    pub fn adopt(&mut self, task: &Dirs) -> Result<(), HostError> {
+        let Some(dir) = &task.cpuset else { return Ok(()) };
+        let list = if_present(file::read(ACTION, &dir.join("cpuset.cpus")))?.unwrap_or_default();
+        let ranges = list.split(',').filter_map(|range| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            Some(first.parse().ok()?..=last.parse().ok()?)
+        });
+        let cpus: Vec<u32> = ranges.flatten().collect();
+        if !cpus.is_empty() {
+            self.cores.adopt(dir, limits::cpu_millis(task)?.unwrap_or(0), &cpus);
+        }
+        Ok(())
     }
 
     pub fn release(&mut self, dir: &Path) -> Result<(), HostError> {

@@ -22,7 +22,12 @@ const ACTION: &str = "allow an extra device";
 /// Whether this character device, or folder of them, is there and may be opened to every task.
 pub fn check_extra_device(path: &Path) -> Result<(), HostError> {
     fs::metadata(path).during_at(ACTION, path)?;
-    if rules(&[path.into()])?.is_empty() {
+    let (rules, of_slices) = (rules(&[path.into()])?, crate::gpu::Slice::major()?);
+    if rules.iter().any(|rule| Some(rule.major) == of_slices) {
+        let cause = "it belongs to a MIG slice, and a task opens only the slice that it was given";
+        return Err(HostError::new(ACTION, cause).at(path));
+    }
+    if rules.is_empty() {
         let cause = "it is neither a character device nor a folder that holds any";
         return Err(HostError::new(ACTION, cause).at(path));
     }

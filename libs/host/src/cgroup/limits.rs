@@ -77,6 +77,14 @@ fn limit_cpu(dirs: &Dirs, millis: u64) -> Result<(), HostError> {
     confirm("set the cgroup's CPU quota", &dir.join(quota_file), quota_text, written)
 }
 
+/// The quota that a task was given, if it got so far.
+pub(super) fn cpu_millis(task: &Dirs) -> Result<Option<u64>, HostError> {
+    let path = task.cpu.join(if task.v2 { "cpu.max" } else { "cpu.cfs_quota_us" });
+    let text = crate::error::if_present(file::read("read the cgroup's CPU quota", &path))?;
+    let quota = text.and_then(|text| text.split(' ').next()?.parse::<u64>().ok());
+    Ok(quota.map(|micros| micros.saturating_mul(1000) / CPU_PERIOD_MICROS))
+}
+
 fn in_bytes(mem_mib: u64) -> i64 {
     (mem_mib.min(MAX_MEM_MIB) << 20) as i64
 }

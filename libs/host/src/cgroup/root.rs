@@ -167,12 +167,16 @@ impl Root {
         self.cpusets.as_ref().err()
     }
 
+    /// Keeps a survivor's cores from being given to another.
+    pub fn adopt(&mut self, survivor: &TaskCgroup) -> Result<(), HostError> {
+        self.cpusets.as_mut().map_or(Ok(()), |cpusets| cpusets.adopt(&survivor.dirs))
+    }
+
     /// Frees the cores of a task that is gone.
     pub fn release(&mut self, launch: &str) -> Result<(), HostError> {
-        let (Ok(cpusets), Some(root)) = (&mut self.cpusets, &self.active.cpuset) else {
-            return Ok(());
-        };
-        cpusets.release(&root.join(format!("{TASK_PREFIX}{launch}")))
+        let Ok(cpusets) = &mut self.cpusets else { return Ok(()) };
+        let mut roots = self.known.iter().flat_map(|root| &root.cpuset);
+        roots.try_for_each(|root| cpusets.release(&root.join(format!("{TASK_PREFIX}{launch}"))))
     }
 
     /// Creates the cgroup with every rule in force. After an error the caller removes it.

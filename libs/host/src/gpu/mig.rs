@@ -38,12 +38,17 @@ impl Slice {
         self.capabilities.map(|minor| format!("{FOLDER}/nvidia-cap{minor}").into())
     }
 
+    /// Of those nodes, if the driver is loaded.
+    pub(crate) fn major() -> Result<Option<u32>, HostError> {
+        nodes::major_of(DRIVER)
+    }
+
     /// CUDA makes missing nodes through a setuid helper, which a confined task cannot run.
     pub(super) fn provide_nodes(&self) -> Result<(), HostError> {
         let action = "make a MIG slice's device node";
         let all = self.nodes().into_iter().zip(self.capabilities);
         for (path, minor) in all.filter(|(path, _)| !path.exists()) {
-            let major = nodes::major_of(DRIVER)?;
+            let major = Self::major()?;
             let major =
                 major.ok_or_else(|| HostError::new(action, "the driver has no nvidia-caps"))?;
             fs::DirBuilder::new()

@@ -93,6 +93,8 @@ impl Launches {
             events: Vec::new(),
         };
         for (id, cgroup) in survivors {
+            let adopted = launches.root.as_mut().map_or(Ok(()), |root| root.adopt(&cgroup));
+            launches.or_warn(&id, adopted);
             launches.live.insert(id.clone(), Allocation::adopted(cgroup));
             launches.advance(&id);
         }

@@ -28,9 +28,10 @@ type Variables = BTreeMap<String, String>;
 
 /// A step that does not name these has the allocation's.
 #[rustfmt::skip]
-const OF_THE_MACHINE: [&str; 9] = [
-    "GLOO_SOCKET_IFNAME", "HOME", "LOGNAME", "PATH", "TENDER_AGENTS", "TENDER_HOSTS", "TENDER_INTERFACE",
-    "TMPDIR", "USER",
+const OF_THE_MACHINE: [&str; 14] = [
+    "CUPY_GPU_MEMORY_LIMIT", "GLOO_SOCKET_IFNAME", "HOME", "LOGNAME", "PATH", "TENDER_AGENTS",
+    "TENDER_GPU_MEM_FRACTION", "TENDER_GPU_MEM_MIB", "TENDER_HOSTS", "TENDER_INTERFACE",
+    "TF_FORCE_GPU_ALLOW_GROWTH", "TMPDIR", "USER", "XLA_PYTHON_CLIENT_MEM_FRACTION",
 ];
 /// Each lists the allocation's GPUs, in their order.
 const GPU_LISTS: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "TENDER_GPU_UUIDS"];
