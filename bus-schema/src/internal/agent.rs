@@ -162,16 +162,20 @@ pub struct Neighbours {
     /// The launch of the first of them, which names the group.
     pub id: LaunchId,
     pub members: u32,
-    /// All that they hold, by UUID.
+    /// All that they hold and this one can open, by UUID.
     pub gpus: Vec<String>,
 }
 
 /// Completes the launches of one offer, once their GPUs are picked. A gang has one offer on each agent.
-pub fn list_neighbours_gpus(launches: &mut [Launch]) {
-    let members = launches.iter().filter(|launch| launch.neighbours.is_some());
-    let held: BTreeSet<String> =
-        members.flat_map(|launch| launch.allocation.gpus.clone()).collect();
-    for neighbours in launches.iter_mut().flat_map(|launch| &mut launch.neighbours) {
+pub fn list_neighbours_gpus(launches: &mut [Launch], machine: &Machine) {
+    // Nothing reaches into a MIG slice, or out of one.
+    let is_slice =
+        |uuid: &String| machine.gpus.iter().any(|it| it.slice.is_some() && it.uuid == *uuid);
+    let is_member =
+        |it: &&mut Launch| it.neighbours.is_some() && !it.allocation.gpus.iter().any(is_slice);
+    let members: Vec<_> = launches.iter_mut().filter(is_member).collect();
+    let held: BTreeSet<String> = members.iter().flat_map(|it| it.allocation.gpus.clone()).collect();
+    for neighbours in members.into_iter().flat_map(|launch| &mut launch.neighbours) {
         neighbours.gpus = held.iter().cloned().collect();
     }
 }

@@ -29,8 +29,10 @@ pub struct Ask {
     pub orders: Orders,
     /// The places that a gang is to take or to wait for, by their names. None means any.
     pub places: Vec<String>,
-    /// If a gang has lost a member: how many of the others are or were on each of this shard's agents.
+    /// If a gang has lost a member: how many of its members are or were on each of this shard's agents.
     pub kept: BTreeMap<AgentName, u32>,
+    /// Some of such a gang's members have not ended, and take up the quota that it will need.
+    pub has_tasks: bool,
 }
 
 /// The part of an [`Ask`] that differs between shards.
@@ -48,6 +50,9 @@ pub struct Orders {
     pub is_out_of_patience: bool,
     /// Slots for which lent resources may be taken back.
     pub reclaim: u32,
+    /// It asks for GPU memory, and takes only a GPU that is begun or a device of at most twice its size.
+    /// Every shard is asked so first, since one may have only far larger ones.
+    pub is_choosy: bool,
     /// No shard had room on the agents that suit it best, so work without GPUs may go to GPU machines,
     /// and a fraction to a GPU that another user is on.
     pub spilled: bool,

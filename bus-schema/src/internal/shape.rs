@@ -104,6 +104,11 @@ impl Shape {
         }
     }
 
+    /// Whether its tasks could waste much of one device, and little of another.
+    pub fn is_sized_by_memory(&self) -> bool {
+        self.is_sized_by_gpu && self.mig.is_none()
+    }
+
     /// The attribute of which all its gang's agents must have one value.
     pub fn within(&self) -> Option<&str> {
         if let Some(Grouping::Within(attribute)) = &self.grouping { Some(attribute) } else { None }
@@ -114,11 +119,15 @@ impl Shape {
         let all = self.resources.times(tasks);
         let each = if tasks == 1 { "" } else { " for each task" };
         match (&self.mig, self.gpu_mem_mib.map(format_mib)) {
-            (Some(profile), _) => {
-                format!("{} with a MIG slice {profile}{each}", all.with_gpus(Milli::ZERO))
+            (Some(profile), size) => {
+                let size = size.map(|it| format!(" of at least {it}")).unwrap_or_default();
+                format!("{} with a MIG slice {profile}{size}{each}", all.with_gpus(Milli::ZERO))
             }
             (_, Some(size)) if self.is_sized_by_gpu => {
                 format!("{} with {size} of one GPU{each}", all.with_gpus(Milli::ZERO))
+            }
+            (_, Some(size)) if !self.resources.gpus.is_whole() => {
+                format!("{all} where each part of a GPU is at least {size}")
             }
             (_, Some(size)) => format!("{all} with at least {size} on each GPU"),
             (None, None) => all.to_string(),

@@ -14,7 +14,9 @@ pub(super) fn exposed_gpus<'a>(
 ) -> BTreeMap<String, LaunchId> {
     let mut gangs = BTreeMap::new();
     for live in launches {
-        let Some(group) = &live.neighbours else { continue };
+        let Some(group) = live.neighbours.as_ref().filter(|it| !it.gpus.is_empty()) else {
+            continue;
+        };
         let first = || (live.allocation.launch, BTreeSet::from_iter(&group.gpus));
         let (_, unheld) = gangs.entry(group.id).or_insert_with(first);
         for uuid in &live.allocation.gpus {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bus_schema::internal::{Post, ShardNews, ToProxy};
+use bus_schema::internal::{MAX_PLACES, Post, ShardNews, ToProxy};
 
 use crate::core::state::State;
 use crate::core::state::framework::Framework;
@@ -10,6 +10,8 @@ use crate::core::state::keys::FrameworkKey;
 
 /// Offers list an agent's GPUs and attributes, and a batch of them must fit one message.
 const GRANTS_AT_ONCE: usize = 100;
+/// So must the places of all the gangs that wait.
+const PLACES_AT_ONCE: usize = MAX_PLACES;
 
 #[derive(Default)]
 pub struct Outbox {
@@ -30,6 +32,16 @@ impl Outbox {
             while news.grants.len() > GRANTS_AT_ONCE {
                 let grants = news.grants.drain(..GRANTS_AT_ONCE).collect();
                 self.posts.push(post(ShardNews { grants, ..ShardNews::default() }));
+            }
+            let mut room = PLACES_AT_ONCE;
+            for availability in std::mem::take(&mut news.availabilities) {
+                let size = availability.2.len();
+                if size > room {
+                    self.posts.push(post(std::mem::take(&mut news)));
+                    room = PLACES_AT_ONCE;
+                }
+                room = room.saturating_sub(size);
+                news.availabilities.push(availability);
             }
             self.posts.push(post(news));
         }

@@ -111,6 +111,9 @@ fn mistake_in(spec: &JobSpec) -> Option<String> {
         format!("a job has at most {MAX_RETRIES} retries, and as many resumes")
     } else if spec.stall_timeout_secs.is_some() && !spec.placement().has_gpus() {
         "only a job with GPUs is watched for stalls, so leave out its stall timeout".into()
+    } else if spec.stall_timeout_secs.is_some() && spec.mig.is_some() {
+        "a MIG slice reports no utilisation, so no stall can be seen: leave out the stall timeout"
+            .into()
     } else if spec.spread && spec.gang.is_none() {
         "only a gang can be spread over machines".into()
     } else if let (None, Some(problem)) = (spec.gang, spec.placement().problem_outside_gang()) {

@@ -50,6 +50,7 @@ impl Want {
             orders,
             places: Vec::new(),
             kept: Default::default(),
+            has_tasks: false,
         })
     }
 }

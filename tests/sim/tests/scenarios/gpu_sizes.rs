@@ -193,3 +193,92 @@ fn a_size_that_no_gpu_has_is_told_the_sizes_that_there_are() {
         "1 agent has no GPU of that size or kind: m has GPUs with 24576 MiB and MIG slices 1g.10gb with 10240 MiB"
     );
 }
+
+#[test]
+fn slices_count_as_their_parts_of_a_gpu() {
+    let mut cluster = Cluster::new(1, 1);
+    cluster.add_agent(machine("m", &[("1g.10gb", 10); 7])).unwrap();
+    cluster.run_for(300);
+    assert_eq!(cluster.agent_rows()[0].total.gpus, Milli(994));
+}
+
+/// Machines with two GPUs of 80 GiB.
+fn pairs(shards: u16, seed: u64, count: u32) -> Cluster {
+    let mut cluster = Cluster::new(shards, seed);
+    (0..count)
+        .for_each(|at| cluster.add_agent(machine(&format!("m{at}"), &[("H100", 80); 2])).unwrap());
+    cluster.run_for(300);
+    cluster
+}
+
+#[test]
+fn what_its_limit_can_never_allow_holds_no_machine() {
+    for (seed, gang) in [(1, None), (2, Some(4)), (3, Some(4))] {
+        let mut cluster = pairs(seed as u16, seed, 3);
+        cluster.role("ann", "limit", if gang.is_some() { "gpus=1" } else { "gpus=0.3" });
+        let barred = cluster.queue("ann", changed(by_memory(40), |job| job.gang = gang));
+        for _ in 0..3 {
+            cluster.skip(HOUR);
+            (0..3).for_each(|_| _ = cluster.queue("bob", job("gpus=2", HOUR / 2)));
+            cluster.run_for(3000);
+            assert_eq!(cluster.running().count(), 3, "seed {seed}");
+        }
+        assert!(format!("{:?}", cluster.why(barred).unwrap()).contains("code: Limit"));
+    }
+}
+
+#[test]
+fn a_gang_under_a_limit_takes_the_gpus_of_which_it_holds_little_enough() {
+    for seed in 0..8 {
+        let mut cluster = Cluster::new(3, seed);
+        for at in 0..4 {
+            let mut machine = machine(&format!("m{at}"), &[("A100", 40), ("H100", 80)]);
+            machine.total.cpus = Milli::ONE;
+            cluster.add_agent(machine).unwrap();
+        }
+        cluster.role("ann", "limit", "gpus=1");
+        cluster.queue("ann", changed(by_memory(20), |job| job.gang = Some(4)));
+        cluster.run_for(2000);
+        let held = cluster.running().map(|task| task.allocation.resources.gpus.0);
+        assert_eq!(Vec::from_iter(held), [250; 4], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_guarantee_takes_back_no_more_than_the_real_shares_that_it_covers() {
+    let mut cluster = pairs(1, 1, 3);
+    let lent = |job| changed(job, |job| job.preemptible = true);
+    (0..6).for_each(|_| _ = cluster.queue("bob", lent(job("gpus=1", HOUR))));
+    cluster.run_for(2000);
+    cluster.role("ann", "guarantee", "gpus=1");
+    (0..6).for_each(|_| _ = cluster.queue("ann", lent(by_memory(80))));
+    cluster.run_for(60_000);
+    assert_eq!((cluster.jobs.ended.len(), cluster.running().count()), (1, 6));
+}
+
+#[test]
+fn it_makes_room_under_its_limit_by_its_real_share() {
+    let mut cluster = pairs(1, 1, 1);
+    cluster.role("ann", "limit", "gpus=1");
+    cluster.queue("ann", changed(job("gpus=0.6", HOUR), |job| job.preemptible = true));
+    cluster.run_for(1000);
+    let id = cluster.queue("ann", by_memory(40));
+    cluster.run_for(60_000);
+    assert!(cluster.has_started(id), "{:#?}", cluster.why(id));
+}
+
+#[test]
+fn a_snug_device_on_any_shard_goes_before_a_large_one() {
+    for seed in 0..12 {
+        let mut cluster = pairs(4, seed, 6);
+        cluster.add_agent(machine("sliced", &[("1g.10gb", 10); 3])).unwrap();
+        cluster.run_for(300);
+        cluster.queue("ann", by_memory(9));
+        cluster.queue("bob", changed(by_memory(9), |job| job.gang = Some(2)));
+        cluster.run_for(1000);
+        assert_eq!(cluster.nodes[&"sliced".parse().unwrap()].running.len(), 3, "seed {seed}");
+        cluster.queue("ann", by_memory(9));
+        cluster.run_for(100);
+        assert_eq!(cluster.running().count(), 4, "seed {seed}");
+    }
+}

@@ -150,7 +150,8 @@ fn register(
     launches: u32,
 ) -> AgentKey {
     machine.gpus.truncate(MAX_GPUS_PER_AGENT);
-    machine.total.gpus = Milli::whole(machine.gpus.len() as u64);
+    machine.total.gpus =
+        Milli(machine.gpus.iter().map(|gpu| gpu.capacity().min(Milli::ONE).0).sum());
     machine.total.ports = machine.ports.len();
     let same = |agent: &Agent| {
         (agent.identity, agent.incarnation) == life && agent.has_the_parts_of(&machine)

@@ -151,7 +151,7 @@ fn on_ask(
         request.availability_sent = None;
     }
     request.forecast = ask.forecast;
-    request.kept = ask.kept;
+    (request.kept, request.has_tasks) = (ask.kept, ask.has_tasks);
     request.is_overdue = ask.is_overdue;
     request.orders = orders;
     request.round = ask.round;

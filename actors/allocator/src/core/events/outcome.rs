@@ -114,7 +114,7 @@ fn launch(
             Some(offer),
         );
     }
-    bus_schema::internal::list_neighbours_gpus(&mut launches);
+    bus_schema::internal::list_neighbours_gpus(&mut launches, &state.fleet[offer.agent].machine);
     charged.into_iter().for_each(|tenant| state.accounts.let_go(tenant));
     let agent = &state.fleet[offer.agent];
     out.posts.push(Post::Agent(agent.name.clone(), ToAgent::Launch { from: state.run, launches }));

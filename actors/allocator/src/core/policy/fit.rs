@@ -6,7 +6,7 @@
 use bus_schema::internal::{ImageSupport, Shape};
 use bus_schema::{Constraint, Milli, Resources};
 
-use crate::core::policy::space::Space;
+use crate::core::policy::space::{Space, allows_gpu};
 use crate::core::policy::view::RequestView;
 use crate::core::policy::{gpus, headroom, holds, places, waiters};
 use crate::core::state::State;
@@ -105,9 +105,7 @@ pub fn narrow(
         return Err(Barrier::Busy);
     }
     if view.shape.is_sized_by_gpu {
-        // Elsewhere, quotas are tried with the least amount of a GPU.
-        let one = shape.clone().with_gpus(Milli::ONE);
-        space.limit_share(waiters::within_quota(state, view, &one).gpus);
+        space.limit_share(most_share(state, view));
         if space.slots(shape) == 0 {
             return Err(Barrier::Quota);
         }
@@ -161,6 +159,9 @@ pub fn space_for<'a>(
         return Err(Barrier::Busy);
     }
     let mut space = Space::free(agent, view.shape);
+    if let Some(mem_mib) = view.shape.gpu_mem_mib.filter(|_| view.orders.is_choosy) {
+        space.keep_snug(agent, mem_mib);
+    }
     if let Some(user) = view.keeps_apart() {
         let offered = agent.offers.keys().map(|&offer| &state.offers[offer].assigned);
         let assignments =
@@ -194,6 +195,9 @@ pub fn slots_when_drained(state: &State, view: &RequestView<'_>, agent: &Agent) 
         return 0;
     }
     let mut space = Space::whole(agent, view.shape);
+    if view.shape.is_sized_by_gpu {
+        space.limit_share(most_share(state, view));
+    }
     if headroom::yields_to_gpus(state, view) {
         space.keep_back(&headroom::now(agent, agent.healthy_gpu_count(), &state.accounts.cluster));
     }
@@ -204,4 +208,26 @@ pub fn slots_when_drained(state: &State, view: &RequestView<'_>, agent: &Agent) 
 pub fn slots_mended(shape: &Shape, agent: &Agent) -> u64 {
     let slots = |()| Space::whole(agent, shape).mended(agent, shape).slots(&shape.resources);
     suits(agent, shape).map_or(0, slots)
+}
+
+/// For a shape that is sized by the GPU: the least that a task would hold of any here.
+pub fn least_share(state: &State, shape: &Shape) -> Option<Milli> {
+    let agents = state.fleet.big_enough(&shape.resources).map(|key| &state.fleet[key]);
+    let gpus = agents.filter(|agent| suits(agent, shape).is_ok()).flat_map(|it| &it.machine.gpus);
+    gpus.filter(|gpu| allows_gpu(shape, gpu)).filter_map(|gpu| shape.share_of(gpu)).min()
+}
+
+/// For such a shape: the most that the quotas leave to a task, where a gang's members have equal parts.
+pub fn most_share(state: &State, view: &RequestView<'_>) -> Milli {
+    let members = view.shape.gang.map(u64::from);
+    match view.request.map(|key| &state.requests[key]) {
+        Some(request) if request.has_tasks => Milli::ONE,
+        // Its parts on other shards may or may not have been counted yet.
+        Some(request) if members.is_some() && view.orders.take > 0 => request.most_share,
+        _ => {
+            let members = members.unwrap_or(1).max(1);
+            let all = view.shape.resources.clone().with_gpus(Milli::whole(members));
+            Milli(waiters::within_quota(state, view, &all).gpus.0 / members)
+        }
+    }
 }

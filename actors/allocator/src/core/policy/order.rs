@@ -39,7 +39,7 @@ pub fn score(state: &State, request: &Request) -> u64 {
     const STEPS_OF_WAIT: f64 = 4.0;
     const SCALE: f64 = 1024.0;
     const ZERO_POINT: f64 = 128.0;
-    let size = fair_share::size(&state.accounts.shares, &request.at_once()).max(1) as f64;
+    let size = fair_share::size(&state.accounts.shares, &request.size()).max(1) as f64;
     let run = forecasts::mean_run(request).as_millis() as f64;
     let area = size * run * (f64::from(request.running) + 1.0);
     let waited = state.waiting.scored_at.since(request.since).as_millis() / 1000 + 1;

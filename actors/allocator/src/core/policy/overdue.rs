@@ -38,7 +38,7 @@ pub fn passed_over(state: &State, key: RequestKey) -> Option<PassedOver> {
     if request.class() != Class::Ordinary || !request.orders.may_hold || has_its_part(state, key) {
         return request.passed_over.filter(|_| request.is_overdue);
     }
-    let size = fair_share::size(&state.accounts.shares, &request.at_once());
+    let size = fair_share::size(&state.accounts.shares, &request.size());
     let served = state.waiting.last_served[usize::from(request.lane.gpus)].iter();
     let passing = served.filter(|&&(at, _, small)| at > request.since && small <= size / 2);
     let by_others = passing.map(|(_, user, _)| *user != state.accounts[request.tenant].user).max();
@@ -53,7 +53,7 @@ pub fn passed_over(state: &State, key: RequestKey) -> Option<PassedOver> {
 fn price(state: &State, key: RequestKey) -> Seconds {
     let (request, shares) = (&state.requests[key], &state.accounts.shares);
     let part = fair_share::part(shares, request.node);
-    let size = fair_share::size(shares, &request.at_once()) as f64 / FULL_SHARE as f64;
+    let size = fair_share::size(shares, &request.size()) as f64 / FULL_SHARE as f64;
     let kind = dominant(request);
     let own = shares.nodes[shares.nodes[request.node].parent].past.get(kind);
     let standing = own as f64 / shares.nodes[ROOT].past.get(kind).max(1) as f64 / part;

@@ -93,6 +93,16 @@ impl Space {
         self.recount();
     }
 
+    /// Leaves out the devices that are untouched and have over twice so much memory.
+    pub fn keep_snug(&mut self, agent: &Agent, mem_mib: u64) {
+        for (free, gpu) in self.gpus.iter_mut().zip(&agent.machine.gpus) {
+            if *free == gpu.capacity().0 && gpu.mem_mib > Some(mem_mib.saturating_mul(2)) {
+                *free = 0;
+            }
+        }
+        self.recount();
+    }
+
     /// For a shape that is sized by the GPU: the one with the least memory that is enough, what a task
     /// holds of it, and that memory. So slices and shared GPUs are used up before a whole one is begun.
     pub fn tightest_gpu(&self, agent: &Agent) -> Option<(usize, Milli, u64)> {

@@ -19,6 +19,8 @@ pub struct RequestView<'a> {
     pub idle: bool,
     /// It may have only the agents of these places, if any are named.
     pub places: &'a [String],
+    /// As in [`Request`].
+    pub least_task: &'a Resources,
 }
 
 impl RequestView<'_> {
@@ -44,6 +46,7 @@ pub fn of(state: &State, key: RequestKey) -> RequestView<'_> {
         orders: request.orders,
         forecast: request.forecast,
         idle: is_idle(state, request),
+        least_task: &request.least_task.0,
         places: if request.shape.within().is_some() { &request.places } else { &[] },
     }
 }
@@ -59,6 +62,6 @@ pub fn least_offer(state: &State, key: RequestKey) -> Resources {
     if request.is_classic() {
         Resources::new(Milli(1), 1)
     } else {
-        request.shape.resources.times(slots_at_once(state, key).into())
+        request.least_task.0.times(slots_at_once(state, key).into())
     }
 }

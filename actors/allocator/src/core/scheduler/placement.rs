@@ -51,7 +51,7 @@ pub fn serve_slot(
     request.is_overdue &= request.shape.gang.is_some();
     request.orders.reclaim = request.orders.reclaim.saturating_sub(1);
     request.running = request.running.saturating_add(1);
-    state.arrivals.record(&request.shape, &state.fleet);
+    state.arrivals.record(&request.shape, served.gpus, &state.fleet);
     holding::use_hold(state, index, key, agent);
     Some((agent, served))
 }

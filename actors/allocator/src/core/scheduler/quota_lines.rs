@@ -19,7 +19,7 @@ pub fn note_quota_waiter(state: &mut State, index: &mut Index, key: RequestKey) 
         quota::obstacle(&accounts.unused_quotas, account, preemptible, &wanted).is_some();
     let stands_aside =
         view::is_idle(state, request) || headroom::waits_for_gpu_work(state, &view::of(state, key));
-    if !request.orders.feasible || hopeless || stands_aside {
+    if !request.orders.feasible || request.has_tasks || hopeless || stands_aside {
         // Agents may have gone since it began to wait.
         return forget_quota_waiter(state, index, key);
     }

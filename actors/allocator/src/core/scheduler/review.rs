@@ -66,6 +66,9 @@ pub fn review_due_requests(state: &mut State, index: &mut Index, out: &mut Outbo
 }
 
 fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: RequestKey) {
+    if state.requests[key].shape.is_sized_by_gpu {
+        size_up(state, key);
+    }
     quota_lines::note_quota_waiter(state, index, key);
     let request = &state.requests[key];
     let view = view::of(state, key);
@@ -74,7 +77,7 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
     let idle = view.idle;
     let paused = state.frameworks[request.framework].window.paused_until.is_some();
     let wanted = if request.left > 0 { request.left } else { gang.unwrap_or(0) };
-    let shape = &request.shape.resources;
+    let shape = view.least_task;
     let least = shape.times(if gang.is_some() { wanted.into() } else { 1 });
     let blocked = paused || waiters::quota_bar(state, &view, &least).is_some();
     let all = shape.times(wanted.into());
@@ -133,7 +136,25 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
             evictions::reclaim(state, index, out, key, plan.evictions);
         }
     }
+    if !state.requests[key].kept.is_empty() {
+        // So that it looks again before another is given a lost machine that has come back.
+        state.requests[key].hold_sought = false;
+        wake::note_hold_wish(state, key);
+    }
     send_availability(state, out, key, prospect, places);
+}
+
+/// Finds how little and how much of a GPU a task may come to.
+fn size_up(state: &mut State, key: RequestKey) {
+    let (request, edition) = (&state.requests[key], Some(state.fleet.edition));
+    if request.least_task.1 != edition {
+        let mut least = request.shape.resources.clone();
+        least.gpus = fit::least_share(state, &request.shape).unwrap_or(least.gpus);
+        state.requests[key].least_task = (least, edition);
+        wake::on_request_changed(&mut state.accounts.shares, &state.requests[key]);
+        quota_lines::note_reordering(state, key);
+    }
+    state.requests[key].most_share = fit::most_share(state, &view::of(state, key));
 }
 
 /// Looks for better holds, and works out what its proxy needs to decide whether it may hold agents and

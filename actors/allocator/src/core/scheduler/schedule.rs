@@ -113,7 +113,7 @@ fn note_served(state: &mut State, key: RequestKey, served: &Resources) {
     if served.is_empty() || request.shape.preemptible {
         return;
     }
-    let shape = if request.is_classic() { served } else { &request.at_once() };
+    let shape = if request.is_classic() { served } else { &request.size() };
     let size = fair_share::size(&state.accounts.shares, shape);
     let user = &state.accounts[request.tenant].user;
     let latest = &mut state.waiting.last_served[usize::from(request.lane.gpus)];

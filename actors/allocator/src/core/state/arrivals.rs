@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use bus_schema::Constraint;
 use bus_schema::internal::Shape;
+use bus_schema::{Constraint, Milli};
 
 use crate::core::state::agent::WHOLE;
 use crate::core::state::fleet::Fleet;
@@ -44,15 +44,14 @@ pub struct Arrivals {
 }
 
 impl Arrivals {
-    pub fn record(&mut self, shape: &Shape, fleet: &Fleet) {
+    pub fn record(&mut self, shape: &Shape, gpus: Milli, fleet: &Fleet) {
         let models = shape
             .constraints
             .iter()
             .filter(|rule| rule.key() == Constraint::GPU_MODEL)
             .cloned()
             .collect();
-        let arrival =
-            Arrival { cpus: shape.resources.cpus.0, gpus: shape.resources.gpus.0, models };
+        let arrival = Arrival { cpus: shape.resources.cpus.0, gpus: gpus.0, models };
         *self.counts.entry(arrival.clone()).or_default() += 1;
         self.recent.push_back(arrival);
         if self.recent.len() > REMEMBERED_ARRIVALS

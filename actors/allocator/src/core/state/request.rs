@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bus_schema::internal::{
     Availability, Forecast, Orders, Party, PassedOver, Place, PlaceProspect, Rooms, Shape, Time,
 };
-use bus_schema::{AgentName, FrameworkId, Kind, Resources, UserName};
+use bus_schema::{AgentName, FrameworkId, Kind, Milli, Resources, UserName};
 
 use crate::core::state::amounts::Size;
 use crate::core::state::framework::Topic;
@@ -35,9 +35,15 @@ pub struct Request {
     pub shape: Shape,
     pub orders: Orders,
     pub round: u64,
-    /// These two are as in [`bus_schema::internal::Ask`].
+    /// These three are as in [`bus_schema::internal::Ask`].
     pub places: Vec<String>,
     pub kept: BTreeMap<AgentName, u32>,
+    pub has_tasks: bool,
+    /// The least that a task counts as in quotas, which for a shape that is sized by the GPU depends on
+    /// this shard's, and the edition of the fleet in which that was found.
+    pub least_task: (Resources, Option<u64>),
+    /// For such a gang, the most of a GPU that each member could have when the shard was last asked.
+    pub most_share: Milli,
     /// What waiting for each place would come to.
     pub prospects: BTreeMap<String, PlaceProspect>,
     /// Slots still to offer.
@@ -112,6 +118,9 @@ impl Request {
             round: 0,
             places: Vec::new(),
             kept: BTreeMap::new(),
+            has_tasks: false,
+            least_task: (shape.resources.clone(), None),
+            most_share: Milli::ONE,
             prospects: BTreeMap::new(),
             left: 0,
             running: 0,
@@ -164,11 +173,16 @@ impl Request {
     }
 
     pub fn at_once_of(&self, kind: Kind<'_>) -> u64 {
-        self.shape.resources.get(kind).saturating_mul(self.shape.gang.unwrap_or(1).into())
+        self.least_task.0.get(kind).saturating_mul(self.shape.gang.unwrap_or(1).into())
     }
 
     /// The least that is of use to it, over the whole cluster.
     pub fn at_once(&self) -> Resources {
+        self.least_task.0.times(self.shape.gang.unwrap_or(1).into())
+    }
+
+    /// That, as all shards count it alike for their order.
+    pub fn size(&self) -> Resources {
         self.shape.resources.times(self.shape.gang.unwrap_or(1).into())
     }
 }

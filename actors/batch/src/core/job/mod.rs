@@ -8,7 +8,9 @@ mod report;
 use std::collections::BTreeMap;
 
 use bus_schema::internal::Time;
-use bus_schema::v1::{Attempt, JobId, JobReason, JobState, Reason, TaskState, Usage, Verdict};
+use bus_schema::v1::{
+    Attempt, JobId, JobReason, JobSpec, JobState, Reason, TaskState, Usage, Verdict,
+};
 use bus_schema::{AgentName, Indexes, RoleName, Seconds, UserName, WantId};
 
 use self::chronicle::Chronicle;
@@ -219,9 +221,15 @@ impl Job {
         match self.ended_at {
             Some(_) => 0,
             None if !self.is_gang() => live + self.launchable(),
-            None if live > 0 || self.launchable() > 0 => self.total,
+            None if (live > 0 && self.may_run_again()) || self.launchable() > 0 => self.total,
             None => 0,
         }
+    }
+
+    /// While a gang's want stands, machines are kept for it if it loses a member.
+    fn may_run_again(&self) -> bool {
+        let JobSpec { no_requeue, retries, .. } = self.submission.spec;
+        !self.cancelled && !(no_requeue && retries == 0 && self.started_at.is_some())
     }
 
     /// Its parts of the wants that it has left, where its earlier tasks still count.
@@ -298,8 +306,11 @@ impl Job {
             || (self.culprit.is_some() && ended.state == TaskState::Killed);
         let has_other_cause = self.live.len() > 1
             || self.culprit.as_ref().is_some_and(|it| it.verdict != Some(Verdict::WithGang));
-        let has_lost_gpu = self.is_gang() && ended.gpu_fault;
-        let interrupted = with_gang || has_lost_gpu || ended.state == TaskState::Lost;
+        // Members crash when they cannot reach a peer, though its machine may yet come back.
+        let has_silent_peer =
+            || self.live.iter().any(|(&at, it)| at != ended.index && it.is_unreachable);
+        let has_lost_part = self.is_gang() && (ended.gpu_fault || has_silent_peer());
+        let interrupted = with_gang || has_lost_part || ended.state == TaskState::Lost;
         let live = self.live.get(&ended.index);
         let cancelled = self.cancelled || live.is_some_and(|it| it.cancelled);
         let may_repeat = !self.submission.spec.no_requeue || never_began(ended);

@@ -334,6 +334,7 @@ mod tests {
             orders,
             places: Vec::new(),
             kept: BTreeMap::new(),
+            has_tasks: false,
         }
     }
 

@@ -297,14 +297,22 @@ impl Demand {
         std::mem::take(&mut plan.parts)
     }
 
-    /// Takes the agents of a gang's other members while it has lost one, and otherwise none.
-    pub fn keep_machines(&mut self, now: Time, want: &WantId, agents: Vec<AgentName>) {
+    /// Takes the agents of the members that a gang has lost, if any, and of its others.
+    pub fn keep_machines(
+        &mut self,
+        now: Time,
+        want: &WantId,
+        missed: Vec<AgentName>,
+        others: Vec<AgentName>,
+    ) {
         let Some(plan) = self.plans.get_mut(want).filter(|it| it.shape.gang.is_some()) else {
             return;
         };
         let (shards, earlier) = (self.links.len(), plan.regrouping.take());
-        if !agents.is_empty() {
-            plan.regrouping = earlier.or_else(|| Some(Regrouping::new(now, shards, agents)));
+        if !missed.is_empty() {
+            let all = missed.iter().chain(&others);
+            let regrouping = earlier.unwrap_or_else(|| Regrouping::new(now, shards, all));
+            plan.regrouping.insert(regrouping).note_losses(&missed);
         }
         self.stale.insert(want.clone());
     }
@@ -325,7 +333,7 @@ impl Demand {
         plan.await_busy_shards(|shard| self.links.last_offer(shard));
         let next = plan.next_orders(now, unmet, &mut self.rounds, first_shard);
         self.alarms.extend(next.alarm.map(|alarm| (alarm, want.clone())));
-        let ask = |shard, orders| Ask {
+        let ask = |shard: usize, orders| Ask {
             want: want.clone(),
             shape: plan.shape.clone(),
             since: plan.waiting_since().unwrap_or(now),
@@ -335,7 +343,8 @@ impl Demand {
             round: plan.round,
             orders,
             places: plan.places.clone(),
-            kept: plan.regrouping.as_ref().map(|it| it.on(shard).clone()).unwrap_or_default(),
+            kept: plan.regrouping.as_ref().map(|it| it.had[shard].clone()).unwrap_or_default(),
+            has_tasks: plan.regrouping.as_ref().is_some_and(|it| it.has_tasks),
         };
         let asks = next.orders.into_iter().enumerate().map(|(shard, it)| Some(ask(shard, it?)));
         self.links.set_asks(now, want, asks);

@@ -66,6 +66,7 @@ pub struct WantPlan {
     awaited_until: Time,
     first_shard: usize,
     shards_asked: usize,
+    is_choosy: bool,
     spilled: bool,
     taking: bool,
     /// What it is taking is not all free.
@@ -139,6 +140,7 @@ impl WantPlan {
             awaited_until: Time(0),
             first_shard: 0,
             shards_asked: 0,
+            is_choosy: false,
             spilled: false,
             taking: false,
             is_preempting: false,
@@ -329,6 +331,16 @@ impl WantPlan {
         self.next_round(now, rounds);
     }
 
+    /// After no shard had room for it on the present terms.
+    fn ask_for_less(&mut self, now: Time, rounds: &mut u64) {
+        if std::mem::take(&mut self.is_choosy) {
+            self.shards_asked = 1;
+        } else {
+            self.spilled = true;
+        }
+        self.next_round(now, rounds);
+    }
+
     fn next_round(&mut self, now: Time, rounds: &mut u64) {
         *rounds += 1;
         self.has_old_answers = false;
@@ -384,6 +396,7 @@ impl WantPlan {
             && availabilities().map(|availability| u64::from(availability.ever)).sum::<u64>()
                 < needed;
         self.patience.orders(Orders {
+            is_choosy: self.is_choosy,
             spilled: self.spilled,
             feasible,
             needs_headroom: feasible && kept_out,
@@ -426,6 +439,7 @@ impl WantPlan {
             self.since = Some(now);
             self.first_shard = shard_seed % self.shards.len();
             self.shards_asked = 1;
+            self.is_choosy = self.shape.is_sized_by_memory();
         }
         self.review_patience(now);
         let orders = if self.shape.gang.is_some() {
@@ -465,8 +479,7 @@ impl WantPlan {
                 self.shards_asked += 1;
                 self.asked_at = now;
             } else if now >= self.awaited_until {
-                self.spilled = true;
-                self.next_round(now, rounds);
+                self.ask_for_less(now, rounds);
             }
         }
         let common = Orders { take: unmet, ..self.common_orders() };
@@ -532,7 +545,8 @@ impl WantPlan {
             }),
             planned => {
                 let holds_spare = common.holds_spare && has_spare == Some(shard);
-                Some(Orders { hold: planned, holds_spare, ..common })
+                let had = self.regrouping.as_ref().map_or(0, |it| it.had_on(shard));
+                Some(Orders { hold: planned.max(had), holds_spare, ..common })
             }
         };
         self.shards.iter().enumerate().map(orders).collect()
@@ -540,7 +554,7 @@ impl WantPlan {
 
     /// The slots that it keeps on a shard, having lost a member.
     fn kept(&self, shard: usize) -> u32 {
-        self.regrouping.as_ref().map_or(0, |it| it.on(shard).values().sum())
+        self.regrouping.as_ref().map_or(0, |it| it.kept_on(shard))
     }
 
     /// What shards say of it is then about all places together, and of no use.
@@ -602,8 +616,7 @@ impl WantPlan {
             self.taking = true;
             self.next_round(now, rounds);
         } else if settled && !self.spilled {
-            self.spilled = true;
-            return self.next_round(now, rounds);
+            return self.ask_for_less(now, rounds);
         } else if !settled || !has_place {
             return;
         } else if holds_suffice {

@@ -197,8 +197,13 @@ impl TaskFollower<'_> {
         let members = self.tasks.of_want(want);
         let members = members.iter().filter_map(|member| self.tasks.get(member));
         let (missed, others): (Vec<_>, Vec<_>) = members.partition(|it| it.is_missed_by_gang());
-        let kept = others.iter().filter(|_| !missed.is_empty()).map(|it| it.agent.clone());
-        self.demand.keep_machines(self.ctx.now, want, kept.collect());
+        // A member that returns to a gang which has failed meanwhile is only to be ended.
+        if missed.is_empty() && others.iter().any(|it| it.kill.is_some()) {
+            return;
+        }
+        let [missed, others] =
+            [missed, others].map(|all| all.iter().map(|it| it.agent.clone()).collect());
+        self.demand.keep_machines(self.ctx.now, want, missed, others);
     }
 
     fn fail_gang(&mut self, want: &WantId, message: String) {

@@ -31,7 +31,7 @@ pub fn quota_finding(state: &State, view: &RequestView<'_>) -> Option<Finding> {
     let wanted = if shape.resources.is_empty() {
         least
     } else {
-        shape.resources.times(shape.gang.unwrap_or(1).into())
+        view.least_task.times(shape.gang.unwrap_or(1).into())
     };
     let Some(obstacle) = quota::obstacle(quotas, view.account, shape.preemptible, &wanted) else {
         let allowed = waiters::within_quota(state, view, &wanted);

@@ -52,6 +52,7 @@ pub fn explain(
         forecast: None,
         idle: false,
         places: &[],
+        least_task: &shape.resources,
     };
     let view = request.map_or(unasked, |key| view::of(state, key));
 

@@ -192,7 +192,7 @@ pub fn guaranteed_slots(state: &State, key: RequestKey) -> Option<u64> {
     let left = crate::core::policy::quota::guaranteed_slots(
         &state.accounts.quotas,
         view.account,
-        &view.shape.resources,
+        view.least_task,
     );
     left.filter(|_| view.shape.preemptible).map(|(_, slots)| slots)
 }

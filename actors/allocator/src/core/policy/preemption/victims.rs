@@ -132,7 +132,7 @@ pub fn loan<'a>(
     // A guarantee that cannot cover a whole gang is no ground for clearing room for a part of it.
     let needed =
         shape.gang.map_or(1, |size| if view.orders.take > 0 { view.orders.take } else { size });
-    let (owner, _) = quota::guaranteed_slots(quotas, view.account, &shape.resources)
+    let (owner, _) = quota::guaranteed_slots(quotas, view.account, view.least_task)
         .filter(|&(_, slots)| slots >= needed.into())?;
     (!tenant.role.is_within(owner) && !is_covered()).then_some(Loan::Guarantee(owner))
 }
