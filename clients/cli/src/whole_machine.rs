@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use bus_schema::v1::{AgentRow, JobSpec};
+use bus_schema::v1::{AgentRow, GpuRow, JobSpec};
 use bus_schema::{Constraint, Milli, Resources, RoleName};
 use tender_client::Client;
 
@@ -30,7 +30,9 @@ pub async fn take(client: &Client, whole: Whole, spec: &mut JobSpec) -> Result<(
     spec.resources.mem_mib = machine.mem_mib;
     if whole == Whole::Machine {
         spec.resources.cpus = machine.cpus;
-        spec.resources.gpus = if spec.mig.is_some() { Milli::ZERO } else { machine.gpus };
+        // A slice is all that a task can have beside it.
+        let takes_slice = spec.mig.is_some() || machine.gpus == Milli::ZERO;
+        spec.resources.gpus = if takes_slice { Milli::ZERO } else { machine.gpus };
     }
     // Every task needs some CPU, so this keeps others out on machines that join later too.
     spec.constraints.push(format!("{}=={}", Constraint::CPUS, machine.cpus).parse()?);
@@ -41,6 +43,7 @@ pub async fn take(client: &Client, whole: Whole, spec: &mut JobSpec) -> Result<(
 fn commonest(agents: &[AgentRow], spec: &JobSpec, role: &RoleName) -> Option<Resources> {
     let is_usable = |agent: &&AgentRow| {
         spec.resources.fits_in(&agent.total)
+            && has_gpus_for(agent, spec)
             && agent.reserved_for.as_ref().is_none_or(|it| role.is_within(it))
             && spec.constraints.iter().all(|rule| meets(agent, rule))
     };
@@ -54,6 +57,20 @@ fn commonest(agents: &[AgentRow], spec: &JobSpec, role: &RoleName) -> Option<Res
     let best =
         kinds.into_iter().rev().max_by_key(|&((gpus, _), (count, _))| (gpus == Milli::ZERO, count));
     best.map(|((gpus, cpus), (_, mem_mib))| Resources::new(cpus, mem_mib).with_gpus(gpus))
+}
+
+fn has_gpus_for(agent: &AgentRow, spec: &JobSpec) -> bool {
+    let asked = spec.resources.gpus;
+    let will_do = |gpu: &&GpuRow| {
+        let is_kind = match (&gpu.mig, &spec.mig) {
+            (Some(own), Some(profile)) => own.eq_ignore_ascii_case(profile),
+            (Some(_), None) => asked == Milli::ZERO,
+            (None, profile) => profile.is_none(),
+        };
+        is_kind && gpu.mem_mib >= spec.gpu_mem_mib
+    };
+    let needed = asked.0.div_ceil(Milli::ONE.0).max(spec.placement().has_gpus().into());
+    agent.gpus.iter().filter(will_do).count() as u64 >= needed
 }
 
 pub fn meets(agent: &AgentRow, rule: &Constraint) -> bool {

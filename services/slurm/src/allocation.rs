@@ -45,6 +45,13 @@ pub struct Allocation {
     pub nodes: Vec<Node>,
 }
 
+/// Of each task. Slurm counts a MIG slice as one GPU, and has nothing closer for some of one's memory.
+pub fn gpus_of(job: &JobRow) -> Milli {
+    let is_sized =
+        job.resources.gpus == Milli::ZERO && (job.mig.is_some() || job.gpu_mem_mib.is_some());
+    if is_sized { Milli::ONE } else { job.resources.gpus }
+}
+
 impl Allocation {
     /// Waits for nodes that are still starting, and with `may_be_queued` for the job's turn.
     pub async fn find(client: &Client, target: &Target, may_be_queued: bool) -> Result<Self> {
@@ -138,7 +145,7 @@ impl Allocation {
     /// On each node. A share counts as one.
     pub fn cpus_and_gpus(&self) -> (u32, u32) {
         let whole = |amount: Milli| amount.0.div_ceil(Milli::ONE.0) as u32;
-        (whole(self.job.resources.cpus), whole(self.job.resources.gpus))
+        (whole(self.job.resources.cpus), whole(gpus_of(&self.job)))
     }
 
     async fn tell(

@@ -70,6 +70,20 @@ fn a_job_gets_a_slice_by_profile_or_by_memory_and_is_charged_its_part() {
     );
     assert_contains(&run("--mig 1g.10gb --gpus 1").stderr, "in place of GPUs");
 
+    let step = "srun --jobid $TENDER_JOB_ID --gpus 1 printenv TENDER_GPU_MEM_MIB";
+    let step = format!("tender run --mem 256M --gpu-mem 50G -- sh -c '{step}'");
+    assert_eq!(lab.run("ann@head", &step).success(), "51219\n");
+    assert_contains(&run("--gang 2 --cpus 0.1 --near rak").stderr, "no agent has the attribute");
+    assert_eq!(run("--exclusive --gpu-mem 9G").success(), "0\n");
+    // The slice of a member that has ended is free at once, since the other cannot open it.
+    let gang = "--gang 2 --gpu-mem 4G --cpus 0.1 --mem 16M -- sh -c 'sleep $((NODE_RANK * 600))'";
+    let gang = lab.run("ann@head", &format!("tender submit {gang}")).success();
+    wait_until("one member to have ended", || {
+        lab.list("jobs").iter().any(|it| it["gang"] == true && it["tasks"]["finished"] == 1)
+    });
+    assert!(lab.list("gpus").iter().all(|it| it["healthy"] == true));
+    lab.run("ann@head", &format!("tender cancel {gang}")).success();
+
     lab.run("bob@head", "tender run --mem 16M --mig 3g.40gb -- sleep 1").success();
     let usage = lab.list("usage").into_iter().find(|it| it["user"] == "bob").unwrap();
     let [gpu, run_secs] = ["gpu_secs", "run_secs"].map(|it| usage["usage"][it].as_f64().unwrap());

@@ -268,10 +268,9 @@ impl Record {
 
     pub fn tres(&self) -> String {
         let (each, nodes) = (&self.job.resources, self.node_count());
-        let gpus = if each.gpus > Milli::ZERO {
-            format!(",gres/gpu={}", Milli(each.gpus.0 * nodes))
-        } else {
-            String::new()
+        let gpus = match crate::allocation::gpus_of(&self.job) {
+            Milli::ZERO => String::new(),
+            gpus => format!(",gres/gpu={}", Milli(gpus.0 * nodes)),
         };
         format!(
             "cpu={}{gpus},mem={},node={nodes}",

@@ -49,7 +49,7 @@ pub fn dependencies(it: &Record) -> String {
 pub const FIELDS: &[Field<Record>] = &[
     Field::new('a', "Account", "ACCOUNT", |it| it.account().into()),
     Field::new('A', "JobID", "JOBID", Record::raw_id),
-    Field::new('b', "tres-per-node gres", "TRES_PER_NODE", |it| match it.job.resources.gpus {
+    Field::new('b', "tres-per-node gres", "TRES_PER_NODE", |it| match crate::allocation::gpus_of(&it.job) {
         Milli::ZERO => "N/A".into(),
         gpus => format!("gres/gpu:{gpus}"),
     }),

@@ -59,6 +59,12 @@ impl<'a> Placer<'a> {
             let rules = self.site.constraints_for(features, self.agents().await?);
             spec.constraints.extend(rules.context("Invalid feature specification")?);
         }
+        let profile = asked.gpu_model.as_deref().and_then(|it| it.rsplit('_').next());
+        if let Some(profile) = profile.filter(|it| it.contains("g.") && it.ends_with("gb")) {
+            anyhow::bail!(
+                "Slurm's commands cannot ask for a MIG slice: use `tender submit --mig {profile}`"
+            );
+        }
         spec.constraints.extend(asked.gpu_model.as_deref().map(gpu_model).transpose()?);
         let (named, excluded) = (hosts(given, "nodelist")?, hosts(given, "exclude")?);
         for (hosts, relation) in [(&named, "=="), (&excluded, "!=")] {

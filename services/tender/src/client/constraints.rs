@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use bus_schema::v1::AgentRow;
+use bus_schema::v1::{AgentRow, JobSpec};
 use bus_schema::{Constraint, quote};
 use tender_client::Client;
 
@@ -13,8 +13,8 @@ use super::terminal::say;
 const CHOICES_SHOWN: usize = 3;
 
 /// Tells whether they could be compared. A job can be queued while some agents cannot be listed.
-pub async fn check(client: &Client, constraints: &[Constraint]) -> Result<bool> {
-    if constraints.is_empty() {
+pub async fn check(client: &Client, JobSpec { constraints, near, .. }: &JobSpec) -> Result<bool> {
+    if constraints.is_empty() && near.is_none() {
         return Ok(true);
     }
     let agents = match client.clone().with_patience(Duration::ZERO).agents().await {
@@ -28,6 +28,10 @@ pub async fn check(client: &Client, constraints: &[Constraint]) -> Result<bool> 
         if let Some(warning) = doubt(constraint, &agents)? {
             say(warning).await;
         }
+    }
+    let is_unknown = |key: &&String| agents.iter().all(|agent| values_of(agent, key).is_empty());
+    if let Some(key) = near.as_ref().filter(is_unknown) {
+        say(format!("no agent has the attribute {}, so --near has no effect", quote(key))).await;
     }
     Ok(true)
 }

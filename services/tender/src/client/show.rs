@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use bus_schema::v1::{
-    AttemptSummary, Failure, GetJob, JobEvent, JobId, JobRow, JobSpec, JobStatus,
+    AttemptSummary, Failure, GetJob, JobEvent, JobId, JobRow, JobSpec, JobStatus, Reason,
 };
 use serde::Serialize;
 
@@ -155,7 +155,7 @@ fn attempt(attempt: &AttemptSummary, index: &str) -> String {
     let started = attempt.started_at_ms.unwrap_or(ended);
     let agent = attempt.agent.as_ref().map(|agent| format!(" on {agent}")).unwrap_or_default();
     let end = match (&attempt.reason, attempt.exit_code) {
-        (Some(_), Some(code @ 1..)) => format!("{} with code {code}", attempt.state),
+        (Some(Reason::ExitCode), Some(code @ 1..)) => format!("{} with code {code}", attempt.state),
         (Some(reason), _) => format!("{} ({reason})", attempt.state),
         (None, _) => attempt.state.to_string(),
     };

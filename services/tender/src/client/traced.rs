@@ -23,7 +23,7 @@ pub async fn submit(
     AskedJob { mut spec, whole }: AskedJob,
     token: Option<String>,
 ) -> Result<JobId> {
-    let were_compared = super::constraints::check(client, &spec.constraints).await?;
+    let were_compared = super::constraints::check(client, &spec).await?;
     if let Some(whole) = whole {
         super::whole_machine::take(client, whole, &mut spec).await?;
         say(format!("each task takes {}", spec.resources)).await;
