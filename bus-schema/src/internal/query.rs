@@ -8,6 +8,7 @@ use crate::{AgentName, FrameworkId, Milli, Resources, RoleName, Seconds, WantId}
 
 /// A request whose prospects are asked about. It need not be waiting.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "nearly every inquiry is about a want")]
 pub enum Inquiry {
     Want { id: WantId, shape: Shape },
     Classic { role: RoleName, preemptible: bool },

@@ -229,7 +229,8 @@ impl Job {
     /// While a gang's want stands, machines are kept for it if it loses a member.
     fn may_run_again(&self) -> bool {
         let JobSpec { no_requeue, retries, .. } = self.submission.spec;
-        !self.cancelled && !(no_requeue && retries == 0 && self.started_at.is_some())
+        let is_spent = no_requeue && retries == 0 && self.started_at.is_some();
+        !self.cancelled && !is_spent
     }
 
     /// Its parts of the wants that it has left, where its earlier tasks still count.
