@@ -37,7 +37,9 @@ pub fn estimate(standing: &mut Standing, outlooks: &[StartOutlook], members: u64
     // Whatever is ended for it still has its grace.
     let expected =
         quota_frees_in.map_or(expected, |it| expected.max(millis(it))).max(millis(DEFAULT_GRACE));
-    let round_size = slots_ever.min(outlook.most_allowed) / members;
+    // Only a shard with GPUs that would do knows how much of one a task counts as.
+    let allowed = outlooks.iter().filter(|it| !it.expected_rooms.is_empty());
+    let round_size = slots_ever.min(allowed.map(|it| it.most_allowed).max().unwrap_or(0)) / members;
     if round_size == 0 {
         return;
     }

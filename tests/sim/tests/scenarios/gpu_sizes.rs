@@ -223,7 +223,8 @@ fn what_its_limit_can_never_allow_holds_no_machine() {
             cluster.run_for(3000);
             assert_eq!(cluster.running().count(), 3, "seed {seed}");
         }
-        assert!(format!("{:?}", cluster.why(barred).unwrap()).contains("code: Limit"));
+        let why = cluster.why(barred).unwrap();
+        assert!(format!("{why:?}").contains("code: Limit") && why.start.is_none(), "{why:?}");
     }
 }
 
@@ -280,5 +281,29 @@ fn a_snug_device_on_any_shard_goes_before_a_large_one() {
         cluster.queue("ann", by_memory(9));
         cluster.run_for(100);
         assert_eq!(cluster.running().count(), 4, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_gang_with_too_few_devices_that_its_limit_allows_says_so_and_holds_none() {
+    for shards in 1..4 {
+        let mut cluster = Cluster::new(shards, 1);
+        for at in 0..4 {
+            cluster
+                .add_agent(machine(&format!("m{at}"), &[("H100", 80), ("3g.40gb", 40)]))
+                .unwrap();
+        }
+        cluster.role("ann", "limit", "gpus=2.15");
+        let gang = cluster.queue("ann", changed(by_memory(39), |job| job.gang = Some(5)));
+        cluster.run_for(5000);
+        let slice = changed(job("cpus=1", HOUR), |job| job.mig = Some("3g.40gb".into()));
+        (0..4).for_each(|_| _ = cluster.queue("bob", slice.clone()));
+        cluster.run_for(2000);
+        assert_eq!(cluster.running().count(), 4);
+        let why = format!("{:?}", cluster.why(gang).unwrap());
+        assert!(why.contains("leave 0.43 of a GPU to each of its 5 members"), "{why}");
+        cluster.role("ann", "limit", "gpus=3");
+        cluster.run_for(2000);
+        assert!(cluster.has_started(gang));
     }
 }

@@ -12,6 +12,7 @@ use crate::core::policy::{gpus, headroom, holds, places, waiters};
 use crate::core::state::State;
 use crate::core::state::agent::{Agent, AssignedResources, WHOLE};
 use crate::core::state::keys::AgentKey;
+use crate::core::state::request::Request;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Barrier<'a> {
@@ -177,11 +178,16 @@ pub fn space_for<'a>(
 }
 
 /// The slots that the request would have on this agent in an empty cluster: without headroom, and with.
-pub fn slots_ever(state: &State, shape: &Shape, agent: &Agent) -> (u64, u64) {
+pub fn slots_ever(state: &State, request: &Request, agent: &Agent) -> (u64, u64) {
+    let shape = &request.shape;
     if suits(agent, shape).is_err() {
         return (0, 0);
     }
     let mut space = Space::whole(agent, shape);
+    // One that its quotas bar altogether holds nothing, and waits in their line.
+    if shape.is_sized_by_gpu && !request.barred {
+        space.limit_share(request.most_share);
+    }
     let with_headroom = space.slots(&shape.resources);
     if agent.has_gpus() && shape.resources.gpus == Milli::ZERO && !shape.preemptible {
         space.keep_back(&headroom::in_empty_cluster(agent, &state.accounts.cluster));

@@ -85,6 +85,8 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
         if blocked { 0 } else { shape.times_in(&waiters::within_quota(state, &view, &all)) };
 
     if std::mem::replace(&mut state.requests[key].barred, blocked) != blocked {
+        let request = &mut state.requests[key];
+        request.ever.take_if(|_| request.shape.is_sized_by_gpu);
         requests::requeue(state, index, key);
     }
     let (mut prospect, mut places) = (Availability::default(), Vec::new());
@@ -154,7 +156,10 @@ fn size_up(state: &mut State, key: RequestKey) {
         wake::on_request_changed(&mut state.accounts.shares, &state.requests[key]);
         quota_lines::note_reordering(state, key);
     }
-    state.requests[key].most_share = fit::most_share(state, &view::of(state, key));
+    let most = fit::most_share(state, &view::of(state, key));
+    if std::mem::replace(&mut state.requests[key].most_share, most) != most {
+        state.requests[key].ever = None;
+    }
 }
 
 /// Looks for better holds, and works out what its proxy needs to decide whether it may hold agents and
@@ -270,7 +275,7 @@ fn count_ever(state: &mut State, key: RequestKey) -> (u32, u32) {
     let view = view::of(state, key);
     let agents = state.fleet.big_enough(&request.shape.resources);
     for agent in agents.filter(|&agent| places::includes(&view, &state.fleet[agent])) {
-        let slots = fit::slots_ever(state, &request.shape, &state.fleet[agent]);
+        let slots = fit::slots_ever(state, request, &state.fleet[agent]);
         plain += slots.0.min(enough);
         with_headroom += slots.1.min(enough);
         if plain >= enough {

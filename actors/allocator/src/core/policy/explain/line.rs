@@ -78,6 +78,19 @@ pub fn quota_finding(state: &State, view: &RequestView<'_>) -> Option<Finding> {
     (!owed.is_empty()).then(|| Finding::new(Cause::Guarantee, message))
 }
 
+/// For a gang that is sized by the GPU, and that could be placed if its members might have larger shares.
+pub fn share_finding(state: &State, key: RequestKey) -> Option<Finding> {
+    let request = &state.requests[key];
+    let members = request.shape.gang.filter(|_| request.shape.is_sized_by_gpu)?;
+    let most = request.most_share;
+    let message = format!(
+        "its role's quotas leave {most} of a GPU to each of its {members} members, and too few GPUs \
+         give it enough memory for that"
+    );
+    let is_cause = !request.orders.feasible && !request.barred && most < bus_schema::Milli::ONE;
+    is_cause.then(|| Finding::new(Cause::Limit, message))
+}
+
 pub fn window_finding(state: &State, key: RequestKey) -> Option<Finding> {
     let request = &state.requests[key];
     let framework = &state.frameworks[request.framework];

@@ -103,7 +103,10 @@ pub fn explain(
     }
     explain.findings.extend(line::quota_finding(state, &view));
     if let Some(key) = request.filter(|&key| state.requests[key].is_waiting()) {
-        explain.outlook = Some(start::outlook(state, key));
+        match line::share_finding(state, key) {
+            Some(finding) => explain.findings.push(finding),
+            None => explain.outlook = Some(start::outlook(state, key)),
+        }
         explain.findings.extend(line::window_finding(state, key));
         let (now, ever) = explain.most_slots();
         let has_room = (1..=now).contains(&view::slots_at_once(state, key).into());

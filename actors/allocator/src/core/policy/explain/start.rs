@@ -58,7 +58,7 @@ fn other_work(state: &State, key: RequestKey) -> Seconds {
 fn most_allowed(state: &State, view: &RequestView<'_>) -> u64 {
     let quotas = &state.accounts.unused_quotas;
     let under = |scope| {
-        view.shape.resources.iter().filter_map(move |(kind, amount)| {
+        view.least_task.iter().filter_map(move |(kind, amount)| {
             Some(quota::room(quotas, scope, view.account, view.shape.preemptible, kind)? / amount)
         })
     };
