@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use async_nats::jetstream::Context as JetStream;
 use async_nats::jetstream::stream::Config;
-use async_nats::{Client, Request, StatusCode};
+use async_nats::{Client, Request, RequestErrorKind, StatusCode};
 use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -86,8 +86,16 @@ pub async fn check(name: &str, from: &JetStream, to: &JetStream) -> Result<()> {
 }
 
 async fn call(nats: &Client, subject: String, payload: Vec<u8>) -> Result<Value> {
-    let request = Request::new().payload(payload.into()).timeout(Some(PATIENCE));
-    let answer = nats.send_request(subject, request).await?.payload;
+    let send = async || {
+        let request = Request::new().payload(payload.clone().into()).timeout(Some(PATIENCE));
+        match nats.send_request(subject.clone(), request).await {
+            // A restore's subject may be named before the host that we talk to has heard of it. Nobody got
+            // such a request, so only it is safe to repeat.
+            Err(error) if error.kind() == RequestErrorKind::NoResponders => Err(error.into()),
+            outcome => Ok(outcome),
+        }
+    };
+    let answer = super::until(super::PATIENCE, send).await??.payload;
     if answer.is_empty() {
         return Ok(Value::Null);
     }
