@@ -30,9 +30,8 @@ pub async fn take(client: &Client, whole: Whole, spec: &mut JobSpec) -> Result<(
     spec.resources.mem_mib = machine.mem_mib;
     if whole == Whole::Machine {
         spec.resources.cpus = machine.cpus;
-        // A slice is all that a task can have beside it.
-        let takes_slice = spec.mig.is_some() || machine.gpus == Milli::ZERO;
-        spec.resources.gpus = if takes_slice { Milli::ZERO } else { machine.gpus };
+        // A task with a slice can have no other GPU.
+        spec.resources.gpus = if spec.mig.is_some() { Milli::ZERO } else { machine.gpus };
     }
     // Every task needs some CPU, so this keeps others out on machines that join later too.
     spec.constraints.push(format!("{}=={}", Constraint::CPUS, machine.cpus).parse()?);
