@@ -1,4 +1,4 @@
-//! The cgroup v2 device filter, over `bpf(2)`. cgroups-rs accepts rules on v2 but enforces none.
+//! The cgroup v2 device filter, over `bpf(2)`.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};

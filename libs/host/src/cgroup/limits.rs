@@ -1,18 +1,7 @@
 //! CPU, memory and process limits.
-//!
-//! Only cgroups-rs's direct setters are used: its builder hides the kernel's refusals, and its
-//! getters turn a failed read into a default.
 
-use std::error::Error as _;
 use std::fmt::Display;
-use std::io;
 use std::path::Path;
-
-use cgroups_rs::fs::MaxValue;
-use cgroups_rs::fs::cpu::CpuController;
-use cgroups_rs::fs::error::Error as SetterError;
-use cgroups_rs::fs::memory::MemController;
-use cgroups_rs::fs::pid::PidController;
 
 use super::dirs::Dirs;
 use super::{Limits, file};
@@ -57,24 +46,19 @@ pub(super) fn swap_file(dirs: &Dirs) -> &'static str {
 
 fn limit_cpu(dirs: &Dirs, millis: u64) -> Result<(), HostError> {
     let (dir, quota) = (&dirs.cpu, millis * CPU_PERIOD_MICROS / 1000);
-    let cpu = CpuController::new(dir.clone(), dir.clone(), dirs.v2);
+    let (set_weight, set_quota) = ("set the cgroup's CPU weight", "set the cgroup's CPU quota");
     // One CPU gets the kernel's default weight.
-    let (weight_file, weight, quota_file, quota_text) = if dirs.v2 {
-        let quota = format!("{quota} {CPU_PERIOD_MICROS}");
-        ("cpu.weight", (millis / 10).clamp(1, 10_000), "cpu.max", quota)
-    } else {
-        let shares = (millis * 1024 / 1000).clamp(2, 262_144);
-        ("cpu.shares", shares, "cpu.cfs_quota_us", quota.to_string())
-    };
-    let action = "set the cgroup's CPU weight";
-    confirm(action, &dir.join(weight_file), weight, cpu.set_shares(weight))?;
+    if dirs.v2 {
+        set(set_weight, &dir.join("cpu.weight"), (millis / 10).clamp(1, 10_000))?;
+        return set(set_quota, &dir.join("cpu.max"), format!("{quota} {CPU_PERIOD_MICROS}"));
+    }
+    set(set_weight, &dir.join("cpu.shares"), (millis * 1024 / 1000).clamp(2, 262_144))?;
     // Each write of either makes the kernel check every CPU cgroup, and the period is the default.
-    let action = "read the cgroup's CPU period";
-    let has_period = !dirs.v2
-        && file::number(action, &dir.join("cpu.cfs_period_us"))? == Some(CPU_PERIOD_MICROS);
-    let period = (!has_period).then_some(CPU_PERIOD_MICROS);
-    let written = cpu.set_cfs_quota_and_period(Some(quota as i64), period);
-    confirm("set the cgroup's CPU quota", &dir.join(quota_file), quota_text, written)
+    let period = dir.join("cpu.cfs_period_us");
+    if file::number("read the cgroup's CPU period", &period)? != Some(CPU_PERIOD_MICROS) {
+        set("set the cgroup's CPU period", &period, CPU_PERIOD_MICROS)?;
+    }
+    set(set_quota, &dir.join("cpu.cfs_quota_us"), quota)
 }
 
 /// The quota that a task was given, if it got so far.
@@ -85,59 +69,40 @@ pub(super) fn cpu_millis(task: &Dirs) -> Result<Option<u64>, HostError> {
     Ok(quota.map(|micros| micros.saturating_mul(1000) / CPU_PERIOD_MICROS))
 }
 
-fn in_bytes(mem_mib: u64) -> i64 {
-    (mem_mib.min(MAX_MEM_MIB) << 20) as i64
+fn in_bytes(mem_mib: u64) -> u64 {
+    mem_mib.min(MAX_MEM_MIB) << 20
 }
 
 fn limit_memory(dirs: &Dirs, mem_mib: u64) -> Result<(), HostError> {
-    let (dir, bytes) = (&dirs.memory, in_bytes(mem_mib));
-    let memory = MemController::new(dir.clone(), dir.clone(), dirs.v2);
-    let limit = dir.join(if dirs.v2 { "memory.max" } else { "memory.limit_in_bytes" });
-    confirm("set the cgroup's memory limit", &limit, bytes, memory.set_limit(bytes))
+    let limit = dirs.memory.join(if dirs.v2 { "memory.max" } else { "memory.limit_in_bytes" });
+    set("set the cgroup's memory limit", &limit, in_bytes(mem_mib))
 }
 
 fn limit_swap(dirs: &Dirs, mem_mib: u64) -> Result<(), HostError> {
-    let dir = &dirs.memory;
-    let memory = MemController::new(dir.clone(), dir.clone(), dirs.v2);
-    let (action, swap) = ("set the cgroup's swap limit", dir.join(swap_file(dirs)));
+    let (action, swap) = ("set the cgroup's swap limit", dirs.memory.join(swap_file(dirs)));
     if swap.exists() {
         // v2 limits swap alone; v1 limits the sum, and only once memory is limited.
-        let bytes = if dirs.v2 { 0 } else { in_bytes(mem_mib) };
-        confirm(action, &swap, bytes, memory.set_memswap_limit(bytes))
+        set(action, &swap, if dirs.v2 { 0 } else { in_bytes(mem_mib) })
     } else if dirs.v2 {
         // The root reports this as a caveat if the machine has swap.
         Ok(())
     } else {
-        confirm(action, &dir.join("memory.swappiness"), 0, memory.set_swappiness(0))
+        set(action, &dirs.memory.join("memory.swappiness"), 0)
     }
 }
 
 fn limit_pids(dirs: &Dirs, max: u64) -> Result<(), HostError> {
-    let pids = PidController::new(dirs.pids.clone(), dirs.pids.clone(), dirs.v2);
-    let written = pids.set_pid_max(MaxValue::Value(max as i64));
-    confirm("set the cgroup's process limit", &dirs.pids.join("pids.max"), max, written)
+    set("set the cgroup's process limit", &dirs.pids.join("pids.max"), max)
 }
 
 /// Checks both that the write succeeded and that the kernel now shows the value.
-fn confirm(
-    action: &str,
-    path: &Path,
-    value: impl Display,
-    written: Result<(), SetterError>,
-) -> Result<(), HostError> {
-    let error = match written {
-        Ok(()) => match file::read(action, path)? {
-            shown if shown == value.to_string() => return Ok(()),
-            shown => HostError::new(action, format!("the kernel shows {shown} instead")),
-        },
-        Err(error) => match errno_of(&error) {
-            Some(errno) => HostError::os(action, io::Error::from_raw_os_error(errno)),
-            None => HostError::new(action, error),
-        },
-    };
-    Err(error.at(path).with_value(value))
-}
-
-fn errno_of(error: &SetterError) -> Option<i32> {
-    error.source()?.downcast_ref::<io::Error>()?.raw_os_error()
+fn set(action: &str, path: &Path, value: impl Display) -> Result<(), HostError> {
+    let value = value.to_string();
+    file::write(action, path, &value)?;
+    match file::read(action, path)? {
+        shown if shown == value => Ok(()),
+        shown => Err(HostError::new(action, format!("the kernel shows {shown} instead"))
+            .at(path)
+            .with_value(value)),
+    }
 }
