@@ -103,7 +103,7 @@ pub fn on_agent_report(
         (AgentNews::Heartbeat(launches), Some(key)) => {
             state.fleet.notes(key).gpu_readings = gpu_use;
             if preemption::has_idle_holder(state, key) {
-                state.fleet.lenders.insert(key);
+                state.fleet.note_yielding(key);
             }
             let in_step = compare_launches(state, index, key, launches, clock)
                 && !state.fleet[key].missed_a_report;

@@ -88,12 +88,13 @@ pub fn is_covered(
     role: Nearest,
     task: &Resources,
     claimant: &RoleName,
-    leaving: &BTreeMap<RoleName, Resources>,
+    leaving: &[&BTreeMap<RoleName, Resources>],
 ) -> bool {
     quotas.above(role).filter(|(name, _)| !claimant.is_within(name)).any(|(name, account)| {
         let mut staying = account.all.clone();
         leaving
             .iter()
+            .flat_map(|part| part.iter())
             .filter(|(role, _)| role.is_within(name))
             .for_each(|(_, gone)| staying -= gone);
         let mut promised = task

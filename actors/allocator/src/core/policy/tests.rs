@@ -197,7 +197,7 @@ fn the_fewest_and_youngest_preemptible_tasks_make_way_for_ordinary_work_or_a_gua
     let mut victims = |role, preemptible| -> Vec<LaunchId> {
         let key = ask(&mut state, role, cpus(8));
         state.requests[key].shape.preemptible = preemptible;
-        let plan = preemption::plan_evictions(&state, key, 1, Vec::new);
+        let plan = preemption::plan_evictions(&state, key, 1, std::iter::empty);
         plan.evictions.into_iter().flat_map(|it| it.victims).map(|(launch, _)| launch).collect()
     };
     assert_eq!(victims("ops", true), [tasks[2], tasks[1]]);
@@ -210,7 +210,7 @@ fn one_large_old_task_makes_way_rather_than_several_young_ones() {
     let mut state = cluster(0);
     let tasks = [8, 4, 4, 4].map(|count| run(&mut state, "guest", allocation(cpus(count)), true));
     let key = ask(&mut state, "a", cpus(8));
-    let plan = preemption::plan_evictions(&state, key, 1, Vec::new);
+    let plan = preemption::plan_evictions(&state, key, 1, std::iter::empty);
     assert_eq!(plan.evictions[0].victims.iter().map(|it| it.0).collect::<Vec<_>>(), [tasks[0]]);
 }
 
@@ -240,13 +240,13 @@ fn a_task_that_has_left_its_gpus_idle_for_its_roles_timeout_makes_way_only_if_th
         devices[DeviceKind::Gpu] = [(gpu, Milli::ONE)].into_iter().collect();
         run(&mut state, role, AssignedResources { devices, ..allocation(one_gpu.clone()) }, false)
     });
-    state.fleet.lenders.insert(AGENT);
+    state.fleet.note_yielding(AGENT);
     let mut victims = |idle_secs, age: u64, gpus| -> Vec<LaunchId> {
         let agent = state.fleet.notes(AGENT);
         agent.gpu_readings = vec![GpuUse { idle_secs, ..GpuUse::default() }; 2];
         agent.heard = Time(age * 1000);
         let key = ask(&mut state, "b", cpus(1).with_gpus(Milli::whole(gpus)));
-        let plan = preemption::plan_evictions(&state, key, 1, Vec::new);
+        let plan = preemption::plan_evictions(&state, key, 1, std::iter::empty);
         plan.evictions.into_iter().flat_map(|it| it.victims).map(|(launch, _)| launch).collect()
     };
     assert_eq!(victims(60, 60, 1), [tasks[0]]);

@@ -46,7 +46,7 @@ pub fn evict(
         if let Some(tracked) = state.fleet.notes(agent).launches.get_mut(&launch) {
             tracked.was_idle = was_idle;
             tracked.evicted = Some(message);
-            state.fleet.lenders.insert(agent);
+            state.fleet.note_yielding(agent);
             send_eviction(state, out, agent, launch);
         }
     }
@@ -71,10 +71,14 @@ fn send_eviction(state: &State, out: &mut Outbox, key: AgentKey, launch: LaunchI
 pub fn repeat_evictions(state: &mut State, out: &mut Outbox) {
     for key in state.fleet.lenders.clone() {
         let launches = &state.fleet[key].launches;
-        if launches.values().any(|tracked| tracked.preemptible || tracked.evicted.is_some()) {
+        let lends = launches.values().any(|tracked| tracked.preemptible);
+        if launches.values().any(|tracked| tracked.evicted.is_some()) {
             launches.keys().for_each(|&launch| send_eviction(state, out, key, launch));
         } else if !has_idle_holder(state, key) {
-            state.fleet.lenders.remove(&key);
+            state.fleet.yielding.remove(&key);
+            if !lends {
+                state.fleet.lenders.remove(&key);
+            }
         }
     }
 }

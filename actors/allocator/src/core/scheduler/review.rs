@@ -120,22 +120,11 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
             let agents = candidates::for_slot(state, index, &view, 0, 0);
             places = places::survey(state, key, agents.map(AgentSummary::key));
         }
-        let free_agents = || {
-            candidates::for_slot(state, index, &view::of(state, key), 0, 0)
-                .map(AgentSummary::key)
-                .collect()
-        };
-        let mut plan = preemption::plan_evictions(state, key, allowed, free_agents);
-        let soon = plan.slots();
-        prospect.soon = clamp(soon);
-        prospect.gentle = clamp(plan.gentle_slots);
-        prospect.least_harm = plan.least_harm;
-        let reclaim = u64::from(orders.reclaim.min(state.requests[key].left));
-        if reclaim > 0 && (gang.is_none() || soon >= reclaim) {
-            if reclaim < soon {
-                plan = preemption::plan_evictions(state, key, reclaim, free_agents);
-            }
-            evictions::reclaim(state, index, out, key, plan.evictions);
+        if gang.is_some() && u64::from(prospect.free) == allowed {
+            // Nobody need make way, which a plan would take much longer to find.
+            (prospect.soon, prospect.gentle) = (prospect.free, prospect.free);
+        } else {
+            prospect = make_way(state, index, out, key, allowed, prospect);
         }
     }
     if !state.requests[key].kept.is_empty() {
@@ -144,6 +133,29 @@ fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: Requ
         wake::note_hold_wish(state, key);
     }
     send_availability(state, out, key, prospect, places);
+}
+
+/// Works out how many slots preemption could give the want, and takes those that its proxy has ordered.
+fn make_way(
+    state: &mut State,
+    index: &mut Index,
+    out: &mut Outbox,
+    key: RequestKey,
+    allowed: u64,
+    prospect: Availability,
+) -> Availability {
+    let (request, view) = (&state.requests[key], view::of(state, key));
+    let free_agents = || candidates::for_slot(state, index, &view, 0, 0).map(AgentSummary::key);
+    let mut plan = preemption::plan_evictions(state, key, allowed, free_agents);
+    let (soon, gentle, least_harm) = (plan.slots(), clamp(plan.gentle_slots), plan.least_harm);
+    let reclaim = u64::from(request.orders.reclaim.min(request.left));
+    if reclaim > 0 && (request.shape.gang.is_none() || soon >= reclaim) {
+        if reclaim < soon {
+            plan = preemption::plan_evictions(state, key, reclaim, free_agents);
+        }
+        evictions::reclaim(state, index, out, key, plan.evictions);
+    }
+    Availability { soon: clamp(soon), gentle, least_harm, ..prospect }
 }
 
 /// Finds how little and how much of a GPU a task may come to.

@@ -25,8 +25,10 @@ pub struct Fleet {
     class_keys: BTreeMap<Resources, ClassKey>,
     /// The launches that have time limits.
     endings: BTreeSet<(Time, AgentKey, LaunchId)>,
-    /// Agents that run preemptible tasks.
+    /// Agents that run preemptible tasks, or are among the next.
     pub lenders: BTreeSet<AgentKey>,
+    /// Agents with a task that is being evicted, or has left its GPUs idle for too long.
+    pub yielding: BTreeSet<AgentKey>,
     /// Agents that came back declined, and have not been through the scheduler since.
     pub declined: BTreeSet<AgentKey>,
     /// Of the available agents.
@@ -173,6 +175,11 @@ impl Fleet {
         }
     }
 
+    pub fn note_yielding(&mut self, key: AgentKey) {
+        self.lenders.insert(key);
+        self.yielding.insert(key);
+    }
+
     pub fn model_id(&mut self, model: &str) -> usize {
         let known = self.models.iter().position(|known| known == model);
         known.unwrap_or_else(|| {
@@ -199,6 +206,7 @@ impl Fleet {
         self.count(key, false);
         self.leave_class(key);
         self.lenders.remove(&key);
+        self.yielding.remove(&key);
         self.with_any_framework.remove(&key);
         self.keep_frameworks(key, |_| false);
         let (agent, _) = self.agents.remove(key);

@@ -8,6 +8,7 @@ mod victims;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use bus_schema::Milli;
 use bus_schema::internal::LaunchId;
 
 pub use self::quota::under_quota;
@@ -59,7 +60,7 @@ fn eviction<'a>(
     view: &RequestView<'_>,
     key: AgentKey,
     (most, degree): (u64, usize),
-    mut leaving: Leaving,
+    elsewhere: &Leaving,
 ) -> Option<Choice<'a>> {
     let agent = &state.fleet[key];
     let shape = view.shape;
@@ -69,9 +70,9 @@ fn eviction<'a>(
     }
     let mut tasks: Vec<_> = agent.launches.iter().map(|(&id, tracked)| (id, &**tracked)).collect();
     tasks.sort_by_key(by_least_harm);
-    let mut victims = Vec::new();
+    let (mut victims, mut leaving) = (Vec::new(), Leaving::new());
     for (id, tracked) in tasks {
-        let loan = loan(state, view, agent, tracked, &leaving);
+        let loan = loan(state, view, agent, tracked, &[elsewhere, &leaving]);
         let Some(loan) = loan.filter(|it| it.degree() <= degree) else { continue };
         if !matches!(loan, Loan::Returning | Loan::IdleGuarantee) {
             note_leaving(state, &mut leaving, tracked);
@@ -112,32 +113,38 @@ fn eviction<'a>(
 
 /// How the request could have up to `wanted` slots, by what is free and what can be taken back,
 /// with the least harm first.
-pub fn plan_evictions(
+pub fn plan_evictions<Free: Iterator<Item = AgentKey>>(
     state: &State,
     key: RequestKey,
     wanted: u64,
-    free_agents: impl FnOnce() -> Vec<AgentKey>,
+    free_agents: impl FnOnce() -> Free,
 ) -> Plan {
     let (request, view) = (&state.requests[key], view::of(state, key));
     let is_gang = request.shape.gang.is_some();
-    if lenders(state, &view).next().is_none() && !is_gang {
+    // Other preemptible work can be owed only headroom, a guarantee, or what it holds itself.
+    let asks_loans_back = !view.shape.preemptible
+        || view.shape.resources.gpus > Milli::ZERO
+        || guaranteed_slots(state, key).is_some();
+    let lenders = || lenders(state, &view, asks_loans_back);
+    let has_lender = lenders().next().is_some()
+        || request.held.iter().any(|agent| state.fleet.lenders.contains(agent));
+    if wanted == 0 || !(has_lender || is_gang) {
         return Plan::default();
     }
     let mut evicted = Leaving::new();
     // Only guarantees care what leaves.
     let has_guarantees = !state.accounts.quotas.guaranteed.is_empty();
-    let lent = state.fleet.lenders.iter().take_while(|_| has_guarantees);
+    let lent = state.fleet.yielding.iter().take_while(|_| has_guarantees);
     let lent = lent.flat_map(|&agent| state.fleet[agent].launches.values());
     lent.filter(|it| it.evicted.is_some()).for_each(|it| note_leaving(state, &mut evicted, it));
 
     // Room that is free counts for a gang, which cannot take it until there is enough.
-    let free = if is_gang { free_agents() } else { Vec::new() };
+    let free = is_gang.then(free_agents).into_iter().flatten();
     let mut seen = BTreeSet::new();
-    let agents = request.held.iter().copied().chain(free).chain(lenders(state, &view));
+    let agents = request.held.iter().copied().chain(free).chain(lenders());
     let worst = Loan::Urgency.degree();
     let rank = |agent: AgentKey| {
-        let (counts, age) =
-            harm(&eviction(state, &view, agent, (1, worst), evicted.clone())?.victims);
+        let (counts, age) = harm(&eviction(state, &view, agent, (1, worst), &evicted)?.victims);
         Some((counts, !request.held.contains(&agent), age, agent))
     };
     let ranked = agents.filter(|&agent| seen.insert(agent)).filter_map(rank);
@@ -157,26 +164,34 @@ pub fn plan_evictions(
         (0..=worst).flat_map(|degree| ranked.iter().map(move |it| (it.3, u64::MAX, degree)));
     let mut choices: BTreeMap<AgentKey, Choice<'_>> = BTreeMap::new();
     let (mut slots, mut gentle_slots) = (0, 0);
+    // What is evicted already, and the victims of all choices.
+    let mut all_leaving = evicted.clone();
+    let count = |leaving: &mut Leaving, choice: &Choice<'_>, counts: bool| {
+        let victims = choice.victims.iter().take_while(|_| has_guarantees);
+        for (_, tracked, _) in victims.filter(|it| it.1.evicted.is_none()) {
+            let sum = leaving.entry(state.accounts[tracked.tenant].role.clone()).or_default();
+            if counts {
+                *sum += &tracked.assigned.resources
+            } else {
+                *sum -= &tracked.assigned.resources
+            }
+        }
+    };
     for (agent, most, degree) in under_way.chain(by_degree) {
         if slots == wanted {
             break;
         }
         let had = choices.get(&agent).map_or(0, |choice| choice.slots);
-        let mut leaving = evicted.clone();
-        let others = choices.iter().take_while(|_| has_guarantees).filter(|it| *it.0 != agent);
-        for (_, tracked, _) in
-            others.flat_map(|it| &it.1.victims).filter(|it| it.1.evicted.is_none())
-        {
-            note_leaving(state, &mut leaving, tracked);
-        }
-        let choice =
-            eviction(state, &view, agent, (most.min(had + wanted - slots), degree), leaving);
+        choices.get(&agent).into_iter().for_each(|own| count(&mut all_leaving, own, false));
+        let bounds = (most.min(had + wanted - slots), degree);
+        let choice = eviction(state, &view, agent, bounds, &all_leaving);
         if let Some(choice) = choice.filter(|choice| choice.slots > had) {
             let is_gentle = choice.victims.iter().all(|it| it.2.degree() < worst);
             slots += choice.slots - had;
             gentle_slots += if is_gentle { choice.slots - had } else { 0 };
             choices.insert(agent, choice);
         }
+        choices.get(&agent).into_iter().for_each(|own| count(&mut all_leaving, own, true));
     }
     let spell_out = |(agent, Choice { slots, victims })| {
         let victims = victims.into_iter().filter_map(|victim| told(state, &view, victim)).collect();

@@ -37,7 +37,9 @@ pub fn under_quota(state: &State, key: RequestKey) -> Vec<(AgentKey, LaunchId, S
     let in_scope = |tenant: &Tenant| accounts.quotas.scopes(tenant.account).any(|it| it == scope);
     let amount = |victim: &Victim<'_>| victim.1.assigned.resources.get(kind);
 
-    let launches = lenders(state, &view).flat_map(|agent| {
+    let has_lent = |tenant: &Tenant| tenant.own.all != tenant.own.firm && in_scope(tenant);
+    let asks_loans_back = takes_ordinary || accounts.own().any(has_lent);
+    let launches = lenders(state, &view, asks_loans_back).flat_map(|agent| {
         state.fleet[agent].launches.iter().map(move |(&id, tracked)| (agent, id, &**tracked))
     });
     let mut tasks: Vec<_> = (launches.filter(|(.., it)| takes_preemptible || !it.preemptible))
@@ -47,7 +49,7 @@ pub fn under_quota(state: &State, key: RequestKey) -> Vec<(AgentKey, LaunchId, S
     let mut leaving = Leaving::new();
     let mut victims: Vec<(AgentKey, Victim<'_>)> = Vec::new();
     for (agent, id, tracked) in tasks {
-        if let Some(loan) = loan(state, &view, &state.fleet[agent], tracked, &leaving) {
+        if let Some(loan) = loan(state, &view, &state.fleet[agent], tracked, &[&leaving]) {
             note_leaving(state, &mut leaving, tracked);
             victims.push((agent, (id, tracked, loan)));
         }

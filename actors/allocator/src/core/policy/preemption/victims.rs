@@ -90,7 +90,7 @@ pub fn loan<'a>(
     view: &RequestView<'_>,
     agent: &Agent,
     tracked: &TrackedAllocation,
-    leaving: &Leaving,
+    leaving: &[&Leaving],
 ) -> Option<Loan<'a>> {
     let shape = view.shape;
     let quotas = &state.accounts.quotas;
@@ -169,12 +169,15 @@ pub fn by_least_harm(&(id, tracked): &(LaunchId, &TrackedAllocation)) -> impl Or
     (tracked.evicted.is_none(), !tracked.preemptible, Reverse((tracked.started, id)))
 }
 
-/// The agents that may have a task which would make way for the request.
+/// The agents that may have a task which would make way for the request. Unless it `asks_loans_back`, only
+/// the few with a task that would make way for anyone.
 pub fn lenders<'a>(
     state: &'a State,
     view: &RequestView<'_>,
+    asks_loans_back: bool,
 ) -> impl Iterator<Item = AgentKey> + use<'a> {
-    let lenders: &BTreeSet<AgentKey> = &state.fleet.lenders;
+    let lenders: &BTreeSet<AgentKey> =
+        if asks_loans_back { &state.fleet.lenders } else { &state.fleet.yielding };
     let others = view.shape.preempts_after.map(|_| state.fleet.iter().map(|(key, _)| key));
     lenders.iter().copied().chain(others.into_iter().flatten().filter(|key| !lenders.contains(key)))
 }
