@@ -160,7 +160,8 @@ impl PreparedAgent {
         });
         let mailbox = actor.clone();
         service.spawn(async move {
-            while let Some(batch) = arrivals::next_batch(&mut arrivals).await
+            while let Some(batch) =
+                arrivals::next_batch(&mut arrivals, tender_host::machine::are_cpus_crowded).await
                 && mailbox.send(Input::Launcher(batch)).await.is_ok()
             {}
         });

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::LazyLock;
 
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
@@ -18,6 +19,20 @@ pub struct Cpu {
     pub core: u32,
     /// Its NUMA node.
     pub node: u32,
+}
+
+/// Whether each of the machine's CPUs has another process waiting at this moment. It is only a hint, so
+/// it says no if the kernel does not tell.
+pub fn are_cpus_crowded() -> bool {
+    static ONLINE: LazyLock<Option<u32>> = LazyLock::new(|| {
+        let list = fs::read_to_string("/sys/devices/system/cpu/online").ok()?;
+        Some(list.trim().rsplit([',', '-']).next()?.parse::<u32>().ok()? + 1)
+    });
+    let runnable = || {
+        let load = fs::read_to_string("/proc/loadavg").ok()?;
+        load.split(' ').nth(3)?.split_once('/')?.0.parse::<u32>().ok()
+    };
+    ONLINE.zip(runnable()).is_some_and(|(cpus, runnable)| runnable > 2 * cpus)
 }
 
 pub fn allowed_cpus() -> Result<Vec<u32>, HostError> {

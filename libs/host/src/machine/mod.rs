@@ -11,7 +11,7 @@ use std::path::Path;
 pub use account::Account;
 pub use budget::TaskBudget;
 pub(crate) use cpus::{Cpu, cpus};
-pub use cpus::{allowed_cpus, claim_cores};
+pub use cpus::{allowed_cpus, are_cpus_crowded, claim_cores};
 pub use locked_memory::LockedMemory;
 
 use crate::HostError;
