@@ -1,6 +1,7 @@
 //! Turns what the launcher says into what the core is told.
 
 use std::path::Path;
+use std::time::Duration;
 
 use bus_schema::task::TaskResult;
 use bus_schema::v1::{Reason, TaskState};
@@ -55,7 +56,11 @@ pub(super) fn ended(ending: launcher::Ending, agent: &AgentName) -> Progress {
             stdout_bytes: ending.stdout_bytes,
             stderr_bytes: ending.stderr_bytes,
             peak_mem_mib: ending.usage.peak_memory_bytes.map(|bytes| bytes.div_ceil(1 << 20)),
-            cpu_secs: ending.usage.cpu_time.map(Into::into),
+            // To the nearest millisecond, or many brief tasks would add up to almost nothing.
+            cpu_secs: ending
+                .usage
+                .cpu_time
+                .map(|it| it.saturating_add(Duration::from_micros(500)).into()),
             run_secs: ending.run_time.map(Into::into),
             ..TaskResult::new(TaskState::Running)
         },
@@ -148,4 +153,19 @@ fn setup_failed(error: &HostError, agent: &AgentName) -> Outcome {
     };
     let message = format!("the command never ran: {agent} {error}; {remedy}");
     Outcome::NotRun { reason, message }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_brief_tasks_cpu_time_is_not_rounded_away() {
+        let json = r#"{"outcome":{"exited":{"code":0}},"run_time":null,"stdout_bytes":0,
+            "stderr_bytes":0,"stderr_tail":"","usage":{"oom_kills":0,"peak_memory_bytes":null,
+            "cpu_time":{"secs":0,"nanos":800000}}}"#;
+        let progress = ended(serde_json::from_str(json).unwrap(), &"n1".parse().unwrap());
+        let Progress::Ended(ending) = progress else { panic!("{progress:?}") };
+        assert_eq!(ending.measured.cpu_secs, Some(bus_schema::Seconds::from_millis(1)));
+    }
 }
