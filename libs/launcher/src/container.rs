@@ -26,6 +26,9 @@ pub struct Container {
     pub host_files: BTreeMap<PathBuf, PathBuf>,
     /// Mounted in this order.
     pub volumes: Vec<Volume>,
+    /// The mount points that are named after this launch, inner ones first.
+    #[serde(default)]
+    pub own_places: Vec<PathBuf>,
     /// Made if the image lacks them.
     pub folders: Vec<PathBuf>,
     /// Lines for the container's `/etc/passwd` and `/etc/group`, in place of any of the same name or number.

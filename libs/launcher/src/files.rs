@@ -217,9 +217,12 @@ impl TaskFiles {
 /// All that most folders hold, by name, which is cheaper than listing them.
 fn remove_usual_entries(folder: &OwnedFd) -> Result<(), Errno> {
     unlinkat(folder, SANDBOX_NAME, UnlinkatFlags::RemoveDir)?;
-    [STDOUT_NAME, STDERR_NAME, PID_NAME, SOCKET_NAME]
-        .into_iter()
-        .try_for_each(|name| unlinkat(folder, name, UnlinkatFlags::NoRemoveDir))
+    [STDOUT_NAME, STDERR_NAME, PID_NAME, SOCKET_NAME].into_iter().try_for_each(
+        |name| match unlinkat(folder, name, UnlinkatFlags::NoRemoveDir) {
+            Err(Errno::ENOENT) => Ok(()),
+            other => other,
+        },
+    )
 }
 
 pub(super) fn read_tail(file: &File) -> io::Result<Vec<u8>> {

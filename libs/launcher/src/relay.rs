@@ -101,6 +101,8 @@ pub enum Request {
     Preempted,
     /// From the launcher: nothing of the task is left. The relay's exit is the answer.
     Finish,
+    /// The same, but the relay may answer with a byte, and then start another task when it is told to.
+    StandBy,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -214,12 +216,15 @@ pub(super) fn send(mut stream: &UnixStream, head: &impl Serialize, bytes: &[u8])
 pub(super) fn receive<T: DeserializeOwned>(
     mut stream: &UnixStream,
 ) -> io::Result<Option<(T, Vec<u8>)>> {
-    let Some(head) = wire::read(&mut stream)? else { return Ok(None) };
+    wire::read(&mut stream)?.map(|head| Ok((head, receive_bytes(stream)?))).transpose()
+}
+
+pub(super) fn receive_bytes(stream: &UnixStream) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if stream.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)? > MAX_BYTES {
         return Err(io::Error::other(format!("a message has more than {MAX_BYTES} bytes")));
     }
-    Ok(Some((head, bytes)))
+    Ok(bytes)
 }
 
 #[cfg(test)]

@@ -91,6 +91,9 @@ pub struct AllocationSpec {
     pub locked_memory: LockedMemory,
     /// Lets setuid programs work, except in a container.
     pub allow_new_privileges: bool,
+    /// Launches that name the same series, and are confined alike, may follow each other in one slot.
+    #[serde(default)]
+    pub series: Option<String>,
     /// Report when each phase before the command ran.
     pub timed: bool,
 }
@@ -113,6 +116,7 @@ impl AllocationSpec {
             log_cap_bytes: None,
             locked_memory: LockedMemory::default(),
             allow_new_privileges: false,
+            series: None,
             timed: false,
         }
     }

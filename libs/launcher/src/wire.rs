@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use tender_host::HostError;
 use tender_host::cgroup::{self, Isolation};
@@ -120,16 +120,19 @@ pub(super) fn is_hangup(error: &io::Error) -> bool {
 }
 
 fn decode<T: DeserializeOwned>(json: &[u8]) -> io::Result<T> {
-    // The version comes first, so that a newer body is not reported as a damaged one.
-    let Frame { version, body } =
-        serde_json::from_slice::<Frame<&serde_json::value::RawValue>>(json)?;
+    let parsed = serde_json::from_slice::<Frame<T>>(json);
+    // A newer body must not be reported as a damaged one.
+    let version = match &parsed {
+        Ok(frame) => frame.version,
+        Err(_) => serde_json::from_slice::<Frame<IgnoredAny>>(json)?.version,
+    };
     if version != VERSION {
         return Err(io::Error::other(format!(
             "the other side speaks launcher protocol {version} and this one {VERSION}; \
              let the tasks finish and restart the launcher"
         )));
     }
-    Ok(serde_json::from_str(body.get())?)
+    Ok(parsed?.body)
 }
 
 fn checked_length(length: usize) -> io::Result<usize> {

@@ -119,3 +119,30 @@ fn it_outlives_its_agent_keeps_its_image_and_leaves_no_mount() {
     run_in(&cluster, &second, &[], "test ! -e /note").success();
     assert_eq!(shell(&cluster.dir(), "ls agents/dev-1/images/ready | wc -l"), "1\n");
 }
+
+#[test]
+fn tasks_that_follow_each_other_in_one_container_find_nothing_of_one_another() {
+    if !can_run_images() {
+        return;
+    }
+    let cluster = Dev::new().option("--resources", "cpus=1,mem=1G,gpus=0").start();
+    let image = Image::busybox().archive(&cluster.path("a.tar"), json!({}));
+    let script = r#"echo $(ls -A /dev /dev/shm /tmp /etc $TMPDIR | grep -c left) \
+            $(grep -c left /etc/passwd) $(ls /tmp | grep -v e2e | grep -c tender-) $(stat -c %a /tmp) $(ls /bin/cat)
+        case $TENDER_TASK_INDEX in
+            3) touch /dev/shm/left $TMPDIR/left;; 5) touch /tmp/left;; 7) echo left >>/etc/passwd;;
+            9) touch /dev/left;; 11) chmod 700 /tmp;; 13) rm /bin/cat;;
+        esac"#;
+    let job =
+        ["submit", "--mem", "256M", "--array", "1-15", "--image", &image, "--", "sh", "-c", script];
+    let job = cluster.run(&job).success();
+    cluster.run(&["wait", job.trim()]).success();
+    let seen =
+        |index: u32| cluster.run(&["logs", job.trim(), "--index", &index.to_string()]).success();
+    let first = seen(1);
+    assert!(first.starts_with("0 0 1 ") && first.ends_with(" /bin/cat\n"), "{first}");
+    (2..=15).for_each(|index| assert_eq!(seen(index), first, "index {index}"));
+    // A task that has handed its container on has given up the folder of its layer.
+    let kept = shell(&cluster.path(""), "find . -path '*/tasks/*' -name container -prune | wc -l");
+    assert!((6..15).contains(&kept.trim().parse::<u32>().unwrap()), "{kept}");
+}

@@ -63,6 +63,7 @@ pub(super) fn furnish(
     if let Some((driver, branch)) = driver.as_mut().zip(config.gpus.upgradable_driver(gpus)) {
         driver.prefer_newer(rootfs, branch).map_err(|error| error.to_string())?;
     }
+    let own_places = sandbox.ancestors().take(2).map(PathBuf::from).collect();
     let volumes = volumes(process, [sandbox, job_socket::folder(&config.launcher)]);
     let mut folders = vec!["/tmp".into()];
     folders.extend(process.env.get("HOME").map(PathBuf::from));
@@ -83,6 +84,7 @@ pub(super) fn furnish(
         host_files: driver.map(|driver| driver.mounts(rootfs)).unwrap_or_default(),
         rootfs: rootfs.into(),
         volumes,
+        own_places,
         folders,
         passwd_line: format!("{name}:x:{uid}:{gid}::{}:/bin/sh", account.home.display()),
         group_line: format!("{name}:x:{gid}:"),

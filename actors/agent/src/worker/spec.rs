@@ -58,6 +58,7 @@ pub(super) fn build(
         user: (!config.run_as.stays(&account)).then_some(account),
         grace: launch.allocation.grace.into(),
         neighbours,
+        series: series(&launch),
         // It has that variable if it is in a gang, and the address is this machine's own.
         address: (config.machine.address.parse().ok()).filter(|it: &Ipv4Addr| {
             !it.is_loopback() && launch.process.env.contains_key(INTERFACE)
@@ -68,6 +69,14 @@ pub(super) fn build(
         ..AllocationSpec::new(id, confinement(&launch, config))
     };
     Ok(LaunchSpec { allocation, process: launch.process })
+}
+
+/// A job's tasks are one series, and so are a framework's. Nothing is gained for one that waits for a
+/// person or starts CUDA.
+fn series(Launch { allocation, process, .. }: &Launch) -> Option<String> {
+    let is_plain = allocation.gpus.is_empty() && !process.stdin && process.pty.is_none();
+    let job = allocation.labels.get("job").filter(|_| allocation.framework.is_batch());
+    is_plain.then(|| format!("{} {}", allocation.framework, job.map_or("", String::as_str)))
 }
 
 fn confinement(launch: &Launch, config: &Config) -> Confinement {

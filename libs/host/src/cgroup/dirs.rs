@@ -11,7 +11,7 @@ use crate::HostError;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Dirs {
     pub v2: bool,
-    /// Created first and removed last, so it is there whenever any of the others is.
+    /// Created first and removed last.
     pub pids: PathBuf,
     pub memory: PathBuf,
     pub cpu: PathBuf,

@@ -1,5 +1,6 @@
 //! The cgroup that holds one agent's tasks, beneath the one that we were started in.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -126,11 +127,12 @@ impl Root {
         }
         limits::apply_to_root(&dirs, self.budget)?;
         self.cpusets = Cpusets::open(&dirs);
-        let trial = TaskCgroup { dirs: required.child("trial") };
+        let mut trial = TaskCgroup::new(required.child("trial"));
         self.active = if self.cpusets.is_ok() { dirs } else { required };
         trial.remove()?;
         let limits = Limits { cpu_millis: 100, mem_mib: 64, max_pids: 8 };
-        let confined = self.confine(&trial, &Confinement::new(limits), &mut Stopwatch::default());
+        let confined =
+            self.confine(&mut trial, &Confinement::new(limits), None, &mut Stopwatch::default());
         let removed = trial.remove().map(drop);
         match confined {
             Ok(()) => removed,
@@ -159,7 +161,7 @@ impl Root {
     pub fn task(&self, launch: &str, confinement: &Confinement) -> TaskCgroup {
         let mut dirs = self.active.child(&format!("{TASK_PREFIX}{launch}"));
         dirs.cpuset.take_if(|_| confinement.pinned_near.is_none());
-        TaskCgroup { dirs }
+        TaskCgroup::new(dirs)
     }
 
     /// Why no task gets cores of its own.
@@ -179,26 +181,29 @@ impl Root {
         roots.try_for_each(|root| cpusets.release(&root.join(format!("{TASK_PREFIX}{launch}"))))
     }
 
-    /// Creates the cgroup with every rule in force. After an error the caller removes it.
+    /// Creates the cgroup with every rule in force, or makes it from a `spare` one of the same
+    /// confinement. After an error the caller removes both.
     pub fn confine(
         &mut self,
-        cgroup: &TaskCgroup,
+        cgroup: &mut TaskCgroup,
         confinement: &Confinement,
+        spare: Option<&TaskCgroup>,
         watch: &mut Stopwatch,
     ) -> Result<(), HostError> {
-        let (granted, gpus) = devices::rules_for(confinement)?;
-        let dirs = &cgroup.dirs;
-        let create = |dir| fs::create_dir(dir).during_at("create the task's cgroup", dir);
-        watch.lap("cgroup.create", dirs.distinct().into_iter().try_for_each(create))?;
-        watch.lap("cgroup.limits", limits::apply(dirs, confinement.limits, self.ceilings))?;
+        let inherited = spare.map(|spare| watch.lap("cgroup.create", cgroup.inherit(spare)));
+        let (has_rules, dirs) = (inherited.transpose()? == Some(true), &cgroup.dirs);
+        if spare.is_none() {
+            let create = |dir| fs::create_dir(dir).during_at("create the task's cgroup", dir);
+            watch.lap("cgroup.create", dirs.distinct().into_iter().try_for_each(create))?;
+            watch.lap("cgroup.limits", limits::apply(dirs, confinement.limits, self.ceilings))?;
+        }
         if let (Ok(cpusets), Some(dir), Some(near)) =
             (&mut self.cpusets, &dirs.cpuset, &confinement.pinned_near)
         {
             watch.lap("cgroup.cores", cpusets.admit(dir, confinement.limits.cpu_millis, near))?;
         }
-        if !self.denies_devices {
-            return Ok(());
-        }
+        let rules = (!has_rules).then(|| devices::rules_for(confinement)).transpose()?;
+        let Some((granted, gpus)) = rules.filter(|_| self.denies_devices) else { return Ok(()) };
         let denied = match (&dirs.devices, &dirs.unified) {
             (Some(dir), _) => devices::write_rules(dir, &granted, &gpus),
             (None, Some(dir)) => self.filters.attach(dir, &granted),
@@ -211,10 +216,15 @@ impl Root {
     pub fn survivors(&self) -> Result<Vec<(String, TaskCgroup)>, HostError> {
         let mut survivors = Vec::new();
         for root in &self.known {
-            for dir in file::children(&root.pids)? {
-                let name = dir.file_name().unwrap_or_default().to_string_lossy();
+            // In every hierarchy, since a launcher may have died while it renamed one.
+            let mut names = BTreeSet::new();
+            for hierarchy in root.distinct() {
+                let dirs = file::children(hierarchy)?;
+                names.extend(dirs.iter().filter_map(|dir| Some(dir.file_name()?.to_owned())));
+            }
+            for name in names.iter().map(|name| name.to_string_lossy()) {
                 if let Some(launch) = name.strip_prefix(TASK_PREFIX) {
-                    let cgroup = TaskCgroup { dirs: root.child(&name).existing() };
+                    let cgroup = TaskCgroup::surviving(root.child(&name))?;
                     survivors.push((launch.to_owned(), cgroup));
                 }
             }

@@ -10,9 +10,10 @@ use tender_host::cgroup::TaskCgroup;
 use tender_host::{HostError, Timing, process};
 
 use super::relay::RelayExit;
+use super::slots::{self, Lineage, Slot};
 use super::step::Step;
 use super::sys::Reaped;
-use super::tmpdir::Removal;
+use super::tmpdir::{Removal, Spare};
 use crate::{LaunchId, LaunchState, Outcome, TaskFiles, Usage};
 
 const FASTEST_CHECK: Duration = Duration::from_millis(1);
@@ -46,6 +47,8 @@ pub(super) struct Allocation {
     /// `None` when running unisolated.
     cgroup: Option<TaskCgroup>,
     first: FirstStep,
+    /// Set for as long as it may leave a slot, which only a brief task that succeeds does.
+    pub lineage: Option<Lineage>,
     /// It asks for a warning signal, which its relay knows how to send.
     pub has_warning: bool,
     /// Its command has been executed.
@@ -68,8 +71,12 @@ pub(super) struct Allocation {
     /// Of its time limit, until that has been enforced.
     pub deadline: Option<Instant>,
     pub timed_out: bool,
-    /// Its last output may be slow to go, and nobody has asked for its end.
-    relay_may_linger: bool,
+    /// Nobody has asked for its end, so its last output may take its time.
+    is_left_alone: bool,
+    /// Its relay is our child, and has not been reaped.
+    pub has_own_relay: bool,
+    /// A kill came before we knew its process, which may so have run for a moment.
+    was_unborn_at_kill: bool,
     /// Its relay failed, with whatever output it had.
     pub lost_relay: bool,
     pub check_at: Option<Instant>,
@@ -86,6 +93,7 @@ impl Allocation {
         Self {
             cgroup,
             first,
+            lineage: None,
             has_warning: false,
             started: false,
             outcome,
@@ -100,7 +108,9 @@ impl Allocation {
             is_shut_down: false,
             deadline: None,
             timed_out: false,
-            relay_may_linger: true,
+            is_left_alone: true,
+            has_own_relay: false,
+            was_unborn_at_kill: false,
             lost_relay: false,
             check_at: None,
             warned: false,
@@ -120,7 +130,7 @@ impl Allocation {
     /// Of its first step.
     pub fn pid(&self) -> Option<u32> {
         match &self.first {
-            FirstStep::Own(step) => Some(step.pid),
+            FirstStep::Own(step) => Some(step.pid).filter(|&pid| pid > 0),
             FirstStep::Adopted { pid } => *pid,
             FirstStep::Missing => None,
         }
@@ -143,6 +153,15 @@ impl Allocation {
         self.live_step()?.handshake()
     }
 
+    /// As [`RelayExit::answer`].
+    pub fn relay_answer(&self) -> Option<BorrowedFd<'_>> {
+        self.cleared.as_ref().filter(|_| matches!(self.tmpdir, Removal::Over))?.1.answer()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.outcome.is_some()
+    }
+
     pub fn state(&self) -> LaunchState {
         match &self.stop {
             Stop::Stuck { pids } => LaunchState::Stuck { pids: pids.clone() },
@@ -162,21 +181,30 @@ impl Allocation {
 
     /// Tells once that its command has started.
     pub fn check_start(&mut self) -> bool {
-        let FirstStep::Own(step) = &mut self.first else { return false };
-        // A process that we kill in the middle of exec closes the pipe just as success does.
-        let has_started = step.check_start() && matches!(self.stop, Stop::NotAsked);
-        self.timings.append(&mut step.timings);
-        self.started |= has_started;
-        has_started
+        self.hear(Step::check_start)
     }
 
-    pub fn on_reaped(&mut self, reaped: Reaped) {
-        let FirstStep::Own(step) = &mut self.first else { return };
-        step.on_reaped(reaped);
+    /// Tells the same.
+    pub fn on_reaped(&mut self, reaped: Reaped) -> bool {
+        self.hear(|step| step.on_reaped(reaped))
+    }
+
+    fn hear(&mut self, news: impl FnOnce(&mut Step) -> bool) -> bool {
+        let FirstStep::Own(step) = &mut self.first else { return false };
+        if step.end().is_some() {
+            return false;
+        }
+        // A process that we kill in the middle of exec closes the pipe just as success does.
+        let has_started = news(step)
+            && (self.was_unborn_at_kill
+                || matches!(self.stop, Stop::NotAsked | Stop::Grace { .. }));
+        self.timings.append(&mut step.timings);
+        self.started |= has_started;
         if let Some((outcome, usage)) = step.end() {
             self.outcome = Some(outcome.clone());
             self.usage = usage;
         }
+        has_started
     }
 
     /// A service manager signals everyone at once, so the task may have died of that a moment ago.
@@ -209,10 +237,12 @@ impl Allocation {
         has_sigterm: bool,
     ) -> Result<(), HostError> {
         let until = now + grace.min(LONGEST_GRACE);
-        self.relay_may_linger = false;
+        self.is_left_alone = false;
+        self.was_unborn_at_kill |= self.pid().is_none();
+        let may_run = self.started || self.live_step().is_some_and(Step::is_at_exec);
         match self.stop {
             // Before exec there is nothing that could use the grace.
-            Stop::NotAsked if grace.is_zero() || !self.started => {
+            Stop::NotAsked if grace.is_zero() || !may_run => {
                 self.stop = Stop::Killing { since: now };
             }
             Stop::NotAsked => {
@@ -247,16 +277,21 @@ impl Allocation {
         }
         if self.outcome.is_some() && self.cleared.is_none() {
             match self.clear_away(leaders, &mut note) {
-                Ok(true) => self.cleared = Some((now, RelayExit::new(now))),
+                Ok(true) => self.cleared = Some((now, RelayExit::new(now, self.lineage.as_mut()))),
                 other => note(other.map(drop)),
             }
         }
         if let Some((since, relay)) = &mut self.cleared {
+            if let (Some(lineage), Removal::NotBegun) = (&mut self.lineage, &self.tmpdir)
+                && let Some(spare) = Spare::of(tmpdir, lineage.kind.user.as_ref())
+            {
+                (lineage.tmpdir, self.tmpdir) = (Some(spare), Removal::Over);
+            }
             match self.tmpdir.is_over(tmpdir, now - *since) {
                 Ok(false) => return None,
                 other => note(other.map(drop)),
             }
-            match relay.is_done(now, files, self.relay_may_linger) {
+            match relay.is_done(now, files, self.is_left_alone, self.has_own_relay) {
                 Ok(false) => return None,
                 Ok(true) => {}
                 Err(error) => {
@@ -264,12 +299,32 @@ impl Allocation {
                     note(Err(error));
                 }
             }
+            if self.lineage.take_if(|_| !relay.stands_by()).is_some() {
+                // A step may have entered the cgroup since it was found empty.
+                self.cleared = None;
+                return self.advance(now, files, tmpdir, leaders, problems);
+            }
             return self.outcome.take().map(|outcome| (outcome, self.usage));
         }
         if matches!(self.stop, Stop::Killing { .. } | Stop::Stuck { .. }) {
+            self.lineage = None;
             note(self.kill(leaders));
         }
         None
+    }
+
+    /// Once [`Self::advance`] has returned its result: the slot that it leaves, if any.
+    pub fn leave_slot(&mut self) -> Result<Option<Slot>, HostError> {
+        let Some((lineage, cgroup)) = self.lineage.take().zip(self.cgroup.take()) else {
+            return Ok(None);
+        };
+        let orders = self.cleared.as_mut().and_then(|(_, relay)| relay.standing_by());
+        let is_as_new = cgroup.is_as_new(&self.usage, lineage.kind.confinement.limits);
+        if is_as_new != Ok(true) {
+            slots::remove_empty(&cgroup)?;
+        }
+        let cgroup = is_as_new?.then_some(cgroup);
+        Ok(orders.map(|orders| Slot { lineage, orders, cgroup }))
     }
 
     /// Gives up waiting, though not trying, once SIGKILL has had `patience` to work.
@@ -296,6 +351,8 @@ impl Allocation {
             Stop::NotAsked => must_poll.then(|| now + SLOWEST_CHECK).or(self.deadline),
             Stop::Grace { until } if must_poll => Some(until.min(now + SLOWEST_CHECK / 5)),
             Stop::Grace { until } => Some(until),
+            // Its answer wakes us.
+            Stop::Killing { .. } if self.relay_answer().is_some() => Some(now + SLOWEST_CHECK),
             Stop::Killing { since } => {
                 Some(now + (now - since).clamp(FASTEST_CHECK, SLOWEST_CHECK))
             }
@@ -322,7 +379,12 @@ impl Allocation {
         note: &mut impl FnMut(Result<(), HostError>),
     ) -> Result<bool, HostError> {
         let Some(cgroup) = &self.cgroup else { return Ok(self.members(leaders)?.is_empty()) };
-        if !cgroup.is_empty()? {
+        let may_stay = self.lineage.as_ref().is_some_and(Lineage::may_go_on)
+            && self.outcome == Some(Outcome::Exited { code: 0 })
+            && self.is_left_alone
+            && self.born.elapsed() < slots::BRIEF
+            && cgroup.counts_no_process()?;
+        if !may_stay && !cgroup.is_empty()? {
             return Ok(false);
         }
         // Only once, because a removal that stops half way takes some of the counters with it.
@@ -335,7 +397,8 @@ impl Allocation {
                 };
             }));
         }
-        cgroup.remove()
+        self.lineage.take_if(|_| !may_stay || self.usage.oom_kills > 0);
+        Ok(self.lineage.is_some() || cgroup.remove()?)
     }
 
     fn signal(&self, mut signals: impl Iterator<Item = Signal>) -> Result<(), HostError> {

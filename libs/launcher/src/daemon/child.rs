@@ -22,9 +22,10 @@ use super::handshake::{self, Handshake};
 use super::namespace::{self, NamespaceKeeper};
 use super::plan::{Inheritance, OPEN_OUTPUT, Plan};
 use super::program::Head;
-use super::soft_limits;
 use super::stdio::ProcessEnds;
 use super::sys::{self, Fork};
+use super::template::Template;
+use super::{sibling, soft_limits};
 use crate::{Flaw, Outcome};
 
 const OOM_SCORE: &str = "/proc/self/oom_score_adj";
@@ -32,25 +33,38 @@ const CREATE: &str = "create the task's process in its cgroup";
 
 pub(super) struct Child<'a> {
     pub plan: &'a Plan,
-    pub stdio: &'a ProcessEnds,
     pub cgroup: Option<&'a TaskCgroup>,
     pub step_cgroup: Option<&'a StepCgroup>,
     /// `None` if it stays in the host's mount namespace.
     pub keeper: Option<&'a NamespaceKeeper>,
+    pub template: Option<&'a Template>,
     pub inheritance: &'a Inheritance,
 }
 
 impl Child<'_> {
-    /// Returns its pid. This is the one place that creates a process for a task.
-    pub fn spawn(&self) -> Result<(u32, Handshake), HostError> {
-        let watch = Stopwatch::start(self.plan.timed);
-        let unified =
-            self.unified().map(|dir| File::open(dir).during_at(CREATE, dir)).transpose()?;
+    /// Returns its pid. These two are the only places that create a process for a task.
+    pub fn spawn(&self, stdio: &ProcessEnds) -> Result<(u32, Handshake), HostError> {
+        let (watch, unified) = (Stopwatch::start(self.plan.timed), self.open_unified()?);
         let (handshake, pipe) = Handshake::new()?;
         match sys::fork_into(unified.as_ref().map(File::as_fd)).during(CREATE)? {
             Fork::Parent { child } => Ok((child, handshake)),
-            Fork::Child { in_cgroup } => self.become_step(in_cgroup, &pipe.into(), watch),
+            Fork::Child { in_cgroup } => self.become_step(in_cgroup, stdio, &pipe.into(), watch),
         }
+    }
+
+    /// From a relay, with the pipe of a handshake that the launcher made. It blocks until exec.
+    pub fn spawn_for_launcher(&self, stdio: &ProcessEnds, pipe: &File) -> Result<u32, HostError> {
+        let (watch, unified) = (Stopwatch::start(self.plan.timed), self.open_unified()?);
+        let body = |in_cgroup| {
+            if handshake::announce_birth(pipe).is_ok() {
+                self.become_step(in_cgroup, stdio, pipe, watch.clone())
+            }
+        };
+        sibling::start(unified.as_ref().map(File::as_fd), &body).during(CREATE)
+    }
+
+    fn open_unified(&self) -> Result<Option<File>, HostError> {
+        self.unified().map(|dir| File::open(dir).during_at(CREATE, dir)).transpose()
     }
 
     fn unified(&self) -> Option<&Path> {
@@ -58,13 +72,19 @@ impl Child<'_> {
         own.or(self.cgroup.and_then(TaskCgroup::unified))
     }
 
-    fn become_step(&self, in_unified: bool, pipe: &File, mut watch: Stopwatch) -> ! {
+    fn become_step(
+        &self,
+        in_unified: bool,
+        stdio: &ProcessEnds,
+        pipe: &File,
+        mut watch: Stopwatch,
+    ) -> ! {
         let birth = if self.cgroup.is_some() { "cgroup.join" } else { "process.create" };
         let prepared = watch.lap(birth, self.join_cgroups(in_unified)).and_then(|()| {
             let settled = self
-                .replace_descriptors(pipe)
-                .and_then(|()| self.shed_the_launcher())
-                .and_then(|()| self.settle_in());
+                .replace_descriptors(stdio, pipe)
+                .and_then(|()| self.shed_the_launcher(stdio))
+                .and_then(|()| self.settle_in(stdio));
             watch.lap("process.prepare", settled)
         });
         let action = "report to the launcher";
@@ -78,7 +98,7 @@ impl Child<'_> {
             Err(error) => Outcome::SetupFailed(error),
         };
         // If the launcher cannot be told why, the code at least says that the command never ran.
-        sys::exit_now(if handshake::announce_failure(pipe, &failure).is_ok() { 127 } else { 126 })
+        sibling::exit(if handshake::announce_failure(pipe, &failure).is_ok() { 127 } else { 126 })
     }
 
     fn join_cgroups(&self, in_unified: bool) -> Result<(), HostError> {
@@ -95,27 +115,28 @@ impl Child<'_> {
     }
 
     /// Closing now, not at exec, keeps a child that hangs from holding the launcher's lock and sockets.
-    fn replace_descriptors(&self, pipe: &File) -> Result<(), HostError> {
+    fn replace_descriptors(&self, stdio: &ProcessEnds, pipe: &File) -> Result<(), HostError> {
         let action = Concern::Agent.action("set up the task's stdin, stdout and stderr");
-        unistd::dup2_stdin(&self.stdio.stdin).during(action)?;
-        unistd::dup2_stdout(&self.stdio.stdout).during(action)?;
-        unistd::dup2_stderr(&self.stdio.stderr).during(action)?;
+        unistd::dup2_stdin(&stdio.stdin).during(action)?;
+        unistd::dup2_stdout(&stdio.stdout).during(action)?;
+        unistd::dup2_stderr(&stdio.stderr).during(action)?;
         let kept = self
             .keeper
             .into_iter()
             .flat_map(NamespaceKeeper::descriptors)
             .chain([pipe.as_raw_fd()]);
-        let kept = kept.chain(self.stdio.output_slot.as_ref().map(AsRawFd::as_raw_fd));
-        if let Some((socket, place)) = &self.stdio.channel {
+        let kept = kept.chain(self.template.map(Template::descriptor));
+        let kept = kept.chain(stdio.output_slot.as_ref().map(AsRawFd::as_raw_fd));
+        if let Some((socket, place)) = &stdio.channel {
             sys::copy_over(socket.as_fd(), *place).during(action)?;
         }
-        let kept = kept.chain(self.stdio.channel.as_ref().map(|(_, place)| *place));
+        let kept = kept.chain(stdio.channel.as_ref().map(|(_, place)| *place));
         sys::close_all_but(kept.collect()).during("close the launcher's descriptors")
     }
 
-    fn shed_the_launcher(&self) -> Result<(), HostError> {
+    fn shed_the_launcher(&self, stdio: &ProcessEnds) -> Result<(), HostError> {
         unistd::setsid().during("start the task's session")?;
-        if self.stdio.is_terminal {
+        if stdio.is_terminal {
             sys::take_terminal().during(Concern::Agent.action("make stdin the task's terminal"))?;
         }
         nix::sys::stat::umask(self.plan.umask);
@@ -134,16 +155,16 @@ impl Child<'_> {
     }
 
     /// Returns the plan to execute, which is another if the script's file has gone.
-    fn settle_in(&self) -> Result<&Plan, HostError> {
+    fn settle_in(&self, stdio: &ProcessEnds) -> Result<&Plan, HostError> {
         let Plan { user, container, output, .. } = self.plan;
         // The output file is the host's, so it is opened first if the namespace would hide it.
         let is_hidden = container.is_some() || output.as_deref().is_some_and(namespace::is_in_shm);
         if is_hidden {
-            as_user(user.as_ref(), || self.open_output())
+            as_user(user.as_ref(), || self.open_output(stdio))
                 .during(Concern::Account.action("switch to the task's user"))??;
         }
         match self.keeper {
-            Some(keeper) => keeper.enter(self.plan, self.stdio.is_terminal)?,
+            Some(keeper) => keeper.enter(self.plan, stdio.is_terminal, self.template)?,
             None if container.is_some() => {
                 return Err(HostError::new(
                     Concern::Container.action("create the container"),
@@ -161,7 +182,7 @@ impl Child<'_> {
         self.drop_privileges()?;
         self.enter_folders()?;
         if !is_hidden {
-            self.open_output()?;
+            self.open_output(stdio)?;
         }
         Ok(plan)
     }
@@ -189,7 +210,7 @@ impl Child<'_> {
     }
 
     /// As the user too. Both streams share one description, so their order is kept.
-    fn open_output(&self) -> Result<(), HostError> {
+    fn open_output(&self, stdio: &ProcessEnds) -> Result<(), HostError> {
         for (path, replace) in
             self.plan.own_files.iter().zip([unistd::dup2_stdout, unistd::dup2_stderr])
         {
@@ -204,7 +225,7 @@ impl Child<'_> {
         unistd::write(std::io::stderr(), note.as_bytes())
             .during(Concern::Agent.action("say where the output is"))?;
         let is_plain = file.metadata().during_at(OPEN_OUTPUT, path)?.is_file();
-        let joined = match self.stdio.output_slot.as_ref().filter(|_| is_plain) {
+        let joined = match stdio.output_slot.as_ref().filter(|_| is_plain) {
             // The relay writes it, since `echo >/dev/stderr` would open it again and empty it.
             Some(slot) => sys::send_with(slot.as_fd(), b"\n", &[file.as_raw_fd()]),
             None => unistd::dup2_stdout(&file),
@@ -222,7 +243,7 @@ fn exec(Plan { program, candidates, argv, env, .. }: &Plan) -> Outcome {
         if head.as_ref().is_some_and(Head::is_spoilt_by_cr) {
             return exec_failed(Errno::ENOEXEC, path, Some(Flaw::CarriageReturn));
         }
-        let Err(errno) = unistd::execve(candidate, argv, env);
+        let errno = sibling::exec(candidate, argv, env);
         let is_missing = matches!(errno, Errno::ENOENT | Errno::ENOTDIR);
         // A folder on PATH that the user cannot search also gives EACCES.
         let is_out_of_reach = errno == Errno::EACCES && candidates.len() > 1 && !path.exists();

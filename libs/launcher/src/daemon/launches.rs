@@ -10,14 +10,16 @@ use tender_host::error::{Concern, if_present};
 use tender_host::timings::Stopwatch;
 
 use super::allocation::{Allocation, Leaders};
-use super::child::Child;
-use super::namespace::{self, NamespaceKeeper};
+use super::handshake::Handshake;
+use super::namespace;
 use super::neighbours::Groups;
-use super::plan::{Inheritance, Plan};
+use super::plan::Inheritance;
+use super::relay::{self, Order};
+use super::setup::Setup;
+use super::slots::{Kind, Lineage, Slot, Slots};
 use super::step::Step;
 use super::sys::Reaped;
 use super::tmpdir::{self, TempFolders};
-use super::{relay, stdio};
 use crate::files::Gaps;
 use crate::wire::Known;
 use crate::{
@@ -50,6 +52,9 @@ pub(super) struct Launches {
     ended: BTreeMap<LaunchId, Ending>,
     /// Those whose first step has not reached exec. Each costs a descriptor.
     starting: BTreeSet<LaunchId>,
+    /// Those whose relay's answer is awaited.
+    finishing: BTreeSet<LaunchId>,
+    slots: Slots,
     leaders: Leaders,
     /// By pid, until they are reaped.
     relays: BTreeMap<u32, LaunchId>,
@@ -85,6 +90,8 @@ impl Launches {
             live: BTreeMap::new(),
             ended: BTreeMap::new(),
             starting: BTreeSet::new(),
+            finishing: BTreeSet::new(),
+            slots: Slots::default(),
             leaders: Leaders::new(),
             relays: BTreeMap::new(),
             checks: BTreeSet::new(),
@@ -120,7 +127,7 @@ impl Launches {
         }
         let files = self.config.files(id);
         let confinement = &spec.allocation.confinement;
-        let cgroup = self.root.as_ref().map(|root| root.task(id.as_str(), confinement));
+        let mut cgroup = self.root.as_ref().map(|root| root.task(id.as_str(), confinement));
         if let Some(error) = self.root.as_ref().and_then(Root::obstacle_to_pinning)
             && confinement.pinned_near.is_some()
             && !std::mem::replace(&mut self.has_told_of_pinning, true)
@@ -128,19 +135,23 @@ impl Launches {
             self.warn(format!("tasks get no cores of their own: Tender {error}"));
         }
         let mut watch = Stopwatch::start(spec.allocation.timed);
-        let first = match files.claim() {
+        let started = match files.claim() {
             Ok(true) => {
-                self.start(spec, &files, cgroup.as_ref(), &mut watch).map_err(Outcome::SetupFailed)
+                self.start(spec, &files, cgroup.as_mut(), &mut watch).map_err(Outcome::SetupFailed)
             }
             Ok(false) => Err(Outcome::ExitUnknown),
             Err(error) => Err(Outcome::SetupFailed(error)),
         };
-        if let Ok(step) = &first {
-            self.or_warn(id, files.record_pid(step.pid));
-            self.leaders.insert(step.pid, id.clone());
-            self.starting.insert(id.clone());
-        }
+        let (first, lineage) = match started {
+            Ok((step, lineage)) => (Ok(step), lineage),
+            Err(outcome) => (Err(outcome), None),
+        };
+        let has_process = first.is_ok();
+        self.starting.extend(has_process.then(|| id.clone()));
         let mut allocation = Allocation::new(cgroup, first);
+        self.leaders.extend(allocation.pid().map(|pid| (pid, id.clone())));
+        allocation.lineage = lineage;
+        allocation.has_own_relay = has_process;
         allocation.timings = watch.timings;
         allocation.grace = spec.allocation.grace;
         allocation.has_warning = spec.process.warning.is_some();
@@ -194,40 +205,66 @@ impl Launches {
         }
     }
 
-    /// For one of [`Self::awaited`] that is ready. It does no harm at other times.
-    pub fn check_start(&mut self, id: &LaunchId) {
+    /// For one of [`Self::awaited`] that is ready.
+    pub fn on_ready(&mut self, id: &LaunchId) {
+        match self.finishing.contains(id) {
+            true => self.advance(id),
+            false => self.check_start(id),
+        }
+    }
+
+    fn check_start(&mut self, id: &LaunchId) {
+        self.hear(id, Allocation::check_start);
+    }
+
+    /// `news` tells whether the command has just been found to have started.
+    fn hear(&mut self, id: &LaunchId, news: impl FnOnce(&mut Allocation) -> bool) {
         let Some(allocation) = self.live.get_mut(id) else { return };
-        let has_started = allocation.check_start();
+        let (known_pid, had_ended) = (allocation.pid(), allocation.has_ended());
+        let has_started = news(allocation);
+        if let (None, Some(pid)) = (known_pid, allocation.pid()) {
+            self.leaders.insert(pid, id.clone());
+        }
         if allocation.handshake().is_none() {
             self.starting.remove(id);
         }
+        let has_ended = allocation.has_ended() && !had_ended;
         if has_started {
             self.announce(id);
+        }
+        if has_ended {
+            self.advance(id);
         }
     }
 
     pub fn on_reaped(&mut self, reaped: Reaped) {
         if let Some(id) = self.relays.remove(&reaped.pid) {
-            if reaped.outcome != (Outcome::Exited { code: 0 }) {
+            let has_failed = reaped.outcome != (Outcome::Exited { code: 0 });
+            if has_failed {
                 self.warn(format!("launch {id}: its relay ended as {:?}", reaped.outcome));
-                if let Some(allocation) = self.live.get_mut(&id) {
-                    allocation.lost_relay = true;
-                }
+            }
+            if let Some(allocation) = self.live.get_mut(&id) {
+                allocation.has_own_relay = false;
+                allocation.lost_relay |= has_failed;
             }
             return self.advance(&id);
         }
-        // Any other is an orphan that came to us as subreaper.
-        let Some(id) = self.leaders.get(&reaped.pid).cloned() else { return };
-        self.check_start(&id);
-        self.starting.remove(&id);
-        if let Some(allocation) = self.live.get_mut(&id) {
-            allocation.on_reaped(reaped);
+        let leader = self.leaders.get(&reaped.pid).and_then(|id| self.live.get(id));
+        if leader.is_none_or(Allocation::has_ended) {
+            // One that a relay created may have ended before we have read its pid.
+            let is_unknown =
+                |id: &&LaunchId| self.live.get(id).is_some_and(|it| it.pid().is_none());
+            let unknown: Vec<_> = self.starting.iter().filter(is_unknown).cloned().collect();
+            unknown.iter().for_each(|id| self.check_start(id));
         }
-        self.advance(&id);
+        // Any other is an orphan that came to us as subreaper, or a relay that stood by.
+        if let Some(id) = self.leaders.get(&reaped.pid).cloned() {
+            self.hear(&id, |allocation| allocation.on_reaped(reaped));
+        }
     }
 
     pub fn on_time(&mut self, now: Instant) {
-        if let Err(error) = self.neighbours.on_time(now) {
+        if let Err(error) = self.neighbours.on_time(now).and(self.slots.discard_by(Some(now))) {
             self.warn(error.to_string());
         }
         let due = self.checks.iter().take_while(|(at, _)| *at <= now);
@@ -241,14 +278,17 @@ impl Launches {
 
     pub fn next_check(&self) -> Option<Instant> {
         let own = self.checks.first().map(|(at, _)| *at);
-        own.into_iter().chain(self.neighbours.next_check()).min()
+        [own, self.neighbours.next_check(), self.slots.next_check()].into_iter().flatten().min()
     }
 
     pub fn awaited(&self) -> impl Iterator<Item = (&LaunchId, PollFd<'_>)> {
         let pipes =
             self.starting.iter().filter_map(|id| Some((id, self.live.get(id)?.handshake()?)));
         // Asking for no event still reports a hang-up.
-        pipes.map(|(id, pipe)| (id, PollFd::new(pipe, PollFlags::empty())))
+        let pipes = pipes.map(|(id, pipe)| (id, PollFd::new(pipe, PollFlags::empty())));
+        let answer = |id| Some((id, self.live.get(id)?.relay_answer()?));
+        let answers = self.finishing.iter().filter_map(answer);
+        pipes.chain(answers.map(|(id, stream)| (id, PollFd::new(stream, PollFlags::POLLIN))))
     }
 
     /// A shutdown has killed everything that can be killed.
@@ -256,9 +296,10 @@ impl Launches {
         self.closing && self.live.values().all(Allocation::is_stuck)
     }
 
-    pub fn remove_what_tasks_left(&mut self) -> [Result<(), HostError>; 2] {
+    pub fn remove_what_tasks_left(&mut self) -> [Result<(), HostError>; 3] {
         let leftovers = self.temp_folders.leftovers(self.live.keys());
-        [leftovers.and_then(|folders| tmpdir::remove(&folders)), self.neighbours.remove_all()]
+        let removed = leftovers.and_then(|folders| tmpdir::remove(&folders));
+        [removed, self.neighbours.remove_all(), self.slots.discard_by(None)]
     }
 
     /// For the agent's next life, which will find another launcher.
@@ -278,7 +319,7 @@ impl Launches {
 
     fn reason_to_refuse(&self) -> Option<String> {
         let (_, open_files) = self.inheritance.open_files;
-        let starting = self.starting.len() as u64;
+        let starting = (self.starting.len() + self.finishing.len() + self.slots.len()) as u64;
         if self.closing {
             Some("the launcher is shutting down".into())
         } else if self.live.len() + self.ended.len() >= MAX_LAUNCHES {
@@ -297,38 +338,47 @@ impl Launches {
         &mut self,
         spec: &mut LaunchSpec,
         files: &TaskFiles,
-        cgroup: Option<&TaskCgroup>,
+        mut cgroup: Option<&mut TaskCgroup>,
         watch: &mut Stopwatch,
-    ) -> Result<Step, HostError> {
-        self.temp_folders.provide(spec)?;
-        let LaunchSpec { allocation, process } = &*spec;
+    ) -> Result<(Step, Option<Lineage>), HostError> {
+        let kind = cgroup.as_ref().and_then(|_| Kind::of(&spec.allocation));
+        let mut slot = kind.as_ref().and_then(|kind| self.slots.take(kind));
+        let confined = match (&mut self.root, &mut cgroup) {
+            (Some(root), Some(cgroup)) => {
+                let spare = slot.as_ref().and_then(|slot| slot.cgroup.as_ref());
+                root.confine(cgroup, &spec.allocation.confinement, spare, watch)
+            }
+            _ => Ok(()),
+        };
+        if let Err(error) = confined {
+            return Err(error.then(slot.map_or(Ok(()), Slot::discard)));
+        }
+        let cgroup = cgroup.as_deref();
+        self.temp_folders.provide(spec, slot.as_mut().and_then(|it| it.lineage.tmpdir.take()))?;
+        let allocation = &spec.allocation;
         if let Some(group) = &allocation.neighbours
             && namespace::is_possible(cgroup)
         {
             self.neighbours.join(allocation, group, files)?;
         }
-        let plan = Plan::new(allocation, process, files)?;
-        let output = watch.lap("sandbox.create", files.populate(plan.user.as_ref()))?;
-        if let Some(script) = &plan.script {
-            script.write_copy(plan.user.as_ref())?;
+        if let Some((Slot { lineage, orders, .. }, cgroup)) = slot.zip(cgroup) {
+            let (handshake, pipe) = Handshake::new()?;
+            let order = Order { spec: &*spec, folder: files.folder.clone(), cgroup };
+            // If the relay has died, or the order is too large to send at once, a new one serves as well.
+            if relay::send_order(&orders, &order, pipe).is_ok() {
+                self.relays.insert(lineage.relay, allocation.id.clone());
+                let lineage = Lineage { tasks: lineage.tasks + 1, orders: Some(orders), ..lineage };
+                return Ok((Step::awaited(handshake), Some(lineage)));
+            }
         }
-        if let (Some(root), Some(cgroup)) = (&mut self.root, cgroup) {
-            root.confine(cgroup, &allocation.confinement, watch)?;
-        }
-        let (stdio, ends) = stdio::connect(&plan)?;
-        let keeper = NamespaceKeeper::new(cgroup)?;
-        let child = Child {
-            plan: &plan,
-            stdio: &stdio,
-            cgroup,
-            step_cgroup: None,
-            keeper: keeper.as_ref(),
-            inheritance: &self.inheritance,
-        };
-        let task = relay::Task { spec, files, first: &child };
-        let relay = watch.lap("relay.start", relay::spawn(task, ends, output))?;
+        let (setup, stdio, streams) = Setup::new(spec, files, cgroup, watch)?;
+        let first = setup.first_step(cgroup, &self.inheritance);
+        let task = relay::Task { spec, files, first: &first };
+        let relay = watch.lap("relay.start", relay::spawn(task, streams))?;
         self.relays.insert(relay, allocation.id.clone());
-        Step::start(&child)
+        let step = Step::start(&first, &stdio)?;
+        self.or_warn(&allocation.id, files.record_pid(step.pid));
+        Ok((step, kind.map(|kind| Lineage { kind, relay, tasks: 1, orders: None, tmpdir: None })))
     }
 
     fn advance(&mut self, id: &LaunchId) {
@@ -346,6 +396,7 @@ impl Launches {
             problems.extend(allocation.check_stuck(now, stuck_after, &self.leaders).err());
             allocation.check_at = allocation.next_check(now);
             self.checks.extend(allocation.check_at.map(|at| (at, id.clone())));
+            self.finishing.extend(allocation.relay_answer().map(|_| id.clone()));
         }
         let newly_stuck = allocation.is_stuck() && !was_stuck;
         // Retries meet the same problem again and again.
@@ -361,7 +412,14 @@ impl Launches {
 
     /// Nothing of the allocation is left.
     fn conclude(&mut self, id: &LaunchId, outcome: Outcome, usage: Usage, now: Instant) {
-        let Some(allocation) = self.live.remove(id) else { return };
+        let Some(mut allocation) = self.live.remove(id) else { return };
+        self.finishing.remove(id);
+        let slot = allocation.leave_slot();
+        if let Some(slot) = self.or_warn(id, slot) {
+            self.relays.remove(&slot.lineage.relay);
+            let kept = self.slots.keep(now, slot);
+            self.or_warn(id, kept);
+        }
         if let Some(pid) = allocation.pid().filter(|pid| self.leaders.get(pid) == Some(id)) {
             self.leaders.remove(&pid);
         }

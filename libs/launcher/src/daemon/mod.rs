@@ -14,10 +14,14 @@ mod program;
 mod relay;
 mod script;
 mod server;
+mod setup;
+mod sibling;
+mod slots;
 mod soft_limits;
 mod stdio;
 mod step;
 mod sys;
+mod template;
 mod tmpdir;
 
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};

@@ -16,6 +16,7 @@ use tender_host::error::During;
 use super::container::{mounts, volumes};
 use super::plan::Plan;
 use super::sys;
+use super::template::Template;
 use crate::{AllocationSpec, TaskFiles, Volume};
 
 pub(super) const SHM: &str = "/dev/shm";
@@ -80,15 +81,44 @@ impl NamespaceKeeper {
     }
 
     /// Puts this process, which is still root, into its task's namespace.
-    pub fn enter(&self, plan: &Plan, is_terminal: bool) -> Result<(), HostError> {
+    pub fn enter(
+        &self,
+        plan: &Plan,
+        is_terminal: bool,
+        template: Option<&Template>,
+    ) -> Result<(), HostError> {
         if plan.joins {
             return self.join_when_made();
         }
-        let namespace = match &plan.container {
-            Some(container) => container.create(plan, is_terminal)?,
-            None => create(plan)?,
+        let (namespace, made) = match (&plan.container, template) {
+            (Some(container), template) => {
+                let base = match template {
+                    Some(Template::Container(base)) => Some(base),
+                    _ => None,
+                };
+                let (namespace, made) = container.create(plan, is_terminal, base)?;
+                (namespace, made.map(Template::Container))
+            }
+            (None, Some(Template::Host { namespace, .. })) if hidden_by_shm(plan).is_empty() => {
+                setns(namespace, CloneFlags::CLONE_NEWNS).during(JOIN)?;
+                (namespace.try_clone().during(KEEP)?, None)
+            }
+            (None, _) => create(plan)?,
         };
-        sys::send_with(self.sender.as_fd(), b"\n", &[namespace.as_raw_fd()]).during(KEEP)
+        let (bytes, mut fds) = made.as_ref().map(Template::pack).unwrap_or_default();
+        fds.push(namespace.as_raw_fd());
+        sys::send_with(self.sender.as_fd(), &bytes, &fds).during(KEEP)
+    }
+
+    /// Lets the namespace of a task that has ended go. Returns the template that it was made from.
+    pub fn give_up(&self, plan: &Plan) -> Result<Option<Template>, HostError> {
+        let mut bytes = [0; 8];
+        let fds = match sys::receive_with(self.receiver.as_fd(), &mut bytes, MsgFlags::MSG_DONTWAIT)
+        {
+            Err(Errno::EAGAIN) => return Ok(None),
+            other => other.during(KEEP)?.1,
+        };
+        Ok(Template::unpack(plan, bytes, fds))
     }
 
     /// `None` until the task's first process has made it.
@@ -108,13 +138,17 @@ impl NamespaceKeeper {
     }
 }
 
-fn create(plan: &Plan) -> Result<File, HostError> {
-    mounts::leave_the_hosts()?;
-    // These stay in sight even if they are in the host's /dev/shm.
+/// These stay in sight even if they are in the host's /dev/shm.
+fn hidden_by_shm(plan: &Plan) -> Vec<Volume> {
     let workdir = Some(&plan.workdir).filter(|dir| !dir.starts_with(&plan.sandbox));
     let hidden = workdir.into_iter().chain([&plan.sandbox]).filter(|dir| is_in_shm(dir));
-    let hidden: Vec<_> = hidden.map(|dir| Volume::in_place(dir.clone(), true)).collect();
-    let hidden = volumes::detach(&hidden, plan.user.as_ref())?;
+    hidden.map(|dir| Volume::in_place(dir.clone(), true)).collect()
+}
+
+fn create(plan: &Plan) -> Result<(File, Option<Template>), HostError> {
+    mounts::leave_the_hosts()?;
+    let places = hidden_by_shm(plan);
+    let hidden = volumes::detach(&places, plan.user.as_ref())?;
     match &plan.shared_memory {
         SharedMemory::Own { mem_mib } => mount_shm(SHM.as_ref(), *mem_mib)?,
         SharedMemory::Neighbours(source) => {
@@ -124,6 +158,12 @@ fn create(plan: &Plan) -> Result<File, HostError> {
     }
     plan.address.map_or(Ok(()), super::hosts::cover)?;
     volumes::attach(hidden, plan.user.as_ref())?;
+    let is_plain = places.is_empty() && plan.address.is_none() && plan.script.is_none();
+    let template = (plan.is_in_series && is_plain).then(|| own().and_then(Template::of_host));
+    Ok((own()?, template.transpose()?))
+}
+
+pub(super) fn own() -> Result<File, HostError> {
     File::open("/proc/self/ns/mnt").during(KEEP)
 }
 

@@ -63,6 +63,8 @@ pub(super) struct Plan {
     /// A later step's files for its stdout and stderr, which it writes itself.
     pub own_files: [Option<PathBuf>; 2],
     pub truncates: bool,
+    /// Its mounts may serve the next task.
+    pub is_in_series: bool,
     pub timed: bool,
 }
 
@@ -132,6 +134,7 @@ impl Plan {
             joins: false,
             own_files: [None, None],
             truncates: false,
+            is_in_series: allocation.series.is_some() && allocation.neighbours.is_none(),
             timed: allocation.timed,
         })
     }

@@ -95,17 +95,20 @@ impl Server {
     /// An error leaves tasks running, for the next launcher to adopt.
     pub fn serve(mut self) -> Result<(), HostError> {
         while !self.launches.is_finished() {
-            for id in self.wait()? {
-                self.launches.check_start(&id);
+            let (ready, [has_signals, has_caller]) = self.wait()?;
+            ready.iter().for_each(|id| self.launches.on_ready(id));
+            if has_signals {
+                self.handle_signals()?;
             }
-            self.handle_signals()?;
             self.watch_owner()?;
             self.broadcast()?;
             self.handle_requests();
             self.launches.on_time(Instant::now());
             // A newcomer's snapshot already covers the events so far.
             self.broadcast()?;
-            self.accept();
+            if has_caller {
+                self.accept();
+            }
         }
         self.close()
     }
@@ -114,8 +117,9 @@ impl Server {
         self.launches.warn(message.to_string());
     }
 
-    /// Sleeps until there may be work, and returns the launches that have news.
-    fn wait(&self) -> Result<Vec<LaunchId>, HostError> {
+    /// Sleeps until there may be work, and returns the launches that have news, and whether there are
+    /// signals and a new client.
+    fn wait(&self) -> Result<(Vec<LaunchId>, [bool; 2]), HostError> {
         let now = Instant::now();
         let busy = self.more_requests || !self.launches.events.is_empty();
         let owner_check = self.owner.as_ref().map(|_| self.next_owner_check);
@@ -135,7 +139,9 @@ impl Server {
             Err(errno) => return Err(HostError::os("wait for work", errno)),
         }
         let ready = self.launches.awaited().zip(&fds).filter(|(_, fd)| fd.any() == Some(true));
-        Ok(ready.map(|((id, _), _)| id.clone()).collect())
+        let first_of_ours = fds.len() - self.peers.len() - ours.len();
+        let of_ours = [0, 1].map(|at| fds[first_of_ours + at].any() != Some(false));
+        Ok((ready.map(|((id, _), _)| id.clone()).collect(), of_ours))
     }
 
     fn handle_signals(&mut self) -> Result<(), HostError> {

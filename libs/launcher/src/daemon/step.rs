@@ -10,6 +10,7 @@ use tender_host::{HostError, Timing, process};
 
 use super::child::Child;
 use super::handshake::{Handshake, Report};
+use super::stdio::ProcessEnds;
 use super::sys::Reaped;
 use crate::{Outcome, Usage};
 
@@ -23,6 +24,7 @@ enum State {
 }
 
 pub(super) struct Step {
+    /// It is 0 until a process that a relay creates has said what it is.
     pub pid: u32,
     state: State,
     pub has_executed: bool,
@@ -32,14 +34,20 @@ pub(super) struct Step {
 
 impl Step {
     /// Returns at once. Whatever might hang, such as entering a folder on NFS, happens in the new process.
-    pub fn start(child: &Child) -> Result<Self, HostError> {
-        let (pid, handshake) = child.spawn()?;
-        Ok(Self {
-            pid,
-            state: State::Starting(handshake),
-            has_executed: false,
-            timings: Vec::new(),
-        })
+    pub fn start(child: &Child, stdio: &ProcessEnds) -> Result<Self, HostError> {
+        let (pid, handshake) = child.spawn(stdio)?;
+        Ok(Self { pid, ..Self::awaited(handshake) })
+    }
+
+    /// One that a relay is about to create as our child.
+    pub fn awaited(handshake: Handshake) -> Self {
+        let state = State::Starting(handshake);
+        Self { pid: 0, state, has_executed: false, timings: Vec::new() }
+    }
+
+    /// Whether its command may be running, though we have yet to hear so.
+    pub fn is_at_exec(&self) -> bool {
+        matches!(&self.state, State::Starting(handshake) if handshake.is_at_exec())
     }
 
     /// It hangs up when [`Self::check_start`] has news.
@@ -52,26 +60,44 @@ impl Step {
 
     /// Tells once that its exec has succeeded. It never blocks.
     pub fn check_start(&mut self) -> bool {
-        let State::Starting(handshake) = &mut self.state else { return false };
-        self.state = match handshake.report(&mut self.timings) {
-            Ok(None) => return false,
-            Ok(Some(Report::Executed)) => State::Running,
-            Ok(Some(Report::Failed(failure))) => State::Failing(Some(failure)),
-            Ok(Some(Report::DiedEarly)) => State::Failing(None),
-            Err(error) => State::Failing(Some(Outcome::SetupFailed(error))),
-        };
-        self.has_executed = matches!(self.state, State::Running);
-        self.has_executed
+        self.hear(false)
     }
 
-    pub fn on_reaped(&mut self, reaped: Reaped) {
-        self.check_start();
+    fn hear(&mut self, has_ended: bool) -> bool {
+        let State::Starting(handshake) = &mut self.state else { return false };
+        let report = handshake.report(has_ended, &mut self.timings);
+        self.pid = handshake.pid().unwrap_or(self.pid);
+        let failure = match report {
+            Ok(None) => return false,
+            Ok(Some(Report::Executed)) => {
+                (self.state, self.has_executed) = (State::Running, true);
+                return true;
+            }
+            Ok(Some(Report::Failed(failure))) => Some(failure),
+            Ok(Some(Report::DiedEarly)) => None,
+            Err(error) => Some(Outcome::SetupFailed(error)),
+        };
+        self.state = match self.pid {
+            // There will be no exit status: it was never made, or was killed at its birth.
+            0 => {
+                let killed = Outcome::Signaled { signal: libc::SIGKILL };
+                State::Ended(failure.unwrap_or(killed), Usage::default())
+            }
+            _ => State::Failing(failure),
+        };
+        false
+    }
+
+    /// Tells what [`Self::check_start`] would have.
+    pub fn on_reaped(&mut self, reaped: Reaped) -> bool {
+        let has_started = self.hear(true);
         let outcome = match &mut self.state {
-            State::Ended(..) => return,
+            State::Ended(..) => return false,
             State::Failing(failure) => failure.take().unwrap_or(reaped.outcome),
             State::Starting(_) | State::Running => reaped.outcome,
         };
         self.state = State::Ended(outcome, reaped.usage);
+        has_started
     }
 
     /// How it ended, and what it and the children that it waited for used.

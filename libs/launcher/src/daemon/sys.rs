@@ -17,7 +17,7 @@ use tender_host::{HostError, process};
 
 use crate::{Outcome, Usage};
 
-const CLONE_INTO_CGROUP: u64 = 1 << 33;
+pub(super) const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 pub(super) enum Fork {
     Parent { child: u32 },
@@ -78,7 +78,7 @@ pub(super) fn log(problem: impl Display) {
 }
 
 /// A kernel before 5.7, or a container's seccomp filter.
-fn lacks_clone3(errno: Errno) -> bool {
+pub(super) fn lacks_clone3(errno: Errno) -> bool {
     matches!(errno, Errno::ENOSYS | Errno::E2BIG | Errno::EINVAL | Errno::EPERM)
 }
 
@@ -122,11 +122,13 @@ pub(super) fn reserve_descriptor(least: RawFd) -> Result<OwnedFd, Errno> {
     }
 }
 
-/// Sends one message with copies of these descriptors, and never blocks.
+/// Sends one message with copies of these descriptors, and never blocks. It is an error if a stream
+/// takes only a part.
 pub(super) fn send_with(socket: BorrowedFd, bytes: &[u8], fds: &[RawFd]) -> Result<(), Errno> {
-    let (bytes, rights) = ([IoSlice::new(bytes)], [ControlMessage::ScmRights(fds)]);
+    let (parts, rights) = ([IoSlice::new(bytes)], [ControlMessage::ScmRights(fds)]);
     let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-    sendmsg::<()>(socket.as_raw_fd(), &bytes, &rights, flags, None).map(drop)
+    let sent = sendmsg::<()>(socket.as_raw_fd(), &parts, &rights, flags, None)?;
+    if sent == bytes.len() { Ok(()) } else { Err(Errno::EMSGSIZE) }
 }
 
 /// Takes one message, and returns its length and up to eight descriptors.

@@ -6,12 +6,14 @@
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::unistd::{getegid, geteuid};
 use siphasher::sip::SipHasher;
 use tender_host::error::{Concern, During, if_present};
+use tender_host::machine::Account;
 use tender_host::{HostError, remove_tree};
 
 use super::sys;
@@ -59,7 +61,7 @@ impl TempFolders {
     }
 
     /// Makes the folder and names it in the task's environment, unless that names one already.
-    pub fn provide(&self, spec: &mut LaunchSpec) -> Result<(), HostError> {
+    pub fn provide(&self, spec: &mut LaunchSpec, spare: Option<Spare>) -> Result<(), HostError> {
         let LaunchSpec { allocation, process } = spec;
         if process.env.contains_key(VARIABLE) {
             return Ok(());
@@ -68,10 +70,12 @@ impl TempFolders {
             Concern::Agent.action("create the task's temporary folder"),
             self.path(&allocation.id),
         );
-        DirBuilder::new().mode(0o700).create(&path).during_at(action, &path)?;
-        // A launcher that is not root refuses a task of another user later, in better words.
-        if let Some(user) = allocation.user.as_ref().filter(|_| nix::unistd::geteuid().is_root()) {
-            lchown(&path, Some(user.uid), Some(user.gid)).during_at(action, &path)?;
+        if !spare.is_some_and(|spare| spare.becomes(&path)) {
+            DirBuilder::new().mode(0o700).create(&path).during_at(action, &path)?;
+            // A launcher that is not root refuses a task of another user later, in better words.
+            let user = allocation.user.as_ref().filter(|_| geteuid().is_root());
+            let (uid, gid) = user.map(|user| (user.uid, user.gid)).unzip();
+            user.map_or(Ok(()), |_| lchown(&path, uid, gid)).during_at(action, &path)?;
         }
         let mut volume = Volume::in_place(path, false);
         if let Some(container) = &mut allocation.container {
@@ -79,6 +83,7 @@ impl TempFolders {
             if container.volumes.iter().any(|it| it.target == Path::new(PARENT)) {
                 volume.target = "/tender-tmp".into();
             }
+            container.own_places.push(volume.target.clone());
             container.volumes.push(volume.clone());
         }
         process.env.insert(VARIABLE.into(), volume.target.display().to_string());
@@ -99,6 +104,34 @@ impl TempFolders {
             leftovers.extend(Some(entry.path()).filter(|path| is_ours && !live.contains(path)));
         }
         Ok(leftovers)
+    }
+}
+
+/// An ended task's folder that is as new, for the next task of its user. Renaming costs less than
+/// removing and making do. Dropping it removes the folder.
+pub(super) struct Spare(Option<PathBuf>);
+
+impl Spare {
+    pub fn of(folder: &Path, user: Option<&Account>) -> Option<Self> {
+        let found = fs::symlink_metadata(folder).ok()?;
+        let ours = || (geteuid().as_raw(), getegid().as_raw());
+        let owner = user.map_or_else(ours, |user| (user.uid, user.gid));
+        let is_as_made =
+            found.is_dir() && (found.mode() & 0o7777, (found.uid(), found.gid())) == (0o700, owner);
+        (is_as_made && fs::read_dir(folder).ok()?.next().is_none())
+            .then(|| Self(Some(folder.into())))
+    }
+
+    fn becomes(mut self, path: &Path) -> bool {
+        self.0.take_if(|old| fs::rename(old, path).is_ok()).is_some()
+    }
+}
+
+impl Drop for Spare {
+    fn drop(&mut self) {
+        let removal =
+            self.0.as_ref().map(|it| if_present(fs::remove_dir(it).during_at(REMOVE, it)));
+        removal.and_then(Result::err).into_iter().for_each(sys::log);
     }
 }
 

@@ -122,5 +122,5 @@ fn a_gpu_that_v1_refuses_fails_the_launch() {
     let Outcome::SetupFailed(error) = rig.refused(spec) else { panic!("set-up did not fail") };
     assert_eq!(error.action, "allow the cgroup a device");
     assert_eq!(error.value.as_deref(), Some("c 195:1 rwm"));
-    assert_eq!(rig.stdout("task"), "");
+    assert!(!rig.files("task").stdout.exists());
 }

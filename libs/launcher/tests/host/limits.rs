@@ -91,7 +91,7 @@ fn a_limit_that_the_kernel_refuses_fails_the_launch_and_names_the_step() {
         message.starts_with(&format!("could not set the cgroup's CPU {action} (/")),
         "{message}"
     );
-    assert_eq!(rig.stdout("task"), "");
+    assert!(!rig.files("task").stdout.exists());
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn a_vanished_root_fails_the_launch() {
     assert!(
         matches!(outcome, Outcome::SetupFailed(error) if error.action == "create the task's cgroup")
     );
-    assert_eq!(rig.stdout("task"), "");
+    assert!(!rig.files("task").stdout.exists());
 }
 
 #[test]

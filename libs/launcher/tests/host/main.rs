@@ -17,6 +17,7 @@ mod relays;
 mod roles;
 mod scratch;
 mod signals;
+mod slots;
 mod speed;
 mod support;
 mod unisolated;

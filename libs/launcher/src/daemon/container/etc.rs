@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::Ipv4Addr;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use tender_host::HostError;
 use tender_host::error::{Action, Concern, During, if_present};
@@ -52,9 +53,13 @@ pub(super) fn furnish(container: &Container, settings: &Settings) -> Result<(), 
 /// In images these are often links to nowhere.
 fn replace(path: &Path, text: &[u8]) -> io::Result<()> {
     match fs::remove_file(path) {
-        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-        _ => File::create_new(path)?.write_all(text),
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+        _ => {}
     }
+    let mut file = File::create_new(path)?;
+    file.write_all(text)?;
+    // So that a change shows in its time, however soon that comes and however coarse the clock is.
+    file.set_modified(SystemTime::now() - Duration::from_secs(2))
 }
 
 fn enrol(path: &Path, line: &str) -> io::Result<()> {

@@ -26,12 +26,12 @@ pub(in crate::daemon) fn leave_the_hosts() -> Result<(), HostError> {
     mount(none, "/", none, MsFlags::MS_SLAVE | MsFlags::MS_REC, none).during(action)
 }
 
-/// Mounts the image on `bundle/rootfs`, beneath a layer that the user can write to.
+/// Mounts the image on `bundle/rootfs`, beneath a layer that the user can write to. Returns that.
 pub(super) fn overlay(
     image: &Path,
     bundle: &Path,
     user: Option<&Account>,
-) -> Result<(), HostError> {
+) -> Result<File, HostError> {
     let (layer, rootfs) = (bundle.join("layer"), bundle.join("rootfs"));
     for folder in [&layer, &rootfs] {
         fs::create_dir(folder).during_at(OVERLAY, folder)?;
@@ -53,7 +53,7 @@ fn overlay_with(
     layer: &Path,
     rootfs: &Path,
     user: Option<&Account>,
-) -> Result<(), HostError> {
+) -> Result<File, HostError> {
     let (upper, work) = (layer.join("upper"), layer.join("work"));
     for folder in [&upper, &work] {
         fs::create_dir(folder).during_at(OVERLAY, folder)?;
@@ -70,7 +70,9 @@ fn overlay_with(
     let options = format!("lowerdir={lower},upperdir={upper},workdir={work},volatile");
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
     mount(Some("overlay"), rootfs, Some("overlay"), flags, Some(&*options))
-        .during_at(OVERLAY, rootfs)
+        .during_at(OVERLAY, rootfs)?;
+    let [_, layer, _] = folders;
+    Ok(layer)
 }
 
 /// The runtime works beneath these as root, and must not be led away by a link in their place.

@@ -85,8 +85,7 @@ impl<'a> Capture<'a> {
         }
     }
 
-    /// Takes what the task has left behind, and syncs it all before anyone hears of the task's end. NFS may
-    /// only now refuse it.
+    /// Takes what the task has left behind.
     pub fn drain(&mut self, buffer: &mut [u8]) {
         let mut drained = 0;
         while drained < MAX_DRAINED_BYTES
@@ -94,6 +93,10 @@ impl<'a> Capture<'a> {
         {
             drained += count;
         }
+    }
+
+    /// Before anyone hears of the task's end. NFS may only now refuse what was written.
+    pub fn sync(&mut self) {
         let file = match &self.to {
             Destination::Log { file, .. } => Some(file),
             Destination::Own { file, .. } => file.as_ref(),

@@ -2,7 +2,8 @@
 //! stdin, stdout and stderr.
 //!
 //! It stays outside the task's cgroups and outlives both the agent and the launcher, so a task's
-//! output, terminal and warning signal do too. It also starts the task's later steps.
+//! output, terminal and warning signal do too. It also starts the task's later steps, and
+//! the tasks that follow it in its [slot](super::slots).
 
 mod attached;
 mod capture;
@@ -15,6 +16,7 @@ mod share;
 mod source;
 mod starting;
 mod steps;
+mod successors;
 mod warning;
 
 use std::io;
@@ -32,6 +34,7 @@ use tender_host::error::{Action, Concern, During};
 use tender_host::{HostError, process};
 
 pub(super) use handle::{RelayExit, announce_extension, announce_termination, ask_to_warn};
+pub(super) use successors::{Order, send_order};
 
 use self::attached::AttachedStep;
 use self::capture::{Capture, Destination};
@@ -43,10 +46,9 @@ use super::child::Child;
 use super::stdio::RelayEnds;
 use super::sys::{self, log};
 use crate::files::{Gaps, Output};
-use crate::relay::SOCKET_NAME;
-use crate::{Intervention, LaunchSpec, TaskFiles, wire};
+use crate::{Intervention, LaunchSpec, TaskFiles};
 
-const START: Action = Concern::Agent.action("start the relay for the task's output");
+pub(super) const START: Action = Concern::Agent.action("start the relay for the task's output");
 const BUFFER_BYTES: usize = 64 << 10;
 const IDLE_CHECK: Duration = Duration::from_secs(5);
 /// A task whose writer has been silent for so long would wait for its input for ever.
@@ -63,18 +65,21 @@ pub(super) struct Task<'a> {
     pub first: &'a Child<'a>,
 }
 
+/// The relay's side of a task.
+pub(super) struct Streams {
+    pub listener: UnixListener,
+    pub ends: RelayEnds,
+    pub output: Output,
+}
+
 /// Starts a task's relay, and returns its pid.
-pub(super) fn spawn(task: Task, ends: RelayEnds, output: Output) -> Result<u32, HostError> {
-    // Connecting needs write permission, which our umask keeps from everyone else.
-    let listener =
-        wire::with_socket_path(START, &task.files.folder, SOCKET_NAME, UnixListener::bind)?;
-    listener.set_nonblocking(true).during(START)?;
+pub(super) fn spawn(task: Task, streams: Streams) -> Result<u32, HostError> {
+    let Streams { listener, ends, output } = &streams;
     let mut kept = vec![listener.as_raw_fd(), output.stdout.as_raw_fd(), output.stderr.as_raw_fd()];
     kept.extend(ends.descriptors());
     kept.extend(task.first.keeper.iter().flat_map(|keeper| keeper.descriptors()));
     let parent = getpid();
-    let run = || Relay::new(task, parent, listener, ends, output)?.run();
-    sys::fork_helper(c"task-relay", kept, run).during(START)
+    sys::fork_helper(c"task-relay", kept, || successors::serve(task, parent, streams)).during(START)
 }
 
 struct Relay<'a> {
@@ -84,7 +89,7 @@ struct Relay<'a> {
     listener: UnixListener,
     /// Readable when a step has ended.
     exits: SignalFd,
-    buffer: Vec<u8>,
+    buffer: &'a mut [u8],
     feed: Feed,
     writer_heard: Option<Instant>,
     lost_input: bool,
@@ -106,16 +111,21 @@ struct Relay<'a> {
     finish_by: Option<Instant>,
     /// Held until we are done, which the launcher is waiting for.
     launcher: Option<UnixStream>,
+    /// It has asked us to stand by for another task.
+    stands_by: bool,
+    /// If we started the task: the stream that its order came on, and its pid with the time to record that.
+    orders: Option<UnixStream>,
+    unrecorded_pid: Option<(u32, Instant)>,
 }
 
 impl<'a> Relay<'a> {
     fn new(
         task: Task<'a>,
         parent: Pid,
-        listener: UnixListener,
-        ends: RelayEnds,
-        output: Output,
+        streams: Streams,
+        buffer: &'a mut [u8],
     ) -> Result<Self, HostError> {
+        let Streams { listener, ends, output } = streams;
         let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         let exits = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags);
         let LaunchSpec { allocation, process } = task.spec;
@@ -133,7 +143,7 @@ impl<'a> Relay<'a> {
             parent,
             listener,
             exits: exits.during("watch for the end of steps")?,
-            buffer: vec![0; BUFFER_BYTES],
+            buffer,
             feed: Feed::new(ends.stdin, ends.terminal),
             writer_heard: process.stdin.then_some(now),
             lost_input: false,
@@ -152,11 +162,15 @@ impl<'a> Relay<'a> {
             next_idle_check: now + IDLE_CHECK,
             finish_by: None,
             launcher: None,
+            stands_by: false,
+            orders: None,
+            unrecorded_pid: None,
         })
     }
 
-    /// After an error the launcher takes the task's output for lost.
-    fn run(mut self) -> Result<(), HostError> {
+    /// After an error the launcher takes the task's output for lost. Returns the launcher's stream if we
+    /// may stand by.
+    fn run(mut self) -> Result<Option<UnixStream>, HostError> {
         let hold = |name| UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?);
         let marks =
             self.task.spec.allocation.marks.iter().map(hold).collect::<io::Result<Vec<_>>>();
@@ -170,7 +184,10 @@ impl<'a> Relay<'a> {
             self.take_turn()?;
         }
         drop(watcher);
-        self.outputs.iter_mut().for_each(|output| output.drain(&mut self.buffer));
+        self.outputs.iter_mut().for_each(|output| output.drain(self.buffer));
+        // Beside an output file, the captured stderr holds only our own note.
+        let of_the_task = if self.task.first.plan.output.is_some() { 1 } else { 2 };
+        self.outputs[..of_the_task].iter_mut().for_each(Capture::sync);
         self.outputs.iter_mut().for_each(|output| output.source.close());
         self.try_to_record_gaps();
         self.answer_waiting();
@@ -178,18 +195,25 @@ impl<'a> Relay<'a> {
             self.take_turn()?;
         }
         self.record_gaps(true)?;
-        self.record_tail().unwrap_or_else(log);
-        Ok(())
+        // It is asked to stand by only after a success, whose last words nobody is shown.
+        if !self.stands_by {
+            self.record_tail().unwrap_or_else(log);
+        }
+        Ok(self.launcher.filter(|_| self.stands_by && self.steps.were_none()))
     }
 
     fn take_turn(&mut self) -> Result<(), HostError> {
-        let [has_caller, has_exits] = self.wait()?;
-        self.outputs.iter_mut().for_each(|output| output.pump(&mut self.buffer));
+        let [has_caller, has_exits, has_word] = self.wait()?;
+        if has_word {
+            self.hear_launcher();
+        }
+        self.record_pid(has_caller).unwrap_or_else(log);
+        self.outputs.iter_mut().for_each(|output| output.pump(self.buffer));
         self.feed.pump();
         if has_exits {
             self.reap().unwrap_or_else(log);
         }
-        self.steps.by_name.values_mut().for_each(|step| step.pump(&mut self.buffer));
+        self.steps.by_name.values_mut().for_each(|step| step.pump(self.buffer));
         if has_caller {
             self.accept().during("take a request").unwrap_or_else(log);
         }
@@ -237,10 +261,12 @@ impl<'a> Relay<'a> {
         stderr.cut().map_or(Ok(()), |_| self.task.files.record_tail(&stderr.last_words()))
     }
 
-    /// Whether there is a caller, and whether a step has ended.
-    fn wait(&self) -> Result<[bool; 2], HostError> {
+    /// Whether there is a caller, whether a step has ended, and whether the launcher has a word for us.
+    fn wait(&self) -> Result<[bool; 3], HostError> {
         let finish_by = self.finish_by.filter(|&by| by > Instant::now());
-        let own = [self.warn_at, finish_by, self.feed.next_check()].into_iter().flatten();
+        let record_at = self.unrecorded_pid.map(|(_, at)| at);
+        let own =
+            [self.warn_at, finish_by, record_at, self.feed.next_check()].into_iter().flatten();
         let wake = own
             .chain(self.steps.by_name.values().filter_map(AttachedStep::next_check))
             .chain(self.waiting.iter().map(|waiting| waiting.until))
@@ -249,12 +275,16 @@ impl<'a> Relay<'a> {
         let streams = [self.outputs[0].poll_fd(), self.outputs[1].poll_fd(), self.feed.poll_fd()];
         let mut fds: Vec<_> = [self.listener.as_fd(), self.exits.as_fd()]
             .into_iter()
+            .chain(self.orders.as_ref().map(AsFd::as_fd))
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
             .chain(streams.into_iter().flatten())
             .chain(self.steps.by_name.values().flat_map(AttachedStep::poll_fds))
             .collect();
         match poll(&mut fds, u16::try_from(millis).unwrap_or(u16::MAX)) {
-            Ok(_) | Err(Errno::EINTR) => Ok([0, 1].map(|at| fds[at].any() != Some(false))),
+            Ok(_) | Err(Errno::EINTR) => {
+                let is_ready = |at: usize| fds[at].any() != Some(false);
+                Ok([is_ready(0), is_ready(1), self.orders.is_some() && is_ready(2)])
+            }
             Err(errno) => Err(HostError::os("wait for the task's output", errno)),
         }
     }

@@ -47,7 +47,10 @@ impl Relay<'_> {
         };
         stream.set_read_timeout(Some(PEER_PATIENCE))?;
         stream.set_write_timeout(Some(PEER_PATIENCE))?;
-        let Some((request, bytes)) = relay::receive::<Request>(&stream)? else { return Ok(()) };
+        let Some(request) = wire::read::<Request>(&mut &stream)? else { return Ok(()) };
+        // Then the stream stays open for the launcher's next order.
+        let has_bytes = request != Request::StandBy;
+        let bytes = if has_bytes { relay::receive_bytes(&stream)? } else { Vec::new() };
         let now = Instant::now();
         if let Request::Close { step } = &request {
             let is_its_start = |it: &mut Waiting| matches!(&it.request, Request::StartStep(spec) if spec.asked.exec == *step);
@@ -56,8 +59,9 @@ impl Relay<'_> {
                 start.reply(&Answer::Gone, &[]);
             }
         }
-        if request == Request::Finish {
+        if matches!(request, Request::Finish | Request::StandBy) {
             self.finish();
+            self.stands_by = request == Request::StandBy;
             self.launcher = Some(stream);
         } else {
             let has_room = self.waiting.len() < MAX_WAITING;
@@ -165,7 +169,7 @@ impl Relay<'_> {
                 self.warn_or_terminate().unwrap_or_else(log);
                 Answer::Done
             }
-            Request::Finish => Answer::Done,
+            Request::Finish | Request::StandBy => Answer::Done,
         };
         Some((answer, Vec::new()))
     }
@@ -181,7 +185,7 @@ impl Relay<'_> {
         if let Err(problem) = give_up(&mut step.news) {
             return Some((Answer::Invalid(problem), Vec::new()));
         }
-        step.gather(&mut self.buffer);
+        step.gather(self.buffer);
         (!step.news.is_empty() || !may_wait).then(|| tell(&step.news))
     }
 

@@ -78,13 +78,14 @@ impl Starter<'_> {
                 channel = Some((ours.try_clone().during(action)?, ours));
                 stdio.channel = Some((theirs.into(), self.channel_place));
             }
-            let process = Step::start(&Child {
+            let child = Child {
                 plan: &plan,
-                stdio: &stdio,
                 step_cgroup: step.cgroup.as_ref(),
                 keeper: keeper.as_ref().or(first.keeper),
+                template: None,
                 ..*first
-            })?;
+            };
+            let process = Step::start(&child, &stdio)?;
             step.members.push(Member::of_process(process, ends, channel));
         }
         Ok(())
@@ -106,7 +107,7 @@ impl Starter<'_> {
             let mut container = Box::new(container.clone());
             let tmpdir = self.task.spec.process.env.get("TMPDIR");
             container.volumes.extend(tmpdir.map(|it| Volume::in_place(it.into(), true)));
-            (own.container, own.neighbours) = (Some(container), None);
+            (own.container, own.neighbours, own.series) = (Some(container), None, None);
         }
         own
     }

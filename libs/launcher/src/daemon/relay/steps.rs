@@ -39,6 +39,10 @@ impl Steps {
         Answer::Numbered(std::mem::replace(&mut self.numbered, next))
     }
 
+    pub fn were_none(&self) -> bool {
+        self.started == 0
+    }
+
     /// Unless its caller has gone.
     pub fn named(&mut self, name: &str) -> Option<&mut AttachedStep> {
         self.by_name.get_mut(name)?.hear_caller()
