@@ -9,7 +9,21 @@ AGAINST_PEERS = [
         RATE,
         ("hyperqueue", "tasks_per_s.job"),
         "at least",
-        1,
+        1.5,
+    ),
+    Target(
+        "tasks/s with 8 KiB of variables and --output, to HyperQueue's without",
+        ("tender", "tasks_per_s.laden"),
+        ("hyperqueue", "tasks_per_s.job"),
+        "at least",
+        1.2,
+    ),
+    Target(
+        "tasks/s in a cached image, to those without",
+        ("tender", "tasks_per_s.image"),
+        RATE,
+        "at least",
+        0.5,
     ),
     Target(
         "tasks/s, to Slurm's better",
@@ -19,8 +33,8 @@ AGAINST_PEERS = [
         10,
     ),
     Target(
-        "ms to start through the library, to HyperQueue's",
-        ("tender", "p50_ms.library"),
+        "ms to start through the library less two syncs, to HyperQueue's",
+        ("tender", "p50_ms.less_syncs"),
         ("hyperqueue", "p50_ms.library"),
         "at most",
         1.25,

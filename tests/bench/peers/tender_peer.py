@@ -7,6 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import image
 from namespace import CGROUPS, UNIFIED
 from peer import PROBE, SLOTS, Burst, Peer, Probe
 from processes import DAEMON_LOG, daemon, memory_mib, sh, until
@@ -20,6 +21,17 @@ LIMITS = {
     "pids": ("pids.max", "4096"),
 }
 WEIGHING_PERIOD = 0.1
+# 8 KiB in all.
+LARGE_ENVIRONMENT = {f"VARIABLE_{n:02}": f"{n:090}" for n in range(80)}
+
+
+def probe_sync() -> int:
+    """What the job log and the journal each do before a task starts."""
+    with open("synced", "ab", buffering=0) as file:
+        begin = time.time_ns()
+        file.write(bytes(1024))
+        os.fdatasync(file.fileno())
+        return time.time_ns() - begin
 
 
 class Tender(Peer):
@@ -66,20 +78,31 @@ class Tender(Peer):
             self.tender, "run", "--", "/bin/sh", "-c", script, stdin=subprocess.DEVNULL
         )
 
-    def array_command(self, count: int) -> list[str]:
-        return [self.tender, "run", "--array", f"1-{count}", "--", "/bin/true"]
+    def array_command(self, count: int, *options: str) -> list[str]:
+        array = ["--array", f"1-{count}"]
+        return [self.tender, "run", *array, *options, "--", "/bin/true"]
 
     def bursts(self) -> dict[str, Burst]:
+        def array(*options: str, env: dict[str, str] | None = None) -> Burst:
+            return lambda count: sh(
+                *self.array_command(count, *options),
+                stdin=subprocess.DEVNULL,
+                env=os.environ | (env or {}),
+            )
+
+        in_image = array("--image", image.of_program("/bin/true"))
+        in_image(1)  # This puts it into the cache.
         return {
-            "array": lambda count: sh(
-                *self.array_command(count), stdin=subprocess.DEVNULL
-            ),
+            "array": array(),
+            "laden": array("--output", "out/%a", env=LARGE_ENVIRONMENT),
+            "image": in_image,
             "steps": steps,
         }
 
     def probes(self) -> dict[str, Probe]:
         return {
             "library": self.probe_library,
+            "sync": probe_sync,
             "run": self.probe_shell,
             "sbatch": probe_sbatch,
         }

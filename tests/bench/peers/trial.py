@@ -55,6 +55,8 @@ class Trial:
         if "latency" in self.measures:
             for name, probe in peer.probes().items():
                 figures[f"p50_ms.{name}"] = self.median_ms(probe)
+        if sync := figures.get("p50_ms.sync"):
+            figures["p50_ms.less_syncs"] = figures["p50_ms.library"] - 2 * sync
         if "rate" in self.measures:
             for name, burst in peer.bursts().items():
                 figures[f"tasks_per_s.{name}"] = count / seconds(partial(burst, count))

@@ -14,6 +14,8 @@ const START_CHECK: Duration = Duration::from_millis(5);
 pub struct Daemon {
     child: Child,
     log: PathBuf,
+    /// So much of it is passed over by [`Self::says`].
+    heard: usize,
 }
 
 impl Daemon {
@@ -21,11 +23,16 @@ impl Daemon {
         let file = File::create(log).with_context(|| format!("cannot create {}", log.display()))?;
         let child = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
         let child = child.with_context(|| format!("cannot start {:?}", command.get_program()))?;
-        Ok(Self { child, log: log.into() })
+        Ok(Self { child, log: log.into(), heard: 0 })
     }
 
     pub fn said(&self) -> Result<String> {
         fs::read_to_string(&self.log).with_context(|| format!("cannot read {}", self.log.display()))
+    }
+
+    pub fn forget_what_it_said(&mut self) -> Result<()> {
+        self.heard = self.said()?.len();
+        Ok(())
     }
 
     /// Waits for a line of its output that holds `words`, and returns what follows them.
@@ -33,7 +40,8 @@ impl Daemon {
         let deadline = Instant::now() + START_PATIENCE;
         loop {
             let said = self.said()?;
-            let line = said.split_once(words).and_then(|(_, rest)| rest.split_once('\n'));
+            let line =
+                said[self.heard..].split_once(words).and_then(|(_, rest)| rest.split_once('\n'));
             if let Some((rest, _)) = line {
                 return Ok(rest.to_owned());
             }

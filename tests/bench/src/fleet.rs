@@ -1,15 +1,17 @@
 //! Starting and stopping many emulated agents.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use bus_schema::internal::Launch;
+use bus_schema::internal::{ALL_AGENTS, Launch, agent_hears, agent_subject};
 use bus_schema::limits::MAX_GPUS_PER_AGENT;
 use bus_schema::{AgentName, Milli, ResourceSpec, Resources};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tender_agent::core::Settings;
 use tender_client::Connection;
 use tender_runtime::Bus;
@@ -24,6 +26,7 @@ pub(crate) const THREAD: &str = "agents";
 const DEFAULT_PREFIX: &str = "emulated";
 const DEFAULT_MODEL: &str = "Emulated GPU 80GB";
 const DEFAULT_CONNECTIONS: u16 = 2;
+const CONNECTING_AT_ONCE: usize = 16;
 const REGISTRATION_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, clap::Args)]
@@ -43,12 +46,27 @@ pub struct FleetOptions {
     #[arg(long, value_name = "N", default_value_t = DEFAULT_CONNECTIONS)]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
     pub connections: u16,
+    /// Each has a connection and a login of its own instead, from the folder `agents` of `tender init`
+    #[arg(long, value_name = "D")]
+    pub logins: Option<PathBuf>,
 }
 
 impl FleetOptions {
     pub fn new(count: u32) -> Self {
         let (prefix, gpu_model) = (DEFAULT_PREFIX.into(), DEFAULT_MODEL.into());
-        Self { count, resources: None, prefix, gpu_model, connections: DEFAULT_CONNECTIONS }
+        Self {
+            count,
+            resources: None,
+            prefix,
+            gpu_model,
+            connections: DEFAULT_CONNECTIONS,
+            logins: None,
+        }
+    }
+
+    pub(crate) fn name(&self, number: u32) -> Result<AgentName> {
+        let digits = self.count.to_string().len().max(2);
+        format!("{}-{number:0digits$}", self.prefix).parse().context("give another --prefix")
     }
 
     fn agent(&self, number: u32) -> Result<Settings> {
@@ -60,9 +78,7 @@ impl FleetOptions {
             "an agent cannot have {} GPUs: give a whole number up to {MAX_GPUS_PER_AGENT}",
             total.gpus
         );
-        let digits = self.count.to_string().len().max(2);
-        let name = format!("{}-{number:0digits$}", self.prefix).parse::<AgentName>();
-        let name = name.context("give another --prefix")?;
+        let name = self.name(number)?;
         // Made from the name, so that a fleet which is started again is the same agents.
         let mut identity = DefaultHasher::new();
         name.hash(&mut identity);
@@ -82,6 +98,9 @@ pub(crate) struct Condition {
 #[derive(Debug, Default)]
 pub(crate) struct Slots {
     pub started: AtomicU64,
+    /// Of those.
+    pub in_gangs: AtomicU64,
+    pub preemptible: AtomicU64,
     pub ended: AtomicU64,
     /// In seconds: from when a task was due to end until its agent starts another in its place.
     pub gaps: Recorder,
@@ -114,15 +133,18 @@ impl Fleet {
             let numbers = (first..=count).step_by(connections as usize);
             let agents = numbers.map(|number| options.agent(number)).collect::<Result<_>>()?;
             let (connection, condition) = (connection.clone(), fleet.condition.clone());
-            let slots = fleet.slots.clone();
+            let (slots, logins) = (fleet.slots.clone(), options.logins.clone());
             fleet.threads.push(thread::Builder::new().name(THREAD.into()).spawn(move || {
-                let outcome = actix::System::new().block_on(host(
-                    &connection,
-                    agents,
-                    connections == 1,
-                    &condition,
-                    slots,
-                ));
+                let outcome = actix::System::new().block_on(async {
+                    let groups = match &logins {
+                        Some(folder) => connect_each(folder, agents).await?,
+                        None => vec![(connect(&connection).await?, agents)],
+                    };
+                    let is_alone = connections == 1 && logins.is_none();
+                    let _service = Host::serve(groups, is_alone, condition.clone(), slots).await?;
+                    condition.subscribe().wait_for(|condition| condition.is_stopping).await?;
+                    anyhow::Ok(())
+                });
                 if let Err(error) = outcome {
                     condition.send_modify(|it| it.failure = Some(format!("{error:#}")));
                 }
@@ -177,16 +199,21 @@ impl Drop for Fleet {
     }
 }
 
-async fn host(
-    connection: &Connection,
-    agents: Vec<Settings>,
-    is_alone: bool,
-    condition: &watch::Sender<Condition>,
-    slots: Arc<Slots>,
-) -> Result<()> {
+async fn connect(connection: &Connection) -> Result<Bus> {
     let options = connection.options()?.name("tender-bench agents");
-    let bus = Bus::connect(options, connection.servers()?).await?;
-    let _service = Host::serve(bus, agents, is_alone, condition.clone(), slots).await?;
-    condition.subscribe().wait_for(|condition| condition.is_stopping).await?;
-    Ok(())
+    Ok(Bus::connect(options, connection.servers()?).await?)
+}
+
+/// Each also hears all else that a real agent subscribes to, such as the list of users.
+async fn connect_each(logins: &Path, agents: Vec<Settings>) -> Result<Vec<(Bus, Vec<Settings>)>> {
+    let connect_one = async |agent: Settings| {
+        let file = logins.join(agent.name.as_str()).join("env");
+        let bus = connect(&Connection::from_env_file(&file)?).await?;
+        let is_hosts = |it: &String| *it == agent_subject(&agent.name) || it == ALL_AGENTS;
+        for subject in agent_hears(&agent.name).into_iter().filter(|it| !is_hosts(it)) {
+            actix::spawn(bus.client().subscribe(subject).await?.for_each(async |_| ()));
+        }
+        Ok((bus, vec![agent]))
+    };
+    stream::iter(agents).map(connect_one).buffered(CONNECTING_AT_ONCE).try_collect().await
 }

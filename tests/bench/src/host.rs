@@ -1,12 +1,17 @@
-//! One actor for all the emulated agents that share a connection.
+//! One actor for all the emulated agents that share a thread.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use actix::{Actor, Context, Handler};
-use bus_schema::internal::{ALL_AGENTS, Launch, LaunchId, Time, ToAgent, agent_subject};
+use actix::{Actor, Addr, Context, Handler};
+use bus_schema::AgentName;
+use bus_schema::internal::{
+    ALL_AGENTS, Launch, LaunchId, Post, Time, ToAgent, ToProxy, agent_subject,
+    agent_to_proxy_subject,
+};
 use tender_agent::GpuState;
 use tender_agent::core::{Agent, Effect, Input, Outcome, Progress, Saved, Settings, TICK};
 use tender_runtime::{Bus, Clock, Inbound, InboundBatch, RuntimeError, Service, Tick};
@@ -20,7 +25,24 @@ const STEP: Duration = Duration::from_millis(10);
 const ANY_AGENT: &str = "tender.internal.agent.*";
 const SIGTERM: i32 = 15;
 
+/// A connection, and the members that use it.
+struct Link {
+    bus: Bus,
+    members: Range<usize>,
+    was_connected: bool,
+}
+
+/// Tells the host on which link messages came.
+struct Door {
+    link: usize,
+    host: Addr<Host>,
+}
+
+struct Arrived(usize, InboundBatch<ToAgent>);
+
 struct Member {
+    name: AgentName,
+    link: usize,
     core: Agent,
     gpus: Vec<String>,
     tasks: BTreeMap<LaunchId, Task>,
@@ -36,64 +58,89 @@ struct Task {
 }
 
 pub struct Host {
-    bus: Bus,
+    links: Vec<Link>,
     clock: Clock,
     members: Vec<Member>,
     by_subject: HashMap<String, usize>,
     endings: BTreeSet<(Time, usize, LaunchId)>,
     /// When each member next has something to do. Ticking them all would cost more than the server.
     alarms: Vec<Time>,
-    was_connected: bool,
+    next_link_check: Time,
     has_counted_gaps: bool,
     slots: Arc<Slots>,
     condition: watch::Sender<Condition>,
 }
 
 impl Host {
-    /// The agents live for as long as the service does. If they are all of their fleet, one
-    /// subscription serves them.
+    /// The agents live for as long as the service does, each group on its own connection. If one group
+    /// is all of its fleet, one subscription serves it.
     pub async fn serve(
-        bus: Bus,
-        agents: Vec<Settings>,
+        groups: Vec<(Bus, Vec<Settings>)>,
         is_alone: bool,
         condition: watch::Sender<Condition>,
         slots: Arc<Slots>,
     ) -> Result<Service, RuntimeError> {
         let (context, mut service) = (Context::<Self>::new(), Service::new());
         let mailbox = actix::AsyncContext::address(&context);
-        let subjects: Vec<_> = agents.iter().map(|it| agent_subject(&it.name)).collect();
-        let own =
-            if is_alone { vec![ANY_AGENT] } else { subjects.iter().map(String::as_str).collect() };
-        for subject in own.into_iter().chain([ALL_AGENTS]) {
-            service.pump_batches::<ToAgent>(&bus, subject, mailbox.clone().recipient()).await?;
-        }
         let mut host = Self {
-            bus,
+            links: Vec::new(),
             clock: Clock::start(),
             members: Vec::new(),
-            by_subject: subjects.into_iter().zip(0..).collect(),
+            by_subject: HashMap::new(),
             endings: BTreeSet::new(),
-            alarms: vec![Time(0); agents.len()],
-            was_connected: true,
+            alarms: Vec::new(),
+            next_link_check: Time(0),
             has_counted_gaps: false,
             slots,
             condition,
         };
-        for (at, settings) in agents.into_iter().enumerate() {
-            let gpus = settings.machine.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
-            let (core, effects) = Agent::start(host.clock.now(), settings, Saved::default());
-            host.members.push(Member {
-                core,
-                gpus,
-                tasks: BTreeMap::new(),
-                vacated: VecDeque::new(),
-                has_new_readings: true,
-            });
-            host.carry_out(at, effects);
+        let mut first_effects = Vec::new();
+        for (link, (bus, agents)) in groups.into_iter().enumerate() {
+            let door = Door { link, host: mailbox.clone() }.start();
+            let subjects: Vec<_> = agents.iter().map(|it| agent_subject(&it.name)).collect();
+            let own = subjects.iter().map(String::as_str);
+            let own = if is_alone { vec![ANY_AGENT] } else { own.collect() };
+            for subject in own.into_iter().chain([ALL_AGENTS]) {
+                service.pump_batches::<ToAgent>(&bus, subject, door.clone().recipient()).await?;
+            }
+            let members = host.members.len()..host.members.len() + agents.len();
+            host.by_subject.extend(subjects.into_iter().zip(members.clone()));
+            host.links.push(Link { bus, members, was_connected: true });
+            for settings in agents {
+                let (name, gpus) = (settings.name.clone(), &settings.machine.gpus);
+                let gpus = gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+                let (core, effects) = Agent::start(host.clock.now(), settings, Saved::default());
+                let (tasks, vacated) = Default::default();
+                let has_new_readings = true;
+                host.members.push(Member {
+                    name,
+                    link,
+                    core,
+                    gpus,
+                    tasks,
+                    vacated,
+                    has_new_readings,
+                });
+                first_effects.push(effects);
+            }
         }
+        host.alarms = vec![Time(0); host.members.len()];
+        first_effects.into_iter().enumerate().for_each(|(at, effects)| host.carry_out(at, effects));
         context.run(host);
         service.tick(STEP, mailbox.recipient());
         Ok(service)
+    }
+
+    fn post(&self, at: usize, post: Post) {
+        let (name, bus) = (&self.members[at].name, &self.links[self.members[at].link].bus);
+        match post {
+            _ if !bus.is_connected() => {}
+            // As a real agent does, whose permissions ask for it.
+            Post::Proxy(framework, message @ ToProxy::NeverStarted { .. }) => {
+                bus.publish(agent_to_proxy_subject(name, &framework), &message);
+            }
+            other => bus.post(other),
+        }
     }
 
     fn feed(&mut self, at: usize, input: Input) {
@@ -118,7 +165,7 @@ impl Host {
         while let Some(effect) = effects.pop_front() {
             let mut news = Vec::new();
             match effect {
-                Effect::Post(post) if self.bus.is_connected() => self.bus.post(post),
+                Effect::Post(post) => self.post(at, post),
                 Effect::Start(launch) => news = self.begin(at, &launch),
                 Effect::Kill { launch, .. } => {
                     news.extend(self.end(at, launch, Outcome::Signaled(SIGTERM)));
@@ -140,6 +187,8 @@ impl Host {
             Task { ends, gpus: launch.allocation.gpus.clone(), utilisation: utilisation(launch) };
         self.members[at].tasks.insert(id, task);
         self.slots.started.fetch_add(1, Relaxed);
+        self.slots.in_gangs.fetch_add(launch.allocation.gang.is_some().into(), Relaxed);
+        self.slots.preemptible.fetch_add(launch.allocation.preemptible.into(), Relaxed);
         // It fails only once the watcher has seen enough.
         self.slots.watcher.get().into_iter().for_each(|it| drop(it.send(launch.clone())));
         if let Some(vacated) = self.members[at].vacated.pop_front() {
@@ -184,16 +233,32 @@ impl Actor for Host {
     type Context = Context<Self>;
 }
 
-impl Handler<InboundBatch<ToAgent>> for Host {
+impl Actor for Door {
+    type Context = Context<Self>;
+}
+
+impl Handler<InboundBatch<ToAgent>> for Door {
     type Result = ();
 
-    fn handle(&mut self, InboundBatch(batch): InboundBatch<ToAgent>, _: &mut Context<Self>) {
+    fn handle(&mut self, batch: InboundBatch<ToAgent>, _: &mut Context<Self>) {
+        self.host.do_send(Arrived(self.link, batch));
+    }
+}
+
+impl actix::Message for Arrived {
+    type Result = ();
+}
+
+impl Handler<Arrived> for Host {
+    type Result = ();
+
+    fn handle(&mut self, Arrived(link, InboundBatch(batch)): Arrived, _: &mut Context<Self>) {
         for Inbound { subject, message } in batch {
             if let Some(&at) = self.by_subject.get(subject.as_str()) {
                 self.feed(at, Input::Message(message));
             } else if subject.as_str() == ALL_AGENTS {
-                (0..self.members.len())
-                    .for_each(|at| self.feed(at, Input::Message(message.clone())));
+                let members = self.links[link].members.clone();
+                members.for_each(|at| self.feed(at, Input::Message(message.clone())));
             }
         }
     }
@@ -203,9 +268,16 @@ impl Handler<Tick> for Host {
     type Result = ();
 
     fn handle(&mut self, _: Tick, _: &mut Context<Self>) {
-        let (now, connected) = (self.clock.now(), self.bus.is_connected());
-        if !std::mem::replace(&mut self.was_connected, connected) && connected {
-            (0..self.members.len()).for_each(|at| self.feed(at, Input::Reconnected));
+        let now = self.clock.now();
+        if now >= self.next_link_check {
+            self.next_link_check = now + TICK;
+            let is_back = |link: &mut Link| {
+                let connected = link.bus.is_connected();
+                let was_away = !std::mem::replace(&mut link.was_connected, connected);
+                (was_away && connected).then(|| link.members.clone())
+            };
+            let back: Vec<_> = self.links.iter_mut().filter_map(is_back).flatten().collect();
+            back.into_iter().for_each(|at| self.feed(at, Input::Reconnected));
         }
         while let Some(&(ends, at, launch)) = self.endings.first()
             && ends <= now

@@ -1,6 +1,6 @@
 //! A private nats-server, and the bare round trip that other costs are compared with.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -14,6 +14,12 @@ use crate::runtime;
 
 const ECHO: &str = "echo";
 
+/// This release of nats-server, from the tests' tools.
+pub fn program(release: &str) -> PathBuf {
+    let unpacked = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-tools/nats"));
+    unpacked.join(release).join("nats-server")
+}
+
 pub struct Nats {
     pub daemon: Daemon,
     pub url: String,
@@ -24,10 +30,8 @@ impl Nats {
     /// It listens on loopback, with JetStream in a temporary folder.
     pub fn start() -> Result<Self> {
         let dir = tempfile::tempdir()?;
-        let unpacked = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/test-tools/nats/2.10");
         let named = std::env::var_os("TENDER_NATS_SERVER").map(PathBuf::from);
-        let mut command =
-            Command::new(named.unwrap_or(PathBuf::from(unpacked).join("nats-server")));
+        let mut command = Command::new(named.unwrap_or(program("2.10")));
         let settings = dir.path().join("nats.conf");
         std::fs::write(&settings, "jetstream { sync_interval: always }\n")?;
         command.arg("--config").arg(settings);

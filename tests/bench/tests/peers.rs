@@ -40,9 +40,9 @@ fn tender_and_bare_spawn_are_compared() {
     let sizes = "--tasks 20 --samples 1 --settle 0";
     let Some(report) = benchmark(&format!("compare --peers tender spawn {sizes}")) else { return };
     let Value::Object(tender) = &report["medians"]["tender"] else { panic!("{report}") };
-    for name in
-        ["task_cgroups", "idle_rss_mib", "p50_ms.library", "p50_ms.run", "tasks_per_s.array"]
-    {
+    let rates = ["tasks_per_s.array", "tasks_per_s.laden", "tasks_per_s.image"];
+    let others = ["task_cgroups", "idle_rss_mib", "p50_ms.library", "p50_ms.sync", "p50_ms.run"];
+    for name in rates.into_iter().chain(others) {
         assert!(tender[name].as_f64().unwrap() > 0.0, "{report}");
     }
     assert!(report["medians"]["spawn"]["tasks_per_s.loop"].is_number(), "{report}");

@@ -36,6 +36,16 @@ fn a_full_cluster_is_measured_and_fails_over() {
 }
 
 #[test]
+fn agents_with_their_own_logins_outlast_a_nats_server_and_a_tender_server() {
+    let report = report("full --secured --plain --agents 20 --frameworks 2 --task-secs 4 --secs 2");
+    assert!(figure(&report, "NATS KiB for each idle agent").is_finite(), "{report}");
+    for name in ["NATS dies: agents not listed as active", "failover: agents not listed as active"]
+    {
+        assert_eq!(figure(&report, name), 0.0, "{report}");
+    }
+}
+
+#[test]
 fn finding_jobs_is_measured_among_few_and_many() {
     let report = report("history --ended 200 --waiting 40 --users 2");
     for name in ["jobs --me", "show of an ended job", "show of a waiting job", "a month's usage"] {

@@ -38,6 +38,12 @@ pub struct Options {
     secs: u64,
     #[arg(long)]
     no_failover: bool,
+    /// No gangs, no preemptible tasks and no quotas
+    #[arg(long)]
+    plain: bool,
+    /// Three NATS servers and two Tender servers. Each agent has its own TLS connection and permissions
+    #[arg(long)]
+    secured: bool,
 }
 
 /// Each figure with its name, and its target if it has one.
@@ -80,8 +86,12 @@ pub fn run(options: &Options) -> Result<()> {
 fn measure(options: &Options) -> Result<Run> {
     let Options { agents, frameworks, task_secs, .. } = *options;
     let mut run = Run::default();
-    let mut cluster = Cluster::start(&options.common.tender()?, options.shards)?;
-    let (began, empty) = (Instant::now(), cluster.server.resident_kib()? as f64);
+    let tender = options.common.tender()?;
+    let mut cluster = match options.secured {
+        true => Cluster::secured(&tender, options.shards, agents)?,
+        false => Cluster::start(&tender, options.shards)?,
+    };
+    let (began, empty, empty_nats) = (Instant::now(), cluster.server_kib()?, cluster.nats_kib()?);
     let fleet = cluster.add_agents(agents, options.common.connections)?;
     run.note("seconds until all new agents are listed", began.elapsed().as_secs_f64(), None);
     let (began, cpu) = (Instant::now(), cluster.cpu_times()?);
@@ -93,11 +103,19 @@ fn measure(options: &Options) -> Result<Run> {
     let cpu = cluster.cpu_since(&cpu)?;
     run.note("percent of a core for all shards when idle", percent("shard", &cpu), None);
     run.note("percent of a core for NATS when idle", percent("NATS", &cpu), None);
-    let each = (cluster.server.resident_kib()? as f64 - empty) / f64::from(agents);
+    let each = (cluster.server_kib()? - empty) / f64::from(agents);
     run.note("server KiB for each idle agent", each, Bound::Under(10.0));
+    let each = (cluster.nats_kib()? - empty_nats) / f64::from(agents);
+    run.note("NATS KiB for each idle agent", each, None);
 
     let share = (2 * agents).div_ceil(frameworks);
-    let plan = Plan { frameworks, wants: 2 * share, task_secs, under_way: share };
+    let plan = Plan {
+        frameworks,
+        wants: 2 * share,
+        task_secs,
+        under_way: share,
+        is_mixed: !options.plain,
+    };
     let (began, load) = (Instant::now(), Load::start(&cluster.connection, plan)?);
     let load = wait_until(load, "the cluster is full", || fullness(&fleet, options) >= FULL)?;
     run.note("seconds to fill", began.elapsed().as_secs_f64(), None);
@@ -106,6 +124,9 @@ fn measure(options: &Options) -> Result<Run> {
     let mut load = keep_full(&mut run, &cluster, &fleet, load, options)?;
     cluster.show_warnings()?;
     if !options.no_failover {
+        if options.secured {
+            load = lose_nats(&mut run, &mut cluster, &fleet, load, options)?;
+        }
         load = fail_over(&mut run, &mut cluster, &fleet, load, options)?;
         cluster.show_warnings()?;
     }
@@ -126,6 +147,8 @@ fn keep_full(
 ) -> Result<Load> {
     let (tally, slots) = (load.tally.clone(), fleet.slots());
     let (began, started, cpu) = (Instant::now(), slots.started.load(Relaxed), cluster.cpu_times()?);
+    let kinds = [&slots.in_gangs, &slots.preemptible, &tally.preempted];
+    let before = kinds.map(|count| count.load(Relaxed));
     slots.gaps.start();
     tally.overheads.start();
     tally.is_probing.store(true, Relaxed);
@@ -136,7 +159,12 @@ fn keep_full(
     }
     tally.is_probing.store(false, Relaxed);
     let took = began.elapsed().as_secs_f64();
-    run.note("tasks a second", (slots.started.load(Relaxed) - started) as f64 / took, None);
+    let started = (slots.started.load(Relaxed) - started) as f64;
+    run.note("tasks a second", started / took, None);
+    let names = ["percent of those in gangs", "percent preemptible", "percent preempted"];
+    for ((name, count), before) in names.into_iter().zip(kinds).zip(before) {
+        run.note(name, 100.0 * (count.load(Relaxed) - before) as f64 / started, None);
+    }
     run.cpu = cluster.cpu_since(&cpu)?;
     run.cpu.iter_mut().for_each(|(_, secs)| *secs *= 100.0 / took);
     slots.are_gaps_wanted.store(true, Relaxed);
@@ -170,7 +198,36 @@ fn keep_full(
         f64::from(options.agents) - cluster.active_agents()? as f64,
         NONE,
     );
-    run.note("server MiB when full", cluster.server.resident_kib()? as f64 / 1024.0, None);
+    run.note("server MiB when full", cluster.server_kib()? / 1024.0, None);
+    run.note("NATS MiB when full", cluster.nats_kib()? / 1024.0, None);
+    Ok(load)
+}
+
+/// Kills one NATS server for good, so that a third of the agents connect anew.
+fn lose_nats(
+    run: &mut Run,
+    cluster: &mut Cluster,
+    fleet: &Fleet,
+    load: Load,
+    options: &Options,
+) -> Result<Load> {
+    let (tally, killed, mut emptiest) = (load.tally.clone(), Instant::now(), 1f64);
+    cluster.nats.remove(0).kill()?;
+    while killed.elapsed() < Duration::try_from_secs_f64(options.task_secs)? {
+        emptiest = emptiest.min(fullness(fleet, options));
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    let load = wait_until(load, "the cluster is full again", || fullness(fleet, options) >= FULL)?;
+    let missing = f64::from(options.agents) - cluster.active_agents()? as f64;
+    run.note("NATS dies: least percent of slots in use", 100.0 * emptiest, None);
+    run.note("NATS dies: agents not listed as active", missing, NONE);
+    run.note(
+        "NATS dies: tasks called unreachable",
+        tally.unreachable.swap(0, Relaxed) as f64,
+        NONE,
+    );
+    // A launch that was on its way through that server is lost, and never starts.
+    run.note("NATS dies: tasks that did not finish", tally.take_failures() as f64, None);
     Ok(load)
 }
 
@@ -182,12 +239,19 @@ fn fail_over(
     options: &Options,
 ) -> Result<Load> {
     let (tally, killed) = (load.tally.clone(), Instant::now());
-    cluster.replace_server()?;
+    cluster.kill_server()?;
     // Not before, since answers of the old server may still be on their way.
-    cluster.server.says("took the lease")?;
-    let accepted = tally.accepted.load(Relaxed);
-    let load = wait_until(load, "offers resume", || tally.accepted.load(Relaxed) > accepted)?;
-    run.note("failover: seconds until offers resume", killed.elapsed().as_secs_f64(), None);
+    tally.served().clear();
+    let load = wait_until(load, "offers resume", || !tally.served().is_empty())?;
+    let took = killed.elapsed().as_secs_f64();
+    run.note("failover: seconds until offers resume", took, Bound::AtMost(5.0));
+    let most = (options.frameworks as usize).div_ceil(2);
+    let load = wait_until(load, "most frameworks launch", || tally.served().len() >= most)?;
+    run.note(
+        "failover: seconds until most frameworks launch",
+        killed.elapsed().as_secs_f64(),
+        None,
+    );
     let load = wait_until(load, "the cluster is full again", || fullness(fleet, options) >= FULL)?;
     run.note("failover: seconds until full again", killed.elapsed().as_secs_f64(), None);
     // Unreachable and lost tasks take a while to show.

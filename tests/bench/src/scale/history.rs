@@ -133,8 +133,8 @@ impl Lab {
 
     fn time(&self, options: &Options, arguments: &str) -> Result<Duration> {
         let mut command = Command::new(options.common.tender()?);
-        command.args(arguments.split(' ')).env_clear().env("HOME", self.cluster.nats.dir.path());
-        command.env("NATS_URL", &self.cluster.nats.url).env("TENDER_USER", user(0));
+        command.args(arguments.split(' ')).env_clear().env("HOME", self.cluster.dir.path());
+        command.env("NATS_URL", self.cluster.open_url()?).env("TENDER_USER", user(0));
         let began = Instant::now();
         let output = command.output()?;
         let took = began.elapsed();

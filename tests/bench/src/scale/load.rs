@@ -1,14 +1,14 @@
 //! Frameworks that launch whatever they are offered, through the Rust client, on one thread.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bus_schema::v1::{
-    Accept, Ack, Demand, Event, Offer, Subscribe, Task, TaskState, Update, UpdateRef, Want,
+    Accept, Ack, Demand, Event, Offer, SetRole, Subscribe, Task, TaskState, Update, UpdateRef, Want,
 };
 use bus_schema::{Milli, Resources};
 use futures_util::StreamExt;
@@ -24,6 +24,7 @@ pub const THREAD: &str = "load";
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
 const EVENTS_AT_ONCE: usize = 256;
 const TASKS_AT_ONCE: usize = 400;
+const GANG: u32 = 10;
 const PROBE_EVERY: Duration = Duration::from_millis(250);
 const PROBE_TASK: Duration = Duration::from_secs(1);
 const PROBE_PATIENCE: Duration = Duration::from_secs(60);
@@ -37,6 +38,9 @@ pub struct Plan {
     pub task_secs: f64,
     /// So many of each framework's first tasks are partly over, as in a cluster that has long been full.
     pub under_way: u32,
+    /// A tenth of the frameworks run gangs, and a tenth preemptible tasks. Each has a role that is
+    /// guaranteed half of `under_way` slots and, unless its tasks are preemptible, is limited to all of them.
+    pub is_mixed: bool,
 }
 
 #[derive(Debug, Default)]
@@ -45,6 +49,9 @@ pub struct Tally {
     /// Tasks that finished, and whose acknowledgement was answered.
     pub finished: AtomicU64,
     pub unreachable: AtomicU64,
+    pub preempted: AtomicU64,
+    /// The frameworks that have had a task accepted since this was last cleared.
+    served: Mutex<BTreeSet<u32>>,
     /// Tasks that ended in any other way, by state and reason: how many, and what one of them said.
     failures: Mutex<BTreeMap<String, (u64, String)>>,
     pub failed_calls: AtomicU64,
@@ -87,11 +94,23 @@ impl Load {
 async fn run(client: Client, plan: Plan, tally: Arc<Tally>) -> Result<()> {
     let (mut running, mut subscribed) = (JoinSet::new(), Vec::new());
     for number in 0..plan.frameworks {
+        let random = fastrand::Rng::with_seed(number.into());
+        let (launcher, mut how) =
+            (Launcher { plan, number, random, launched: 0 }, Subscribe::new());
+        if plan.is_mixed {
+            let mut role = SetRole::new(format!("load-{number}").parse()?);
+            how.preemptible = number % 10 == 1;
+            role.guarantee = Some(format!("cpus={}", plan.under_way / 2).parse()?);
+            if !how.preemptible {
+                role.limit = Some(format!("cpus={}", plan.under_way).parse()?);
+            }
+            client.set_role(&role).await?;
+            how.roles.push(role.name);
+        }
         subscribed
-            .push(client.subscribe(format!("load-{number}").parse()?, &Subscribe::new()).await?);
+            .push((client.subscribe(format!("load-{number}").parse()?, &how).await?, launcher));
     }
-    for ((framework, events), seed) in subscribed.into_iter().zip(0..) {
-        let launcher = Launcher { plan, random: fastrand::Rng::with_seed(seed), launched: 0 };
+    for ((framework, events), launcher) in subscribed {
         running.spawn(keep_launching(framework, events, launcher, tally.clone()));
     }
     let (mut ticks, mut probes) = (interval(PROBE_EVERY), 0);
@@ -127,18 +146,46 @@ fn task(number: u64, offer: &Offer, secs: f64) -> Result<Task> {
 
 struct Launcher {
     plan: Plan,
+    number: u32,
     random: fastrand::Rng,
     launched: u64,
 }
 
 impl Launcher {
+    fn runs_gangs(&self) -> bool {
+        self.plan.is_mixed && self.number.is_multiple_of(10)
+    }
+
+    fn demand(&self) -> Result<Demand> {
+        if !self.runs_gangs() {
+            return demand(self.plan.wants);
+        }
+        let mut gangs = Demand::new();
+        for number in 0..self.plan.under_way / GANG {
+            let mut want = Want::new(format!("gang-{number}").parse()?, slot());
+            (want.count, want.gang) = (Some(GANG), true);
+            gangs.wants.push(want);
+        }
+        Ok(gangs)
+    }
+
+    /// One for each gang, whose members end together.
+    fn accepts(&mut self, offers: &[Offer]) -> Result<Vec<Accept>> {
+        let calls: Vec<_> = match self.runs_gangs() {
+            true => offers.chunk_by(|a, b| a.want == b.want).collect(),
+            false => offers.chunks(TASKS_AT_ONCE / 2).collect(),
+        };
+        calls.into_iter().map(|offers| self.accept(offers)).collect()
+    }
+
     fn accept(&mut self, offers: &[Offer]) -> Result<Accept> {
-        let mut accept = Accept::new();
+        let (mut accept, shared) = (Accept::new(), self.runs_gangs().then(|| self.next_length()));
         for offer in offers {
             accept.offers.push(offer.id.clone());
             for _ in 0..offer.slots.unwrap_or(0) {
                 self.launched += 1;
-                accept.tasks.push(task(self.launched, offer, self.next_length())?);
+                let secs = shared.unwrap_or_else(|| self.next_length());
+                accept.tasks.push(task(self.launched, offer, secs)?);
             }
         }
         Ok(accept)
@@ -158,7 +205,7 @@ async fn keep_launching(
     mut launcher: Launcher,
     tally: Arc<Tally>,
 ) -> Result<()> {
-    framework.demand(&demand(launcher.plan.wants)?).await?;
+    framework.demand(&launcher.demand()?).await?;
     let (mut events, mut beats) = (events.ready_chunks(EVENTS_AT_ONCE), interval(HEARTBEAT_EVERY));
     loop {
         let chunk = tokio::select! {
@@ -177,11 +224,11 @@ async fn keep_launching(
             }
         }
         let accepting = async {
-            for offers in offers.chunks(TASKS_AT_ONCE / 2) {
-                let reply = tally.outcome(framework.accept(&launcher.accept(offers)?).await)?;
-                tally
-                    .accepted
-                    .fetch_add(reply.map_or(0, |it| it.body.accepted.len() as u64), Relaxed);
+            for accept in launcher.accepts(&offers)? {
+                let reply = tally.outcome(framework.accept(&accept).await)?;
+                let accepted = reply.map_or(0, |it| it.body.accepted.len() as u64);
+                tally.accepted.fetch_add(accepted, Relaxed);
+                tally.served().extend((accepted > 0).then_some(launcher.number));
             }
             Ok(())
         };
@@ -208,9 +255,14 @@ async fn acknowledge(framework: &Framework, mut updates: Vec<Update>, tally: &Ta
 }
 
 impl Tally {
+    pub fn served(&self) -> MutexGuard<'_, BTreeSet<u32>> {
+        self.served.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn count_end(&self, update: &Update) {
-        if update.state == TaskState::Finished {
-            self.finished.fetch_add(1, Relaxed);
+        if let TaskState::Finished | TaskState::Preempted = update.state {
+            let has_finished = update.state == TaskState::Finished;
+            (if has_finished { &self.finished } else { &self.preempted }).fetch_add(1, Relaxed);
             return;
         }
         let reason = update.reason.as_ref().map_or("no reason", |reason| reason.as_str());

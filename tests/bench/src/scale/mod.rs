@@ -15,7 +15,7 @@ use anyhow::{Result, bail, ensure};
 use self::load::{Load, Tally};
 use crate::report::median;
 
-const PATIENCE: Duration = Duration::from_secs(180);
+const PATIENCE: Duration = Duration::from_secs(90);
 const TELL_EVERY: Duration = Duration::from_secs(5);
 const CHECK_EVERY: Duration = Duration::from_millis(10);
 

@@ -54,7 +54,7 @@ pub fn run(options: &Options) -> Result<()> {
                 millis.push(began.elapsed().as_secs_f64() * 1e3 / each_run as f64);
                 queued += each_run;
             }
-            figures.push((median(millis), cluster.server.resident_kib()? as f64, queued as f64));
+            figures.push((median(millis), cluster.server_kib()?, queued as f64));
         }
         let [(short, kib, jobs), (deep, more_kib, more_jobs)] = [figures[0], figures[1]];
         let ratio = verdict("a submit in the deep queue", deep / short, Bound::AtMost(1.5));

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use super::cluster::Cluster;
 use super::load::{Load, Plan};
 use super::{Common, median_parts, wait_until};
+use crate::nats::Nats;
 use crate::report::{Bound, median, verdict};
 
 const ROUND_TRIPS: u32 = 3000;
@@ -65,12 +66,13 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn measure(options: &Options, shards: u16) -> Result<Run> {
-    let cluster = Cluster::start(&options.common.tender()?, shards)?;
+    let nats = Nats::start()?;
     // Before the agents join, since their heartbeats would slow it and flatter the ratio.
-    let round_trips = 1.0 / cluster.nats.round_trip(ROUND_TRIPS)?.as_secs_f64();
+    let round_trips = 1.0 / nats.round_trip(ROUND_TRIPS)?.as_secs_f64();
+    let cluster = Cluster::on(nats, &options.common.tender()?, shards)?;
     let fleet = cluster.add_agents(options.agents, options.common.connections)?;
     let Options { frameworks, wants, .. } = *options;
-    let plan = Plan { frameworks, wants, task_secs: 0.0, under_way: 0 };
+    let plan = Plan { frameworks, wants, task_secs: 0.0, under_way: 0, is_mixed: false };
     let load = Load::start(&cluster.connection, plan)?;
     let tally = load.tally.clone();
     let warm = 3 * u64::from(frameworks) * u64::from(wants);
