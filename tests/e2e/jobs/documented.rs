@@ -32,7 +32,7 @@ impl Reader {
         for (name, _) in tender(&[]).get_envs() {
             bash.env_remove(name);
         }
-        bash.args(["-euxo", "pipefail", "-c", &script.replace("cargo run --release --", "tender")])
+        bash.args(["-euxo", "pipefail", "-c", &script.replace("cargo run --", "tender")])
             .env("PATH", format!("{}:{}", bin.display(), std::env::var("PATH").unwrap()))
             .env("XDG_STATE_HOME", self.0.path())
             .current_dir(self.0.path());
