@@ -6,10 +6,12 @@ use std::fmt::Display;
 use std::io::{IoSlice, IoSliceMut, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::time::Duration;
 use std::{fs, io, mem, ptr};
 
 use bus_schema::v1::TerminalSize;
+use nix::NixPath;
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use tender_host::error::During;
@@ -182,6 +184,21 @@ pub(super) fn clear_ambient_capabilities() -> Result<(), Errno> {
     // SAFETY: this prctl takes only numbers.
     Errno::result(unsafe { libc::prctl(libc::PR_CAP_AMBIENT, clear, 0_u64, 0_u64, 0_u64) })
         .map(drop)
+}
+
+/// Whether it has an ACL, or any other extended attribute but a security module's label.
+pub(super) fn has_attributes(path: &Path) -> Result<bool, Errno> {
+    let mut names = [0_u8; 1024];
+    // SAFETY: the path and the buffer outlive the call, which is told the buffer's length.
+    let list = |path: &CStr| unsafe {
+        libc::llistxattr(path.as_ptr(), names.as_mut_ptr().cast(), names.len())
+    };
+    let length = match Errno::result(path.with_nix_path(list)?) {
+        Err(Errno::ENOTSUP) => 0,
+        other => other? as usize,
+    };
+    let mut names = names[..length].split(|&byte| byte == 0);
+    Ok(names.any(|name| !name.is_empty() && !name.starts_with(b"security.")))
 }
 
 /// Ends a child without running the launcher's destructors or exit handlers.

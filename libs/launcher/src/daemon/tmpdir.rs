@@ -118,8 +118,10 @@ impl Spare {
         let owner = user.map_or_else(ours, |user| (user.uid, user.gid));
         let is_as_made =
             found.is_dir() && (found.mode() & 0o7777, (found.uid(), found.gid())) == (0o700, owner);
-        (is_as_made && fs::read_dir(folder).ok()?.next().is_none())
-            .then(|| Self(Some(folder.into())))
+        (is_as_made
+            && !sys::has_attributes(folder).ok()?
+            && fs::read_dir(folder).ok()?.next().is_none())
+        .then(|| Self(Some(folder.into())))
     }
 
     fn becomes(mut self, path: &Path) -> bool {

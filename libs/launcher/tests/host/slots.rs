@@ -232,3 +232,21 @@ fn output_counts_as_lost_if_the_relay_dies_while_it_is_asked_to_stand_by() {
     assert!(format!("{:?}", rig.event()).contains("its relay ended"));
     assert!(rig.ending("task").lost_output);
 }
+
+#[test]
+fn a_successors_tmpdir_has_no_default_acl_of_its_predecessor() {
+    let Some(mut rig) = Rig::start() else { return };
+    let python = |name, code: &str| {
+        let code = format!(
+            "import os; dir, acl = os.environ['TMPDIR'], 'system.posix_acl_default'; {code}"
+        );
+        with(command(name, &["python3", "-S", "-c", &code]), |it| {
+            it.process.env.insert("PATH".into(), std::env::var("PATH").unwrap());
+        })
+    };
+    // Version 2, and all rights for the owner, the group and everyone else.
+    let set = "os.setxattr(dir, acl, bytes.fromhex('02000000' '01000700ffffffff' \
+               '04000700ffffffff' '20000700ffffffff'))";
+    let look = python("looks", "print(acl in os.listxattr(dir))");
+    assert_eq!(follow(&mut rig, python("sets", set), look).1, "False\n");
+}
