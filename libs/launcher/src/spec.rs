@@ -99,6 +99,11 @@ pub struct AllocationSpec {
 }
 
 impl AllocationSpec {
+    /// Its series, if it may share a slot. One that shares a `/dev/shm` with neighbours may not.
+    pub(crate) fn series_of_slot(&self) -> Option<&String> {
+        self.series.as_ref().filter(|_| self.neighbours.is_none())
+    }
+
     /// For the launcher's own account, with no time limit.
     pub fn new(id: LaunchId, confinement: Confinement) -> Self {
         Self {

@@ -134,7 +134,7 @@ impl Plan {
             joins: false,
             own_files: [None, None],
             truncates: false,
-            is_in_series: allocation.series.is_some() && allocation.neighbours.is_none(),
+            is_in_series: allocation.series_of_slot().is_some(),
             timed: allocation.timed,
         })
     }

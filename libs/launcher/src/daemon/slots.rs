@@ -38,7 +38,7 @@ pub(super) struct Kind {
 
 impl Kind {
     pub fn of(spec: &AllocationSpec) -> Option<Self> {
-        let series = spec.series.clone().filter(|_| spec.neighbours.is_none())?;
+        let series = spec.series_of_slot()?.clone();
         let mut container = spec.container.as_deref().cloned();
         let mut unpacked = None;
         if let Some(container) = &mut container {

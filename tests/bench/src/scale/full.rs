@@ -138,6 +138,20 @@ fn fullness(fleet: &Fleet, options: &Options) -> f64 {
     fleet.slots().busy() as f64 / f64::from(2 * options.agents)
 }
 
+/// Watches until then.
+fn least_fullness(fleet: &Fleet, options: &Options, until: Instant) -> f64 {
+    let mut least = 1f64;
+    while Instant::now() < until {
+        least = least.min(fullness(fleet, options));
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    least
+}
+
+fn inactive_agents(cluster: &Cluster, options: &Options) -> Result<f64> {
+    Ok(f64::from(options.agents) - cluster.active_agents()? as f64)
+}
+
 fn keep_full(
     run: &mut Run,
     cluster: &Cluster,
@@ -152,11 +166,7 @@ fn keep_full(
     slots.gaps.start();
     tally.overheads.start();
     tally.is_probing.store(true, Relaxed);
-    let mut emptiest = 1f64;
-    while began.elapsed() < Duration::from_secs(options.secs) {
-        emptiest = emptiest.min(fullness(fleet, options));
-        std::thread::sleep(Duration::from_millis(100));
-    }
+    let emptiest = least_fullness(fleet, options, began + Duration::from_secs(options.secs));
     tally.is_probing.store(false, Relaxed);
     let took = began.elapsed().as_secs_f64();
     let started = (slots.started.load(Relaxed) - started) as f64;
@@ -193,11 +203,7 @@ fn keep_full(
     run.note("tasks called unreachable", tally.unreachable.swap(0, Relaxed) as f64, NONE);
     run.note("tasks that did not finish", tally.take_failures() as f64, NONE);
     run.note("calls that failed", tally.failed_calls.swap(0, Relaxed) as f64, NONE);
-    run.note(
-        "agents not listed as active",
-        f64::from(options.agents) - cluster.active_agents()? as f64,
-        NONE,
-    );
+    run.note("agents not listed as active", inactive_agents(cluster, options)?, NONE);
     run.note("server MiB when full", cluster.server_kib()? / 1024.0, None);
     run.note("NATS MiB when full", cluster.nats_kib()? / 1024.0, None);
     Ok(load)
@@ -211,14 +217,12 @@ fn lose_nats(
     load: Load,
     options: &Options,
 ) -> Result<Load> {
-    let (tally, killed, mut emptiest) = (load.tally.clone(), Instant::now(), 1f64);
+    let (tally, killed) = (load.tally.clone(), Instant::now());
     cluster.nats.remove(0).kill()?;
-    while killed.elapsed() < Duration::try_from_secs_f64(options.task_secs)? {
-        emptiest = emptiest.min(fullness(fleet, options));
-        std::thread::sleep(Duration::from_millis(100));
-    }
+    let watched_until = killed + Duration::try_from_secs_f64(options.task_secs)?;
+    let emptiest = least_fullness(fleet, options, watched_until);
     let load = wait_until(load, "the cluster is full again", || fullness(fleet, options) >= FULL)?;
-    let missing = f64::from(options.agents) - cluster.active_agents()? as f64;
+    let missing = inactive_agents(cluster, options)?;
     run.note("NATS dies: least percent of slots in use", 100.0 * emptiest, None);
     run.note("NATS dies: agents not listed as active", missing, NONE);
     run.note(
@@ -257,7 +261,7 @@ fn fail_over(
     // Unreachable and lost tasks take a while to show.
     let watched_for = Duration::try_from_secs_f64(options.task_secs)?;
     std::thread::sleep(watched_for.saturating_sub(killed.elapsed()));
-    let missing = f64::from(options.agents) - cluster.active_agents()? as f64;
+    let missing = inactive_agents(cluster, options)?;
     run.note("failover: agents not listed as active", missing, NONE);
     run.note("failover: tasks called unreachable", tally.unreachable.load(Relaxed) as f64, NONE);
     run.note("failover: tasks that did not finish", tally.take_failures() as f64, NONE);

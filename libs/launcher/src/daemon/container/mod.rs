@@ -2,7 +2,7 @@
 //!
 //! The runtime creates the container, and the process enters it as `runc exec` would and does the
 //! rest as on the host. So the task is still the launcher's own child, and nothing of the runtime stays.
-//! Every mount is in a namespace that ends with the task.
+//! Every mount is in a namespace that ends with the task or its slot.
 
 mod base;
 mod bundle;

@@ -165,7 +165,7 @@ pub fn plan_evictions<Free: Iterator<Item = AgentKey>>(
     let mut choices: BTreeMap<AgentKey, Choice<'_>> = BTreeMap::new();
     let (mut slots, mut gentle_slots) = (0, 0);
     // What is evicted already, and the victims of all choices.
-    let mut all_leaving = evicted.clone();
+    let mut all_leaving = evicted;
     let count = |leaving: &mut Leaving, choice: &Choice<'_>, counts: bool| {
         let victims = choice.victims.iter().take_while(|_| has_guarantees);
         for (_, tracked, _) in victims.filter(|it| it.1.evicted.is_none()) {
