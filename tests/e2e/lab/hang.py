@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import torch
@@ -28,3 +29,6 @@ for step in range(first, 10):
 
 print(socket.gethostname(), "resumed at", first, flush=True)
 dist.destroy_process_group()
+# PyTorch aborts if one of gloo's threads drops a tensor while Python shuts down.
+sys.stdout.flush()
+os._exit(0)

@@ -75,3 +75,6 @@ report = {
 }
 sys.stdout.write(json.dumps(report) + "\n")
 dist.destroy_process_group()
+# PyTorch aborts if one of gloo's threads drops a tensor while Python shuts down.
+sys.stdout.flush()
+os._exit(0)
