@@ -34,7 +34,8 @@ impl Lease {
         info!(lease = self.name, epoch = epoch.0, "took the lease");
         let pulse = Pulse::new(claimed);
         let (sure_until, gate) = watch::channel(pulse.sure_until());
-        let store = self.store.fenced(self.name.clone(), epoch, self.keeps.clone());
+        let store =
+            self.store.fenced(self.name.clone(), epoch, self.keeps.clone(), self.early.take());
         let tenure = Tenure { epoch, bus: self.bus.gated(gate), store: store.clone() };
         let mut heirs = self.heirs.take();
         let end = tokio::select! {

@@ -20,7 +20,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Interval, MissedTickBehavior, timeout};
 use tracing::{debug, error, warn};
 
-use crate::store::Keeps;
+use crate::store::{Keeps, Listing};
 use crate::{Bus, RuntimeError, Service, Store};
 
 const RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -73,6 +73,8 @@ pub struct Lease {
     bus: Bus,
     store: Store,
     keeps: Keeps,
+    early_prefix: Option<&'static str>,
+    early: Option<Listing>,
     heirs: Option<mpsc::Receiver<ServerId>>,
     state: watch::Sender<LeaseState>,
     /// The highest that was heard or read.
@@ -88,6 +90,8 @@ impl Lease {
             bus: bus.clone(),
             store: store.clone(),
             keeps: Arc::new(|_| false),
+            early_prefix: None,
+            early: None,
             heirs: None,
             state: watch::Sender::new(LeaseState::Vacant),
             latest: LeaseClaim { released: true, ..LeaseClaim::default() },
@@ -105,6 +109,13 @@ impl Lease {
     #[must_use]
     pub fn keeping(self, keys: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         Self { keeps: Arc::new(keys), ..self }
+    }
+
+    /// Reads the kept records beneath this prefix while the holder is silent, so that its successor's
+    /// first listing of them is quick. That must want no others.
+    #[must_use]
+    pub fn reading_early(self, prefix: Option<&'static str>) -> Self {
+        Self { early_prefix: prefix, ..self }
     }
 
     pub fn state(&self) -> watch::Receiver<LeaseState> {

@@ -1,19 +1,26 @@
 //! Waiting for a lease to fall vacant, and claiming it.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::time::{Duration, Instant};
 
 use async_nats::Subscriber;
 use bus_schema::internal::Epoch;
 use bus_schema::internal::timing::LEASE_SILENCE;
 use futures_util::StreamExt;
+use tokio::sync::watch;
+use tracing::debug;
 
 use super::{Lease, LeaseClaim, LeaseState, next_claim, ticker};
-use crate::RuntimeError;
+use crate::store::{Keeps, Listing};
+use crate::{RuntimeError, Store};
 
 const PROBE_PERIOD: Duration = Duration::from_millis(250);
 /// Silence is counted in messages to ourselves that came back, so that our being paused or cut off
 /// adds nothing to it.
 const SILENT_PROBES: u32 = (LEASE_SILENCE.as_millis() / PROBE_PERIOD.as_millis()) as u32;
+/// By then a beat is missing.
+const SUSPICIOUS_PROBES: u32 = 4;
 const HEAD_START_PROBES: u32 = 4;
 
 impl Lease {
@@ -75,10 +82,26 @@ impl Lease {
     }
 
     async fn wait_for_vacancy(&mut self, beats: &mut Subscriber) -> Result<(), RuntimeError> {
+        let (store, keeps, prefix) = (self.store.clone(), self.keeps.clone(), self.early_prefix);
+        let ((suspicion, is_suspect), mut early) = (watch::channel(false), None);
+        let waited = tokio::select! {
+            waited = self.wait_out_silence(beats, &suspicion) => waited,
+            never = read_early(&store, (prefix, keeps), is_suspect, &mut early) => match never {},
+        };
+        self.early = early;
+        waited
+    }
+
+    async fn wait_out_silence(
+        &mut self,
+        beats: &mut Subscriber,
+        suspicion: &watch::Sender<bool>,
+    ) -> Result<(), RuntimeError> {
         let inbox = self.bus.client().new_inbox();
         let mut echoes = self.bus.subscribe(inbox.clone()).await?;
         let (mut ticks, mut silent, mut probed) = (ticker(PROBE_PERIOD), 0, false);
         while self.patience() > 0 && silent <= self.patience() {
+            suspicion.send_replace(silent >= SUSPICIOUS_PROBES);
             tokio::select! {
                 biased;
                 Some(claim) = self.next_word(beats) => {
@@ -100,4 +123,30 @@ impl Lease {
         }
         Ok(())
     }
+}
+
+/// Fills `early` in each silence, and empties it when that ends.
+async fn read_early(
+    store: &Store,
+    (prefix, keeps): (Option<&str>, Keeps),
+    mut is_suspect: watch::Receiver<bool>,
+    early: &mut Option<Listing>,
+) -> Infallible {
+    while let Some(prefix) = prefix
+        && is_suspect.wait_for(|it| *it).await.is_ok()
+    {
+        let reading = async {
+            let listing = store.begin_listing(&format!("{prefix}."), &*keeps).await?;
+            store.read_rest(early.insert(listing)).await
+        };
+        let reading = async {
+            if let Err(error) = reading.await {
+                debug!(%error, "what is not read early is read once the lease is taken");
+            }
+            pending::<()>().await
+        };
+        tokio::select! { () = reading => {}, _ = is_suspect.wait_for(|it| !it) => {} }
+        *early = None;
+    }
+    pending().await
 }

@@ -13,7 +13,7 @@ use bus_schema::internal::Epoch;
 use bytes::Bytes;
 use tokio::time::{sleep, timeout};
 
-use super::{Store, failed};
+use super::{Listing, Store, failed};
 use crate::RuntimeError;
 
 /// For a write's turn and all its tries, each of which another writer can spoil.
@@ -31,11 +31,17 @@ pub(super) struct WriteFence {
     cleared: tokio::sync::Mutex<Option<u64>>,
     /// The holder's records, from which a store that has lost them is filled again.
     copies: Mutex<BTreeMap<String, Bytes>>,
+    early: Mutex<Option<Listing>>,
 }
 
 impl WriteFence {
-    pub fn new(lease: String, epoch: Epoch, keeps: Keeps) -> Self {
-        Self { lease, epoch, keeps, cleared: None.into(), copies: Mutex::default() }
+    pub fn new(lease: String, epoch: Epoch, keeps: Keeps, early: Option<Listing>) -> Self {
+        let (cleared, copies) = Default::default();
+        Self { lease, epoch, keeps, cleared, copies, early: early.into() }
+    }
+
+    pub fn take_early(&self, prefix: &str) -> Option<Listing> {
+        self.early.lock().unwrap_or_else(PoisonError::into_inner).take_if(|it| it.is_of(prefix))
     }
 
     fn copies(&self) -> MutexGuard<'_, BTreeMap<String, Bytes>> {

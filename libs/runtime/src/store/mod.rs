@@ -1,8 +1,9 @@
 //! The records that cannot be rebuilt, in a JetStream key-value bucket.
 
 mod fence;
+mod listing;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -20,6 +21,7 @@ use tokio::runtime::Handle;
 
 pub(crate) use self::fence::Keeps;
 use self::fence::WriteFence;
+pub(crate) use self::listing::Listing;
 use crate::{Replicas, RuntimeError, streams, write_failures};
 
 const BUCKET: &str = "tender";
@@ -77,8 +79,15 @@ impl Store {
         })
     }
 
-    pub(crate) fn fenced(&self, lease: String, epoch: Epoch, keeps: Keeps) -> Self {
-        Self { fence: Some(Arc::new(WriteFence::new(lease, epoch, keeps))), ..self.clone() }
+    /// `early` is what was read of the holder's records before it had the lease.
+    pub(crate) fn fenced(
+        &self,
+        lease: String,
+        epoch: Epoch,
+        keeps: Keeps,
+        early: Option<Listing>,
+    ) -> Self {
+        Self { fence: Some(Arc::new(WriteFence::new(lease, epoch, keeps, early))), ..self.clone() }
     }
 
     pub async fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, RuntimeError> {
@@ -188,32 +197,6 @@ impl Store {
         Ok(())
     }
 
-    /// The records whose keys begin with `prefix` and a dot, by the rest of their keys.
-    pub async fn list<T: DeserializeOwned>(
-        &self,
-        prefix: &str,
-    ) -> Result<BTreeMap<String, T>, RuntimeError> {
-        self.list_some(prefix, |_| true).await
-    }
-
-    /// As [`Self::list`], without the cost of reading those that are not wanted.
-    pub async fn list_some<T: DeserializeOwned>(
-        &self,
-        prefix: &str,
-        is_wanted: impl Fn(&str) -> bool,
-    ) -> Result<BTreeMap<String, T>, RuntimeError> {
-        let prefix = prefix.trim_end_matches('.');
-        // Not through a consumer, which waits in vain for a record that is deleted meanwhile.
-        let read = async |rest: String| {
-            let record = self.get(&format!("{prefix}.{rest}")).await?;
-            Ok(record.map(|record| (rest, record)))
-        };
-        let keys = self.keys(prefix).await?.into_iter().filter(|rest| is_wanted(rest));
-        let keys = futures_util::stream::iter(keys);
-        let records = keys.map(read).buffer_unordered(REQUESTS_AT_ONCE);
-        records.try_filter_map(async |record| Ok(record)).try_collect().await
-    }
-
     /// The rest of each key that begins with `prefix` and a dot. Some may have been deleted.
     pub async fn keys(&self, prefix: &str) -> Result<Vec<String>, RuntimeError> {
         Ok(self.survey(&format!("{prefix}.")).await?.1)
@@ -221,7 +204,7 @@ impl Store {
 
     /// The bucket's last sequence, and the epochs of a lease's claims as of then or later.
     pub(crate) async fn epochs(&self, lease: &str) -> Result<(u64, BTreeSet<Epoch>), RuntimeError> {
-        let (last, keys) = self.survey(&format!("lease.{lease}.")).await?;
+        let ((_, last), keys) = self.survey(&format!("lease.{lease}.")).await?;
         Ok((last, keys.iter().filter_map(|key| key.parse().ok().map(Epoch)).collect()))
     }
 
@@ -233,15 +216,16 @@ impl Store {
         }
     }
 
-    async fn survey(&self, prefix: &str) -> Result<(u64, Vec<String>), RuntimeError> {
+    /// When the bucket was made, its last sequence, and the rest of each key.
+    async fn survey(&self, prefix: &str) -> Result<((SystemTime, u64), Vec<String>), RuntimeError> {
         let start = self.subject(prefix);
         let subjects = self.stream.info_with_subjects(format!("{start}>")).await;
         let subjects = subjects.map_err(failed("list", prefix))?;
-        let last = subjects.info.state.last_sequence;
+        let as_of = (subjects.info.created.into(), subjects.info.state.last_sequence);
         let rest = |(subject, _count): (String, usize)| {
             subject.strip_prefix(&start).unwrap_or(&subject).to_owned()
         };
-        Ok((last, subjects.map_ok(rest).try_collect().await.map_err(failed("list", prefix))?))
+        Ok((as_of, subjects.map_ok(rest).try_collect().await.map_err(failed("list", prefix))?))
     }
 
     fn note(&self, key: &str, value: &Bytes) {

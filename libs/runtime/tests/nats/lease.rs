@@ -20,7 +20,10 @@ struct Candidate {
 
 impl Candidate {
     fn stand(context: &ServerContext) -> Self {
-        let lease = Lease::new(&context.bus, &context.store, "batch");
+        Self::with(Lease::new(&context.bus, &context.store, "batch"))
+    }
+
+    fn with(lease: Lease) -> Self {
         let (state, step_down) = (lease.state(), Rc::new(RefCell::new(None)));
         let (shutdown, asked) = oneshot::channel();
         let latest = step_down.clone();
@@ -136,5 +139,42 @@ fn a_holder_writes_and_says_nothing_once_it_has_a_successor() {
         holder.reaches(LeaseState::Serving(Epoch(8))).await;
         holder.tenure.take().unwrap().bus.publish("news".into(), &8);
         assert_eq!(soon(heard.next()).await.unwrap().payload, "8");
+    });
+}
+
+#[test]
+fn what_is_written_after_a_rival_has_read_early_is_in_its_first_listing() {
+    with_nats(async |nats| {
+        let context = nats.context().await;
+        for name in ["kept", "changed", "deleted", "foreign"] {
+            context.store.put(&format!("roster.{name}"), &1).await.unwrap();
+        }
+        // Its holder is never heard.
+        let claim = serde_json::json!({"epoch": 1, "holder": 1, "released": false});
+        context.store.create("lease.batch.1", &claim).await.unwrap();
+        let mut reads = context.bus.client().subscribe("$JS.API.STREAM.MSG.GET.>").await.unwrap();
+        let is_ours = |key: &str| !key.ends_with("foreign");
+        let lease = Lease::new(&context.bus, &context.store, "batch").keeping(is_ours);
+        let mut rival = Candidate::with(lease.reading_early(Some("roster")));
+        let mut next_read =
+            async || String::from_utf8(soon(reads.next()).await.unwrap().payload.into()).unwrap();
+        while !next_read().await.contains("roster.kept") {}
+
+        context.store.put("roster.changed", &2).await.unwrap();
+        context.store.delete("roster.deleted").await.unwrap();
+        context.store.put("roster.new", &3).await.unwrap();
+        rival.reaches(LeaseState::Serving(Epoch(2))).await;
+        let listed = rival.tenure.take().unwrap().store.list_some("roster", is_ours).await;
+        assert_eq!(
+            listed,
+            Ok([("changed".into(), 2), ("kept".into(), 1), ("new".into(), 3)].into())
+        );
+        context.store.get::<u32>("last").await.unwrap();
+        loop {
+            match next_read().await {
+                read if read.contains("last\"") => break,
+                read => assert!(!read.contains("roster.kept"), "it was read twice"),
+            }
+        }
     });
 }

@@ -181,7 +181,8 @@ impl Candidate {
             tokio::select! { opened = open => opened?, _ = &mut withdrawn => return Ok(()) };
         let lease = Lease::new(&context.bus, &context.store, duty.lease())
             .shared(server, heirs)
-            .keeping(move |key| duty.keeps(key, shards));
+            .keeping(move |key| duty.keeps(key, shards))
+            .reading_early(matches!(duty, Duty::Shard(_)).then_some("roster"));
         let mut state = lease.state();
         let relay = async {
             while state.changed().await.is_ok() {
