@@ -42,8 +42,6 @@ use crate::{AgentError, Config, Departure};
 
 /// How soon an idle worker notices that its launcher has gone, or tries a failed journal again.
 const IDLE_CHECK: Duration = Duration::from_millis(250);
-/// And that an image has arrived.
-const PULL_CHECK: Duration = Duration::from_millis(20);
 const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 /// So many batches of effects share one sync of the journal.
 const BATCHES_PER_COMMIT: usize = 256;
@@ -148,8 +146,8 @@ impl Worker {
         self.carry_out(first);
         self.adopt(connection, rebooted);
         loop {
-            let is_pulling = self.pulls.as_ref().is_ok_and(Pulls::is_busy);
-            let first = match queue.recv_timeout(if is_pulling { PULL_CHECK } else { IDLE_CHECK }) {
+            let pull_check = self.pulls.as_ref().ok().and_then(Pulls::next_check);
+            let first = match queue.recv_timeout(pull_check.unwrap_or(IDLE_CHECK)) {
                 Ok(work) => Some(work),
                 Err(RecvTimeoutError::Timeout) => None,
                 Err(RecvTimeoutError::Disconnected) => Some(Work::Depart(Departure::LeaveTasks)),

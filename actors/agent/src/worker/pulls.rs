@@ -33,6 +33,8 @@ const MAX_STEPS_OF_LAUNCH: usize = 64;
 /// A shorter wait needs no explaining.
 const FIRST_REPORT: Duration = Duration::from_secs(1);
 const REPORT_PERIOD: Duration = Duration::from_secs(2);
+const FASTEST_CHECK: Duration = Duration::from_millis(1);
+const SLOWEST_CHECK: Duration = Duration::from_millis(20);
 
 /// Launches share a fetch only if they agree on all of this.
 #[derive(Clone, PartialEq)]
@@ -44,6 +46,8 @@ struct Request {
     login: Option<Login>,
     /// Once a job's tag has been looked up, a second fetch gets what batch says that it stands for.
     proposal: Option<JobImage>,
+    /// Only then is the driver looked for, which takes longer than finding a cached image.
+    may_have_gpus: bool,
 }
 
 /// What a container is made of.
@@ -64,6 +68,7 @@ pub(super) struct Waiting {
 
 struct Pull {
     request: Request,
+    began: Instant,
     watch: Arc<Watch>,
     thread: Option<JoinHandle<Result<Pulled, Error>>>,
     waiting: BTreeMap<LaunchId, Waiting>,
@@ -114,13 +119,16 @@ impl Pulls {
         })
     }
 
-    pub(super) fn is_busy(&self) -> bool {
-        !self.pulls.is_empty()
+    /// How soon to look whether a pull has ended. That of a cached image takes next to no time.
+    pub(super) fn next_check(&self) -> Option<Duration> {
+        Some(self.pulls.last()?.began.elapsed().clamp(FASTEST_CHECK, SLOWEST_CHECK))
     }
 
     pub(super) fn add(&mut self, launch: Launch, image: String, account: Account, switches: bool) {
         let (owner, login) = (&launch.allocation.owner, launch.process.registry_auth.as_ref());
-        let request = Request::new(owner, &account, switches, image, login);
+        let may_have_gpus = !launch.allocation.gpus.is_empty();
+        let request =
+            Request { may_have_gpus, ..Request::new(owner, &account, switches, image, login) };
         let report_at = Instant::now() + FIRST_REPORT;
         self.join(request, Waiting { launch, account, report_at });
     }
@@ -146,7 +154,14 @@ impl Pulls {
         let at = found.unwrap_or_else(|| {
             let (watch, waiting, steps) = <(Arc<Watch>, _, _)>::default();
             watch.say("waiting for other pulls to end");
-            self.pulls.push(Pull { request, watch, thread: None, waiting, steps });
+            self.pulls.push(Pull {
+                request,
+                began: Instant::now(),
+                watch,
+                thread: None,
+                waiting,
+                steps,
+            });
             self.pulls.len() - 1
         });
         &mut self.pulls[at]
@@ -268,7 +283,8 @@ impl Pulls {
             }
             let source = request.source(&registries)?;
             let fetched = tender_images::fetch(&cache, &request.owner, source, &watch)?;
-            Ok((fetched, Driver::find(&cdi_dirs)))
+            let driver = request.may_have_gpus.then(|| Driver::find(&cdi_dirs));
+            Ok((fetched, driver.unwrap_or(Ok(Driver::default()))))
         })
     }
 }
@@ -296,6 +312,7 @@ impl Request {
                 password: auth.password.0.clone(),
             }),
             proposal: None,
+            may_have_gpus: true,
         }
     }
 
