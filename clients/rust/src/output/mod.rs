@@ -99,6 +99,11 @@ impl JobOutput {
         self
     }
 
+    /// From here on it tells only of starts and ends, and of what it has already asked for.
+    pub fn skip_data(&mut self) {
+        self.tails.is_sated = true;
+    }
+
     /// The job as it was last seen.
     pub fn job(&self) -> Option<&JobRow> {
         self.job.as_ref()

@@ -66,6 +66,8 @@ pub struct Tails {
     pub mixed: bool,
     /// Until each log has been read to its present end, no read waits.
     pub is_catching_up: bool,
+    /// No more reads are planned.
+    pub is_sated: bool,
     pub ready: VecDeque<Output>,
     launches: BTreeMap<String, Followed>,
     schedule: BTreeSet<((Instant, u64), TailId)>,
@@ -262,10 +264,8 @@ impl Tails {
         if let Some(turn) = tail.turn.take() {
             self.schedule.remove(&(turn, id.clone()));
         }
-        if attempt.verdict.is_some()
-            && !*is_unmeasured
-            && tail.offset >= written(attempt, STREAMS[id.1])
-        {
+        let is_measured = attempt.verdict.is_some() && !*is_unmeasured;
+        if self.is_sated || (is_measured && tail.offset >= written(attempt, STREAMS[id.1])) {
             return self.finish(&id);
         }
         self.turns += 1;

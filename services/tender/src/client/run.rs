@@ -64,6 +64,7 @@ async fn run_on(
     let spec = &mut asked.spec;
     let attachment = Attachment::prepare(spec)?;
     let stderr = if spec.output.is_some() { Stderr::Quote } else { Stderr::Omit };
+    let shown = Shown::of_run(spec);
     spec.live_output = true;
     let has_image = spec.image.is_some();
     // An interrupt waits for the id, since the job may already be stored and has to be cancelled.
@@ -72,7 +73,7 @@ async fn run_on(
         warn_of_unread_stdin().await?;
     }
     let outcome = tokio::select! {
-        outcome = watch(&client, job, stderr) => outcome,
+        outcome = watch(&client, job, shown, stderr) => outcome,
         outcome = cancel_on_interrupt(&client, job, &mut interrupts) => return outcome,
         error = attach(attachment, &client, job) => return cancel(&client, job).await.and(Err(error)),
         never = progress::show(&client, job) => match never {},
@@ -89,8 +90,8 @@ async fn run_on(
     }
 }
 
-async fn watch(client: &Client, job: JobId, stderr: Stderr) -> Result<u8> {
-    let streamed = stream(client, client.output(job, true).live(), Shown::default()).await?;
+async fn watch(client: &Client, job: JobId, shown: Shown, stderr: Stderr) -> Result<u8> {
+    let streamed = stream(client, client.output(job, true).live(), shown).await?;
     if streamed.job.exit_code != Some(0) {
         let status = client.wait(job).await?;
         say(describe::ending(&status.job, &status.failures, stderr)).await;

@@ -72,7 +72,10 @@ pub async fn stream(client: &Client, mut output: JobOutput, mut shown: Shown) ->
         match piece {
             Output::Data { index, stream, bytes } => {
                 let tasks = output.job().map_or(1, |job| job.tasks.total);
-                shown.take(index, stream, &bytes, tasks).await?
+                shown.take(index, stream, &bytes, tasks).await?;
+                if shown.is_complete() {
+                    output.skip_data();
+                }
             }
             Output::CaughtUp => shown.release().await?,
             Output::Started(attempt) => {

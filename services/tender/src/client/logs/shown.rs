@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anyhow::Result;
-use bus_schema::v1::Stream;
+use bus_schema::v1::{JobSpec, Stream};
 
 use crate::client::terminal::write;
 
@@ -23,11 +23,22 @@ pub struct Shown {
     open_lines: BTreeSet<(u32, Stream)>,
     /// Each task of an array would name one.
     has_named_a_file: bool,
+    /// The job is known to have nothing else in its logs.
+    are_all_notes: bool,
 }
 
 impl Shown {
     pub fn new(prefix: bool, tail: Option<usize>) -> Self {
         Self { prefix, tail, ..Self::default() }
+    }
+
+    pub fn of_run(spec: &JobSpec) -> Self {
+        Self { are_all_notes: spec.output.is_some() && spec.array.is_some(), ..Self::default() }
+    }
+
+    /// Whether it would drop all that is still to come.
+    pub fn is_complete(&self) -> bool {
+        self.are_all_notes && self.has_named_a_file
     }
 
     pub async fn take(
