@@ -36,8 +36,8 @@ struct Differences {
 }
 
 impl Differences {
-    /// `None` if the two differ in more than this can hold.
-    fn between(last: &Launch, next: &Launch) -> Option<Self> {
+    /// `None` if the two differ in more than this can hold. Otherwise `last` has become `next`.
+    fn between(last: &mut Launch, next: &Launch) -> Option<Self> {
         let Launch { allocation, permit, process, neighbours, traceparent, .. } = next;
         let mut own = Self {
             launch: allocation.launch,
@@ -62,11 +62,11 @@ impl Differences {
             }
         }
         own.env.extend(before.map(|(gone, _)| (gone.clone(), None)));
-        (own.clone().applied_to(last) == *next).then_some(own)
+        own.clone().apply_to(last);
+        (last == next).then_some(own)
     }
 
-    fn applied_to(mut self, last: &Launch) -> Launch {
-        let mut next = last.clone();
+    fn apply_to(mut self, next: &mut Launch) {
         next.allocation.launch = self.launch;
         next.allocation.task = self.task;
         next.allocation.gpus = self.gpus;
@@ -83,7 +83,6 @@ impl Differences {
                 None => next.process.env.remove(&name),
             };
         }
-        next
     }
 }
 
@@ -99,11 +98,11 @@ impl Launch {
 
 /// Packs all of a message's launches, in their order.
 fn pack<'a>(launches: impl Iterator<Item = &'a Launch>) -> impl Iterator<Item = Packed<'a>> {
-    let mut last = None;
+    let mut last: Option<Cow<Launch>> = None;
     launches.map(move |launch| {
-        match last.replace(launch).and_then(|last| Differences::between(last, launch)) {
+        match last.as_mut().and_then(|last| Differences::between(last.to_mut(), launch)) {
             Some(differences) => Packed::Like(Box::new(differences)),
-            None => Packed::Whole(Cow::Borrowed(launch)),
+            None => Packed::Whole(last.insert(Cow::Borrowed(launch)).clone()),
         }
     })
 }
@@ -120,7 +119,9 @@ fn unpack<'a, E: de::Error>(
             (Packed::Like(differences), Some(last)) => {
                 let left = room.checked_sub(last.bulk());
                 room = left.ok_or_else(|| E::custom("its launches are too large"))?;
-                differences.applied_to(last)
+                let mut next = last.clone();
+                differences.apply_to(&mut next);
+                next
             }
         });
     }

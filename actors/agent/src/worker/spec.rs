@@ -1,6 +1,5 @@
 //! Turns a launch into what the launcher runs: its account, environment, limits and devices.
 
-use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
@@ -50,8 +49,7 @@ pub(super) fn build(
     if let Some(group) = &launch.neighbours {
         neighbours = Some(launcher::Neighbours { id: host_id(group.id)?, members: group.members });
     }
-    launch.process.env =
-        environment(&launch, config, &account, &config.launcher.files(&id).sandbox);
+    complete_environment(&mut launch, config, &account, &config.launcher.files(&id).sandbox);
     // The image has been pulled by now, so the launcher need not hold its password.
     launch.process.registry_auth = None;
     let allocation = AllocationSpec {
@@ -105,12 +103,7 @@ fn confinement(launch: &Launch, config: &Config) -> Confinement {
 }
 
 /// A small base, then the task's own variables, then Tender's, each overriding those before.
-fn environment(
-    launch: &Launch,
-    config: &Config,
-    account: &Account,
-    sandbox: &Path,
-) -> BTreeMap<String, String> {
+fn complete_environment(launch: &mut Launch, config: &Config, account: &Account, sandbox: &Path) {
     let allocation = &launch.allocation;
     let base = [
         ("PATH", DEFAULT_PATH.to_owned()),
@@ -139,9 +132,10 @@ fn environment(
     let ours = (ours.into_iter().chain(interface.map(|name| (INTERFACE, name))))
         .chain(of_a_job.into_iter().filter(|_| allocation.framework.is_batch()));
     let trace = launch.traceparent.clone().map(|own| (TRACEPARENT_VARIABLE, own));
-    let owned = |(name, value): (&str, String)| (name.to_owned(), value);
-    let own = launch.process.env.clone();
-    base.map(owned).chain(own).chain(ours.chain(trace).map(owned)).collect()
+    for (name, value) in base {
+        launch.process.env.entry(name.into()).or_insert(value);
+    }
+    launch.process.env.extend(ours.chain(trace).map(|(name, value)| (name.into(), value)));
 }
 
 /// Left alone, JAX takes three quarters of a GPU as it starts, and TensorFlow all of it.

@@ -118,6 +118,10 @@ impl Launches {
         if self.state(id).is_some() {
             return self.announce(id);
         }
+        if self.reason_to_refuse().is_some() {
+            let discarded = self.slots.discard_by(None);
+            self.or_warn(id, discarded);
+        }
         if let Some(cause) = self.reason_to_refuse() {
             let error = HostError::new(Concern::Agent.action("take on another launch"), cause);
             let mut refused = Allocation::new(None, Err(Outcome::ExitUnknown));

@@ -112,7 +112,7 @@ impl Plan {
         Ok(Self {
             program: format!("{program:.4096}").into(),
             argv: c_strings(ACCEPT_COMMAND, command.iter().cloned())?,
-            env: c_strings(ACCEPT_ENV, env.iter().map(|(name, value)| format!("{name}={value}")))?,
+            env: c_strings(ACCEPT_ENV, env.iter().map(|(name, value)| assignment(name, value)))?,
             candidates: c_strings(ACCEPT_COMMAND, candidates(program, search))?,
             umask: Mode::from_bits_truncate(umask.unwrap_or(0o022)),
             soft_limits: soft_limits.unwrap_or_default(),
@@ -138,6 +138,13 @@ impl Plan {
             timed: allocation.timed,
         })
     }
+}
+
+/// With room for its NUL, since a large environment makes this the dearest part of a plan.
+fn assignment(name: &str, value: &str) -> String {
+    let mut text = String::with_capacity(name.len() + value.len() + 2);
+    text.extend([name, "=", value]);
+    text
 }
 
 /// Where to look for a program, given the value of `PATH`.
