@@ -188,6 +188,27 @@ fn demand_counts_tasks_until_they_are_acknowledged_and_ports_are_handed_out() {
 }
 
 #[test]
+fn a_task_given_ahead_follows_its_like_or_comes_back_unrun() {
+    let cluster = Dev::new().option("--resources", "cpus=1,mem=1G,gpus=0").start();
+    let mut framework = subscribed(&cluster, "ahead");
+    let ahead = |id, cpus, command: &[&str]| {
+        let mut task = task(id, cpus, command);
+        task["ahead"] = true.into();
+        task
+    };
+    let tasks = [ahead("early", 1.0, &["true"]), task("long", 1.0, &["sleep", "600"])];
+    let more = [ahead("unlike", 0.5, &["true"]), ahead("late", 1.0, &["true"])];
+    let offer = framework.offer();
+    let reply = framework
+        .call("accept", json!({"offers": [offer["id"]], "tasks": ([tasks, more].concat())}));
+    assert_eq!(reply["accepted"], json!(["long", "late"]));
+    (0..2).for_each(|at| assert_problem(&reply["rejected"][at], "exceeds_offer", "given ahead"));
+    assert_eq!(framework.update("late", "lost")["reason"], "not_reached");
+    framework.call("kill", json!({"tasks": ["long"]}));
+    assert_eq!(framework.final_update("long")["state"], "killed");
+}
+
+#[test]
 fn a_gang_is_accepted_whole_or_not_at_all() {
     let cluster = Dev::new().option("--agents", 2).start();
     let mut framework = cluster.framework("gang");

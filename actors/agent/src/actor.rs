@@ -6,8 +6,8 @@ use std::sync::mpsc::SyncSender;
 
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message, WrapFuture};
 use bus_schema::internal::{
-    AGENTS_DIRECTORY, Allocation, Directory, LaunchId, Post, Time, ToAgent, ToProxy,
-    agent_to_proxy_subject, directory_ask_subject, directory_subject,
+    AGENTS_DIRECTORY, Allocation, Directory, LaunchId, Time, ToAgent, directory_ask_subject,
+    directory_subject,
 };
 use bus_schema::v1::{Code, Empty, Problem, Reply, TaskUse, UseSample};
 use bus_schema::{AgentName, Milli, Resources, UserName, subject};
@@ -116,16 +116,6 @@ impl AgentActor {
         Ok(())
     }
 
-    fn post(&self, post: Post) {
-        match post {
-            // It does not name the agent, which may use only the subjects that do.
-            Post::Proxy(framework, message @ ToProxy::NeverStarted { .. }) => {
-                self.bus.publish(agent_to_proxy_subject(&self.name, &framework), &message);
-            }
-            other => self.bus.post(other),
-        }
-    }
-
     fn screen(&self, request: &mut Request) -> Result<(), Problem> {
         let Some(users) = &self.users else {
             request.screen(&Directory { enforced: true, ..Directory::default() })?;
@@ -146,7 +136,7 @@ impl AgentActor {
         let mut failure = None;
         for effect in self.core.handle(self.clock.now(), input) {
             match effect {
-                Effect::Post(post) if self.bus.is_connected() => self.post(post),
+                Effect::Post(post) if self.bus.is_connected() => self.bus.post(post),
                 // All of it is repeated, and queued it would arrive stale and in a flood.
                 Effect::Post(_) => {}
                 Effect::Exit(message) => failure = Some(message),

@@ -1,5 +1,7 @@
 //! Connects one framework's [`Proxy`] to the bus and the store.
 
+use std::sync::Arc;
+
 use actix::{
     Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, Message, MessageResult,
     SpawnHandle, WeakRecipient, WrapFuture,
@@ -10,6 +12,7 @@ use bus_schema::v1::{Code, FrameworkRow, Problem, Reply, TaskRow, Trouble, Verb}
 use bus_schema::{FrameworkId, WantId};
 use tender_accounting::Accounts;
 use tender_runtime::{ReplyTo, Request, ServerContext, StepDown, trace};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::warn;
 
 use crate::meter::Meter;
@@ -85,6 +88,9 @@ pub struct ProxyActor {
     explanations: usize,
     spans: LaunchSpans,
     meter: Meter,
+    /// Shared by the restored proxies, until it joins. A place is held while its count asks agents.
+    pub line: Option<Arc<Semaphore>>,
+    place: Option<OwnedSemaphorePermit>,
 }
 
 impl ProxyActor {
@@ -109,6 +115,8 @@ impl ProxyActor {
             explanations: 0,
             spans: LaunchSpans::default(),
             meter: Meter::default(),
+            line: None,
+            place: None,
         }
     }
 
@@ -178,6 +186,7 @@ impl ProxyActor {
             }
         }
         self.save(ctx);
+        self.keep_in_line(ctx);
         let due = self.writer.next_due().into_iter().fold(self.core.next_tick(), Time::min);
         if self.alarm.is_none_or(|(at, _)| due < at) {
             self.alarm.take().map(|(_, handle)| ctx.cancel_future(handle));
@@ -185,6 +194,18 @@ impl ProxyActor {
                 due,
                 ctx.run_later(due.since(self.server.clock.now()).into(), Self::on_alarm),
             ));
+        }
+    }
+
+    fn keep_in_line(&mut self, ctx: &mut Context<Self>) {
+        if !self.core.needs_a_go() {
+            self.place = None;
+        } else if let Some(line) = self.line.take() {
+            ctx.spawn(line.acquire_owned().into_actor(self).map(|place, actor, ctx| {
+                actor.place = place.ok();
+                let effects = actor.core.handle(actor.server.clock.now(), Input::Go);
+                actor.carry_out(effects, ctx);
+            }));
         }
     }
 

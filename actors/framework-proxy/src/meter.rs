@@ -75,7 +75,9 @@ impl Meter {
         self.version = update.version;
         if update.is_final {
             self.staging.remove(&update.task);
-            counts.task_ended(&update.state, update.reason.as_ref());
+            if update.reason != Some(Reason::NotReached) {
+                counts.task_ended(&update.state, update.reason.as_ref());
+            }
         } else if update.state == TaskState::Running
             && let Some(accepted) = self.staging.remove(&update.task)
         {

@@ -4,9 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult};
-use bus_schema::internal::{
-    Directory, Epoch, PROXIES, RoleTable, ToProxy, parse_proxy_subject, sending_agent,
-};
+use bus_schema::internal::{Directory, Epoch, PROXIES, RoleTable, ToProxy, parse_proxy_subject};
 use bus_schema::limits::MAX_FRAMEWORKS_PER_USER;
 use bus_schema::v1::{Code, Problem, Verb};
 use bus_schema::{FrameworkId, ParseError, UserName, subject};
@@ -15,6 +13,7 @@ use tender_runtime::throttle::Throttle;
 use tender_runtime::{
     Inbound, InboundBatch, Request, RuntimeError, ServerContext, Service, StepDown,
 };
+use tokio::sync::Semaphore;
 use tracing::{debug, warn};
 
 use crate::actor::{Mail, ProxyActor, RECORD_PREFIX, Vacant};
@@ -23,6 +22,8 @@ use crate::intake::Intake;
 use crate::{Input, Proxies, Proxy, Record};
 
 const REFUSALS_OF_A_FLOOD: usize = 100;
+/// Enough to keep the bus busy.
+const COUNTS_AT_ONCE: usize = 8;
 const REMEMBERED_SESSIONS: usize = 4096;
 
 struct Route {
@@ -78,13 +79,15 @@ pub async fn start(
         users,
         retired: VecDeque::new(),
     };
+    let line = Arc::new(Semaphore::new(COUNTS_AT_ONCE));
     for (key, record) in records {
         match key.parse::<FrameworkId>() {
-            Ok(id) => router.add(
-                id.clone(),
-                Proxy::restore(id, server.shards, server.clock.now(), record),
-                &address,
-            ),
+            Ok(id) => {
+                let core = Proxy::restore(id.clone(), server.shards, server.clock.now(), record);
+                // Every user's jobs wait for batch.
+                let line = (!id.is_batch()).then(|| line.clone());
+                router.add(id, core, line, &address);
+            }
             Err(error) => warn!(key, %error, "ignored a stored framework"),
         }
     }
@@ -93,18 +96,25 @@ pub async fn start(
 }
 
 impl ProxyRouter {
-    fn add(&mut self, id: FrameworkId, core: Proxy, router: &Addr<ProxyRouter>) {
-        let core = core.under_lease(self.epoch);
+    fn add(
+        &mut self,
+        id: FrameworkId,
+        core: Proxy,
+        line: Option<Arc<Semaphore>>,
+        router: &Addr<ProxyRouter>,
+    ) {
+        let core = if line.is_some() { core.in_line() } else { core }.under_lease(self.epoch);
         *self.counts.entry(id.user.clone()).or_default() += 1;
-        let proxy = ProxyActor::new(
+        let mut proxy = ProxyActor::new(
             id.clone(),
             core,
             self.server.clone(),
             self.accounts.clone(),
             self.step_down.clone(),
             router.downgrade().recipient(),
-        )
-        .start();
+        );
+        proxy.line = line;
+        let proxy = proxy.start();
         let settings = vec![Input::Roles(self.roles.clone()), Input::Users(self.users.clone())];
         proxy.do_send(Mail::Inputs(settings));
         self.routes.insert(id, Route { call_queue: CallQueue::to(proxy.clone()), proxy, calls: 0 });
@@ -156,7 +166,7 @@ impl ProxyRouter {
                     .rfind(|(retired, _)| retired == id)
                     .map_or(0, |&(_, session)| session),
             );
-            self.add(id.clone(), core, &ctx.address());
+            self.add(id.clone(), core, None, &ctx.address());
         }
         let route = self.routes.get_mut(id).ok_or_else(|| Proxy::not_subscribed(id))?;
         route.call_queue.join(verb, request)?;
@@ -215,15 +225,7 @@ impl Handler<InboundBatch<ToProxy>> for ProxyRouter {
 }
 
 fn addressed(Inbound { subject, message }: Inbound<ToProxy>) -> Option<(FrameworkId, Input)> {
-    let input = match message {
-        ToProxy::NeverStarted { launches, message }
-            if let Some(agent) = sending_agent(&subject) =>
-        {
-            agent.parse().ok().map(|agent| Input::NeverStartedOn { agent, launches, message })
-        }
-        message => Some(Input::Message(message)),
-    };
-    let addressed = parse_proxy_subject(&subject).zip(input);
+    let addressed = parse_proxy_subject(&subject).zip(Some(Input::Message(message)));
     if addressed.is_none() {
         warn!(%subject, "ignored a message whose subject holds a name that is not valid");
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, LaunchId, ShardRun, Time};
+use super::{Epoch, LaunchId, OfferId, ShardRun, Time};
 use crate::task::{ProcessSpec, TaskResult};
 use crate::v1::{Reason, TaskState};
 use crate::{
@@ -105,6 +105,24 @@ pub struct Allocation {
     pub grace: Seconds,
     pub labels: BTreeMap<String, String>,
     pub origin: Origin,
+    /// If it was given ahead and has started: the launch for which its resources were first set aside.
+    #[serde(default)]
+    pub heir_of: Option<LaunchId>,
+}
+
+impl Allocation {
+    /// What its allocator knows its resources by. That hears nothing when they pass to an heir.
+    pub fn slot(&self) -> LaunchId {
+        self.heir_of.unwrap_or(self.launch)
+    }
+
+    /// Whether its allocator's picture would stay true with this in the place of the other.
+    pub fn may_follow(&self, other: &Self) -> bool {
+        let terms = |it: &Self| (it.launch.offer, it.preemptible, it.time_limit, it.grace, it.gang);
+        terms(self) == terms(other)
+            && (&self.resources, &self.owner) == (&other.resources, &other.owner)
+            && (self.resources.gpus, self.resources.ports, self.gang) == (Milli::ZERO, 0, None)
+    }
 }
 
 /// Which proxy accepted a launch, and when. Of two launches with one task id, the higher is the later.
@@ -139,6 +157,8 @@ pub struct Launch {
     /// Set if other members of its gang run on the same machine.
     pub neighbours: Option<Neighbours>,
     pub traceparent: Option<String>,
+    /// Nothing is set aside for it, and it waits for a launch that it [may follow](Allocation::may_follow).
+    pub is_ahead: bool,
 }
 
 impl Launch {
@@ -151,6 +171,7 @@ impl Launch {
             owner_is_claimed: false,
             neighbours: None,
             traceparent: None,
+            is_ahead: false,
         }
     }
 }
@@ -228,7 +249,16 @@ pub enum ToAgent {
         launches: Vec<Launch>,
     },
     /// From a proxy or an allocator, repeated until the launch has ended.
-    Kill { framework: FrameworkId, launches: Vec<LaunchRef>, order: KillOrder, proxies: Epoch },
+    Kill {
+        framework: FrameworkId,
+        launches: Vec<LaunchRef>,
+        /// An allocator means whichever launches have these [slots](Allocation::slot) now.
+        are_slots: bool,
+        order: KillOrder,
+        proxies: Epoch,
+    },
+    /// Others are owed this offer's slots, so what was given ahead with it is not to start.
+    Recall(OfferId),
     /// Raises the time limits of these launches, and asks for their statuses.
     Extend { framework: FrameworkId, launches: Vec<LaunchId>, limit: Seconds, proxies: Epoch },
     /// Asks for the status of these launches.
@@ -255,7 +285,7 @@ impl ToAgent {
     }
 }
 
-/// From an agent to its allocator.
+/// From an agent to its allocator. It names each launch by its [slot](Allocation::slot).
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct AgentReport {
     pub agent: AgentName,

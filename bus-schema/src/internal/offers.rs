@@ -253,6 +253,7 @@ pub enum ToProxy {
     Preempting(LaunchId, KillOrder),
     /// These launches have not started and never will.
     NeverStarted {
+        agent: AgentName,
         launches: Vec<LaunchId>,
         message: String,
     },

@@ -25,9 +25,11 @@ impl Post {
             Post::AllShards(_) => ALL_SHARDS.to_owned(),
             Post::Agent(agent, _) => agent_subject(agent),
             Post::AllAgents(_) => ALL_AGENTS.to_owned(),
-            Post::Proxy(framework, ToProxy::Statuses { agent, .. }) => {
-                agent_to_proxy_subject(agent, framework)
-            }
+            Post::Proxy(
+                FrameworkId { user, name },
+                ToProxy::Statuses { agent, .. } | ToProxy::NeverStarted { agent, .. },
+            ) => ["tender.internal.proxy", user.as_str(), name.as_str(), "agent", agent.as_str()]
+                .join("."),
             Post::Proxy(FrameworkId { user, name }, _) => {
                 ["tender.internal.proxy", user.as_str(), name.as_str(), "other"].join(".")
             }
@@ -52,11 +54,6 @@ pub fn shard_query_subject(shard: ShardId) -> String {
 
 pub fn agent_subject(agent: &AgentName) -> String {
     ["tender.internal.agent", agent.as_str()].join(".")
-}
-
-pub fn agent_to_proxy_subject(agent: &AgentName, framework: &FrameworkId) -> String {
-    let FrameworkId { user, name } = framework;
-    ["tender.internal.proxy", user.as_str(), name.as_str(), "agent", agent.as_str()].join(".")
 }
 
 /// The [`super::Directory`], for servers.

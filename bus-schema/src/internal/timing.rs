@@ -62,6 +62,9 @@ pub const LAUNCH_COUNTS_FOR: Seconds = Seconds::new(10);
 
 /// From the offer, by the agent's clock, to the last moment at which a launch from it may start.
 pub const LAUNCH_WINDOW: Seconds = Seconds::new(45);
+/// How long a launch that is given ahead waits on its agent. So long at most is a slot kept from others,
+/// even if their allocator's recall is lost.
+pub const AHEAD_WAIT: Seconds = Seconds::from_millis(500);
 /// When a proxy first asks an agent about a launch. Asking ends one that is still on its way.
 pub const FIRST_QUERY_AFTER: Seconds = Seconds::new(8);
 /// A gang gets so much longer for each member. Its launches take longer to pass on, and one that is

@@ -137,14 +137,17 @@ message! {
         output: Option<String>,
         /// It runs nothing of the other's, and only holds its resources for steps until it is killed.
         idle: bool,
+        /// As in [`Task`], whatever the other has.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        ahead: bool,
     }
 }
 
 impl TaskCopy {
     /// The task that this stands for.
     pub fn of(self, original: &Task) -> Task {
-        let Self { id, offer, env, port_numbers, output, idle } = self;
-        let mut task = Task { id, offer, port_numbers, ..original.clone() };
+        let Self { id, offer, env, port_numbers, output, idle, ahead } = self;
+        let mut task = Task { id, offer, port_numbers, ahead, ..original.clone() };
         task.env.extend(env);
         if let Some(name) = output {
             let folder = original.output.as_deref().and_then(|path| Path::new(path).parent());
@@ -181,6 +184,10 @@ message! {
         grace_secs: Option<Seconds>,
         /// Whom the task belongs to and runs as. Only the batch framework may name another user.
         user: Option<UserName>,
+        /// It takes nothing of the offer, and starts in the place of an earlier task of this call and offer
+        /// that is like it. If none ends within half a second, it is `lost` with `not_reached`.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        ahead: bool,
     }
 }
 

@@ -182,6 +182,8 @@ words! {
         FrameworkRemoved = "framework_removed",
         /// The launch did not reach its agent or no longer fitted there. Nothing ran.
         NeverStarted = "never_started",
+        /// It was given ahead, and no slot came to it in time, or others were owed them. Nothing ran.
+        NotReached = "not_reached",
         /// It ended while no launcher was its parent.
         ExitUnknown = "exit_unknown",
         /// Of a finished task: its stdin was ended early, since its writer had gone.

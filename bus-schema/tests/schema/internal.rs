@@ -33,6 +33,7 @@ fn resources() -> Resources {
 
 fn allocation() -> Allocation {
     Allocation {
+        heir_of: None,
         origin: Origin { proxy: 1, serial: 2, epoch: RUN.epoch },
         owner_since: Time(3),
         launch: LAUNCH,
@@ -86,7 +87,13 @@ fn messages_to_agents() {
     check([
         ToAgent::RollCall { from: RUN, shards: 2 },
         ToAgent::Launch { from: RUN, launches: vec![launch()] },
-        ToAgent::Kill { framework: FrameworkId::batch(), launches, order, proxies: RUN.epoch },
+        ToAgent::Kill {
+            framework: FrameworkId::batch(),
+            launches,
+            are_slots: true,
+            order,
+            proxies: RUN.epoch,
+        },
         ToAgent::Ack { launches: vec![LAUNCH], proxies: RUN.epoch },
     ]);
 }

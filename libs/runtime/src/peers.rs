@@ -90,9 +90,9 @@ impl Internal for ToAgent {
 impl Internal for ToProxy {
     fn may_come_from(&self, sender: &str) -> bool {
         match self {
-            Self::Statuses { agent, .. } => agent.as_str() == sender,
-            // It names no agent, so the proxy checks its launches against the subject.
-            Self::NeverStarted { .. } => true,
+            Self::Statuses { agent, .. } | Self::NeverStarted { agent, .. } => {
+                agent.as_str() == sender
+            }
             _ => false,
         }
     }

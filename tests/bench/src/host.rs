@@ -7,11 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use actix::{Actor, Addr, Context, Handler};
-use bus_schema::AgentName;
-use bus_schema::internal::{
-    ALL_AGENTS, Launch, LaunchId, Post, Time, ToAgent, ToProxy, agent_subject,
-    agent_to_proxy_subject,
-};
+use bus_schema::internal::{ALL_AGENTS, Launch, LaunchId, Post, Time, ToAgent, agent_subject};
 use tender_agent::GpuState;
 use tender_agent::core::{Agent, Effect, Input, Outcome, Progress, Saved, Settings, TICK};
 use tender_runtime::{Bus, Clock, Inbound, InboundBatch, RuntimeError, Service, Tick};
@@ -41,7 +37,6 @@ struct Door {
 struct Arrived(usize, InboundBatch<ToAgent>);
 
 struct Member {
-    name: AgentName,
     link: usize,
     core: Agent,
     gpus: Vec<String>,
@@ -107,20 +102,11 @@ impl Host {
             host.by_subject.extend(subjects.into_iter().zip(members.clone()));
             host.links.push(Link { bus, members, was_connected: true });
             for settings in agents {
-                let (name, gpus) = (settings.name.clone(), &settings.machine.gpus);
-                let gpus = gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+                let gpus = settings.machine.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
                 let (core, effects) = Agent::start(host.clock.now(), settings, Saved::default());
                 let (tasks, vacated) = Default::default();
                 let has_new_readings = true;
-                host.members.push(Member {
-                    name,
-                    link,
-                    core,
-                    gpus,
-                    tasks,
-                    vacated,
-                    has_new_readings,
-                });
+                host.members.push(Member { link, core, gpus, tasks, vacated, has_new_readings });
                 first_effects.push(effects);
             }
         }
@@ -132,14 +118,9 @@ impl Host {
     }
 
     fn post(&self, at: usize, post: Post) {
-        let (name, bus) = (&self.members[at].name, &self.links[self.members[at].link].bus);
-        match post {
-            _ if !bus.is_connected() => {}
-            // As a real agent does, whose permissions ask for it.
-            Post::Proxy(framework, message @ ToProxy::NeverStarted { .. }) => {
-                bus.publish(agent_to_proxy_subject(name, &framework), &message);
-            }
-            other => bus.post(other),
+        let bus = &self.links[self.members[at].link].bus;
+        if bus.is_connected() {
+            bus.post(post);
         }
     }
 

@@ -50,6 +50,25 @@ fn ten_thousand_tasks_survive_a_killed_server_and_every_failure_is_reported() {
 }
 
 #[test]
+fn indexes_given_ahead_run_once_one_at_a_time_and_each_has_its_own_end_and_output() {
+    let cluster = Dev::new().option("--resources", "cpus=1,mem=1G,gpus=0").start();
+    // Index 150 outlasts the wait of those behind it.
+    let script = r#"mkdir busy || exit 9
+        echo $TENDER_TASK_INDEX $TENDER_ATTEMPT $(basename $(dirname $TENDER_SANDBOX))
+        [ $TENDER_TASK_INDEX != 150 ] || sleep 1
+        rmdir busy; [ $TENDER_TASK_INDEX != 77 ] || exit 7"#;
+    let run = cluster.run(&["run", "--array", "1-300", "--mem", "64M", "--", "sh", "-c", script]);
+    assert_eq!(run.code, 7, "{run:?}");
+    assert_contains(&run.stderr, "of 300 tasks, 1 failed, 299 finished");
+    let lines: Vec<Vec<_>> = run.stdout.lines().map(|line| line.split(' ').collect()).collect();
+    let mut ran: Vec<_> = lines.iter().map(|it| (it[0].parse::<u32>().unwrap(), it[1])).collect();
+    ran.sort();
+    assert_eq!(ran, Vec::from_iter((1..=300).map(|index| (index, "1"))));
+    // A launch's id ends in its place among those of its offer, which has one slot.
+    assert!(lines.iter().any(|it| !it[2].ends_with("-0")), "none was given ahead");
+}
+
+#[test]
 fn some_indexes_are_cancelled_and_the_rest_run() {
     let cluster = Dev::new().start();
     let job = submit(&cluster, "--array 1-9%3", &format!("{UNTIL_GO}; echo $TENDER_TASK_INDEX"));

@@ -57,11 +57,11 @@ fn an_agent_speaks_and_listens_only_as_itself() {
         gpu_use: Vec::new(),
     });
     let to_proxy = format!("tender.internal.proxy.{}.spark.agent.rogue", cluster.user());
-    wire.publish(
-        &to_proxy,
-        None,
-        json!(ToProxy::NeverStarted { launches: vec![launch], message: String::new() }),
-    );
+    for agent in ["rogue", "dev-1"].map(|it| it.parse().unwrap()) {
+        let denial =
+            ToProxy::NeverStarted { agent, launches: vec![launch], message: String::new() };
+        wire.publish(&to_proxy, None, json!(denial));
+    }
     wire.publish(
         &to_proxy,
         None,
@@ -72,8 +72,8 @@ fn an_agent_speaks_and_listens_only_as_itself() {
         }),
     );
     wire.publish("tender.internal.shard.0.agent.rogue", None, json!(report));
-    wait_until("both forgeries to be dropped", || {
-        cluster.dev.stderr().matches("speaks for someone else").count() == 2
+    wait_until("the forgeries to be dropped", || {
+        cluster.dev.stderr().matches("speaks for someone else").count() == 3
     });
     spark.call("kill", json!({"tasks": ["t"]}));
     assert_eq!(spark.final_update("t")["state"], "killed");

@@ -34,6 +34,7 @@ impl Agent {
     }
 
     pub(super) fn on_count(&mut self, framework: &FrameworkId, round: Time) {
+        self.hand_back_all(|_, it| it.framework == *framework);
         let theirs = self.all_allocations().filter(|allocation| allocation.framework == *framework);
         let Some(statuses) = theirs.map(|allocation| self.status_of(allocation.launch)).collect()
         else {

@@ -9,7 +9,9 @@ use bus_schema::v1::TaskState;
 use bus_schema::{FrameworkId, Seconds};
 
 use super::gpu_memory::Excess;
-use super::{Agent, Effect, Live, Outcome, Progress, Record, Saved, Stage, batches, ending};
+use super::{
+    Agent, Effect, Ending, Live, Outcome, Progress, Record, Saved, Stage, batches, ending,
+};
 
 /// A heartbeat lists them all in one message.
 const MAX_LIVE: usize = 8192;
@@ -24,9 +26,8 @@ impl Agent {
             match record {
                 Record::Intent { allocation, at, neighbours, knows_its_part, .. } => {
                     self.emit(Effect::Inquire(allocation.launch));
-                    self.held.take(&self.settings.machine, &allocation);
                     let live = Live::new(*allocation, neighbours, at, Stage::Recovering);
-                    self.live.insert(live.allocation.launch, Live { knows_its_part, ..live });
+                    self.hold(Live { knows_its_part, ..live });
                 }
                 Record::Kill { launch, order } => {
                     self.live.entry(launch).and_modify(|live| live.kill = Some(order));
@@ -58,21 +59,21 @@ impl Agent {
                 self.tombstones.add(id, permit.until);
             }
             let unacknowledged = self.finals_by_owner.get(&launch.allocation.owner);
-            if may_start && fresh && unacknowledged < Some(&MAX_UNACKNOWLEDGED) {
-                self.admit(launch);
-            } else {
-                self.release(id, None);
+            match may_start && fresh && unacknowledged < Some(&MAX_UNACKNOWLEDGED) {
+                true if launch.is_ahead => self.line_up(launch),
+                true => self.admit(launch),
+                false => self.release(id, None),
             }
         }
     }
 
-    fn admit(&mut self, launch: Launch) {
+    pub(super) fn admit(&mut self, launch: Launch) {
         let (allocation, neighbours) = (launch.allocation.clone(), launch.neighbours.clone());
         if let Some(obstacle) = self.obstacle(&launch) {
-            let status = ending::refused(allocation, &self.settings.name, &obstacle);
-            return self.conclude(status, None);
+            self.conclude(ending::refused(allocation, &self.settings.name, &obstacle));
+            self.release(launch.allocation.launch, None);
+            return self.report(launch.allocation.launch);
         }
-        self.held.take(&self.settings.machine, &allocation);
         let traceparent = launch.traceparent.clone();
         let intent = Record::Intent {
             allocation: Box::new(allocation.clone()),
@@ -83,7 +84,12 @@ impl Agent {
         };
         self.emit(Effect::Record(intent));
         self.emit(Effect::Start(Box::new(launch)));
-        let live = Live::new(allocation, neighbours, self.now, Stage::Staging);
+        self.hold(Live::new(allocation, neighbours, self.now, Stage::Staging));
+    }
+
+    fn hold(&mut self, live: Live) {
+        self.held.take(&self.settings.machine, &live.allocation);
+        self.ahead.heirs.extend(live.allocation.heir_of.zip(Some(live.allocation.launch)));
         self.live.insert(live.allocation.launch, live);
     }
 
@@ -132,35 +138,44 @@ impl Agent {
                     live.stage = Stage::Running;
                 }
             }
-            Progress::Ended(mut ending) => {
-                let Some(live) = self.live.remove(&launch) else { return };
-                ending.measured.gpu_idle_secs = self.gpu_idle_time(&live);
-                let Live { allocation, kill, since, .. } = live;
-                if !matches!(ending.outcome, Outcome::NotRun { .. } | Outcome::NeverStarted) {
-                    // The launcher's figure is better, since the agent may have been away at the end.
-                    ending.measured.run_secs.get_or_insert(self.now.since(since));
-                }
-                self.held.give_back(&self.settings.machine, &allocation);
-                let status = ending::status(allocation, kill, ending, &self.settings.name);
-                self.conclude(self.with_gpu_faults(status), Some(since));
-                self.emit(Effect::Forget(launch));
-            }
+            Progress::Ended(ending) => self.on_end(launch, ending),
         }
         let stage = self.live.get(&launch).map(|live| live.stage);
-        if stage.is_some() && matches!(was, Stage::Recovering | Stage::Staging) {
-            self.report(launch);
+        if stage.is_none() || matches!(was, Stage::Recovering | Stage::Staging) {
+            match self.ahead.waits_behind(launch) {
+                true => drop(self.ahead.unreported.insert(launch)),
+                false => self.report(launch),
+            }
         }
         if (was == Stage::Stuck) != (stage == Some(Stage::Stuck)) {
             self.register();
         }
     }
 
-    fn conclude(&mut self, status: Status, began: Option<Time>) {
-        let launch = status.allocation.launch;
+    fn on_end(&mut self, launch: LaunchId, mut ending: Ending) {
+        let Some(live) = self.live.remove(&launch) else { return };
+        ending.measured.gpu_idle_secs = self.gpu_idle_time(&live);
+        let Live { allocation, kill, since, .. } = live;
+        if !matches!(ending.outcome, Outcome::NotRun { .. } | Outcome::NeverStarted) {
+            // The launcher's figure is better, since the agent may have been away at the end.
+            ending.measured.run_secs.get_or_insert(self.now.since(since));
+        }
+        self.held.give_back(&self.settings.machine, &allocation);
+        self.ahead.heirs.remove(&allocation.slot());
+        // A kill may be to make room, and what fails to start here should be tried elsewhere.
+        let has_run = matches!(ending.outcome, Outcome::Exited(_) | Outcome::Signaled(_));
+        let bequeaths = has_run && kill.is_none() && self.ahead.waits_behind(launch);
+        let (slot, bequest) = (allocation.slot(), bequeaths.then(|| allocation.clone()));
+        let status = ending::status(allocation, kill, ending, &self.settings.name);
+        self.conclude(self.with_gpu_faults(status));
+        self.emit(Effect::Forget(launch));
+        bequest.iter().for_each(|ended| self.pass_on_slot(ended));
+        self.release(slot, Some(since));
+    }
+
+    pub(super) fn conclude(&mut self, status: Status) {
         self.emit(Effect::Record(Record::Ended { status: Box::new(status.clone()) }));
         self.keep_final(status);
-        self.release(launch, began);
-        self.report(launch);
     }
 
     fn keep_final(&mut self, status: Status) {
@@ -177,6 +192,7 @@ impl Agent {
         launches: &[LaunchRef],
         order: &KillOrder,
     ) {
+        self.hand_back_named(framework, launches, Some(order));
         for launch in self.sift(framework, launches) {
             if self.is_live(launch) {
                 self.kill(launch, order);
@@ -243,12 +259,14 @@ impl Agent {
 
     pub(super) fn on_close(&mut self, order: &KillOrder) {
         self.closing = true;
+        self.hand_back_all(|_, _| true);
         for launch in self.live.keys().copied().collect::<Vec<_>>() {
             self.kill(launch, order);
         }
     }
 
     pub(super) fn on_query(&mut self, framework: &FrameworkId, launches: &[LaunchRef]) {
+        self.hand_back_named(framework, launches, None);
         self.sift(framework, launches).into_iter().for_each(|launch| self.report(launch));
     }
 
@@ -272,7 +290,8 @@ impl Agent {
                 "the launch did not reach agent {} in time, so nothing ran; launch it again",
                 self.settings.name
             );
-            self.tell_proxy(framework, ToProxy::NeverStarted { launches, message });
+            let agent = self.settings.name.clone();
+            self.tell_proxy(framework, ToProxy::NeverStarted { agent, launches, message });
         }
         known
     }

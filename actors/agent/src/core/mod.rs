@@ -1,6 +1,7 @@
 //! The agent's decisions: `handle(now, input) -> effects`, with no clock, I/O or randomness.
 
 mod activity;
+mod ahead;
 mod batches;
 mod counts;
 mod ending;
@@ -33,6 +34,7 @@ pub use retention::{Disk, MAX_SANDBOXES};
 pub use saved::{Record, Saved};
 
 use self::activity::{GpuActivity, TaskActivity};
+use self::ahead::Ahead;
 use self::counts::OwedReports;
 use self::gpu_memory::Excess;
 use self::held::HeldResources;
@@ -123,6 +125,7 @@ pub struct Agent {
     /// GPUs that a gang can open and none of its members holds, each with such a member's launch.
     exposed_gpus: BTreeMap<String, LaunchId>,
     live: BTreeMap<LaunchId, Live>,
+    ahead: Ahead,
     /// Final statuses that are not acknowledged, and when each is next sent.
     finals: BTreeMap<LaunchId, Status>,
     finals_by_owner: BTreeMap<UserName, usize>,
@@ -153,6 +156,7 @@ impl Agent {
             busy_ports: BTreeSet::new(),
             exposed_gpus: BTreeMap::new(),
             live: BTreeMap::new(),
+            ahead: Ahead::default(),
             finals: BTreeMap::new(),
             finals_by_owner: BTreeMap::new(),
             resends: VecDeque::new(),
@@ -183,6 +187,8 @@ impl Agent {
             Input::Tick => {
                 self.announce_exposed_gpus();
                 self.beat();
+                self.hand_back_all(|until, _| until < now);
+                self.report_gathered();
                 self.enforce_time_limits();
                 self.enforce_gpu_memory();
                 self.report_activity();
@@ -269,9 +275,13 @@ impl Agent {
                 }
             }
             ToAgent::Launch { from, launches } => self.on_launches(from, launches),
-            ToAgent::Kill { framework, launches, order, .. } => {
+            ToAgent::Kill { framework, mut launches, are_slots, order, .. } => {
+                for it in launches.iter_mut().filter(|_| are_slots) {
+                    it.launch = self.ahead.heirs.get(&it.launch).copied().unwrap_or(it.launch);
+                }
                 self.on_kill(&framework, &launches, &order);
             }
+            ToAgent::Recall(offer) => self.hand_back_all(|_, it| it.launch.offer == offer),
             ToAgent::Extend { framework, launches, limit, .. } => {
                 self.on_extend(&framework, &launches, limit)
             }
@@ -290,6 +300,9 @@ impl Agent {
     fn flush(&mut self) -> Vec<Effect> {
         // Releases go first, so that a framework which hears of an end finds the resources free.
         let released = std::mem::take(&mut self.pending.released);
+        if !released.is_empty() {
+            self.report_gathered();
+        }
         self.send_releases(released);
         for (framework, statuses) in std::mem::take(&mut self.pending.statuses) {
             for statuses in batches::of_statuses(statuses) {

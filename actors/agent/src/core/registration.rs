@@ -124,8 +124,11 @@ impl Agent {
         }
     }
 
-    /// `began` is when the launch came, if it was ever live.
+    /// Frees a slot, unless it has an heir. `began` is when its last launch came, if any was live.
     pub(super) fn release(&mut self, launch: LaunchId, began: Option<Time>) {
+        if self.ahead.heirs.contains_key(&launch) {
+            return;
+        }
         let registration = &mut self.registration;
         let is_confirmed = began.is_some_and(|at| at < registration.confirmed_until);
         if !is_confirmed && registration.releases.len() < MAX_RELEASES_KEPT {
@@ -157,7 +160,7 @@ impl Agent {
         self.await_answer();
         self.registration.releases_repeated = self.registration.releases.len();
         self.send_releases(self.registration.releases.clone());
-        let live = self.live.keys().copied().collect();
+        let live = self.allocations().map(Allocation::slot).collect();
         self.report_to(self.registration.home, AgentNews::Heartbeat(live));
     }
 
@@ -183,7 +186,8 @@ impl Agent {
 
     fn register_with(&mut self, shard: ShardId) {
         let allocations = self.live.values().map(|live| {
-            let allocation = Allocation { labels: BTreeMap::new(), ..live.allocation.clone() };
+            let (launch, labels) = (live.allocation.slot(), BTreeMap::new());
+            let allocation = Allocation { launch, labels, ..live.allocation.clone() };
             (allocation, self.now.since(live.since))
         });
         let mut parts = batches::of_allocations(allocations.collect()).into_iter();

@@ -32,6 +32,13 @@ pub enum Change {
         /// Where they went: one for all, or one for each member of a gang.
         #[serde(default)]
         agents: Vec<AgentName>,
+        /// They wait there for the slots of others.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        ahead: bool,
+    },
+    /// It was given ahead and never began, which is no attempt.
+    Returned {
+        index: u32,
     },
     /// It started, or if it has a verdict, ended.
     Attempt(Box<Attempt>),

@@ -32,11 +32,24 @@ pub fn task(job: &Job, index: u32, tries: Tries, offer: &str) -> Task {
         ("TENDER_CPUS".into(), cpus.to_string()),
         ("TENDER_THREADS".into(), threads),
         ("TENDER_JOB_ID".into(), job.id.to_string()),
-        ("TENDER_TASK_INDEX".into(), index.to_string()),
-        ("TENDER_ATTEMPT".into(), tries.attempt().to_string()),
     ]);
+    task.env.extend(own_variables(index, tries));
     task.env.extend(super::on_end::variables(job));
     task
+}
+
+/// A copy of another of the job's tasks, on the call's only offer.
+pub fn ahead(job: &Job, index: u32, tries: Tries) -> TaskCopy {
+    let mut copy = TaskCopy::new(TaskKey { job: job.id, index, launch: tries.launch() }.id());
+    copy.env = own_variables(index, tries).into();
+    copy.output = output::path(&job.submission.spec, job.id, index);
+    copy.ahead = true;
+    copy
+}
+
+fn own_variables(index: u32, tries: Tries) -> [(String, String); 2] {
+    [("TENDER_TASK_INDEX", index), ("TENDER_ATTEMPT", tries.attempt())]
+        .map(|(name, value)| (name.into(), value.to_string()))
 }
 
 /// How many processes share a task's CPUs: as many as `torchrun` is told to start, or one for each GPU.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bus_schema::limits::MAX_TASKS_PER_ACCEPT;
-use bus_schema::v1::{Accept, Code, Decline, Offer, Problem, Reason, TaskState, Update};
+use bus_schema::v1::{Accept, Code, Decline, JobId, Offer, Problem, Reason, TaskState, Update};
 use bus_schema::{Seconds, WantId};
 
 use super::job::Job;
@@ -15,6 +15,8 @@ use super::{Call, CallReply, Change, Core};
 
 /// An offer is of no use only when it crossed a change of demand, so its agent is not hidden for long.
 const REFUSE: Seconds = Seconds::from_millis(200);
+/// Of the tasks that one offer's agent is given ahead, each of which is whole in its memory.
+const AHEAD_BYTES: usize = 4 << 20;
 
 impl<C> Core<C> {
     pub(super) fn on_offers(&mut self, offers: Vec<Offer>) {
@@ -72,10 +74,32 @@ impl<C> Core<C> {
                 next.iter().map(|&(index, tries)| launch::task(job, index, tries, &offer.id));
             accept.tasks.extend(tasks);
             let indexes = next.iter().map(|&(index, _)| index).collect();
-            self.record(job.id, Change::Launched { indexes, agents: vec![offer.agent.clone()] });
+            let (job, agents) = (job.id, vec![offer.agent.clone()]);
+            self.record(job, Change::Launched { indexes, agents, ahead: false });
+            if next.len() == slots {
+                self.give_ahead(job, offer, &mut accept, budget);
+            }
         }
         accept.offers = vec![offer.id.clone()];
         (!accept.tasks.is_empty()).then_some(accept)
+    }
+
+    /// All of the accept's tasks are this job's, and `budget` is what they leave of the call.
+    fn give_ahead(&mut self, id: JobId, offer: &Offer, accept: &mut Accept, budget: usize) {
+        let Some(job) = self.queue.get(&id) else { return };
+        let (spec, slots) = (&job.submission.spec, accept.tasks.len());
+        let count = (job.count_to_give_ahead(slots as u64) as usize)
+            .min(MAX_TASKS_PER_ACCEPT - slots)
+            .min(budget / task_bytes(spec, 0))
+            .min(AHEAD_BYTES / task_bytes(spec, job.spec_bytes));
+        let next: Vec<_> = job.next_indexes().take(count).collect();
+        if !next.is_empty() {
+            accept.copies =
+                next.iter().map(|&(index, tries)| launch::ahead(job, index, tries)).collect();
+            let indexes = next.iter().map(|&(index, _)| index).collect();
+            let agents = vec![offer.agent.clone()];
+            self.record(id, Change::Launched { indexes, agents, ahead: true });
+        }
     }
 
     fn launch_gang(&mut self, want: &WantId, offers: &[Offer]) -> Option<Accept> {
@@ -88,7 +112,7 @@ impl<C> Core<C> {
         let accept = launch::gang(job, offers)?;
         let indexes = (0..job.submission.spec.gang?).collect();
         let agents = launch::places(offers).map(|offer| offer.agent.clone()).collect();
-        self.record(job.id, Change::Launched { indexes, agents });
+        self.record(job.id, Change::Launched { indexes, agents, ahead: false });
         Some(accept)
     }
 

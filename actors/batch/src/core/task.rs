@@ -50,7 +50,7 @@ impl Tries {
 }
 
 pub fn never_began(attempt: &Attempt) -> bool {
-    matches!(attempt.reason, Some(Reason::NeverStarted | Reason::UnknownTask))
+    matches!(attempt.reason, Some(Reason::NeverStarted | Reason::NotReached | Reason::UnknownTask))
 }
 
 pub fn failed_to_start(attempt: &Attempt) -> bool {

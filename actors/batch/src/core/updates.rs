@@ -1,6 +1,6 @@
 //! What a task's updates mean for its job.
 
-use bus_schema::v1::{Attempt, Reason, TaskState, Update};
+use bus_schema::v1::{Attempt, Reason, TaskState, Update, Verdict};
 
 use super::job::Job;
 use super::stalls::Activity;
@@ -80,6 +80,11 @@ impl<C> Core<C> {
             let is_avoided = attempt.agent.as_ref().is_some_and(|it| job.avoidance.avoids(it));
             let moves = failed_to_start(&attempt) && (may_go_elsewhere || is_avoided);
             attempt.verdict = is_final.then(|| job.judge(&attempt, tries, moves));
+            let is_back = attempt.verdict == Some(Verdict::Requeue) && never_began(&attempt);
+            if is_back && job.ahead.waiting.contains(&key.index) {
+                self.record(key.job, Change::Returned { index: key.index });
+                return true;
+            }
             let output = OutputToKeep::of(job, &attempt);
             self.record(key.job, Change::Attempt(Box::new(attempt)));
             if key.index == 0 && self.queue.get(&key.job).is_some_and(Job::has_run_its_once) {

@@ -40,11 +40,8 @@ impl Proxy {
                 self.ctx.users = users;
                 self.on_users_changed();
             }
+            Input::Go => self.recovery.go(&self.ctx, &mut self.demand.links, &mut self.out),
             Input::RunTimes(times) => self.demand.run_times = times,
-            Input::NeverStartedOn { agent, mut launches, message } => {
-                launches.retain(|&launch| self.tasks.may_report(&agent, launch));
-                self.task_follower().on_never_started(launches, &message);
-            }
             Input::Message(_) if self.is_vacant() => {}
             Input::Message(message) => self.on_message(message),
         }
@@ -78,7 +75,8 @@ impl Proxy {
                 self.tasks.tell_of_unknown(fates);
             }
             ToProxy::Statuses { agent, statuses, part } => self.on_statuses(&agent, statuses, part),
-            ToProxy::NeverStarted { launches, message } => {
+            ToProxy::NeverStarted { agent, mut launches, message } => {
+                launches.retain(|&launch| self.tasks.may_report(&agent, launch));
                 self.task_follower().on_never_started(launches, &message);
             }
             ToProxy::Preempting(launch, order) => self.task_follower().on_preempting(launch, order),

@@ -17,11 +17,11 @@ mod tasks;
 
 use std::sync::Arc;
 
-use bus_schema::internal::{Directory, Epoch, LaunchId, Post, RoleTable, Time, ToProxy};
+use bus_schema::internal::{Directory, Epoch, Post, RoleTable, Time, ToProxy};
 use bus_schema::v1::{
     Accepted, Demanded, Empty, Envelope, Event, Problem, Reply, Subscribed, Verb,
 };
-use bus_schema::{AgentName, FrameworkId, RoleName, Seconds};
+use bus_schema::{FrameworkId, RoleName, Seconds};
 use serde::Serialize;
 use tender_accounting::RunTimes;
 
@@ -66,14 +66,10 @@ pub enum Input {
     Roles(Arc<RoleTable>),
     /// As [`Input::Roles`].
     Users(Arc<Directory>),
-    /// A [`ToProxy::NeverStarted`] that NATS vouches is from this agent.
-    NeverStartedOn {
-        agent: AgentName,
-        launches: Vec<LaunchId>,
-        message: String,
-    },
     /// What the accounts know of how long its tasks run, at the start.
     RunTimes(RunTimes),
+    /// Its count of launches may go ahead. See [`Proxy::needs_a_go`].
+    Go,
     /// Due at [`Proxy::next_tick`].
     Tick {
         /// Whether it can hear the bus.
@@ -141,6 +137,18 @@ impl Proxy {
     pub fn under_lease(mut self, epoch: Epoch) -> Self {
         self.ctx.epoch = epoch;
         self
+    }
+
+    /// For one of many that were restored together.
+    #[must_use]
+    pub fn in_line(mut self) -> Self {
+        self.recovery.line_up();
+        self
+    }
+
+    /// Holds from when one that is in line awaits [`Input::Go`], until it has asked all its agents.
+    pub fn needs_a_go(&self) -> bool {
+        self.recovery.needs_a_go(self.ctx.now)
     }
 
     /// Says that the name has had sessions up to this one, under a proxy that is gone.

@@ -1267,6 +1267,10 @@ class Subscribed:
 class Task:
     id: str
     resources: Resources
+    ahead: bool = False
+    """It takes nothing of the offer, and starts in the place of an earlier task of
+    this call and offer that is like it. If none ends within half a second, it is
+    `lost` with `not_reached`."""
     command: list[str] = field(default_factory=list)
     """The program and its arguments. No shell reads them. With an image they follow
     its entrypoint, and if there are none, the image's own command does."""
@@ -1325,6 +1329,8 @@ class TaskCopy:
     """A task that is the same as another, but for these fields."""
 
     id: str
+    ahead: bool = False
+    """As in `Task`, whatever the other has."""
     env: dict[str, str] = field(default_factory=dict)
     """These are set on top of the other's variables."""
     idle: bool = False

@@ -131,7 +131,7 @@ pub fn known(words: &[&'static str], word: &str) -> &'static str {
 
 fn usual_end(reason: &Reason) -> Option<TaskState> {
     match reason {
-        Reason::AgentSilent | Reason::UnknownTask => None,
+        Reason::AgentSilent | Reason::UnknownTask | Reason::NotReached => None,
         Reason::KillRequested | Reason::Requeued | Reason::FrameworkRemoved => {
             Some(TaskState::Killed)
         }

@@ -194,6 +194,7 @@ impl Framework {
     pub fn allocation(&self, want: usize, launch: LaunchId) -> Result<Allocation> {
         let Want { id, shape, .. } = &self.wants[want];
         Ok(Allocation {
+            heir_of: None,
             launch,
             framework: self.id.clone(),
             task: launch.to_string().parse()?,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use bus_schema::internal::{LaunchId, Machine, Post, Time};
+use bus_schema::v1::Reason;
 use bus_schema::{AgentName, Seconds};
 use tender_agent::core::{
     Agent, Effect, Ending, Input, Outcome, Progress, Record, Saved, Settings, TICK,
@@ -138,7 +139,7 @@ impl Cluster {
                 if let Message::Post(Post::Agent(_, message) | Post::AllAgents(message)) = *message
                     && self.machines[at].down_until.is_none()
                 {
-                    self.referee.on_command(&self.machines[at].name, &message);
+                    self.referee.on_command(self.now, &self.machines[at].name, &message);
                     self.feed_agent(at, Input::Message(message));
                 }
             }
@@ -172,7 +173,7 @@ impl Cluster {
     fn carry_out_for_agent(&mut self, at: usize, effects: Vec<Effect>) {
         for effect in effects {
             let Effect::Post(post) = effect else {
-                self.referee.on_decision(&self.machines[at].name, &effect);
+                self.referee.on_decision(self.now, &self.machines[at].name, &effect);
                 if self.machines[at].work.is_empty() {
                     let slow = self.rng.u8(..10) == 0;
                     let took = millis(if slow { self.rng.u64(..500) } else { 1 });
@@ -205,12 +206,19 @@ impl Cluster {
                             .and_modify(|it| *it += 1)
                             .or_insert(1);
                     }
+                    if let Record::Ended { status } = &record
+                        && status.result.reason == Some(Reason::NotReached)
+                    {
+                        *self.tally.entry("tasks handed back").or_default() += 1;
+                    }
                     host.journal.apply(record);
                 }
                 Effect::Start(launch) => {
                     let id = launch.allocation.launch;
                     self.referee.on_start(&host.name, &launch);
                     *self.tally.entry("tasks started").or_default() += 1;
+                    *self.tally.entry("tasks started ahead").or_default() +=
+                        u64::from(launch.is_ahead);
                     news.push((id, Progress::Started));
                     if let Some(limit) = launch.allocation.time_limit {
                         let timer = (Party::Agent(at), Happening::TimeLimit(id));

@@ -290,7 +290,11 @@ impl Cluster {
         let may_launch = !framework.gang || framework.tasks.is_empty();
         for offer in offers.iter().filter(|_| may_launch) {
             let plain = offer.without_gpus.as_ref().filter(|_| framework.shape.gpus == Milli::ZERO);
-            for _ in 0..framework.shape.times_in(plain.unwrap_or(&offer.resources)) {
+            let slots = framework.shape.times_in(plain.unwrap_or(&offer.resources));
+            let is_plain = framework.shape.gpus == Milli::ZERO && framework.shape.ports == 0;
+            let gives_ahead = is_plain && !framework.gang && slots > 0 && self.rng.bool();
+            let (slots, longest_ms) = if gives_ahead { (1, 400) } else { (slots, 6000) };
+            for place in 0..slots + 3 * u64::from(gives_ahead) {
                 if framework.tasks.len() as u32 >= framework.wanted() {
                     break;
                 }
@@ -299,11 +303,11 @@ impl Cluster {
                 let code = if self.rng.u8(..4) == 0 { self.rng.u8(1..100) } else { 0 };
                 let mut command = vec!["sleep".to_owned()];
                 if !is_endless {
-                    command.extend([self.rng.u64(..6000).to_string(), code.to_string()]);
+                    command.extend([self.rng.u64(..longest_ms).to_string(), code.to_string()]);
                 }
                 tasks.push(json!({
                     "id": id, "offer": offer.id, "command": command, "resources": framework.shape,
-                    "labels": { TRY_LABEL: label },
+                    "labels": { TRY_LABEL: label }, "ahead": place >= slots,
                 }));
                 let task =
                     Task { label, is_endless, settled: false, runs: false, kill_sent: false };

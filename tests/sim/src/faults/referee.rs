@@ -15,9 +15,12 @@ use crate::Checker;
 
 pub const TRY_LABEL: &str = "try";
 const LOST_AFTER: Seconds = Seconds::new(600);
+const AHEAD_AT_MOST: Seconds = Seconds::from_millis(500);
 
 struct Run {
     agent: AgentName,
+    /// The launch for which its resources were set aside.
+    slot: LaunchId,
     framework: FrameworkId,
     /// A framework's label, or a job and index.
     work: String,
@@ -36,6 +39,7 @@ pub struct Referee {
     resources: Checker,
     violations: Vec<String>,
     runs: BTreeMap<LaunchId, Run>,
+    running: BTreeSet<LaunchId>,
     by_work: BTreeMap<String, LaunchId>,
     /// Tries of which a framework was told that nothing ran, and how.
     denied: BTreeMap<String, String>,
@@ -46,6 +50,8 @@ pub struct Referee {
     epochs: BTreeMap<(AgentName, ShardId), Epoch>,
     /// Launches in the last command, if that came from an allocator that was replaced.
     stale: Vec<LaunchId>,
+    /// When those that were given ahead first came to their agents.
+    lined_up: BTreeMap<LaunchId, Time>,
     /// Agents that are in a long outage or were forgotten, and from when they may be given up.
     pub may_be_given_up: BTreeMap<AgentName, Time>,
     given_up: BTreeSet<AgentName>,
@@ -131,10 +137,15 @@ impl Referee {
         self.epochs.retain(|(name, _), _| name != agent);
     }
 
-    pub fn on_command(&mut self, agent: &AgentName, command: &ToAgent) {
+    pub fn on_command(&mut self, now: Time, agent: &AgentName, command: &ToAgent) {
         self.stale.clear();
         if let ToAgent::Ack { launches, .. } = command {
             self.acks.entry(agent.clone()).or_default().extend(launches);
+        }
+        if let ToAgent::Launch { launches, .. } = command {
+            for launch in launches.iter().filter(|it| it.is_ahead) {
+                self.lined_up.entry(launch.allocation.launch).or_insert(now);
+            }
         }
         if let ToAgent::RollCall { from, .. } | ToAgent::Launch { from, .. } = command {
             let highest = self.epochs.entry((agent.clone(), from.shard)).or_default();
@@ -147,8 +158,15 @@ impl Referee {
         }
     }
 
-    pub fn on_decision(&mut self, agent: &AgentName, effect: &Effect) {
+    pub fn on_decision(&mut self, now: Time, agent: &AgentName, effect: &Effect) {
         match effect {
+            Effect::Start(launch) if launch.is_ahead => {
+                let id = launch.allocation.launch;
+                let is_prompt = self.lined_up.get(&id).is_some_and(|&at| now <= at + AHEAD_AT_MOST);
+                self.expect(is_prompt, 11, || {
+                    format!("launch {id} took a slot that it had to leave")
+                });
+            }
             Effect::Start(launch) => {
                 let id = launch.allocation.launch;
                 self.expect(!self.stale.contains(&id), 1, || {
@@ -173,13 +191,17 @@ impl Referee {
     }
 
     pub fn on_post(&mut self, post: &Post) {
-        if let Post::Shard(_, ToShard::Agent(report)) = post
-            && let AgentNews::Released(launches) = &report.news
-        {
-            for launch in launches {
-                let runs = self.runs.get(launch).is_some_and(|run| run.outcome.is_none());
-                self.expect(!runs, 3, || format!("launch {launch} was released while it ran"));
-            }
+        let Post::Shard(_, ToShard::Agent(report)) = post else { return };
+        let is_freed = |slot: &LaunchId| match &report.news {
+            AgentNews::Released(slots) => slots.contains(slot),
+            AgentNews::Heartbeat(slots) => !slots.contains(slot),
+            AgentNews::Register { launches, .. } => launches.iter().all(|it| it.0.launch != *slot),
+            AgentNews::MoreLaunches(_) => false,
+        };
+        let running = self.running.iter().map(|launch| (*launch, &self.runs[launch]));
+        let freed = running.filter(|(_, run)| run.agent == report.agent && is_freed(&run.slot));
+        if let Some(launch) = freed.map(|it| it.0).min() {
+            self.expect(false, 3, || format!("launch {launch} was released while it ran"));
         }
     }
 
@@ -192,6 +214,7 @@ impl Referee {
         let job = index.split('.').next().filter(|_| is_marked(GANG_MARK));
         let run = Run {
             agent: agent.clone(),
+            slot: allocation.heir_of.unwrap_or(allocation.launch),
             framework: allocation.framework.clone(),
             work: work.clone(),
             outcome: None,
@@ -205,7 +228,7 @@ impl Referee {
         let is_crowded = is_marked(SPREAD_MARK) && self.runs.values().any(is_neighbour);
         self.expect(!is_crowded, 1, || format!("{work} shares {agent} with its spread gang"));
         let is_rival = |it: &Run| it.attempt.0 == run.attempt.0 && it.attempt != run.attempt;
-        let mut running = self.runs.iter().filter(|(_, it)| it.outcome.is_none());
+        let mut running = self.running.iter().map(|launch| (launch, &self.runs[launch]));
         // The one that starts now may be the older, which was on its way.
         let rival = running.find(|(_, it)| is_rival(it) && !self.may_be_abandoned(it));
         if let Some((&rival, _)) = rival.filter(|_| run.framework.is_batch()) {
@@ -232,11 +255,15 @@ impl Referee {
         {
             self.expect(false, 4, || format!("{work} started after it was told: {denial}"));
         }
+        let shares_slot = self.running.iter().any(|launch| self.runs[launch].slot == run.slot);
+        self.expect(!shares_slot, 3, || format!("{work} starts in a slot that is in use"));
         self.runs.insert(allocation.launch, run);
+        self.running.insert(allocation.launch);
     }
 
     pub fn on_end(&mut self, now: Time, launch: LaunchId, outcome: &Outcome) {
         self.resources.on_end(launch);
+        self.running.remove(&launch);
         self.last_end = now;
         let Some(run) = self.runs.get_mut(&launch) else { return };
         run.outcome = Some(outcome.clone());

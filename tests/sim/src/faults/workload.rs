@@ -111,6 +111,11 @@ pub fn job(rng: &mut Rng) -> Result<JobSpec> {
             spec.command.push(GANG_MARK.into());
             spec.command.extend(spec.spread.then(|| SPREAD_MARK.into()));
         }
+        // So brief that its indexes are given ahead.
+        1 if runs_ms.is_multiple_of(5) => {
+            spec.command[1] = (runs_ms / 50).to_string();
+            spec.array = Some(format!("0-{}", rng.u32(80..130)).parse()?);
+        }
         1 => spec.array = Some(format!("0-{}", rng.u32(1..8)).parse()?),
         _ => {}
     }

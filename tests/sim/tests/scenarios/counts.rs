@@ -14,13 +14,18 @@ const BEGAN: u64 = 2000;
 
 /// Returns the most questions that were on their way at once, and after how long offers were sought.
 fn count(is_silent: impl Fn(usize) -> bool) -> (usize, u64) {
+    count_in_line(is_silent, BEGAN)
+}
+
+fn count_in_line(is_silent: impl Fn(usize) -> bool, go_at: u64) -> (usize, u64) {
     let names: Vec<AgentName> =
         (0..AGENTS).map(|it| format!("a{it:03}").parse().unwrap()).collect();
-    let mut proxy = successor(Proxy::new(id(), 1, Time(500)), &[Verb::Subscribe], BEGAN);
+    let mut proxy = successor(Proxy::new(id(), 1, Time(500)), &[Verb::Subscribe], BEGAN).in_line();
     let mut unheard: BTreeSet<_> = (0..AGENTS).filter(|&at| !is_silent(at)).collect();
     let (mut on_their_way, mut most) = (VecDeque::new(), 0);
     for now in (BEGAN..BEGAN + 60_000).step_by(10) {
         let mut inputs = vec![Input::Tick { connected: true }];
+        inputs.extend((proxy.needs_a_go() && now >= go_at).then_some(Input::Go));
         if let Some((at, answer)) = on_their_way.pop_front() {
             let is_new = Option::is_none_or(at, |at| unheard.remove(&at));
             assert!(is_new, "agent {at:?} was asked twice");
@@ -78,5 +83,14 @@ fn silent_agents_keep_no_other_from_being_counted_before_offers_resume() {
     for is_silent in patterns {
         let (most, millis) = count(is_silent);
         assert!(most <= AGENTS / 8 && millis < 20_000, "{most} at once, {millis} ms");
+    }
+}
+
+#[test]
+fn a_large_count_waits_for_its_go_but_not_for_ever_and_offers_wait_for_it() {
+    let (_, at_once) = count(|_| false);
+    for (go_after, waits) in [(4000, 3900..4100), (60_000, 5000..7000)] {
+        let (_, millis) = count_in_line(|_| false, BEGAN + go_after);
+        assert!(waits.contains(&(millis - at_once)), "{millis} against {at_once}");
     }
 }

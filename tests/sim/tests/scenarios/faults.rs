@@ -39,6 +39,8 @@ fn every_guarantee_holds_through_faults_and_the_cluster_converges() {
         "jobs that can never run",
         "jobs ended by a time limit or a reboot",
         "tasks preempted",
+        "tasks started ahead",
+        "tasks handed back",
     ];
     for fault in faults {
         assert!(tally.get(fault).is_some_and(|&count| count >= 10), "too few {fault}: {tally:#?}");

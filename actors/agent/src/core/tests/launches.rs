@@ -142,7 +142,11 @@ fn another_framework_can_neither_kill_nor_ask_about_a_launch() {
     };
     assert_eq!(rig.tell(query).0, []);
     let order = order(Reason::KillRequested, None);
-    assert_eq!(rig.tell(ToAgent::Kill { framework, launches, order, proxies: Epoch(0) }).0, []);
+    assert_eq!(
+        rig.tell(ToAgent::Kill { framework, launches, are_slots: false, order, proxies: Epoch(0) })
+            .0,
+        []
+    );
 }
 
 #[test]

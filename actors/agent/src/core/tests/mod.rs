@@ -1,6 +1,7 @@
 //! A rig that drives the core and keeps its journal.
 
 mod activity;
+mod ahead;
 mod launches;
 mod machine;
 mod registration;
@@ -27,6 +28,7 @@ fn framework() -> FrameworkId {
 pub(crate) fn allocation(seq: u64) -> Allocation {
     Allocation {
         origin: Default::default(),
+        heir_of: None,
         owner_since: Time(0),
         launch: id(seq),
         framework: framework(),
@@ -212,6 +214,7 @@ impl Rig {
         self.tell(ToAgent::Kill {
             framework: framework(),
             launches: self.refs(seq),
+            are_slots: false,
             order,
             proxies: Epoch(0),
         })

@@ -8,7 +8,7 @@ use bus_schema::{Milli, Seconds};
 
 use crate::core::index::Index;
 use crate::core::outbox::Outbox;
-use crate::core::scheduler::{agents, offers};
+use crate::core::scheduler::{agents, ahead, offers};
 use crate::core::state::State;
 use crate::core::state::agent::WHOLE;
 use crate::core::state::framework::{Filter, Habits};
@@ -95,10 +95,13 @@ fn launch(
     charged: Option<TenantKey>,
 ) {
     choose_whole_gpus(&state.fleet[offer.agent].machine, offer, &mut launches);
-    for Launch { allocation, permit, .. } in &mut launches {
+    for Launch { allocation, permit, is_ahead, .. } in &mut launches {
         // Its time limit let it into a hold, and a long grace would undo that.
         if offer.backfills && !allocation.preemptible {
             allocation.grace = allocation.grace.min(DEFAULT_GRACE);
+        }
+        if *is_ahead {
+            continue;
         }
         let tenant = match charged {
             Some(tenant) => state.accounts.keep(tenant),
@@ -115,6 +118,7 @@ fn launch(
         );
     }
     bus_schema::internal::list_neighbours_gpus(&mut launches, &state.fleet[offer.agent].machine);
+    ahead::note(state, offer, &launches);
     charged.into_iter().for_each(|tenant| state.accounts.let_go(tenant));
     let agent = &state.fleet[offer.agent];
     out.posts.push(Post::Agent(agent.name.clone(), ToAgent::Launch { from: state.run, launches }));

@@ -122,7 +122,8 @@ pub fn kill_lost_tasks(state: &State, out: &mut Outbox, key: AgentKey) {
         let framework = framework.clone();
         let order = order.clone();
         let proxies = state.proxy_fence.epoch;
-        Post::Agent(agent.name.clone(), ToAgent::Kill { framework, launches, order, proxies })
+        let kill = ToAgent::Kill { framework, launches, are_slots: true, order, proxies };
+        Post::Agent(agent.name.clone(), kill)
     };
     let kills: Vec<_> = doomed.into_iter().map(kill).collect();
     out.posts.extend(kills);

@@ -64,7 +64,8 @@ fn send_eviction(state: &State, out: &mut Outbox, key: AgentKey, launch: LaunchI
     if tracked.gang.is_some() {
         out.posts.push(Post::Proxy(framework.clone(), ToProxy::Preempting(launch, order.clone())));
     }
-    let kill = ToAgent::Kill { framework, launches, order, proxies: state.proxy_fence.epoch };
+    let proxies = state.proxy_fence.epoch;
+    let kill = ToAgent::Kill { framework, launches, are_slots: true, order, proxies };
     out.posts.push(Post::Agent(agent.name.clone(), kill));
 }
 

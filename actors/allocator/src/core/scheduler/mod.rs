@@ -4,6 +4,7 @@
 //! done for the requests that still wait.
 
 pub mod agents;
+pub mod ahead;
 pub mod capacity;
 pub mod evictions;
 pub mod holding;

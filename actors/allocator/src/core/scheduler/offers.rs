@@ -160,7 +160,8 @@ pub fn is_taken_whole(state: &State, key: OfferKey, launches: &[Launch]) -> bool
     let turns = &state.fleet[offer.agent].turns;
     let tenant = &state.accounts[offer.tenant];
     let mut taken = Resources::default();
-    let are_as_offered = launches.iter().map(|launch| &launch.allocation).all(|allocation| {
+    let mut placed = launches.iter().filter(|it| !it.is_ahead).map(|launch| &launch.allocation);
+    let are_as_offered = placed.all(|allocation| {
         taken += &allocation.resources;
         (allocation.preemptible, &allocation.role, &allocation.framework, &allocation.owner)
             == (offer.preemptible, &offer.role, &tenant.framework, &tenant.user)

@@ -13,7 +13,9 @@ use crate::core::index::{Index, candidates, wake};
 use crate::core::outbox::Outbox;
 use crate::core::policy::space::Space;
 use crate::core::policy::{fit, holds, overdue, places, preemption, view, waiters};
-use crate::core::scheduler::{evictions, holding, next_request, offers, quota_lines, requests};
+use crate::core::scheduler::{
+    ahead, evictions, holding, next_request, offers, quota_lines, requests,
+};
 use crate::core::state::framework::Topic;
 use crate::core::state::keys::{AgentKey, RequestKey};
 use crate::core::state::offers::Offer;
@@ -59,6 +61,9 @@ pub fn review_due_requests(state: &mut State, index: &mut Index, out: &mut Outbo
         }
         if let Topic::Want(_) = state.requests[key].topic {
             review_want(state, index, out, key);
+        }
+        if !state.requests[key].barred {
+            ahead::recall_for(state, out, key);
         }
         wake::wake_after_review(state, index, key);
     }

@@ -1,11 +1,11 @@
 //! The offers that are open, and those of them that wait for the quota ledger.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Index;
 
 use bus_schema::internal::timing::PROMPT_ANSWER;
-use bus_schema::internal::{Forecast, Time};
-use bus_schema::{Resources, RoleName};
+use bus_schema::internal::{Forecast, OfferId, Time};
+use bus_schema::{AgentName, FrameworkId, Resources, RoleName};
 
 use crate::core::state::agent::AssignedResources;
 use crate::core::state::framework::Topic;
@@ -39,6 +39,15 @@ pub struct Offer {
     pub recalled: Option<Time>,
 }
 
+/// A spent offer whose slots may pass to more tasks. It may outlive what it names.
+pub struct GivenAhead {
+    pub offer: OfferId,
+    pub agent: AgentName,
+    pub request: (FrameworkId, Topic),
+    pub resources: Resources,
+    pub until: Time,
+}
+
 #[derive(Default)]
 pub struct Offers {
     pub open: BTreeMap<OfferKey, Box<Offer>>,
@@ -51,6 +60,8 @@ pub struct Offers {
     pub young_from: OfferKey,
     pub made: u64,
     pub sent: u64,
+    /// The latest first.
+    pub ahead: VecDeque<GivenAhead>,
 }
 
 impl Index<OfferKey> for Offers {

@@ -12,7 +12,9 @@ impl Job {
         self.tell_history(entry);
         match &entry.change {
             Change::Submitted(_) => {}
-            Change::Launched { indexes, agents } => {
+            Change::Returned { index } => self.take_back(*index),
+            Change::Launched { indexes, agents, ahead } => {
+                self.ahead.waiting.extend(indexes.iter().filter(|_| *ahead));
                 let mut agents = agents.iter().cycle().cloned();
                 indexes.iter().for_each(|index| self.launch(at, index, agents.next()));
             }

@@ -1,5 +1,6 @@
 //! One job, as the sum of its changes.
 
+mod ahead;
 mod changes;
 mod chronicle;
 mod environment;
@@ -13,6 +14,7 @@ use bus_schema::v1::{
 };
 use bus_schema::{AgentName, Indexes, RoleName, Seconds, UserName, WantId};
 
+use self::ahead::Ahead;
 use self::chronicle::Chronicle;
 use self::environment::Environment;
 use super::avoidance::Avoidance;
@@ -88,6 +90,7 @@ pub struct Job {
     /// How many starts and ends its log holds.
     pub attempts_logged: u64,
     pub live: BTreeMap<u32, Live>,
+    pub ahead: Ahead,
     pub failures: Failures,
     pub avoidance: Avoidance,
     /// A gang's move ends its other members, so its tries count it as an interruption.
@@ -169,6 +172,7 @@ impl Job {
             log_bytes: spec_bytes,
             attempts_logged: 0,
             live: BTreeMap::new(),
+            ahead: Ahead::default(),
             failures: Failures::default(),
             avoidance: Avoidance::new(is_array),
             gang_moves: 0,
@@ -403,7 +407,20 @@ impl Job {
         self.live.insert(index, live);
     }
 
+    fn take_back(&mut self, index: u32) {
+        let Some(Live { mut tries, want, queued_at, .. }) = self.live.remove(&index) else {
+            return;
+        };
+        self.live_by_want.entry(want).and_modify(|live| *live = live.saturating_sub(1));
+        tries.never_began += 1;
+        self.again.insert(index, (tries, queued_at));
+        self.ahead.waiting.remove(&index);
+        self.ahead.note_return();
+    }
+
     fn note(&mut self, at: Time, attempt: &Attempt) {
+        self.ahead.waiting.remove(&attempt.index);
+        attempt.run_secs.into_iter().for_each(|ran| self.ahead.note_run(ran));
         self.attempts_logged += 1;
         self.log_bytes += ATTEMPT_BYTES + attempt.message.len() + attempt.stderr_tail.len();
         usage::add(&mut self.usage, &usage::of_attempt(attempt, &self.submission.spec.resources));

@@ -115,11 +115,12 @@ impl Job {
     pub fn tasks(&self, row: JobRow, after: Option<u32>) -> JobTasks {
         let mut tasks = JobTasks::new(row);
         tasks.array.clone_from(&self.submission.spec.array);
-        if self.queued() > 0 {
-            let again = self.again.keys().copied();
-            tasks.queued = again.chain(self.untried.skipping(self.taken)).collect();
-        }
-        let mut rest = self.live.range((after.map_or(Unbounded, Excluded), Unbounded));
+        let waiting = &self.ahead.waiting;
+        let queued = self.again.keys().copied().chain(self.untried.skipping(self.taken));
+        let queued = queued.take(self.queued() as usize);
+        tasks.queued = waiting.iter().copied().chain(queued).collect();
+        let rest = self.live.range((after.map_or(Unbounded, Excluded), Unbounded));
+        let mut rest = rest.filter(|(index, _)| !waiting.contains(index));
         for (&index, live) in rest.by_ref().take(TASKS_PER_PAGE) {
             let mut task = PlacedTask::new(index, live.tries.attempt());
             task.agent.clone_from(&live.agent);
@@ -152,8 +153,8 @@ impl Job {
     fn counts(&self) -> TaskCounts {
         let mut counts = TaskCounts::new();
         counts.total = self.total;
-        counts.queued = self.queued();
-        counts.running = self.live.len() as u64;
+        counts.queued = self.queued() + self.ahead.waiting.len() as u64;
+        counts.running = self.live.len().saturating_sub(self.ahead.waiting.len()) as u64;
         counts.finished = self.finished;
         counts.failed = self.failed;
         counts.cancelled =

@@ -1,6 +1,7 @@
 //! The core on a bench: the test plays the proxy and the log.
 
 mod agents;
+mod ahead;
 mod cancels;
 mod changes;
 mod dependencies;

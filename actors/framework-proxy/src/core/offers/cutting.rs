@@ -13,7 +13,7 @@ use bus_schema::{TaskId, quote};
 
 use super::Offers;
 use super::check_task::check_task;
-use super::remainder::Remainder;
+use super::remainder::{Piece, Remainder};
 use crate::core::context::{Context, Outbox};
 use crate::core::demand::{Demand, over_max_time};
 use crate::core::items::Item;
@@ -23,6 +23,8 @@ use crate::core::tasks::Tasks;
 const OUTCOME_BYTES: usize = 110;
 /// What a launch adds to its task on the way to the agent, in JSON, besides the names in it.
 const LAUNCH_OVERHEAD_BYTES: usize = 700;
+const NOTHING_TO_FOLLOW: &str = "a task that is given ahead needs an earlier task on its offer with the same \
+     resources, time limit, grace and `preemptible`, and can have no GPUs, ports or gang";
 
 /// One open offer of the call, and what has been cut from it.
 pub struct Use {
@@ -263,15 +265,11 @@ impl<'a> Cutter<'a> {
         let Some(used) = self.uses.get_mut(&id) else {
             return Err(Problem::new(Code::StaleOffer, "its offer is not open"));
         };
-        let piece = used
-            .remainder
-            .cut(&task)
-            .inspect_err(|problem| used.hit_headroom |= problem.code == Code::GpuHeadroom)?;
-        self.ids.insert(task.id.clone());
-        self.bytes = bytes;
-        let excess = over_max_time(&self.ctx.roles, &grant.offer.role, task.time_limit_secs);
-        self.limit_warnings
-            .extend(excess.map(|excess| format!("task {}: {excess}", quote(task.id.as_str()))));
+        let piece = match task.ahead {
+            true => Piece::unplaced(&task),
+            false => (used.remainder.cut(&task))
+                .inspect_err(|problem| used.hit_headroom |= problem.code == Code::GpuHeadroom)?,
+        };
         let account = self.ctx.users.account(&owner);
         let owner_is_claimed = self.ctx.users.is_only_claimed(&owner);
         let shape = self.demand.plan_for(grant).map(|plan| &plan.shape);
@@ -293,8 +291,18 @@ impl<'a> Cutter<'a> {
             grace: task.grace_secs.unwrap_or(DEFAULT_GRACE),
             labels: task.labels,
             origin: self.origin,
+            heir_of: None,
         };
+        if task.ahead && !used.launches.iter().any(|it| allocation.may_follow(&it.allocation)) {
+            return Err(Problem::new(Code::ExceedsOffer, NOTHING_TO_FOLLOW));
+        }
+        self.ids.insert(allocation.task.clone());
+        self.bytes = bytes;
+        let excess = over_max_time(&self.ctx.roles, &grant.offer.role, task.time_limit_secs);
+        let warning = |excess| format!("task {}: {excess}", quote(allocation.task.as_str()));
+        self.limit_warnings.extend(excess.map(warning));
         used.launches.push(Launch {
+            is_ahead: task.ahead,
             account,
             owner_is_claimed,
             traceparent: self.traceparent.clone(),

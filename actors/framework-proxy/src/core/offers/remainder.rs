@@ -27,6 +27,15 @@ pub struct Piece {
     pub ports: Vec<u16>,
 }
 
+impl Piece {
+    /// What the task asks for.
+    pub fn unplaced(task: &Task) -> Self {
+        let mut resources = task.resources.map(|_, amount| amount);
+        resources.ports = resources.ports.max(task.port_numbers.len() as u64);
+        Self { resources, gpus: Vec::new(), ports: Vec::new() }
+    }
+}
+
 impl Remainder {
     pub fn of(Grant { offer, gpu_shares, .. }: &Grant) -> Self {
         let mut devices = Devices::default();
@@ -61,8 +70,7 @@ impl Remainder {
 
     /// Changes nothing unless the whole task fits.
     pub fn cut(&mut self, task: &Task) -> Result<Piece, Problem> {
-        let mut resources = task.resources.map(|_, amount| amount);
-        resources.ports = resources.ports.max(task.port_numbers.len() as u64);
+        let mut resources = Piece::unplaced(task).resources;
         if let Some(shares) = &self.gpu_shares {
             let share = shares.last().map(|it| it.1).filter(|&share| share >= resources.gpus);
             let message = "each slot of this offer has its own part of a GPU: launch at most one task \

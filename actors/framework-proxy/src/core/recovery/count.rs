@@ -13,6 +13,10 @@ pub(super) const FIRST_PAUSE: Seconds = Seconds::from_millis(100);
 /// So each awaits an eighth of its agents at a time, or this many if that is more.
 const AWAITED_AT_LEAST: usize = 32;
 const TURNS: usize = 8;
+/// Counts that run side by side all end late, so one of more agents than that waits for its go. Until its
+/// lists are whole, or for the first of these times, it leaves the servers to the agents that register.
+const LINES_UP_BY: Seconds = Seconds::new(2);
+const GOES_BY: Seconds = Seconds::new(5);
 
 /// The way through one shard's list.
 #[derive(Clone, Default)]
@@ -63,6 +67,7 @@ pub(super) struct Count {
     pub last_answer: Time,
     /// It does not wait for agents that have yet to register with the only allocators that we have known.
     pub skips_absent: bool,
+    pub may_go: bool,
 }
 
 impl Count {
@@ -79,6 +84,7 @@ impl Count {
             was_early: false,
             last_answer: Time(0),
             skips_absent: false,
+            may_go: true,
         }
     }
 
@@ -108,6 +114,16 @@ impl Count {
         AWAITED_AT_LEAST.max((self.uncounted.len() + self.counted.len()) / TURNS)
     }
 
+    fn is_large(&self) -> bool {
+        self.uncounted.len() + self.counted.len() > AWAITED_AT_LEAST
+    }
+
+    /// Whether it has many agents to ask, and is ready to.
+    pub fn needs_a_go(&self, now: Time) -> bool {
+        let is_ready = self.listings.iter().all(|it| it.done) || now >= self.began + LINES_UP_BY;
+        self.is_large() && self.awaited < self.uncounted.len() && is_ready
+    }
+
     /// Stops waiting for those that are overdue, and names them. None is while others still answer, since
     /// asking again would add to a backlog.
     pub fn take_overdue(&mut self, now: Time) -> Vec<AgentName> {
@@ -124,6 +140,9 @@ impl Count {
 
     /// As many as there is room to await, the longest unasked first.
     pub fn next_to_ask(&mut self, now: Time) -> Vec<AgentName> {
+        if self.is_large() && !self.may_go && now < self.began + GOES_BY {
+            return Vec::new();
+        }
         let room = self.most_awaited().saturating_sub(self.awaited);
         let mut due: Vec<_> = self.uncounted.iter_mut().filter(|(_, it)| !it.is_awaited).collect();
         due.sort_by_key(|(_, answer)| answer.asked);

@@ -57,6 +57,20 @@ impl TaskRecovery {
         self.offers_resume_at = Some(now + RECOVERY);
     }
 
+    /// Makes a large count wait for [`Self::go`].
+    pub fn line_up(&mut self) {
+        self.count.may_go = false;
+    }
+
+    pub fn needs_a_go(&self, now: Time) -> bool {
+        self.offers_resume_at.is_some() && self.count.needs_a_go(now)
+    }
+
+    pub fn go(&mut self, ctx: &Context, links: &mut Links, out: &mut Outbox) {
+        self.count.may_go = true;
+        self.ask_uncounted(ctx, links, out);
+    }
+
     fn shards(&self) -> usize {
         self.count.listings.len()
     }

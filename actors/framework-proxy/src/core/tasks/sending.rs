@@ -53,7 +53,7 @@ impl Tasks {
         for ((agent, ..), (order, launches)) in kills {
             for launches in launches.chunks(COMMANDS_AT_ONCE).map(Vec::from) {
                 let (framework, order) = (framework.clone(), order.clone());
-                let kill = ToAgent::Kill { framework, launches, order, proxies };
+                let kill = ToAgent::Kill { framework, launches, are_slots: false, order, proxies };
                 out.post(Post::Agent(agent.clone(), kill));
             }
         }
