@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bus_schema::FrameworkId;
 use bus_schema::internal::timing::AHEAD_WAIT;
-use bus_schema::internal::{Allocation, KillOrder, Launch, LaunchId, LaunchRef, OfferId, Time};
+use bus_schema::internal::{Allocation, Launch, LaunchId, LaunchRef, OfferId, Time};
+use bus_schema::v1::TaskState;
 
 use super::{Agent, ending};
 
@@ -75,17 +76,23 @@ impl Agent {
         &mut self,
         framework: &FrameworkId,
         launches: &[LaunchRef],
-        kill: Option<&KillOrder>,
+        state: &TaskState,
     ) {
         for LaunchRef { launch, .. } in launches {
             let is_meant = |_, it: &Allocation| it.launch == *launch && it.framework == *framework;
             if let Some(launch) = self.ahead.take(launch.offer, is_meant) {
                 self.conclude(ending::not_reached(
                     launch.allocation,
-                    kill.cloned(),
+                    state.clone(),
                     &self.settings.name,
                 ));
             }
+        }
+    }
+
+    pub(super) fn hand_back_offer(&mut self, offer: OfferId) {
+        while let Some(launch) = self.ahead.take(offer, |_, _| true) {
+            self.hand_back(launch);
         }
     }
 
@@ -99,7 +106,7 @@ impl Agent {
 
     fn hand_back(&mut self, launch: Launch) {
         let id = launch.allocation.launch;
-        self.conclude(ending::not_reached(launch.allocation, None, &self.settings.name));
+        self.conclude(ending::not_reached(launch.allocation, TaskState::Lost, &self.settings.name));
         self.report(id);
     }
 

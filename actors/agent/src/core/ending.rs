@@ -20,14 +20,9 @@ pub(super) fn refused(allocation: Allocation, agent: &AgentName, obstacle: &str)
     )
 }
 
-pub(super) fn not_reached(
-    allocation: Allocation,
-    kill: Option<KillOrder>,
-    agent: &AgentName,
-) -> Status {
-    let message =
-        format!("it was given ahead and got no slot on {agent}, so nothing ran; launch it again");
-    status(allocation, kill, Outcome::NotRun { reason: Reason::NotReached, message }.into(), agent)
+pub(super) fn not_reached(allocation: Allocation, state: TaskState, agent: &AgentName) -> Status {
+    let message = format!("it was given ahead and got no slot on {agent}, so nothing ran");
+    Status::with_result(allocation, TaskResult::because(state, Reason::NotReached, message))
 }
 
 pub(super) fn at_time_limit(limit: Seconds) -> KillOrder {
@@ -90,8 +85,8 @@ fn gap(ending: &Ending, agent: &AgentName) -> Option<(Reason, String)> {
 
 /// Whether the task is not to blame, so that its job is queued again at no cost.
 fn is_a_loss(reason: &Reason) -> bool {
-    use Reason::{AgentLost, MachineOutOfMemory, MachineShutdown, NeverStarted, NotReached};
-    matches!(reason, AgentLost | MachineOutOfMemory | MachineShutdown | NeverStarted | NotReached)
+    use Reason::{AgentLost, MachineOutOfMemory, MachineShutdown, NeverStarted};
+    matches!(reason, AgentLost | MachineOutOfMemory | MachineShutdown | NeverStarted)
 }
 
 fn state_after_kill(reason: &Reason) -> TaskState {

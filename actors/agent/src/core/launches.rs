@@ -192,7 +192,7 @@ impl Agent {
         launches: &[LaunchRef],
         order: &KillOrder,
     ) {
-        self.hand_back_named(framework, launches, Some(order));
+        self.hand_back_named(framework, launches, &TaskState::Killed);
         for launch in self.sift(framework, launches) {
             if self.is_live(launch) {
                 self.kill(launch, order);
@@ -266,7 +266,7 @@ impl Agent {
     }
 
     pub(super) fn on_query(&mut self, framework: &FrameworkId, launches: &[LaunchRef]) {
-        self.hand_back_named(framework, launches, None);
+        self.hand_back_named(framework, launches, &TaskState::Lost);
         self.sift(framework, launches).into_iter().for_each(|launch| self.report(launch));
     }
 

@@ -277,11 +277,12 @@ impl Agent {
             ToAgent::Launch { from, launches } => self.on_launches(from, launches),
             ToAgent::Kill { framework, mut launches, are_slots, order, .. } => {
                 for it in launches.iter_mut().filter(|_| are_slots) {
+                    self.hand_back_offer(it.launch.offer);
                     it.launch = self.ahead.heirs.get(&it.launch).copied().unwrap_or(it.launch);
                 }
                 self.on_kill(&framework, &launches, &order);
             }
-            ToAgent::Recall(offer) => self.hand_back_all(|_, it| it.launch.offer == offer),
+            ToAgent::Recall(offer) => self.hand_back_offer(offer),
             ToAgent::Extend { framework, launches, limit, .. } => {
                 self.on_extend(&framework, &launches, limit)
             }

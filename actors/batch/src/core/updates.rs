@@ -1,6 +1,6 @@
 //! What a task's updates mean for its job.
 
-use bus_schema::v1::{Attempt, Reason, TaskState, Update, Verdict};
+use bus_schema::v1::{Attempt, Reason, TaskState, Update};
 
 use super::job::Job;
 use super::stalls::Activity;
@@ -80,8 +80,8 @@ impl<C> Core<C> {
             let is_avoided = attempt.agent.as_ref().is_some_and(|it| job.avoidance.avoids(it));
             let moves = failed_to_start(&attempt) && (may_go_elsewhere || is_avoided);
             attempt.verdict = is_final.then(|| job.judge(&attempt, tries, moves));
-            let is_back = attempt.verdict == Some(Verdict::Requeue) && never_began(&attempt);
-            if is_back && job.ahead.waiting.contains(&key.index) {
+            let is_back = never_began(&attempt) && job.ahead.waiting.contains(&key.index);
+            if is_back {
                 self.record(key.job, Change::Returned { index: key.index });
                 return true;
             }

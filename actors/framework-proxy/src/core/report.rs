@@ -29,7 +29,7 @@ impl Proxy {
         row.roles = record.roles.clone();
         row.declared = record.wants.is_some();
         row.used = Resources::default();
-        for entry in self.tasks.launched_after(None).filter(|entry| !entry.is_final()) {
+        for entry in self.tasks.launched_after(None).filter(|entry| entry.holds_resources()) {
             row.tasks += 1;
             row.used += &entry.status.allocation.resources;
         }

@@ -162,7 +162,8 @@ impl Tails {
     }
 
     pub fn on_read(&mut self, now: Instant, id: TailId, outcome: Result<LogChunk, Error>) {
-        if self.is_its_turn(&id) || self.early.len() < MAX_EARLY {
+        // What it has asked for by then is bounded, and is not asked for again.
+        if self.is_sated || self.is_its_turn(&id) || self.early.len() < MAX_EARLY {
             self.early.push((id, outcome));
             self.release(now);
         } else {

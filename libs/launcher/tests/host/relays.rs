@@ -63,3 +63,15 @@ fn a_pipe_held_outside_the_task_does_not_delay_its_end() {
     assert_eq!(rig.ending("task").outcome, SUCCESS);
     wait_until("the relay exits", || !is_alive(relay));
 }
+
+#[test]
+fn a_note_on_an_output_file_that_cannot_be_stored_is_no_loss_and_waits_for_no_reader() {
+    let Some(mut rig) = Rig::start() else { return };
+    let mut spec = shell("task", "echo kept");
+    (spec.process.output, spec.process.live_output) = (Some("out".into()), true);
+    spec.allocation.log_cap_bytes = Some(0);
+    rig.launch(spec);
+    let (_, ending) = rig.endings(1).pop_first().unwrap();
+    assert_eq!((ending.outcome, ending.lost_output, ending.stderr_bytes), (SUCCESS, false, 0));
+    assert_eq!(fs::read_to_string(rig.files("task").sandbox.join("out")).unwrap(), "kept\n");
+}

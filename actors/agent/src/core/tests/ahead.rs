@@ -75,9 +75,13 @@ fn an_heir_keeps_the_slot_through_a_restart_and_through_late_words_about_its_fir
 
 #[test]
 fn none_starts_once_the_slot_is_due_elsewhere_and_all_come_back() {
-    let causes: [fn(&mut Rig) -> Seen; 6] = [
+    let causes: [fn(&mut Rig) -> Seen; 7] = [
         |rig| rig.tell(ToAgent::Recall(id(1).offer)),
-        |rig| kill(rig, 0, true),
+        |rig| kill(rig, 0, false),
+        |rig| {
+            rig.feed(Input::Launcher(vec![(nth(0), Progress::Over)]));
+            kill(rig, 0, true)
+        },
         |rig| rig.feed(Input::Health(Some("sick".into()))),
         |rig| rig.tell(ToAgent::Ack { launches: vec![], proxies: Epoch(5) }),
         |rig| {
@@ -105,7 +109,8 @@ fn none_starts_once_the_slot_is_due_elsewhere_and_all_come_back() {
 #[test]
 fn one_that_is_killed_while_it_waits_is_passed_over_and_a_failure_to_start_passes_nothing_on() {
     let (mut rig, _) = lined_up();
-    assert_eq!(kill(&mut rig, 1, false).status().result.state, TaskState::Killed);
+    let result = kill(&mut rig, 1, false).status().result;
+    assert_eq!((result.state, result.reason), (TaskState::Killed, Some(Reason::NotReached)));
     assert_eq!(end(&mut rig, 0, Outcome::Exited(0)).started(), [nth(2)]);
     let seen =
         end(&mut rig, 2, Outcome::NotRun { reason: Reason::ExecFailed, message: String::new() });

@@ -408,12 +408,13 @@ impl Job {
     }
 
     fn take_back(&mut self, index: u32) {
-        let Some(Live { mut tries, want, queued_at, .. }) = self.live.remove(&index) else {
+        let Some(Live { mut tries, want, queued_at, cancelled, .. }) = self.live.remove(&index)
+        else {
             return;
         };
         self.live_by_want.entry(want).and_modify(|live| *live = live.saturating_sub(1));
         tries.never_began += 1;
-        self.again.insert(index, (tries, queued_at));
+        self.again.extend((!cancelled).then_some((index, (tries, queued_at))));
         self.ahead.waiting.remove(&index);
         self.ahead.note_return();
     }

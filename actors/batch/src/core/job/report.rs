@@ -115,7 +115,7 @@ impl Job {
     pub fn tasks(&self, row: JobRow, after: Option<u32>) -> JobTasks {
         let mut tasks = JobTasks::new(row);
         tasks.array.clone_from(&self.submission.spec.array);
-        let waiting = &self.ahead.waiting;
+        let waiting: BTreeSet<_> = self.waiting_ahead().collect();
         let queued = self.again.keys().copied().chain(self.untried.skipping(self.taken));
         let queued = queued.take(self.queued() as usize);
         tasks.queued = waiting.iter().copied().chain(queued).collect();
@@ -150,11 +150,18 @@ impl Job {
         status
     }
 
+    /// Those on a silent agent may have started.
+    fn waiting_ahead(&self) -> impl Iterator<Item = u32> {
+        let is_heard = |index: &u32| self.live.get(index).is_some_and(|it| !it.is_unreachable);
+        self.ahead.waiting.iter().copied().filter(is_heard)
+    }
+
     fn counts(&self) -> TaskCounts {
         let mut counts = TaskCounts::new();
         counts.total = self.total;
-        counts.queued = self.queued() + self.ahead.waiting.len() as u64;
-        counts.running = self.live.len().saturating_sub(self.ahead.waiting.len()) as u64;
+        let waiting = self.waiting_ahead().count();
+        counts.queued = self.queued() + waiting as u64;
+        counts.running = self.live.len().saturating_sub(waiting) as u64;
         counts.finished = self.finished;
         counts.failed = self.failed;
         counts.cancelled =

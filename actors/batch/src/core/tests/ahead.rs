@@ -56,11 +56,14 @@ fn an_index_that_waits_is_queued_and_one_that_comes_back_has_had_no_attempt() {
     );
     bench.update(update("1.4.1", TaskState::Lost, Some(Reason::NotReached)));
     bench.cancel(JobId(1), Some("5")).unwrap();
-    bench.update(update("1.5.1", TaskState::Lost, Some(Reason::NotReached)));
+    bench.update(update("1.5.1", TaskState::Killed, Some(Reason::NotReached)));
+    let attempts = bench.log.iter().filter(|(_, it)| matches!(it.change, Change::Attempt(_)));
+    assert_eq!(attempts.count(), 1);
     bench.restart();
+    bench.update(update("1.6.1", TaskState::Unreachable, Some(Reason::AgentSilent)));
 
     let counts = bench.status(JobId(1)).job.tasks;
-    assert_eq!((counts.running, counts.queued, counts.finished, counts.cancelled), (2, 996, 1, 1));
+    assert_eq!((counts.running, counts.queued, counts.finished, counts.cancelled), (3, 995, 1, 1));
     assert!(bench.why("ann", JobId(1)).iter().all(|it| it.code != Cause::LaunchRefused));
     let next = bench.offer(&[2]);
     assert_eq!((ids(&next), &*next[0].env["TENDER_ATTEMPT"]), (vec!["1.4.2", "1.34.1"], "1"));

@@ -172,6 +172,7 @@ impl OfferHandler<'_> {
                 allocation: launch.allocation.clone(),
                 permit_ends: launch.permit.until,
                 in_gang: !held.gang.is_empty(),
+                is_ahead: launch.is_ahead,
             }));
             self.close(id, Outcome::Launched { launches, hit_headroom }, fate);
             self.demand.announce_launch(self.ctx.now);

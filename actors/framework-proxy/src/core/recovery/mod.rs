@@ -113,6 +113,7 @@ impl TaskRecovery {
     /// `None` if offers had not stopped. Otherwise the statuses that were withheld, the latest launch first.
     pub fn resume_offers(&mut self) -> Option<Vec<(AgentName, Status)>> {
         self.offers_resume_at.take()?;
+        self.count.may_go = true;
         let mut withheld: Vec<_> = std::mem::take(&mut self.withheld).into_values().collect();
         withheld.sort_by_key(|(_, status)| Reverse(status.allocation.origin));
         Some(withheld)

@@ -11,6 +11,7 @@ pub struct Entry {
     pub permit_ends: Time,
     pub accepted: Time,
     pub in_gang: bool,
+    pub is_ahead: bool,
     pub has_run: bool,
     /// As it is in the accounts.
     pub(super) started: Option<Time>,
@@ -36,6 +37,7 @@ impl Entry {
             permit_ends,
             accepted: now,
             in_gang,
+            is_ahead: false,
             has_run: false,
             started: None,
             kill: None,
@@ -47,6 +49,10 @@ impl Entry {
 
     pub fn is_final(&self) -> bool {
         self.status.result.state.is_final()
+    }
+
+    pub fn holds_resources(&self) -> bool {
+        !self.is_final() && (self.has_run || !self.is_ahead)
     }
 
     pub fn reference(&self) -> LaunchRef {

@@ -31,6 +31,7 @@ pub struct NewTask {
     pub allocation: Allocation,
     pub permit_ends: Time,
     pub in_gang: bool,
+    pub is_ahead: bool,
 }
 
 impl TaskFollower<'_> {
@@ -39,10 +40,11 @@ impl TaskFollower<'_> {
         let now = self.ctx.now;
         let others = launched.len().saturating_sub(1) as u64;
         let for_a_gang = Seconds::from_millis(FIRST_QUERY_PER_MEMBER.as_millis() * others);
-        for NewTask { agent, allocation, permit_ends, in_gang } in launched {
+        for NewTask { agent, allocation, permit_ends, in_gang, is_ahead } in launched {
             let task = allocation.task.clone();
             let status = Status::new(allocation, TaskState::Staging);
             let mut entry = Entry::new(agent, status, permit_ends, now, in_gang);
+            entry.is_ahead = is_ahead;
             entry.version = self.tasks.next_version();
             self.tasks.insert(entry);
             let longer = if in_gang { for_a_gang } else { Seconds::new(0) };

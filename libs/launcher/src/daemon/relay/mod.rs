@@ -131,6 +131,7 @@ impl<'a> Relay<'a> {
         let LaunchSpec { allocation, process } = task.spec;
         let now = Instant::now();
         let room = allocation.log_cap_bytes.unwrap_or(u64::MAX);
+        let has_reader = process.live_output && process.output.is_none();
         let log_in = |file| Destination::Log { file, room };
         let stdout = match ends.output_slot {
             Some(slot) => {
@@ -148,7 +149,7 @@ impl<'a> Relay<'a> {
             writer_heard: process.stdin.then_some(now),
             lost_input: false,
             outputs: [(Some(ends.stdout), stdout), (ends.stderr, log_in(output.stderr))]
-                .map(|(end, to)| Capture::new(end, to, process.live_output, process.pty.is_some())),
+                .map(|(end, to)| Capture::new(end, to, has_reader, process.pty.is_some())),
             reader_heard: process.live_output.then_some(now),
             reader_patience: READER_PATIENCE,
             recorded_gaps: Gaps::default(),
@@ -185,8 +186,7 @@ impl<'a> Relay<'a> {
         }
         drop(watcher);
         self.outputs.iter_mut().for_each(|output| output.drain(self.buffer));
-        // Beside an output file, the captured stderr holds only our own note.
-        let of_the_task = if self.task.first.plan.output.is_some() { 1 } else { 2 };
+        let of_the_task = self.outputs_of_the_task();
         self.outputs[..of_the_task].iter_mut().for_each(Capture::sync);
         self.outputs.iter_mut().for_each(|output| output.source.close());
         self.try_to_record_gaps();
@@ -200,6 +200,11 @@ impl<'a> Relay<'a> {
             self.record_tail().unwrap_or_else(log);
         }
         Ok(self.launcher.filter(|_| self.stands_by && self.steps.were_none()))
+    }
+
+    /// Beside an output file, the captured stderr holds only our own note, which is no loss.
+    fn outputs_of_the_task(&self) -> usize {
+        if self.task.first.plan.output.is_some() { 1 } else { 2 }
     }
 
     fn take_turn(&mut self) -> Result<(), HostError> {
@@ -240,9 +245,10 @@ impl<'a> Relay<'a> {
 
     /// Until the last time, output that is held counts as lost, since we may die with it.
     fn record_gaps(&mut self, is_last: bool) -> Result<(), HostError> {
-        let cut = self.outputs.each_ref().map(Capture::cut);
+        let own = &self.outputs[..self.outputs_of_the_task()];
+        let cut = [0, 1].map(|at| own.get(at).and_then(Capture::cut));
         let is_lost = |output: &Capture| output.is_lost || (!is_last && output.cut().is_some());
-        let lost_output = self.outputs.iter().any(is_lost);
+        let lost_output = own.iter().any(is_lost);
         let gaps = Gaps { cut, lost_input: self.lost_input, lost_output };
         let outline = |it: Gaps| (it.cut.map(|cut| cut.is_some()), it.lost_input, it.lost_output);
         if outline(gaps) != outline(self.recorded_gaps) || (is_last && gaps != self.recorded_gaps) {
