@@ -5,26 +5,19 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags};
 use tender_host::HostError;
-use tender_host::cgroup::{Root, TaskCgroup};
+use tender_host::cgroup::Root;
 use tender_host::error::{Concern, if_present};
 use tender_host::timings::Stopwatch;
 
 use super::allocation::{Allocation, Leaders};
-use super::handshake::Handshake;
-use super::namespace;
-use super::neighbours::Groups;
 use super::plan::Inheritance;
-use super::relay::{self, Order};
-use super::setup::Setup;
-use super::slots::{Kind, Lineage, Slot, Slots};
-use super::step::Step;
+use super::provisions::Provisions;
+use super::relay;
 use super::sys::Reaped;
-use super::tmpdir::{self, TempFolders};
 use crate::files::Gaps;
 use crate::wire::Known;
 use crate::{
-    Config, Ending, Event, Intervention, LaunchId, LaunchSpec, LaunchState, Outcome, TaskFiles,
-    Usage,
+    Config, Ending, Event, Intervention, LaunchId, LaunchSpec, LaunchState, Outcome, Usage,
 };
 
 /// Live ones and unreleased ended ones together.
@@ -43,18 +36,13 @@ pub(super) enum Shutdown {
 
 pub(super) struct Launches {
     config: Config,
-    /// `None` when running unisolated.
-    root: Option<Root>,
-    inheritance: Inheritance,
-    temp_folders: TempFolders,
-    neighbours: Groups,
+    provisions: Provisions,
     live: BTreeMap<LaunchId, Allocation>,
     ended: BTreeMap<LaunchId, Ending>,
     /// Those whose first step has not reached exec. Each costs a descriptor.
     starting: BTreeSet<LaunchId>,
     /// Those whose relay's answer is awaited.
     finishing: BTreeSet<LaunchId>,
-    slots: Slots,
     leaders: Leaders,
     /// By pid, until they are reaped.
     relays: BTreeMap<u32, LaunchId>,
@@ -76,22 +64,13 @@ impl Launches {
         let survivors = (survivors.into_iter())
             .map(|(name, cgroup)| Ok((LaunchId::new(name)?, cgroup)))
             .collect::<Result<BTreeMap<_, _>, HostError>>()?;
-        let temp_folders = TempFolders::open(&config.dir)?;
-        let leftovers = temp_folders.leftovers(survivors.keys())?;
-        if !leftovers.is_empty() {
-            tmpdir::remove_in_background(&leftovers)?;
-        }
         let mut launches = Self {
-            temp_folders,
-            neighbours: Groups::adopting(&config, survivors.keys())?,
+            provisions: Provisions::adopting(&config, root, inheritance, survivors.keys())?,
             config,
-            root,
-            inheritance,
             live: BTreeMap::new(),
             ended: BTreeMap::new(),
             starting: BTreeSet::new(),
             finishing: BTreeSet::new(),
-            slots: Slots::default(),
             leaders: Leaders::new(),
             relays: BTreeMap::new(),
             checks: BTreeSet::new(),
@@ -100,7 +79,8 @@ impl Launches {
             events: Vec::new(),
         };
         for (id, cgroup) in survivors {
-            let adopted = launches.root.as_mut().map_or(Ok(()), |root| root.adopt(&cgroup));
+            let adopted =
+                launches.provisions.root.as_mut().map_or(Ok(()), |root| root.adopt(&cgroup));
             launches.or_warn(&id, adopted);
             launches.live.insert(id.clone(), Allocation::adopted(cgroup));
             launches.advance(&id);
@@ -119,7 +99,7 @@ impl Launches {
             return self.announce(id);
         }
         if self.reason_to_refuse().is_some() {
-            let discarded = self.slots.discard_by(None);
+            let discarded = self.provisions.slots.discard_by(None);
             self.or_warn(id, discarded);
         }
         if let Some(cause) = self.reason_to_refuse() {
@@ -131,8 +111,9 @@ impl Launches {
         }
         let files = self.config.files(id);
         let confinement = &spec.allocation.confinement;
-        let mut cgroup = self.root.as_ref().map(|root| root.task(id.as_str(), confinement));
-        if let Some(error) = self.root.as_ref().and_then(Root::obstacle_to_pinning)
+        let mut cgroup =
+            self.provisions.root.as_ref().map(|root| root.task(id.as_str(), confinement));
+        if let Some(error) = self.provisions.root.as_ref().and_then(Root::obstacle_to_pinning)
             && confinement.pinned_near.is_some()
             && !std::mem::replace(&mut self.has_told_of_pinning, true)
         {
@@ -141,7 +122,10 @@ impl Launches {
         let mut watch = Stopwatch::start(spec.allocation.timed);
         let started = match files.claim() {
             Ok(true) => {
-                self.start(spec, &files, cgroup.as_mut(), &mut watch).map_err(Outcome::SetupFailed)
+                let on_relay = |pid| drop(self.relays.insert(pid, id.clone()));
+                let started =
+                    self.provisions.start(spec, &files, cgroup.as_mut(), &mut watch, on_relay);
+                started.map_err(Outcome::SetupFailed)
             }
             Ok(false) => Err(Outcome::ExitUnknown),
             Err(error) => Err(Outcome::SetupFailed(error)),
@@ -153,7 +137,11 @@ impl Launches {
         let has_process = first.is_ok();
         self.starting.extend(has_process.then(|| id.clone()));
         let mut allocation = Allocation::new(cgroup, first);
-        self.leaders.extend(allocation.pid().map(|pid| (pid, id.clone())));
+        // Otherwise a relay creates the process, and records that itself.
+        if let Some(pid) = allocation.pid() {
+            self.leaders.insert(pid, id.clone());
+            self.or_warn(id, files.record_pid(pid));
+        }
         allocation.lineage = lineage;
         allocation.has_own_relay = has_process;
         allocation.timings = watch.timings;
@@ -268,7 +256,7 @@ impl Launches {
     }
 
     pub fn on_time(&mut self, now: Instant) {
-        if let Err(error) = self.neighbours.on_time(now).and(self.slots.discard_by(Some(now))) {
+        if let Err(error) = self.provisions.on_time(now) {
             self.warn(error.to_string());
         }
         let due = self.checks.iter().take_while(|(at, _)| *at <= now);
@@ -282,7 +270,7 @@ impl Launches {
 
     pub fn next_check(&self) -> Option<Instant> {
         let own = self.checks.first().map(|(at, _)| *at);
-        [own, self.neighbours.next_check(), self.slots.next_check()].into_iter().flatten().min()
+        own.into_iter().chain(self.provisions.next_check()).min()
     }
 
     pub fn awaited(&self) -> impl Iterator<Item = (&LaunchId, PollFd<'_>)> {
@@ -301,9 +289,7 @@ impl Launches {
     }
 
     pub fn remove_what_tasks_left(&mut self) -> [Result<(), HostError>; 3] {
-        let leftovers = self.temp_folders.leftovers(self.live.keys());
-        let removed = leftovers.and_then(|folders| tmpdir::remove(&folders));
-        [removed, self.neighbours.remove_all(), self.slots.discard_by(None)]
+        self.provisions.remove_all_but(self.live.keys())
     }
 
     /// For the agent's next life, which will find another launcher.
@@ -314,7 +300,7 @@ impl Launches {
     }
 
     pub fn remove_root(&mut self) -> Result<(), HostError> {
-        self.root.take().map_or(Ok(()), Root::remove)
+        self.provisions.root.take().map_or(Ok(()), Root::remove)
     }
 
     pub fn warn(&mut self, message: String) {
@@ -322,8 +308,9 @@ impl Launches {
     }
 
     fn reason_to_refuse(&self) -> Option<String> {
-        let (_, open_files) = self.inheritance.open_files;
-        let starting = (self.starting.len() + self.finishing.len() + self.slots.len()) as u64;
+        let (_, open_files) = self.provisions.inheritance.open_files;
+        let starting =
+            (self.starting.len() + self.finishing.len() + self.provisions.slots.len()) as u64;
         if self.closing {
             Some("the launcher is shutting down".into())
         } else if self.live.len() + self.ended.len() >= MAX_LAUNCHES {
@@ -337,54 +324,6 @@ impl Launches {
         }
     }
 
-    /// Sets the allocation up, and starts its relay and its first step.
-    fn start(
-        &mut self,
-        spec: &mut LaunchSpec,
-        files: &TaskFiles,
-        mut cgroup: Option<&mut TaskCgroup>,
-        watch: &mut Stopwatch,
-    ) -> Result<(Step, Option<Lineage>), HostError> {
-        let kind = cgroup.as_ref().and_then(|_| Kind::of(&spec.allocation));
-        let mut slot = kind.as_ref().and_then(|kind| self.slots.take(kind));
-        let confined = match (&mut self.root, &mut cgroup) {
-            (Some(root), Some(cgroup)) => {
-                let spare = slot.as_ref().and_then(|slot| slot.cgroup.as_ref());
-                root.confine(cgroup, &spec.allocation.confinement, spare, watch)
-            }
-            _ => Ok(()),
-        };
-        if let Err(error) = confined {
-            return Err(error.then(slot.map_or(Ok(()), Slot::discard)));
-        }
-        let cgroup = cgroup.as_deref();
-        self.temp_folders.provide(spec, slot.as_mut().and_then(|it| it.lineage.tmpdir.take()))?;
-        let allocation = &spec.allocation;
-        if let Some(group) = &allocation.neighbours
-            && namespace::is_possible(cgroup)
-        {
-            self.neighbours.join(allocation, group, files)?;
-        }
-        if let Some((Slot { lineage, orders, .. }, cgroup)) = slot.zip(cgroup) {
-            let (handshake, pipe) = Handshake::new()?;
-            let order = Order { spec: &*spec, folder: files.folder.clone(), cgroup };
-            // If the relay has died, or the order is too large to send at once, a new one serves as well.
-            if relay::send_order(&orders, &order, pipe).is_ok() {
-                self.relays.insert(lineage.relay, allocation.id.clone());
-                let lineage = Lineage { tasks: lineage.tasks + 1, orders: Some(orders), ..lineage };
-                return Ok((Step::awaited(handshake), Some(lineage)));
-            }
-        }
-        let (setup, stdio, streams) = Setup::new(spec, files, cgroup, watch)?;
-        let first = setup.first_step(cgroup, &self.inheritance);
-        let task = relay::Task { spec, files, first: &first };
-        let relay = watch.lap("relay.start", relay::spawn(task, streams))?;
-        self.relays.insert(relay, allocation.id.clone());
-        let step = Step::start(&first, &stdio)?;
-        self.or_warn(&allocation.id, files.record_pid(step.pid));
-        Ok((step, kind.map(|kind| Lineage { kind, relay, tasks: 1, orders: None, tmpdir: None })))
-    }
-
     fn advance(&mut self, id: &LaunchId) {
         let Some(allocation) = self.live.get_mut(id) else { return };
         if let Some(at) = allocation.check_at.take() {
@@ -393,7 +332,7 @@ impl Launches {
         let now = Instant::now();
         let was_stuck = allocation.is_stuck();
         let mut problems = Vec::new();
-        let (files, tmpdir) = (self.config.files(id), self.temp_folders.path(id));
+        let (files, tmpdir) = (self.config.files(id), self.provisions.temp_folders.path(id));
         let result = allocation.advance(now, &files, &tmpdir, &self.leaders, &mut problems);
         if result.is_none() {
             let stuck_after = self.config.stuck_after;
@@ -421,16 +360,13 @@ impl Launches {
         let slot = allocation.leave_slot();
         if let Some(slot) = self.or_warn(id, slot) {
             self.relays.remove(&slot.lineage.relay);
-            let kept = self.slots.keep(now, slot);
+            let kept = self.provisions.slots.keep(now, slot);
             self.or_warn(id, kept);
         }
         if let Some(pid) = allocation.pid().filter(|pid| self.leaders.get(pid) == Some(id)) {
             self.leaders.remove(&pid);
         }
-        let removed = self.neighbours.on_ended(id, now);
-        self.or_warn(id, removed);
-        let released = self.root.as_mut().map_or(Ok(()), |root| root.release(id.as_str()));
-        self.or_warn(id, released);
+        self.provisions.take_back(id, now).into_iter().for_each(|it| self.or_warn(id, it));
         let ending = self.ending(id, allocation, outcome, usage);
         self.ended.insert(id.clone(), ending);
         self.announce(id);

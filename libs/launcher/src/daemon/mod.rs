@@ -11,6 +11,7 @@ mod neighbours;
 mod peer;
 mod plan;
 mod program;
+mod provisions;
 mod relay;
 mod script;
 mod server;
