@@ -67,7 +67,16 @@ impl Agent {
         };
         if let Some(mut heir) = self.ahead.take(ended.launch.offer, may_start) {
             heir.allocation.heir_of = Some(ended.slot());
+            self.ahead.unreported.insert(heir.allocation.launch);
             self.admit(heir);
+        }
+    }
+
+    /// Once none of an offer's launches is live, no slot can come.
+    pub(super) fn hand_back_if_stranded(&mut self, offer: OfferId) {
+        let next = self.live.range(LaunchId { offer, index: 0 }..).next();
+        if next.is_none_or(|(launch, _)| launch.offer != offer) {
+            self.hand_back_offer(offer);
         }
     }
 

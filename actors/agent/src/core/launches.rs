@@ -170,6 +170,7 @@ impl Agent {
         self.conclude(self.with_gpu_faults(status));
         self.emit(Effect::Forget(launch));
         bequest.iter().for_each(|ended| self.pass_on_slot(ended));
+        self.hand_back_if_stranded(launch.offer);
         self.release(slot, Some(since));
     }
 

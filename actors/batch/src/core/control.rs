@@ -215,6 +215,12 @@ fn change_for(
         (Control::Requeue, _) if !job.live.keys().any(is_named) => {
             refuse(format!("job {id} is queued already, and has no task that runs"))
         }
-        (Control::Requeue, _) => Ok(Some(Change::Requeued { indexes })),
+        (Control::Requeue, _) => {
+            let indexes = indexes.or_else(|| job.all_but_waiting_ahead());
+            Ok(indexes
+                .as_ref()
+                .is_none_or(|it| !it.is_empty())
+                .then_some(Change::Requeued { indexes }))
+        }
     }
 }

@@ -56,6 +56,7 @@ impl<C> Core<C> {
         let Some(job) = self.queue.jobs.get_mut(&key.job) else { return false };
         let live = job.live.get_mut(&key.index).filter(|live| live.tries.launch() == key.launch);
         let Some(live) = live else { return false };
+        live.is_heard_of = true;
         live.is_unreachable = update.state == TaskState::Unreachable;
         live.time_limit = update.time_limit_secs.or(live.time_limit);
         let is_pulling = update.state == TaskState::Staging && !update.message.is_empty();

@@ -29,7 +29,9 @@ impl Proxy {
         row.roles = record.roles.clone();
         row.declared = record.wants.is_some();
         row.used = Resources::default();
-        for entry in self.tasks.launched_after(None).filter(|entry| entry.holds_resources()) {
+        for entry in
+            self.tasks.launched_after(None).filter(|it| !it.is_final() && !it.is_unplaced())
+        {
             row.tasks += 1;
             row.used += &entry.status.allocation.resources;
         }
@@ -58,8 +60,10 @@ impl Proxy {
         ended_too: bool,
         limit: usize,
     ) -> Vec<(LaunchId, TaskRow)> {
-        let listed =
-            self.tasks.launched_after(after).filter(|entry| ended_too || !entry.is_final());
+        let listed = self
+            .tasks
+            .launched_after(after)
+            .filter(|it| (ended_too || !it.is_final()) && !it.is_unplaced());
         let mut rows: Vec<_> =
             listed.take(limit).map(|entry| (entry.status.allocation.launch, entry.row())).collect();
         rows.extend(

@@ -57,6 +57,16 @@ fn each_starts_when_the_last_has_ended_and_the_slot_is_released_once() {
 }
 
 #[test]
+fn a_tick_tells_who_has_the_slot_and_hands_back_those_that_have_waited_too_long() {
+    let (mut rig, _) = lined_up();
+    assert_eq!(end(&mut rig, 0, Outcome::Exited(0)).statuses(), []);
+    let told = rig.pass(1).statuses().into_iter();
+    let told: Vec<_> = told.map(|it| (it.allocation.launch.index, it.result.state)).collect();
+    use TaskState::{Finished, Lost, Staging};
+    assert_eq!(told, [(2, Lost), (3, Lost), (0, Finished), (1, Staging)]);
+}
+
+#[test]
 fn an_heir_keeps_the_slot_through_a_restart_and_through_late_words_about_its_first_holder() {
     let (mut rig, launches) = lined_up();
     end(&mut rig, 0, Outcome::Exited(0));
@@ -96,7 +106,7 @@ fn none_starts_once_the_slot_is_due_elsewhere_and_all_come_back() {
         let (mut rig, _) = lined_up();
         let (caused, ended) = (cause(&mut rig), end(&mut rig, 0, Outcome::Exited(0)));
         assert_eq!((ended.started(), ended.released()), (vec![], vec![nth(0)]), "{number}");
-        let mut back = [caused.statuses(), rig.pass(1).statuses()].concat();
+        let mut back = [caused.statuses(), ended.statuses()].concat();
         back.retain(|it| {
             (&it.result.state, &it.result.reason) == (&TaskState::Lost, &Some(Reason::NotReached))
         });

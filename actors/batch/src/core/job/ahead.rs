@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use bus_schema::Seconds;
 use bus_schema::internal::timing::AHEAD_WAIT;
+use bus_schema::limits::MAX_ARRAY_RANGES;
+use bus_schema::{Indexes, Seconds};
 
 use super::Job;
 
@@ -17,7 +18,7 @@ const FADING: u64 = 16;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Ahead {
-    /// Live, and not known to have started. To users they are still queued.
+    /// Live, and not known to have started.
     pub waiting: BTreeSet<u32>,
     /// About the longest of the latest runs.
     longest_ms: Option<u64>,
@@ -35,6 +36,21 @@ impl Ahead {
 }
 
 impl Job {
+    /// The live indexes that to users are still queued.
+    pub fn waiting_ahead(&self) -> impl Iterator<Item = u32> {
+        let waits = |index: &u32| self.live.get(index).is_some_and(|it| !it.is_heard_of);
+        self.ahead.waiting.iter().copied().filter(waits)
+    }
+
+    /// The others, if there are any of those. Many of those may have ended unheard.
+    pub fn all_but_waiting_ahead(&self) -> Option<Indexes> {
+        let waiting: BTreeSet<_> = self.waiting_ahead().collect();
+        let others = self.live.keys().copied().filter(|index| !waiting.contains(index));
+        // A longer list could not be read back.
+        let is_short = self.live.len().saturating_sub(waiting.len()) <= MAX_ARRAY_RANGES;
+        (is_short && !waiting.is_empty()).then(|| others.collect())
+    }
+
     /// For so many slots, whose own tasks have been launched.
     pub fn count_to_give_ahead(&self, slots: u64) -> u64 {
         let spec = &self.submission.spec;

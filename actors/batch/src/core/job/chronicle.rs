@@ -48,9 +48,9 @@ impl Chronicle {
         let Attempt { index, number, .. } = *attempt;
         let mut summary =
             AttemptSummary::new(index, number, attempt.state.clone(), live.queued_at.0);
-        // A short attempt is first heard of at its end.
+        // The news of a start may be late, and that of a short attempt comes only with its end.
         let by_run_time = attempt.run_secs.map(|ran| at.0.saturating_sub(ran.as_millis()));
-        let started_at_ms = live.started_at.map(|at| at.0).or(by_run_time);
+        let started_at_ms = live.started_at.map(|at| at.0).into_iter().chain(by_run_time).min();
         summary.started_at_ms = started_at_ms.map(|at| at.max(live.launched_at.0));
         summary.ended_at_ms = attempt.verdict.as_ref().map(|_| at.0);
         summary.agent.clone_from(&live.agent);

@@ -57,7 +57,9 @@ pub struct Live {
     pub time_limit: Option<Seconds>,
     /// What that is to be raised to.
     pub extend_to: Option<Seconds>,
-    /// Its agent is silent. This is not stored.
+    /// There has been news of it, so if it was given ahead it has a slot, or may have. This is not stored.
+    pub is_heard_of: bool,
+    /// Its agent is silent. Nor is this.
     pub is_unreachable: bool,
     /// How far its agent is with its image. It is not stored.
     pub pulling: Option<String>,
@@ -397,6 +399,7 @@ impl Job {
             launched_at,
             time_limit,
             extend_to: time_limit.filter(|_| self.may_exceed_role),
+            is_heard_of: false,
             is_unreachable: false,
             pulling: None,
             activity: None,

@@ -150,12 +150,6 @@ impl Job {
         status
     }
 
-    /// Those on a silent agent may have started.
-    fn waiting_ahead(&self) -> impl Iterator<Item = u32> {
-        let is_heard = |index: &u32| self.live.get(index).is_some_and(|it| !it.is_unreachable);
-        self.ahead.waiting.iter().copied().filter(is_heard)
-    }
-
     fn counts(&self) -> TaskCounts {
         let mut counts = TaskCounts::new();
         counts.total = self.total;

@@ -1,5 +1,7 @@
 //! Which indexes are given ahead, and what becomes of those that come back.
 
+use bus_schema::v1::ChangeJob;
+
 use super::*;
 
 /// Its first index has run for so long, and two slots are then offered.
@@ -67,4 +69,16 @@ fn an_index_that_waits_is_queued_and_one_that_comes_back_has_had_no_attempt() {
     assert!(bench.why("ann", JobId(1)).iter().all(|it| it.code != Cause::LaunchRefused));
     let next = bench.offer(&[2]);
     assert_eq!((ids(&next), &*next[0].env["TENDER_ATTEMPT"]), (vec!["1.4.2", "1.34.1"], "1"));
+}
+
+#[test]
+fn a_requeue_repeats_only_the_indexes_that_are_known_to_have_slots() {
+    let (mut bench, _) = launched_after(array("1-1000"), 1);
+    bench.update(exited("1.2.1", 0));
+    bench.update(update("1.4.1", TaskState::Staging, None));
+    assert_eq!(bench.status(JobId(1)).job.tasks.running, 2);
+    let requeue = JobRequest::Control(Control::Requeue, ChangeJob::new(JobId(1)));
+    bench.ask("ann", requeue).unwrap();
+    (3..=6).for_each(|index| drop(bench.update(exited(&format!("1.{index}.1"), 0))));
+    assert_eq!(ids(&bench.offer(&[3]))[..3], ["1.3.2", "1.4.2", "1.34.1"]);
 }

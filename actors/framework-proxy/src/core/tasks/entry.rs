@@ -51,8 +51,11 @@ impl Entry {
         self.status.result.state.is_final()
     }
 
-    pub fn holds_resources(&self) -> bool {
-        !self.is_final() && (self.has_run || !self.is_ahead)
+    /// It was given ahead and has had no slot, so no listing shows it.
+    pub fn is_unplaced(&self) -> bool {
+        let Status { allocation, result, .. } = &self.status;
+        let may_have_run = matches!(result.reason, Some(Reason::AgentSilent | Reason::AgentLost));
+        self.is_ahead && allocation.heir_of.is_none() && !may_have_run
     }
 
     pub fn reference(&self) -> LaunchRef {

@@ -65,8 +65,8 @@ impl TaskFollower<'_> {
         };
         entry.unanswered_since = None;
         let is_extended = status.allocation.time_limit > entry.status.allocation.time_limit;
-        let has_news =
-            status.result.state == TaskState::Running && status.result != entry.status.result;
+        let has_news = status.allocation.heir_of > entry.status.allocation.heir_of
+            || (status.result.state == TaskState::Running && status.result != entry.status.result);
         if entry.is_final() {
             // It was given up for lost, and must not run beside whatever replaced it.
             if entry.status.result.state == TaskState::Lost && !status.result.state.is_final() {

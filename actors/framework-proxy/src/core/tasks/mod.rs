@@ -188,7 +188,7 @@ impl Tasks {
                 self.closed_adoptions.pop_first();
             }
         }
-        self.history.push_back((launch, entry.row()));
+        self.history.extend((!entry.is_unplaced()).then(|| (launch, entry.row())));
         if self.history.len() > HISTORY {
             self.history.pop_front();
         }
