@@ -37,6 +37,12 @@ use self::state::shares::Rules;
 
 const FAIR_QUEUE: Rules =
     Rules { rank: policy::fair_share::rank, summarize: index::wake::summarize };
+/// Bounds the work that one heap of inputs can cause; the rest are next in line.
+const REVIEWS_AT_ONCE: usize = 256;
+/// With so many inputs at once, more are waiting. Reviews fall due by the clock, and are dearest when
+/// the picture is stale, so a shard that put them first could fall ever further behind.
+const BACKLOG: usize = 100;
+const REVIEWS_IN_A_BACKLOG: usize = 8;
 
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "nearly every input is a message")]
@@ -77,13 +83,16 @@ impl Allocator {
     /// As [`Self::handle`] for each in turn, but what is for one proxy or the ledger goes together.
     pub fn handle_all(&mut self, now: Time, inputs: impl IntoIterator<Item = Input>) -> Vec<Post> {
         let mut ticked = false;
+        let inputs: Vec<_> = inputs.into_iter().collect();
+        let mut reviews =
+            if inputs.len() < BACKLOG { REVIEWS_AT_ONCE } else { REVIEWS_IN_A_BACKLOG };
         for input in inputs {
             // A proxy reads a message's availabilities last, and would take them to allow for later offers.
             if self.out.news_has_availabilities {
                 self.out.post_news(&self.state);
             }
             ticked |= matches!(input, Input::Tick { .. });
-            self.take_in(now, input);
+            self.take_in(now, input, &mut reviews);
         }
         let Self { state, out, .. } = self;
         budget::request_budget(state, out, ticked);
@@ -94,7 +103,7 @@ impl Allocator {
         std::mem::take(&mut out.posts)
     }
 
-    fn take_in(&mut self, now: Time, input: Input) {
+    fn take_in(&mut self, now: Time, input: Input, reviews: &mut usize) {
         let Self { state, index, ledger, out } = self;
         let elapsed = now.since(state.now);
         state.now = state.now.max(now);
@@ -126,7 +135,7 @@ impl Allocator {
         }
         capacity::refresh(state, index, ticked);
         schedule::run(state, index, out);
-        if review::review_due_requests(state, index, out) {
+        if review::review_due_requests(state, index, out, reviews) {
             schedule::run(state, index, out);
         }
     }

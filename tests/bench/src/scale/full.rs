@@ -127,8 +127,9 @@ fn measure(options: &Options) -> Result<Run> {
         if options.secured {
             load = lose_nats(&mut run, &mut cluster, &fleet, load, options)?;
         }
-        load = fail_over(&mut run, &mut cluster, &fleet, load, options)?;
+        let outcome = fail_over(&mut run, &mut cluster, &fleet, load, options);
         cluster.show_warnings()?;
+        load = outcome?;
     }
     load.stop()?;
     Ok(run)

@@ -3,9 +3,10 @@
 use bus_schema::internal::{
     AgentNews, AgentReport, Epoch, Post, RoleTable, ShardId, ShardRun, Time, ToProxy, ToShard,
 };
-use bus_schema::v1::RoleSettings;
+use bus_schema::v1::{RoleSettings, Verb};
 use serde_json::{Value, from_value, json};
 use tender_allocator::{Allocator, Input, RosterRecord};
+use tender_framework_proxy::{Call, Effect, Proxy};
 
 use crate::support::host;
 
@@ -113,4 +114,33 @@ fn an_agent_with_too_many_frameworks_to_list_is_named_to_every_new_proxy() {
         _ => None,
     });
     assert_eq!(named, Some(vec!["crowded".parse().unwrap()]));
+}
+
+#[test]
+fn a_shard_that_is_behind_reviews_few_requests_until_it_has_caught_up() {
+    let mut proxy = Proxy::new(crate::takeovers::id(), 1, Time(0));
+    let want = |at| json!({"id": format!("w{at}"), "resources": {"cpus": 1, "mem_mib": 1}});
+    let demand = json!({"wants": Vec::from_iter((0..50).map(want))});
+    let mut heap = Vec::new();
+    for (verb, body) in [(Verb::Subscribe, json!({})), (Verb::Demand, demand)] {
+        let body = body.to_string().into_bytes();
+        let call = Call { verb, body: &body, session: None, traceparent: None };
+        for effect in proxy.call(Time(1), call).1 {
+            if let Effect::Post(Post::Shard(_, note)) = effect {
+                heap.push(Input::Message(note));
+            }
+        }
+    }
+    heap.extend((0..100).map(|at| registration(&format!("a{at}"), 1)));
+    let answered = |posts: Vec<Post>| -> usize {
+        let count = |post| match post {
+            Post::Proxy(_, ToProxy::Shard { news, .. }) => news.availabilities.len(),
+            _ => 0,
+        };
+        posts.into_iter().map(count).sum()
+    };
+    let mut allocator = Allocator::new(run(0, 1), 1, RoleTable::default(), 1);
+    let at_first = answered(allocator.handle_all(Time(2), heap));
+    let then = answered(allocator.handle(Time(3), Input::Tick { connected: true }));
+    assert!((1..=8).contains(&at_first) && at_first + then == 50, "{at_first} and {then}");
 }

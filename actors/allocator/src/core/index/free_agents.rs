@@ -38,6 +38,8 @@ pub struct FreeAgents {
     /// By agent.
     listings: Vec<Option<Listing>>,
     open: BTreeSet<AgentKey>,
+    /// Those of them that are held. A wave of preemption holds thousands more, which have nothing free yet.
+    held: BTreeSet<AgentKey>,
     /// The stamp and key of the agent that gained something last. A request that was tried at one
     /// stamp need only look at the later ones.
     newest: Option<(u64, u32)>,
@@ -71,6 +73,7 @@ impl FreeAgents {
         if self.listings.len() <= key {
             self.listings.resize(key + 1, None);
         }
+        self.note_hold(key, state.is_some_and(|(_, summary)| summary.is_held()));
         let old = self.listings[key].take().and_then(|old| Some((old, self.take_out(&old)?)));
         let kept = old.filter(|_| state.is_some() && !gained);
         if let Some((Listing { older, newer, .. }, _)) = old.filter(|_| kept.is_none()) {
@@ -118,7 +121,19 @@ impl FreeAgents {
         {
             summary.stamp = members[listing.place as usize].stamp;
             members[listing.place as usize] = summary;
+            self.note_hold(summary.key(), summary.is_held());
         }
+    }
+
+    fn note_hold(&mut self, key: AgentKey, is_held: bool) {
+        match is_held {
+            true => self.held.insert(key),
+            false => self.held.remove(&key),
+        };
+    }
+
+    pub fn held(&self) -> impl Iterator<Item = AgentKey> {
+        self.held.iter().copied()
     }
 
     /// The stamp of the open agent that gained something last; 0 if none is open.

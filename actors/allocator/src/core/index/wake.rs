@@ -127,9 +127,8 @@ pub fn is_known_not_to_fit(state: &State, index: &Index, key: RequestKey) -> boo
     if index.max_free.get().is_none_or(|max_free| max_free.admits(&needed)) {
         return false;
     }
-    let mut held = state.waiting.holders.iter().flat_map(|&holder| &state.requests[holder].held);
     let view = view::of(state, key);
-    !held.any(|&agent| fit::space_in_turn(state, &view, agent).is_some())
+    !index.free_agents.held().any(|agent| fit::space_in_turn(state, &view, agent).is_some())
 }
 
 /// After a search has failed, so that the next ones need not be made.

@@ -53,6 +53,11 @@ pub fn release(state: &mut State, index: &mut Index, key: AgentKey, launch: Laun
     if state.fleet[key].launches.get(&launch).is_some()
         && let Some(tracked) = vacate(state, index, key, |agent| agent.remove_launch(launch))
     {
+        if tracked.evicted.is_some() {
+            let (role, leaving) = (&state.accounts[tracked.tenant].role, &mut state.fleet.leaving);
+            leaving.get_mut(role).into_iter().for_each(|sum| *sum -= &tracked.assigned.resources);
+            leaving.retain(|_, sum| !sum.is_empty());
+        }
         state.accounts.refund(tracked.tenant, &tracked.assigned.resources, tracked.preemptible);
         state.accounts.let_go(tracked.tenant);
         let now = state.now;

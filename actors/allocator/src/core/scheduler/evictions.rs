@@ -45,7 +45,13 @@ pub fn evict(
             host.launches.get(&launch).is_some_and(|it| overstay(state, host, it).is_some());
         if let Some(tracked) = state.fleet.notes(agent).launches.get_mut(&launch) {
             tracked.was_idle = was_idle;
-            tracked.evicted = Some(message);
+            if tracked.evicted.replace(message).is_none() {
+                let (role, held) = (
+                    state.accounts[tracked.tenant].role.clone(),
+                    tracked.assigned.resources.clone(),
+                );
+                *state.fleet.leaving.entry(role).or_default() += &held;
+            }
             state.fleet.note_yielding(agent);
             send_eviction(state, out, agent, launch);
         }

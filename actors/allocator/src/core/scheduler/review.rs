@@ -22,8 +22,6 @@ use crate::core::state::offers::Offer;
 use crate::core::state::request::Request;
 use crate::core::state::{State, TICK, clamp};
 
-/// Bounds the work that one event can cause; the rest are next in line.
-const REVIEWS_AT_ONCE: usize = 256;
 /// One review looks at so many unanswered offers, and the next goes on from there.
 const OFFERS_A_REVIEW: usize = 256;
 /// Forecasts change slowly, so a request's outlook is worked out only about so often.
@@ -37,13 +35,18 @@ pub fn review_at(state: &mut State, key: RequestKey, at: Time) {
     state.waiting.reviews.insert((at, key));
 }
 
-/// Tells whether any was due.
-pub fn review_due_requests(state: &mut State, index: &mut Index, out: &mut Outbox) -> bool {
-    for done in 0..REVIEWS_AT_ONCE {
-        let Some(&(at, key)) = state.waiting.reviews.first().filter(|&&(at, _)| at <= state.now)
-        else {
-            return done > 0;
-        };
+/// Makes at most as many reviews as are `left`, and tells whether it made any.
+pub fn review_due_requests(
+    state: &mut State,
+    index: &mut Index,
+    out: &mut Outbox,
+    left: &mut usize,
+) -> bool {
+    let before = *left;
+    while *left > 0
+        && let Some(&(at, key)) = state.waiting.reviews.first().filter(|&&(at, _)| at <= state.now)
+    {
+        *left -= 1;
         state.waiting.reviews.remove(&(at, key));
         state.requests[key].next_review = None;
         if !state.requests[key].is_waiting() {
@@ -67,7 +70,7 @@ pub fn review_due_requests(state: &mut State, index: &mut Index, out: &mut Outbo
         }
         wake::wake_after_review(state, index, key);
     }
-    true
+    *left < before
 }
 
 fn review_want(state: &mut State, index: &mut Index, out: &mut Outbox, key: RequestKey) {

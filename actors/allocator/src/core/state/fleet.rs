@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
 use bus_schema::internal::{Capacity, LaunchId, Machine, Time};
-use bus_schema::{AgentName, FrameworkId, Resources};
+use bus_schema::{AgentName, FrameworkId, Resources, RoleName};
 use slab::Slab;
 
 use crate::core::state::agent::{Agent, TrackedAllocation};
@@ -29,6 +29,8 @@ pub struct Fleet {
     pub lenders: BTreeSet<AgentKey>,
     /// Agents with a task that is being evicted, or has left its GPUs idle for too long.
     pub yielding: BTreeSet<AgentKey>,
+    /// By role, what the tasks hold that are being evicted.
+    pub leaving: BTreeMap<RoleName, Resources>,
     /// Agents that came back declined, and have not been through the scheduler since.
     pub declined: BTreeSet<AgentKey>,
     /// Of the available agents.

@@ -131,12 +131,7 @@ pub fn plan_evictions<Free: Iterator<Item = AgentKey>>(
     if wanted == 0 || !(has_lender || is_gang) {
         return Plan::default();
     }
-    let mut evicted = Leaving::new();
-    // Only guarantees care what leaves.
-    let has_guarantees = !state.accounts.quotas.guaranteed.is_empty();
-    let lent = state.fleet.yielding.iter().take_while(|_| has_guarantees);
-    let lent = lent.flat_map(|&agent| state.fleet[agent].launches.values());
-    lent.filter(|it| it.evicted.is_some()).for_each(|it| note_leaving(state, &mut evicted, it));
+    let evicted = &state.fleet.leaving;
 
     // Room that is free counts for a gang, which cannot take it until there is enough.
     let free = is_gang.then(free_agents).into_iter().flatten();
@@ -144,7 +139,7 @@ pub fn plan_evictions<Free: Iterator<Item = AgentKey>>(
     let agents = request.held.iter().copied().chain(free).chain(lenders());
     let worst = Loan::Urgency.degree();
     let rank = |agent: AgentKey| {
-        let (counts, age) = harm(&eviction(state, &view, agent, (1, worst), &evicted)?.victims);
+        let (counts, age) = harm(&eviction(state, &view, agent, (1, worst), evicted)?.victims);
         Some((counts, !request.held.contains(&agent), age, agent))
     };
     let ranked = agents.filter(|&agent| seen.insert(agent)).filter_map(rank);
@@ -165,7 +160,9 @@ pub fn plan_evictions<Free: Iterator<Item = AgentKey>>(
     let mut choices: BTreeMap<AgentKey, Choice<'_>> = BTreeMap::new();
     let (mut slots, mut gentle_slots) = (0, 0);
     // What is evicted already, and the victims of all choices.
-    let mut all_leaving = evicted;
+    let mut all_leaving = evicted.clone();
+    // Only guarantees care what leaves.
+    let has_guarantees = !state.accounts.quotas.guaranteed.is_empty();
     let count = |leaving: &mut Leaving, choice: &Choice<'_>, counts: bool| {
         let victims = choice.victims.iter().take_while(|_| has_guarantees);
         for (_, tracked, _) in victims.filter(|it| it.1.evicted.is_none()) {
